@@ -1,0 +1,1 @@
+//! Loads a plan and runs steps, speaking only in messages.

@@ -1,0 +1,23 @@
+//! Programs, steps, and the contract between the engine and a device.
+//!
+//! A model is a [`Program`]. A planner gives each of its buffers a place in a [`Layout`], using
+//! a device's [`Sizes`]. A scheduler describes work as a [`Step`], which a [`Backend`] runs.
+
+mod backend;
+mod layout;
+mod pick;
+mod precision;
+mod program;
+mod step;
+mod weights;
+
+pub use backend::{Backend, Fault};
+pub use layout::{Capacity, Layout, Region, Sizes};
+pub use pick::{Candidate, Edit, MAX_CANDIDATES, Pick, Picked, Sampling, noise};
+pub use precision::{Float, Precision, Quantization};
+pub use program::{
+    Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, MatrixId, Memory, Norm,
+    NormKind, Op, Program, Stage, Store, Value, VectorId,
+};
+pub use step::{Batch, PAGE_TOKENS, PageCopy, Span, Step};
+pub use weights::{Matrix, Piece, ReadError, Tensor, TensorSource, Vector};

@@ -1,0 +1,117 @@
+//! Turning a row's logits into a few candidates, on the device that holds them.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// The most candidates that one pick returns.
+pub const MAX_CANDIDATES: usize = 128;
+
+/// What to do with the logits of one decoder row. In order:
+///
+/// 1. If any logit is NaN or infinite, stop: the pick is [`Picked::broken`].
+/// 2. For a beam, take the log-softmax.
+/// 3. Apply the edits, then the mask, then the forced token.
+/// 4. When sampling, apply the filters of [`Sampling`].
+/// 5. Unless for a beam, take the log-softmax. The results are the candidates' `logprob`.
+/// 6. Rank by `key`, ties going to the lower token. Tokens at minus infinity are never returned.
+///
+/// This is the order of transformers, whose beams do not renormalize.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pick {
+    /// A row of [`crate::Step::decoder`]. Picks are in row order, at most one to a row.
+    pub row: usize,
+    pub beam: bool,
+    /// A range of [`crate::Step::edits`], applied in order.
+    pub edits: Range<usize>,
+    /// Where a mask starts in [`crate::Step::masks`]: bit `t % 32` of its word `t / 32` is set
+    /// if token `t` is allowed.
+    pub mask: Option<usize>,
+    /// Sets this token's score to zero and bans every other.
+    pub forced: Option<u32>,
+    pub sampling: Option<Sampling>,
+    /// When sampling, seeds the [`noise`].
+    pub stream: u64,
+    /// How many of the best by `key` to return, up to [`MAX_CANDIDATES`].
+    pub candidates: usize,
+    /// How many of the best by `logprob` to return besides, up to [`MAX_CANDIDATES`].
+    pub alternatives: usize,
+    /// A token whose `logprob` is wanted whatever its rank, to score a prompt.
+    pub scored: Option<u32>,
+}
+
+/// A change to one token's score.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Edit {
+    /// Minus infinity bans the token.
+    Add { token: u32, amount: f32 },
+    /// Divides a positive score by `factor`, and multiplies a negative one.
+    Penalize { token: u32, factor: f32 },
+    /// Adds `factor` times the score's magnitude, unless the token is banned.
+    Boost { token: u32, factor: f32 },
+}
+
+/// Filters, applied in this order as transformers' warpers are. Each spares the best `keep`
+/// tokens. Those at their default do nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Divides the scores. At least 1e-5, so that they stay finite.
+    pub temperature: f32,
+    /// Zero for no limit.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub typical_p: f32,
+    pub epsilon_cutoff: f32,
+    pub eta_cutoff: f32,
+    /// At least 1. The scheduler raises it for beams.
+    pub keep: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            typical_p: 1.0,
+            epsilon_cutoff: 0.0,
+            eta_cutoff: 0.0,
+            keep: 1,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Candidate {
+    pub token: u32,
+    pub logprob: f32,
+    /// `logprob`, plus [`noise`] when sampling. The best keys are then a draw without replacement.
+    pub key: f32,
+}
+
+/// The result of a [`Pick`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Picked<'a> {
+    /// The model produced a logit that is not a finite number.
+    pub broken: bool,
+    /// Best first. Fewer than were asked for if fewer tokens are left.
+    pub candidates: &'a [Candidate],
+    /// Best first, each with `key` equal to `logprob`.
+    pub alternatives: &'a [Candidate],
+    /// The log-probability of [`Pick::scored`], else zero.
+    pub scored: f32,
+}
+
+/// Standard Gumbel noise, a pure function of its arguments, so that a sample depends on neither
+/// the batch nor the order of the work, and can be repeated after a restart.
+pub fn noise(stream: u64, token: u32) -> f32 {
+    // The output function of SplitMix64.
+    let mut bits = stream.wrapping_add((u64::from(token) + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    bits ^= bits >> 31;
+    let uniform = ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
+    -(-uniform.ln()).ln() as f32
+}

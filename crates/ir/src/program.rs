@@ -1,0 +1,248 @@
+//! A model as data: flat lists of coarse operations on rows of float32.
+//!
+//! Only attention looks beyond its own row, and only through the paged cache, so a program does
+//! not care which sequences a step's rows belong to.
+
+use crate::{Matrix, Tensor, Vector};
+
+/// An activation buffer: one row per token of its stage, [`Stage::widths`] columns wide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value(pub usize);
+
+/// An index into [`Program::matrices`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub usize);
+
+/// An index into [`Program::vectors`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VectorId(pub usize);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    pub matrices: Vec<Matrix>,
+    pub vectors: Vec<Vector>,
+    /// Turns a whole input into the [`Memory::Source`] cache. Its self-attention borrows layer 0
+    /// of that cache, which is free until its last operations fill every layer for the decoder.
+    pub encoder: Option<Stage>,
+    /// Runs on every decoder row. Its output is the residual stream before the final norm.
+    pub decoder: Stage,
+    /// Runs only on rows that are picked from. `Value(0)` arrives holding the decoder's output,
+    /// and the stage's own output is the logits.
+    pub head: Stage,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stage {
+    /// The width of each [`Value`]. Values whose lives do not overlap may share memory.
+    pub widths: Vec<usize>,
+    pub ops: Vec<Op>,
+    pub output: Value,
+}
+
+/// An operation never writes a value that it reads, unless it says "in place" or "adds to".
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Embed(Embed),
+    Norm(Norm),
+    Linear(Linear),
+    /// For `n` frequencies, writes `n` cosines and then `n` sines of position × frequency.
+    Angles {
+        frequencies: VectorId,
+        output: Value,
+    },
+    /// Rotates the first `heads` heads of `value` in place, pairing each element of a head's
+    /// first half with its counterpart in the second. A head is as wide as `angles`.
+    Rotate {
+        value: Value,
+        heads: usize,
+        angles: Value,
+    },
+    Store(Store),
+    Attention(Attention),
+}
+
+/// Looks up one output channel of `table` for each row, and multiplies it by `scale`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Embed {
+    pub table: MatrixId,
+    pub index: Index,
+    pub scale: f32,
+    /// Adds to `output` instead of replacing it.
+    pub add: bool,
+    pub output: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Index {
+    Token,
+    Position { offset: usize },
+}
+
+/// `output = (normalized input × scale + shift) × gain`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Norm {
+    pub kind: NormKind,
+    pub input: Value,
+    pub scale: VectorId,
+    pub shift: Option<VectorId>,
+    pub epsilon: f32,
+    pub gain: f32,
+    pub output: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    /// Divides by the root mean square.
+    Rms,
+    /// Subtracts the mean first.
+    Layer,
+}
+
+/// `input × matrixᵀ + bias`, finished by an epilogue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Linear {
+    pub input: Value,
+    pub matrix: MatrixId,
+    /// One value per output channel of the matrix.
+    pub bias: Option<VectorId>,
+    pub epilogue: Epilogue,
+    pub output: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Epilogue {
+    None,
+    Activate(Activation),
+    /// The activated first section times the second, so half as wide as the matrix.
+    Gate(Activation),
+    /// Adds to `output`, the residual stream. Split over devices, these are the layers whose
+    /// inputs are shared out and whose results are summed.
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Relu,
+    /// Exact, through the error function.
+    Gelu,
+    /// The tanh approximation.
+    GeluTanh,
+    Silu,
+}
+
+/// Which of a sequence's two page tables an operation goes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// The decoder's tokens. A row sees positions up to its own.
+    Own,
+    /// The encoder's input. A row sees all of it.
+    Source,
+}
+
+/// Consecutive query heads share a key-value head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub size: usize,
+}
+
+/// Writes each row's keys and values into the cache, at the row's position.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Store {
+    pub input: Value,
+    /// The column of `input` where the key heads begin. The value heads follow them.
+    pub column: usize,
+    pub heads: Heads,
+    pub memory: Memory,
+    pub layer: usize,
+}
+
+/// `softmax(query · keys × scale + bias) · values`, over the cache.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    /// Holds the query heads in its first columns.
+    pub query: Value,
+    pub heads: Heads,
+    pub memory: Memory,
+    pub layer: usize,
+    pub scale: f32,
+    pub bias: Bias,
+    pub output: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bias {
+    None,
+    /// T5's. `table` is `[query heads, 2 × reach + 1]`, indexed by `reach` plus the key's position
+    /// less the query's, that difference clamped to `±reach`.
+    Relative {
+        table: VectorId,
+        reach: usize,
+    },
+    /// Falcon's ALiBi: `bf16(slope × bf16(key position)) × scale`, with a slope per query head.
+    /// The models were trained with that rounding, and transformers keeps it even in float32.
+    Alibi {
+        slopes: VectorId,
+    },
+}
+
+impl Heads {
+    /// Query heads per key-value head.
+    pub const fn group(self) -> usize {
+        self.query / self.key_value
+    }
+}
+
+impl Op {
+    /// The values that this reads or writes.
+    pub fn values(&self) -> Vec<Value> {
+        match *self {
+            Self::Embed(Embed { output, .. }) | Self::Angles { output, .. } => vec![output],
+            Self::Norm(Norm { input, output, .. })
+            | Self::Linear(Linear { input, output, .. })
+            | Self::Attention(Attention { query: input, output, .. }) => vec![input, output],
+            Self::Rotate { value, angles, .. } => vec![value, angles],
+            Self::Store(Store { input, .. }) => vec![input],
+        }
+    }
+}
+
+impl Stage {
+    pub fn width(&self, value: Value) -> usize {
+        self.widths[value.0]
+    }
+}
+
+impl Program {
+    pub fn matrix(&self, id: MatrixId) -> &Matrix {
+        &self.matrices[id.0]
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.head.width(self.head.output)
+    }
+
+    pub fn stages(&self) -> impl Iterator<Item = &Stage> {
+        self.encoder.iter().chain([&self.decoder, &self.head])
+    }
+
+    /// Every write to the cache. Together they decide the size of a page.
+    pub fn stores(&self) -> impl Iterator<Item = &Store> {
+        self.stages().flat_map(|stage| &stage.ops).filter_map(|op| match op {
+            Op::Store(store) => Some(store),
+            _ => None,
+        })
+    }
+
+    /// Layers in a page. Pages of both memories are alike, and come from one pool.
+    pub fn cache_layers(&self) -> usize {
+        self.stores().map(|store| store.layer + 1).max().unwrap_or(0)
+    }
+
+    /// Every tensor that loading reads, some more than once.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let pieces = self.matrices.iter().flat_map(Matrix::pieces).map(|piece| &piece.tensor);
+        pieces.chain(self.vectors.iter().flat_map(Vector::tensors))
+    }
+}

@@ -1,0 +1,129 @@
+//! One step's work, as plain integers: rows, their pages, and what to pick from their logits.
+
+use std::ops::Range;
+
+use crate::{Capacity, Edit, Memory, Pick};
+
+/// Tokens in a page of the cache. Position `p` is slot `p % PAGE_TOKENS` of the sequence's page
+/// `p / PAGE_TOKENS`.
+pub const PAGE_TOKENS: usize = 16;
+
+/// A back end does these in order: the copies, the encoder, the decoder, the picks.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub copies: Vec<PageCopy>,
+    /// Whole inputs, each one span of [`Memory::Source`].
+    pub encoder: Batch,
+    /// The encoder's operations to run. A long input takes several steps, each with the same
+    /// batch and the next range, so that decoding goes on meanwhile.
+    pub encoder_ops: Range<usize>,
+    pub decoder: Batch,
+    /// The page tables that spans point into.
+    pub pages: Vec<u32>,
+    pub picks: Vec<Pick>,
+    /// The edits that picks point into.
+    pub edits: Vec<Edit>,
+    /// The masks that picks point into.
+    pub masks: Vec<u32>,
+}
+
+/// Copies every layer of a page, when a sequence is about to write to one that it shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageCopy {
+    pub from: u32,
+    pub to: u32,
+}
+
+/// A flat list of rows, with no padding.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// One span per sequence, whose rows have consecutive positions ending at `length - 1`.
+    /// Spans are in row order and cover every row. Empty in the encoder.
+    pub own: Vec<Span>,
+    /// One span per input, so beams share theirs. In row order, covering every row, if the model
+    /// has an encoder; else empty.
+    pub source: Vec<Span>,
+}
+
+/// Consecutive rows that go through one page table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// A range of [`Step::pages`], just long enough for `length` tokens.
+    pub pages: Range<usize>,
+    /// Tokens that the table holds once this step has stored its own.
+    pub length: usize,
+}
+
+impl Batch {
+    fn with_capacity(rows: usize, spans: usize) -> Self {
+        Self {
+            tokens: Vec::with_capacity(rows),
+            positions: Vec::with_capacity(rows),
+            own: Vec::with_capacity(spans),
+            source: Vec::with_capacity(spans),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn spans(&self, memory: Memory) -> &[Span] {
+        match memory {
+            Memory::Own => &self.own,
+            Memory::Source => &self.source,
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.own.clear();
+        self.source.clear();
+    }
+}
+
+impl Step {
+    /// A step that can be filled up to `capacity` without allocating.
+    pub fn with_capacity(capacity: &Capacity) -> Self {
+        Self {
+            copies: Vec::with_capacity(capacity.sequences),
+            encoder: Batch::with_capacity(capacity.encoder_rows, capacity.sequences),
+            encoder_ops: 0..0,
+            decoder: Batch::with_capacity(capacity.decoder_rows, capacity.sequences),
+            pages: Vec::with_capacity(capacity.page_references()),
+            picks: Vec::with_capacity(capacity.decoder_rows),
+            edits: Vec::with_capacity(capacity.edits),
+            masks: Vec::with_capacity(capacity.sequences * capacity.mask_words()),
+        }
+    }
+
+    /// The memory that [`Self::with_capacity`] takes.
+    pub fn bytes(capacity: &Capacity) -> usize {
+        let words = 2 * (capacity.encoder_rows + capacity.decoder_rows)
+            + capacity.page_references()
+            + capacity.sequences * capacity.mask_words();
+        words * size_of::<u32>()
+            + capacity.sequences * (size_of::<PageCopy>() + 4 * size_of::<Span>())
+            + capacity.decoder_rows * size_of::<Pick>()
+            + capacity.edits * size_of::<Edit>()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.encoder.rows() == 0 && self.decoder.rows() == 0
+    }
+
+    pub fn clear(&mut self) {
+        self.copies.clear();
+        self.encoder.clear();
+        self.encoder_ops = 0..0;
+        self.decoder.clear();
+        self.pages.clear();
+        self.picks.clear();
+        self.edits.clear();
+        self.masks.clear();
+    }
+}

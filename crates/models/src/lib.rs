@@ -1,0 +1,1 @@
+//! Turns a model's configuration into a program.

@@ -1,0 +1,1 @@
+//! A plain float32 interpreter of programs: the twin of every fast kernel.

@@ -1,0 +1,1 @@
+//! Decides whether a program fits, and gives every buffer its place.

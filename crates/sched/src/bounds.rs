@@ -1,0 +1,170 @@
+//! What a job may ask for, stated once for the edge that refuses and the scheduler that trusts.
+
+use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Sampling};
+use serde::{Deserialize, Serialize};
+
+use crate::job::{FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rules};
+
+/// Everything that the scheduler is told about its engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bounds {
+    pub capacity: Capacity,
+    /// Jobs that run at once.
+    pub running_jobs: usize,
+    /// Jobs that run or wait.
+    pub jobs: usize,
+    /// Prompt or encoder tokens in one step. A longer encoder input is spread over several steps.
+    pub prefill_tokens: usize,
+    /// The number of operations in the encoder. Zero without one.
+    pub encoder_ops: usize,
+}
+
+/// Why a job cannot run.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("`{field}` holds token id {token}, but the model's ids end at {}", .vocabulary - 1)]
+    UnknownToken { field: &'static str, token: u32, vocabulary: usize },
+    #[error("{what} is {given}, but must be from {least} to {most}")]
+    OutOfRange { what: &'static str, given: usize, least: usize, most: usize },
+    #[error(
+        "the request may need {needed} tokens of cache, but the server has {available}; \
+         lower `num_beams` or `max_new_tokens`, or raise --max-batch-total-tokens"
+    )]
+    TooLarge { needed: usize, available: usize },
+    #[error("`{0}` is not a number that it can take")]
+    BadNumber(&'static str),
+    #[error("beam search cannot be combined with {0}; set `num_beams` to 1")]
+    NotWithBeams(&'static str),
+}
+
+impl Bounds {
+    /// A [`Capacity::edits`] that holds the step of any one job.
+    pub fn edits_for(sequences: usize, own_length: usize, source_length: usize) -> usize {
+        // Per token of history: repetition, frequency or presence, and an n-gram ban. Per token
+        // of input: a penalty and a ban. Per end token: a ban and a boost.
+        let input_length = if source_length == 0 { own_length } else { source_length };
+        let row = 3 * own_length + 2 * input_length + MAX_RULE_TOKENS + 2 * MAX_END_TOKENS;
+        sequences.min(MAX_BEAMS) * row
+    }
+
+    /// Accepts a job only if it can run to its end with the engine to itself.
+    pub fn check(&self, job: &Job) -> Result<(), Refusal> {
+        self.check_counts(job)?;
+        self.check_tokens(job)?;
+        check_numbers(job)?;
+        let (needed, available) = (job.most_pages(), self.capacity.pages);
+        if needed > available {
+            let (needed, available) = (needed * PAGE_TOKENS, available * PAGE_TOKENS);
+            return Err(Refusal::TooLarge { needed, available });
+        }
+        Ok(())
+    }
+
+    fn check_counts(&self, job: &Job) -> Result<(), Refusal> {
+        let within = |what, given, least, most| {
+            let refusal = Refusal::OutOfRange { what, given, least, most };
+            if (least..=most).contains(&given) { Ok(()) } else { Err(refusal) }
+        };
+        let Capacity { source_length, own_length, sequences, .. } = self.capacity;
+        within("the input's length", job.source.len(), source_length.min(1), source_length)?;
+        within("the prompt's length", job.prompt.len(), 1, own_length.saturating_sub(1))?;
+        within("`max_new_tokens`", job.max_new_tokens, 1, own_length - job.prompt.len())?;
+        within("the count of resumed tokens", job.resumed.len(), 0, job.max_new_tokens - 1)?;
+        within("the count of end tokens", job.end_tokens.len(), 0, MAX_END_TOKENS)?;
+        within("the count of top tokens", job.alternatives, 0, MAX_CANDIDATES)?;
+        let lists = || job.rules.lists().map(|(_, tokens)| tokens.len());
+        within("the count of banned and biased token ids", lists().sum(), 0, MAX_RULE_TOKENS)?;
+        let phrases = job.rules.sequence_bias.iter().map(|(tokens, _)| tokens);
+        for phrase in phrases.chain(&job.rules.bad_words) {
+            within("the length of a banned or biased phrase", phrase.len(), 1, MAX_RULE_TOKENS)?;
+        }
+        let Some(beams) = job.beams else { return Ok(()) };
+        within("`num_beams`", beams.width, 2, MAX_BEAMS.min(sequences))?;
+        within("`num_return_sequences`", beams.returned, 1, beams.width)?;
+        let conflicts = [
+            (job.masked, "a grammar"),
+            (job.alternatives > 0, "top tokens"),
+            (!job.resumed.is_empty(), "resuming"),
+        ];
+        match conflicts.into_iter().find(|&(present, _)| present) {
+            Some((_, conflict)) => Err(Refusal::NotWithBeams(conflict)),
+            None => Ok(()),
+        }
+    }
+
+    fn check_tokens(&self, job: &Job) -> Result<(), Refusal> {
+        let vocabulary = self.capacity.vocabulary;
+        let lists = [
+            ("inputs", &job.source[..]),
+            ("inputs", &job.prompt),
+            ("inputs", &job.resumed),
+            ("eos_token_id", &job.end_tokens),
+            ("forced_bos_token_id", job.rules.forced_second.as_slice()),
+            ("forced_eos_token_id", job.rules.forced_last.as_slice()),
+        ];
+        for (field, tokens) in lists.into_iter().chain(job.rules.lists()) {
+            if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+                return Err(Refusal::UnknownToken { field, token, vocabulary });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_numbers(job: &Job) -> Result<(), Refusal> {
+    let rules = &job.rules;
+    let sampling = job.sampling.unwrap_or_default();
+    let Sampling { top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, .. } = sampling;
+    let is_factor = |factor: Option<f32>| factor.is_none_or(|f| f.is_finite() && f > 0.0);
+    let is_share = |share| (0.0..=1.0).contains(&share);
+    let frequency = rules.frequency_penalty.map(|penalty| match penalty {
+        FrequencyPenalty::Share(amount) | FrequencyPenalty::Count(amount) => amount,
+    });
+    let decay = rules.exponential_decay_length_penalty.map(|(_, factor)| factor);
+    let checks = [
+        ("temperature", (1e-5..f32::INFINITY).contains(&sampling.temperature)),
+        ("top_p", is_share(top_p)),
+        ("min_p", is_share(min_p)),
+        ("typical_p", is_share(typical_p)),
+        ("epsilon_cutoff", is_share(epsilon_cutoff)),
+        ("eta_cutoff", is_share(eta_cutoff)),
+        ("repetition_penalty", is_factor(rules.repetition_penalty)),
+        ("encoder_repetition_penalty", is_factor(rules.encoder_repetition_penalty)),
+        ("exponential_decay_length_penalty", is_factor(decay)),
+        ("frequency_penalty", frequency.is_none_or(f32::is_finite)),
+        ("presence_penalty", rules.presence_penalty.is_none_or(f32::is_finite)),
+        ("sequence_bias", rules.sequence_bias.iter().all(|(_, bias)| *bias < f32::INFINITY)),
+        ("length_penalty", job.beams.is_none_or(|beams| beams.length_penalty.is_finite())),
+    ];
+    match checks.into_iter().find(|&(_, valid)| !valid) {
+        Some((field, _)) => Err(Refusal::BadNumber(field)),
+        None => Ok(()),
+    }
+}
+
+impl Job {
+    /// Sequences that this runs at once.
+    pub fn width(&self) -> usize {
+        self.beams.map_or(1, |beams| beams.width)
+    }
+
+    /// The most pages that this can hold at once. Beams share the source and the full pages of
+    /// the prompt, and a sequence's last token is never stored.
+    pub fn most_pages(&self) -> usize {
+        let shared = self.prompt.len() / PAGE_TOKENS;
+        let own = (self.prompt.len() + self.max_new_tokens - 1).div_ceil(PAGE_TOKENS);
+        self.source.len().div_ceil(PAGE_TOKENS) + shared + self.width() * (own - shared)
+    }
+}
+
+impl Rules {
+    /// Each list of token ids, with the name that users know it by.
+    fn lists(&self) -> impl Iterator<Item = (&'static str, &[u32])> {
+        let biased = self.sequence_bias.iter().map(|(tokens, _)| ("sequence_bias", &tokens[..]));
+        let banned = self.bad_words.iter().map(|tokens| ("bad_words_ids", &tokens[..]));
+        biased.chain(banned).chain([
+            ("suppress_tokens", &self.suppress_tokens[..]),
+            ("begin_suppress_tokens", &self.begin_suppress_tokens[..]),
+        ])
+    }
+}

@@ -1,0 +1,62 @@
+//! What the engine says about a job. Events are small and fixed in size, so none allocates.
+
+use serde::{Deserialize, Serialize};
+
+/// A job's events are its prompt scores; then, for each sequence that it returns, the tokens and
+/// one `Finished`. Beams report nothing but prompt scores until the search is over, then their
+/// sequences, best first. `Failed` ends a job at any point, and a cancelled job falls silent.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// The job has left the queue, for the first time.
+    Started,
+    /// The log-probability of the next prompt token, from the second on.
+    PromptScore {
+        logprob: f32,
+    },
+    /// One of the likeliest tokens, best first, for the position of the `Token` that follows.
+    Alternative {
+        token: u32,
+        logprob: f32,
+    },
+    /// A generated token. An end token is reported too.
+    Token {
+        token: u32,
+        logprob: f32,
+    },
+    Finished {
+        reason: Finish,
+        /// No sequence follows, and the job is over.
+        last: bool,
+    },
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    /// An end token, even as the last one allowed.
+    EndToken,
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    #[error("the model produced NaN or infinity for this input")]
+    NotFinite,
+    #[error("the request's rules ban every token; relax its banned words, lengths or grammar")]
+    NoTokenLeft,
+    /// The sender should have called [`crate::Bounds::check`].
+    #[error("the request is outside the engine's limits")]
+    Invalid,
+    #[error("the engine's queue is full")]
+    QueueFull,
+    /// Never from the scheduler: whoever runs the engine reports this in its place.
+    #[error("the engine stopped while running this request")]
+    EngineLost,
+}
+
+impl Event {
+    /// Whether this is the last event of its job.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Finished { last: true, .. } | Self::Failed(_))
+    }
+}
