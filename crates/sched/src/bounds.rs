@@ -40,10 +40,10 @@ pub enum Refusal {
 impl Bounds {
     /// A [`Capacity::edits`] that holds the step of any one job.
     pub fn edits_for(sequences: usize, own_length: usize, source_length: usize) -> usize {
-        // Per token of history: repetition, frequency or presence, and an n-gram ban. Per token
-        // of input: a penalty and a ban. Per end token: a ban and a boost.
+        // Per token of history: repetition, frequency, presence and an n-gram ban. Per token of
+        // input: a penalty and a ban. Per end token: a ban and a boost.
         let input_length = if source_length == 0 { own_length } else { source_length };
-        let row = 3 * own_length + 2 * input_length + MAX_RULE_TOKENS + 2 * MAX_END_TOKENS;
+        let row = 4 * own_length + 2 * input_length + MAX_RULE_TOKENS + 2 * MAX_END_TOKENS;
         sequences.min(MAX_BEAMS) * row
     }
 

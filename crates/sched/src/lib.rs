@@ -1,8 +1,27 @@
-//! Decides what each step computes.
+//! Decides what each step computes. A state machine with no tensor, clock or I/O.
+//!
+//! A [`Job`] waits in the `queue` until `admission` gives it a `seat`, with a `lane` for each of
+//! its sequences, and `pages` for its tokens. It is then a `run`. There are no phases: each lane
+//! has tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap. Where
+//! a gap closes, `picks` and `edits` say how to choose the next token, and `outcome` and `beams`
+//! act on the candidates that come back.
 
+mod admission;
+mod batch;
+mod beams;
 mod bounds;
+mod edits;
 mod event;
 mod job;
+mod lane;
+mod outcome;
+mod pages;
+mod picks;
+mod queue;
+mod run;
+mod scheduler;
+mod seat;
+mod tally;
 
 pub use bounds::{Bounds, Refusal};
 pub use event::{Event, Failure, Finish};
@@ -10,3 +29,5 @@ pub use job::{
     Beams, EarlyStopping, FrequencyPenalty, Job, JobId, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
     Rules,
 };
+pub use picks::stream;
+pub use scheduler::{Load, Scheduler};

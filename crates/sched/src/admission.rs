@@ -1,0 +1,106 @@
+//! Who holds pages.
+//!
+//! Pages go to jobs strictly by age and are taken back from the youngest, so the jobs that hold
+//! any are always the oldest ones. The very oldest can have them all, and [`crate::Bounds::check`]
+//! has made sure that all are enough.
+//!
+//! All of this is settled before a step gets its first row. A job takes pages only after the last
+//! chance to preempt it has passed, so no page of a step's copies is freed within that step.
+
+use ir::{PAGE_TOKENS, PageCopy};
+
+use crate::pages::pages_for;
+use crate::run::{Run, State};
+use crate::{Event, Job, JobId, Scheduler};
+
+/// A job gets in only if every sequence could then grow by this much without a preemption.
+const HEADROOM_TOKENS: usize = 2 * PAGE_TOKENS;
+
+impl Scheduler {
+    /// Finds pages for the tokens of as many running jobs as it can, and says for how many.
+    pub(crate) fn provide(&mut self, copies: &mut Vec<PageCopy>) -> usize {
+        let count = self.running.len();
+        (0..count).find(|&index| !self.provide_for(index, copies)).unwrap_or(count)
+    }
+
+    fn provide_for(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+        let run = &self.running[index];
+        if run.state == State::Evicted {
+            let headroom = self.running[..=index].iter().map(Run::headroom).sum();
+            let fits = self.has_room(index, run.pages_to_restore(), headroom);
+            if fits {
+                self.running[index].restore(&mut self.pages);
+            }
+            return fits;
+        }
+        // The youngest holder has no one to preempt. It waits, keeping what it has computed.
+        let fits = self.preempt_after(index, run.pages_to_extend());
+        if fits {
+            self.running[index].extend(&mut self.pages, copies);
+        }
+        fits
+    }
+
+    /// Evicts jobs younger than `index` until `needed` pages are free, and says whether they are.
+    fn preempt_after(&mut self, index: usize, needed: usize) -> bool {
+        let mut holders =
+            self.running[index + 1..].iter_mut().rev().filter(|run| run.state != State::Evicted);
+        while self.pages.free() < needed {
+            let Some(youngest) = holders.next() else { return false };
+            youngest.evict(&mut self.pages);
+            self.preemptions += 1;
+        }
+        true
+    }
+
+    /// Starts waiting jobs in order of arrival, while the step can use more work. None overtakes
+    /// another, so a wide or long job gets its turn.
+    pub(crate) fn admit(&mut self, report: &mut impl FnMut(JobId, Event)) {
+        let mut headroom: usize = self.running.iter().map(Run::headroom).sum();
+        let mut work: usize = self.running.iter().map(Run::prefill).sum();
+        while work < self.bounds.prefill_tokens
+            && let Some(ticket) = self.queue.waiting.front()
+        {
+            let job = &ticket.job;
+            let length = job.prompt.len() + job.resumed.len();
+            let needed = pages_for(job.source.len()) + pages_for(length);
+            headroom += job.headroom(length);
+            if !self.has_room(self.running.len(), needed, headroom) {
+                return;
+            }
+            let Some(seat) = self.seats.take(job.width()) else { return };
+            let ticket = self.queue.waiting.pop_front().expect("it was just seen");
+            report(ticket.id, Event::Started);
+            let mut run = Run::new(ticket, seat);
+            run.restore(&mut self.pages);
+            work += run.prefill();
+            self.running.push(run);
+        }
+    }
+
+    /// Whether a job with `older` jobs ahead of it may take `needed` pages.
+    fn has_room(&self, older: usize, needed: usize, headroom: usize) -> bool {
+        needed + if older == 0 { 0 } else { headroom } <= self.pages.free()
+    }
+}
+
+impl Run {
+    fn headroom(&self) -> usize {
+        self.ticket.job.headroom(self.length())
+    }
+
+    /// Encoder and prompt rows still to come.
+    fn prefill(&self) -> usize {
+        let encoded = self.state == State::Decoding;
+        self.backlog() + if encoded { 0 } else { self.ticket.job.source.len() }
+    }
+}
+
+impl Job {
+    /// The pages that this may soon want, beyond those for sequences of `length` tokens.
+    fn headroom(&self, length: usize) -> usize {
+        let soon = (length + HEADROOM_TOKENS).min(self.prompt.len() + self.max_new_tokens - 1);
+        let forks = self.width() - 1;
+        self.width() * (pages_for(soon) - pages_for(length)) + forks
+    }
+}

@@ -1,0 +1,180 @@
+//! Beam search, as transformers 4.51.3's `_beam_search` does it, in the same float32 arithmetic.
+//!
+//! Two things there are left to chance, and settled here. Ties go to the better beam, then to the
+//! candidate that it ranked first. Tokens at minus infinity, which transformers uses as filler and
+//! can never return, are not followed at all.
+
+use ir::{Candidate, MAX_CANDIDATES, Picked};
+
+use crate::lane::Hypothesis;
+use crate::outcome::Progress;
+use crate::pages::Pages;
+use crate::run::Run;
+use crate::{Beams, EarlyStopping, Event, Failure, Finish, MAX_BEAMS};
+
+const RULED_OUT: f32 = Hypothesis::RULED_OUT;
+
+/// A beam and one more token.
+#[derive(Clone, Copy, Default)]
+struct Continuation {
+    /// Its place among the step's continuations.
+    rank: usize,
+    /// The lane that it continues.
+    parent: usize,
+    token: u32,
+    logprob: f32,
+    score: f32,
+    stops: bool,
+}
+
+impl Continuation {
+    fn running_score(&self) -> f32 {
+        if self.stops { self.score + RULED_OUT } else { self.score }
+    }
+}
+
+/// One step of a search.
+pub struct Search<'a> {
+    run: &'a mut Run,
+    beams: Beams,
+    /// Generated tokens, this step's included.
+    length: usize,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(run: &'a mut Run, beams: Beams) -> Self {
+        Self { length: run.generated() + 1, run, beams }
+    }
+
+    /// Takes one pick for each live lane.
+    pub fn advance(
+        mut self,
+        picked: &[Picked<'_>],
+        pages: &mut Pages,
+        report: &mut impl FnMut(Event),
+    ) -> Result<Progress, Failure> {
+        let mut room = [Continuation::default(); MAX_CANDIDATES];
+        let count = self.rank(picked, &mut room[..self.run.ticket.job.candidates()]);
+        let continuations = &mut room[..count];
+        if count == 0 && !self.run.seat.hypotheses[0].finished {
+            return Err(Failure::NoTokenLeft);
+        }
+        for continuation in &*continuations {
+            self.offer(continuation);
+        }
+        continuations.sort_unstable_by(|left, right| {
+            right.running_score().total_cmp(&left.running_score()).then(left.rank.cmp(&right.rank))
+        });
+        if continuations.first().is_some_and(|best| self.goes_on(best.running_score())) {
+            self.branch(&continuations[..count.min(self.beams.width)], pages);
+            return Ok(Progress::Continues);
+        }
+        self.report(report);
+        Ok(Progress::Over)
+    }
+
+    /// Merges the beams' candidates into the best of all, and says how many there are. When
+    /// sampling, the keys make that a draw without replacement over all the beams at once.
+    fn rank(&self, picked: &[Picked<'_>], best: &mut [Continuation]) -> usize {
+        // At first one lane stands for every beam: the others are its copies, ruled out.
+        let is_first = self.length == 1;
+        let count = if is_first { self.beams.width } else { picked.len() };
+        let lane = |beam| if is_first { 0 } else { beam };
+        let score = |beam| match beam {
+            1.. if is_first => RULED_OUT,
+            _ => self.run.seat.lanes[beam].score,
+        };
+        let mut taken = [0; MAX_BEAMS];
+        for (rank, slot) in best.iter_mut().enumerate() {
+            let heads = (0..count)
+                .filter_map(|beam| Some((beam, picked[lane(beam)].candidates.get(taken[beam])?)));
+            let key = |(beam, candidate): (usize, &Candidate)| score(beam) + candidate.key;
+            let head = heads.reduce(|best, next| if key(next) > key(best) { next } else { best });
+            let Some((beam, &Candidate { token, logprob, .. })) = head else { return rank };
+            taken[beam] += 1;
+            let stops = self.run.ticket.job.finish(token, self.length).is_some();
+            let (parent, score) = (lane(beam), score(beam) + logprob);
+            *slot = Continuation { rank, parent, token, logprob, score, stops };
+        }
+        best.len()
+    }
+
+    /// Keeps a continuation as a hypothesis, if it beats one. Only the best `width` may finish;
+    /// the others are spares, to replace those that do.
+    fn offer(&mut self, continuation: &Continuation) {
+        let finished = continuation.stops && continuation.rank < self.beams.width;
+        let penalized = self.penalize(continuation.score, self.length);
+        let score = if finished { penalized } else { penalized + RULED_OUT };
+        let seat = &mut self.run.seat;
+        let Some(place) = seat.hypotheses.iter().position(|kept| score > kept.score) else {
+            return;
+        };
+        seat.hypotheses[place..].rotate_right(1);
+        let (kept, parent) = (&mut seat.hypotheses[place], &seat.lanes[continuation.parent]);
+        kept.reset();
+        kept.tokens.extend_from_slice(&parent.tokens[self.run.ticket.job.prompt.len()..]);
+        kept.tokens.push(continuation.token);
+        kept.logprobs.extend_from_slice(&parent.logprobs);
+        kept.logprobs.push(continuation.logprob);
+        (kept.score, kept.finished) = (score, finished);
+    }
+
+    fn penalize(&self, score: f32, length: usize) -> f32 {
+        score / (length as f64).powf(self.beams.length_penalty) as f32
+    }
+
+    /// Whether a beam with the score `best` is worth another step.
+    fn goes_on(&self, best: f32) -> bool {
+        let Beams { width, early_stopping, length_penalty, .. } = self.beams;
+        let (hypotheses, longest) = (&self.run.seat.hypotheses, self.run.ticket.job.max_new_tokens);
+        let is_full = hypotheses.iter().all(|kept| kept.finished);
+        if self.length == longest || (is_full && early_stopping == EarlyStopping::Eager) {
+            return false;
+        }
+        let may_grow = early_stopping == EarlyStopping::Never && length_penalty > 0.0;
+        let hope = self.penalize(best, if may_grow { longest } else { self.length });
+        hope > if is_full { hypotheses[width - 1].score } else { RULED_OUT }
+    }
+
+    /// Makes the lanes hold `next`, in order. A parent's best child stays in its lane, and its
+    /// other children fork into the lanes of beams that have none.
+    fn branch(&mut self, next: &[Continuation], pages: &mut Pages) {
+        let lanes = &mut self.run.seat.lanes;
+        let heir = |lane| next.iter().position(|child| child.parent == lane);
+        let mut childless = (0..lanes.len()).filter(|&lane| heir(lane).is_none());
+        for (rank, child) in next.iter().enumerate() {
+            let mut home = child.parent;
+            if heir(child.parent) != Some(rank) {
+                home = childless.next().expect("there is a lane for every beam");
+                let pair = lanes.get_disjoint_mut([home, child.parent]);
+                let [lane, parent] = pair.expect("a parent is not childless");
+                lane.fork(parent, pages);
+            }
+            lanes[home].rank = rank;
+        }
+        for unused in childless {
+            pages.release(&mut lanes[unused].table);
+            lanes[unused].rank = usize::MAX;
+        }
+        lanes.sort_unstable_by_key(|lane| lane.rank);
+        for (lane, child) in lanes.iter_mut().zip(next) {
+            lane.tokens.push(child.token);
+            lane.logprobs.push(child.logprob);
+            lane.score = child.running_score();
+        }
+        self.run.live = next.len();
+    }
+
+    /// A place that no sequence has taken is returned empty, as transformers returns it.
+    fn report(&self, report: &mut impl FnMut(Event)) {
+        let job = &self.run.ticket.job;
+        for (index, kept) in self.run.seat.hypotheses[..self.beams.returned].iter().enumerate() {
+            for (&token, &logprob) in kept.tokens.iter().zip(&kept.logprobs) {
+                report(Event::Token { token, logprob });
+            }
+            let finish = kept.tokens.last().and_then(|&last| job.finish(last, kept.tokens.len()));
+            let reason = finish.unwrap_or(Finish::Length);
+            report(Event::Finished { reason, last: index + 1 == self.beams.returned });
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Room for one sequence, running or finished. Neither kind ever outgrows its first allocation.
+
+use ir::PAGE_TOKENS;
+
+use crate::pages::{Pages, pages_for};
+
+/// A running sequence.
+pub struct Lane {
+    /// The prompt, then what has been generated. The last token's row picks the next.
+    pub tokens: Vec<u32>,
+    /// How many of `tokens` need no row, because they are in the cache.
+    pub computed: usize,
+    pub table: Vec<u32>,
+    /// For a beam, the log-probability of each generated token.
+    pub logprobs: Vec<f32>,
+    /// For a beam, its running score.
+    pub score: f32,
+    /// For a beam, its place in the search, from zero for the best.
+    pub rank: usize,
+}
+
+impl Lane {
+    pub fn bytes(length: usize) -> usize {
+        (length + pages_for(length)) * size_of::<u32>() + length * size_of::<f32>()
+    }
+
+    pub fn new(length: usize) -> Self {
+        Self {
+            tokens: Vec::with_capacity(length),
+            computed: 0,
+            table: Vec::with_capacity(pages_for(length)),
+            logprobs: Vec::with_capacity(length),
+            score: 0.0,
+            rank: 0,
+        }
+    }
+
+    /// The rows that must run before the one that picks.
+    pub fn backlog(&self) -> usize {
+        self.tokens.len() - 1 - self.computed
+    }
+
+    /// Where in the table the last token goes.
+    pub fn last_page(&self) -> usize {
+        (self.tokens.len() - 1) / PAGE_TOKENS
+    }
+
+    /// Becomes a copy of `parent` that shares its pages.
+    pub fn fork(&mut self, parent: &Self, pages: &mut Pages) {
+        self.tokens.clone_from(&parent.tokens);
+        self.logprobs.clone_from(&parent.logprobs);
+        self.computed = parent.computed;
+        pages.share(&mut self.table, &parent.table);
+    }
+
+    /// Forgets the sequence, whose pages are already gone.
+    pub fn reset(&mut self) {
+        debug_assert!(self.table.is_empty());
+        self.tokens.clear();
+        self.logprobs.clear();
+        self.score = 0.0;
+    }
+}
+
+/// A sequence that a beam search may return. It holds generated tokens only, and no pages.
+pub struct Hypothesis {
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<f32>,
+    /// After the length penalty.
+    pub score: f32,
+    /// False while this only holds a place.
+    pub finished: bool,
+}
+
+impl Hypothesis {
+    /// What transformers adds to a score to rule it out. Being finite, it can still be chosen
+    /// when nothing else is left.
+    pub const RULED_OUT: f32 = -1e9;
+
+    pub fn bytes(length: usize) -> usize {
+        length * (size_of::<u32>() + size_of::<f32>())
+    }
+
+    pub fn new(length: usize) -> Self {
+        Self {
+            tokens: Vec::with_capacity(length),
+            logprobs: Vec::with_capacity(length),
+            score: Self::RULED_OUT,
+            finished: false,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.tokens.clear();
+        self.logprobs.clear();
+        self.score = Self::RULED_OUT;
+        self.finished = false;
+    }
+}

@@ -1,0 +1,102 @@
+//! What a step asks of its logits.
+
+use std::ops::Range;
+
+use ir::{MAX_CANDIDATES, Pick, Sampling, Step};
+
+use crate::edits::Position;
+use crate::run::Run;
+use crate::tally::Tally;
+use crate::{Job, MAX_BEAMS, MAX_END_TOKENS};
+
+const _: () = assert!((MAX_END_TOKENS + 1) * MAX_BEAMS <= MAX_CANDIDATES);
+
+/// Seeds the noise that draws the token at `position` of a sequence, the prompt counted. It
+/// depends on nothing else, so a sample survives batching, preemption and a restart.
+pub fn stream(seed: u64, position: usize, beam: usize) -> u64 {
+    // Each part goes through MurmurHash3's finalizer, so neighbouring seeds share no streams.
+    [seed, position as u64, beam as u64].into_iter().fold(0x9E37_79B9_7F4A_7C15, |state, part| {
+        let mut bits = state ^ part;
+        bits = (bits ^ (bits >> 33)).wrapping_mul(0xFF51_AFD7_ED55_8CCD);
+        bits = (bits ^ (bits >> 33)).wrapping_mul(0xC4CE_B9FE_1A85_EC53);
+        bits ^ (bits >> 33)
+    })
+}
+
+/// Adds every lane's edits to the step and says where they are, or adds none if that would make
+/// more than `limit`.
+pub fn edit(
+    run: &Run,
+    tally: &mut Tally,
+    step: &mut Step,
+    limit: usize,
+) -> Option<[Range<usize>; MAX_BEAMS]> {
+    let before = step.edits.len();
+    let mut ranges = [const { 0..0 }; MAX_BEAMS];
+    for (beam, range) in ranges[..run.live].iter_mut().enumerate() {
+        let start = step.edits.len();
+        let mut fits = true;
+        run.position(beam).edits(tally, &mut |edit| {
+            fits &= step.edits.len() < limit;
+            if fits {
+                step.edits.push(edit);
+            }
+        });
+        if !fits {
+            step.edits.truncate(before);
+            return None;
+        }
+        *range = start..step.edits.len();
+    }
+    Some(ranges)
+}
+
+/// Asks for the prompt scores that `positions`, which start at `first_row`, have yet to give.
+pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: &mut Step) {
+    let job = &run.ticket.job;
+    if !job.score_prompt {
+        return;
+    }
+    for position in positions.start.max(run.scored)..positions.end.min(job.prompt.len() - 1) {
+        let (row, scored) = (first_row + position - positions.start, job.prompt[position + 1]);
+        step.picks.push(Pick { row, scored: Some(scored), ..Pick::default() });
+    }
+}
+
+/// Asks for the candidates to follow a lane's last token, which is in `row`.
+pub fn next_token(run: &Run, beam: usize, row: usize, edits: Range<usize>, step: &mut Step) {
+    let (job, position) = (&run.ticket.job, run.position(beam));
+    let mask = job.masked.then_some(step.masks.len());
+    step.masks.extend_from_slice(&run.ticket.mask);
+    let keep = |sampling: Sampling| sampling.keep.max(job.candidates_per_beam() as u32);
+    step.picks.push(Pick {
+        row,
+        beam: job.beams.is_some(),
+        edits,
+        mask,
+        forced: position.forced(),
+        sampling: job.sampling.map(|sampling| Sampling { keep: keep(sampling), ..sampling }),
+        stream: stream(job.seed, run.length(), beam),
+        candidates: if position.is_dead_end() { 0 } else { job.candidates() },
+        alternatives: job.alternatives,
+        scored: None,
+    });
+}
+
+impl Run {
+    fn position(&self, beam: usize) -> Position<'_> {
+        Position { job: &self.ticket.job, history: &self.seat.lanes[beam].tokens, beam }
+    }
+}
+
+impl Job {
+    /// transformers' `beams_to_keep`. Any one beam may supply them all.
+    pub(crate) fn candidates(&self) -> usize {
+        self.width() * self.candidates_per_beam()
+    }
+
+    /// transformers' `min_tokens_to_keep`: a beam can go on even if every end token comes first.
+    fn candidates_per_beam(&self) -> usize {
+        if self.beams.is_some() { self.end_tokens.len().max(1) + 1 } else { 1 }
+    }
+}

@@ -1,0 +1,126 @@
+//! A job that has left the queue, and how it gains and loses its pages.
+
+use std::ops::Range;
+
+use ir::{PAGE_TOKENS, PageCopy};
+
+use crate::lane::Lane;
+use crate::pages::{Pages, common_prefix, pages_for};
+use crate::queue::Ticket;
+use crate::seat::Seat;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Holds no pages.
+    Evicted,
+    /// Has been through this many of the encoder's operations.
+    Encoding(usize),
+    Decoding,
+}
+
+pub struct Run {
+    pub ticket: Ticket,
+    pub seat: Seat,
+    pub state: State,
+    /// How many lanes hold a sequence. They are of one length. A search starts with one, and has
+    /// fewer than its width whenever the rules leave too few tokens.
+    pub live: usize,
+    /// Leading tokens, in whole pages, that the first lane computes for all of them.
+    trunk: usize,
+    /// How many prompt scores have been reported.
+    pub scored: usize,
+    /// Its picks in the latest step.
+    pub picks: Range<usize>,
+}
+
+impl Run {
+    pub fn new(ticket: Ticket, mut seat: Seat) -> Self {
+        seat.lanes[0].tokens.extend_from_slice(&ticket.job.prompt);
+        seat.lanes[0].tokens.extend_from_slice(&ticket.job.resumed);
+        Self { ticket, seat, state: State::Evicted, live: 1, trunk: 0, scored: 0, picks: 0..0 }
+    }
+
+    pub fn lanes(&self) -> &[Lane] {
+        &self.seat.lanes[..self.live]
+    }
+
+    /// Tokens in each of its sequences, the prompt's included.
+    pub fn length(&self) -> usize {
+        self.seat.lanes[0].tokens.len()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.length() - self.ticket.job.prompt.len()
+    }
+
+    /// The decoder rows that must run before those that pick.
+    pub fn backlog(&self) -> usize {
+        self.lanes().iter().map(Lane::backlog).sum()
+    }
+
+    /// How many lanes may have rows in a step. None may read what another has yet to store.
+    pub fn runnable(&self) -> usize {
+        if self.seat.lanes[0].computed < self.trunk { 1 } else { self.live }
+    }
+
+    /// How many pages [`Self::restore`] takes.
+    pub fn pages_to_restore(&self) -> usize {
+        let shared = self.common_pages();
+        let own = pages_for(self.length()) - shared;
+        pages_for(self.ticket.job.source.len()) + shared + self.live * own
+    }
+
+    /// Takes pages for every token so far, and sets out to compute them all. A page that could be
+    /// found already filled, as another job's equal prefix, would be shared here.
+    pub fn restore(&mut self, pages: &mut Pages) {
+        let (source, length) = (self.ticket.job.source.len(), self.length());
+        let shared = self.common_pages();
+        self.state = if source == 0 { State::Decoding } else { State::Encoding(0) };
+        self.trunk = shared * PAGE_TOKENS;
+        pages.grow(&mut self.seat.source, source);
+
+        let (first, others) = self.seat.lanes[..self.live].split_at_mut(1);
+        pages.grow(&mut first[0].table, length);
+        first[0].computed = 0;
+        for lane in others {
+            pages.share(&mut lane.table, &first[0].table[..shared]);
+            pages.grow(&mut lane.table, length);
+            lane.computed = self.trunk;
+        }
+    }
+
+    /// How many pages [`Self::extend`] takes. Of the lanes that share a last page, one keeps it.
+    pub fn pages_to_extend(&self) -> usize {
+        let lanes = self.lanes();
+        let last = |index: usize| lanes[index].table.get(lanes[index].last_page());
+        let is_short = |&index: &usize| {
+            last(index).is_none() || (0..index).any(|other| last(other) == last(index))
+        };
+        (0..lanes.len()).filter(is_short).count()
+    }
+
+    /// Gives each lane a page of its own for its last token.
+    pub fn extend(&mut self, pages: &mut Pages, copies: &mut Vec<PageCopy>) {
+        for lane in &mut self.seat.lanes[..self.live] {
+            pages.grow(&mut lane.table, lane.tokens.len());
+            let last = lane.last_page();
+            copies.extend(pages.unshare(&mut lane.table[last]));
+        }
+    }
+
+    /// Gives up every page, and nothing else.
+    pub fn evict(&mut self, pages: &mut Pages) {
+        self.state = State::Evicted;
+        pages.release(&mut self.seat.source);
+        for lane in &mut self.seat.lanes {
+            pages.release(&mut lane.table);
+        }
+    }
+
+    /// The leading pages on which every lane agrees, short of the one that holds the last token.
+    fn common_pages(&self) -> usize {
+        let first = &self.seat.lanes[0];
+        let agreed = |lane: &Lane| common_prefix(&first.tokens, &lane.tokens) / PAGE_TOKENS;
+        self.lanes()[1..].iter().map(agreed).fold(first.last_page(), usize::min)
+    }
+}

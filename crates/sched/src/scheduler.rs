@@ -1,0 +1,164 @@
+//! The scheduler as its engine drives it.
+
+use ir::{Capacity, Picked, Step};
+use serde::{Deserialize, Serialize};
+
+use crate::outcome::Progress;
+use crate::pages::Pages;
+use crate::queue::Queue;
+use crate::run::Run;
+use crate::seat::Seats;
+use crate::tally::Tally;
+use crate::{Bounds, Event, Failure, Job, JobId, batch};
+
+/// How busy the engine is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    /// Jobs that have not started.
+    pub waiting: usize,
+    /// Jobs that have, preempted ones included.
+    pub running: usize,
+    /// The sequences of the running jobs. Each beam is one.
+    pub sequences: usize,
+    pub pages_used: usize,
+    pub pages: usize,
+    /// Rows of the latest step that went to encoder inputs, prompts and recomputing.
+    pub prefill_rows: usize,
+    /// Its other rows, one for each sequence that was up to date.
+    pub decode_rows: usize,
+    /// Since the start.
+    pub preemptions: usize,
+}
+
+/// Call [`Self::schedule`], run the step, call [`Self::advance`], and repeat. Commands belong
+/// between one `advance` and the next `schedule`. Only [`Self::new`] allocates.
+pub struct Scheduler {
+    pub(crate) bounds: Bounds,
+    pub(crate) queue: Queue,
+    /// Oldest first.
+    pub(crate) running: Vec<Run>,
+    pub(crate) seats: Seats,
+    pub(crate) pages: Pages,
+    pub(crate) preemptions: usize,
+    tally: Tally,
+    prefill_rows: usize,
+    decode_rows: usize,
+}
+
+impl Scheduler {
+    /// The memory that [`Self::new`] allocates.
+    pub fn bytes(bounds: &Bounds) -> usize {
+        Queue::bytes(bounds)
+            + Seats::count(bounds) * size_of::<Run>()
+            + Seats::bytes(bounds)
+            + Pages::bytes(bounds.capacity.pages)
+            + Tally::bytes(bounds.capacity.vocabulary)
+    }
+
+    /// # Panics
+    ///
+    /// If under these bounds a job could be accepted and never run.
+    pub fn new(bounds: Bounds) -> Self {
+        let Capacity { sequences, own_length, source_length, .. } = bounds.capacity;
+        assert!(Seats::count(&bounds) > 0 && bounds.prefill_tokens > 0);
+        assert!(bounds.capacity.encoder_rows >= source_length);
+        assert!(bounds.capacity.decoder_rows >= sequences);
+        assert!(bounds.capacity.edits >= Bounds::edits_for(sequences, own_length, source_length));
+        Self {
+            bounds,
+            queue: Queue::new(&bounds),
+            running: Vec::with_capacity(Seats::count(&bounds)),
+            seats: Seats::new(&bounds),
+            pages: Pages::new(bounds.capacity.pages),
+            preemptions: 0,
+            tally: Tally::new(bounds.capacity.vocabulary),
+            prefill_rows: 0,
+            decode_rows: 0,
+        }
+    }
+
+    /// Queues a job. One that is refused has no events.
+    pub fn submit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), Failure> {
+        self.bounds.check(&job).map_err(|_| Failure::Invalid)?;
+        job.rules.merge_repeated_phrases();
+        self.queue.push(id, job)
+    }
+
+    /// Sets the tokens that a masked job may generate next, in the form of [`ir::Pick::mask`].
+    /// Tokens past the end of `words` are banned. Until this comes the job sits out of steps, and
+    /// keeps its lane and its claim to pages.
+    pub fn mask(&mut self, id: JobId, words: &[u32]) {
+        let running = self.running.iter_mut().map(|run| &mut run.ticket);
+        let mut tickets = running.chain(&mut self.queue.waiting);
+        if let Some(ticket) = tickets.find(|ticket| ticket.id == id && ticket.job.masked) {
+            let padded = words.iter().copied().chain(std::iter::repeat(0));
+            ticket.mask.clear();
+            ticket.mask.extend(padded.take(self.bounds.capacity.mask_words()));
+        }
+    }
+
+    /// Ends a job in silence and frees all that it holds. It may already be over.
+    pub fn cancel(&mut self, id: JobId) {
+        if let Some(index) = self.running.iter().position(|run| run.ticket.id == id) {
+            self.retire(index);
+        } else if let Some(ticket) = self.queue.remove(id) {
+            self.queue.give_back(ticket);
+        }
+    }
+
+    /// Replaces `step` with the next one. If that is empty, nothing can run until a command comes.
+    pub fn schedule(&mut self, step: &mut Step, report: &mut impl FnMut(JobId, Event)) {
+        step.clear();
+        let mut provided = self.provide(&mut step.copies);
+        if provided == self.running.len() {
+            self.admit(report);
+            provided = self.running.len();
+        }
+        let runs = &mut self.running[..provided];
+        batch::encode(&self.bounds, runs, step);
+        self.decode_rows = batch::decode(&self.bounds, runs, &mut self.tally, step);
+        self.prefill_rows = step.encoder.rows() + step.decoder.rows() - self.decode_rows;
+    }
+
+    /// Takes the results of the latest step: `picked(index)` is that of `step.picks[index]`.
+    pub fn advance<'a>(
+        &mut self,
+        step: &Step,
+        picked: impl Fn(usize) -> Picked<'a>,
+        report: &mut impl FnMut(JobId, Event),
+    ) {
+        let mut index = 0;
+        while let Some(run) = self.running.get_mut(index) {
+            let id = run.ticket.id;
+            let outcome = run.advance(step, &picked, &mut self.pages, &mut |e| report(id, e));
+            if let Err(failure) = outcome {
+                report(id, Event::Failed(failure));
+            }
+            if outcome == Ok(Progress::Continues) {
+                index += 1;
+            } else {
+                self.retire(index);
+            }
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            waiting: self.queue.waiting.len(),
+            running: self.running.len(),
+            sequences: self.bounds.capacity.sequences - self.seats.free_lanes(),
+            pages_used: self.pages.used(),
+            pages: self.bounds.capacity.pages,
+            prefill_rows: self.prefill_rows,
+            decode_rows: self.decode_rows,
+            preemptions: self.preemptions,
+        }
+    }
+
+    fn retire(&mut self, index: usize) {
+        let mut run = self.running.remove(index);
+        run.evict(&mut self.pages);
+        self.seats.give_back(run.seat);
+        self.queue.give_back(run.ticket);
+    }
+}

@@ -1,0 +1,41 @@
+//! A number for each of a few tokens, with no hashing and no allocation.
+
+/// A sparse set: `places` may hold anything, and is believed only where `entries` agrees. That
+/// makes it free to empty.
+pub struct Tally {
+    places: Vec<u32>,
+    entries: Vec<(u32, f32)>,
+}
+
+impl Tally {
+    pub fn bytes(vocabulary: usize) -> usize {
+        vocabulary * (size_of::<u32>() + size_of::<(u32, f32)>())
+    }
+
+    pub fn new(vocabulary: usize) -> Self {
+        Self { places: vec![0; vocabulary], entries: Vec::with_capacity(vocabulary) }
+    }
+
+    /// The token's number, which starts at zero.
+    pub fn entry(&mut self, token: u32) -> &mut f32 {
+        let place = &mut self.places[token as usize];
+        if self.entries.get(*place as usize).is_none_or(|entry| entry.0 != token) {
+            *place = self.entries.len() as u32;
+            self.entries.push((token, 0.0));
+        }
+        &mut self.entries[*place as usize].1
+    }
+
+    /// Each token once, leaving this empty.
+    pub fn drain(&mut self) -> impl Iterator<Item = (u32, f32)> {
+        self.entries.drain(..)
+    }
+
+    /// Each of `tokens` once, with how often it occurs.
+    pub fn count(&mut self, tokens: &[u32]) -> impl Iterator<Item = (u32, f32)> {
+        for &token in tokens {
+            *self.entry(token) += 1.0;
+        }
+        self.drain()
+    }
+}
