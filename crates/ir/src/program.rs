@@ -240,7 +240,7 @@ impl Program {
         self.stores().map(|store| store.layer + 1).max().unwrap_or(0)
     }
 
-    /// Every tensor that loading reads, some more than once.
+    /// Every tensor that a checkpoint must have, some more than once.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let pieces = self.matrices.iter().flat_map(Matrix::pieces).map(|piece| &piece.tensor);
         pieces.chain(self.vectors.iter().flat_map(Vector::tensors))

@@ -37,6 +37,8 @@ pub enum Vector {
     Stored(Vec<(Tensor, Range<usize>)>),
     /// The flat elements of a tensor at these indices.
     Gathered { tensor: Tensor, indices: Vec<usize> },
+    /// A whole tensor, or zeros if the checkpoint lacks it.
+    Optional(Tensor),
     /// Values computed from the configuration.
     Constant(Vec<f32>),
 }
@@ -48,6 +50,9 @@ pub struct ReadError(pub String);
 
 /// A checkpoint, read a slice at a time so that loading needs next to no memory.
 pub trait TensorSource: Sync {
+    /// Whether a tensor is stored under any of these names, whatever its shape.
+    fn contains(&self, tensor: &Tensor) -> bool;
+
     /// Fills `out` with the tensor's row-major elements from `start` on, widened to float32.
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError>;
 }
@@ -132,15 +137,17 @@ impl Vector {
         match self {
             Self::Stored(parts) => parts.iter().map(|(_, range)| range.len()).sum(),
             Self::Gathered { indices, .. } => indices.len(),
+            Self::Optional(tensor) => tensor.elements(),
             Self::Constant(values) => values.len(),
         }
     }
 
+    /// The tensors that a checkpoint must have.
     pub fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Self::Stored(parts) => parts.iter().map(|(tensor, _)| tensor).collect(),
             Self::Gathered { tensor, .. } => vec![tensor],
-            Self::Constant(_) => Vec::new(),
+            Self::Optional(_) | Self::Constant(_) => Vec::new(),
         }
     }
 
@@ -159,6 +166,8 @@ impl Vector {
                 source.read(tensor, 0, &mut whole)?;
                 out.iter_mut().zip(indices).for_each(|(out, &index)| *out = whole[index]);
             }
+            Self::Optional(tensor) if source.contains(tensor) => source.read(tensor, 0, out)?,
+            Self::Optional(_) => out.fill(0.0),
             Self::Constant(values) => out.copy_from_slice(values),
         }
         Ok(())
