@@ -1,0 +1,180 @@
+//! Reading `config.json`. Every value is checked as it is read, and every size has a limit.
+
+use ir::{Activation, Heads};
+use serde_json::Value;
+
+use crate::Error;
+
+/// The limits lie beyond every published model, and keep programs small and arithmetic exact.
+pub mod most {
+    pub const LAYERS: usize = 256;
+    pub const HEADS: usize = 256;
+    pub const HEAD_SIZE: usize = 1024;
+    pub const WIDTH: usize = 1 << 18;
+    pub const VOCABULARY: usize = 1 << 22;
+    /// Positions pass through float32.
+    pub const POSITIONS: usize = 1 << 24;
+    /// How far apart two tokens can be and still have a relative bias of their own.
+    pub const DISTANCE: usize = 4096;
+}
+
+/// transformers' names for the activations that programs have.
+pub const ACTIVATIONS: &[(&str, Activation)] = &[
+    ("relu", Activation::Relu),
+    ("gelu", Activation::Gelu),
+    ("gelu_python", Activation::Gelu),
+    ("gelu_new", Activation::GeluTanh),
+    ("gelu_fast", Activation::GeluTanh),
+    ("gelu_accurate", Activation::GeluTanh),
+    ("gelu_pytorch_tanh", Activation::GeluTanh),
+    ("silu", Activation::Silu),
+    ("swish", Activation::Silu),
+];
+
+/// A key, or several spellings of one, of which the first that is present counts.
+pub trait Key: Copy {
+    fn spellings(&self) -> &[&'static str];
+}
+
+impl Key for &'static str {
+    fn spellings(&self) -> &[&'static str] {
+        std::slice::from_ref(self)
+    }
+}
+
+impl<const N: usize> Key for [&'static str; N] {
+    fn spellings(&self) -> &[&'static str] {
+        self
+    }
+}
+
+/// An object of the configuration. A null counts as absent.
+pub struct Config<'a> {
+    json: &'a Value,
+    /// What errors put before a key.
+    path: String,
+}
+
+impl<'a> Config<'a> {
+    pub fn new(json: &'a Value) -> Self {
+        Self { json, path: String::new() }
+    }
+
+    fn find(&self, key: impl Key) -> Option<(&'static str, &'a Value)> {
+        let entries = key.spellings().iter().map(|&name| (name, &self.json[name]));
+        entries.into_iter().find(|(_, value)| !value.is_null())
+    }
+
+    /// An error that names the key and its value.
+    pub fn refuse(&self, key: impl Key, expected: impl Into<String>) -> Error {
+        let (name, value) = match self.find(key) {
+            Some((name, value)) => (name, abridge(value.to_string())),
+            None => (key.spellings()[0], "missing".to_owned()),
+        };
+        Error { key: format!("{}{name}", self.path), value, expected: expected.into() }
+    }
+
+    fn read<T>(
+        &self,
+        key: impl Key,
+        expected: &str,
+        parse: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let parse = |(_, value)| parse(value).ok_or_else(|| self.refuse(key, expected));
+        self.find(key).map(parse).transpose()
+    }
+
+    pub fn object(&self, key: impl Key) -> Result<Option<Self>, Error> {
+        self.read(key, "an object", Value::as_object)?;
+        Ok(self.find(key).map(|(name, json)| Self { json, path: format!("{}{name}.", self.path) }))
+    }
+
+    pub fn flag(&self, key: impl Key, default: bool) -> Result<bool, Error> {
+        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
+    }
+
+    /// Refuses a feature that is turned on.
+    pub fn require_unset(&self, key: &'static str, advice: &str) -> Result<(), Error> {
+        let is_unset = |value: &Value| {
+            *value == false || value.as_object().is_some_and(|object| object.is_empty())
+        };
+        self.read(key, &format!("left out: {advice}"), |value| is_unset(value).then_some(()))?;
+        Ok(())
+    }
+
+    /// A whole number from 1 to `most`. The default may come from other keys, so it is checked too.
+    pub fn size(&self, key: impl Key, default: usize, most: usize) -> Result<usize, Error> {
+        let expected = format!("a whole number from 1 to {most}");
+        let size = self.read(key, &expected, |value| usize::try_from(value.as_u64()?).ok())?;
+        let size = size.unwrap_or(default);
+        if (1..=most).contains(&size) { Ok(size) } else { Err(self.refuse(key, expected)) }
+    }
+
+    /// A number that float32 can hold, above zero. It is required if it has no default.
+    pub fn number(&self, key: impl Key, default: impl Into<Option<f64>>) -> Result<f64, Error> {
+        let expected = "a number from 1e-30 to 1e30";
+        let parse = |value: &Value| value.as_f64().filter(|number| (1e-30..=1e30).contains(number));
+        self.read(key, expected, parse)?
+            .or(default.into())
+            .ok_or_else(|| self.refuse(key, expected))
+    }
+
+    pub fn text(&self, key: impl Key) -> Result<Option<&'a str>, Error> {
+        self.read(key, "a string", Value::as_str)
+    }
+
+    pub fn texts(&self, key: impl Key) -> Result<Vec<&'a str>, Error> {
+        let parse = |value: &'a Value| value.as_array()?.iter().map(Value::as_str).collect();
+        Ok(self.read(key, "a list of strings", parse)?.unwrap_or_default())
+    }
+
+    pub fn choice<T: Copy>(&self, key: impl Key, among: &[(&str, T)]) -> Result<Option<T>, Error> {
+        self.read(key, &names(among), |value| look_up(value.as_str()?, among))
+    }
+
+    pub fn required_choice<T: Copy>(&self, key: impl Key, among: &[(&str, T)]) -> Result<T, Error> {
+        self.choice(key, among)?.ok_or_else(|| self.refuse(key, names(among)))
+    }
+
+    pub fn activation(&self, key: impl Key, default: Activation) -> Result<Activation, Error> {
+        Ok(self.choice(key, ACTIVATIONS)?.unwrap_or(default))
+    }
+
+    /// A count of heads that divides `whole`.
+    pub fn divisor(&self, key: impl Key, default: usize, whole: usize) -> Result<usize, Error> {
+        let count = self.size(key, default, most::HEADS)?;
+        if whole.is_multiple_of(count) {
+            Ok(count)
+        } else {
+            Err(self.refuse(key, format!("a divisor of {whole}")))
+        }
+    }
+
+    /// Heads that share out `width` evenly, each with keys and values of its own.
+    pub fn heads(&self, key: impl Key, default: usize, width: usize) -> Result<Heads, Error> {
+        let count = self.divisor(key, default, width)?;
+        if width / count > most::HEAD_SIZE {
+            return Err(self.refuse(key, format!("at least {}", width.div_ceil(most::HEAD_SIZE))));
+        }
+        Ok(Heads { query: count, key_value: count, size: width / count })
+    }
+}
+
+pub fn look_up<T: Copy>(name: &str, among: &[(&str, T)]) -> Option<T> {
+    among.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
+}
+
+pub fn names<T>(among: &[(&str, T)]) -> String {
+    one_of(among.iter().map(|entry| entry.0))
+}
+
+pub fn one_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    format!("one of those supported: {}", names.collect::<Vec<_>>().join(", "))
+}
+
+fn abridge(text: String) -> String {
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text,
+    }
+}

@@ -1,0 +1,126 @@
+//! T5 (Raffel et al., 2020) and its successors v1.1, FLAN-T5 and UL2: RMS norms, no biases, and
+//! unscaled attention with a learned bias for each relative position.
+
+use ir::{Activation, Bias, Heads, Memory, NormKind, Value};
+
+use super::{Described, Family};
+use crate::Error;
+use crate::builder::{Attend, Builder, Head};
+use crate::config::{ACTIVATIONS, Config, look_up, most, names};
+use crate::module::Module;
+use crate::position::Buckets;
+
+pub const FAMILY: Family = Family {
+    name: "t5",
+    model_types: &["t5"],
+    architectures: &["T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"],
+    token_defaults: &[("pad_token_id", 0), ("eos_token_id", 1), ("decoder_start_token_id", 0)],
+    describe,
+};
+
+const PROJECTIONS: [&str; 3] = ["q", "k", "v"];
+
+fn describe(config: &Config) -> Described {
+    let tokens = config.size("vocab_size", 32_128, most::VOCABULARY)?;
+    let width = config.size(["hidden_size", "d_model"], 512, most::WIDTH)?;
+    let encoder_layers = config.size(["num_hidden_layers", "num_layers"], 6, most::LAYERS)?;
+    let decoder_layers = config.size("num_decoder_layers", encoder_layers, most::LAYERS)?;
+    let count = config.size(["num_attention_heads", "num_heads"], 8, most::HEADS)?;
+    let size = config.size(["head_dim", "d_kv"], 64, most::HEAD_SIZE)?;
+    let buckets = Buckets::read(config)?;
+    let feed_forward = FeedForward::read(config)?;
+    // transformers 5 saves every T5 as tied, and keeps the difference under the first of these.
+    let tied = config.flag(["scale_decoder_outputs", "tie_word_embeddings"], true)?;
+    let heads = Heads { query: count, key_value: count, size };
+    let cross = Attend { heads, memory: Memory::Source, scale: 1.0, bias: Bias::None };
+
+    let model = Module::top().or(&Module::top().at("transformer"));
+    let (encoder, decoder) = (model.at("encoder"), model.at("decoder"));
+    let sublayer = |stack: &Module, layer, index| stack.at(format!("block.{layer}.layer.{index}"));
+    // A stack's first layer holds the bias for all of them.
+    let relative = |net: &mut Builder, stack, memory| {
+        let table = sublayer(stack, 0, 0).at("SelfAttention.relative_attention_bias");
+        Attend { memory, bias: buckets.bias(net, table, count, memory), ..cross }
+    };
+    let mut net = Builder::new(NormKind::Rms, config.number("layer_norm_epsilon", 1e-6)?);
+    let shared = model.at("shared").or(&encoder.at("embed_tokens")).or(&decoder.at("embed_tokens"));
+    let (embeddings, matrix) = net.vocabulary(shared, [tokens, width], tied);
+
+    let attend = relative(&mut net, &encoder, Memory::Source);
+    let x = net.embed(embeddings, 1.0);
+    for layer in 0..encoder_layers {
+        self_attention(&mut net, x, sublayer(&encoder, layer, 0), attend, layer);
+        feed_forward.add(&mut net, x, sublayer(&encoder, layer, 1));
+    }
+    let encoded = net.norm(x, encoder.at("final_layer_norm"));
+    for layer in 0..decoder_layers {
+        let attention = sublayer(&decoder, layer, 1).at("EncDecAttention");
+        let h = net.linear(encoded, &cross.projections(&attention, PROJECTIONS)[1..]);
+        net.store(h, 0, cross, layer);
+    }
+    net.end_encoder(encoded);
+
+    let attend = relative(&mut net, &decoder, Memory::Own);
+    let x = net.embed(embeddings, 1.0);
+    for layer in 0..decoder_layers {
+        self_attention(&mut net, x, sublayer(&decoder, layer, 0), attend, layer);
+        cross_attention(&mut net, x, sublayer(&decoder, layer, 1), cross, layer);
+        feed_forward.add(&mut net, x, sublayer(&decoder, layer, 2));
+    }
+    let gain = if tied { (width as f64).powf(-0.5) as f32 } else { 1.0 };
+    let norm = Some((decoder.at("final_layer_norm"), gain));
+    Ok((net.finish(x, Head { norm, matrix, bias: None }), None))
+}
+
+fn self_attention(net: &mut Builder, x: Value, sublayer: Module, attend: Attend, layer: usize) {
+    let attention = sublayer.at("SelfAttention");
+    let h = net.norm(x, sublayer.at("layer_norm"));
+    let h = net.linear(h, &attend.projections(&attention, PROJECTIONS));
+    let h = net.self_attention(h, attend, layer);
+    net.add(x, h, attention.at("o"));
+}
+
+fn cross_attention(net: &mut Builder, x: Value, sublayer: Module, attend: Attend, layer: usize) {
+    let attention = sublayer.at("EncDecAttention");
+    let h = net.norm(x, sublayer.at("layer_norm"));
+    let h = net.linear(h, &attend.projections(&attention, PROJECTIONS)[..1]);
+    let h = net.attention(h, attend, layer);
+    net.add(x, h, attention.at("o"));
+}
+
+struct FeedForward {
+    inner: usize,
+    gated: bool,
+    activation: Activation,
+}
+
+impl FeedForward {
+    fn read(config: &Config) -> Result<Self, Error> {
+        let kind = config.text("feed_forward_proj")?.unwrap_or("relu");
+        let name = match kind {
+            "gated-gelu" => "gelu_new",
+            _ => kind.strip_prefix("gated-").unwrap_or(kind),
+        };
+        let Some(activation) = look_up(name, ACTIVATIONS) else {
+            let expected = format!("{}, alone or after `gated-`", names(ACTIVATIONS));
+            return Err(config.refuse("feed_forward_proj", expected));
+        };
+        Ok(Self {
+            inner: config.size("d_ff", 2048, most::WIDTH)?,
+            gated: config.flag("is_gated_act", kind.starts_with("gated-"))?,
+            activation: config.activation("dense_act_fn", activation)?,
+        })
+    }
+
+    fn add(&self, net: &mut Builder, x: Value, sublayer: Module) {
+        let dense = sublayer.at("DenseReluDense");
+        let up = |name| dense.at(name).outputs(self.inner);
+        let h = net.norm(x, sublayer.at("layer_norm"));
+        let h = if self.gated {
+            net.gate(h, [up("wi_0"), up("wi_1")], self.activation)
+        } else {
+            net.activate(h, up("wi"), self.activation)
+        };
+        net.add(x, h, dense.at("wo"));
+    }
+}
