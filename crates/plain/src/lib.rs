@@ -1,1 +1,15 @@
 //! A plain float32 interpreter of programs: the twin of every fast kernel.
+//!
+//! It does one row at a time, in the most direct way, and allocates freely. Values are float32,
+//! but long sums are float64, so that a comparison measures only the other side's rounding.
+
+mod cache;
+mod interpreter;
+mod math;
+mod pick;
+mod random;
+mod sampling;
+
+pub use interpreter::Interpreter;
+pub use pick::{Outcome, pick};
+pub use random::RandomWeights;

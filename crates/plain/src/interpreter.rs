@@ -1,0 +1,251 @@
+//! Running a step, one operation and one row at a time.
+
+use half::bf16;
+use ir::{
+    Attention, Backend, Batch, Bias, Capacity, Embed, Epilogue, Fault, Index, Linear, Memory, Norm,
+    Op, Picked, Program, ReadError, Step, TensorSource, Value,
+};
+
+use crate::cache::Cache;
+use crate::math::{activate, dot, normalize, rotate, softmax, sum, update};
+use crate::pick::{Outcome, pick};
+
+pub struct Interpreter {
+    program: Program,
+    machine: Machine,
+    /// Kept between steps, as the encoder may take several.
+    encoder: Vec<Row>,
+    /// The logits and the outcome of each of the latest step's picks.
+    picks: Vec<(Vec<f32>, Outcome)>,
+}
+
+/// Everything that an operation sees beyond its row.
+struct Machine {
+    /// Each is `[outputs, inputs]`.
+    matrices: Vec<Vec<Vec<f32>>>,
+    vectors: Vec<Vec<f32>>,
+    cache: Cache,
+}
+
+/// One token on its way through a stage.
+#[derive(Default)]
+struct Row {
+    token: usize,
+    position: usize,
+    own: Table,
+    source: Table,
+    /// Each is empty until it is written.
+    values: Vec<Vec<f32>>,
+}
+
+/// A page table, and how many of its tokens a row sees.
+#[derive(Default)]
+struct Table {
+    pages: Vec<u32>,
+    visible: usize,
+}
+
+impl Interpreter {
+    pub fn new(
+        program: &Program,
+        capacity: &Capacity,
+        source: &dyn TensorSource,
+    ) -> Result<Self, ReadError> {
+        let mut machine = Machine {
+            matrices: Vec::new(),
+            vectors: Vec::new(),
+            cache: Cache::new(capacity.pages),
+        };
+        for matrix in &program.matrices {
+            let mut weights = vec![0.0; matrix.outputs() * matrix.inputs()];
+            matrix.read(source, 0..matrix.outputs(), &mut weights)?;
+            machine.matrices.push(weights.chunks(matrix.inputs()).map(Vec::from).collect());
+        }
+        for vector in &program.vectors {
+            let mut elements = vec![0.0; vector.elements()];
+            vector.read(source, &mut elements)?;
+            machine.vectors.push(elements);
+        }
+        Ok(Self { program: program.clone(), machine, encoder: Vec::new(), picks: Vec::new() })
+    }
+
+    /// The logits that `step.picks[index]` of the latest step started from.
+    pub fn logits(&self, index: usize) -> &[f32] {
+        &self.picks[index].0
+    }
+}
+
+impl Backend for Interpreter {
+    fn run(&mut self, step: &Step) -> Result<(), Fault> {
+        let Self { program: Program { encoder, decoder, head, .. }, machine, .. } = self;
+        step.copies.iter().for_each(|&copy| machine.cache.copy(copy));
+
+        if let Some(encoder) = encoder.as_ref().filter(|_| !step.encoder_ops.is_empty()) {
+            if step.encoder_ops.start == 0 {
+                self.encoder = rows(step, &step.encoder, encoder.widths.len());
+            }
+            machine.run(&encoder.ops[step.encoder_ops.clone()], &mut self.encoder)?;
+        }
+
+        let mut decoded = rows(step, &step.decoder, decoder.widths.len());
+        machine.run(&decoder.ops, &mut decoded)?;
+
+        self.picks.clear();
+        for request in &step.picks {
+            let mut row = [Row { values: vec![Vec::new(); head.widths.len()], ..Row::default() }];
+            row[0].values[0] = decoded[request.row].value(decoder.output).to_vec();
+            machine.run(&head.ops, &mut row)?;
+            let logits = row[0].value(head.output);
+            self.picks.push((logits.to_vec(), pick(logits, request, &step.edits, &step.masks)));
+        }
+        Ok(())
+    }
+
+    fn picked(&self, index: usize) -> Picked<'_> {
+        self.picks[index].1.as_picked()
+    }
+}
+
+fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
+    let row = |index: usize| {
+        let position = batch.positions[index] as usize;
+        let table = |memory| {
+            let span = batch.spans(memory).iter().find(|span| span.rows.contains(&index))?;
+            let visible = if memory == Memory::Own { position + 1 } else { span.length };
+            Some(Table { pages: step.pages[span.pages.clone()].to_vec(), visible })
+        };
+        Row {
+            token: batch.tokens[index] as usize,
+            position,
+            own: table(Memory::Own).unwrap_or_default(),
+            source: table(Memory::Source).unwrap_or_default(),
+            values: vec![Vec::new(); values],
+        }
+    };
+    (0..batch.rows()).map(row).collect()
+}
+
+impl Row {
+    fn value(&self, value: Value) -> &[f32] {
+        &self.values[value.0]
+    }
+
+    fn write(&mut self, output: Value, result: Vec<f32>, add: bool) {
+        if add {
+            update(&mut self.values[output.0], &result, |x, y| x + y);
+        } else {
+            self.values[output.0] = result;
+        }
+    }
+
+    fn table(&self, memory: Memory) -> &Table {
+        match memory {
+            Memory::Own => &self.own,
+            Memory::Source => &self.source,
+        }
+    }
+}
+
+impl Machine {
+    fn run(&mut self, ops: &[Op], rows: &mut [Row]) -> Result<(), Fault> {
+        ops.iter().try_for_each(|op| rows.iter_mut().try_for_each(|row| self.apply(op, row)))
+    }
+
+    fn apply(&mut self, op: &Op, row: &mut Row) -> Result<(), Fault> {
+        match op {
+            Op::Embed(op) => row.write(op.output, self.embed(op, row), op.add),
+            Op::Norm(op) => row.write(op.output, self.norm(op, row), false),
+            Op::Linear(op) => {
+                row.write(op.output, self.linear(op, row), op.epilogue == Epilogue::Add)
+            }
+            Op::Attention(op) => row.write(op.output, self.attention(op, row)?, false),
+            Op::Angles { frequencies, output } => {
+                let angles = self.vectors[frequencies.0].iter().map(|f| row.position as f32 * f);
+                let result = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect();
+                row.write(*output, result, false);
+            }
+            Op::Rotate { value, heads, angles } => {
+                let angles = row.value(*angles).to_vec();
+                let heads = row.values[value.0].chunks_mut(angles.len()).take(*heads);
+                heads.for_each(|head| rotate(head, &angles));
+            }
+            Op::Store(op) => {
+                let width = 2 * op.heads.key_value * op.heads.size;
+                let entry = &row.value(op.input)[op.column..][..width];
+                self.cache.write(&row.table(op.memory).pages, op.layer, row.position, entry);
+            }
+        }
+        Ok(())
+    }
+
+    fn embed(&self, op: &Embed, row: &Row) -> Vec<f32> {
+        let entry = match op.index {
+            Index::Token => row.token,
+            Index::Position { offset } => row.position + offset,
+        };
+        self.matrices[op.table.0][entry].iter().map(|x| x * op.scale).collect()
+    }
+
+    fn norm(&self, op: &Norm, row: &Row) -> Vec<f32> {
+        let mut result = normalize(row.value(op.input), op.kind, op.epsilon);
+        update(&mut result, &self.vectors[op.scale.0], |x, scale| x * scale);
+        if let Some(shift) = op.shift {
+            update(&mut result, &self.vectors[shift.0], |x, shift| x + shift);
+        }
+        result.iter().map(|x| x * op.gain).collect()
+    }
+
+    fn linear(&self, op: &Linear, row: &Row) -> Vec<f32> {
+        let channels = self.matrices[op.matrix.0].iter();
+        let mut result: Vec<_> =
+            channels.map(|weights| dot(row.value(op.input), weights)).collect();
+        if let Some(bias) = op.bias {
+            update(&mut result, &self.vectors[bias.0], |x, bias| x + bias);
+        }
+        match op.epilogue {
+            Epilogue::None | Epilogue::Add => result,
+            Epilogue::Activate(f) => result.iter().map(|&x| activate(f, x)).collect(),
+            Epilogue::Gate(f) => {
+                let (gate, up) = result.split_at(result.len() / 2);
+                gate.iter().zip(up).map(|(&gate, up)| activate(f, gate) * up).collect()
+            }
+        }
+    }
+
+    fn attention(&self, op: &Attention, row: &Row) -> Result<Vec<f32>, Fault> {
+        let Table { pages, visible } = row.table(op.memory);
+        let entries = (0..*visible).map(|position| self.cache.read(pages, op.layer, position));
+        let entries = entries.collect::<Result<Vec<_>, _>>()?;
+        let size = op.heads.size;
+        let mut result = Vec::new();
+        for head in 0..op.heads.query {
+            let query = &row.value(op.query)[head * size..][..size];
+            let key_column = head / op.heads.group() * size;
+            let value_column = key_column + op.heads.key_value * size;
+            let score = |(position, entry): (usize, &&[f32])| {
+                let product = dot(query, &entry[key_column..][..size]);
+                product * op.scale + self.bias(op, head, row.position, position)
+            };
+            let weights = softmax(&entries.iter().enumerate().map(score).collect::<Vec<_>>());
+            result.extend((value_column..value_column + size).map(|column| {
+                sum(weights.iter().zip(&entries).map(|(weight, entry)| weight * entry[column]))
+            }));
+        }
+        Ok(result)
+    }
+
+    /// `query` and `key` are positions.
+    fn bias(&self, op: &Attention, head: usize, query: usize, key: usize) -> f32 {
+        match op.bias {
+            Bias::None => 0.0,
+            Bias::Relative { table, reach } => {
+                let column = (reach + key).saturating_sub(query).min(2 * reach);
+                self.vectors[table.0][head * (2 * reach + 1) + column]
+            }
+            Bias::Alibi { slopes } => {
+                let round = |x| bf16::from_f32(x).to_f32();
+                round(self.vectors[slopes.0][head] * round(key as f32)) * op.scale
+            }
+        }
+    }
+}

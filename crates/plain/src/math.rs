@@ -1,0 +1,74 @@
+//! The arithmetic of one row.
+
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
+use ir::{Activation, NormKind};
+
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+pub fn sum(terms: impl IntoIterator<Item = f32>) -> f32 {
+    terms.into_iter().map(f64::from).sum::<f64>() as f32
+}
+
+pub fn max(values: &[f32]) -> f32 {
+    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// Combines each element of `row` with its counterpart in `other`.
+pub fn update(row: &mut [f32], other: &[f32], combine: impl Fn(f32, f32) -> f32) {
+    assert_eq!(row.len(), other.len());
+    row.iter_mut().zip(other).for_each(|(x, &y)| *x = combine(*x, y));
+}
+
+/// Minus infinity stays so, even if nothing else is left.
+pub fn log_softmax(scores: &[f32]) -> Vec<f32> {
+    let max = max(scores);
+    let log_total = sum(scores.iter().map(|score| (score - max).exp())).ln();
+    let normalize =
+        |score| if score == f32::NEG_INFINITY { score } else { score - max - log_total };
+    scores.iter().copied().map(normalize).collect()
+}
+
+pub fn softmax(scores: &[f32]) -> Vec<f32> {
+    let max = max(scores);
+    let weights: Vec<_> = scores.iter().map(|score| (score - max).exp()).collect();
+    let total = sum(weights.iter().copied());
+    weights.iter().map(|weight| weight / total).collect()
+}
+
+pub fn normalize(row: &[f32], kind: NormKind, epsilon: f32) -> Vec<f32> {
+    let width = row.len() as f32;
+    let mean = match kind {
+        NormKind::Rms => 0.0,
+        NormKind::Layer => sum(row.iter().copied()) / width,
+    };
+    let centered: Vec<_> = row.iter().map(|x| x - mean).collect();
+    let deviation = (dot(&centered, &centered) / width + epsilon).sqrt();
+    centered.iter().map(|x| x / deviation).collect()
+}
+
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    let x = f64::from(x);
+    let passed = match activation {
+        Activation::Relu => f64::from(x > 0.0),
+        Activation::Gelu => (1.0 + libm::erf(x / SQRT_2)) / 2.0,
+        Activation::GeluTanh => {
+            (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0
+        }
+        Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+    };
+    (x * passed) as f32
+}
+
+pub fn rotate(head: &mut [f32], angles: &[f32]) {
+    let half = angles.len() / 2;
+    for index in 0..half {
+        let (cos, sin) = (angles[index], angles[half + index]);
+        let (x, y) = (head[index], head[half + index]);
+        head[index] = x * cos - y * sin;
+        head[half + index] = y * cos + x * sin;
+    }
+}
