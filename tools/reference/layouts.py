@@ -1,0 +1,151 @@
+"""Tiny versions of every supported layout. Sizes are awkward, and few settings are defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layout:
+    model_type: str
+    config: Json
+    dtype: str = "bfloat16"
+    generations: int = 12
+    # Save the base model alone, so that names lack their prefix and the head is missing.
+    headless: bool = False
+    # Scale the feed-forward outputs until they pass the range of float16.
+    overflowing: bool = False
+    # Changes to the saved config.json, for spellings that the reference cannot read. None deletes.
+    respelled: Json = field(default_factory=dict)
+
+
+T5: Json = {
+    "d_model": 22,
+    "d_kv": 7,
+    "d_ff": 37,
+    "num_heads": 3,
+    "num_layers": 2,
+    "decoder_start_token_id": 0,
+}
+FLAN: Json = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+BART: Json = {
+    "d_model": 24,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 41,
+    "decoder_ffn_dim": 41,
+    "max_position_embeddings": 320,
+    "decoder_start_token_id": 1,
+    "forced_eos_token_id": 1,
+}
+LLAMA: Json = {
+    "hidden_size": 30,
+    "intermediate_size": 43,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 512,
+}
+LLAMA3_ROPE: Json = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+FALCON: Json = {"num_hidden_layers": 2}
+FALCON_7B: Json = FALCON | {"hidden_size": 30, "num_attention_heads": 5}
+FALCON_40B: Json = FALCON | {
+    "hidden_size": 24,
+    "num_attention_heads": 6,
+    "num_kv_heads": 2,
+    "new_decoder_architecture": True,
+}
+FALCON_RW: Json = FALCON | {
+    "hidden_size": 25,
+    "num_attention_heads": 5,
+    "alibi": True,
+    "bias": True,
+    "multi_query": False,
+    "parallel_attn": False,
+}
+REFINED_WEB: Json = {"architectures": ["RWForCausalLM"], "n_layer": 2} | dict.fromkeys(
+    [
+        "activation",
+        "ffn_hidden_size",
+        "max_position_embeddings",
+        "new_decoder_architecture",
+        "num_attention_heads",
+        "num_hidden_layers",
+        "num_kv_heads",
+        "num_ln_in_parallel_attn",
+        "rope_theta",
+    ]
+)
+GPT2: Json = {"n_embd": 27, "n_head": 3, "n_layer": 2, "n_positions": 320}
+
+LAYOUTS = {
+    "t5": Layout("t5", T5, dtype="float32"),
+    "t5-flan": Layout("t5", FLAN | {"num_decoder_layers": 3}, generations=90),
+    "t5-ul2": Layout(
+        "t5",
+        T5
+        | {"d_model": 10, "d_kv": 256, "num_heads": 2, "num_layers": 1}
+        | {"feed_forward_proj": "gated-silu"},
+    ),
+    "t5-buckets": Layout(
+        "t5",
+        FLAN
+        | {"num_layers": 3, "num_decoder_layers": 1, "layer_norm_epsilon": 0.01}
+        | {"relative_attention_num_buckets": 14, "relative_attention_max_distance": 45},
+    ),
+    "t5-overflow": Layout("t5", FLAN, dtype="float16", overflowing=True),
+    "bart": Layout("bart", BART, dtype="float32", generations=90),
+    "bart-headless": Layout("bart", BART | {"decoder_layers": 1}, dtype="float16", headless=True),
+    "bart-uneven": Layout(
+        "bart",
+        BART
+        | {"encoder_layers": 1, "decoder_layers": 3, "decoder_ffn_dim": 19}
+        | {"encoder_attention_heads": 4, "decoder_attention_heads": 3}
+        | {"scale_embedding": True, "activation_function": "relu"},
+    ),
+    "llama-2": Layout("llama", LLAMA | {"rms_norm_eps": 1e-5}, dtype="float16", generations=90),
+    "llama-3": Layout(
+        "llama",
+        LLAMA
+        | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 18}
+        | {"rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True},
+    ),
+    "llama-linear": Layout(
+        "llama",
+        LLAMA
+        | {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+        | {"max_position_embeddings": 128, "rope_scaling": {"type": "linear", "factor": 3.0}},
+        respelled={"rope_scaling": {"type": "linear", "factor": 3.0}},
+    ),
+    "falcon-7b": Layout("falcon", FALCON_7B),
+    "falcon-7b-old": Layout(
+        "falcon", FALCON_7B, respelled=REFINED_WEB | {"model_type": "RefinedWebModel", "n_head": 5}
+    ),
+    "falcon-40b": Layout("falcon", FALCON_40B),
+    "falcon-40b-old": Layout(
+        "falcon",
+        FALCON_40B,
+        respelled=REFINED_WEB
+        | {"model_type": "RefinedWeb", "n_head": 6, "n_head_kv": 2, "multi_query": None},
+    ),
+    "falcon-11b": Layout(
+        "falcon",
+        FALCON_40B
+        | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 53, "rope_theta": 500042.0}
+        | {"tie_word_embeddings": False},
+    ),
+    "falcon-rw": Layout("falcon", FALCON_RW),
+    "falcon-alibi": Layout("falcon", FALCON_40B | {"alibi": True, "bias": True}),
+    "gpt2": Layout("gpt2", GPT2, dtype="float32", headless=True, generations=50),
+    "gpt2-untied": Layout(
+        "gpt2", GPT2 | {"n_inner": 35, "activation_function": "gelu", "tie_word_embeddings": False}
+    ),
+}
