@@ -1,0 +1,190 @@
+//! Chat templates, rendered as transformers' `apply_chat_template` renders them.
+
+mod json;
+mod python;
+
+use std::collections::BTreeMap;
+use std::io;
+
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde_json::{Map, Value};
+
+use crate::Repository;
+use crate::error::{Error, Result, contain};
+use crate::repository::read_text;
+
+/// Instructions that one rendering may take. A message takes some tens.
+const FUEL: u64 = 2_000_000;
+const MAX_RECURSION: usize = 200;
+const DEFAULT: &str = "default";
+
+/// A conversation, and how to render it.
+#[derive(Clone, Copy, Debug)]
+pub struct Chat<'a> {
+    pub messages: &'a [Value],
+    pub tools: Option<&'a [Value]>,
+    /// End with the opening of the assistant's turn.
+    pub add_generation_prompt: bool,
+    /// End inside the last message, so that the model continues it.
+    pub continue_final_message: bool,
+    /// More variables for the template, such as `documents`.
+    pub variables: Option<&'a Map<String, Value>>,
+    /// The longest prompt to render.
+    pub max_bytes: usize,
+}
+
+impl Default for Chat<'_> {
+    fn default() -> Self {
+        Self {
+            messages: &[],
+            tools: None,
+            add_generation_prompt: false,
+            continue_final_message: false,
+            variables: None,
+            max_bytes: 16 << 20,
+        }
+    }
+}
+
+/// A model's template, or its several named ones.
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    /// Why a template did not compile. Only a request that needs it fails.
+    broken: BTreeMap<String, String>,
+    special_tokens: Map<String, Value>,
+}
+
+impl ChatTemplate {
+    pub(crate) fn load(
+        repository: &Repository,
+        config: &Map<String, Value>,
+        special_tokens: Map<String, Value>,
+    ) -> Result<Option<Self>> {
+        let saved = match (repository.file("chat_template.jinja")?, config.get("chat_template")) {
+            (Some(path), _) => read_text(&path)?.into(),
+            (None, Some(saved)) if !saved.is_null() => saved.clone(),
+            _ => {
+                repository.json("chat_template.json")?.unwrap_or_default()["chat_template"].clone()
+            }
+        };
+        if saved.is_null() {
+            return Ok(None);
+        }
+        let sources = sources(&saved).ok_or_else(|| {
+            let name = repository.name();
+            Error::Model(format!("chat_template of {name} is neither text nor named templates"))
+        })?;
+
+        let mut environment = python::environment();
+        environment.set_fuel(Some(FUEL));
+        environment.set_recursion_limit(MAX_RECURSION);
+        let mut broken = BTreeMap::new();
+        for (name, source) in sources {
+            let add = || environment.add_template_owned(name.to_owned(), python::translate(source));
+            if let Err(problem) = contain(add) {
+                tracing::warn!("the chat template does not compile, so chat will fail: {problem}");
+                broken.insert(name.to_owned(), problem);
+            }
+        }
+        Ok(Some(Self { environment, broken, special_tokens }))
+    }
+
+    /// The prompt. It holds its special tokens already, so encode it without adding any.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let Some(last) = chat.messages.last() else {
+            return Err(Error::Input("messages is empty; give at least one".into()));
+        };
+        if chat.add_generation_prompt && chat.continue_final_message {
+            let problem = "set add_generation_prompt or continue_final_message, not both";
+            return Err(Error::Input(problem.into()));
+        }
+        let template = self.select(chat.tools.is_some())?;
+        let mut output = Bounded { bytes: Vec::new(), limit: chat.max_bytes, overflowed: false };
+        let rendered =
+            contain(|| template.render_captured_to(self.context(chat), &mut output).map(drop));
+        if output.overflowed {
+            let limit = chat.max_bytes;
+            return Err(Error::Input(format!(
+                "the chat renders to over {limit} bytes; shorten it"
+            )));
+        }
+        rendered.map_err(|problem| Error::Input(format!("the chat template failed: {problem}")))?;
+        let prompt = String::from_utf8(output.bytes).expect("templates write text");
+        if chat.continue_final_message { reopen(prompt, last) } else { Ok(prompt) }
+    }
+
+    fn select(&self, has_tools: bool) -> Result<minijinja::Template<'_, '_>> {
+        for name in has_tools.then_some("tool_use").into_iter().chain([DEFAULT]) {
+            if let Some(problem) = self.broken.get(name) {
+                return Err(Error::Model(format!("the chat template does not compile: {problem}")));
+            }
+            if let Ok(template) = self.environment.get_template(name) {
+                return Ok(template);
+            }
+        }
+        Err(Error::Model(format!("none of the model's chat templates is named {DEFAULT:?}")))
+    }
+
+    fn context(&self, chat: &Chat) -> minijinja::Value {
+        let given = self.special_tokens.iter().chain(chat.variables.into_iter().flatten());
+        let mut context = BTreeMap::from([("documents", minijinja::Value::from(()))]);
+        context.extend(given.map(|(name, value)| (name.as_str(), Serde(value).into())));
+        context.extend([
+            ("messages", Serde(chat.messages).into()),
+            ("tools", Serde(chat.tools).into()),
+            ("add_generation_prompt", chat.add_generation_prompt.into()),
+        ]);
+        minijinja::Value::from_pairs(context)
+    }
+}
+
+/// Names and sources, from text, a list of named templates, or an object.
+fn sources(saved: &Value) -> Option<Vec<(&str, &str)>> {
+    match saved {
+        Value::Array(list) => {
+            list.iter().map(|one| one["name"].as_str().zip(one["template"].as_str())).collect()
+        }
+        Value::Object(map) => {
+            map.iter().map(|(name, one)| Some((&**name, one.as_str()?))).collect()
+        }
+        _ => Some(vec![(DEFAULT, saved.as_str()?)]),
+    }
+}
+
+/// Cuts off whatever the template put after the last message's text.
+fn reopen(mut prompt: String, last: &Value) -> Result<String> {
+    let content = &last["content"];
+    let text = match content.as_array() {
+        Some(parts) => parts.iter().rev().find_map(|part| part["text"].as_str()),
+        None => content.as_str(),
+    };
+    let Some((text, start)) = text.and_then(|text| Some((text, prompt.rfind(text.trim())?))) else {
+        let problem = "continue_final_message is set, but the prompt shows no text of that message";
+        return Err(Error::Input(problem.into()));
+    };
+    // Trailing space stays if the template kept it.
+    let intact = text == text.trim_start() && prompt[start..].starts_with(text);
+    prompt.truncate(start + if intact { text.len() } else { text.trim().len() });
+    Ok(prompt)
+}
+
+struct Bounded {
+    bytes: Vec<u8>,
+    limit: usize,
+    overflowed: bool,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.overflowed |= bytes.len() > self.limit - self.bytes.len();
+        if self.overflowed {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,297 @@
+//! The Hub's HTTP protocol, behind blocking calls.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, HeaderValue, RANGE};
+use reqwest::{Method, Response, StatusCode, Url};
+use tokio::runtime::Runtime;
+
+use super::progress::Progress;
+use super::{ATTEMPTS, Settings, is_commit, is_plain};
+use crate::error::Error;
+
+const MAX_REDIRECTS: usize = 10;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A model's card is a nicety, not worth a long wait.
+const CARD_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("the model is gated")]
+    Gated,
+    #[error("the Hub answered {0}")]
+    Denied(StatusCode),
+    #[error("the Hub has no such revision")]
+    NoRevision,
+    #[error("the Hub has no such file")]
+    NoFile,
+    /// The Hub did not say what it lacks.
+    #[error("the Hub answered 404 Not Found")]
+    NotFound,
+    /// Worth another try, after `pause` if the Hub named one.
+    #[error("the Hub cannot be reached ({cause})")]
+    Transient { cause: String, pause: Option<Duration> },
+    #[error("the Hub's answer makes no sense ({0}); check HF_ENDPOINT and any proxy")]
+    Malformed(String),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+}
+
+impl Fault {
+    fn transient(cause: impl Into<String>) -> Self {
+        Self::Transient { cause: cause.into(), pause: None }
+    }
+}
+
+impl From<reqwest::Error> for Fault {
+    fn from(error: reqwest::Error) -> Self {
+        // A download's URL is signed, so only its host is named.
+        let host = error.url().and_then(Url::host_str).map(|host| format!("{host}: "));
+        let mut cause: &dyn std::error::Error = &error.without_url();
+        while let Some(source) = cause.source() {
+            cause = source;
+        }
+        Self::transient(format!("{}{cause}", host.unwrap_or_default()))
+    }
+}
+
+/// What the Hub says about a file.
+pub struct Entry {
+    pub commit: String,
+    pub etag: String,
+    pub size: Option<u64>,
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    /// Always present, until it is dropped.
+    runtime: Option<Runtime>,
+    endpoint: Url,
+    model: String,
+    authorization: Option<HeaderValue>,
+    progress_bars: bool,
+    head_timeout: Duration,
+}
+
+impl Client {
+    pub fn new(settings: &Settings, model: &str) -> Result<Self, Error> {
+        let failed = |error: &dyn std::fmt::Debug| {
+            Error::Model(format!("cannot set up the Hub client: {error:?}"))
+        };
+        let authorization = settings.token.as_deref().map(bearer).transpose()?;
+        let http = reqwest::Client::builder()
+            .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(settings.read_timeout)
+            .build()
+            .map_err(|error| failed(&error))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        Ok(Self {
+            http,
+            runtime: Some(runtime.map_err(|error| failed(&error))?),
+            endpoint: settings.endpoint.clone(),
+            model: model.into(),
+            authorization,
+            progress_bars: settings.progress_bars,
+            head_timeout: settings.head_timeout,
+        })
+    }
+
+    pub fn entry(&self, revision: &str, file: &str, attempts: u32) -> Result<Entry, Fault> {
+        let mut retries = Retries { failures: 0, attempts };
+        let response = loop {
+            let request = self.send(Method::HEAD, self.file_url(revision, file), 0);
+            match self.wait(within(self.head_timeout, request)) {
+                Ok(response) => break response,
+                Err(fault) => retries.pause(file, fault)?,
+            }
+        };
+        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
+        let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag"));
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let (Some(commit), Some(etag)) = (commit, etag.filter(|etag| is_plain(etag))) else {
+            return Err(Fault::Malformed(format!("no usable commit and ETag for {file}")));
+        };
+        let length = header(&response, "content-length").filter(|_| response.status().is_success());
+        let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
+        Ok(Entry { commit: commit.into(), etag: etag.into(), size })
+    }
+
+    /// Appends to `partial` until it is the whole file.
+    pub fn download(
+        &self,
+        commit: &str,
+        file: &str,
+        size: Option<u64>,
+        partial: &mut File,
+    ) -> Result<(), Fault> {
+        let mut progress = Progress::start(file, size, self.progress_bars);
+        let mut retries = Retries { failures: 0, attempts: ATTEMPTS };
+        let mut furthest = 0;
+        loop {
+            let url = self.file_url(commit, file);
+            let Err(fault) = self.wait(self.resume(url, size, partial, &mut progress)) else {
+                return Ok(());
+            };
+            // A long download may break many times, so long as it keeps advancing.
+            let reached = partial.metadata()?.len();
+            if size.is_some() && reached > furthest {
+                (furthest, retries.failures) = (reached, 0);
+            }
+            retries.pause(file, fault)?;
+        }
+    }
+
+    /// The Hub's description of the model.
+    pub fn card(&self, commit: &str) -> Result<serde_json::Value, Fault> {
+        let path = ["api", "models"].into_iter().chain(self.model.split('/'));
+        let url = self.url(path.chain(["revision", commit]));
+        self.wait(within(CARD_TIMEOUT, async {
+            let body = self.send(Method::GET, url, 0).await?.bytes().await?;
+            serde_json::from_slice(&body).map_err(|error| Fault::Malformed(error.to_string()))
+        }))
+    }
+
+    async fn resume(
+        &self,
+        url: Url,
+        size: Option<u64>,
+        partial: &mut File,
+        progress: &mut Progress,
+    ) -> Result<(), Fault> {
+        let held = partial.metadata()?.len();
+        let from = if size.is_some_and(|size| held < size) { held } else { 0 };
+        let mut response = self.send(Method::GET, url, from).await?;
+        let mut reached = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
+        partial.set_len(reached)?;
+        while let Some(chunk) = response.chunk().await? {
+            reached += chunk.len() as u64;
+            if let Some(size) = size.filter(|&size| reached > size) {
+                partial.set_len(0)?;
+                return Err(Fault::Malformed(format!("more than the {size} bytes announced")));
+            }
+            partial.write_all(&chunk)?;
+            progress.reach(reached);
+        }
+        match size.filter(|&size| reached < size) {
+            Some(size) => Err(Fault::transient(format!("got {reached} of {size} bytes"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Follows redirects. The token goes to the Hub alone, never to the store it points at.
+    async fn send(&self, method: Method, mut url: Url, from: u64) -> Result<Response, Fault> {
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.http.request(method.clone(), url.clone());
+            if let Some(value) = self.authorization.as_ref().filter(|_| self.is_hub(&url)) {
+                request = request.header(AUTHORIZATION, value);
+            }
+            if from > 0 {
+                request = request.header(RANGE, format!("bytes={from}-"));
+            }
+            let response = request.send().await?;
+            if !response.status().is_redirection() {
+                return check(response);
+            }
+            let next = header(&response, "location").and_then(|location| url.join(location).ok());
+            url = next.ok_or_else(|| Fault::Malformed("a redirect to nowhere".into()))?;
+            // The redirect to a large file's store is what describes that file.
+            let describes = header(&response, "x-repo-commit").is_some() && !self.is_hub(&url);
+            if method == Method::HEAD && describes {
+                return Ok(response);
+            }
+        }
+        Err(Fault::Malformed(format!("more than {MAX_REDIRECTS} redirects")))
+    }
+
+    fn is_hub(&self, url: &Url) -> bool {
+        url.origin() == self.endpoint.origin()
+    }
+
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        self.url(self.model.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
+        url
+    }
+
+    /// Runs on a thread of its own, because tokio panics if the caller's is part of a runtime.
+    fn wait<T: Send>(&self, future: impl Future<Output = T> + Send) -> T {
+        let runtime = self.runtime.as_ref().expect("the client is alive");
+        std::thread::scope(|scope| scope.spawn(|| runtime.block_on(future)).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+impl Drop for Client {
+    /// A plain drop would wait for a stuck name lookup.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+struct Retries {
+    failures: u32,
+    attempts: u32,
+}
+
+impl Retries {
+    /// Sleeps until the next try, or gives `fault` back if there is to be none.
+    fn pause(&mut self, file: &str, fault: Fault) -> Result<(), Fault> {
+        let Fault::Transient { pause, .. } = &fault else { return Err(fault) };
+        let pause = pause.unwrap_or(FIRST_PAUSE * (1 << self.failures)).min(LONGEST_PAUSE);
+        self.failures += 1;
+        if self.failures >= self.attempts {
+            return Err(fault);
+        }
+        tracing::warn!("{file}: {fault}; trying again in {pause:?}");
+        std::thread::sleep(pause);
+        Ok(())
+    }
+}
+
+fn bearer(token: &str) -> Result<HeaderValue, Error> {
+    let mut value = HeaderValue::from_str(&format!("Bearer {token}"))
+        .map_err(|_| Error::Model("the Hub token holds a control character".into()))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let answer = tokio::time::timeout(limit, request).await;
+    answer.unwrap_or_else(|_| Err(Fault::transient(format!("no answer in {limit:?}"))))
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn check(response: Response) -> Result<Response, Fault> {
+    let status = response.status();
+    Err(match (status.as_u16(), header(&response, "x-error-code")) {
+        (200 | 206, _) => return Ok(response),
+        (_, Some("GatedRepo")) => Fault::Gated,
+        (_, Some("RevisionNotFound")) => Fault::NoRevision,
+        (_, Some("EntryNotFound")) => Fault::NoFile,
+        (401 | 403, _) => Fault::Denied(status),
+        (404, _) => Fault::NotFound,
+        (408 | 429 | 500.., _) => {
+            let seconds = header(&response, "retry-after").and_then(|value| value.parse().ok());
+            Fault::Transient { cause: status.to_string(), pause: seconds.map(Duration::from_secs) }
+        }
+        _ => Fault::Malformed(status.to_string()),
+    })
+}

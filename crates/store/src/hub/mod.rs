@@ -1,0 +1,176 @@
+//! One commit of a Hub model, seen through the cache that Python's `huggingface_hub` keeps.
+//!
+//! The hf-hub crate is not used, because it cannot resume a download or keep away from Xet, whose
+//! buffers no memory plan covers.
+
+mod cache;
+mod client;
+mod progress;
+mod settings;
+
+use std::path::{Path, PathBuf};
+
+use crate::Source;
+use crate::error::{Error, Result};
+use crate::repository::{CONFIG, stays_inside};
+use cache::Cache;
+use client::{Client, Entry, Fault};
+use settings::Settings;
+
+/// Tries in a row that may fail before we give up. The pauses between them add up to 15 s.
+const ATTEMPTS: u32 = 6;
+/// Fewer, when the cache can stand in for the Hub.
+const ATTEMPTS_WITH_CACHE: u32 = 2;
+
+pub(crate) struct Snapshot {
+    model: String,
+    commit: String,
+    cache: Cache,
+    /// None when offline, by choice or because the Hub did not answer.
+    client: Option<Client>,
+}
+
+/// Whether `model` has the form `name` or `owner/name`.
+pub(crate) fn is_id(model: &str) -> bool {
+    let is_name = |part: &str| is_plain(part) && !part.starts_with('-') && !part.contains("--");
+    model.split('/').count() <= 2 && model.split('/').all(is_name)
+}
+
+/// Whether `name` is safe as a file's name.
+fn is_plain(name: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(allowed)
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Snapshot {
+    pub fn open(source: &Source, variables: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let model = source.model.clone();
+        let revision = source.revision.as_deref().filter(|name| !name.is_empty()).unwrap_or("main");
+        if !stays_inside(revision) {
+            return Err(Error::Model(format!("{revision:?} is not a branch, tag or commit")));
+        }
+        let settings = Settings::new(source, variables)?;
+        let cache = Cache::new(&settings.cache, &model);
+        let cached = cache.commit(revision).filter(|commit| cache.file(commit, CONFIG).is_some());
+        if settings.offline {
+            let commit = cached.ok_or_else(|| {
+                Error::Model(format!(
+                    "offline mode is on, and {model} is neither a folder nor in the cache at {} \
+                     (revision {revision}); turn it off for one run to download the model",
+                    settings.cache.display()
+                ))
+            })?;
+            return Ok(Self { model, commit, cache, client: None });
+        }
+
+        let client = Client::new(&settings, &model)?;
+        if let Some(commit) = cached.clone().filter(|commit| commit == revision) {
+            return Ok(Self { model, commit, cache, client: Some(client) });
+        }
+        let attempts = if cached.is_some() { ATTEMPTS_WITH_CACHE } else { ATTEMPTS };
+        match (client.entry(revision, CONFIG, attempts), cached) {
+            (Ok(entry), _) => {
+                let commit = entry.commit.clone();
+                let snapshot = Self { model, commit, cache, client: Some(client) };
+                if let (None, Some(client)) = (snapshot.cached(CONFIG), &snapshot.client) {
+                    snapshot.download(client, CONFIG, &entry)?;
+                }
+                snapshot.cache.note_commit(revision, &snapshot.commit);
+                Ok(snapshot)
+            }
+            (Err(fault), Some(commit)) if !matches!(fault, Fault::NoRevision) => {
+                tracing::warn!("{fault}; using the cached copy of {model}, commit {commit}");
+                Ok(Self { model, commit, cache, client: None })
+            }
+            (Err(fault), _) => Err(Error::Model(explain(&fault, &model, revision, &settings))),
+        }
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.client.is_none()
+    }
+
+    pub fn pipeline_tag(&self) -> Option<String> {
+        let card = self.client.as_ref()?.card(&self.commit).ok()?;
+        card["pipeline_tag"].as_str().map(String::from)
+    }
+
+    pub fn has(&self, file: &str) -> Result<bool> {
+        Ok(self.cached(file).is_some() || self.entry(file)?.is_some())
+    }
+
+    pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        if let Some(path) = self.cached(file) {
+            return Ok(Some(path));
+        }
+        self.entry(file)?.map(|(client, entry)| self.download(client, file, &entry)).transpose()
+    }
+
+    fn cached(&self, file: &str) -> Option<PathBuf> {
+        self.cache.file(&self.commit, file)
+    }
+
+    fn entry(&self, file: &str) -> Result<Option<(&Client, Entry)>> {
+        let Some(client) = &self.client else { return Ok(None) };
+        if self.cache.is_absent(&self.commit, file) {
+            return Ok(None);
+        }
+        match client.entry(&self.commit, file, ATTEMPTS) {
+            Ok(entry) => Ok(Some((client, entry))),
+            Err(Fault::NoFile) => {
+                self.cache.note_absent(&self.commit, file);
+                Ok(None)
+            }
+            // A mirror may hold only some files, so its word is not worth remembering.
+            Err(Fault::NotFound) => Ok(None),
+            Err(fault) => Err(self.failed(file, &fault)),
+        }
+    }
+
+    fn download(&self, client: &Client, file: &str, entry: &Entry) -> Result<PathBuf> {
+        let unwritable = |error| {
+            let fix = "set HF_HOME to a writable folder with room for the model";
+            Error::file(self.cache.folder(), format!("cannot store {file}: {error}; {fix}"))
+        };
+        self.cache.store(&self.commit, file, &entry.etag, unwritable, |partial| {
+            client.download(&self.commit, file, entry.size, partial).map_err(|fault| match fault {
+                Fault::Disk(error) => unwritable(error),
+                fault => self.failed(file, &fault),
+            })
+        })
+    }
+
+    fn failed(&self, file: &str, fault: &Fault) -> Error {
+        Error::Model(format!("cannot download {file} of {}: {fault}", self.model))
+    }
+}
+
+/// Says why a model could not be opened, and what to do about it.
+fn explain(fault: &Fault, model: &str, revision: &str, settings: &Settings) -> String {
+    let access = match settings.token {
+        Some(_) => "check that the token is valid and that its account has access",
+        None => "set HF_TOKEN to the token of an account that has access",
+    };
+    match fault {
+        Fault::Gated => format!("{model} is gated: accept its terms on the Hub, and {access}"),
+        Fault::NoRevision => format!("{model} has no branch, tag or commit {revision:?}"),
+        Fault::NoFile => format!("{model} has no {CONFIG}, so it is not a transformers model"),
+        Fault::NotFound | Fault::Denied(_) => {
+            let here = std::path::absolute(Path::new(model)).unwrap_or_else(|_| model.into());
+            format!(
+                "there is no folder {}, and no model {model} (revision {revision}) that we may \
+                 read: {fault}; check the spelling, and if the model is private, {access}",
+                here.display()
+            )
+        }
+        _ => format!("{model} is neither a folder nor in the cache, and {fault}"),
+    }
+}

@@ -1,0 +1,149 @@
+//! T5's and Llama's tokenizers, from a SentencePiece model.
+
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sentencepiece_model::{ModelType, SentencePieceModel, Type};
+use serde_json::{Value, json};
+use tokenizers::ModelWrapper;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::models::unigram::Unigram;
+
+use super::pipeline::{Pipeline, Stages, surround};
+use super::settings::{Class, Settings};
+use crate::error::{Error, Result, contain};
+
+/// Pieces and their scores, by id.
+type Pieces = Vec<(String, f64)>;
+
+pub fn convert(path: &Path, settings: &Settings) -> Result<Pipeline> {
+    let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+    contain(|| build(&SentencePieceModel::from_slice(bytes)?, settings))
+        .map_err(|problem| Error::damaged(path, format!("not a SentencePiece model: {problem}")))
+}
+
+fn build(proto: &SentencePieceModel, settings: &Settings) -> tokenizers::Result<Pipeline> {
+    let mut pieces: Pieces =
+        proto.pieces().iter().map(|piece| (piece.piece().into(), piece.score().into())).collect();
+    let prefix = Prefix::new(settings);
+    let is_llama = settings.class == Class::Llama;
+    let mut stages = if is_llama {
+        // The settings may rename the unknown, first and last tokens.
+        for (piece, id) in pieces.iter_mut().zip(0..3) {
+            *piece = (settings.declared.get(&id).map_or(&piece.0, |t| &t.content).clone(), 0.0);
+        }
+        llama_stages(prefix)
+    } else {
+        pieces.extend((0..settings.extra_ids()).rev().map(|n| (format!("<extra_id_{n}>"), 0.0)));
+        t5_stages(proto, prefix)?
+    };
+    let added = proto.pieces().iter().filter_map(|piece| {
+        let special = piece.r#type() == Type::Control;
+        (special || piece.r#type() == Type::UserDefined)
+            .then(|| json!({"content": piece.piece(), "normalized": false, "special": special}))
+    });
+    stages.added_tokens = added.collect();
+    Ok(Pipeline { model: model(proto, pieces, is_llama)?, stages })
+}
+
+fn model(
+    proto: &SentencePieceModel,
+    pieces: Pieces,
+    byte_fallback: bool,
+) -> tokenizers::Result<ModelWrapper> {
+    let trainer = proto.trainer().ok_or("it is cut short")?;
+    match trainer.model_type() {
+        ModelType::Unigram => {
+            let unknown = usize::try_from(trainer.unk_id()).ok();
+            Ok(Unigram::from(pieces, unknown, byte_fallback)?.into())
+        }
+        ModelType::Bpe => {
+            let vocab: Vocab = pieces.iter().map(|(piece, _)| piece.clone()).zip(0..).collect();
+            let merges = merges(&pieces, &vocab);
+            let builder =
+                BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(byte_fallback);
+            Ok(builder.unk_token(trainer.unk_piece().into()).fuse_unk(true).build()?.into())
+        }
+        other => Err(format!("its type is {other:?}, not Unigram or BPE").into()),
+    }
+}
+
+/// SentencePiece keeps no merges. Any two pieces that spell a third are one, ranked by the third's
+/// score and then by their lengths.
+fn merges(pieces: &Pieces, vocab: &Vocab) -> Merges {
+    let mut merges = Vec::new();
+    for (piece, score) in pieces {
+        let length = piece.chars().count();
+        for (left_length, (at, _)) in piece.char_indices().enumerate().skip(1) {
+            let (left, right) = piece.split_at(at);
+            if vocab.contains_key(left) && vocab.contains_key(right) {
+                // Adding zero makes -0.0 rank with 0.0.
+                merges.push((score + 0.0, (left_length, length - left_length), left, right));
+            }
+        }
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
+    merges.into_iter().map(|(_, _, left, right)| (left.into(), right.into())).collect()
+}
+
+/// Where a space is put in front of text.
+#[derive(Clone, Copy)]
+struct Prefix {
+    wanted: bool,
+    /// After each special token too, not just at the start.
+    legacy: bool,
+}
+
+impl Prefix {
+    fn new(settings: &Settings) -> Self {
+        // In transformers a null here means no, though saying nothing means yes.
+        let wanted = settings.config.get("add_prefix_space").is_none_or(|value| value == true);
+        Self { wanted, legacy: settings.flag("legacy").unwrap_or(true) }
+    }
+
+    fn metaspace(self, split: bool) -> Value {
+        let scheme = match (self.wanted, self.legacy) {
+            (false, _) => "never",
+            (true, true) => "always",
+            (true, false) => "first",
+        };
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split})
+    }
+}
+
+fn t5_stages(proto: &SentencePieceModel, prefix: Prefix) -> tokenizers::Result<Stages> {
+    let mut normalizers = vec![
+        json!({"type": "Strip", "strip_left": false, "strip_right": true}),
+        json!({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "▁"}),
+    ];
+    let map = proto.normalizer().map(|spec| spec.precompiled_charsmap());
+    if let Some(map) = map.filter(|map| !map.is_empty()) {
+        let map = BASE64_STANDARD.encode(map);
+        normalizers.insert(0, json!({"type": "Precompiled", "precompiled_charsmap": map}));
+    }
+    let end = proto.pieces().iter().position(|piece| piece.piece() == "</s>");
+    Ok(Stages {
+        normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
+        pre_tokenizer: prefix.metaspace(true),
+        post_processor: surround(None, Some(("</s>", end.ok_or("it has no </s>")? as u32))),
+        decoder: prefix.metaspace(true),
+        ..Stages::default()
+    })
+}
+
+fn llama_stages(prefix: Prefix) -> Stages {
+    let replace = |old, new| json!({"type": "Replace", "pattern": {"String": old}, "content": new});
+    let mut normalizers = vec![replace(" ", "▁")];
+    let mut decoders =
+        vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    if prefix.wanted {
+        normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
+        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
+    let (normalizer, pre_tokenizer) = match prefix.legacy {
+        true => (json!({"type": "Sequence", "normalizers": normalizers}), Value::Null),
+        false => (Value::Null, prefix.metaspace(false)),
+    };
+    let decoder = json!({"type": "Sequence", "decoders": decoders});
+    Stages { normalizer, pre_tokenizer, decoder, ..Stages::default() }
+}

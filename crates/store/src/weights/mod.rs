@@ -1,0 +1,167 @@
+//! A checkpoint's tensors, read by position straight from their files.
+//!
+//! Nothing is mapped or held, so reading adds nothing to the process's resident memory.
+
+mod element;
+mod pickle;
+mod safetensors;
+mod stored;
+mod torch;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Repository;
+use crate::error::{Error, Result};
+use crate::repository::{read_json, stays_inside};
+use stored::Stored;
+
+/// In transformers' order of preference. Each may instead be sharded, under `NAME.index.json`.
+const FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
+
+/// The files that hold a model's weights.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    files: Vec<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    pub(crate) fn fetch(repository: &Repository) -> Result<Self> {
+        for name in FILES {
+            if let Some(file) = repository.file(name)? {
+                return Ok(Self { files: vec![file] });
+            }
+            if let Some(index) = repository.file(&format!("{name}.index.json"))? {
+                return Self::fetch_shards(repository, &index);
+            }
+        }
+        let [first, second] = FILES;
+        Err(repository.lacks(format!("weights ({first}, {second}, or the .index.json of either)")))
+    }
+
+    fn fetch_shards(repository: &Repository, index: &Path) -> Result<Self> {
+        let shards: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
+        if shards.is_empty() {
+            return Err(Error::file(index, "it names no shards"));
+        }
+        if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
+            return Err(Error::file(index, format!("{shard:?} lies outside the model's folder")));
+        }
+        let lacks = |shard| Error::file(index, repository.lacks(format!("shard {shard}")));
+        // Find out before the first download, which may take an hour.
+        for shard in &shards {
+            if !repository.has(shard)? {
+                return Err(lacks(shard));
+            }
+        }
+        let files = shards.iter().map(|shard| repository.file(shard)?.ok_or_else(|| lacks(shard)));
+        Ok(Self { files: files.collect::<Result<_>>()? })
+    }
+
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Reads every header, and checks that each file is long enough for its tensors.
+    pub fn open(&self) -> Result<Weights> {
+        let mut weights = Weights::default();
+        for path in &self.files {
+            let file = File::open(path).map_err(|error| Error::file(path, error))?;
+            let length = file.metadata().map_err(|error| Error::file(path, error))?.len();
+            let tensors = match path.extension() {
+                Some(extension) if extension == "safetensors" => safetensors::list(&file, length),
+                _ => torch::list(&file, length),
+            };
+            for tensor in tensors.map_err(|problem| Error::damaged(path, problem))? {
+                weights.ids.insert(tensor.name.clone(), TensorId(weights.tensors.len()));
+                weights.tensors.push((weights.shards.len(), tensor));
+            }
+            weights.shards.push(Shard { path: path.clone(), file });
+        }
+        Ok(weights)
+    }
+}
+
+/// A tensor of the [`Weights`] that found it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorId(usize);
+
+/// An open checkpoint. Any number of threads may read it at once.
+#[derive(Debug, Default)]
+pub struct Weights {
+    shards: Vec<Shard>,
+    /// Each with the index of its shard.
+    tensors: Vec<(usize, Stored)>,
+    ids: HashMap<String, TensorId>,
+}
+
+#[derive(Debug)]
+struct Shard {
+    path: PathBuf,
+    file: File,
+}
+
+impl Weights {
+    /// The first of `names` that the checkpoint has. It must hold floats of this shape.
+    pub fn find(&self, names: &[String], shape: &[usize]) -> Result<TensorId> {
+        let id = names.iter().find_map(|name| self.ids.get(name));
+        let id = *id.ok_or_else(|| self.missing(names, shape))?;
+        let (shard, tensor) = self.get(id);
+        let name = &tensor.name;
+        let problem = if let Err(kind) = &tensor.element {
+            format!("tensor {name} holds {kind}, not floats; {UNQUANTIZED}")
+        } else if let Some(scale) = self.quantization_of(name) {
+            format!("tensor {name} is quantized, with {scale}; {UNQUANTIZED}")
+        } else if tensor.shape != shape {
+            format!("tensor {name} has shape {:?}, but config.json implies {shape:?}", tensor.shape)
+        } else {
+            return Ok(id);
+        };
+        Err(Error::file(&shard.path, problem))
+    }
+
+    /// Fills `out` with the tensor's row-major elements from `start` on, as float32.
+    pub fn read(&self, tensor: TensorId, start: usize, out: &mut [f32]) -> Result<()> {
+        let (shard, tensor) = self.get(tensor);
+        tensor.read(&shard.file, start, out).map_err(|error| {
+            Error::file(&shard.path, format!("cannot read tensor {}: {error}", tensor.name))
+        })
+    }
+
+    fn get(&self, id: TensorId) -> (&Shard, &Stored) {
+        let (shard, tensor) = &self.tensors[id.0];
+        (&self.shards[*shard], tensor)
+    }
+
+    /// The tensor, if any, that shows `name` to be quantized. Float8 weights that are read
+    /// without their scales would give nonsense.
+    fn quantization_of(&self, name: &str) -> Option<String> {
+        let layer = name.strip_suffix("weight")?;
+        let parts = ["weight_scale", "weight_scale_inv", "weight_packed", "qweight"];
+        parts.iter().map(|part| format!("{layer}{part}")).find(|name| self.ids.contains_key(name))
+    }
+
+    fn missing(&self, names: &[String], shape: &[usize]) -> Error {
+        let place = match &self.shards[..] {
+            [] => "the checkpoint".into(),
+            [only] => only.path.display().to_string(),
+            [first, rest @ ..] => format!("{} and {} more", first.path.display(), rest.len()),
+        };
+        let advice = match names.iter().find_map(|name| self.quantization_of(name)) {
+            Some(packed) => format!("it is quantized, as {packed}; {UNQUANTIZED}"),
+            None => "check that these weights belong with this config.json".into(),
+        };
+        let names = names.join(" or ");
+        Error::Model(format!("{place}: no tensor {names}, of shape {shape:?}; {advice}"))
+    }
+}
+
+const UNQUANTIZED: &str = "use the model's original weights, with --quantize if they are too large";
