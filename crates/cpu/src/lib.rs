@@ -1,1 +1,24 @@
-//! The CPU back end.
+//! The CPU back end: threaded kernels on packed weights, chosen for the processor at run time.
+//!
+//! A row's arithmetic never depends on its batch or on the threads. Each sum is made by one
+//! thread in a fixed order, whatever the shape of the tile that it happens to be in.
+#![expect(unsafe_code, reason = "vector instructions, and buffers that threads share")]
+
+mod attention;
+mod backend;
+mod cache;
+mod disjoint;
+mod isa;
+mod linear;
+mod pick;
+mod pool;
+mod rows;
+mod simd;
+mod sizes;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+pub use backend::{Cpu, LoadError, Setup};
+pub use isa::Isa;
+pub use sizes::CpuSizes;

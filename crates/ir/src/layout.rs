@@ -50,6 +50,8 @@ pub trait Sizes {
     fn page(&self, program: &Program) -> usize;
     /// Working space of the kernels, which loading borrows.
     fn scratch(&self, program: &Program, capacity: &Capacity) -> usize;
+    /// Host memory that the back end keeps beside its allocation: picks' results, threads' stacks.
+    fn host(&self, capacity: &Capacity) -> usize;
 }
 
 /// A range of a device's one allocation.
@@ -78,6 +80,7 @@ pub struct Layout {
     pub decoder: Vec<Region>,
     pub head: Vec<Region>,
     pub cache: Region,
+    /// Comes last.
     pub scratch: Region,
     /// The size of the allocation.
     pub bytes: usize,

@@ -107,11 +107,22 @@ pub struct Picked<'a> {
 /// Standard Gumbel noise, a pure function of its arguments, so that a sample depends on neither
 /// the batch nor the order of the work, and can be repeated after a restart.
 pub fn noise(stream: u64, token: u32) -> f32 {
-    // The output function of SplitMix64.
+    let uniform = ((random_bits(stream, token) >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
+    -(-uniform.ln()).ln() as f32
+}
+
+/// More than [`noise`] and far cheaper, to rule tokens out.
+#[inline]
+pub fn noise_ceiling(stream: u64, token: u32) -> f32 {
+    // With n leading ones, 1 - u exceeds 2^-(n+1), and -ln(-ln u) is under -ln(1 - u).
+    (random_bits(stream, token).leading_ones() + 1) as f32 * 0.7
+}
+
+/// The output function of SplitMix64.
+#[inline]
+fn random_bits(stream: u64, token: u32) -> u64 {
     let mut bits = stream.wrapping_add((u64::from(token) + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    bits ^= bits >> 31;
-    let uniform = ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
-    -(-uniform.ln()).ln() as f32
+    bits ^ (bits >> 31)
 }

@@ -1,0 +1,246 @@
+//! Loads a program into one allocation, and runs its operations in order.
+
+use std::io;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ir::{
+    Backend, Batch, Bias, Capacity, Fault, Layout, MatrixId, Op, Picked, Precision, Program,
+    ReadError, Region, Stage, Step, TensorSource, Value, VectorId,
+};
+use memmap2::MmapMut;
+
+use crate::attention::Attention;
+use crate::cache::{self, CacheShape, Paging};
+use crate::isa::Isa;
+use crate::linear::Linear;
+use crate::linear::format::{Format, Geometry, Packed};
+use crate::linear::pack::pack;
+use crate::pick::{Outcome, pick_rows};
+use crate::pool::Pool;
+use crate::rows::{self, Rows};
+use crate::workers::Workers;
+
+const HUGE_PAGE: usize = 2 << 20;
+const SMALLEST_PAGE: usize = 4 << 10;
+
+/// What a [`Cpu`] is built from. `layout` must come from the [`crate::CpuSizes`] of the same
+/// precision and threads.
+pub struct Setup {
+    pub program: Program,
+    pub capacity: Capacity,
+    pub layout: Layout,
+    pub precision: Precision,
+    pub threads: usize,
+    pub isa: Isa,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("the system refused the {bytes} bytes of the plan ({cause}); lower --memory")]
+    Memory { bytes: usize, cause: io::Error },
+    #[error("the system refused to start {threads} threads ({cause}); lower --threads")]
+    Threads { threads: usize, cause: io::Error },
+    #[error(transparent)]
+    Read(#[from] ReadError),
+}
+
+pub struct Cpu {
+    setup: Setup,
+    machine: Machine,
+    outcomes: Vec<Outcome>,
+}
+
+/// All that running an operation changes, and the shapes that it needs to.
+struct Machine {
+    memory: MmapMut,
+    pool: Pool,
+    isa: Isa,
+    scratch: Region,
+    matrices: Vec<Geometry>,
+    cache: CacheShape,
+}
+
+/// A stage and the rows that it is to run on.
+#[derive(Clone, Copy)]
+struct Pass<'a> {
+    stage: &'a Stage,
+    values: &'a [Region],
+    rows: usize,
+    batch: &'a Batch,
+    pages: &'a [u32],
+}
+
+impl Cpu {
+    /// When this returns, every byte of the layout is resident.
+    pub fn load(setup: Setup, source: &dyn TensorSource) -> Result<Self, LoadError> {
+        let Setup { program, capacity, layout, precision, threads, isa } = &setup;
+        let memory = MmapMut::map_anon(layout.bytes)
+            .map_err(|cause| LoadError::Memory { bytes: layout.bytes, cause })?;
+        // Only advice: without huge pages everything works, a little slower.
+        #[cfg(target_os = "linux")]
+        drop(memory.advise(memmap2::Advice::HugePage));
+        let format = Format::new(*precision, *isa);
+        let mut machine = Machine {
+            memory,
+            pool: Pool::new(*threads)
+                .map_err(|cause| LoadError::Threads { threads: *threads, cause })?,
+            isa: *isa,
+            scratch: layout.scratch,
+            matrices: program.matrices.iter().map(|matrix| Geometry::new(format, matrix)).collect(),
+            cache: CacheShape::new(program, precision.float, capacity.pages),
+        };
+        machine.touch();
+        for (vector, &region) in program.vectors.iter().zip(&layout.vectors) {
+            let (_, [bytes]) = machine.borrow([region]);
+            vector.read(source, &mut cast_slice_mut(bytes)[..vector.elements()])?;
+        }
+        for (index, matrix) in program.matrices.iter().enumerate() {
+            let geometry = machine.matrices[index];
+            let (mut workers, [packed]) = machine.borrow([layout.matrices[index]]);
+            pack(&mut workers, matrix, geometry, source, packed)?;
+        }
+        let outcomes = vec![Outcome::new(); capacity.decoder_rows];
+        Ok(Self { setup, machine, outcomes })
+    }
+
+    /// As [`Backend::run`], but shows each pick's logits to `observe`, with its index.
+    pub fn run_observed(&mut self, step: &Step, mut observe: impl FnMut(usize, &[f32])) {
+        let Self { setup: Setup { program, capacity, layout, .. }, machine, outcomes } = self;
+        if !step.copies.is_empty() {
+            let shape = machine.cache;
+            let (mut workers, [cache]) = machine.borrow([layout.cache]);
+            shape.copy_pages(&mut workers, cache, &step.copies);
+        }
+        let pass = |stage, values, batch, rows| Pass { stage, values, rows, batch, pages: &step.pages };
+        if let Some(stage) = &program.encoder {
+            let encoder = pass(stage, &layout.encoder, &step.encoder, step.encoder.rows());
+            machine.run(layout, encoder, step.encoder_ops.clone());
+        }
+        let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());
+        machine.run(layout, decoder, 0..decoder.stage.ops.len());
+        let slices = step.picks.chunks(capacity.logit_rows);
+        for (first, picks) in (0..).step_by(capacity.logit_rows).zip(slices) {
+            let head = pass(&program.head, &layout.head, &step.decoder, picks.len());
+            let (_, [from, to]) =
+                machine.borrow([decoder.region(decoder.stage.output), head.region(Value(0))]);
+            let (from, to) = (decoder.rows(decoder.stage.output, from), head.rows(Value(0), to));
+            for (pick, row) in picks.iter().zip(to.values.chunks_mut(from.row(0).len())) {
+                row.copy_from_slice(from.row(pick.row));
+            }
+            machine.run(layout, head, 0..head.stage.ops.len());
+            let (mut workers, [logits]) = machine.borrow([head.region(head.stage.output)]);
+            let logits = head.rows(head.stage.output, logits);
+            (0..picks.len()).for_each(|row| observe(first + row, &logits.row(row)[..logits.width]));
+            pick_rows(&mut workers, step, picks, logits, &mut outcomes[first..]);
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn run(&mut self, step: &Step) -> Result<(), Fault> {
+        self.run_observed(step, |_, _| ());
+        Ok(())
+    }
+
+    fn picked(&self, index: usize) -> Picked<'_> {
+        self.outcomes[index].as_picked()
+    }
+}
+
+impl Pass<'_> {
+    fn region(&self, value: Value) -> Region {
+        self.values[value.0]
+    }
+
+    fn rows<'b>(&self, value: Value, bytes: &'b mut [u8]) -> Rows<'b> {
+        Rows::new(bytes, self.rows, self.stage.width(value))
+    }
+}
+
+impl Machine {
+    fn touch(&mut self) {
+        let mut workers = Workers { isa: self.isa, pool: &mut self.pool, scratch: &mut [] };
+        workers.for_chunks(&mut self.memory, HUGE_PAGE, |_, bytes, _| {
+            bytes.iter_mut().step_by(SMALLEST_PAGE).for_each(|byte| *byte = 0);
+        });
+    }
+
+    /// Lends out regions at once. A layout that overlaps them is a bug, which this catches.
+    fn borrow<const N: usize>(&mut self, regions: [Region; N]) -> (Workers<'_>, [&mut [u8]; N]) {
+        // Scratch comes last in a layout.
+        let (rest, scratch) = self.memory.split_at_mut(self.scratch.offset);
+        let parts = rest.get_disjoint_mut(regions.map(|region| region.offset..region.end()));
+        let scratch = &mut scratch[..self.scratch.bytes];
+        let workers = Workers { isa: self.isa, pool: &mut self.pool, scratch };
+        (workers, parts.expect("an operation's regions lie apart"))
+    }
+
+    fn run(&mut self, layout: &Layout, pass: Pass, ops: Range<usize>) {
+        if pass.rows > 0 {
+            pass.stage.ops[ops].iter().for_each(|op| self.run_op(layout, pass, op));
+        }
+    }
+
+    fn run_op(&mut self, layout: &Layout, pass: Pass, op: &Op) {
+        let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
+        let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
+        let (shape, Pass { batch, pages, .. }) = (self.cache, pass);
+        let paging = |memory| Paging { shape, spans: batch.spans(memory), pages, positions: &batch.positions };
+        match *op {
+            Op::Embed(ref op) => {
+                let (table, geometry) = matrix(op.table);
+                let (mut workers, [bytes, output]) = self.borrow([table, pass.region(op.output)]);
+                let output = pass.rows(op.output, output);
+                rows::embed(&mut workers, op, Packed { geometry, bytes }, batch, output);
+            }
+            Op::Norm(ref op) => {
+                let [input, output] = [op.input, op.output].map(|value| pass.region(value));
+                let (mut workers, [scale, shift, input, output]) =
+                    self.borrow([vector(Some(op.scale)), vector(op.shift), input, output]);
+                let weights = (cast_slice(scale), op.shift.map(|_| cast_slice(shift)));
+                let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
+                rows::norm(&mut workers, op, weights, &input, output);
+            }
+            Op::Linear(ref op) => {
+                let (weights, geometry) = matrix(op.matrix);
+                let [input, output] = [op.input, op.output].map(|value| pass.region(value));
+                let (mut workers, [bytes, bias, input, output]) =
+                    self.borrow([weights, vector(op.bias), input, output]);
+                let (matrix, bias) = (Packed { geometry, bytes }, op.bias.map(|_| cast_slice(bias)));
+                let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
+                Linear { matrix, bias, epilogue: op.epilogue }.run(&mut workers, input, output);
+            }
+            Op::Angles { frequencies, output } => {
+                let (mut workers, [frequencies, angles]) =
+                    self.borrow([vector(Some(frequencies)), pass.region(output)]);
+                let output = pass.rows(output, angles);
+                rows::angles(&mut workers, cast_slice(frequencies), &batch.positions, output);
+            }
+            Op::Rotate { value, heads, angles } => {
+                let (mut workers, [table, rotated]) =
+                    self.borrow([pass.region(angles), pass.region(value)]);
+                let (angles, value) = (pass.rows(angles, table), pass.rows(value, rotated));
+                rows::rotate(&mut workers, heads, &angles, value);
+            }
+            Op::Store(ref op) => {
+                let (mut workers, [input, cache]) =
+                    self.borrow([pass.region(op.input), layout.cache]);
+                let input = pass.rows(op.input, input);
+                cache::store(&mut workers, op, paging(op.memory), &input, cache);
+            }
+            Op::Attention(ref op) => {
+                let bias = vector(match op.bias {
+                    Bias::None => None,
+                    Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } => Some(id),
+                });
+                let [query, output] = [op.query, op.output].map(|value| pass.region(value));
+                let (mut workers, [bias, query, cache, output]) =
+                    self.borrow([bias, query, layout.cache, output]);
+                let (query, output) = (&pass.rows(op.query, query), pass.rows(op.output, output));
+                let (paging, bias) = (paging(op.memory), cast_slice(bias));
+                Attention { op, paging, bias, query, cache }.run(&mut workers, output);
+            }
+        }
+    }
+}

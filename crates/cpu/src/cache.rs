@@ -1,0 +1,170 @@
+//! Where keys and values lie, and writing them there.
+//!
+//! The unit is a *square*: the 16 tokens of a page by 16 columns of a head. Keys are stored with
+//! a token in each lane and values with a column in each, so that attention needs no sums across
+//! lanes. Four squares of a page lie together, and next to those of the following page, so a
+//! head's history is read almost as one stream. A page has the same places whatever the shape of
+//! the heads, which lets an encoder borrow the decoder's pages.
+
+use bytemuck::cast_slice_mut;
+use ir::{Float, Heads, PAGE_TOKENS, PageCopy, Program, Span, Store};
+
+use crate::disjoint::Disjoint;
+use crate::isa::with_simd;
+use crate::rows::Rows;
+use crate::simd::{Element, LANES, Lanes, Simd};
+use crate::workers::Workers;
+
+const _: () = assert!(PAGE_TOKENS == LANES);
+
+/// Squares of one page that lie together.
+const RUN: usize = 4;
+
+pub type Square<E> = [Lanes<E>; LANES];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    Keys,
+    Values,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CacheShape {
+    pub float: Float,
+    pages: usize,
+    layers: usize,
+    /// Runs for the keys, or the values, of one layer of a page.
+    runs: usize,
+}
+
+pub const fn squares_per_head(heads: Heads) -> usize {
+    heads.size.div_ceil(LANES)
+}
+
+impl CacheShape {
+    pub fn new(program: &Program, float: Float, pages: usize) -> Self {
+        let squares = |store: &Store| store.heads.key_value * squares_per_head(store.heads);
+        let runs = program.stores().map(squares).max().unwrap_or(0).div_ceil(RUN);
+        Self { float, pages, layers: program.cache_layers(), runs }
+    }
+
+    fn run_bytes(&self) -> usize {
+        RUN * LANES * LANES * self.float.bytes()
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        self.layers * 2 * self.runs * self.run_bytes()
+    }
+
+    /// The index of a square, counted across all heads, of one page.
+    #[inline(always)]
+    pub fn index(&self, layer: usize, half: Half, square: usize, page: u32) -> usize {
+        let plane = (layer * 2 + half as usize) * self.runs + square / RUN;
+        (plane * self.pages + page as usize) * RUN + square % RUN
+    }
+
+    pub fn copy_pages(&self, workers: &mut Workers, cache: &mut [u8], copies: &[PageCopy]) {
+        let run = self.run_bytes();
+        workers.for_chunks(cache, self.pages * run, |_, plane, _| {
+            for &PageCopy { from, to } in copies {
+                let from = from as usize * run;
+                plane.copy_within(from..from + run, to as usize * run);
+            }
+        });
+    }
+}
+
+/// Evaluates `$body` with `$element` naming the type of `$float`.
+macro_rules! with_element {
+    ($float:expr, |$element:ident| $body:expr) => {
+        match $float {
+            ir::Float::Float32 => {
+                type $element = f32;
+                $body
+            }
+            ir::Float::Bfloat16 => {
+                type $element = half::bf16;
+                $body
+            }
+            ir::Float::Float16 => {
+                type $element = half::f16;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_element;
+
+/// The rows of a stage, and the page tables that they go through.
+#[derive(Clone, Copy)]
+pub struct Paging<'a> {
+    pub shape: CacheShape,
+    pub spans: &'a [Span],
+    pub pages: &'a [u32],
+    pub positions: &'a [u32],
+}
+
+pub fn store(workers: &mut Workers, op: &Store, paging: Paging, input: &Rows, cache: &mut [u8]) {
+    with_element!(paging.shape.float, |E| {
+        let cache = cast_slice_mut::<u8, E>(cache).as_chunks_mut().0.as_chunks_mut().0;
+        let cache = Disjoint::new(cache);
+        with_simd!(workers.isa, |simd| workers.run(op.heads.key_value, |heads, _| simd.enter(
+            #[inline(always)]
+            || {
+                for head in heads {
+                    // SAFETY: each head is given out once.
+                    unsafe { store_head(simd, op, paging, input, head, &cache) }
+                }
+            }
+        )));
+    });
+}
+
+/// # Safety
+///
+/// Nothing else may use this head's squares.
+#[inline(always)]
+unsafe fn store_head<S: Simd, E: Element>(
+    simd: S,
+    op: &Store,
+    paging: Paging,
+    input: &Rows,
+    head: usize,
+    cache: &Disjoint<Square<E>>,
+) {
+    let Heads { key_value, size, .. } = op.heads;
+    for span in paging.spans {
+        for row in span.rows.clone() {
+            let position = paging.positions[row] as usize;
+            let page = paging.pages[span.pages.clone()][position / PAGE_TOKENS];
+            let slot = position % PAGE_TOKENS;
+            for half in [Half::Keys, Half::Values] {
+                let first = op.column + (half as usize * key_value + head) * size;
+                let columns = input.row(row)[first..first + size].chunks(LANES);
+                for (square, columns) in (head * squares_per_head(op.heads)..).zip(columns) {
+                    let rounded = E::round(simd, &zero_padded(columns));
+                    let index = paging.shape.index(op.layer, half, square, page);
+                    // SAFETY: the caller's promise.
+                    let square = unsafe { &mut cache.part(index, 1)[0] };
+                    match half {
+                        Half::Keys => {
+                            for (tokens, key) in square.iter_mut().zip(rounded) {
+                                tokens[slot] = key;
+                            }
+                        }
+                        Half::Values => square[slot] = rounded,
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn zero_padded(columns: &[f32]) -> Lanes {
+    columns.first_chunk().copied().unwrap_or_else(|| {
+        let mut lanes = [0.0; LANES];
+        lanes[..columns.len()].copy_from_slice(columns);
+        lanes
+    })
+}

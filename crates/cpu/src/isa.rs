@@ -1,0 +1,93 @@
+//! The one place where an instruction set is chosen.
+
+use std::fmt;
+
+use crate::simd::plain::Plain;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{
+    avx2::Avx2,
+    avx512::{Avx512, BF16, VNNI},
+};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Kind);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    Plain(Plain),
+    /// The tiles and packed formats of AVX-512, on plain arithmetic.
+    #[cfg(test)]
+    Emulated(Plain<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512 { simd: Avx512, vnni: Option<Avx512<VNNI>>, bf16: Option<Avx512<BF16>> },
+}
+
+impl Isa {
+    /// Slowest first.
+    pub fn available() -> Vec<Self> {
+        let kinds = [
+            Some(Kind::Plain(Plain)),
+            #[cfg(test)]
+            Some(Kind::Emulated(Plain)),
+        ];
+        kinds.into_iter().chain(detected()).flatten().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Kind::Plain(Plain)))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn detected() -> [Option<Kind>; 4] {
+    let avx512 = |vnni, bf16| Avx512::detect().map(|simd| Kind::Avx512 { simd, vnni, bf16 });
+    let (vnni, bf16) = (Avx512::detect(), Avx512::detect());
+    [
+        Avx2::detect().map(Kind::Avx2),
+        avx512(None, None),
+        vnni.and(avx512(vnni, None)),
+        bf16.and(avx512(vnni, bf16)),
+    ]
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn detected() -> [Option<Kind>; 0] {
+    []
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            Kind::Plain(_) => "plain",
+            #[cfg(test)]
+            Kind::Emulated(_) => "emulated",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 { bf16: Some(_), .. } => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 { vnni: Some(_), .. } => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 { .. } => "avx512",
+        })
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`crate::simd::Simd`] of `$isa`.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa.0 {
+            $crate::isa::Kind::Plain($simd) => $body,
+            #[cfg(test)]
+            $crate::isa::Kind::Emulated($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Kind::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Kind::Avx512 { simd: $simd, .. } => $body,
+        }
+    };
+}
+pub(crate) use with_simd;

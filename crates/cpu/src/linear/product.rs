@@ -1,0 +1,276 @@
+//! The ways to multiply a step of weights by a row's inputs, one for each packed format.
+//!
+//! In all of them, a step's inputs are encoded in one 32-bit *word*, which is broadcast to every
+//! lane. Sixteen words are a *chunk*. A *block* of chunks shares a scale, and is summed on its own
+//! before it joins the total. No scale spans two rows, so no row can affect another.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use half::bf16;
+
+use crate::simd::math::ROUNDER;
+use crate::simd::{DotBf16, DotQuads, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
+
+pub type Chunk = Lanes<u32>;
+
+/// How to read the sum over one block of one row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    pub scale: f32,
+    /// The bits that the sum starts from.
+    pub start: u32,
+}
+
+pub trait Product: Copy + Sync {
+    type Simd: Simd;
+    /// One lane of a step.
+    type Stored: Pod;
+    type Weights: Copy;
+    type Sums: Copy;
+
+    /// Inputs to a word.
+    const DEPTH: usize;
+    /// Chunks to a block.
+    const BLOCK: usize;
+
+    fn simd(self) -> Self::Simd;
+
+    /// Chooses the scale of a block's inputs.
+    #[inline(always)]
+    fn scale(self, _inputs: &[f32]) -> f32 {
+        1.0
+    }
+
+    /// Encodes `inputs × factor`, and returns what they add to [`Block::start`].
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32;
+    fn start(self, bits: u32) -> Self::Sums;
+    fn load(self, step: &Lanes<Self::Stored>) -> Self::Weights;
+    fn multiply_add(self, sums: Self::Sums, weights: Self::Weights, word: u32) -> Self::Sums;
+    fn finish(self, sums: Self::Sums) -> <Self::Simd as Simd>::Floats;
+}
+
+/// NaN if any value is.
+#[inline(always)]
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    f32::from_bits(largest)
+}
+
+/// To the nearest integer, for magnitudes under 2²².
+#[inline(always)]
+pub fn round(value: f32) -> i32 {
+    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed()
+}
+
+/// Never zero, and NaN if any input is, so that a NaN reaches the logits and is caught there.
+#[inline(always)]
+fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
+    largest_magnitude(inputs) / limit + f32::MIN_POSITIVE
+}
+
+/// Float32 inputs, and weights of any float format.
+#[derive(Clone, Copy)]
+pub struct Widened<S, E>(pub S, pub PhantomData<E>);
+
+impl<S: Simd, E: Element> Product for Widened<S, E> {
+    type Simd = S;
+    type Stored = E;
+    type Weights = S::Floats;
+    type Sums = S::Floats;
+
+    const DEPTH: usize = 1;
+    const BLOCK: usize = 32;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Chunk) -> i32 {
+        cast_slice_mut(chunk).copy_from_slice(inputs);
+        0
+    }
+
+    #[inline(always)]
+    fn start(self, _: u32) -> S::Floats {
+        self.0.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn load(self, step: &Lanes<E>) -> S::Floats {
+        E::load(self.0, step)
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, sums: S::Floats, weights: S::Floats, word: u32) -> S::Floats {
+        weights.mul_add(self.0.splat(f32::from_bits(word)), sums)
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Floats) -> S::Floats {
+        sums
+    }
+}
+
+/// Inputs and weights in bfloat16, summed in float32.
+#[derive(Clone, Copy)]
+pub struct Bf16Pairs<S>(pub S);
+
+impl<S: DotBf16> Product for Bf16Pairs<S> {
+    type Simd = S;
+    type Stored = u32;
+    type Weights = S::Integers;
+    type Sums = S::Floats;
+
+    const DEPTH: usize = 2;
+    const BLOCK: usize = 32;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Chunk) -> i32 {
+        for (encoded, &input) in cast_slice_mut::<_, bf16>(chunk).iter_mut().zip(inputs) {
+            *encoded = round_to_bf16(input);
+        }
+        0
+    }
+
+    #[inline(always)]
+    fn start(self, _: u32) -> S::Floats {
+        self.0.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn load(self, step: &Lanes<u32>) -> S::Integers {
+        self.0.load_words(step)
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, sums: S::Floats, weights: S::Integers, word: u32) -> S::Floats {
+        self.0.dot_bf16(sums, weights, self.0.splat_word(word))
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Floats) -> S::Floats {
+        sums
+    }
+}
+
+/// Weights in 8 bits and inputs in 16. Without VNNI, 8-bit inputs would be no faster: their
+/// product saturates unless signs are moved about, and takes a second multiplication to widen.
+#[derive(Clone, Copy)]
+pub struct Int8Pairs<S>(pub S);
+
+impl<S: Simd> Product for Int8Pairs<S> {
+    type Simd = S;
+    type Stored = [i8; 2];
+    type Weights = S::Integers;
+    type Sums = S::Integers;
+
+    const DEPTH: usize = 2;
+    /// The most for which a sum cannot overflow.
+    const BLOCK: usize = i32::MAX as usize / (127 * i16::MAX as usize) / (LANES * Self::DEPTH);
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn scale(self, inputs: &[f32]) -> f32 {
+        scale_to(i16::MAX.into(), inputs)
+    }
+
+    #[inline(always)]
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
+        for (encoded, input) in cast_slice_mut::<_, i16>(chunk).iter_mut().zip(inputs) {
+            *encoded = round(input * factor) as i16;
+        }
+        0
+    }
+
+    #[inline(always)]
+    fn start(self, _: u32) -> S::Integers {
+        self.0.splat_word(0)
+    }
+
+    #[inline(always)]
+    fn load(self, step: &Lanes<[i8; 2]>) -> S::Integers {
+        self.0.load_pairs(step)
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
+        self.0.dot_pairs(sums, weights, self.0.splat_word(word))
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Integers) -> S::Floats {
+        self.0.to_floats(sums)
+    }
+}
+
+/// Weights and inputs in 8 bits, with a scale for every 64 inputs: one for a whole row changes
+/// too many answers.
+#[derive(Clone, Copy)]
+pub struct Int8Quads<S>(pub S);
+
+impl<S: DotQuads> Product for Int8Quads<S> {
+    type Simd = S;
+    type Stored = u32;
+    type Weights = S::Integers;
+    type Sums = S::Integers;
+
+    const DEPTH: usize = 4;
+    const BLOCK: usize = 1;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn scale(self, inputs: &[f32]) -> f32 {
+        scale_to(i8::MAX.into(), inputs)
+    }
+
+    /// Starts the sum from what cancels the 128 that was added to each weight.
+    #[inline(always)]
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
+        let mut sum = 0;
+        for (encoded, input) in cast_slice_mut::<_, i8>(chunk).iter_mut().zip(inputs) {
+            *encoded = round(input * factor) as i8;
+            sum += i32::from(*encoded);
+        }
+        -128 * sum
+    }
+
+    #[inline(always)]
+    fn start(self, bits: u32) -> S::Integers {
+        self.0.splat_word(bits)
+    }
+
+    #[inline(always)]
+    fn load(self, step: &Lanes<u32>) -> S::Integers {
+        self.0.load_words(step)
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
+        self.0.dot_quads(sums, weights, self.0.splat_word(word))
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Integers) -> S::Floats {
+        self.0.to_floats(sums)
+    }
+}

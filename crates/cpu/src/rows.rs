@@ -1,0 +1,142 @@
+//! Values, and the kernels that work on one row at a time.
+
+use ir::{Embed, Index, Norm, NormKind};
+
+use crate::isa::with_simd;
+use crate::linear::format::Packed;
+use crate::linear::pack::unpack;
+use crate::simd::{Floats, Lanes, Simd};
+use crate::sizes::padded;
+use crate::workers::Workers;
+
+/// Fewer elements than this are not worth waking another thread for.
+const TASK_ELEMENTS: usize = 8192;
+
+/// The rows of a value, each [`padded`]. What the padding holds is unspecified.
+pub struct Rows<'a> {
+    pub values: &'a mut [f32],
+    pub width: usize,
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(bytes: &'a mut [u8], count: usize, width: usize) -> Self {
+        Self { values: &mut bytemuck::cast_slice_mut(bytes)[..count * padded(width)], width }
+    }
+
+    pub fn count(&self) -> usize {
+        self.values.len() / padded(self.width)
+    }
+
+    /// A row with its padding.
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> &[f32] {
+        &self.values[index * padded(self.width)..][..padded(self.width)]
+    }
+
+    pub fn fill_padding(&mut self, value: f32) {
+        if self.width < padded(self.width) {
+            let rows = self.values.chunks_mut(padded(self.width));
+            rows.for_each(|row| row[self.width..].fill(value));
+        }
+    }
+
+    /// Calls `work` with each row's index and its elements, without padding.
+    pub fn for_each(self, workers: &mut Workers, work: impl Fn(usize, &mut [f32]) + Sync) {
+        let stride = padded(self.width);
+        let rows = TASK_ELEMENTS.div_ceil(stride);
+        workers.for_chunks(self.values, rows * stride, |task, chunk, _| {
+            for (index, row) in (task * rows..).zip(chunk.chunks_mut(stride)) {
+                work(index, &mut row[..self.width]);
+            }
+        });
+    }
+}
+
+pub fn embed(workers: &mut Workers, op: &Embed, table: Packed, batch: &ir::Batch, output: Rows) {
+    output.for_each(workers, |index, row| {
+        let channel = match op.index {
+            Index::Token => batch.tokens[index] as usize,
+            Index::Position { offset } => batch.positions[index] as usize + offset,
+        };
+        if op.add {
+            unpack(table, channel, row, |element, weight| *element += weight * op.scale);
+        } else {
+            unpack(table, channel, row, |element, weight| *element = weight * op.scale);
+        }
+    });
+}
+
+pub fn norm(
+    workers: &mut Workers,
+    op: &Norm,
+    (scale, shift): (&[f32], Option<&[f32]>),
+    input: &Rows,
+    output: Rows,
+) {
+    with_simd!(workers.isa, |simd| output.for_each(workers, |index, row| simd.enter(
+        #[inline(always)]
+        || norm_row(simd, op, scale, shift, &input.row(index)[..input.width], row)
+    )));
+}
+
+#[inline(always)]
+fn norm_row<S: Simd>(
+    simd: S,
+    op: &Norm,
+    scale: &[f32],
+    shift: Option<&[f32]>,
+    input: &[f32],
+    output: &mut [f32],
+) {
+    let (vectors, rest): (&[Lanes], _) = input.as_chunks();
+    let mut mean = 0.0;
+    if op.kind == NormKind::Layer {
+        let mut sums = simd.splat(0.0);
+        for lanes in vectors {
+            sums = sums + simd.load(lanes);
+        }
+        mean = (sums.sum() + rest.iter().sum::<f32>()) / input.len() as f32;
+    }
+    let mut squares = simd.splat(0.0);
+    for lanes in vectors {
+        let centred = simd.load(lanes) - simd.splat(mean);
+        squares = centred.mul_add(centred, squares);
+    }
+    let squares = squares.sum() + rest.iter().map(|x| (x - mean) * (x - mean)).sum::<f32>();
+    let factor = (squares / input.len() as f32 + op.epsilon).sqrt().recip();
+    let elements = output.iter_mut().zip(input).zip(scale);
+    match shift {
+        Some(shift) => {
+            for (((output, x), scale), shift) in elements.zip(shift) {
+                *output = ((x - mean) * factor * scale + shift) * op.gain;
+            }
+        }
+        None => {
+            for ((output, x), scale) in elements {
+                *output = (x - mean) * factor * scale * op.gain;
+            }
+        }
+    }
+}
+
+pub fn angles(workers: &mut Workers, frequencies: &[f32], positions: &[u32], output: Rows) {
+    output.for_each(workers, |index, row| {
+        let (cosines, sines) = row.split_at_mut(row.len() / 2);
+        for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+            (*sine, *cosine) = (positions[index] as f32 * frequency).sin_cos();
+        }
+    });
+}
+
+pub fn rotate(workers: &mut Workers, heads: usize, angles: &Rows, value: Rows) {
+    let size = angles.width;
+    value.for_each(workers, |index, row| {
+        let (cosines, sines) = angles.row(index)[..size].split_at(size / 2);
+        for head in row.chunks_exact_mut(size).take(heads) {
+            let (first, second) = head.split_at_mut(size / 2);
+            for (((x, y), cosine), sine) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
+                (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
+            }
+        }
+    });
+}

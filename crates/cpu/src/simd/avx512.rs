@@ -1,0 +1,175 @@
+//! AVX-512: a vector is one register. Each `transmute` is between 64 bytes of plain data.
+#![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module states the contract")]
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{DotBf16, DotQuads, Floats, Lanes, Simd, arithmetic};
+
+/// Skylake's subset, or with `DOTS` also the dot products of later processors.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512<const DOTS: u8 = 0>(());
+
+/// Cascade Lake and later.
+pub const VNNI: u8 = 1;
+/// Sapphire Rapids, Zen 4 and later. Includes [`VNNI`].
+pub const BF16: u8 = 2;
+
+impl<const DOTS: u8> Avx512<DOTS> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && (DOTS < VNNI || is_x86_feature_detected!("avx512vnni"))
+            && (DOTS < BF16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Vector(__m512);
+
+arithmetic!(Vector, |a, b|
+    Add add: Self(unsafe { _mm512_add_ps(a.0, b.0) }),
+    Sub sub: Self(unsafe { _mm512_sub_ps(a.0, b.0) }),
+    Mul mul: Self(unsafe { _mm512_mul_ps(a.0, b.0) }),
+    Div div: Self(unsafe { _mm512_div_ps(a.0, b.0) }),
+);
+
+impl Floats for Vector {
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        unsafe { transmute::<__m512, Lanes>(self.0) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, addend.0) })
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(unsafe { _mm512_max_ps(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(unsafe { _mm512_min_ps(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        let below = unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, limit.0) };
+        Self(unsafe { _mm512_mask_blend_ps(below, otherwise.0, then.0) })
+    }
+
+    #[inline(always)]
+    fn any_above(self, limit: Self) -> bool {
+        unsafe { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, limit.0) != 0 }
+    }
+
+    #[inline(always)]
+    fn into_exponent(self) -> Self {
+        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+    }
+}
+
+impl<const DOTS: u8> Simd for Avx512<DOTS> {
+    type Floats = Vector;
+    type Integers = __m512i;
+
+    const SUMS: usize = 16;
+    const TILE_ROWS: usize = 8;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        macro_rules! enable {
+            ($features:literal) => {{
+                #[target_feature(enable = $features)]
+                #[inline(never)]
+                fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                    work()
+                }
+                unsafe { enabled(work) }
+            }};
+        }
+        if const { DOTS == BF16 } {
+            enable!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+        } else if const { DOTS == VNNI } {
+            enable!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+        } else {
+            enable!("avx512f,avx512bw,avx512dq,avx512vl")
+        }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        Vector(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> Vector {
+        Vector(unsafe { transmute::<Lanes, __m512>(*lanes) })
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, lanes: &Lanes<bf16>) -> Vector {
+        let words = unsafe { _mm512_cvtepu16_epi32(cast(*lanes)) };
+        Vector(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)) })
+    }
+
+    #[inline(always)]
+    fn load_f16(self, lanes: &Lanes<f16>) -> Vector {
+        Vector(unsafe { _mm512_cvtph_ps(cast(*lanes)) })
+    }
+
+    #[inline(always)]
+    fn round_to_f16(self, values: Vector) -> Lanes<f16> {
+        cast(unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values.0) })
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> __m512i {
+        unsafe { _mm512_set1_epi32(word.cast_signed()) }
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> __m512i {
+        unsafe { _mm512_cvtepi8_epi16(cast(*lanes)) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+        unsafe { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, integers: __m512i) -> Vector {
+        Vector(unsafe { _mm512_cvtepi32_ps(integers) })
+    }
+}
+
+impl<const DOTS: u8> DotQuads for Avx512<DOTS> {
+    #[inline(always)]
+    fn load_words(self, lanes: &Lanes<u32>) -> __m512i {
+        unsafe { transmute::<Lanes<u32>, __m512i>(*lanes) }
+    }
+
+    #[inline(always)]
+    fn dot_quads(self, sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+        const { assert!(DOTS >= VNNI) };
+        unsafe { _mm512_dpbusd_epi32(sums, unsigned, signed) }
+    }
+}
+
+impl DotBf16 for Avx512<BF16> {
+    #[inline(always)]
+    fn dot_bf16(self, sums: Vector, a: __m512i, b: __m512i) -> Vector {
+        let (a, b) = unsafe { (transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)) };
+        Vector(unsafe { _mm512_dpbf16_ps(sums.0, a, b) })
+    }
+}

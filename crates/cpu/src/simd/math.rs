@@ -1,0 +1,58 @@
+//! Exponentials and activations, to within a few units of float32's last place. NaN stays NaN.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use ir::Activation;
+
+use super::{Floats, Simd};
+
+/// Adding this to a float32 of magnitude under 2²² leaves the nearest integer in its low bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// Exactly zero below -87, where results would soon be subnormal and slow. Saturates above 88.
+#[inline(always)]
+pub fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    // ln 2 in two parts, the first with so few bits that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 8] =
+        [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let (lowest, biased_rounder) = (simd.splat(-87.0), simd.splat(ROUNDER + 127.0));
+    let clamped = simd.splat(88.0).min(lowest.max(x));
+    let exponent = clamped.mul_add(simd.splat(LOG2_E), biased_rounder);
+    let twos = exponent - biased_rounder;
+    let rest = twos.mul_add(simd.splat(-LN_2[1]), twos.mul_add(simd.splat(-LN_2[0]), clamped));
+    x.if_below(lowest, simd.splat(0.0), polynomial(simd, rest, TAYLOR) * exponent.into_exponent())
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    match activation {
+        Activation::Relu => zero.max(x),
+        Activation::Silu => x / (one + exp(simd, zero - x)),
+        Activation::GeluTanh => {
+            // (1 + tanh u) / 2 is the logistic function of 2u.
+            let slope = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            x / (one + exp(simd, x * polynomial(simd, x * x, [0.044_715 * slope, slope])))
+        }
+        Activation::Gelu => {
+            // Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
+            const ERFC: [f32; 5] =
+                [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+            let z = (zero - x).max(x) * simd.splat(FRAC_1_SQRT_2);
+            let t = one / z.mul_add(simd.splat(0.327_591_1), one);
+            let tail = simd.splat(0.5) * t * polynomial(simd, t, ERFC) * exp(simd, zero - z * z);
+            x * x.if_below(zero, tail, one - tail)
+        }
+    }
+}
+
+/// Horner's rule, highest power first.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(simd: S, x: S::Floats, terms: [f32; N]) -> S::Floats {
+    let mut sum = simd.splat(terms[0]);
+    for &term in &terms[1..] {
+        sum = sum.mul_add(x, simd.splat(term));
+    }
+    sum
+}

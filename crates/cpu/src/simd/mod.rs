@@ -1,0 +1,219 @@
+//! Sixteen float32 lanes, whatever the processor's registers hold.
+//!
+//! Kernels are written once against [`Simd`], so every instruction set shares their layouts and
+//! their order of summation. A `Simd` value is proof that its instructions exist: it can only be
+//! made by detecting them, and vectors can only be made from it. That is the contract of every
+//! `unsafe` block in this module.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod math;
+pub mod plain;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+pub const LANES: usize = 16;
+
+pub type Lanes<T = f32> = [T; LANES];
+
+/// The largest [`Simd::TILE_ROWS`].
+pub const MAX_TILE_ROWS: usize = 8;
+
+pub trait Simd: Copy + Sync {
+    type Floats: Floats;
+    type Integers: Copy;
+
+    /// Vectors of running sums that fit in registers beside their operands.
+    const SUMS: usize;
+    /// Rows that a kernel multiplies at once.
+    const TILE_ROWS: usize;
+
+    /// Runs `work` with this instruction set enabled. Only code inlined into it benefits, so
+    /// `work` and all that it calls must be `#[inline(always)]`.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, lanes: &Lanes) -> Self::Floats;
+    fn load_bf16(self, lanes: &Lanes<bf16>) -> Self::Floats;
+    fn load_f16(self, lanes: &Lanes<f16>) -> Self::Floats;
+    fn round_to_f16(self, values: Self::Floats) -> Lanes<f16>;
+
+    fn splat_word(self, word: u32) -> Self::Integers;
+    /// Widens each lane's two bytes to two `i16`.
+    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Self::Integers;
+    /// Adds to each `i32` of `sums` the dot product of the two `i16` in that lane of `a` and `b`.
+    fn dot_pairs(self, sums: Self::Integers, a: Self::Integers, b: Self::Integers)
+    -> Self::Integers;
+    fn to_floats(self, integers: Self::Integers) -> Self::Floats;
+}
+
+/// AVX-512 VNNI.
+pub trait DotQuads: Simd {
+    fn load_words(self, lanes: &Lanes<u32>) -> Self::Integers;
+    /// Adds to each `i32` of `sums` the dot product of four `u8` and four `i8`.
+    fn dot_quads(
+        self,
+        sums: Self::Integers,
+        unsigned: Self::Integers,
+        signed: Self::Integers,
+    ) -> Self::Integers;
+}
+
+/// AVX-512 BF16, which no processor has without VNNI.
+pub trait DotBf16: DotQuads {
+    /// Adds to each lane of `sums` the dot product of the two `bf16` in that lane of `a` and `b`.
+    fn dot_bf16(self, sums: Self::Floats, a: Self::Integers, b: Self::Integers) -> Self::Floats;
+}
+
+pub trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    fn lanes(self) -> Lanes;
+    /// `self × factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// Gives `other` where either is NaN, as does `min`.
+    fn max(self, other: Self) -> Self;
+    fn min(self, other: Self) -> Self;
+    /// `then` where `self < limit`, else `otherwise`.
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    fn any_above(self, limit: Self) -> bool;
+    /// Shifts each lane's low bits into its exponent.
+    fn into_exponent(self) -> Self;
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        fold(self.lanes(), |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        fold(self.lanes(), |a, b| if a > b { a } else { b })
+    }
+}
+
+#[inline(always)]
+fn fold(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
+/// A format that weights or the cache are stored in, and widened from as they are read.
+pub trait Element: Pod + Send + Sync {
+    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats;
+    fn round<S: Simd>(simd: S, lanes: &Lanes) -> Lanes<Self>;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, lanes: &Lanes) -> S::Floats {
+        simd.load(lanes)
+    }
+
+    #[inline(always)]
+    fn round<S: Simd>(_: S, lanes: &Lanes) -> Lanes {
+        *lanes
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats {
+        simd.load_bf16(lanes)
+    }
+
+    #[inline(always)]
+    fn round<S: Simd>(_: S, lanes: &Lanes) -> Lanes<Self> {
+        let mut rounded = [Self::ZERO; LANES];
+        for (rounded, &value) in rounded.iter_mut().zip(lanes) {
+            *rounded = round_to_bf16(value);
+        }
+        rounded
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats {
+        simd.load_f16(lanes)
+    }
+
+    /// Saturates, where plain rounding would make an infinity and then NaN of one large value.
+    #[inline(always)]
+    fn round<S: Simd>(simd: S, lanes: &Lanes) -> Lanes<Self> {
+        let limit = Self::MAX.to_f32_const();
+        simd.round_to_f16(simd.splat(limit).min(simd.splat(-limit).max(simd.load(lanes))))
+    }
+}
+
+/// `bf16::from_f32` without its branches, so that loops over it vectorize.
+#[inline(always)]
+pub fn round_to_bf16(value: f32) -> bf16 {
+    let bits = if value.is_nan() { f32::NAN.to_bits() } else { value.to_bits() };
+    bf16::from_bits(((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) as u16)
+}
+
+#[inline(always)]
+pub fn widen_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+/// Hints that the cache line at `address` will be read soon. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Evaluates `$body` with the constants `$rows` equal to `$count`, which is at most
+/// `$simd::TILE_ROWS`, and `$vectors` the vectors per row, 1 or 2, that registers then hold.
+macro_rules! with_tile {
+    ($simd:ty, $count:expr, |$rows:ident, $vectors:ident| $body:expr) => {
+        $crate::simd::with_tile!(@ $simd, $count, $rows, $vectors, $body, 1 2 3 4 5 6 7 8)
+    };
+    (@ $simd:ty, $count:expr, $rows:ident, $vectors:ident, $body:expr, $($size:literal)*) => {
+        match $count {
+            $($size if const { $size <= <$simd>::TILE_ROWS } => {
+                const $rows: usize = $size;
+                if const { 2 * $size <= <$simd>::SUMS } {
+                    const $vectors: usize = 2;
+                    $body
+                } else {
+                    const $vectors: usize = 1;
+                    $body
+                }
+            })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+pub(crate) use with_tile;
+
+/// Implements the four arithmetic operators for `$vector` from an expression each.
+macro_rules! arithmetic {
+    ($vector:ty, |$a:ident, $b:ident| $($operator:ident $method:ident: $body:expr),* $(,)?) => {
+        $(impl std::ops::$operator for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $b: Self) -> Self {
+                let $a = self;
+                $body
+            }
+        })*
+    };
+}
+use arithmetic;

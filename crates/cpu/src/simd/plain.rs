@@ -1,0 +1,148 @@
+//! Vectors as arrays, for any processor. The compiler vectorizes what it can.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{DotBf16, DotQuads, Floats, Lanes, Simd, arithmetic, widen_bf16};
+
+/// With `WIDE`, takes the tiles of AVX-512, so that tests reach them on any machine.
+#[derive(Clone, Copy, Debug)]
+pub struct Plain<const WIDE: bool = false>;
+
+#[derive(Clone, Copy)]
+pub struct Vector(Lanes);
+
+impl Vector {
+    #[inline(always)]
+    fn zip(self, other: Self, combine: impl Fn(f32, f32) -> f32) -> Self {
+        Self(from_fn(|lane| combine(self.0[lane], other.0[lane])))
+    }
+}
+
+arithmetic!(Vector, |a, b|
+    Add add: a.zip(b, |a, b| a + b),
+    Sub sub: a.zip(b, |a, b| a - b),
+    Mul mul: a.zip(b, |a, b| a * b),
+    Div div: a.zip(b, |a, b| a / b),
+);
+
+impl Floats for Vector {
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        self.0
+    }
+
+    /// Not fused: without the instruction that would be a library call.
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        self.zip(other, |a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        self.zip(other, |a, b| if a < b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        Self(from_fn(|i| if self.0[i] < limit.0[i] { then.0[i] } else { otherwise.0[i] }))
+    }
+
+    #[inline(always)]
+    fn any_above(self, limit: Self) -> bool {
+        self.0.iter().zip(limit.0).any(|(&value, limit)| value > limit)
+    }
+
+    #[inline(always)]
+    fn into_exponent(self) -> Self {
+        Self(self.0.map(|value| f32::from_bits(value.to_bits() << 23)))
+    }
+}
+
+impl<const WIDE: bool> Simd for Plain<WIDE> {
+    type Floats = Vector;
+    type Integers = Lanes<i32>;
+
+    const SUMS: usize = if WIDE { 16 } else { 3 };
+    const TILE_ROWS: usize = if WIDE { 8 } else { 3 };
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        Vector([value; _])
+    }
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> Vector {
+        Vector(*lanes)
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, lanes: &Lanes<bf16>) -> Vector {
+        Vector(lanes.map(widen_bf16))
+    }
+
+    fn load_f16(self, lanes: &Lanes<f16>) -> Vector {
+        Vector(lanes.map(f16::to_f32))
+    }
+
+    fn round_to_f16(self, values: Vector) -> Lanes<f16> {
+        values.0.map(f16::from_f32)
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> Lanes<i32> {
+        [word.cast_signed(); _]
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Lanes<i32> {
+        lanes.map(|pair| cast(pair.map(i16::from)))
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: Lanes<i32>, a: Lanes<i32>, b: Lanes<i32>) -> Lanes<i32> {
+        from_fn(|lane| {
+            let [a, b] = [a[lane], b[lane]].map(|word| cast::<_, [i16; 2]>(word).map(i32::from));
+            sums[lane] + a[0] * b[0] + a[1] * b[1]
+        })
+    }
+
+    #[inline(always)]
+    fn to_floats(self, integers: Lanes<i32>) -> Vector {
+        Vector(integers.map(|integer| integer as f32))
+    }
+}
+
+impl DotQuads for Plain<true> {
+    fn load_words(self, lanes: &Lanes<u32>) -> Lanes<i32> {
+        cast(*lanes)
+    }
+
+    fn dot_quads(self, sums: Lanes<i32>, unsigned: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
+        from_fn(|lane| {
+            let (a, b): ([u8; 4], [i8; 4]) = (cast(unsigned[lane]), cast(signed[lane]));
+            sums[lane] + a.iter().zip(b).map(|(&a, b)| i32::from(a) * i32::from(b)).sum::<i32>()
+        })
+    }
+}
+
+impl DotBf16 for Plain<true> {
+    fn dot_bf16(self, sums: Vector, a: Lanes<i32>, b: Lanes<i32>) -> Vector {
+        Vector(from_fn(|lane| {
+            let [a, b] = [a[lane], b[lane]].map(|word| cast::<_, [bf16; 2]>(word).map(widen_bf16));
+            sums.0[lane] + a[1] * b[1] + a[0] * b[0]
+        }))
+    }
+}
