@@ -1,0 +1,169 @@
+//! The limits on requests and batches: what they would be given all the memory, and what follows
+//! from them for the scheduler.
+
+use ir::{Capacity, PAGE_TOKENS};
+use sched::{Bounds, MAX_BEAMS};
+use serde::Serialize;
+
+use crate::bytes::MIB;
+use crate::{Subject, Wishes};
+
+/// The input, and the output, of a model that has no limit of its own.
+const USUAL_LENGTH: usize = 4096;
+/// Of a total that had to be lowered, an encoder's input leaves this much for the output.
+const SPARED_OUTPUT: usize = 512;
+const USUAL_CACHE_TOKENS: usize = 16_384;
+/// Enough to keep a CPU's kernels at full speed, and short enough not to stall other streams.
+pub const USUAL_PREFILL_TOKENS: usize = 512;
+const USUAL_REQUESTS: usize = 128;
+const USUAL_SEQUENCES: usize = 128;
+const USUAL_EDGE_BYTES: usize = 64 * MIB;
+/// With this many rows, the head's weights are no longer read faster than they are used.
+const LOGIT_ROWS: usize = 32;
+/// Keeps every count within 32 bits and every size within 64.
+const LARGEST_SETTING: usize = 1 << 24;
+
+/// A request needs `input <= max_input_tokens`, `new <= max_output_tokens`, and
+/// `input + new <= max_total_tokens`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Limits {
+    pub max_input_tokens: usize,
+    pub max_total_tokens: usize,
+    pub max_output_tokens: usize,
+    pub max_batch_total_tokens: usize,
+    pub max_batch_prefill_tokens: usize,
+    pub max_batch_size: usize,
+    pub max_concurrent_requests: usize,
+    pub edge_bytes: usize,
+}
+
+/// Settings that no amount of memory could satisfy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{flag} is {given}, but {reason}; set it from {least} to {most}, or leave it unset")]
+pub struct Conflict {
+    pub flag: &'static str,
+    pub given: usize,
+    pub reason: &'static str,
+    pub least: usize,
+    pub most: usize,
+}
+
+impl Limits {
+    /// The limits if memory were no object.
+    pub(crate) fn wanted(subject: Subject, wishes: &Wishes) -> Result<Self, Conflict> {
+        check(subject, wishes)?;
+        let length = subject.positions.unwrap_or(USUAL_LENGTH);
+        let input = wishes.max_input_tokens;
+        let usual_total = match (subject.program.encoder.is_some(), subject.positions) {
+            (true, Some(_)) => input.unwrap_or(length) + length - 1,
+            (true, None) => input.unwrap_or(length) + length,
+            (false, _) => length.max(input.map_or(0, |input| input + 1)),
+        };
+        let budget = wishes.max_batch_total_tokens;
+        let total = wishes.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
+        let batch_size = wishes.max_batch_size.unwrap_or(USUAL_SEQUENCES);
+        let mut limits = Self {
+            max_input_tokens: 0,
+            max_total_tokens: 0,
+            max_output_tokens: 0,
+            max_batch_total_tokens: 0,
+            max_batch_prefill_tokens: wishes.max_batch_prefill_tokens.unwrap_or(USUAL_PREFILL_TOKENS),
+            max_batch_size: batch_size,
+            max_concurrent_requests: wishes.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
+            edge_bytes: wishes.edge_bytes.unwrap_or(USUAL_EDGE_BYTES),
+        }
+        .with_total(subject, wishes, total);
+        let one_request = limits.max_batch_total_tokens;
+        let usual_cache = USUAL_CACHE_TOKENS.min(batch_size * one_request);
+        let usable = limits.sequences() * one_request;
+        limits.max_batch_total_tokens = budget.unwrap_or(usual_cache).clamp(one_request, usable);
+        Ok(limits)
+    }
+
+    /// These limits for requests of up to `total` tokens, with a cache that holds just one.
+    pub(crate) fn with_total(self, subject: Subject, wishes: &Wishes, total: usize) -> Self {
+        let positions = subject.positions.unwrap_or(usize::MAX);
+        let (mut input, mut output) = ((total - 1).min(positions), (total - 1).min(positions - 1));
+        if subject.program.encoder.is_some() && wishes.max_total_tokens.is_none() {
+            input = input.min(total - SPARED_OUTPUT.min(total / 2));
+            if subject.positions.is_none() {
+                (input, output) = (input.min(USUAL_LENGTH), output.min(USUAL_LENGTH));
+            }
+        }
+        let input = wishes.max_input_tokens.unwrap_or(input);
+        let total = total.min(input + output);
+        Self {
+            max_input_tokens: input,
+            max_total_tokens: total,
+            max_output_tokens: output,
+            max_batch_total_tokens: total + subject.beam_tokens,
+            ..self
+        }
+    }
+
+    fn sequences(&self) -> usize {
+        USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * MAX_BEAMS)
+    }
+
+    pub(crate) fn bounds(&self, subject: Subject) -> Bounds {
+        let (sequences, encoder) = (self.sequences(), subject.program.encoder.as_ref());
+        let longest_input = self.max_input_tokens;
+        let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
+        let (source_length, own_length, encoder_rows, decoder_rows) = match encoder {
+            Some(_) => (longest_input, self.max_output_tokens + 1, prefill.max(longest_input), sequences),
+            None => (0, self.max_total_tokens, 0, prefill + sequences),
+        };
+        let capacity = Capacity {
+            vocabulary: subject.program.vocabulary(),
+            sequences,
+            source_length,
+            own_length,
+            encoder_rows,
+            decoder_rows,
+            logit_rows: LOGIT_ROWS.min(sequences),
+            edits: Bounds::edits_for(sequences, own_length, source_length),
+            // An input and its output each end in a page that is partly empty.
+            pages: self.max_batch_total_tokens.div_ceil(PAGE_TOKENS) + 1,
+        };
+        Bounds {
+            capacity,
+            running_jobs: self.max_batch_size,
+            jobs: self.max_concurrent_requests + self.max_batch_size,
+            prefill_tokens: prefill,
+            encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
+        }
+    }
+}
+
+fn check(subject: Subject, wishes: &Wishes) -> Result<(), Conflict> {
+    let within = |flag, given: Option<usize>, reason, least, most| match given {
+        Some(given) if given < least || given > most => {
+            Err(Conflict { flag, given, reason, least, most })
+        }
+        _ => Ok(()),
+    };
+    let input = ("--max-input-tokens", wishes.max_input_tokens);
+    let total = ("--max-total-tokens", wishes.max_total_tokens);
+    let budget = ("--max-batch-total-tokens", wishes.max_batch_total_tokens);
+    let prefill = ("--max-batch-prefill-tokens", wishes.max_batch_prefill_tokens);
+    let batch = ("--max-batch-size", wishes.max_batch_size);
+    let requests = ("--max-concurrent-requests", wishes.max_concurrent_requests);
+    let possible = [(input, 1), (total, 2), (budget, 2), (prefill, 1), (batch, 1), (requests, 1)];
+    for ((flag, given), least) in possible {
+        within(flag, given, "that is out of range", least, LARGEST_SETTING)?;
+    }
+    if let Some(positions) = subject.positions {
+        let reason = "the model does not have that many positions";
+        if subject.program.encoder.is_some() {
+            within(input.0, input.1, reason, 1, positions)?;
+        } else {
+            within(input.0, input.1, reason, 1, positions - 1)?;
+            within(total.0, total.1, reason, 2, positions)?;
+        }
+    }
+    let least_total = input.1.map_or(2, |input| input + 1);
+    let reason = "it must leave room for output after --max-input-tokens";
+    within(total.0, total.1, reason, least_total, LARGEST_SETTING)?;
+    let reason = "it must hold one request of the longest kind";
+    within(budget.0, budget.1, reason, total.1.unwrap_or(least_total), LARGEST_SETTING)
+}
