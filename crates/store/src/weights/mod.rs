@@ -110,6 +110,10 @@ struct Shard {
 }
 
 impl Weights {
+    pub fn contains(&self, names: &[String]) -> bool {
+        names.iter().any(|name| self.ids.contains_key(name))
+    }
+
     /// The first of `names` that the checkpoint has. It must hold floats of this shape.
     pub fn find(&self, names: &[String], shape: &[usize]) -> Result<TensorId> {
         let id = names.iter().find_map(|name| self.ids.get(name));

@@ -1,0 +1,35 @@
+//! What this process may use of the machine.
+
+use cpu::Isa;
+use sysinfo::System;
+
+use crate::Error;
+
+pub const MAX_THREADS: usize = 1024;
+
+/// The container's limit, else what is free.
+pub fn memory() -> usize {
+    let mut system = System::new();
+    system.refresh_memory();
+    let limit = system.cgroup_limits().map(|limits| limits.total_memory);
+    let limit = limit.filter(|&limit| limit < system.total_memory());
+    limit.unwrap_or_else(|| system.available_memory()) as usize
+}
+
+pub fn threads(wanted: Option<usize>) -> Result<usize, Error> {
+    match wanted {
+        Some(threads @ 1..=MAX_THREADS) => Ok(threads),
+        Some(threads) => Err(Error::Threads(threads)),
+        // This heeds the affinity mask and the container's CPU quota.
+        None => Ok(std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)),
+    }
+}
+
+pub fn isa(wanted: Option<&str>) -> Result<Isa, Error> {
+    let Some(wanted) = wanted else { return Ok(Isa::best()) };
+    let available = Isa::available();
+    available.iter().copied().find(|isa| isa.to_string() == wanted).ok_or_else(|| {
+        let names: Vec<_> = available.iter().map(Isa::to_string).collect();
+        Error::Kernels { given: wanted.to_owned(), available: names.join(", ") }
+    })
+}
