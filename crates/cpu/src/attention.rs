@@ -96,7 +96,12 @@ impl Attention<'_> {
                         Memory::Own => position + 1,
                         Memory::Source => span.length,
                     };
-                    *query = Query { row, head: key_value_head * group + slot % group, position, visible };
+                    *query = Query {
+                        row,
+                        head: key_value_head * group + slot % group,
+                        position,
+                        visible,
+                    };
                 }
                 let pages = queries[queries.len() - 1].visible.div_ceil(PAGE_TOKENS);
                 let pages = &self.paging.pages[span.pages.clone()][..pages];
@@ -186,7 +191,8 @@ impl Attention<'_> {
                         prefetch_square(self.square(tile, Half::Values, square, page));
                     }
                 }
-                let keys = std::array::from_fn(|i| self.square(tile, Half::Keys, square, first + i));
+                let keys =
+                    std::array::from_fn(|i| self.square(tile, Half::Keys, square, first + i));
                 accumulate(simd, &mut sums, queries, keys, 0..LANES);
             }
             for (row, sums) in sums.into_iter().enumerate() {
@@ -236,7 +242,8 @@ impl Attention<'_> {
             Bias::None => {}
             Bias::Relative { reach, .. } => {
                 let table = &self.bias[query.head * (2 * reach + 1)..][..=2 * reach];
-                let index = |key: usize| (key + reach).saturating_sub(query.position).min(2 * reach);
+                let index =
+                    |key: usize| (key + reach).saturating_sub(query.position).min(2 * reach);
                 match index(first + LANES - 1) - index(first) {
                     0 => return simd.splat(table[index(first)]),
                     15 => lanes.copy_from_slice(&table[index(first)..][..LANES]),

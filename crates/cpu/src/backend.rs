@@ -112,7 +112,8 @@ impl Cpu {
             let (mut workers, [cache]) = machine.borrow([layout.cache]);
             shape.copy_pages(&mut workers, cache, &step.copies);
         }
-        let pass = |stage, values, batch, rows| Pass { stage, values, rows, batch, pages: &step.pages };
+        let pass =
+            |stage, values, batch, rows| Pass { stage, values, rows, batch, pages: &step.pages };
         if let Some(stage) = &program.encoder {
             let encoder = pass(stage, &layout.encoder, &step.encoder, step.encoder.rows());
             machine.run(layout, encoder, step.encoder_ops.clone());
@@ -186,7 +187,12 @@ impl Machine {
         let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
         let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
         let (shape, Pass { batch, pages, .. }) = (self.cache, pass);
-        let paging = |memory| Paging { shape, spans: batch.spans(memory), pages, positions: &batch.positions };
+        let paging = |memory| Paging {
+            shape,
+            spans: batch.spans(memory),
+            pages,
+            positions: &batch.positions,
+        };
         match *op {
             Op::Embed(ref op) => {
                 let (table, geometry) = matrix(op.table);
@@ -207,7 +213,8 @@ impl Machine {
                 let [input, output] = [op.input, op.output].map(|value| pass.region(value));
                 let (mut workers, [bytes, bias, input, output]) =
                     self.borrow([weights, vector(op.bias), input, output]);
-                let (matrix, bias) = (Packed { geometry, bytes }, op.bias.map(|_| cast_slice(bias)));
+                let (matrix, bias) =
+                    (Packed { geometry, bytes }, op.bias.map(|_| cast_slice(bias)));
                 let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
                 Linear { matrix, bias, epilogue: op.epilogue }.run(&mut workers, input, output);
             }

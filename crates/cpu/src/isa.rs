@@ -22,7 +22,11 @@ pub(crate) enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512 { simd: Avx512, vnni: Option<Avx512<VNNI>>, bf16: Option<Avx512<BF16>> },
+    Avx512 {
+        simd: Avx512,
+        vnni: Option<Avx512<VNNI>>,
+        bf16: Option<Avx512<BF16>>,
+    },
 }
 
 impl Isa {

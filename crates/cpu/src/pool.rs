@@ -96,7 +96,12 @@ impl Pool {
 
     /// Calls `work` on some of the threads, each with its own equal part of `scratch`. Between
     /// them they are given every task below `count`, once.
-    pub fn run(&mut self, count: usize, scratch: &mut [u8], work: impl Fn(Tasks, &mut [u8]) + Sync) {
+    pub fn run(
+        &mut self,
+        count: usize,
+        scratch: &mut [u8],
+        work: impl Fn(Tasks, &mut [u8]) + Sync,
+    ) {
         let shares = &self.shared.shares[..];
         let threads = shares.len();
         let part = scratch.len() / threads / CACHE_LINE * CACHE_LINE;

@@ -34,7 +34,8 @@ impl CpuSizes {
             _ => 0,
         });
         let loading = program.matrices.iter().map(linear::pack::staging_bytes);
-        let most = kernels.chain(loading).fold(pick::scratch_bytes(capacity.vocabulary), usize::max);
+        let most =
+            kernels.chain(loading).fold(pick::scratch_bytes(capacity.vocabulary), usize::max);
         most.next_multiple_of(CACHE_LINE)
     }
 }

@@ -41,7 +41,7 @@ pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
         beam_tokens: beam_tokens(config),
     };
     let sizes = |precision| Box::new(CpuSizes { precision, threads }) as Box<dyn Sizes>;
-    let host = Host { memory: options.memory.unwrap_or_else(host::memory), sizes: &sizes };
+    let host = Host { memory: options.memory.map_or_else(host::memory, Ok)?, sizes: &sizes };
     let plan = plan::plan(subject, &options.wishes, host)?;
     if !plan.fits {
         return Err(Error::DoesNotFit(Box::new(plan)));

@@ -12,6 +12,8 @@ pub enum Error {
     Threads(usize),
     #[error("--cpu-kernels is `{given}`, but this processor has only {available}")]
     Kernels { given: String, available: String },
+    #[error("the machine's memory could not be read ({0}); set --memory")]
+    UnknownMemory(String),
     #[error("{0}")]
     DoesNotFit(Box<Plan>),
     #[error(transparent)]

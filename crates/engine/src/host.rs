@@ -8,12 +8,12 @@ use crate::Error;
 pub const MAX_THREADS: usize = 1024;
 
 /// The container's limit, else what is free.
-pub fn memory() -> usize {
-    let mut system = System::new();
+pub fn memory() -> Result<usize, Error> {
+    let mut system = System::new().map_err(|cause| Error::UnknownMemory(cause.to_string()))?;
     system.refresh_memory();
     let limit = system.cgroup_limits().map(|limits| limits.total_memory);
     let limit = limit.filter(|&limit| limit < system.total_memory());
-    limit.unwrap_or_else(|| system.available_memory()) as usize
+    Ok(limit.unwrap_or_else(|| system.available_memory()) as usize)
 }
 
 pub fn threads(wanted: Option<usize>) -> Result<usize, Error> {

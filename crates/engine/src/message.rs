@@ -17,7 +17,10 @@ pub enum Command {
 pub enum Report {
     Job(JobId, Event),
     /// Follows each step's events. With no rows in `load`, the engine has just become idle.
-    Step { load: Load, took: Duration },
+    Step {
+        load: Load,
+        took: Duration,
+    },
     /// The engine has failed for this reason, and its unfinished jobs are lost.
     Stopped(String),
 }

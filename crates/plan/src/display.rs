@@ -18,7 +18,9 @@ impl fmt::Display for Plan {
         if !self.fixes.is_empty() {
             write!(f, "Each of these makes it fit:")?;
         }
-        self.fixes.iter().try_for_each(|fix| write!(f, "\n  {}: {}", fix.summary, fix.flags.join(" ")))
+        self.fixes
+            .iter()
+            .try_for_each(|fix| write!(f, "\n  {}: {}", fix.summary, fix.flags.join(" ")))
     }
 }
 

@@ -21,7 +21,8 @@ pub fn fit(subject: Subject, wishes: &Wishes, host: Host) -> Result<Plan, Confli
         Quantize::To(quantization) => at(Some(quantization)),
         Quantize::IfNeeded => Some(at(None)).filter(|plan| plan.fits).unwrap_or_else(|| {
             let mut plan = at(Some(Quantization::Int8));
-            plan.notes.insert(0, "the weights are quantized, since they do not fit as they are".into());
+            plan.notes
+                .insert(0, "the weights are quantized, since they do not fit as they are".into());
             plan
         }),
     })
@@ -48,9 +49,11 @@ impl Fitter<'_> {
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
         let limits = self.raise(totals, |total| limits.with_total(subject, wishes, total));
         let budgets = limits.max_batch_total_tokens..=wanted.max_batch_total_tokens;
-        let limits = self.raise(budgets, |tokens| Limits { max_batch_total_tokens: tokens, ..limits });
+        let limits =
+            self.raise(budgets, |tokens| Limits { max_batch_total_tokens: tokens, ..limits });
         let prefills = least_prefill..=wanted.max_batch_prefill_tokens;
-        let limits = self.raise(prefills, |rows| Limits { max_batch_prefill_tokens: rows, ..limits });
+        let limits =
+            self.raise(prefills, |rows| Limits { max_batch_prefill_tokens: rows, ..limits });
         let mut plan = self.plan(limits);
         if plan.fits {
             plan.notes = notes(wishes, &wanted, &limits);
@@ -90,7 +93,11 @@ fn notes(wishes: &Wishes, wanted: &Limits, limits: &Limits) -> Vec<String> {
         [
             ("--max-input-tokens", limits.max_input_tokens, wishes.max_input_tokens),
             ("--max-total-tokens", limits.max_total_tokens, wishes.max_total_tokens),
-            ("--max-batch-total-tokens", limits.max_batch_total_tokens, wishes.max_batch_total_tokens),
+            (
+                "--max-batch-total-tokens",
+                limits.max_batch_total_tokens,
+                wishes.max_batch_total_tokens,
+            ),
             ("--max-batch-prefill-tokens", limits.max_batch_prefill_tokens, None),
         ]
     };

@@ -60,14 +60,17 @@ impl Limits {
             (false, _) => length.max(input.map_or(0, |input| input + 1)),
         };
         let budget = wishes.max_batch_total_tokens;
-        let total = wishes.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
+        let total =
+            wishes.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
         let batch_size = wishes.max_batch_size.unwrap_or(USUAL_SEQUENCES);
         let mut limits = Self {
             max_input_tokens: 0,
             max_total_tokens: 0,
             max_output_tokens: 0,
             max_batch_total_tokens: 0,
-            max_batch_prefill_tokens: wishes.max_batch_prefill_tokens.unwrap_or(USUAL_PREFILL_TOKENS),
+            max_batch_prefill_tokens: wishes
+                .max_batch_prefill_tokens
+                .unwrap_or(USUAL_PREFILL_TOKENS),
             max_batch_size: batch_size,
             max_concurrent_requests: wishes.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
             edge_bytes: wishes.edge_bytes.unwrap_or(USUAL_EDGE_BYTES),
@@ -110,7 +113,9 @@ impl Limits {
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
         let (source_length, own_length, encoder_rows, decoder_rows) = match encoder {
-            Some(_) => (longest_input, self.max_output_tokens + 1, prefill.max(longest_input), sequences),
+            Some(_) => {
+                (longest_input, self.max_output_tokens + 1, prefill.max(longest_input), sequences)
+            }
             None => (0, self.max_total_tokens, 0, prefill + sequences),
         };
         let capacity = Capacity {

@@ -36,7 +36,12 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub(crate) fn new(limits: &Limits, bounds: &Bounds, layout: &Layout, sizes: &dyn Sizes) -> Self {
+    pub(crate) fn new(
+        limits: &Limits,
+        bounds: &Bounds,
+        layout: &Layout,
+        sizes: &dyn Sizes,
+    ) -> Self {
         let capacity = &bounds.capacity;
         let aligned = |region: &Region| region.bytes.next_multiple_of(Region::ALIGNMENT);
         let weights = layout.matrices.iter().chain(&layout.vectors).map(aligned).sum();
@@ -65,7 +70,8 @@ impl Parts {
 
 impl Memory {
     pub(crate) fn new(name: &str, capacity_bytes: usize, parts: Parts) -> Self {
-        let planned_bytes = parts.named().into_iter().fold(0, |sum, part| part.1.saturating_add(sum));
+        let planned_bytes =
+            parts.named().into_iter().fold(0, |sum, part| part.1.saturating_add(sum));
         Self { name: name.to_owned(), capacity_bytes, planned_bytes, parts }
     }
 

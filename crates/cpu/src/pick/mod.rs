@@ -110,8 +110,10 @@ fn pick_row<S: Simd>(
         filter::filter(&mut scores, sampling, room);
     }
     let normalizer = if pick.beam { Normalizer::default() } else { scores.normalizer() };
-    let likeliest = |Ranked { key, token }| {
-        Candidate { token, logprob: normalizer.logprob(key), key: normalizer.logprob(key) }
+    let likeliest = |Ranked { key, token }| Candidate {
+        token,
+        logprob: normalizer.logprob(key),
+        key: normalizer.logprob(key),
     };
     if pick.sampling.is_some() {
         outcome.candidates.fill(draw(&scores, normalizer, pick, room), |Ranked { key, token }| {

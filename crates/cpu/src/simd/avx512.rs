@@ -169,7 +169,8 @@ impl<const DOTS: u8> DotQuads for Avx512<DOTS> {
 impl DotBf16 for Avx512<BF16> {
     #[inline(always)]
     fn dot_bf16(self, sums: Vector, a: __m512i, b: __m512i) -> Vector {
-        let (a, b) = unsafe { (transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)) };
+        let (a, b) =
+            unsafe { (transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)) };
         Vector(unsafe { _mm512_dpbf16_ps(sums.0, a, b) })
     }
 }

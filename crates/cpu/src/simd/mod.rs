@@ -47,8 +47,12 @@ pub trait Simd: Copy + Sync {
     /// Widens each lane's two bytes to two `i16`.
     fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Self::Integers;
     /// Adds to each `i32` of `sums` the dot product of the two `i16` in that lane of `a` and `b`.
-    fn dot_pairs(self, sums: Self::Integers, a: Self::Integers, b: Self::Integers)
-    -> Self::Integers;
+    fn dot_pairs(
+        self,
+        sums: Self::Integers,
+        a: Self::Integers,
+        b: Self::Integers,
+    ) -> Self::Integers;
     fn to_floats(self, integers: Self::Integers) -> Self::Floats;
 }
 
