@@ -1,0 +1,202 @@
+"""One peer engine, in the benchmark's virtual environment.
+
+It takes its options as JSON. For each line of requests on standard input, it prints the number
+of tokens that it generated. Tokenizing and decoding are part of the work, as they are for a server.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import CACHE, Request, cpu_info, new_tokens
+from engines import Engine
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str
+    precision: str
+    model: str
+    concurrency: int
+    threads: int
+    batch_size: int
+    openvino_config: str
+
+    def file(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.model, name))
+
+    def has_encoder(self) -> bool:
+        return bool(json.loads(self.file("config.json").read_text()).get("is_encoder_decoder"))
+
+    def converted(self, command: list[str]) -> str:
+        """The folder that `python -m COMMAND FOLDER` fills, the first time that it is needed."""
+        folder = (
+            CACHE / "models" / f"{self.engine}-{self.precision}" / self.model.replace("/", "--")
+        )
+        if not folder.exists():
+            partial = folder.with_name(f"{folder.name}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            subprocess.run([sys.executable, "-m", *command, partial], check=True)
+            partial.rename(folder)
+        return str(folder)
+
+
+def in_batches(options: Options, answer: Engine) -> Engine:
+    """Give an engine with static batches its requests in order of length, to spare it padding."""
+    size = min(options.batch_size, options.concurrency)
+
+    def run(requests: list[Request]) -> int:
+        ordered = sorted(requests, key=lambda request: len(request["inputs"]))
+        return sum(answer(ordered[first : first + size]) for first in range(0, len(ordered), size))
+
+    return run
+
+
+def through_generate(options: Options, model: Any) -> Engine:
+    """A batch runs as long as its longest request. The excess tokens are not counted."""
+    from transformers import AutoTokenizer
+
+    has_encoder = options.has_encoder()
+    side = "right" if has_encoder else "left"
+    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side=side)
+
+    def answer(batch: list[Request]) -> int:
+        inputs = tokenizer([each["inputs"] for each in batch], padding=True, return_tensors="pt")
+        output = model.generate(**inputs, **max(batch, key=new_tokens)["parameters"])
+        generated = output[:, 1 if has_encoder else inputs["input_ids"].shape[1] :].tolist()
+        rows = [row[: new_tokens(each)] for row, each in zip(generated, batch, strict=True)]
+        tokenizer.batch_decode(rows)
+        return sum(map(len, rows))
+
+    return in_batches(options, answer)
+
+
+def load_transformers(options: Options) -> Engine:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    torch.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    loader = AutoModelForSeq2SeqLM if options.has_encoder() else AutoModelForCausalLM
+    model = loader.from_pretrained(options.model, dtype=getattr(torch, options.precision))
+    return through_generate(options, model)
+
+
+def load_ctranslate2(options: Options) -> Engine:
+    import ctranslate2
+    from tokenizers import Tokenizer
+
+    command = ["ctranslate2.converters.transformers", "--model", options.model]
+    folder = options.converted([*command, "--quantization", options.precision, "--output_dir"])
+    tokenizer = Tokenizer.from_file(str(options.file("tokenizer.json")))
+    has_encoder = options.has_encoder()
+    loader = ctranslate2.Translator if has_encoder else ctranslate2.Generator
+    model = loader(folder, compute_type=options.precision, intra_threads=options.threads)
+
+    def answer(batch: list[Request]) -> int:
+        tokens = [tokenizer.encode(request["inputs"]).tokens for request in batch]
+        left = [new_tokens(request) for request in batch]
+        longest, parameters = max(left), batch[0]["parameters"]
+
+        def is_finished(step: Any) -> bool:
+            left[step.batch_id] -= 1
+            return bool(left[step.batch_id] <= 0)
+
+        search = {
+            "beam_size": parameters.get("num_beams", 1),
+            "no_repeat_ngram_size": parameters.get("no_repeat_ngram_size", 0),
+            "callback": is_finished if len(batch) > 1 else None,
+        }
+        if has_encoder:
+            search |= {"min_decoding_length": longest, "max_decoding_length": longest}
+            results = model.translate_batch(tokens, **search)
+            rows = [list(map(tokenizer.token_to_id, result.hypotheses[0])) for result in results]
+        else:
+            search |= {"end_token": [], "max_length": longest, "include_prompt_in_result": False}
+            rows = [result.sequences_ids[0] for result in model.generate_batch(tokens, **search)]
+        tokenizer.decode_batch(rows)
+        return sum(map(len, rows))
+
+    return in_batches(options, answer)
+
+
+def load_openvino(options: Options) -> Engine:
+    has_encoder = options.has_encoder()
+    task = "text2text-generation-with-past" if has_encoder else "text-generation-with-past"
+    weights = options.precision.replace("float", "fp")
+    command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", options.model]
+    folder = options.converted([*command, "--task", task, "--weight-format", weights])
+    in_bfloat16 = options.precision != "float32" and "avx512_bf16" in cpu_info("flags")
+    config = {
+        "INFERENCE_NUM_THREADS": options.threads,
+        "INFERENCE_PRECISION_HINT": "bf16" if in_bfloat16 else "f32",
+    } | json.loads(options.openvino_config)
+    if not has_encoder:
+        return openvino_continuous(options, folder, config)
+
+    import torch
+    from optimum.intel import OVModelForSeq2SeqLM
+
+    # Here torch only runs the search, and its spinning threads would take cores from OpenVINO.
+    torch.set_num_threads(1)
+    return through_generate(options, OVModelForSeq2SeqLM.from_pretrained(folder, ov_config=config))
+
+
+def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -> Engine:
+    """OpenVINO's continuous batching, which takes only decoders."""
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_seqs = options.concurrency
+    scheduler.enable_prefix_caching = False
+    pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", config)
+    tokenizer = pipeline.get_tokenizer()
+
+    def run(requests: list[Request]) -> int:
+        waiting = list(enumerate(requests))
+        running: list[Any] = []
+        total = 0
+        while waiting or running:
+            while waiting and len(running) < options.concurrency:
+                index, request = waiting.pop(0)
+                search = genai.GenerationConfig(max_new_tokens=new_tokens(request), ignore_eos=True)
+                ids = tokenizer.encode(request["inputs"]).input_ids
+                running.append(pipeline.add_request(index, ids, search))
+            pipeline.step()
+            for handle in [h for h in running if h.get_status() != genai.GenerationStatus.RUNNING]:
+                running.remove(handle)
+                row = handle.read_all()[0].generated_ids
+                tokenizer.decode(row)
+                total += len(row)
+        return total
+
+    return run
+
+
+LOADERS = {
+    "ctranslate2": load_ctranslate2,
+    "openvino": load_openvino,
+    "transformers": load_transformers,
+}
+
+
+def main() -> None:
+    # Libraries print to standard output too, so replies get a copy of it and they get the log.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    options = Options(**json.loads(sys.argv[1]))
+    engine = LOADERS[options.engine](options)
+    for line in sys.stdin:
+        print(engine(json.loads(line)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
