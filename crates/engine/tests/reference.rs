@@ -1,0 +1,327 @@
+//! The engine against transformers, on the tiny checkpoints that `tools/reference/tiny.py` records.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use plimsoll_engine::{
+    Beams, Command, EarlyStopping, Engine, Event, Finish, Float, Job, JobId, Options, Quantization,
+    Quantize, Report, Rules, Wishes, prepare,
+};
+use serde::Deserialize;
+use store::{Repository, Source};
+
+/// The most that a log-probability may differ from the reference's in float32.
+const TOLERANCE: f32 = 2e-4;
+
+#[derive(Deserialize)]
+struct Expected {
+    scored: Vec<Scored>,
+    generated: Vec<Generated>,
+}
+
+/// The log-probabilities of a prompt's tokens, and of every token that could follow it.
+#[derive(Deserialize)]
+struct Scored {
+    source: Vec<u32>,
+    prompt: Vec<u32>,
+    logprobs: Vec<f32>,
+    next: Vec<f32>,
+}
+
+#[derive(Deserialize)]
+struct Generated {
+    source: Vec<u32>,
+    prompt: Vec<u32>,
+    options: GenerateOptions,
+    sequences: Vec<Sequence>,
+}
+
+/// The arguments of transformers' `generate`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct GenerateOptions {
+    max_new_tokens: Option<usize>,
+    max_length: usize,
+    min_new_tokens: Option<usize>,
+    min_length: usize,
+    eos_token_id: Vec<u32>,
+    num_beams: Option<usize>,
+    num_return_sequences: usize,
+    length_penalty: f64,
+    early_stopping: serde_json::Value,
+    repetition_penalty: Option<f32>,
+    encoder_repetition_penalty: Option<f32>,
+    no_repeat_ngram_size: usize,
+    encoder_no_repeat_ngram_size: usize,
+    bad_words_ids: Vec<Vec<u32>>,
+    sequence_bias: Vec<(Vec<u32>, f32)>,
+    forced_bos_token_id: Option<u32>,
+    forced_eos_token_id: Option<u32>,
+    exponential_decay_length_penalty: Option<(usize, f32)>,
+    suppress_tokens: Vec<u32>,
+    begin_suppress_tokens: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+struct Sequence {
+    tokens: Vec<u32>,
+    logprobs: Vec<f32>,
+}
+
+/// All that the engine said about a job.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Answer {
+    prompt_scores: Vec<f32>,
+    alternatives: Vec<(u32, f32)>,
+    sequences: Vec<(Sequence, Finish)>,
+}
+
+struct Fixture {
+    engine: Engine,
+    reports: Receiver<Report>,
+    jobs_sent: u64,
+    preemptions: usize,
+}
+
+impl Scored {
+    fn job(&self) -> Job {
+        Job {
+            source: self.source.clone(),
+            prompt: self.prompt.clone(),
+            max_new_tokens: 1,
+            alternatives: self.next.len(),
+            score_prompt: true,
+            ..Job::default()
+        }
+    }
+
+    fn error(&self, answer: &Answer) -> f32 {
+        let mut next = answer.alternatives.clone();
+        next.sort_by_key(|&(token, _)| token);
+        let next: Vec<_> = next.iter().map(|&(_, logprob)| logprob).collect();
+        distance(&answer.prompt_scores, &self.logprobs).max(distance(&next, &self.next))
+    }
+}
+
+impl Generated {
+    fn job(&self) -> Job {
+        let options = self.options.clone();
+        let after_prompt = |length: usize| length.saturating_sub(self.prompt.len());
+        Job {
+            source: self.source.clone(),
+            prompt: self.prompt.clone(),
+            max_new_tokens: options.max_new_tokens.unwrap_or(after_prompt(options.max_length)),
+            min_new_tokens: options.min_new_tokens.unwrap_or(after_prompt(options.min_length)),
+            end_tokens: options.eos_token_id,
+            beams: options.num_beams.map(|width| Beams {
+                width,
+                returned: options.num_return_sequences,
+                length_penalty: options.length_penalty,
+                early_stopping: match options.early_stopping.as_bool() {
+                    Some(true) => EarlyStopping::Eager,
+                    Some(false) => EarlyStopping::Heuristic,
+                    None => EarlyStopping::Never,
+                },
+            }),
+            rules: Rules {
+                sequence_bias: options.sequence_bias,
+                encoder_repetition_penalty: options.encoder_repetition_penalty,
+                repetition_penalty: options.repetition_penalty,
+                no_repeat_ngram_size: options.no_repeat_ngram_size,
+                encoder_no_repeat_ngram_size: options.encoder_no_repeat_ngram_size,
+                bad_words: options.bad_words_ids,
+                forced_second: options.forced_bos_token_id,
+                forced_last: options.forced_eos_token_id,
+                exponential_decay_length_penalty: options.exponential_decay_length_penalty,
+                suppress_tokens: options.suppress_tokens,
+                begin_suppress_tokens: options.begin_suppress_tokens,
+                ..Rules::default()
+            },
+            ..Job::default()
+        }
+    }
+
+    fn is_met_by(&self, answer: &Answer) -> bool {
+        let agrees = |((actual, finish), expected): (&(Sequence, Finish), &Sequence)| {
+            let ended = self.options.eos_token_id.contains(expected.tokens.last().unwrap());
+            actual.tokens == expected.tokens
+                && distance(&actual.logprobs, &expected.logprobs) <= TOLERANCE
+                && (*finish == Finish::EndToken) == ended
+        };
+        answer.sequences.len() == self.sequences.len()
+            && answer.sequences.iter().zip(&self.sequences).all(agrees)
+    }
+}
+
+impl Expected {
+    fn read(folder: &Path) -> Self {
+        serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap()
+    }
+
+    fn jobs(&self) -> Vec<Job> {
+        let scored = self.scored.iter().map(Scored::job);
+        scored.chain(self.generated.iter().map(Generated::job)).collect()
+    }
+}
+
+impl Fixture {
+    fn start(folder: &Path, threads: usize, wishes: Wishes) -> Self {
+        let source = Source { model: folder.to_str().unwrap().to_owned(), ..Source::default() };
+        let repository = Repository::open(&source).unwrap();
+        let options = Options { threads: Some(threads), wishes, ..Options::default() };
+        let blueprint = prepare(repository.config(), &options).unwrap();
+        let (sender, reports) = mpsc::channel();
+        let listener = move |reports: &[Report]| {
+            reports.iter().for_each(|report| drop(sender.send(report.clone())));
+        };
+        let engine =
+            Engine::start(&blueprint, &repository.checkpoint().unwrap(), listener).unwrap();
+        Self { engine, reports, jobs_sent: 0, preemptions: 0 }
+    }
+
+    fn run_together(&mut self, jobs: &[Job]) -> Vec<Answer> {
+        let first = self.jobs_sent;
+        for job in jobs {
+            self.engine.send(Command::Submit(JobId(self.jobs_sent), Box::new(job.clone())));
+            self.jobs_sent += 1;
+        }
+        let mut events = vec![Vec::new(); jobs.len()];
+        let mut unfinished = jobs.len();
+        while unfinished > 0 {
+            match self.reports.recv_timeout(Duration::from_secs(120)).unwrap() {
+                Report::Job(JobId(id), event) => {
+                    unfinished -= usize::from(event.is_final());
+                    events[(id - first) as usize].push(event);
+                }
+                Report::Step { load, .. } => self.preemptions = load.preemptions,
+                Report::Stopped(reason) => panic!("the engine stopped: {reason}"),
+            }
+        }
+        events.into_iter().map(answer).collect()
+    }
+
+    fn run_alone(&mut self, jobs: &[Job]) -> Vec<Answer> {
+        jobs.chunks(1).flat_map(|job| self.run_together(job)).collect()
+    }
+}
+
+fn answer(events: Vec<Event>) -> Answer {
+    let (mut answer, mut sequence) = (Answer::default(), Sequence::default());
+    for event in events {
+        match event {
+            Event::Started => {}
+            Event::PromptScore { logprob } => answer.prompt_scores.push(logprob),
+            Event::Alternative { token, logprob } => answer.alternatives.push((token, logprob)),
+            Event::Token { token, logprob } => {
+                sequence.tokens.push(token);
+                sequence.logprobs.push(logprob);
+            }
+            Event::Finished { reason, .. } => {
+                answer.sequences.push((std::mem::take(&mut sequence), reason));
+            }
+            Event::Failed(failure) => panic!("a job failed: {failure}"),
+        }
+    }
+    answer
+}
+
+/// The largest difference between counterparts, or infinity if one is missing or not a number.
+fn distance(actual: &[f32], expected: &[f32]) -> f32 {
+    if actual.len() != expected.len() || actual.iter().any(|number| number.is_nan()) {
+        return f32::INFINITY;
+    }
+    actual.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+}
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/tiny")
+}
+
+fn folders() -> Vec<PathBuf> {
+    let folders: Vec<_> = fs::read_dir(fixtures()).unwrap().map(|e| e.unwrap().path()).collect();
+    assert!(folders.len() >= 20);
+    folders
+}
+
+fn precision(dtype: Float) -> Wishes {
+    Wishes { dtype: Some(dtype), ..Wishes::default() }
+}
+
+/// Some of `jobs`, made so long that they outgrow the room that they were admitted with.
+fn lengthened(jobs: &[Job]) -> Vec<Job> {
+    let lengthen = |job: &Job| Job {
+        max_new_tokens: 110,
+        end_tokens: Vec::new(),
+        rules: Rules::default(),
+        ..job.clone()
+    };
+    jobs.iter().filter(|job| !job.score_prompt && job.width() <= 4).take(6).map(lengthen).collect()
+}
+
+#[test]
+fn float32_gives_the_answers_of_transformers() {
+    let mut faults = Vec::new();
+    for folder in folders() {
+        let (name, expected) = (folder.file_name().unwrap().display(), Expected::read(&folder));
+        let answers =
+            Fixture::start(&folder, 1, precision(Float::Float32)).run_alone(&expected.jobs());
+        let (scored, generated) = answers.split_at(expected.scored.len());
+        for (index, (case, answer)) in expected.scored.iter().zip(scored).enumerate() {
+            if case.error(answer) > TOLERANCE {
+                faults.push(format!("{name}, scored {index}: off by {}", case.error(answer)));
+            }
+        }
+        for (index, (case, answer)) in expected.generated.iter().zip(generated).enumerate() {
+            if !case.is_met_by(answer) {
+                let Generated { options, sequences, .. } = case;
+                faults.push(format!(
+                    "{name}, generated {index}: {options:?}\n{sequences:?}\n{answer:?}"
+                ));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{} cases differ:\n{}", faults.len(), faults.join("\n\n"));
+}
+
+#[test]
+fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
+    let int8 = Wishes { quantize: Quantize::To(Quantization::Int8), ..Wishes::default() };
+    let floats = [Float::Float32, Float::Bfloat16, Float::Float16].map(precision);
+    for roomy in floats.into_iter().chain([int8]) {
+        // A cache that forces preemptions, and steps that slice prompts and encoders.
+        let crowded = Wishes {
+            max_input_tokens: Some(300),
+            max_total_tokens: Some(320),
+            max_batch_total_tokens: Some(768),
+            max_batch_prefill_tokens: Some(37),
+            ..roomy.clone()
+        };
+        let mut preemptions = 0;
+        for folder in folders() {
+            let mut jobs = Expected::read(&folder).jobs();
+            jobs.extend(lengthened(&jobs));
+            let alone = Fixture::start(&folder, 1, roomy.clone()).run_alone(&jobs);
+            for (threads, wishes) in [(1, &roomy), (2, &crowded)] {
+                let mut fixture = Fixture::start(&folder, threads, wishes.clone());
+                for (index, together) in fixture.run_together(&jobs).iter().enumerate() {
+                    assert_eq!(together, &alone[index], "{}, job {index}", folder.display());
+                }
+                preemptions += fixture.preemptions;
+            }
+        }
+        assert!(preemptions > 0);
+    }
+}
+
+/// This model's feed-forward outputs pass 65,504, as those of the large T5s do.
+#[test]
+fn float16_tracks_float32_where_activations_would_overflow_it() {
+    let folder = fixtures().join("t5-overflow");
+    let mut fixture = Fixture::start(&folder, 1, precision(Float::Float16));
+    for case in Expected::read(&folder).scored {
+        let error = case.error(&fixture.run_together(&[case.job()])[0]);
+        assert!(error < 0.05, "off by {error}");
+    }
+}
