@@ -1,1 +1,51 @@
-//! What each task does before and after the model.
+//! Everything between a parsed JSON body and the engine: validation, tokenizing, templates,
+//! decoding and the shapes of answers.
+//!
+//! A [`Service`] has two levels. Every protocol ends up at the lower one.
+//!
+//! | Level | In | Whole | Streamed |
+//! |---|---|---|---|
+//! | The containers' JSON | [`Service::parse`] gives a [`Call`] | [`Service::answer`], [`Service::answer_each`] | [`Service::answer_stream`] |
+//! | Typed | [`Request`] | [`Service::generate`] | [`Service::stream`] |
+//!
+//! Dropping a future or a stream cancels its jobs, which is how callers enforce a deadline.
+//! Callers also limit how many requests are in progress; the service limits what each may hold.
+
+mod answer;
+mod body;
+mod check;
+mod chunk;
+mod defaults;
+mod dispatch;
+mod error;
+mod foreign;
+mod generate;
+mod grammar;
+mod json;
+mod length;
+mod options;
+mod output;
+mod parameters;
+mod prompt;
+mod request;
+mod sequence;
+mod service;
+mod settings;
+mod stop;
+mod task;
+mod text;
+mod workers;
+
+pub use answer::Answer;
+pub use body::{Call, Route};
+pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
+pub use error::{Error, ErrorKind, StartError};
+pub use output::{
+    End, Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, TextToken, Token,
+    Update, Usage,
+};
+pub use parameters::Parameters;
+pub use request::{Grammar, Input, LongInput, MAX_SEQUENCES, Notices, Request};
+pub use service::Service;
+pub use settings::{Compat, Dialect, Settings};
+pub use task::Task;

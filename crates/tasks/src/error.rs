@@ -1,0 +1,133 @@
+//! Why a request fails, and why a service does not start.
+
+use std::fmt;
+
+use engine::{Failure, Refusal};
+
+/// A request's failure. It displays as the problem followed by the fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub kind: ErrorKind,
+    /// What is wrong, in TGI's words where it has some. No full stop.
+    pub problem: String,
+    /// What to do about it, as a sentence, unless `problem` says so.
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request is at fault. 400 in the toolkit, 422 in TGI.
+    Validation,
+    /// The model has no chat template, or the template refused the messages. 400 or 422.
+    Template,
+    /// There is no room for the request now.
+    Overloaded,
+    /// The request ran out of time. Raised by callers, who own the clock.
+    Deadline,
+    /// The model could not answer this input. 400 in the toolkit, 424 in TGI.
+    Generation,
+    /// The engine has stopped, through no fault of the request.
+    Unavailable,
+}
+
+impl ErrorKind {
+    /// The `error_type` of an error body, which TGI's clients turn into an exception class.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Validation => "validation",
+            Self::Template => "template_error",
+            Self::Overloaded => "overloaded",
+            Self::Deadline => "deadline",
+            Self::Generation => "generation",
+            Self::Unavailable => "incomplete_generation",
+        }
+    }
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, problem: impl Into<String>) -> Self {
+        Self { kind, problem: problem.into(), fix: None }
+    }
+
+    pub fn invalid(problem: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Validation, problem)
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    /// Exactly what TGI puts under `error`: its prefix and the problem, without the fix.
+    pub fn tgi_text(&self) -> String {
+        let prefix = match self.kind {
+            ErrorKind::Validation => "Input validation error: ",
+            ErrorKind::Template => "Template error: ",
+            ErrorKind::Generation => "Request failed during generation: ",
+            ErrorKind::Overloaded => return "Model is overloaded".into(),
+            ErrorKind::Deadline | ErrorKind::Unavailable => "",
+        };
+        format!("{prefix}{}", self.problem)
+    }
+
+    /// Says which item of a list failed.
+    pub(crate) fn at(self, index: usize) -> Self {
+        Self { problem: format!("{} (in `inputs[{index}]`)", self.problem), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.fix {
+            Some(fix) => write!(f, "{}. {fix}", self.problem),
+            None => f.write_str(&self.problem),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::invalid(refusal.to_string())
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure {
+            Failure::NotFinite | Failure::NoTokenLeft => ErrorKind::Generation,
+            Failure::Invalid => ErrorKind::Validation,
+            Failure::QueueFull => ErrorKind::Overloaded,
+            Failure::EngineLost => ErrorKind::Unavailable,
+        };
+        Self::new(kind, failure.to_string())
+    }
+}
+
+/// Once loaded, the tokenizer fails only on an input.
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Self {
+        Self::invalid(error.to_string())
+    }
+}
+
+/// A library panicked on this request's input, which must not take the others with it.
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::new(ErrorKind::Generation, format!("this input could not be processed: {error}"))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// A setting that cannot be honoured with this model: wrong usage.
+    #[error("{0}")]
+    Setting(String),
+    /// The model's files contradict themselves.
+    #[error("{0}")]
+    Model(String),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Engine(#[from] engine::Error),
+}

@@ -1,0 +1,82 @@
+//! Parameters that one of the containers knows and that have no field in [`Parameters`].
+
+use serde_json::Value;
+
+use crate::parameters::Parameters;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    /// It only tuned how the old container computed the same answer, or it is switched off.
+    Harmless,
+    /// It has no effect, for this reason.
+    Idle(&'static str),
+    /// It asks for this, which would change the answer.
+    Unsupported(&'static str),
+}
+
+use Treatment::{Harmless, Idle, Unsupported};
+
+const NOT_RETURNED: Treatment = Idle("the answer has no place for it; `details` gives scores");
+const NO_LANGUAGES: Treatment = Idle("the task or `prefix` selects this model's languages");
+
+const FOREIGN: &[(&str, Treatment)] = &[
+    ("batch_size", Harmless),
+    ("num_workers", Harmless),
+    ("padding", Harmless),
+    ("return_text", Harmless),
+    ("use_cache", Harmless),
+    ("cache_implementation", Harmless),
+    ("cache_config", Harmless),
+    ("return_legacy_cache", Harmless),
+    ("compile_config", Harmless),
+    ("disable_compile", Harmless),
+    ("low_memory", Harmless),
+    ("prefill_chunk_size", Harmless),
+    ("synced_gpus", Harmless),
+    ("prompt_lookup_num_tokens", Harmless),
+    ("max_matching_ngram_size", Harmless),
+    ("num_assistant_tokens", Harmless),
+    ("num_assistant_tokens_schedule", Harmless),
+    ("assistant_confidence_threshold", Harmless),
+    ("assistant_early_exit", Harmless),
+    ("assistant_lookbehind", Harmless),
+    ("target_lookbehind", Harmless),
+    ("output_scores", NOT_RETURNED),
+    ("output_logits", NOT_RETURNED),
+    ("output_attentions", NOT_RETURNED),
+    ("output_hidden_states", NOT_RETURNED),
+    ("return_dict_in_generate", NOT_RETURNED),
+    ("src_lang", NO_LANGUAGES),
+    ("tgt_lang", NO_LANGUAGES),
+    ("remove_invalid_values", Idle("a request whose scores are not finite fails instead")),
+    ("return_type", Unsupported("a Python enumeration (use `return_full_text`)")),
+    ("force_words_ids", Unsupported("constrained beam search")),
+    ("constraints", Unsupported("constrained beam search")),
+    ("forced_decoder_ids", Unsupported("forcing a decoder prefix")),
+    ("dola_layers", Unsupported("DoLa decoding")),
+    ("guidance_scale", Unsupported("classifier-free guidance")),
+    ("token_healing", Unsupported("token healing")),
+    ("watermarking_config", Unsupported("watermarking")),
+    ("watermark", Unsupported("watermarking")),
+    ("adapter_id", Unsupported("a LoRA adapter")),
+];
+
+/// The unsupported parameters that TGI acts on. It ignores the others, so its dialect must too.
+pub const OF_TGI: [&str; 2] = ["watermark", "adapter_id"];
+
+/// `None` if the name is not foreign.
+pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {
+    let &(_, treatment) = FOREIGN.iter().find(|(known, _)| *known == name)?;
+    let off = match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Array(items) => items.is_empty(),
+        Value::String(text) => text.is_empty(),
+        _ => name == "guidance_scale" && value.as_f64() == Some(1.0),
+    };
+    Some(if off { Harmless } else { treatment })
+}
+
+/// Every name that a request may use.
+pub fn known_names() -> impl Iterator<Item = &'static str> {
+    Parameters::NAMES.iter().copied().chain(FOREIGN.iter().map(|&(name, _)| name))
+}

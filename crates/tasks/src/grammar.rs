@@ -1,0 +1,202 @@
+//! Constrained decoding: llguidance says which tokens may come next, and the engine gets a mask.
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory, regex_to_lark};
+use serde_json::{Value, json};
+
+use crate::error::{Error, ErrorKind};
+use crate::options::Options;
+use crate::prompt::Prompt;
+use crate::request::Grammar;
+use crate::service::Service;
+use crate::text::Text;
+use crate::workers::Workers;
+
+const MAX_GRAMMAR_BYTES: usize = 64 << 10;
+/// Each takes a kilobyte or two while its request runs.
+const MAX_LEXER_STATES: usize = 25_000;
+const MAX_SYMBOLS: usize = 100_000;
+
+pub struct Grammars {
+    /// Built by the first request that needs it, since most servers never do.
+    vocabulary: OnceLock<Result<Vocabulary, Error>>,
+    /// Apart from the validation workers, so that a running sequence never waits behind a
+    /// long input.
+    workers: Workers,
+}
+
+impl Grammars {
+    pub fn new(workers: usize) -> Self {
+        Self { vocabulary: OnceLock::new(), workers: Workers::new(workers) }
+    }
+}
+
+struct Vocabulary {
+    factory: ParserFactory,
+    /// Whether every answer's first token begins with a space that decoding drops, as in T5.
+    hidden_space: bool,
+    /// The bytes that JSON needs and no token spells.
+    lacks_for_json: String,
+}
+
+impl Vocabulary {
+    fn new(text: &Text, size: usize, encoder_decoder: bool) -> Result<Self, Error> {
+        // One token past the model's stands for the end, since requests choose their own.
+        let mut words: Vec<_> = (0..size as u32).map(|id| text.ordinary_bytes(id)).collect();
+        words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
+        let lacks = |byte: &char| !words.iter().any(|word| word[..] == [*byte as u8]);
+        let lacks_for_json = "{}".chars().filter(lacks).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(size as u32 + 1, size as u32), &words);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(not_valid)?;
+        *factory.quiet().limits_mut() = ParserLimits {
+            max_lexer_states: MAX_LEXER_STATES,
+            max_grammar_size: MAX_SYMBOLS,
+            verbose_errors: false,
+            ..ParserLimits::default()
+        };
+        let first = text.ids("a")?.first().map(|&id| text.ordinary_bytes(id));
+        let hidden_space = encoder_decoder && first.is_some_and(|bytes| bytes.starts_with(b" "));
+        Ok(Self { factory, hidden_space, lacks_for_json })
+    }
+
+    fn compile(&self, grammar: Grammar) -> Result<Matcher, Error> {
+        let space = if self.hidden_space { r#"" " "# } else { "" };
+        let lark = match grammar {
+            Grammar::Regex(pattern) => {
+                check_size(pattern.len())?;
+                format!("start: TEXT\nTEXT: {space}/{}/", regex_to_lark(&pattern, "d"))
+            }
+            Grammar::Json(schema) => {
+                format!("start: {space}text\ntext: %json {}", self.schema(schema)?)
+            }
+        };
+        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
+        let mut matcher = Matcher::new(Ok(parser.map_err(not_valid)?));
+        // Some faults show only once the parser is asked for something.
+        matcher.compute_mask_or_eos().map_err(not_valid)?;
+        Ok(matcher)
+    }
+
+    fn schema(&self, mut schema: Value) -> Result<String, Error> {
+        let text = schema.to_string();
+        check_size(text.len())?;
+        let has_objects = text.contains(r#""object""#) || text.contains(r#""properties""#);
+        if has_objects && !self.lacks_for_json.is_empty() {
+            return Err(not_valid(format!(
+                "this model cannot write a JSON object, having no token for `{}`",
+                self.lacks_for_json
+            ))
+            .fix("Use a regex, or a schema of strings, numbers and arrays."));
+        }
+        let Some(keywords) = schema.as_object_mut() else {
+            return Err(not_valid("a JSON schema must be an object"));
+        };
+        // TGI's schemas often have only `properties`, which any string or number would satisfy.
+        if keywords.contains_key("properties") {
+            keywords.entry("type").or_insert("object".into());
+        }
+        // Left free, a small model can spend its whole length on white space.
+        keywords
+            .insert("x-guidance".into(), json!({"whitespace_pattern": " ", "coerce_one_of": true}));
+        Ok(schema.to_string())
+    }
+}
+
+fn check_size(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_GRAMMAR_BYTES {
+        return Err(not_valid(format!(
+            "it must have at most {MAX_GRAMMAR_BYTES} bytes. Given: {bytes}"
+        )));
+    }
+    Ok(())
+}
+
+fn not_valid(cause: impl ToString) -> Error {
+    Error::invalid(format!("grammar is not valid: {}", summary(&cause.to_string())))
+}
+
+/// llguidance's messages go on to quote the grammar that we generated.
+fn summary(message: &str) -> String {
+    let is_quote = |line: &str| {
+        line.split_once('|').is_some_and(|(n, _)| n.trim().chars().all(|c| c.is_ascii_digit()))
+    };
+    let lines = message.lines().filter(|line| !is_quote(line)).map(str::trim);
+    let text =
+        lines.filter(|line| line.contains(char::is_alphanumeric)).collect::<Vec<_>>().join(" ");
+    text[..text.floor_char_boundary(300)].into()
+}
+
+/// A compiled grammar, at its start.
+#[derive(Clone)]
+pub struct Constraint(Arc<std::sync::Mutex<Matcher>>);
+
+impl Service {
+    pub(crate) async fn compile(&self, grammar: Grammar) -> Result<Constraint, Error> {
+        let service = self.clone();
+        let compile = move || {
+            let size = service.bounds().capacity.vocabulary;
+            let build = || Vocabulary::new(service.text(), size, service.is_encoder_decoder());
+            let vocabulary = service.grammars().vocabulary.get_or_init(build);
+            vocabulary.as_ref().map_err(Error::clone)?.compile(grammar)
+        };
+        Ok(Constraint(Arc::new(self.grammars().workers.run(compile).await?.into())))
+    }
+}
+
+impl Constraint {
+    pub fn guide<'a>(&self, options: &'a Options, prompt: &Prompt) -> Guide<'a> {
+        let matcher = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
+        Guide {
+            matcher: Some(matcher),
+            end_tokens: &options.job.end_tokens,
+            forced_next: options.job.rules.forced_second.is_some() && prompt.start.len() == 1,
+        }
+    }
+}
+
+/// One sequence's place in a grammar.
+pub struct Guide<'a> {
+    /// Absent while a worker has it.
+    matcher: Option<Matcher>,
+    end_tokens: &'a [u32],
+    /// Whether the next token is forced on the model, as BART's first is, whatever the mask.
+    forced_next: bool,
+}
+
+impl Guide<'_> {
+    /// The mask for the token that follows `token`, or for the first.
+    pub async fn mask_after(
+        &mut self,
+        service: &Service,
+        token: Option<u32>,
+    ) -> Result<Vec<u32>, Error> {
+        let stuck = |cause: String| {
+            Error::new(
+                ErrorKind::Generation,
+                format!("the grammar cannot continue: {}", summary(&cause)),
+            )
+            .fix("Simplify it, and check that the model's tokens can spell what it asks for.")
+        };
+        let token = token.filter(|_| !std::mem::take(&mut self.forced_next));
+        let mut matcher = self.matcher.take().ok_or_else(|| stuck("it has failed".into()))?;
+        let advance = move || {
+            let mask = matcher
+                .consume_tokens(token.as_slice())
+                .and_then(|()| matcher.compute_mask_or_eos());
+            Ok((matcher, mask.map_err(|cause| stuck(cause.to_string()))?))
+        };
+        let (matcher, mut mask) = service.grammars().workers.run(advance).await?;
+        self.matcher = Some(matcher);
+
+        let capacity = &service.bounds().capacity;
+        let end = capacity.vocabulary as u32;
+        let complete = mask.is_allowed(end);
+        mask.disallow_token(end);
+        self.end_tokens.iter().for_each(|&token| mask.set(token as usize, complete));
+        Ok(mask.as_slice()[..capacity.mask_words()].to_vec())
+    }
+}

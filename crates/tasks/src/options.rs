@@ -1,0 +1,256 @@
+//! A request's parameters, checked and merged with the model's defaults.
+
+use std::time::Duration;
+
+use engine::{Beams, EarlyStopping, FrequencyPenalty, Job, MAX_END_TOKENS, Rules, Sampling};
+
+use crate::body::unsupported;
+use crate::dispatch::Lane;
+use crate::error::Error;
+use crate::grammar::Constraint;
+use crate::length::Lengths;
+use crate::parameters::Parameters;
+use crate::request::{Notices, Request};
+use crate::service::Service;
+use crate::settings::Dialect;
+use crate::task::Task;
+
+/// Below this a draw is all but certain, and dividing by it only invites overflow.
+const GREEDY_BELOW: f32 = 1e-3;
+/// transformers' `top_k` when nothing sets it.
+const LIBRARY_TOP_K: i64 = 50;
+
+/// What is the same for every input of a request.
+#[derive(Clone)]
+pub struct Options {
+    pub dialect: Dialect,
+    /// The request's, over the model's.
+    pub parameters: Parameters,
+    /// All but the input, the lengths and the seed.
+    pub job: Job,
+    pub lengths: Lengths,
+    /// Jobs for each input.
+    pub draws: usize,
+    /// Sequences returned for each input.
+    pub returned: usize,
+    pub keep_stop: bool,
+    pub clean_up: bool,
+    pub max_time: Option<Duration>,
+    pub constraint: Option<Constraint>,
+    pub lane: Lane,
+}
+
+impl Service {
+    /// Takes the request's parameters, and adds to its notices.
+    pub(crate) async fn options(
+        &self,
+        request: &mut Request,
+        lane: Lane,
+    ) -> Result<Options, Error> {
+        let (dialect, notices) = (request.dialect, &mut request.notices);
+        let asked = std::mem::take(&mut request.parameters);
+        self.check(&asked)?;
+        let mut p = asked.clone().or(&self.defaults_for(&asked, dialect));
+
+        let sampling = sampling(&p, dialect);
+        let beams = beams(&p);
+        let (draws, returned) = counts(&p, dialect, sampling.is_some(), beams.is_some())?;
+        check_search(&asked, &p, dialect, notices)?;
+        let end_tokens = self.end_tokens(&p)?;
+        let job = Job {
+            rules: rules(&p, &end_tokens),
+            end_tokens,
+            sampling,
+            beams,
+            alternatives: p.top_n_tokens.unwrap_or(0),
+            score_prompt: p.decoder_input_details == Some(true),
+            masked: p.grammar.is_some(),
+            ..Job::default()
+        };
+        let constraint = match p.grammar.take() {
+            Some(grammar) => Some(self.compile(grammar).await?),
+            None => None,
+        };
+        // Tidying spaces could take the text out of its grammar.
+        let tidy = *self.task() == Task::TextGeneration && dialect == Dialect::Toolkit;
+        Ok(Options {
+            dialect,
+            lengths: self.lengths(&asked, &p, dialect)?,
+            clean_up: constraint.is_none() && p.clean_up_tokenization_spaces.unwrap_or(tidy),
+            max_time: p.max_time.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+            lane: if request.inputs.len() * draws > 1 { Lane::Bulk } else { lane },
+            keep_stop: request.keep_stop,
+            parameters: p,
+            job,
+            draws,
+            returned,
+            constraint,
+        })
+    }
+
+    /// The model's defaults, less those that would defeat what the request asks for.
+    fn defaults_for(&self, asked: &Parameters, dialect: Dialect) -> Parameters {
+        let mut defaults = self.defaults().of(dialect).clone();
+        let constrained = asked.grammar.is_some();
+        if constrained || asked.top_n_tokens > Some(0) || asked.best_of > Some(1) {
+            defaults.num_beams = None;
+        }
+        if constrained {
+            defaults.min_length = None;
+            defaults.min_new_tokens = None;
+            defaults.no_repeat_ngram_size = None;
+            defaults.forced_eos_token_id = None;
+        }
+        defaults
+    }
+
+    /// The pipelines turn `stop_sequence` into end tokens: all its tokens, or only the first.
+    fn end_tokens(&self, p: &Parameters) -> Result<Vec<u32>, Error> {
+        let Some(phrase) = p.stop_sequence.as_ref().filter(|phrase| !phrase.is_empty()) else {
+            return Ok(p.eos_token_id.clone().unwrap_or_default());
+        };
+        let mut tokens = self.text().ids(phrase)?;
+        if *self.task() != Task::TextGeneration {
+            tokens.truncate(1);
+        }
+        if !(1..=MAX_END_TOKENS).contains(&tokens.len()) {
+            return Err(Error::invalid(format!(
+                "`stop_sequence` must have from 1 to {MAX_END_TOKENS} tokens. Given: {}",
+                tokens.len()
+            ))
+            .fix("Use `stop`, which matches the whole string."));
+        }
+        Ok(tokens)
+    }
+}
+
+fn sampling(p: &Parameters, dialect: Dialect) -> Option<Sampling> {
+    let neutral = Sampling::default();
+    let top_k = p.top_k.unwrap_or(if dialect == Dialect::Toolkit { LIBRARY_TOP_K } else { 0 });
+    let cutoff = |share: Option<f32>| share.filter(|&share| share < 1.0).unwrap_or(0.0);
+    let sampling = Sampling {
+        temperature: p.temperature.unwrap_or(neutral.temperature),
+        top_k: u32::try_from(top_k).unwrap_or(0),
+        top_p: p.top_p.unwrap_or(neutral.top_p),
+        min_p: p.min_p.unwrap_or(neutral.min_p),
+        typical_p: p.typical_p.unwrap_or(neutral.typical_p),
+        epsilon_cutoff: cutoff(p.epsilon_cutoff),
+        eta_cutoff: cutoff(p.eta_cutoff),
+        ..neutral
+    };
+    let on = p.do_sample == Some(true) || (dialect == Dialect::Tgi && sampling != neutral);
+    (on && sampling.temperature >= GREEDY_BELOW).then_some(sampling)
+}
+
+fn beams(p: &Parameters) -> Option<Beams> {
+    Some(Beams {
+        width: p.num_beams.filter(|&width| width > 1)?,
+        returned: p.num_return_sequences.unwrap_or(1),
+        length_penalty: p.length_penalty.unwrap_or(1.0),
+        early_stopping: p.early_stopping.unwrap_or(EarlyStopping::Heuristic),
+    })
+}
+
+/// How many jobs each input takes, and how many sequences it returns.
+fn counts(
+    p: &Parameters,
+    dialect: Dialect,
+    samples: bool,
+    searches: bool,
+) -> Result<(usize, usize), Error> {
+    let returned = p.num_return_sequences.unwrap_or(1).max(1);
+    let best_of = p.best_of.unwrap_or(1);
+    if best_of > 1 && searches {
+        return Err(engine::Refusal::NotWithBeams("`best_of`").into());
+    }
+    if best_of > 1 && !samples {
+        return Err(Error::invalid("you must use sampling when `best_of` is > 1")
+            .fix("Set `do_sample`, with a `temperature` above 0."));
+    }
+    if best_of > 1 && best_of < returned {
+        return Err(Error::invalid(format!(
+            "`best_of` must be at least `num_return_sequences`, {returned}. Given: {best_of}"
+        )));
+    }
+    // TGI answers such a request, having ignored the count, and so must its dialect.
+    let refused = dialect == Dialect::Toolkit && p.do_sample != Some(true);
+    if returned > 1 && !searches && refused {
+        return Err(Error::invalid(format!(
+            "greedy search gives one sequence, but `num_return_sequences` is {returned}"
+        ))
+        .fix(format!("Set `do_sample`, or `num_beams` to at least {returned}.")));
+    }
+    Ok((if searches { 1 } else { returned.max(best_of) }, returned))
+}
+
+/// Refuses the kinds of search that the engine lacks, where transformers would have used them,
+/// and names the parameters that the chosen kind has no use for.
+fn check_search(
+    asked: &Parameters,
+    p: &Parameters,
+    dialect: Dialect,
+    notices: &mut Notices,
+) -> Result<(), Error> {
+    let (searches, samples) = (p.num_beams > Some(1), p.do_sample == Some(true));
+    let contrasts = !searches && !samples && p.top_k.unwrap_or(LIBRARY_TOP_K) > 1;
+    let lacking = [
+        ("num_beam_groups", p.num_beam_groups > Some(1), searches, "diverse beam search"),
+        ("diversity_penalty", p.diversity_penalty > Some(0.0), searches, "diverse beam search"),
+        ("penalty_alpha", p.penalty_alpha > Some(0.0), contrasts, "contrastive search"),
+        (
+            "renormalize_logits",
+            p.renormalize_logits == Some(true) && searches,
+            true,
+            "renormalized beams",
+        ),
+    ];
+    let from_request = [
+        asked.num_beam_groups.is_some(),
+        asked.diversity_penalty.is_some(),
+        asked.penalty_alpha.is_some(),
+        asked.renormalize_logits.is_some(),
+    ];
+    for ((name, set, applies, what), from_request) in lacking.into_iter().zip(from_request) {
+        if set && applies && from_request && dialect == Dialect::Toolkit {
+            return Err(unsupported(name, what));
+        } else if set {
+            notices.ignored(name, &format!("{what} is not supported"));
+        }
+    }
+    if searches && asked.max_time.is_some() {
+        notices.ignored("max_time", "a beam search has no result until it ends");
+    }
+    let tuned = asked.temperature.is_some_and(|t| t >= GREEDY_BELOW && t != 1.0)
+        || asked.top_k > Some(1)
+        || asked.top_p.or(asked.typical_p).is_some_and(|share| share < 1.0);
+    if tuned && dialect == Dialect::Toolkit && p.do_sample.is_none() {
+        notices.push("sampling options were ignored: `do_sample` is not set");
+    }
+    Ok(())
+}
+
+fn rules(p: &Parameters, end_tokens: &[u32]) -> Rules {
+    let factor = |factor: Option<f32>| factor.filter(|&factor| factor != 1.0);
+    let mut sequence_bias = p.sequence_bias.clone().unwrap_or_default();
+    sequence_bias.extend(p.logit_bias.iter().flatten().map(|(&token, &bias)| (vec![token], bias)));
+    let mut bad_words = p.bad_words_ids.clone().unwrap_or_default();
+    // transformers never lets an end token be a bad word.
+    bad_words.retain(|word| !matches!(word[..], [token] if end_tokens.contains(&token)));
+    Rules {
+        sequence_bias,
+        encoder_repetition_penalty: factor(p.encoder_repetition_penalty),
+        repetition_penalty: factor(p.repetition_penalty),
+        frequency_penalty: p.frequency_penalty.filter(|&penalty| {
+            !matches!(penalty, FrequencyPenalty::Share(0.0) | FrequencyPenalty::Count(0.0))
+        }),
+        presence_penalty: p.presence_penalty.filter(|&penalty| penalty != 0.0),
+        no_repeat_ngram_size: p.no_repeat_ngram_size.unwrap_or(0),
+        encoder_no_repeat_ngram_size: p.encoder_no_repeat_ngram_size.unwrap_or(0),
+        bad_words,
+        forced_second: p.forced_bos_token_id,
+        forced_last: p.forced_eos_token_id,
+        exponential_decay_length_penalty: p.exponential_decay_length_penalty,
+        suppress_tokens: p.suppress_tokens.clone().unwrap_or_default(),
+        begin_suppress_tokens: p.begin_suppress_tokens.clone().unwrap_or_default(),
+    }
+}

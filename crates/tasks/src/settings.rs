@@ -1,0 +1,110 @@
+//! What the operator chooses at start-up.
+
+use std::fmt;
+use std::str::FromStr;
+
+use engine::{Blueprint, Limits};
+
+use crate::request::LongInput;
+use crate::text;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// `--task`. `None` infers it from the model.
+    pub task: Option<String>,
+    pub compat: Compat,
+    /// Whether `SM_NUM_GPUS` or `HF_MODEL_QUANTIZE` is set, which only TGI's users do.
+    pub tgi_variables: bool,
+    /// For requests that do not say.
+    pub long_input: LongInput,
+    pub max_best_of: usize,
+    pub max_stop_sequences: usize,
+    pub max_top_n_tokens: usize,
+    /// Whether requests may carry a grammar.
+    pub grammar: bool,
+    /// Threads that tokenize at once.
+    pub validation_workers: usize,
+    /// The longest list of inputs in one request.
+    pub max_inputs: usize,
+    /// The largest answer to a list of inputs.
+    pub max_answer_bytes: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            task: None,
+            compat: Compat::Auto,
+            tgi_variables: false,
+            long_input: LongInput::Refuse,
+            max_best_of: 2,
+            max_stop_sequences: 4,
+            max_top_n_tokens: 5,
+            grammar: true,
+            validation_workers: 2,
+            max_inputs: 16_384,
+            max_answer_bytes: 16 << 20,
+        }
+    }
+}
+
+impl Settings {
+    /// The dialect of `/invocations`, and the reason as a clause to follow "because".
+    pub fn dialect(&self, blueprint: &Blueprint) -> (Dialect, &'static str) {
+        match self.compat {
+            Compat::Toolkit => (Dialect::Toolkit, "--compat says so"),
+            Compat::Tgi => (Dialect::Tgi, "--compat says so"),
+            _ if self.tgi_variables => (Dialect::Tgi, "SM_NUM_GPUS or HF_MODEL_QUANTIZE is set"),
+            _ if self.task.is_some() => (Dialect::Toolkit, "a task is given"),
+            _ if blueprint.model.is_encoder_decoder() => {
+                (Dialect::Toolkit, "the model is an encoder-decoder")
+            }
+            _ => (Dialect::Tgi, "the model is decoder-only and no task is given"),
+        }
+    }
+
+    /// The most memory that tokenizing takes at once, to be set aside from `limits.edge_bytes`.
+    pub fn tokenizing_bytes(&self, limits: &Limits) -> usize {
+        self.validation_workers * text::working_bytes(limits)
+    }
+}
+
+/// `--compat`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compat {
+    #[default]
+    Auto,
+    Toolkit,
+    Tgi,
+}
+
+impl FromStr for Compat {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "toolkit" => Ok(Self::Toolkit),
+            "tgi" => Ok(Self::Tgi),
+            _ => Err(format!("`{name}` is not one of auto, toolkit and tgi")),
+        }
+    }
+}
+
+/// Whose defaults and shapes a request gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// The model's and the task's generation defaults apply, and only `do_sample` samples.
+    Toolkit,
+    /// They do not; the default length is all the room left, and any sampling option samples.
+    Tgi,
+}
+
+impl fmt::Display for Dialect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Toolkit => "toolkit",
+            Self::Tgi => "tgi",
+        })
+    }
+}

@@ -1,0 +1,280 @@
+//! The tokenizer, used a window at a time so that no input can make it take much memory.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use engine::Limits;
+use serde_json::Value;
+use store::{Chat, Decoding, Side, StreamDecoder, Tokenizer};
+
+use crate::error::{Error, ErrorKind};
+use crate::output::TextToken;
+
+/// What the tokenizers crate takes for each byte that it encodes, when every byte is a token.
+const BYTES_PER_BYTE: usize = 256;
+/// Text beside a window that is encoded with it, so that the tokens at its edges are right.
+const CONTEXT_BYTES: usize = 512;
+/// Tokens at the open edge of a window that may differ from those of the whole text.
+const EDGE_TOKENS: usize = 64;
+
+/// The most text that is encoded at once. Prose has about four bytes to a token.
+fn window(limits: &Limits) -> usize {
+    (12 * limits.max_input_tokens).max(32 << 10)
+}
+
+/// The most memory that one worker takes.
+pub fn working_bytes(limits: &Limits) -> usize {
+    BYTES_PER_BYTE * window(limits)
+}
+
+/// Text to encode. Clones share it.
+#[derive(Clone)]
+pub struct Passage {
+    /// Goes before the text, and survives any cut.
+    pub prefix: Arc<str>,
+    pub text: Arc<String>,
+    pub special_tokens: bool,
+}
+
+/// A length to cut an input to, its special tokens and prefix included.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub tokens: usize,
+    pub keep: Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Start,
+    End,
+}
+
+pub enum Encoded {
+    /// With the end that was kept, if it was cut.
+    Fits { ids: Vec<u32>, kept: Option<Keep> },
+    /// With the count, if the whole text was encoded.
+    Long(Option<usize>),
+}
+
+/// The length of an input that may have been too long to count.
+#[derive(Clone, Copy, Debug)]
+pub enum Count {
+    Exactly(usize),
+    Over(usize),
+}
+
+impl Count {
+    pub fn at_least(self) -> usize {
+        let (Self::Exactly(count) | Self::Over(count)) = self;
+        count
+    }
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exactly(count) => write!(f, "{count}"),
+            Self::Over(count) => write!(f, "over {count}"),
+        }
+    }
+}
+
+pub struct Text {
+    tokenizer: Tokenizer,
+    window: usize,
+    /// The special tokens that go before and after a text.
+    frame: (Vec<u32>, Vec<u32>),
+}
+
+impl Text {
+    pub fn new(tokenizer: Tokenizer, limits: &Limits) -> Result<Self, store::Error> {
+        let sample = tokenizer.encode("a", true)?;
+        let added = &sample.special_tokens_mask;
+        let start = added.iter().take_while(|&&added| added).count();
+        let end = added.len() - added[start..].iter().rev().take_while(|&&added| added).count();
+        let frame = (sample.ids[..start].to_vec(), sample.ids[end..].to_vec());
+        Ok(Self { tokenizer, window: window(limits), frame })
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
+    }
+
+    /// Ranges of a size that [`Self::tokens_in`] can take, which cover this many bytes.
+    pub fn windows(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let window = self.window;
+        (0..bytes).step_by(window).map(move |start| start..bytes.min(start + window))
+    }
+
+    pub fn frame(&self, special_tokens: bool) -> (&[u32], &[u32]) {
+        if special_tokens { (&self.frame.0, &self.frame.1) } else { (&[], &[]) }
+    }
+
+    /// The tokens that a passage has besides those of its text.
+    pub fn overhead(&self, passage: &Passage) -> Result<usize, Error> {
+        let (before, after) = self.frame(passage.special_tokens);
+        Ok(before.len() + self.ids(passage.prefix.trim_end())?.len() + after.len())
+    }
+
+    /// The longest input that the tokenizer says the model was made for.
+    pub fn trained_length(&self) -> usize {
+        self.tokenizer.model_max_length().unwrap_or(usize::MAX)
+    }
+
+    /// What transformers' `truncation` keeps.
+    pub fn kept_side(&self) -> Keep {
+        if self.tokenizer.truncation_side() == Side::Left { Keep::End } else { Keep::Start }
+    }
+
+    pub fn end_token(&self) -> Option<u32> {
+        self.tokenizer.eos_token_id()
+    }
+
+    /// Of a short text, without special tokens.
+    pub fn ids(&self, phrase: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer.encode(phrase, false)?.ids)
+    }
+
+    /// A passage's tokens if there are at most `limit` after any cut. Only one window of it is
+    /// encoded, which is enough to cut it or to know that it is too long.
+    pub fn encode(
+        &self,
+        passage: &Passage,
+        cut: Option<Cut>,
+        limit: usize,
+    ) -> Result<Encoded, Error> {
+        let text = passage.text.as_str();
+        let seen = match cut.map(|cut| cut.keep) {
+            Some(Keep::End) => {
+                &text[text.ceil_char_boundary(text.len().saturating_sub(self.window))..]
+            }
+            _ => &text[..text.floor_char_boundary(self.window)],
+        };
+        let whole = seen.len() == text.len();
+        let mut ids = self
+            .tokenizer
+            .encode(&format!("{}{seen}", passage.prefix), passage.special_tokens)?
+            .ids;
+        let most = cut.map_or(limit, |cut| cut.tokens.min(limit));
+        if !whole && ids.len() <= most + EDGE_TOKENS {
+            return Err(Error::invalid(format!(
+                "`inputs` with so few tokens must have at most {} bytes. Given: {}",
+                self.window,
+                text.len()
+            ))
+            .fix(
+                "Remove long runs of white space and of characters that the model does not know.",
+            ));
+        }
+        if ids.len() <= most {
+            return Ok(Encoded::Fits { ids, kept: None });
+        }
+        let Some(Cut { keep, .. }) = cut else {
+            return Ok(Encoded::Long(whole.then_some(ids.len())));
+        };
+
+        let overhead = self.overhead(passage)?;
+        if overhead > most {
+            return Err(Error::invalid(format!(
+                "the input cannot be cut to {most} tokens: its prefix and special tokens take {overhead}"
+            ))
+            .fix("Raise `truncate`, or shorten `prefix` or `max_new_tokens`."));
+        }
+        let (excess, after) = (ids.len() - most, self.frame(passage.special_tokens).1.len());
+        let first = if keep == Keep::End { overhead - after } else { most - after };
+        ids.drain(first..first + excess);
+        Ok(Encoded::Fits { ids, kept: Some(keep) })
+    }
+
+    /// The tokens of a passage's text that start in `range`, which is at most a window long.
+    pub fn tokens_in(
+        &self,
+        passage: &Passage,
+        range: Range<usize>,
+    ) -> Result<Vec<TextToken>, Error> {
+        let text = passage.text.as_str();
+        let from = text.floor_char_boundary(range.start.saturating_sub(CONTEXT_BYTES));
+        let to = text.floor_char_boundary(range.end + CONTEXT_BYTES);
+        let encoding = self.tokenizer.encode(&text[from..to], false)?;
+        let tokens = encoding.ids.into_iter().zip(encoding.offsets).filter_map(|(id, offsets)| {
+            let (start, stop) = (from + offsets.start, from + offsets.end);
+            // Some tokenizers give trailing white space an empty range at the very end.
+            let starts_here = range.contains(&start.min(text.len().saturating_sub(1)));
+            let text = || text.get(start..stop).unwrap_or_default().into();
+            starts_here.then(|| TextToken { id, text: text(), start, stop })
+        });
+        Ok(tokens.collect())
+    }
+
+    pub fn render(&self, messages: &[Value], continued: bool) -> Result<String, Error> {
+        let Some(template) = self.tokenizer.chat_template() else {
+            return Err(Error::new(ErrorKind::Template, "the model has no chat template").fix(
+                "Send the prompt as a string, or add `chat_template` to tokenizer_config.json.",
+            ));
+        };
+        let chat = Chat {
+            messages,
+            add_generation_prompt: !continued,
+            continue_final_message: continued,
+            ..Chat::default()
+        };
+        template.render(&chat).map_err(|error| Error::new(ErrorKind::Template, error.to_string()))
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.tokenizer.is_special(id)
+    }
+
+    /// A token's text on its own.
+    pub fn piece(&self, id: u32) -> String {
+        String::from_utf8_lossy(&self.tokenizer.token_bytes(id).unwrap_or_default()).into()
+    }
+
+    /// What a token adds to an answer, which for a special one is nothing.
+    pub fn ordinary_bytes(&self, id: u32) -> Vec<u8> {
+        self.tokenizer.token_bytes(id).filter(|_| !self.is_special(id)).unwrap_or_default()
+    }
+
+    /// The pipelines' new text: that of all the ids, less as many characters as the `known` give.
+    pub fn continuation(&self, ids: &[u32], known: usize, clean_up: bool) -> Result<String, Error> {
+        let prompt = self.tokenizer.decode(&ids[..known], decoding(clean_up))?;
+        let all = self.tokenizer.decode(ids, decoding(clean_up))?;
+        Ok(all.chars().skip(prompt.chars().count()).collect())
+    }
+
+    pub fn decoder(&self, prompt: &[u32], clean_up: bool) -> Decoder {
+        Decoder {
+            stream: self.tokenizer.stream(prompt, decoding(clean_up)),
+            clean_up,
+            early: String::new(),
+        }
+    }
+}
+
+fn decoding(clean_up: bool) -> Decoding {
+    Decoding { skip_special_tokens: true, clean_up_tokenization_spaces: clean_up }
+}
+
+/// Gives each token's text as soon as it is whole characters. Llama spells a newline as a byte,
+/// and the tokenizer would hold that back in case more bytes follow.
+pub struct Decoder {
+    stream: StreamDecoder,
+    clean_up: bool,
+    /// Text given out that `stream` still holds.
+    early: String,
+}
+
+impl Decoder {
+    pub fn push(&mut self, id: u32, last: bool) -> Result<String, Error> {
+        let (settled, held) = (self.stream.push(id)?, self.stream.rest()?);
+        // Clean-up may yet take a space out of what is held.
+        let ready = last || !(self.clean_up || held.ends_with(char::REPLACEMENT_CHARACTER));
+        if settled.is_empty() && !ready {
+            return Ok(String::new());
+        }
+        let early = std::mem::replace(&mut self.early, if ready { held } else { String::new() });
+        let known = settled + &self.early;
+        Ok(known.strip_prefix(&early).unwrap_or(&known).into())
+    }
+}
