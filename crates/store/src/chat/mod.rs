@@ -1,13 +1,14 @@
 //! Chat templates, rendered as transformers' `apply_chat_template` renders them.
 
 mod json;
+mod methods;
 mod python;
 
 use std::collections::BTreeMap;
 use std::io;
 
-use minijinja::Environment;
 use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
 use crate::Repository;
@@ -100,16 +101,18 @@ impl ChatTemplate {
             return Err(Error::Input(problem.into()));
         }
         let template = self.select(chat.tools.is_some())?;
-        let mut output = Bounded { bytes: Vec::new(), limit: chat.max_bytes, overflowed: false };
-        let rendered =
-            contain(|| template.render_captured_to(self.context(chat), &mut output).map(drop));
-        if output.overflowed {
-            let limit = chat.max_bytes;
-            return Err(Error::Input(format!(
-                "the chat renders to over {limit} bytes; shorten it"
-            )));
-        }
-        rendered.map_err(|problem| Error::Input(format!("the chat template failed: {problem}")))?;
+        let mut output = Bounded { bytes: Vec::new(), limit: chat.max_bytes };
+        contain(|| match template.render_captured_to(self.context(chat), &mut output) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(match error.kind() {
+                ErrorKind::OutOfFuel => format!("it took over {FUEL} steps; send fewer messages"),
+                ErrorKind::WriteFailure => {
+                    format!("the prompt is over {} bytes; shorten the chat", chat.max_bytes)
+                }
+                _ => error.to_string(),
+            }),
+        })
+        .map_err(|problem| Error::Input(format!("the chat template failed: {problem}")))?;
         let prompt = String::from_utf8(output.bytes).expect("templates write text");
         if chat.continue_final_message { reopen(prompt, last) } else { Ok(prompt) }
     }
@@ -172,13 +175,11 @@ fn reopen(mut prompt: String, last: &Value) -> Result<String> {
 struct Bounded {
     bytes: Vec<u8>,
     limit: usize,
-    overflowed: bool,
 }
 
 impl io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.overflowed |= bytes.len() > self.limit - self.bytes.len();
-        if self.overflowed {
+        if bytes.len() > self.limit - self.bytes.len() {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         self.bytes.write(bytes)

@@ -11,7 +11,7 @@ pub fn environment() -> Environment<'static> {
     // Debug output would copy users' messages into errors.
     environment.set_debug(false);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);

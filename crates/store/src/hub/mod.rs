@@ -68,9 +68,7 @@ impl Snapshot {
         }
 
         let client = Client::new(&settings, &model)?;
-        if let Some(commit) = cached.clone().filter(|commit| commit == revision) {
-            return Ok(Self { model, commit, cache, client: Some(client) });
-        }
+        // Ask even about a cached commit, so as to learn now whether the Hub is in reach.
         let attempts = if cached.is_some() { ATTEMPTS_WITH_CACHE } else { ATTEMPTS };
         match (client.entry(revision, CONFIG, attempts), cached) {
             (Ok(entry), _) => {

@@ -4,6 +4,7 @@ mod byte_level;
 mod cleanup;
 mod encoding;
 mod pipeline;
+mod saved_model;
 mod sentencepiece;
 mod settings;
 mod stream;

@@ -16,6 +16,7 @@ use crate::error::Result;
 
 #[derive(Deserialize)]
 pub struct Pipeline {
+    #[serde(with = "super::saved_model")]
     pub model: ModelWrapper,
     #[serde(flatten)]
     pub stages: Stages,
@@ -60,6 +61,9 @@ impl Pipeline {
             }
             _ => (None, None),
         };
+        if converted.is_some() {
+            settings.adopt_slow_tokens();
+        }
         converted.or(saved).ok_or_else(|| match files {
             Some(files) => repository.lacks(format!("tokenizer (tokenizer.json, or {files})")),
             None => repository.lacks("tokenizer.json"),

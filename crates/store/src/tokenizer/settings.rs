@@ -158,6 +158,13 @@ impl Settings {
         Some(special)
     }
 
+    /// A slow tokenizer gives each of its named tokens flags, which then replace any others.
+    pub fn adopt_slow_tokens(&mut self) {
+        for special in &mut self.specials {
+            special.bare &= special.role == ADDITIONAL;
+        }
+    }
+
     /// The tokens to register, in order, with a tokenizer that already has `registered`.
     pub fn tokens_to_add(&self, registered: &[AddedToken]) -> Vec<AddedToken> {
         let new = self.declared.values().filter(|token| !registered.contains(token));
@@ -172,6 +179,11 @@ impl Settings {
         for token in &mut tokens {
             token.special |=
                 self.specials.iter().any(|special| special.token.content == token.content);
+            // In the reference, registering a token again cannot change whether it is matched
+            // before normalizing if it is special, and otherwise can only make it so.
+            if let Some(old) = registered.iter().find(|old| old.content == token.content) {
+                token.normalized = old.normalized && (old.special || token.normalized);
+            }
         }
         tokens
     }
