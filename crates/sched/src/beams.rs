@@ -56,7 +56,7 @@ impl<'a> Search<'a> {
         let mut room = [Continuation::default(); MAX_CANDIDATES];
         let count = self.rank(picked, &mut room[..self.run.ticket.job.candidates()]);
         let continuations = &mut room[..count];
-        if count == 0 && !self.run.seat.hypotheses[0].finished {
+        if count == 0 && !self.run.seat.hypotheses.iter().any(|kept| kept.finished) {
             return Err(Failure::NoTokenLeft);
         }
         for continuation in &*continuations {

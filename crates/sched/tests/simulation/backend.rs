@@ -1,0 +1,74 @@
+//! Runs the hash model through the page tables, so that any paging mistake changes the logits.
+
+use ir::{Backend, Fault, PAGE_TOKENS, Picked, Span, Step};
+use plimsoll_sched::Bounds;
+
+use crate::model::{Model, cell, digest};
+
+pub struct Fake {
+    model: Model,
+    encoder_ops: usize,
+    cells: Vec<u64>,
+    outcomes: Vec<plain::Outcome>,
+}
+
+fn slot(step: &Step, span: &Span, position: usize) -> usize {
+    let page = step.pages[span.pages.clone()][position / PAGE_TOKENS];
+    page as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
+impl Fake {
+    pub fn new(model: Model, bounds: &Bounds) -> Self {
+        let cells = vec![0; bounds.capacity.pages * PAGE_TOKENS];
+        Self { model, encoder_ops: bounds.encoder_ops, cells, outcomes: Vec::new() }
+    }
+
+    fn read(&self, step: &Step, span: &Span, length: usize) -> u64 {
+        digest((0..length).map(|position| self.cells[slot(step, span, position)]))
+    }
+
+    /// Until its last operation has run, a pass leaves rubbish in its pages.
+    fn encode(&mut self, step: &Step) {
+        let left = (self.encoder_ops - step.encoder_ops.end) as u64;
+        for span in &step.encoder.source {
+            for (position, row) in span.rows.clone().enumerate() {
+                self.cells[slot(step, span, position)] =
+                    cell(left, position, step.encoder.tokens[row]);
+            }
+        }
+    }
+
+    fn decode(&mut self, step: &Step) {
+        for span in &step.decoder.own {
+            let source = step.decoder.source.iter().find(|s| s.rows.contains(&span.rows.start));
+            let source = source.map_or(0, |source| self.read(step, source, source.length));
+            for row in span.rows.clone() {
+                let position = step.decoder.positions[row] as usize;
+                self.cells[slot(step, span, position)] =
+                    cell(source, position, step.decoder.tokens[row]);
+            }
+        }
+    }
+}
+
+impl Backend for Fake {
+    fn run(&mut self, step: &Step) -> Result<(), Fault> {
+        for copy in &step.copies {
+            let from = copy.from as usize * PAGE_TOKENS;
+            self.cells.copy_within(from..from + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
+        }
+        self.encode(step);
+        self.decode(step);
+        let outcome = |pick: &ir::Pick| {
+            let span = step.decoder.own.iter().find(|span| span.rows.contains(&pick.row)).unwrap();
+            let seen = self.read(step, span, step.decoder.positions[pick.row] as usize + 1);
+            plain::pick(&self.model.logits(seen), pick, &step.edits, &step.masks)
+        };
+        self.outcomes = step.picks.iter().map(outcome).collect();
+        Ok(())
+    }
+
+    fn picked(&self, index: usize) -> Picked<'_> {
+        self.outcomes[index].as_picked()
+    }
+}

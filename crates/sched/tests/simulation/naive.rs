@@ -1,0 +1,181 @@
+//! Generation with no cache and no batch. Rules rewrite a whole row of scores, one after another.
+
+use ir::{Candidate, Edit, Pick, Sampling};
+use plimsoll_sched::{Event, Failure, Finish, FrequencyPenalty, Job};
+
+use crate::model::Model;
+use crate::naive_beams;
+
+pub const BANNED: f32 = f32::NEG_INFINITY;
+
+/// The events of a job that starts from nothing.
+pub fn generate(model: &Model, job: &Job) -> Vec<Event> {
+    let mut events = vec![Event::Started];
+    let result = score_prompt(model, job, &mut events).and_then(|()| match job.beams {
+        Some(beams) => naive_beams::search(model, job, beams, &mut events),
+        None => sample(model, job, &mut events),
+    });
+    events.extend(result.err().map(Event::Failed));
+    events
+}
+
+pub fn forward(model: &Model, job: &Job, history: &[u32]) -> Result<Vec<f32>, Failure> {
+    let logits = model.forward(&job.source, history);
+    if logits.iter().any(|logit| logit.is_nan()) { Err(Failure::NotFinite) } else { Ok(logits) }
+}
+
+pub fn log_softmax(logits: &[f32]) -> Vec<f32> {
+    let pick = Pick { candidates: logits.len(), ..Pick::default() };
+    let mut all = plain::pick(logits, &pick, &[], &[]).candidates;
+    all.sort_by_key(|candidate| candidate.token);
+    all.iter().map(|candidate| candidate.logprob).collect()
+}
+
+/// Filters and ranks finished scores. Edits are the only way to hand a pick minus infinity.
+pub fn rank(job: &Job, scores: &[f32], position: usize, beam: usize, keep: u32) -> plain::Outcome {
+    let assign =
+        |(&amount, token)| [Edit::Boost { token, factor: 1.0 }, Edit::Add { token, amount }];
+    let edits: Vec<_> = scores.iter().zip(0..).flat_map(assign).collect();
+    let pick = Pick {
+        beam: job.beams.is_some(),
+        edits: 0..edits.len(),
+        sampling: job.sampling.map(|sampling| Sampling { keep, ..sampling }),
+        stream: plimsoll_sched::stream(job.seed, position, beam),
+        candidates: scores.len(),
+        alternatives: job.alternatives,
+        ..Pick::default()
+    };
+    plain::pick(&vec![0.0; scores.len()], &pick, &edits, &[])
+}
+
+fn score_prompt(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(), Failure> {
+    for length in (1..job.prompt.len()).filter(|_| job.score_prompt) {
+        let logprobs = log_softmax(&forward(model, job, &job.prompt[..length])?);
+        events.push(Event::PromptScore { logprob: logprobs[job.prompt[length] as usize] });
+    }
+    Ok(())
+}
+
+fn sample(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(), Failure> {
+    let mut history = job.prompt.clone();
+    let reason = loop {
+        let mut scores = forward(model, job, &history)?;
+        process(model, job, &history, 0, &mut scores);
+        let ranked = rank(job, &scores, history.len(), 0, 1);
+        let &Candidate { token, logprob, .. } =
+            ranked.candidates.first().ok_or(Failure::NoTokenLeft)?;
+        for other in ranked.alternatives {
+            events.push(Event::Alternative { token: other.token, logprob: other.logprob });
+        }
+        events.push(Event::Token { token, logprob });
+        history.push(token);
+        if job.end_tokens.contains(&token) {
+            break Finish::EndToken;
+        } else if history.len() >= job.prompt.len() + job.max_new_tokens {
+            break Finish::Length;
+        }
+    };
+    events.push(Event::Finished { reason, last: true });
+    Ok(())
+}
+
+/// transformers' list of processors, in its order.
+pub fn process(model: &Model, job: &Job, history: &[u32], beam: usize, scores: &mut [f32]) {
+    let rules = &job.rules;
+    let (length, prompt) = (history.len(), job.prompt.len());
+    let input = if job.source.is_empty() { &job.prompt } else { &job.source };
+
+    add_biases(scores, history, &rules.sequence_bias);
+    if let (Some(penalty), 0) = (rules.encoder_repetition_penalty, beam) {
+        penalize(scores, input, (1.0 / f64::from(penalty)) as f32);
+    }
+    if let Some(penalty) = rules.repetition_penalty {
+        penalize(scores, history, penalty);
+    }
+    penalize_frequency(scores, job, history);
+    ban_ngrams(scores, history, history, rules.no_repeat_ngram_size);
+    ban_ngrams(scores, history, input, rules.encoder_no_repeat_ngram_size);
+    let bad_words = rules.bad_words.iter().filter(|w| job.end_tokens.iter().all(|&e| **w != [e]));
+    add_biases(scores, history, &bad_words.map(|w| (w.clone(), BANNED)).collect::<Vec<_>>());
+    if length - prompt < job.min_new_tokens {
+        ban(scores, |token| job.end_tokens.contains(&token));
+    }
+    if job.masked {
+        let mask = model.mask(job.seed, length - prompt);
+        ban(scores, |t| mask.get(t as usize / 32).is_none_or(|word| word & (1 << (t % 32)) == 0));
+    }
+    let max_length = prompt + job.max_new_tokens;
+    for (forced, at) in [(rules.forced_second, 1), (rules.forced_last, max_length - 1)] {
+        if let Some(token) = forced.filter(|_| length == at) {
+            scores.fill(BANNED);
+            scores[token as usize] = 0.0;
+        }
+    }
+    if let Some((start, decay)) = rules.exponential_decay_length_penalty {
+        let growth = f64::from(decay).powf(length.saturating_sub(prompt + start) as f64);
+        for (score, token) in scores.iter_mut().zip(0..) {
+            if job.end_tokens.contains(&token) && *score != BANNED {
+                *score += score.abs() * (growth - 1.0) as f32;
+            }
+        }
+    }
+    ban(scores, |token| rules.suppress_tokens.contains(&token));
+    if length == if prompt > 1 || rules.forced_second.is_none() { prompt } else { prompt + 1 } {
+        ban(scores, |token| rules.begin_suppress_tokens.contains(&token));
+    }
+}
+
+fn ban(scores: &mut [f32], is_banned: impl Fn(u32) -> bool) {
+    scores.iter_mut().zip(0..).filter(|(_, token)| is_banned(*token)).for_each(|s| *s.0 = BANNED);
+}
+
+fn add_biases(scores: &mut [f32], history: &[u32], list: &[(Vec<u32>, f32)]) {
+    let mut dictionary = Vec::<(&Vec<u32>, f32)>::new();
+    for (phrase, bias) in list {
+        match dictionary.iter_mut().find(|entry| entry.0 == phrase) {
+            Some(entry) => entry.1 = *bias,
+            None => dictionary.push((phrase, *bias)),
+        }
+    }
+    dictionary.sort_by_key(|(phrase, _)| phrase.len() > 1);
+    let mut total = vec![0.0; scores.len()];
+    for (phrase, bias) in dictionary {
+        let stem = phrase.len() - 1;
+        if phrase.len() <= history.len() && history[history.len() - stem..] == phrase[..stem] {
+            total[phrase[stem] as usize] += bias;
+        }
+    }
+    scores.iter_mut().zip(total).for_each(|(score, bias)| *score += bias);
+}
+
+fn penalize(scores: &mut [f32], tokens: &[u32], penalty: f32) {
+    let before = scores.to_vec();
+    for &token in tokens {
+        let score = before[token as usize];
+        scores[token as usize] = if score < 0.0 { score * penalty } else { score / penalty };
+    }
+}
+
+fn penalize_frequency(scores: &mut [f32], job: &Job, history: &[u32]) {
+    let generated = &history[job.prompt.len()..];
+    for (score, token) in scores.iter_mut().zip(0..) {
+        let count = |tokens: &[u32]| tokens.iter().filter(|&&other| other == token).count() as f32;
+        *score -= match job.rules.frequency_penalty {
+            Some(FrequencyPenalty::Share(p)) => count(history) / history.len() as f32 * p,
+            Some(FrequencyPenalty::Count(p)) => count(generated) * p,
+            None => 0.0,
+        };
+        *score -= job.rules.presence_penalty.map_or(0.0, |p| count(generated).min(1.0) * p);
+    }
+}
+
+fn ban_ngrams(scores: &mut [f32], history: &[u32], text: &[u32], size: usize) {
+    if size == 0 || history.len() + 1 < size {
+        return;
+    }
+    for end in size - 1..text.len() {
+        if text[end + 1 - size..end] == history[history.len() + 1 - size..] {
+            scores[text[end] as usize] = BANNED;
+        }
+    }
+}

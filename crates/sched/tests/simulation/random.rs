@@ -1,0 +1,146 @@
+//! Engines and jobs drawn from a seed, leaning towards the awkward.
+
+use std::ops::RangeInclusive;
+
+use fastrand::Rng;
+use ir::{Capacity, Sampling};
+use plimsoll_sched::{Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, MAX_BEAMS, Rules};
+
+pub struct Dice {
+    pub rng: Rng,
+    vocabulary: u32,
+    /// Many jobs at once start short and grow long, which is what outruns an engine's headroom.
+    marathon: bool,
+}
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self { vocabulary: rng.choice([5, 9, 16, 32, 40]).unwrap(), marathon: rng.bool(), rng }
+    }
+
+    pub fn one_in(&mut self, count: usize) -> bool {
+        self.rng.usize(..count) == 0
+    }
+
+    fn among<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+
+    /// One of the sizes that suit this kind of traffic.
+    fn size(&mut self, usual: &[usize], marathon: &[usize]) -> usize {
+        self.among(if self.marathon { marathon } else { usual })
+    }
+
+    fn sometimes<T>(&mut self, draw: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.one_in(5).then(|| draw(self))
+    }
+
+    fn token(&mut self) -> u32 {
+        self.rng.u32(..self.vocabulary)
+    }
+
+    fn list<T>(&mut self, lengths: RangeInclusive<usize>, draw: fn(&mut Self) -> T) -> Vec<T> {
+        (0..self.rng.usize(lengths)).map(|_| draw(self)).collect()
+    }
+
+    fn phrase(&mut self) -> Vec<u32> {
+        self.list(1..=3, Self::token)
+    }
+
+    pub fn bounds(&mut self) -> Bounds {
+        let sequences = self.size(&[1, 3, 6, 12, 20], &[12, 32]);
+        let source_length = self.among(&[0, 0, 20, 70]);
+        let own_length = self.size(&[17, 48, 100], &[130]);
+        let prefill_tokens = self.among(&[1, 7, 16, 40, 200]);
+        let encoder_ops = self.among(&[1, 5, 30]);
+        let capacity = Capacity {
+            vocabulary: self.vocabulary as usize,
+            sequences,
+            source_length,
+            own_length,
+            encoder_rows: source_length * self.among(&[1, 3]),
+            decoder_rows: sequences + self.among(&[0, 5, prefill_tokens]),
+            logit_rows: 1,
+            edits: Bounds::edits_for(sequences, own_length, source_length),
+            pages: self.size(&[12, 20, 34, 120], &[24, 32, 48]),
+        };
+        Bounds {
+            capacity,
+            running_jobs: self.size(&[2, sequences, 100], &[sequences]),
+            jobs: self.size(&[4, 30, 30], &[30]),
+            prefill_tokens,
+            encoder_ops: if source_length == 0 { 0 } else { encoder_ops },
+        }
+    }
+
+    pub fn job(&mut self, capacity: &Capacity) -> Job {
+        let mut jobs = std::iter::repeat_with(|| self.job_of_any_size(capacity));
+        jobs.find(|job| job.most_pages() <= capacity.pages).unwrap()
+    }
+
+    fn job_of_any_size(&mut self, capacity: &Capacity) -> Job {
+        let Capacity { source_length, own_length, sequences, .. } = *capacity;
+        let longest = self.size(&[1, 20, own_length], &[1, 20, 40]);
+        let prompt = self.list(1..=longest.min(own_length - 1), Self::token);
+        let room = own_length - prompt.len();
+        let some = self.rng.usize(1..=room);
+        let max_new_tokens = self.size(&[room.min(3), some, room], &[room]);
+        let beams = (sequences > 1 && self.one_in(2)).then(|| self.beams(sequences));
+        Job {
+            source: self.list(source_length.min(1)..=source_length, Self::token),
+            prompt,
+            resumed: Vec::new(),
+            max_new_tokens,
+            min_new_tokens: self.size(&[0, 0, 2, some], &[room - 10.min(room)]),
+            end_tokens: self.list(0..=3, Self::token),
+            sampling: self.one_in(3).then(|| self.sampling()),
+            seed: self.rng.u64(..),
+            beams,
+            rules: if self.one_in(3) { Rules::default() } else { self.rules() },
+            alternatives: if beams.is_some() { 0 } else { self.among(&[0, 0, 3]) },
+            score_prompt: self.one_in(4),
+            masked: beams.is_none() && self.one_in(5),
+        }
+    }
+
+    fn beams(&mut self, sequences: usize) -> Beams {
+        use EarlyStopping::{Eager, Heuristic, Never};
+        let width = self.size(&[2, 3, 4, 4, 5, MAX_BEAMS], &[2, 2, 3, 4]).min(sequences);
+        Beams {
+            width,
+            returned: self.rng.usize(1..=width),
+            length_penalty: self.among(&[1.0, 1.0, 2.0, 0.6, 0.0, -1.0]),
+            early_stopping: self.among(&[Eager, Heuristic, Never]),
+        }
+    }
+
+    fn sampling(&mut self) -> Sampling {
+        Sampling {
+            temperature: self.among(&[1.0, 0.5, 2.0]),
+            top_k: self.among(&[0, 0, 1, 4]),
+            top_p: self.among(&[1.0, 1.0, 0.8, 0.1]),
+            ..Sampling::default()
+        }
+    }
+
+    fn rules(&mut self) -> Rules {
+        use FrequencyPenalty::{Count, Share};
+        let bias = |dice: &mut Self| (dice.phrase(), dice.among(&[0.7, -1.3, 2.1, 4.0]));
+        Rules {
+            sequence_bias: self.sometimes(|dice| dice.list(1..=20, bias)).unwrap_or_default(),
+            encoder_repetition_penalty: self.sometimes(|dice| dice.among(&[0.7, 1.3])),
+            repetition_penalty: self.sometimes(|dice| dice.among(&[0.8, 1.2, 2.5])),
+            frequency_penalty: self.sometimes(|dice| dice.among(&[Share(1.7), Count(0.3)])),
+            presence_penalty: self.sometimes(|dice| dice.among(&[-0.4, 1.1])),
+            no_repeat_ngram_size: self.sometimes(|dice| dice.rng.usize(1..=4)).unwrap_or(0),
+            encoder_no_repeat_ngram_size: self.sometimes(|dice| dice.rng.usize(1..=4)).unwrap_or(0),
+            bad_words: self.sometimes(|dice| dice.list(1..=8, Self::phrase)).unwrap_or_default(),
+            forced_second: self.sometimes(Self::token),
+            forced_last: self.sometimes(Self::token),
+            exponential_decay_length_penalty: self.sometimes(|dice| (dice.rng.usize(..20), 1.05)),
+            suppress_tokens: self.sometimes(Self::phrase).unwrap_or_default(),
+            begin_suppress_tokens: self.sometimes(Self::phrase).unwrap_or_default(),
+        }
+    }
+}

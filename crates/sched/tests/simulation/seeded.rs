@@ -1,0 +1,195 @@
+//! Random traffic through engines that are too small for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use plimsoll_sched::{Event, Failure, Job, JobId};
+
+use crate::naive;
+use crate::random::Dice;
+use crate::world::World;
+
+const JOBS: usize = 16;
+/// More steps than the jobs could need even at one row to a step.
+const PATIENCE: usize = 50_000;
+
+/// How often each thing that the simulation is meant to exercise has happened.
+#[derive(Debug, Default)]
+struct Seen(BTreeMap<&'static str, usize>);
+
+impl Seen {
+    fn note(&mut self, what: &'static str, count: impl Into<usize>) {
+        *self.0.entry(what).or_default() += count.into();
+    }
+}
+
+struct Case {
+    job: Job,
+    expected: Vec<Event>,
+}
+
+impl Case {
+    /// Starts from some of the expected tokens, as after a restart, and expects only the rest.
+    fn resume(&mut self, dice: &mut Dice) {
+        let is_token = |&at: &usize| matches!(self.expected[at], Event::Token { .. });
+        let tokens: Vec<_> = (0..self.expected.len()).filter(is_token).collect();
+        if self.job.beams.is_some() || tokens.len() < 2 {
+            return;
+        }
+        for event in self.expected.drain(1..=tokens[dice.rng.usize(..tokens.len() - 1)]) {
+            if let Event::Token { token, .. } = event {
+                self.job.resumed.push(token);
+            }
+        }
+        self.job.score_prompt = false;
+    }
+}
+
+struct Traffic<'a> {
+    dice: Dice,
+    world: World,
+    cases: Vec<Case>,
+    cancelled: BTreeSet<JobId>,
+    /// For each masked job, how many tokens it had when it last got a mask.
+    masked_at: BTreeMap<JobId, usize>,
+    seen: &'a mut Seen,
+}
+
+impl<'a> Traffic<'a> {
+    fn new(seed: u64, seen: &'a mut Seen) -> Self {
+        let mut dice = Dice::new(seed);
+        let mut bounds = dice.bounds();
+        let jobs: Vec<_> = (0..JOBS).map(|_| dice.job(&bounds.capacity)).collect();
+        if dice.one_in(2) {
+            bounds.capacity.pages = jobs.iter().map(Job::most_pages).max().unwrap();
+        }
+        let world = World::new(bounds, dice.one_in(6).then_some(300));
+        let case = |job| {
+            let mut case = Case { expected: naive::generate(&world.model, &job), job };
+            if dice.one_in(5) {
+                case.resume(&mut dice);
+            }
+            case
+        };
+        let cases = jobs.into_iter().map(case).collect();
+        Self { dice, world, cases, cancelled: BTreeSet::new(), masked_at: BTreeMap::new(), seen }
+    }
+
+    fn run(&mut self) {
+        let (arrivals, cancellations) = (self.dice.rng.usize(1..8), self.dice.rng.usize(20..600));
+        for _ in 0..PATIENCE {
+            if self.world.open.is_empty() && self.world.events.len() == JOBS {
+                self.seen.note("preemptions", self.world.scheduler.load().preemptions);
+                return;
+            }
+            while self.dice.one_in(arrivals) && self.arrive() {}
+            if self.dice.one_in(if self.paused_at() > 0 { 20 } else { cancellations }) {
+                self.cancel();
+            }
+            let oldest_may_run = self.send_masks();
+            self.turn(oldest_may_run);
+        }
+        panic!("jobs starve: {:?}", self.world.open.keys());
+    }
+
+    fn arrive(&mut self) -> bool {
+        let Some(case) = self.cases.get(self.world.events.len()) else { return false };
+        let is_full = self.world.open.len() == self.world.bounds.jobs;
+        assert_eq!(self.world.submit(&case.job).err(), is_full.then_some(Failure::QueueFull));
+        self.seen.note("full queues", is_full);
+        !is_full
+    }
+
+    /// Aims at a job that is partway through the encoder; else at any, even one over or unknown.
+    fn cancel(&mut self) {
+        let id = JobId(self.dice.rng.u64(..JOBS as u64));
+        let is_encoded = |(_, job): &(&JobId, &Job)| job.source == self.world.step.encoder.tokens;
+        let encoded = self.world.open.iter().find(is_encoded).filter(|_| self.paused_at() > 0);
+        let id = encoded.map_or(id, |(&id, _)| id);
+        if self.world.open.contains_key(&id) {
+            self.cancelled.insert(id);
+        }
+        self.seen.note("cancellations", self.world.open.contains_key(&id));
+        self.world.cancel(id);
+    }
+
+    /// Sends some of the masks that are due. Says whether the oldest job has all that it needs.
+    fn send_masks(&mut self) -> bool {
+        let mut late = BTreeSet::new();
+        let masked = self.world.open.iter().filter(|(_, job)| job.masked);
+        for id in masked.map(|(&id, _)| id).collect::<Vec<_>>() {
+            let tokens = self.world.tokens(id);
+            if self.masked_at.get(&id) == Some(&tokens) {
+                continue;
+            } else if self.dice.one_in(2) {
+                late.insert(id);
+            } else {
+                self.world.mask(id);
+                self.masked_at.insert(id, tokens);
+            }
+        }
+        self.seen.note("late masks", late.len());
+        self.world.open.keys().next().is_some_and(|oldest| !late.contains(oldest))
+    }
+
+    /// The next operation of an encoder pass that is under way, else zero.
+    fn paused_at(&self) -> usize {
+        self.world.step.encoder_ops.end % self.world.bounds.encoder_ops.max(1)
+    }
+
+    fn turn(&mut self, oldest_may_run: bool) {
+        let paused = self.paused_at();
+        assert!(self.world.turn() || !oldest_may_run, "the oldest job is stuck");
+        let (step, load, seen) = (&self.world.step, self.world.scheduler.load(), &mut *self.seen);
+        let catches_up = |pair: &[ir::Span]| {
+            let first_page = |span: &ir::Span| step.pages[span.pages.start];
+            first_page(&pair[0]) == first_page(&pair[1]) && pair[1].rows.len() > 1
+        };
+        seen.note("copies", step.copies.len());
+        seen.note("beams catching up", step.decoder.own.windows(2).any(catches_up));
+        seen.note("split passes", step.encoder_ops.start > 0);
+        seen.note("abandoned passes", step.encoder_ops.start != paused);
+        seen.note("shared passes", step.encoder.source.len() > 1);
+        seen.note("full caches", load.pages_used == load.pages);
+    }
+
+    fn check(&mut self) {
+        for ((id, events), case) in self.world.events.iter().zip(&self.cases) {
+            let length = if self.cancelled.contains(id) { events.len() } else { usize::MAX };
+            let expected: Vec<_> = case.expected.iter().copied().take(length).collect();
+            assert_eq!(*events, expected, "batched, {id:?}: {:?}", case.job);
+            let failed = |failure| events.contains(&Event::Failed(failure));
+            self.seen.note("broken picks", failed(Failure::NotFinite));
+            self.seen.note("dead ends", failed(Failure::NoTokenLeft));
+            self.seen.note("resumptions", !case.job.resumed.is_empty());
+        }
+        // The same scheduler serves, so anything that it has lost or left dirty shows.
+        for case in &self.cases {
+            assert_eq!(self.world.solo(&case.job), case.expected, "solo: {:?}", case.job);
+        }
+    }
+}
+
+fn simulate(seeds: Range<u64>) {
+    let mut seen = Seen::default();
+    for seed in seeds {
+        // The test harness shows this only on failure, where the last line names the culprit.
+        println!("seed {seed}");
+        let mut traffic = Traffic::new(seed, &mut seen);
+        traffic.run();
+        traffic.check();
+    }
+    println!("{seen:#?}");
+    assert!(seen.0.values().all(|&count| count >= 10), "something was hardly exercised");
+}
+
+#[test]
+fn batched_equals_solo_equals_naive() {
+    simulate(0..200);
+}
+
+#[test]
+#[ignore = "needs --full: thousands of seeds"]
+fn batched_equals_solo_equals_naive_at_length() {
+    simulate(200..2000);
+}

@@ -1,0 +1,139 @@
+//! A scheduler and its back end, with every call watched.
+
+use std::collections::BTreeMap;
+
+use ir::{Backend, Capacity, Step};
+use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Scheduler};
+
+use crate::backend::Fake;
+use crate::model::Model;
+use crate::promises;
+
+/// Bounds that are generous for short jobs. `source_length` is zero for a decoder-only model.
+pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bounds {
+    let own_length = 256;
+    let capacity = Capacity {
+        vocabulary,
+        sequences,
+        source_length,
+        own_length,
+        encoder_rows: source_length,
+        decoder_rows: sequences + 32,
+        logit_rows: sequences,
+        edits: Bounds::edits_for(sequences, own_length, source_length),
+        pages: 512,
+    };
+    let encoder_ops = if source_length == 0 { 0 } else { 24 };
+    Bounds { capacity, running_jobs: sequences, jobs: 64, prefill_tokens: 32, encoder_ops }
+}
+
+fn without_allocating<T>(call: impl FnOnce() -> T) -> T {
+    let mut result = None;
+    assert_eq!(allocation_counter::measure(|| result = Some(call())).count_total, 0);
+    result.unwrap()
+}
+
+pub struct World {
+    pub bounds: Bounds,
+    pub model: Model,
+    pub scheduler: Scheduler,
+    /// The latest step.
+    pub step: Step,
+    /// The jobs that run or wait.
+    pub open: BTreeMap<JobId, Job>,
+    pub events: BTreeMap<JobId, Vec<Event>>,
+    previous: Step,
+    backend: Fake,
+}
+
+impl World {
+    pub fn new(bounds: Bounds, breaks_every: Option<u64>) -> Self {
+        let model = Model { vocabulary: bounds.capacity.vocabulary, breaks_every };
+        Self {
+            bounds,
+            model,
+            scheduler: Scheduler::new(bounds),
+            step: Step::with_capacity(&bounds.capacity),
+            open: BTreeMap::new(),
+            events: BTreeMap::new(),
+            previous: Step::with_capacity(&bounds.capacity),
+            backend: Fake::new(model, &bounds),
+        }
+    }
+
+    /// Ids rise in order of arrival.
+    pub fn submit(&mut self, job: &Job) -> Result<JobId, Failure> {
+        let (id, boxed) = (JobId(self.events.len() as u64), Box::new(job.clone()));
+        without_allocating(|| self.scheduler.submit(id, boxed))?;
+        self.open.insert(id, job.clone());
+        self.events.insert(id, Vec::new());
+        Ok(id)
+    }
+
+    pub fn cancel(&mut self, id: JobId) {
+        without_allocating(|| self.scheduler.cancel(id));
+        self.open.remove(&id);
+        self.check_load();
+    }
+
+    /// Sends a masked job the mask for its next token.
+    pub fn mask(&mut self, id: JobId) {
+        let job = &self.open[&id];
+        let words = self.model.mask(job.seed, job.resumed.len() + self.tokens(id));
+        without_allocating(|| self.scheduler.mask(id, &words));
+    }
+
+    /// How many tokens a job has reported.
+    pub fn tokens(&self, id: JobId) -> usize {
+        self.events[&id].iter().filter(|event| matches!(event, Event::Token { .. })).count()
+    }
+
+    /// Runs one step, and says whether there was one.
+    pub fn turn(&mut self) -> bool {
+        std::mem::swap(&mut self.step, &mut self.previous);
+        let mut reported = Vec::new();
+        let mut report = |id, event| allocation_counter::opt_out(|| reported.push((id, event)));
+        without_allocating(|| self.scheduler.schedule(&mut self.step, &mut report));
+        promises::check(&self.bounds, &self.previous, &self.step);
+        if !self.step.is_empty() {
+            self.backend.run(&self.step).unwrap();
+            let picked = |index| self.backend.picked(index);
+            without_allocating(|| self.scheduler.advance(&self.step, picked, &mut report));
+        }
+        for (id, event) in reported {
+            assert!(self.open.contains_key(&id), "{id:?} is over, but reported {event:?}");
+            self.events.get_mut(&id).unwrap().push(event);
+            if event.is_final() {
+                self.open.remove(&id);
+            }
+        }
+        self.check_load();
+        !self.step.is_empty()
+    }
+
+    /// Runs a job with the engine to itself.
+    pub fn solo(&mut self, job: &Job) -> Vec<Event> {
+        let id = self.submit(job).unwrap();
+        while self.open.contains_key(&id) {
+            self.mask(id);
+            assert!(self.turn(), "a job alone is stuck");
+        }
+        self.events[&id].clone()
+    }
+
+    /// Lanes and pages are held by started jobs only, and those are the oldest.
+    fn check_load(&self) {
+        let load = self.scheduler.load();
+        let started: Vec<_> = self.open.keys().map(|id| !self.events[id].is_empty()).collect();
+        assert!(started.is_sorted_by(|older, younger| older >= younger), "a job was overtaken");
+        assert_eq!(load.running, started.iter().filter(|&&started| started).count());
+        assert_eq!(load.running + load.waiting, self.open.len());
+        let running = || self.open.values().take(load.running);
+        assert_eq!(load.sequences, running().map(Job::width).sum::<usize>());
+        assert!(load.pages_used <= running().map(Job::most_pages).sum::<usize>());
+        assert!(load.running <= self.bounds.running_jobs);
+        let rows = self.step.encoder.rows() + self.step.decoder.rows();
+        assert_eq!(load.prefill_rows + load.decode_rows, rows);
+        assert!(self.step.decoder.rows() - load.decode_rows <= self.bounds.prefill_tokens);
+    }
+}
