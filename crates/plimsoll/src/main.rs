@@ -1,1 +1,16 @@
-fn main() {}
+//! The `plimsoll` binary: settings and commands.
+
+mod commands;
+mod failure;
+mod logs;
+mod model;
+mod settings;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    match commands::dispatch() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => failure::report(&error),
+    }
+}

@@ -1,1 +1,91 @@
-//! Wire protocols, health and metrics.
+//! The HTTP server: SageMaker's, the toolkit's, TGI's and OpenAI's protocols onto one
+//! [`tasks::Service`].
+//!
+//! A request meets these in turn. Each bounds something, and only the adapter knows a protocol.
+//!
+//! | Stage | Module | Bounds |
+//! |---|---|---|
+//! | Connection | `net` | How many, how long idle, how slow a reader |
+//! | Body | `body` | How large, how slow, and the bytes that all requests hold |
+//! | Queue | `admission` | How many requests run, and how many wait |
+//! | Adapter | `sagemaker`, `tgi`, `openai` | |
+//! | Reply | `exchange`, `sse` | The deadline |
+
+mod admission;
+mod app;
+mod body;
+mod config;
+mod error;
+mod exchange;
+mod json;
+mod net;
+mod observe;
+mod openai;
+mod openapi;
+mod reply;
+mod routes;
+mod sagemaker;
+mod sse;
+mod tgi;
+mod toolkit;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+pub use app::Model;
+pub use config::{BatchStrategy, Config, Origins, Platform, TooLittleMemory};
+pub use observe::{Collector, Metrics};
+pub use reqwest::Url;
+
+use app::{App, Phase};
+
+/// How long the refusals of unfinished requests get to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// A listening server. It needs a multi-threaded tokio runtime, which may have one worker.
+pub struct Server {
+    app: Arc<App>,
+    address: SocketAddr,
+    serving: JoinHandle<()>,
+}
+
+impl Server {
+    /// Opens the port. Until [`Self::open`], health checks and requests get 503.
+    pub fn listen(config: Config) -> std::io::Result<Self> {
+        let listener = net::bind(config.address)?;
+        let address = listener.local_addr()?;
+        let app = Arc::new(App::new(config));
+        let serving = tokio::spawn(net::serve(listener, routes::router(&app), Arc::clone(&app)));
+        Ok(Self { app, address, serving })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Starts answering.
+    pub fn open(&self, model: Model) -> Result<(), TooLittleMemory> {
+        self.app.open(model)
+    }
+
+    /// Closes the port and lets requests finish. Those that outlast `grace` get a 503.
+    pub async fn drain(mut self, grace: Duration) {
+        self.app.enter(Phase::Draining);
+        if timeout(grace, &mut self.serving).await.is_err() {
+            self.app.enter(Phase::Stopping);
+            let _ = timeout(LAST_WORDS, self.serving).await;
+        }
+        if let Some(exporter) = &self.app.exporter {
+            exporter.linger().await;
+        }
+    }
+}
+
+/// Our locks guard plain values, which a panic cannot leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,94 @@
+//! The commands, one to a file.
+
+mod run;
+mod serve;
+mod settings;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::ArgMatches;
+
+use crate::logs;
+use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
+
+const COMMANDS: &[Command] = &[serve::COMMAND, run::COMMAND, settings::COMMAND];
+
+struct Command {
+    name: &'static str,
+    about: &'static str,
+    /// The settings that it takes. All others keep their defaults.
+    groups: &'static [Group],
+    /// Adds what is not a setting.
+    arguments: fn(clap::Command) -> clap::Command,
+    run: fn(Invocation) -> anyhow::Result<()>,
+}
+
+pub struct Invocation {
+    pub matches: ArgMatches,
+    pub given: Given,
+}
+
+impl Invocation {
+    /// Reads the settings and starts the log.
+    pub fn settings(&self) -> Result<Settings, Usage> {
+        let settings = Settings::read(&self.given)?;
+        logs::start(&settings.log_level, settings.json_output);
+        Ok(settings)
+    }
+
+    /// Reports each variable that is not obeyed, and fails on those that must not be ignored.
+    pub fn review_variables(&self) -> anyhow::Result<()> {
+        let mut refusals = Vec::new();
+        for remark in self.given.remarks() {
+            match remark {
+                Remark::Warning(warning) => tracing::warn!("{warning}"),
+                Remark::Refusal(refusal) => refusals.push(refusal),
+            }
+        }
+        anyhow::ensure!(refusals.is_empty(), refusals.join(". "));
+        Ok(())
+    }
+}
+
+/// Runs the command that the process's arguments name. On wrong usage, clap exits with 2.
+pub fn dispatch() -> anyhow::Result<()> {
+    let matches = interface().get_matches_from(arguments()).remove_subcommand();
+    let (name, matches) = matches.expect("a command is required");
+    let command = COMMANDS.iter().find(|command| command.name == name).expect("it was offered");
+    let given = Given::new(command.groups, &matches, environment());
+    (command.run)(Invocation { matches, given })
+}
+
+fn interface() -> clap::Command {
+    let commands = COMMANDS.iter().map(|command| {
+        let interface = clap::Command::new(command.name).about(command.about);
+        (command.arguments)(interface).args(flags(command.groups)).args_override_self(true)
+    });
+    clap::Command::new("plimsoll")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands(commands)
+}
+
+/// TGI's image is started with flags and no command, which means `serve`.
+fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let first = arguments.get(1).and_then(|first| first.to_str());
+    if first.is_some_and(|flag| flag.starts_with("--") && !["--help", "--version"].contains(&flag))
+    {
+        arguments.insert(1, serve::COMMAND.name.into());
+    }
+    arguments
+}
+
+/// Writes a result. A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &str) -> anyhow::Result<()> {
+    let mut output = std::io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

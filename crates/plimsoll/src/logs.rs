@@ -1,0 +1,45 @@
+//! The log, on standard error: plain lines or JSON.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::sync::OnceLock;
+
+use tracing::Level;
+use tracing_subscriber::EnvFilter;
+
+/// Libraries that chatter at `info`, or that would log requests' text or tokens below it.
+const QUIET: &[&str] =
+    &["h2", "hf_hub", "hf_xet", "hyper", "reqwest", "rustls", "tokenizers", "xet"];
+
+static JSON: OnceLock<bool> = OnceLock::new();
+
+pub fn start(level: &str, json: bool) {
+    JSON.get_or_init(|| {
+        let quiet: String = QUIET.iter().map(|library| format!("{library}=error,")).collect();
+        // A filter that names only another program's modules leaves ours at `info`.
+        let has_level = level.split(',').any(|directive| !directive.contains('='));
+        let usual = if has_level { "" } else { "info," };
+        let filter = EnvFilter::new(format!("{usual}{quiet}{level}"));
+        let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
+        // A closed standard error must not stop the server.
+        let log = log.log_internal_errors(false);
+        if json {
+            log.json().flatten_event(true).init();
+        } else {
+            log.with_target(false).with_ansi(stderr().is_terminal()).init();
+        }
+        json
+    });
+}
+
+pub fn is_json() -> bool {
+    JSON.get() == Some(&true)
+}
+
+/// As a picture, or as one line of a JSON log.
+pub fn show_plan(plan: &engine::Plan) {
+    if is_json() {
+        tracing::info!(plan = %serde_json::json!(plan), "{plan}");
+    } else if !plan.fits || tracing::enabled!(Level::INFO) {
+        let _ = writeln!(stderr(), "{}", plan.to_string().trim_end());
+    }
+}

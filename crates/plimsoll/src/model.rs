@@ -1,0 +1,176 @@
+//! From the settings to a plan for the model, before any weight is read.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use engine::{Blueprint, Options, Quantization, Quantize, Wishes};
+use store::{Repository, Source};
+
+use crate::settings::{Device, Given, Rounding, Settings};
+
+/// The file that NVIDIA's driver makes on a machine, or in a container, that has a GPU.
+const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
+
+/// What the settings ask of the store, the engine and the tasks.
+pub struct Order {
+    source: Source,
+    options: Options,
+    pub tasks: tasks::Settings,
+    /// The file that the toolkit would run instead of a pipeline.
+    handler: String,
+}
+
+/// The memory that a command needs for what it reads and writes, besides tokenizing.
+pub struct Edge {
+    pub wanted: usize,
+    pub least: usize,
+}
+
+impl Order {
+    /// Fails, naming the flag or variable, on what this version cannot do.
+    pub fn new(settings: &Settings, given: &Given) -> Result<Self> {
+        check_hardware(settings, given)?;
+        let program =
+            given.environment.get("SAGEMAKER_PROGRAM").map_or("inference", String::as_str);
+        Ok(Self {
+            source: source(settings, given)?,
+            options: options(settings, given)?,
+            tasks: task_settings(settings, given),
+            handler: format!("code/{}.py", program.trim_end_matches(".py")),
+        })
+    }
+
+    /// Fetches `config.json`.
+    pub fn open(&self) -> Result<Repository> {
+        let repository = Repository::open(&self.source)?;
+        // Inference Endpoints run the second.
+        for handler in [&self.handler, "handler.py"] {
+            if repository.has(handler)? {
+                bail!(
+                    "{} has the handler {handler}, and this version runs no Python; remove it if \
+                     it only loads, places or quantizes the model",
+                    repository.name()
+                );
+            }
+        }
+        Ok(repository)
+    }
+
+    /// Unless `--edge-memory` says, the edge gets what it wants, or its least if only that fits.
+    pub fn plan(&self, repository: &Repository, edge: &Edge) -> Result<Blueprint, engine::Error> {
+        let prepare = |edge_bytes| {
+            let wishes = Wishes { edge_bytes: Some(edge_bytes), ..self.options.wishes.clone() };
+            engine::prepare(repository.config(), &Options { wishes, ..self.options.clone() })
+        };
+        if let Some(edge_bytes) = self.options.wishes.edge_bytes {
+            return prepare(edge_bytes);
+        }
+        // Tokenizing grows with the longest input, which only a first plan can tell.
+        let with_tokenizing = |bytes| {
+            let limits = match prepare(bytes) {
+                Ok(blueprint) => blueprint.plan.limits,
+                Err(engine::Error::DoesNotFit(plan)) => plan.limits,
+                Err(error) => return Err(error),
+            };
+            prepare(bytes + self.tasks.tokenizing_bytes(&limits))
+        };
+        with_tokenizing(edge.wanted).or_else(|_| with_tokenizing(edge.least))
+    }
+}
+
+fn source(settings: &Settings, given: &Given) -> Result<Source> {
+    let (model, origin) = (&settings.model, given.origin("model"));
+    let is_archive = [".tar.gz", ".tgz", ".tar"].iter().any(|ending| model.ends_with(ending));
+    if model.starts_with("s3://") {
+        bail!("{origin} is {model}, and this version does not read S3; copy it to a folder");
+    } else if is_archive && !Path::new(model).is_dir() {
+        bail!("{origin} is {model}, and this version does not read archives; unpack it");
+    } else if given.choice("model").is_none() && !Path::new(model).is_dir() {
+        let problem =
+            format!("no model is given, and {model} does not exist; set --model or HF_MODEL_ID");
+        return Err(crate::settings::Usage(problem).into());
+    }
+    Ok(Source {
+        model: model.clone(),
+        revision: settings.revision.clone(),
+        token: settings.hf_token.clone(),
+        cache: settings.cache_dir.clone(),
+        offline: settings.offline,
+    })
+}
+
+fn check_hardware(settings: &Settings, given: &Given) -> Result<()> {
+    match settings.device {
+        Device::Cuda => bail!(
+            "{} asks for CUDA, and this version has no GPU back end; use `cpu`",
+            given.origin("device")
+        ),
+        Device::Auto if Path::new(NVIDIA_DEVICE).exists() => tracing::warn!(
+            "THE GPU WILL BE IDLE: this machine has an NVIDIA GPU, but this version runs on the \
+             CPU only; --device cpu silences this"
+        ),
+        Device::Auto | Device::Cpu => {}
+    }
+    let asked = [
+        ("num_shard", settings.num_shard.is_some()),
+        ("gpu_memory", settings.gpu_memory.is_some()),
+    ];
+    for (field, _) in asked.into_iter().filter(|&(_, asked)| asked) {
+        let origin = given.origin(field);
+        tracing::warn!("{origin} has no effect on placement: this version runs on the CPU only");
+    }
+    Ok(())
+}
+
+fn options(settings: &Settings, given: &Given) -> Result<Options> {
+    let origin = given.origin("quantize");
+    let name = given.choice("quantize").map_or("", |choice| &choice.text);
+    let quantize = match settings.quantize {
+        Rounding::None => Quantize::Never,
+        Rounding::IfNeeded => Quantize::IfNeeded,
+        Rounding::Int8 => Quantize::To(Quantization::Int8),
+        Rounding::Int4 => {
+            bail!("{origin} is {name}, and this version has no 4-bit weights; use int8")
+        }
+        Rounding::Prequantized => bail!(
+            "{origin} is {name}, and checkpoints in that format cannot be loaded; use the \
+             original model with int8"
+        ),
+    };
+    if settings.quantize == Rounding::Int8 && name != "int8" {
+        tracing::info!("{origin} is {name}, which is taken as int8");
+    }
+    Ok(Options {
+        memory: settings.memory,
+        threads: settings.threads,
+        cpu_kernels: settings.cpu_kernels.clone(),
+        wishes: Wishes {
+            dtype: settings.dtype.0,
+            quantize,
+            max_input_tokens: settings.max_input_tokens,
+            max_total_tokens: settings.max_total_tokens,
+            max_batch_total_tokens: settings.max_batch_total_tokens,
+            max_batch_prefill_tokens: settings.max_batch_prefill_tokens,
+            max_batch_size: settings.max_batch_size,
+            max_concurrent_requests: settings.max_concurrent_requests,
+            edge_bytes: settings.edge_memory,
+        },
+    })
+}
+
+fn task_settings(settings: &Settings, given: &Given) -> tasks::Settings {
+    let is_set = |name| given.environment.contains_key(name);
+    tasks::Settings {
+        task: settings.task.clone(),
+        compat: settings.compat,
+        tgi_variables: is_set("SM_NUM_GPUS") || is_set("HF_MODEL_QUANTIZE"),
+        long_input: settings.long_input,
+        max_best_of: settings.max_best_of,
+        max_stop_sequences: settings.max_stop_sequences,
+        max_top_n_tokens: settings.max_top_n_tokens,
+        grammar: !settings.disable_grammar_support,
+        validation_workers: settings.validation_workers,
+        max_inputs: settings.max_inputs,
+        ..tasks::Settings::default()
+    }
+}

@@ -1,0 +1,235 @@
+//! The old containers' variables that are not settings of ours, and what becomes of each.
+
+use super::given::Environment;
+use super::kinds::parse_switch;
+use super::table::DECLARATIONS;
+
+#[derive(Clone, Copy)]
+pub enum Treatment {
+    /// Read somewhere other than in the settings.
+    Honoured,
+    /// Reported at start-up.
+    NoEffect,
+    /// Stops the start, unless its value switches the feature off.
+    Refused,
+}
+
+pub struct Foreign {
+    /// A final `*` stands for any ending.
+    pub names: &'static [&'static str],
+    pub treatment: Treatment,
+    pub reason: &'static str,
+}
+
+const fn honoured(names: &'static [&'static str], reason: &'static str) -> Foreign {
+    Foreign { names, treatment: Treatment::Honoured, reason }
+}
+
+const fn no_effect(names: &'static [&'static str], reason: &'static str) -> Foreign {
+    Foreign { names, treatment: Treatment::NoEffect, reason }
+}
+
+const fn refused(names: &'static [&'static str], reason: &'static str) -> Foreign {
+    Foreign { names, treatment: Treatment::Refused, reason }
+}
+
+const NO_GPU: &str = "this version runs on the CPU only";
+const NO_MODEL_CODE: &str = "architectures are built in, and no code from a model is ever run";
+
+/// TGI's launcher takes these as flags too.
+const LAUNCHER: &[Foreign] = &[
+    refused(&["LORA_ADAPTERS"], "LoRA adapters are not supported; merge one into the model"),
+    refused(
+        &["ROPE_SCALING", "ROPE_FACTOR"],
+        "rope scaling comes from the model; set `rope_scaling` in its config.json",
+    ),
+    refused(
+        &["TOKENIZER_CONFIG_PATH"],
+        "the tokenizer comes from the model; put that tokenizer_config.json in its folder",
+    ),
+    refused(
+        &["WEIGHTS_CACHE_OVERRIDE"],
+        "weights come from the model; give their folder, with its config.json, as --model",
+    ),
+    no_effect(&["TRUST_REMOTE_CODE"], NO_MODEL_CODE),
+    no_effect(&["SHARDED", "CUDA_GRAPHS", "ENABLE_CUDA_GRAPHS", "CUDA_MEMORY_FRACTION"], NO_GPU),
+    no_effect(&["KV_CACHE_DTYPE"], "the cache follows --dtype"),
+    no_effect(&["SPECULATE"], "this version has no speculative decoding"),
+    no_effect(
+        &["WAITING_SERVED_RATIO", "MAX_WAITING_TOKENS"],
+        "a waiting request joins the batch at the first step that has room",
+    ),
+    no_effect(&["PROMETHEUS_PORT"], "metrics are at /metrics on the server's own port"),
+    no_effect(&["SHARD_UDS_PATH", "MASTER_ADDR", "MASTER_PORT"], "there are no shard processes"),
+    no_effect(&["DISABLE_CUSTOM_KERNELS"], "kernels are chosen for the processor"),
+    no_effect(&["WATERMARK_GAMMA", "WATERMARK_DELTA"], "watermarking is not supported"),
+    no_effect(&["USAGE_STATS"], "no usage statistics are ever sent"),
+    no_effect(&["ENABLE_PREFILL_LOGPROBS"], "`decoder_input_details` always works"),
+    no_effect(
+        &[
+            "NGROK",
+            "NGROK_AUTHTOKEN",
+            "NGROK_EDGE",
+            "NGROK_DOMAIN",
+            "NGROK_USERNAME",
+            "NGROK_PASSWORD",
+        ],
+        "no tunnel is opened",
+    ),
+];
+
+const OTHERS: &[Foreign] = &[
+    honoured(&["HF_HOME"], "the Hub's cache and saved token are below it"),
+    honoured(&["HF_ENDPOINT"], "the address of the Hub"),
+    honoured(&["SAGEMAKER_PROGRAM"], "names the handler in `code/`, which stops the start"),
+    refused(&["SAGEMAKER_MULTI_MODEL"], "this version has no multi-model mode"),
+    refused(&["SAGEMAKER_HANDLER"], "this version runs no Python handlers"),
+    refused(
+        &["MMS_KEYSTORE", "MMS_PRIVATE_KEY_FILE", "MMS_CERTIFICATE_FILE"],
+        "the server speaks plain HTTP; end TLS in front of it",
+    ),
+    no_effect(&["HF_TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"], NO_MODEL_CODE),
+    no_effect(
+        &["SAGEMAKER_MODEL_SERVER_WORKERS", "MMS_DEFAULT_WORKERS_PER_MODEL"],
+        "one copy of the model serves all requests, in batches",
+    ),
+    no_effect(&["MMS_NUMBER_OF_GPU", "CUDA_VISIBLE_DEVICES"], NO_GPU),
+    no_effect(&["MMS_MAX_RESPONSE_SIZE"], "answers are bounded by the token limits"),
+    no_effect(&["MMS_PRELOAD_MODEL"], "the model is always loaded before /ping says 200"),
+    no_effect(&["MMS_*", "SAGEMAKER_MODEL_SERVER_VMARGS"], "there is no Java model server"),
+    no_effect(&["SAGEMAKER_STARTUP_TIMEOUT"], "the port opens at once, and loading has no limit"),
+    no_effect(
+        &["SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"],
+        "as in the toolkit, a request without Accept is answered in JSON",
+    ),
+    no_effect(&["SAGEMAKER_SAFE_PORT_RANGE"], "only one port is opened"),
+    no_effect(&["SAGEMAKER_REGION"], "the server calls no AWS service"),
+    no_effect(
+        &["SAGEMAKER_SUBMIT_DIRECTORY", "CA_REPOSITORY_ARN", "HF_DEFAULT_PIPELINE_NAME"],
+        "no Python code is installed or run",
+    ),
+    no_effect(&["HF_OPTIMUM_BATCH_SIZE", "HF_OPTIMUM_SEQUENCE_LENGTH"], "it is for Inferentia"),
+    no_effect(&["HF_HUB_ENABLE_HF_TRANSFER"], "downloads use the built-in Hub client"),
+    no_effect(&["PREFIX_CACHING"], "this version does not reuse prefixes between requests"),
+    no_effect(&["PREFILL_CHUNKING"], "long prompts are always computed in slices"),
+    no_effect(&["ATTENTION", "USE_FLASH_ATTENTION"], "attention is always tiled and paged"),
+    no_effect(&["TGI_WIGGLE_ROOM"], "memory is planned exactly; see --memory"),
+    no_effect(&["MAX_IMAGE_FETCH_SIZE"], "images are not supported"),
+    no_effect(&["MESSAGES_API_ENABLED"], "/invocations always takes `messages`"),
+];
+
+pub fn all() -> impl Iterator<Item = &'static Foreign> {
+    LAUNCHER.iter().chain(OTHERS)
+}
+
+pub fn launcher_variables() -> impl Iterator<Item = &'static str> {
+    LAUNCHER.iter().flat_map(|foreign| foreign.names).copied()
+}
+
+/// What there is to say about a variable. It never holds the value, which may be a secret.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Remark {
+    Warning(String),
+    Refusal(String),
+}
+
+pub fn review(environment: &Environment) -> Vec<Remark> {
+    let settings: Vec<String> = DECLARATIONS.iter().flat_map(|s| s.variables()).collect();
+    let others = environment.iter().filter(|(name, _)| !settings.contains(name));
+    others
+        .filter_map(|(name, value)| match all().find(|foreign| foreign.covers(name)) {
+            Some(foreign) => foreign.remark(name, value),
+            None => near_miss(name, &settings).map(Remark::Warning),
+        })
+        .collect()
+}
+
+impl Foreign {
+    fn covers(&self, name: &str) -> bool {
+        let matches = |known: &&str| match known.strip_suffix('*') {
+            Some(prefix) => name.starts_with(prefix),
+            None => *known == name,
+        };
+        self.names.iter().any(matches)
+    }
+
+    fn remark(&self, name: &str, value: &str) -> Option<Remark> {
+        let reason = self.reason;
+        match self.treatment {
+            Treatment::Honoured => None,
+            Treatment::NoEffect => Some(Remark::Warning(format!("{name} has no effect: {reason}"))),
+            Treatment::Refused if parse_switch(value) == Ok(false) => None,
+            Treatment::Refused => {
+                Some(Remark::Refusal(format!("{name} cannot be honoured: {reason}")))
+            }
+        }
+    }
+}
+
+fn near_miss(name: &str, settings: &[String]) -> Option<String> {
+    let foreign = all().flat_map(|foreign| foreign.names).filter(|known| !known.ends_with('*'));
+    let spelling = name.to_uppercase().replace('-', "_");
+    let (similarity, nearest) = (settings.iter().map(String::as_str).chain(foreign.copied()))
+        .map(|known| (strsim::normalized_damerau_levenshtein(&spelling, known), known))
+        .max_by(|a, b| a.0.total_cmp(&b.0))?;
+    // A name that starts like ours was probably meant for us, so it may be further off.
+    let prefixes = ["PLIMSOLL_", "HF_MODEL", "MAX_", "SM_NUM", "SAGEMAKER_"];
+    let meant_for_us = prefixes.iter().any(|prefix| spelling.starts_with(prefix));
+    if similarity > if meant_for_us { 0.7 } else { 0.8 } {
+        Some(format!("{name} is not a setting and has no effect; did you mean {nearest}?"))
+    } else {
+        let hint = "is not a setting and has no effect; `plimsoll settings` lists them";
+        spelling.starts_with("PLIMSOLL_").then(|| format!("{name} {hint}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn remarks(variables: &[(&str, &str)]) -> Vec<Remark> {
+        review(&variables.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+    }
+
+    #[test]
+    fn near_misses_get_the_right_suggestion() {
+        for (typed, meant) in [
+            ("MAX_INPUT_TOKEN", "MAX_INPUT_TOKENS"),
+            ("HF_MODEL_QUANTISE", "HF_MODEL_QUANTIZE"),
+            ("HF_MODEL", "HF_MODEL_ID"),
+            ("SM_NUM_GPU", "SM_NUM_GPUS"),
+            ("NUM_SHARDS", "NUM_SHARD"),
+            ("hf_task", "HF_TASK"),
+            ("HF_TAKS", "HF_TASK"),
+            ("PLIMSOL_MEMORY", "PLIMSOLL_MEMORY"),
+        ] {
+            let [Remark::Warning(warning)] = &remarks(&[(typed, "1")])[..] else {
+                panic!("no suggestion for {typed}");
+            };
+            assert!(warning.ends_with(&format!("did you mean {meant}?")), "{warning}");
+        }
+    }
+
+    #[test]
+    fn an_ordinary_environment_draws_no_remark() {
+        let names = "PATH HOME LANG LC_CTYPE PWD HOSTTYPE SHLVL TERM AWS_REGION HF_HUB_DISABLE_XET \
+                     HF_HUB_ETAG_TIMEOUT HF_DATASETS_CACHE CUDA_VERSION SSL_CERT_FILE VERSION";
+        let variables: Vec<_> = names.split(' ').map(|name| (name, "1")).collect();
+        assert_eq!(remarks(&variables), []);
+    }
+
+    #[test]
+    fn a_feature_that_is_switched_off_is_not_refused() {
+        assert_eq!(remarks(&[("SAGEMAKER_MULTI_MODEL", "false")]), []);
+        assert!(matches!(remarks(&[("SAGEMAKER_MULTI_MODEL", "true")])[..], [Remark::Refusal(_)]));
+    }
+
+    #[test]
+    fn no_variable_is_declared_twice() {
+        let foreign = all().flat_map(|foreign| foreign.names).map(|name| name.to_string());
+        let mut names: Vec<_> =
+            DECLARATIONS.iter().flat_map(|setting| setting.variables()).chain(foreign).collect();
+        names.sort();
+        assert_eq!(names.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
+}

@@ -1,0 +1,132 @@
+//! What the user gave, by flag or by variable, and which of them wins.
+
+use std::collections::BTreeMap;
+
+use clap::{Arg, ArgMatches};
+
+use super::declaration::{Declaration, Field, Group, Kind, SECRET, SWITCH, flag_for};
+use super::foreign;
+use super::table::DECLARATIONS;
+
+/// A mistake in the command line or the environment.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// The variables that are set. An empty one is not, as in both containers.
+pub type Environment = BTreeMap<String, String>;
+
+pub fn environment() -> Environment {
+    let lossy = |text: std::ffi::OsString| text.to_string_lossy().trim().to_owned();
+    let variables = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+    // Kubernetes sets PLIMSOLL_PORT=tcp://… in every pod beside a service named plimsoll.
+    variables.filter(|(_, value)| !value.is_empty() && !value.starts_with("tcp://")).collect()
+}
+
+/// One value for a setting.
+pub struct Choice {
+    /// The flag or the variable.
+    pub origin: String,
+    pub text: String,
+}
+
+pub struct Given {
+    /// For each field, strongest first.
+    choices: BTreeMap<&'static str, Vec<Choice>>,
+    /// With TGI's flags that are not our settings, each under the name of its variable.
+    pub environment: Environment,
+}
+
+impl Given {
+    /// `matches` comes from a command that has the [`flags`] of `groups`.
+    pub fn new(groups: &[Group], matches: &ArgMatches, mut environment: Environment) -> Self {
+        let choices = declarations(groups)
+            .map(|setting| (setting.field, choices(setting, matches, &environment)))
+            .collect();
+        for name in launcher_flags(groups) {
+            environment.extend(matches.get_one(name).cloned().map(|text| (name.to_owned(), text)));
+        }
+        Self { choices, environment }
+    }
+
+    pub fn choice(&self, field: &str) -> Option<&Choice> {
+        self.choices.get(field)?.first()
+    }
+
+    /// The flag or variable that set a field, to name it in a message.
+    pub fn origin(&self, field: &str) -> String {
+        self.choice(field).map_or_else(|| format!("--{}", flag_for(field)), |c| c.origin.clone())
+    }
+
+    pub fn read<T, F: Field<T>>(
+        &self,
+        field: &str,
+        default: &str,
+        kind: &Kind<T>,
+    ) -> Result<F, Usage> {
+        let Some(Choice { origin, text }) = self.choice(field) else {
+            return Ok(F::unset(default, kind));
+        };
+        let shown = if kind.placeholder == SECRET { "this" } else { &format!("`{text}`") };
+        let invalid = |reason| Usage(format!("{origin} cannot be {shown}: {reason}"));
+        (kind.parse)(text).map(F::given).map_err(invalid)
+    }
+
+    /// A line for each variable that loses to a different value.
+    pub fn overridden(&self) -> impl Iterator<Item = String> {
+        let contests = self.choices.values().filter_map(|choices| choices.split_first());
+        contests.flat_map(|(winner, others)| {
+            let losers = others.iter().filter(|other| other.text != winner.text);
+            losers.map(|loser| {
+                format!("{} has no effect: {} takes precedence", loser.origin, winner.origin)
+            })
+        })
+    }
+}
+
+pub fn declarations(groups: &[Group]) -> impl Iterator<Item = &'static Declaration> {
+    DECLARATIONS.iter().filter(|setting| groups.contains(&setting.group))
+}
+
+fn choices(setting: &Declaration, matches: &ArgMatches, environment: &Environment) -> Vec<Choice> {
+    let flag = (format!("--{}", setting.flag()), matches.get_one(setting.field).cloned());
+    let own = (setting.own_variable(), environment.get(&setting.own_variable()).cloned());
+    let inherited = setting.inherited.iter().map(|variable| {
+        let text = environment.get(variable.name).and_then(|text| (variable.translate)(text));
+        (variable.name.to_owned(), text)
+    });
+    let all = [flag, own].into_iter().chain(inherited);
+    all.filter_map(|(origin, text)| Some(Choice { origin, text: text? })).collect()
+}
+
+/// The flags of `groups`. A server also takes the rest of TGI's, unlisted.
+pub fn flags(groups: &[Group]) -> impl Iterator<Item = Arg> {
+    let unlisted = launcher_flags(groups).map(|name| {
+        Arg::new(name).long(flag_for(name)).num_args(0..=1).default_missing_value("true").hide(true)
+    });
+    declarations(groups).map(flag).chain(unlisted)
+}
+
+fn launcher_flags(groups: &[Group]) -> impl Iterator<Item = &'static str> {
+    foreign::launcher_variables().filter(|_| groups.contains(&Group::Server))
+}
+
+fn flag(setting: &Declaration) -> Arg {
+    let (meaning, variables) = (setting.meaning().replace('`', ""), setting.variables().join(", "));
+    let help = format!("{meaning} [default: {}]", setting.default);
+    // TGI spells these flags as it does their variables.
+    let aliases = ["MODEL_ID", "MAX_INPUT_LENGTH", "HOSTNAME", "HUGGINGFACE_HUB_CACHE"];
+    let inherited = setting.inherited.iter().map(|variable| variable.name);
+    let flag = Arg::new(setting.field)
+        .long(setting.flag())
+        .short((setting.field == "port").then_some('p'))
+        .aliases(inherited.filter(|name| aliases.contains(name)).map(flag_for))
+        .value_name(setting.placeholder)
+        .help_heading(setting.group.title())
+        .long_help(format!("{help}\n[variables: {variables}]"))
+        .help(help);
+    match setting.placeholder {
+        SWITCH => flag.num_args(0..=1).require_equals(true).default_missing_value("true"),
+        _ => flag.allow_negative_numbers(true),
+    }
+}

@@ -1,0 +1,22 @@
+//! Settings: each is a flag and one or more environment variables.
+
+mod declaration;
+mod foreign;
+mod given;
+mod kinds;
+pub mod listing;
+mod table;
+
+pub use declaration::Group;
+pub use foreign::Remark;
+pub use given::{Given, Usage, environment, flags};
+pub use kinds::{Device, Rounding};
+pub use table::Settings;
+
+impl Given {
+    /// What to say at start-up about the variables that are set and not obeyed.
+    pub fn remarks(&self) -> Vec<Remark> {
+        let overridden = self.overridden().map(Remark::Warning);
+        overridden.chain(foreign::review(&self.environment)).collect()
+    }
+}

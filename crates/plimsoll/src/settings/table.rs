@@ -1,0 +1,201 @@
+//! Every setting, declared once. Parsing, `--help`, `plimsoll settings` and the docs follow it.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use server::{BatchStrategy, Origins, Platform, Url};
+use tasks::{Compat, LongInput};
+
+use super::declaration::{Declaration, Group, Variable, declare};
+use super::given::{Given, Usage};
+use super::kinds::*;
+
+declare! {
+    Model {
+        /// A Hub id or a folder. `SAGEMAKER_BASE_DIR` stands for the folder `model` below it.
+        model: String = text("MODEL"), "/opt/ml/model",
+            [HF_MODEL_ID, MODEL_ID, HF_MODEL_DIR, SAGEMAKER_BASE_DIR via model_below];
+        /// The Hub branch, tag or commit.
+        revision: Option<String> = text("REVISION"), "main",
+            [HF_MODEL_REVISION, REVISION, HF_REVISION];
+        /// `text2text-generation`, `summarization`, `translation`, `translation_XX_to_YY` or
+        /// `text-generation`.
+        task: Option<String> = text("TASK"), "from the architecture", [HF_TASK];
+        /// The token for private and gated models.
+        hf_token: Option<String> = SECRET_TEXT, "the Hub's saved login",
+            [HF_TOKEN, HF_API_TOKEN, HUGGING_FACE_HUB_TOKEN, HF_HUB_TOKEN];
+        /// Where downloads are kept. Python's Hub library shares it.
+        cache_dir: Option<PathBuf> = FOLDER, "hub below HF_HOME",
+            [HF_HUB_CACHE, HUGGINGFACE_HUB_CACHE];
+        /// Use only what is in the cache.
+        offline: bool = BOOL, "false", [HF_HUB_OFFLINE, TRANSFORMERS_OFFLINE];
+    }
+    Hardware {
+        /// `auto` or `cpu`. This version has no GPU back end, so `cuda` stops the start.
+        device: Device = DEVICE, "auto", [];
+        /// `auto`, `float32`, `bfloat16` or `float16`, for the weights and the cache. `auto` is
+        /// the checkpoint's, or 16 bits with `--quantize`.
+        dtype: Dtype = DTYPE, "auto", [DTYPE];
+        /// `int8`, `auto` (only if needed to fit) or `none`. TGI's `bitsandbytes`, `eetq` and
+        /// `fp8` mean `int8`. 4-bit formats stop the start.
+        quantize: Rounding = ROUNDING, "none", [HF_MODEL_QUANTIZE, QUANTIZE];
+        /// Memory for the whole server: bytes, or such as `900MiB` or `16GB`.
+        memory: Option<usize> = SIZE, "the container's limit, else what is free", [];
+        /// The share of that memory for bodies, answers, tokenizing and connections.
+        edge_memory: Option<usize> = SIZE, "from the limits", [];
+        /// Memory for each GPU. It has no effect in this version.
+        gpu_memory: Option<Vec<usize>> = SIZES, "all", [];
+        /// GPUs that one copy of the model spans. It has no effect in this version, except that
+        /// `SM_NUM_GPUS` selects TGI's dialect.
+        num_shard: Option<usize> = COUNT, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
+        /// Threads that compute.
+        threads: Option<usize> = COUNT, "the CPUs that the container may use", [];
+        /// Use the kernels for a lesser instruction set than the processor has. A wrong name
+        /// lists those available.
+        cpu_kernels: Option<String> = text("NAME"), "the fastest", [];
+    }
+    Limits {
+        /// The longest input, in tokens. If it cannot be met, the start is refused.
+        max_input_tokens: Option<usize> = COUNT, "from the model and the memory",
+            [MAX_INPUT_TOKENS, MAX_INPUT_LENGTH];
+        /// The most tokens of input and output in one request. If it cannot be met, the start is
+        /// refused.
+        max_total_tokens: Option<usize> = COUNT, "from the model and the memory",
+            [MAX_TOTAL_TOKENS];
+        /// A ceiling on the tokens that the cache holds, lowered to what fits.
+        max_batch_total_tokens: Option<usize> = COUNT, "from the model and the memory",
+            [MAX_BATCH_TOTAL_TOKENS];
+        /// A ceiling on the input tokens in one step, lowered to what fits.
+        max_batch_prefill_tokens: Option<usize> = COUNT, "from the model and the memory",
+            [MAX_BATCH_PREFILL_TOKENS];
+        /// A ceiling on the requests in one step.
+        max_batch_size: Option<usize> = COUNT, "from the memory", [MAX_BATCH_SIZE];
+        /// Requests in progress at once. More wait in the queue, or get a 429 if it is full.
+        max_concurrent_requests: Option<usize> = COUNT, "128", [MAX_CONCURRENT_REQUESTS];
+    }
+    Requests {
+        /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi` or `auto`.
+        compat: Compat = named::<Compat>("DIALECT"), "auto", [];
+        /// What becomes of an input over the limit, unless its request says: `refuse`,
+        /// `truncate` or `chunk`.
+        long_input: LongInput = named::<LongInput>("POLICY"), "refuse", [];
+        /// Parameters for inputs that cannot carry their own, such as CSV and plain text.
+        parameters: Map<String, Value> = PARAMETERS, "{}", [];
+        /// The longest list of inputs in one request.
+        max_inputs: usize = COUNT, "16384", [];
+        /// The largest `best_of`.
+        max_best_of: usize = COUNT, "2", [MAX_BEST_OF];
+        /// The most stop strings in one request.
+        max_stop_sequences: usize = COUNT_OR_ZERO, "4", [MAX_STOP_SEQUENCES];
+        /// The largest `top_n_tokens` or `top_logprobs`.
+        max_top_n_tokens: usize = COUNT_OR_ZERO, "5", [MAX_TOP_N_TOKENS];
+        /// Refuse `grammar` and `response_format`.
+        disable_grammar_support: bool = BOOL, "false", [DISABLE_GRAMMAR_SUPPORT];
+        /// Threads that tokenize.
+        validation_workers: usize = COUNT, "2", [VALIDATION_WORKERS];
+    }
+    Server {
+        /// The address to listen on; `0.0.0.0` is every interface. `HOSTNAME` counts only if it
+        /// is an IP address.
+        host: IpAddr = ADDRESS, "127.0.0.1", [HOSTNAME via if_address];
+        /// The port to listen on. With 0 the system picks one, and the log names it.
+        port: u16 = PORT, "8080", [SAGEMAKER_BIND_TO_PORT, PORT];
+        /// Whose time limits to keep: `sagemaker` (an endpoint), `batch-transform` or `other`.
+        platform: Option<Platform> = PLATFORM,
+            "sagemaker if /opt/ml exists or a SAGEMAKER_ variable is set",
+            [SAGEMAKER_BATCH via if_batch];
+        /// Require `Authorization: Bearer KEY` on every route that reads a body.
+        api_key: Option<String> = SECRET_TEXT, "none", [API_KEY];
+        /// The origins whose pages may call the server, separated by commas.
+        cors_allow_origin: Origins = named::<Origins>("ORIGINS"), "*",
+            [CORS_ALLOW_ORIGIN, MMS_CORS_ALLOWED_ORIGIN];
+        /// The largest request body. `SAGEMAKER_MAX_PAYLOAD_IN_MB` counts MiB, and its 0 means
+        /// 100.
+        payload_limit: Option<usize> = SIZE, "25MiB, or what the edge's memory can parse",
+            [SAGEMAKER_MAX_PAYLOAD_IN_MB via payload, PAYLOAD_LIMIT, MMS_MAX_REQUEST_SIZE];
+        /// Requests that may wait for one of the `--max-concurrent-requests` places.
+        max_queued_requests: Option<usize> = COUNT_OR_ZERO,
+            "0; 512 on SageMaker unless --max-concurrent-requests is set", [MMS_JOB_QUEUE_SIZE];
+        /// Open connections. At the limit, a new one replaces the one that has been idle longest.
+        max_connections: Option<usize> = COUNT, "384 more than the requests that run or wait", [];
+        /// The most prompts in one request to `/v1/completions`.
+        max_client_batch_size: usize = COUNT, "4", [MAX_CLIENT_BATCH_SIZE];
+        /// When a request ends with a 504: seconds, or such as `500ms`, `15m` or `1h`. Raise it
+        /// for an asynchronous endpoint. The two variables that end in `TIMEOUT` count minutes.
+        deadline: Option<Duration> = TIME, "58s on SageMaker, 590s in batch transform, else 1h", [
+            SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS,
+            SAGEMAKER_MODEL_SERVER_TIMEOUT via minutes,
+            MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS,
+            MMS_DEFAULT_RESPONSE_TIMEOUT via minutes
+        ];
+        /// The same for a streamed answer.
+        stream_deadline: Option<Duration> = TIME,
+            "470s on SageMaker if no deadline is set, else the deadline", [];
+        /// How long a connection may take to send its next request's headers.
+        idle_timeout: Duration = TIME, "75s", [];
+        /// How long a client may stop sending its body or reading its answer.
+        stall_timeout: Duration = TIME, "20s", [];
+        /// How long requests may go on after SIGTERM. SageMaker kills the container at 30 s.
+        graceful_termination_timeout: Duration = TIME, "25s", [GRACEFUL_TERMINATION_TIMEOUT];
+        /// What `/execution-parameters` asks for: `SINGLE_RECORD` or `MULTI_RECORD`.
+        batch_strategy: Option<BatchStrategy> = BATCH_STRATEGY, "SINGLE_RECORD",
+            [SAGEMAKER_BATCH_STRATEGY];
+        /// The parallel requests that `/execution-parameters` asks for.
+        max_concurrent_transforms: Option<usize> = COUNT, "up to 16",
+            [SAGEMAKER_MAX_CONCURRENT_TRANSFORMS via unless_zero];
+        /// The value of the `x-compute-type` header.
+        compute_type: String = HEADER, "cpu+optimized", [COMPUTE_TYPE];
+        /// An OpenTelemetry collector, which gets a span for each request over gRPC or HTTP.
+        otlp_endpoint: Option<Url> = URL, "none", [OTLP_ENDPOINT];
+        /// The service that those spans name.
+        otlp_service_name: String = text("NAME"), "text-generation-inference.router",
+            [OTLP_SERVICE_NAME];
+    }
+    Logs {
+        /// `error`, `warn`, `info`, `debug` or `trace`; or a filter such as `warn,request=info`.
+        /// `SAGEMAKER_CONTAINER_LOG_LEVEL` holds one of Python's numbers.
+        log_level: String = LOG_FILTER, "info",
+            [LOG_LEVEL, SAGEMAKER_CONTAINER_LOG_LEVEL via python_level];
+        /// Write each line of the log as a JSON object.
+        json_output: bool = BOOL, "false", [JSON_OUTPUT];
+    }
+}
+
+fn model_below(base: &str) -> Option<String> {
+    Some(format!("{}/model", base.trim_end_matches('/')))
+}
+
+/// Docker and shells set `HOSTNAME` to the machine's name.
+fn if_address(name: &str) -> Option<String> {
+    name.parse::<IpAddr>().is_ok().then(|| name.to_owned())
+}
+
+fn if_batch(switch: &str) -> Option<String> {
+    (parse_switch(switch) == Ok(true)).then(|| "batch-transform".to_owned())
+}
+
+/// Zero asks for no limit, and 100 is the highest that a job can state.
+fn payload(mebibytes: &str) -> Option<String> {
+    Some(format!("{}MiB", if mebibytes == "0" { "100" } else { mebibytes }))
+}
+
+fn minutes(count: &str) -> Option<String> {
+    Some(format!("{count}m"))
+}
+
+fn unless_zero(count: &str) -> Option<String> {
+    (count != "0").then(|| count.to_owned())
+}
+
+fn python_level(level: &str) -> Option<String> {
+    let name = match level.parse::<u8>() {
+        Ok(..=10) => "debug",
+        Ok(11..=20) => "info",
+        Ok(21..=30) => "warn",
+        Ok(_) => "error",
+        Err(_) => level,
+    };
+    Some(name.to_owned())
+}

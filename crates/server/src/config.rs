@@ -1,0 +1,142 @@
+//! What the operator chooses for the server, and the memory that those choices take.
+
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::http::HeaderValue;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::net::CONNECTION_BYTES;
+use crate::observe::Collector;
+
+/// What SageMaker lets through to a real-time endpoint.
+const DEFAULT_PAYLOAD_LIMIT: usize = 25 << 20;
+/// Enough for a few hundred ordinary requests and their answers.
+const LEAST_BODY_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Config {
+    pub address: SocketAddr,
+    pub platform: Platform,
+    pub api_key: Option<String>,
+    pub origins: Origins,
+    /// `None` takes SageMaker's limit, or less if the edge is short of memory.
+    pub payload_limit: Option<usize>,
+    pub max_queued_requests: usize,
+    pub max_connections: usize,
+    pub max_client_batch_size: usize,
+    pub deadline: Duration,
+    pub stream_deadline: Duration,
+    pub idle_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub batch_strategy: Option<BatchStrategy>,
+    pub max_concurrent_transforms: Option<usize>,
+    /// For inputs in formats that have no place for parameters.
+    pub parameters: Map<String, Value>,
+    pub compute_type: String,
+    pub collector: Option<Collector>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Platform {
+    SageMaker,
+    BatchTransform,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum BatchStrategy {
+    SingleRecord,
+    MultiRecord,
+}
+
+/// The origins that CORS allows. `None` is any.
+#[derive(Clone, Debug)]
+pub struct Origins(pub(crate) Option<Vec<HeaderValue>>);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the edge has {} MiB, but its connections, tokenizing and bodies need {} MiB; raise \
+     --edge-memory, or lower --payload-limit or --max-connections",
+    .available >> 20,
+    .needed.div_ceil(1 << 20)
+)]
+pub struct TooLittleMemory {
+    needed: usize,
+    available: usize,
+}
+
+/// How the edge's memory is spent.
+pub(crate) struct Allowance {
+    /// For bodies, their parsed form, and answers.
+    pub body_bytes: usize,
+    pub payload_limit: usize,
+}
+
+impl Config {
+    /// The memory that connections and bodies should have. Tokenizing comes on top.
+    pub fn wanted_bytes(&self) -> usize {
+        let payload_limit = self.payload_limit.unwrap_or(DEFAULT_PAYLOAD_LIMIT);
+        self.connection_bytes() + body_bytes_for(payload_limit).max(4 * LEAST_BODY_BYTES)
+    }
+
+    /// The least that they can do with.
+    pub fn least_bytes(&self) -> usize {
+        let bodies = self.payload_limit.map_or(0, body_bytes_for);
+        self.connection_bytes() + bodies.max(LEAST_BODY_BYTES)
+    }
+
+    /// Fails unless an edge of `edge_bytes` can keep these limits beside `tokenizing_bytes`.
+    pub fn check_memory(
+        &self,
+        edge_bytes: usize,
+        tokenizing_bytes: usize,
+    ) -> Result<(), TooLittleMemory> {
+        let needed = self.least_bytes() + tokenizing_bytes;
+        if needed > edge_bytes {
+            return Err(TooLittleMemory { needed, available: edge_bytes });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn allowance(
+        &self,
+        edge_bytes: usize,
+        tokenizing_bytes: usize,
+    ) -> Result<Allowance, TooLittleMemory> {
+        self.check_memory(edge_bytes, tokenizing_bytes)?;
+        let body_bytes = edge_bytes - tokenizing_bytes - self.connection_bytes();
+        let affordable = DEFAULT_PAYLOAD_LIMIT.min(body_bytes * 2 / 5);
+        Ok(Allowance { body_bytes, payload_limit: self.payload_limit.unwrap_or(affordable) })
+    }
+
+    fn connection_bytes(&self) -> usize {
+        self.max_connections * CONNECTION_BYTES
+    }
+}
+
+/// A body is held twice while it is parsed, and must leave room for small requests.
+fn body_bytes_for(payload_limit: usize) -> usize {
+    payload_limit * 5 / 2
+}
+
+impl FromStr for Origins {
+    type Err = &'static str;
+
+    fn from_str(list: &str) -> Result<Self, Self::Err> {
+        let origins: Vec<_> = list.split([',', ' ']).filter(|origin| !origin.is_empty()).collect();
+        if origins.contains(&"*") {
+            return Ok(Self(None));
+        }
+        let read = |origin: &str| {
+            let value = HeaderValue::from_str(origin.trim_end_matches('/')).ok();
+            value.filter(|_| origin.contains("://"))
+        };
+        let origins = origins.into_iter().map(read).collect::<Option<Vec<_>>>();
+        let hint = "it takes * or origins such as https://example.com";
+        origins.map(|origins| Self(Some(origins))).ok_or(hint)
+    }
+}

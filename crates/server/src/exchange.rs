@@ -1,0 +1,225 @@
+//! The life of one request that has a body, the same for every protocol.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::response::Response;
+use bytes::Bytes;
+use serde_json::Value;
+use subtle::ConstantTimeEq;
+use tasks::{Dialect, Service};
+use tokio::time::{Instant, sleep_until};
+
+use crate::admission::{Lease, Slot};
+use crate::app::{App, Phase, Ready};
+use crate::body::Upload;
+use crate::error::{ApiError, Kind};
+use crate::net::{Busy, Connection};
+use crate::observe::Record;
+use crate::reply::{self, Content, Reply};
+use crate::{json, sse};
+
+/// What a request holds besides its body: its state in the service, and a short answer.
+const REQUEST_BYTES: usize = 8 << 10;
+
+/// Turns one protocol's request into a call on the service, and the result into its reply.
+pub trait Adapter: Send + Sync + 'static {
+    /// Whose statuses its errors have.
+    fn dialect(&self, _service: &Service) -> Dialect {
+        Dialect::Tgi
+    }
+
+    fn answer(
+        self,
+        exchange: &mut Exchange,
+    ) -> impl Future<Output = Result<Reply, ApiError>> + Send;
+}
+
+/// An admitted request, as its adapter sees it.
+pub struct Exchange {
+    pub app: Arc<App>,
+    pub ready: Arc<Ready>,
+    pub headers: HeaderMap,
+    /// For the adapter to take.
+    pub body: Vec<u8>,
+    pub body_bytes: usize,
+    pub lease: Lease,
+    pub deadline: Deadline,
+    /// Starts as the adapter's, which may change it once it has seen the body.
+    pub dialect: Dialect,
+}
+
+impl Exchange {
+    pub fn service(&self) -> &Service {
+        &self.ready.model.service
+    }
+
+    /// The body as JSON, whatever type it claims.
+    pub fn json(&mut self) -> Result<Value, ApiError> {
+        let body = std::mem::take(&mut self.body);
+        json::parse_under(&mut self.lease, body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body))
+    }
+}
+
+#[derive(Clone)]
+pub struct Deadline {
+    app: Arc<App>,
+    started: Instant,
+    allowed: Duration,
+    flag: &'static str,
+}
+
+impl Deadline {
+    /// Resolves with the reason when a request must end, or `margin` before that.
+    pub async fn passed(&self, margin: Duration) -> ApiError {
+        let Self { app, started, allowed, flag } = self;
+        tokio::select! {
+            () = sleep_until(*started + allowed.saturating_sub(margin)) => {
+                let problem = format!("the request did not finish within its {allowed:?} deadline");
+                let fix = format!("Ask for fewer tokens or inputs, retry later, or raise {flag}.");
+                ApiError::new(Kind::Deadline, problem).fix(fix)
+            }
+            () = app.reached(Phase::Stopping) => {
+                let problem = "the server shut down before the request finished";
+                ApiError::new(Kind::Unavailable, problem).fix("Send it again.")
+            }
+        }
+    }
+
+    fn for_stream(self) -> Self {
+        Self { allowed: self.app.config.stream_deadline, flag: "--stream-deadline", ..self }
+    }
+}
+
+/// What an answer holds until its last byte has been written.
+pub struct Hold {
+    _lease: Lease,
+    _busy: Option<Busy>,
+}
+
+pub async fn handle(app: Arc<App>, request: Request, adapter: impl Adapter) -> Response {
+    let (mut parts, body) = request.into_parts();
+    let mut record = Record::start(&app, &parts);
+    let id = record.id();
+    let mut upload = Upload::new(&parts.headers, body);
+    let connection = parts.extensions.remove::<Arc<Connection>>();
+    let mut response = match receive(app, parts.headers, &mut upload, &adapter).await {
+        Ok(exchange) => {
+            record.request_bytes = exchange.body_bytes;
+            run(exchange, adapter, connection.map(|connection| connection.busy()), record).await
+        }
+        Err(error) => {
+            upload.drain().await;
+            record.refuse(&error, Dialect::Tgi)
+        }
+    };
+    response.headers_mut().insert("x-request-id", id);
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    response
+}
+
+async fn receive(
+    app: Arc<App>,
+    headers: HeaderMap,
+    upload: &mut Upload,
+    adapter: &impl Adapter,
+) -> Result<Exchange, ApiError> {
+    let (started, allowed) = (Instant::now(), app.config.deadline);
+    let deadline = Deadline { app: Arc::clone(&app), started, allowed, flag: "--deadline" };
+    authorize(&app, &headers)?;
+    let ready = Arc::clone(app.ready()?);
+    let mut lease = ready.budget.lease();
+    lease.grow(REQUEST_BYTES)?;
+    let body = upload.read(ready.payload_limit, app.config.stall_timeout, &mut lease).await?;
+    let dialect = adapter.dialect(&ready.model.service);
+    Ok(Exchange { app, ready, headers, body_bytes: body.len(), body, lease, deadline, dialect })
+}
+
+fn authorize(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {
+    let Some(key) = &app.config.api_key else { return Ok(()) };
+    let credentials = headers.get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+    match credentials.and_then(|credentials| credentials.split_at_checked("Bearer ".len())) {
+        Some((scheme, given))
+            if scheme.eq_ignore_ascii_case(b"Bearer ") && given.ct_eq(key.as_bytes()).into() =>
+        {
+            Ok(())
+        }
+        _ => Err(ApiError::new(Kind::Unauthorized, "the API key is missing or wrong")
+            .fix("Send it as `Authorization: Bearer KEY`.")),
+    }
+}
+
+async fn run(
+    mut exchange: Exchange,
+    adapter: impl Adapter,
+    busy: Option<Busy>,
+    mut record: Record,
+) -> Response {
+    let deadline = exchange.deadline.clone();
+    let work = async {
+        let arrived = Instant::now();
+        let patience = deadline.allowed.saturating_sub(arrived - deadline.started);
+        let slot = exchange.ready.queue.enter(patience).await?;
+        record.waited = arrived.elapsed();
+        Ok((adapter.answer(&mut exchange).await?, slot))
+    };
+    let result = tokio::select! {
+        biased;
+        result = work => result,
+        late = deadline.passed(Duration::ZERO) => Err(late),
+    };
+    match result {
+        Ok((reply, slot)) => respond(exchange, reply, slot, busy, record),
+        Err(error) => record.refuse(&error, exchange.dialect),
+    }
+}
+
+fn respond(
+    exchange: Exchange,
+    reply: Reply,
+    slot: Slot,
+    busy: Option<Busy>,
+    mut record: Record,
+) -> Response {
+    let Exchange { app, mut lease, deadline, .. } = exchange;
+    let mut headers = HeaderMap::new();
+    reply::add_notices(&mut headers, &reply.notices);
+    headers.insert("x-compute-characters", reply.usage.input_characters.into());
+    if let Ok(compute_type) = app.config.compute_type.as_str().try_into() {
+        headers.insert("x-compute-type", compute_type);
+    }
+    record.notices = reply.notices;
+    record.set_usage(reply.usage);
+    let (media_type, body) = match reply.content {
+        Content::Whole { text, media_type } => {
+            reply::add_timings(&mut headers, record.usage(), deadline.started.elapsed());
+            record.response_bytes = text.len();
+            record.succeed();
+            lease.settle(text.len());
+            let held = HeldText(text, Hold { _lease: lease, _busy: busy });
+            (media_type, Body::from(Bytes::from_owner(held)))
+        }
+        Content::Events { updates, style } => {
+            headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+            let _hold = Hold { _lease: lease, _busy: busy };
+            let deadline = deadline.for_stream();
+            let stream = sse::Events { updates, style, deadline, record, _slot: slot, _hold };
+            ("text/event-stream", stream.into_body())
+        }
+    };
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+    let mut response = Response::new(body);
+    *response.headers_mut() = headers;
+    response
+}
+
+struct HeldText(String, #[expect(dead_code, reason = "held for its drop")] Hold);
+
+impl AsRef<[u8]> for HeldText {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}

@@ -1,0 +1,92 @@
+//! Connections: accepting them, bounding their number and their patience, and closing them.
+
+mod census;
+mod socket;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+pub use census::{Busy, Connection};
+
+use crate::app::{App, Phase};
+use census::Census;
+use socket::Socket;
+
+/// The most that a connection buffers each way, and so the limit on a request's headers.
+const BUFFER_BYTES: usize = 16 << 10;
+/// Both buffers, the parsed headers and the task.
+pub const CONNECTION_BYTES: usize = 3 * BUFFER_BYTES;
+/// How soon to look again for a connection to close, when there is no room for another.
+const CROWDED_RETRY: Duration = Duration::from_millis(10);
+
+pub fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
+    // Many systems allow 1,024 open files until asked. Failing here only means fewer connections.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)
+}
+
+/// Serves until the app drains, then until every connection has closed.
+pub async fn serve(listener: TcpListener, router: Router, app: Arc<App>) {
+    let census = Census::new();
+    let accept = async {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Most likely out of file descriptors.
+                census.evict_one();
+                tokio::time::sleep(CROWDED_RETRY).await;
+                continue;
+            };
+            while census.len() >= app.config.max_connections && !census.evict_one() {
+                tokio::time::sleep(CROWDED_RETRY).await;
+            }
+            tokio::spawn(converse(stream, census.admit(), router.clone(), Arc::clone(&app)));
+        }
+    };
+    tokio::select! {
+        () = accept => {}
+        () = app.reached(Phase::Draining) => {}
+    }
+    drop(listener);
+    while census.len() > 0 {
+        tokio::time::sleep(CROWDED_RETRY).await;
+    }
+}
+
+async fn converse(stream: TcpStream, entry: census::Entry, router: Router, app: Arc<App>) {
+    // A stream's events are small, and each must leave at once.
+    let _ = stream.set_nodelay(true);
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(entry.connection());
+        router.call(request)
+    });
+    // hyper drops a request's future when its client leaves, and that cancels the work.
+    let conversation = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(app.config.idle_timeout)
+        .max_buf_size(BUFFER_BYTES)
+        .serve_connection(TokioIo::new(Socket::new(stream, app.config.stall_timeout)), service);
+    let mut conversation = pin!(conversation);
+    let result = tokio::select! {
+        result = conversation.as_mut() => result,
+        () = entry.evicted() => return,
+        () = app.reached(Phase::Draining) => {
+            conversation.as_mut().graceful_shutdown();
+            conversation.await
+        }
+    };
+    if let Err(error) = result {
+        tracing::debug!("a connection ended early: {error}");
+    }
+}

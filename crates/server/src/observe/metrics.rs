@@ -1,0 +1,170 @@
+//! Prometheus metrics, under TGI's names and with its buckets, so that its dashboards work.
+
+use std::time::Duration;
+
+use engine::{Limits, Load};
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
+    TextEncoder,
+};
+use tasks::Usage;
+
+use crate::app::Ready;
+
+const FAILURES: [&str; 6] =
+    ["validation", "overloaded", "generation", "incomplete", "template", "dropped"];
+const METHODS: [&str; 2] = ["prefill", "decode"];
+
+pub struct Metrics {
+    catalogue: Catalogue,
+    requests: IntCounter,
+    successes: IntCounter,
+    failures: IntCounterVec,
+    /// In the order of [`Self::succeeded`].
+    histograms: [Histogram; 8],
+}
+
+impl Metrics {
+    /// Also gives the function that the engine calls after each step. It does not allocate.
+    pub fn new(limits: &Limits) -> (Self, impl FnMut(&Load, Duration) + Send + use<>) {
+        let catalogue = Catalogue(Registry::new());
+        let seconds = |name, help| catalogue.histogram(name, help, duration_buckets());
+        let tokens = |name, help, most: usize| {
+            let buckets = (1..=100).map(|step| (most * step) as f64 / 100.0);
+            catalogue.histogram(name, help, buckets.collect())
+        };
+        let (input, total) = (limits.max_input_tokens, limits.max_total_tokens);
+        let histograms = [
+            seconds("tgi_request_duration", "Seconds from arrival to answer"),
+            seconds("tgi_request_validation_duration", "Seconds spent checking and tokenizing"),
+            seconds("tgi_request_queue_duration", "Seconds spent waiting"),
+            seconds("tgi_request_inference_duration", "Seconds spent generating"),
+            seconds("tgi_request_mean_time_per_token_duration", "Seconds per generated token"),
+            tokens("tgi_request_input_length", "Input tokens", input),
+            tokens("tgi_request_generated_tokens", "Generated tokens", total),
+            tokens("tgi_request_max_new_tokens", "Tokens that a request could generate", total),
+        ];
+        let on_step = observe_steps(&catalogue);
+        let metrics = Self {
+            requests: catalogue.counter("tgi_request_count", "Requests that have ended"),
+            successes: catalogue.counter("tgi_request_success", "Requests answered"),
+            failures: catalogue.counters(
+                "tgi_request_failure",
+                "Requests failed",
+                "err",
+                &FAILURES,
+            ),
+            histograms,
+            catalogue,
+        };
+        (metrics, on_step)
+    }
+
+    pub(crate) fn succeeded(&self, usage: &Usage, total: Duration) {
+        self.requests.inc();
+        self.successes.inc();
+        if usage.generated_tokens == 0 {
+            return;
+        }
+        let values = [
+            total.as_secs_f64(),
+            usage.validation.as_secs_f64(),
+            usage.queue.as_secs_f64(),
+            usage.inference.as_secs_f64(),
+            usage.inference.as_secs_f64() / usage.generated_tokens as f64,
+            usage.input_tokens as f64,
+            usage.generated_tokens as f64,
+            usage.max_new_tokens as f64,
+        ];
+        self.histograms.iter().zip(values).for_each(|(histogram, value)| histogram.observe(value));
+    }
+
+    pub(crate) fn failed(&self, reason: &str) {
+        self.requests.inc();
+        self.failures.with_label_values(&[reason]).inc();
+    }
+
+    pub(crate) fn render(&self, ready: &Ready) -> String {
+        let (load, limits) = (ready.model.service.load(), ready.model.service.limits());
+        let cached = limits.max_batch_total_tokens * load.pages_used / load.pages.max(1);
+        let now = Catalogue(Registry::new());
+        for (name, help, value) in [
+            ("tgi_queue_size", "Requests that wait", ready.queue.length() + load.waiting),
+            ("tgi_batch_current_size", "Requests that the engine is running", load.running),
+            ("tgi_batch_current_max_tokens", "Tokens of cache in use", cached),
+            ("tgi_batch_max_total_tokens", "Tokens of cache", limits.max_batch_total_tokens),
+            ("plimsoll_cache_pages", "Pages of cache", load.pages),
+            ("plimsoll_cache_pages_used", "Pages of cache in use", load.pages_used),
+            ("plimsoll_body_bytes", "Memory held by bodies and answers", ready.budget.used()),
+        ] {
+            now.add(IntGauge::new(name, help)).set(value as i64);
+        }
+        let families = [self.catalogue.0.gather(), now.0.gather()].concat();
+        TextEncoder::new().encode_to_string(&families).expect("every family has a metric")
+    }
+}
+
+/// A step that holds any prompt counts as `prefill`, and any other as `decode`.
+fn observe_steps(catalogue: &Catalogue) -> impl FnMut(&Load, Duration) + Send + use<> {
+    let counters = |name, help| catalogue.counters(name, help, "method", &METHODS);
+    let counters = [
+        counters("tgi_batch_inference_count", "Steps"),
+        counters("tgi_batch_inference_success", "Steps that finished"),
+    ];
+    let timers = ["tgi_batch_inference_duration", "tgi_batch_forward_duration"].map(|name| {
+        let options = HistogramOpts::new(name, "Seconds per step").buckets(duration_buckets());
+        catalogue.add(HistogramVec::new(options, &["method"]))
+    });
+    let [prefill, decode] = METHODS.map(|method| {
+        let counters = counters.each_ref().map(|family| family.with_label_values(&[method]));
+        (counters, timers.each_ref().map(|family| family.with_label_values(&[method])))
+    });
+    let help = "Steps in which prompts joined running requests";
+    let joined = catalogue.counters("tgi_batch_concat", help, "reason", &["chunking"]);
+    let joined = joined.with_label_values(&["chunking"]);
+    let help = "Requests running in a step that holds a prompt";
+    let sizes = (0..=10).map(|power| f64::from(1 << power)).collect();
+    let sizes = catalogue.histogram("tgi_batch_next_size", help, sizes);
+    move |load, took| {
+        if load.prefill_rows + load.decode_rows == 0 {
+            return;
+        }
+        let (counters, timers) = if load.prefill_rows > 0 { &prefill } else { &decode };
+        counters.iter().for_each(IntCounter::inc);
+        timers.iter().for_each(|timer| timer.observe(took.as_secs_f64()));
+        if load.prefill_rows > 0 {
+            sizes.observe(load.running.max(1) as f64);
+            joined.inc_by((load.decode_rows > 0).into());
+        }
+    }
+}
+
+fn duration_buckets() -> Vec<f64> {
+    (1..=35).map(|power| 0.0001 * 1.5f64.powi(power)).collect()
+}
+
+struct Catalogue(Registry);
+
+impl Catalogue {
+    fn add<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
+        let metric = metric.expect("names and buckets are valid");
+        self.0.register(Box::new(metric.clone())).expect("names are distinct");
+        metric
+    }
+
+    fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.add(IntCounter::new(name, help))
+    }
+
+    /// Each starts at zero, so that a rate sees its first event.
+    fn counters(&self, name: &str, help: &str, label: &str, values: &[&str]) -> IntCounterVec {
+        let family = self.add(IntCounterVec::new(Opts::new(name, help), &[label]));
+        values.iter().for_each(|value| family.with_label_values(&[value]).reset());
+        family
+    }
+
+    fn histogram(&self, name: &str, help: &str, buckets: Vec<f64>) -> Histogram {
+        self.add(Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets)))
+    }
+}

@@ -1,0 +1,9 @@
+//! What operators see of requests: a log line, metrics and a trace.
+
+mod metrics;
+mod otlp;
+mod record;
+
+pub use metrics::Metrics;
+pub use otlp::{Collector, Exporter};
+pub use record::Record;

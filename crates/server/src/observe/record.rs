@@ -1,0 +1,180 @@
+//! One request's sizes, timings and outcome, reported when it ends, however it ends.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use axum::extract::MatchedPath;
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::Response;
+use tasks::{Dialect, Notices, Usage};
+
+use super::otlp::{self, Attribute, Span};
+use crate::app::App;
+use crate::error::{ApiError, Kind};
+
+/// nginx's status for a client that left.
+const CLIENT_LEFT: u16 = 499;
+/// The most of an error's text that is logged.
+const PROBLEM_BYTES: usize = 300;
+
+pub struct Record {
+    app: Arc<App>,
+    /// The route's pattern, which holds nothing that the caller chose.
+    route: Option<MatchedPath>,
+    id: u128,
+    parent: Option<(u128, u64)>,
+    started: Instant,
+    outcome: Outcome,
+    usage: Usage,
+    /// In the server's queue, before the engine's.
+    pub waited: Duration,
+    pub request_bytes: usize,
+    pub response_bytes: usize,
+    pub notices: Notices,
+}
+
+enum Outcome {
+    ClientLeft,
+    Answered,
+    Failed(StatusCode, ApiError),
+}
+
+impl Record {
+    pub fn start(app: &Arc<App>, request: &Parts) -> Self {
+        let traceparent = request.headers.get("traceparent").and_then(|value| value.to_str().ok());
+        Self {
+            app: Arc::clone(app),
+            route: request.extensions.get().cloned(),
+            id: fastrand::u128(1..),
+            parent: traceparent.and_then(otlp::parse_traceparent),
+            started: Instant::now(),
+            outcome: Outcome::ClientLeft,
+            usage: Usage::default(),
+            waited: Duration::ZERO,
+            request_bytes: 0,
+            response_bytes: 0,
+            notices: Notices::default(),
+        }
+    }
+
+    pub fn id(&self) -> HeaderValue {
+        format!("{:032x}", self.id).try_into().expect("it is hexadecimal")
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    pub fn set_usage(&mut self, usage: Usage) {
+        self.usage = Usage { queue: usage.queue + self.waited, ..usage };
+    }
+
+    pub fn succeed(&mut self) {
+        self.outcome = Outcome::Answered;
+    }
+
+    pub fn fail(&mut self, error: &ApiError, dialect: Dialect) {
+        self.outcome = Outcome::Failed(error.kind.status(dialect), error.clone());
+    }
+
+    pub fn refuse(mut self, error: &ApiError, dialect: Dialect) -> Response {
+        self.fail(error, dialect);
+        error.response(dialect)
+    }
+
+    fn route(&self) -> &str {
+        self.route.as_ref().map_or("", MatchedPath::as_str)
+    }
+
+    fn verdict(&self) -> (u16, &'static str) {
+        match &self.outcome {
+            Outcome::ClientLeft => (CLIENT_LEFT, "cancelled"),
+            Outcome::Answered => (200, "ok"),
+            Outcome::Failed(status, error) => (status.as_u16(), error.kind.name()),
+        }
+    }
+
+    fn log(&self, total: Duration) {
+        let millis = |time: Duration| time.as_micros() as f64 / 1000.0;
+        let (status, outcome) = self.verdict();
+        let problem = match &self.outcome {
+            // A template may quote the messages that it refuses.
+            Outcome::Failed(_, ApiError { kind, problem, .. }) if *kind != Kind::Template => {
+                Some(&problem[..problem.floor_char_boundary(PROBLEM_BYTES)])
+            }
+            _ => None,
+        };
+        tracing::info!(
+            target: "request",
+            route = self.route(),
+            status,
+            outcome,
+            request_bytes = self.request_bytes,
+            response_bytes = self.response_bytes,
+            input_tokens = self.usage.input_tokens,
+            generated_tokens = self.usage.generated_tokens,
+            total_ms = millis(total),
+            validation_ms = millis(self.usage.validation),
+            queue_ms = millis(self.usage.queue),
+            inference_ms = millis(self.usage.inference),
+            id = %format_args!("{:032x}", self.id),
+            problem,
+            notices = (!self.notices.is_empty()).then(|| self.notices.join("; ")),
+            "request",
+        );
+    }
+
+    fn count(&self, total: Duration) {
+        let Ok(ready) = self.app.loaded() else { return };
+        let metrics = &ready.model.metrics;
+        match &self.outcome {
+            Outcome::Answered => metrics.succeeded(&self.usage, total),
+            Outcome::ClientLeft => metrics.failed("dropped"),
+            Outcome::Failed(_, error) => metrics.failed(match error.kind {
+                Kind::Overloaded { .. } => "overloaded",
+                Kind::Template => "template",
+                Kind::Generation => "generation",
+                Kind::Deadline | Kind::Unavailable => "incomplete",
+                _ => "validation",
+            }),
+        }
+    }
+
+    fn span(&self, total: Duration) -> Span {
+        let (status, outcome) = self.verdict();
+        let micros = |key, time: Duration| Attribute::integer(key, time.as_micros() as usize);
+        let end = SystemTime::now();
+        Span {
+            trace_id: self.parent.map_or(self.id, |(trace, _)| trace).to_be_bytes().into(),
+            span_id: fastrand::u64(1..).to_be_bytes().into(),
+            parent_span_id: self.parent.map_or(vec![], |(_, span)| span.to_be_bytes().into()),
+            name: format!("POST {}", self.route()),
+            kind: otlp::SERVER_SPAN,
+            start: otlp::nanos(end - total),
+            end: otlp::nanos(end),
+            attributes: vec![
+                Attribute::text("http.route", self.route()),
+                Attribute::integer("http.response.status_code", status.into()),
+                Attribute::integer("gen_ai.usage.input_tokens", self.usage.input_tokens),
+                Attribute::integer("gen_ai.usage.output_tokens", self.usage.generated_tokens),
+                Attribute::text("plimsoll.outcome", outcome),
+                micros("plimsoll.validation_us", self.usage.validation),
+                micros("plimsoll.queue_us", self.usage.queue),
+                micros("plimsoll.inference_us", self.usage.inference),
+            ],
+            status: (status >= 500).then_some(otlp::FAILED),
+        }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let total = self.started.elapsed();
+        self.log(total);
+        self.count(total);
+        if let Some(exporter) = &self.app.exporter {
+            exporter.send(self.span(total));
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! `POST /invocations`: one request, or a record on each line, in any of four formats.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde_json::Value;
+use tasks::{Dialect, Notices, Route, Service, Usage};
+
+use super::format::{self, Format, Media};
+use super::records::{self, Content, Record};
+use super::sheet::{self, Outcome};
+use super::table::{self, Table};
+use crate::config::{BatchStrategy, Platform};
+use crate::error::{ApiError, Kind};
+use crate::exchange::{Adapter, Exchange};
+use crate::json::{self, off_thread_if_long};
+use crate::openai::Api;
+use crate::reply::{self, Reply};
+use crate::tgi;
+
+/// What a record and its outcome take, without their texts.
+const RECORD_BYTES: usize = size_of::<Record>() + size_of::<Outcome>();
+/// More records than the service ever has in progress for one request.
+const WINDOW: usize = 256;
+/// Records stop this long before the deadline, so that the finished ones are still delivered.
+const MARGIN: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy)]
+pub struct Invocations;
+
+impl Adapter for Invocations {
+    fn dialect(&self, service: &Service) -> Dialect {
+        service.dialect()
+    }
+
+    async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
+        let wanted = format::wanted(&exchange.headers, exchange.dialect)?;
+        let (body, bytes) = (std::mem::take(&mut exchange.body), exchange.body_bytes);
+        let (format, body) = off_thread_if_long(bytes, || {
+            format::read(&exchange.headers, body, &mut exchange.lease)
+        })?;
+        if body.trim_ascii().is_empty() && !is_batch(exchange) {
+            return Err(ApiError::new(Kind::Malformed, "the body is empty")
+                .fix(r#"Send {"inputs": "TEXT"}."#));
+        }
+        let has_lines = match format {
+            Format::Json => off_thread_if_long(bytes, || records::holds_json_lines(&body)),
+            Format::JsonLines => true,
+            Format::Csv => return answer_table(exchange, &body, wanted).await,
+            Format::Text => text_has_lines(exchange, wanted),
+        };
+        if !has_lines {
+            let request = read_document(exchange, format, body);
+            return answer_document(exchange, request, wanted.unwrap_or(Media::JSON)).await;
+        }
+        // Only a job counts on an answer to the blank lines at the end of a file.
+        let body = if is_batch(exchange) { &body } else { body.trim_ascii_end() };
+        let read = if format == Format::Text { records::text_lines } else { records::json_lines };
+        let records = off_thread_if_long(bytes, || reserve(exchange, body).map(|()| read(body)))?;
+        answer_records(exchange, &records, wanted).await
+    }
+}
+
+/// In batch transform an error status would lose a whole file, and lines must match one to one.
+fn is_batch(exchange: &Exchange) -> bool {
+    exchange.app.config.platform == Platform::BatchTransform
+}
+
+/// Plain text is one input, unless a job may have packed several or lines are wanted back.
+fn text_has_lines(exchange: &Exchange, wanted: Option<Media>) -> bool {
+    let single = exchange.app.config.batch_strategy == Some(BatchStrategy::SingleRecord);
+    let wants_lines = wanted.is_some_and(|media| media.format == Format::JsonLines);
+    if is_batch(exchange) { !single } else { wants_lines }
+}
+
+/// Takes the memory for a body's records, and for those that are parsed at one time.
+fn reserve(exchange: &mut Exchange, body: &[u8]) -> Result<(), ApiError> {
+    let (mut count, mut total, mut most) = (0, 0, 0);
+    for cost in records::lines(body).map(json::cost) {
+        (count, total, most) = (count + 1, total + cost, most.max(cost));
+    }
+    Ok(exchange.lease.grow(count * RECORD_BYTES + total.min(most * WINDOW))?)
+}
+
+fn read_document(
+    exchange: &mut Exchange,
+    format: Format,
+    body: Vec<u8>,
+) -> Result<Value, ApiError> {
+    if format == Format::Json {
+        return json::parse_under(&mut exchange.lease, &body);
+    }
+    exchange.lease.grow(body.len())?;
+    let text = records::utf8(&body)?.trim_end_matches(['\r', '\n']);
+    Ok(records::plain_body(text, &exchange.app.config.parameters))
+}
+
+async fn answer_document(
+    exchange: &mut Exchange,
+    request: Result<Value, ApiError>,
+    wanted: Media,
+) -> Result<Reply, ApiError> {
+    if !is_batch(exchange) {
+        return answer_as(exchange, request?, wanted).await;
+    }
+    let answered = async {
+        let mut request = request?;
+        request.as_object_mut().map(|body| body.shift_remove("stream"));
+        answer_as(exchange, request, Media::JSON).await
+    };
+    let (outcome, usage, mut notices) = match answered.await {
+        Ok(Reply { content: reply::Content::Whole { text, .. }, usage, notices }) => {
+            (Outcome::Answer(text), usage, notices)
+        }
+        Err(error) if error.kind.is_bad_input() => {
+            (Outcome::Failure(error), Usage::default(), failures_notice(1, 1))
+        }
+        other => return other,
+    };
+    let mut text = sheet::lines(&[outcome], wanted.format, exchange.dialect, &mut notices);
+    // Neither container ends JSON with a line break; a job adds its own.
+    if wanted.format == Format::Json {
+        text.pop();
+    }
+    Ok(Reply::whole(text, wanted.name, usage, notices))
+}
+
+async fn answer_as(exchange: &mut Exchange, body: Value, wanted: Media) -> Result<Reply, ApiError> {
+    let inputs = body["inputs"].as_array();
+    let listed = inputs.is_some_and(|inputs| !inputs.first().is_some_and(Value::is_object));
+    let mut reply = match Api::of(&body) {
+        Some(api) => api.answer_body(exchange, body).await?,
+        None => {
+            let call = exchange.service().parse(body, Route::Invocations)?;
+            tgi::answer(exchange, call).await?
+        }
+    };
+    if let reply::Content::Whole { text, media_type } = &mut reply.content
+        && wanted != Media::JSON
+    {
+        *text = off_thread_if_long(text.len(), || {
+            exchange.lease.grow(json::cost(text.as_bytes()))?;
+            let json = std::mem::take(text);
+            Ok::<_, ApiError>(sheet::document(json, wanted.format, listed, &mut reply.notices))
+        })?;
+        *media_type = wanted.name;
+    }
+    Ok(reply)
+}
+
+async fn answer_table(
+    exchange: &mut Exchange,
+    body: &[u8],
+    wanted: Option<Media>,
+) -> Result<Reply, ApiError> {
+    let batch = is_batch(exchange);
+    let Table { mut records, header_line } = off_thread_if_long(body.len(), || {
+        exchange.lease.grow(2 * body.len() + records::lines(body).count() * RECORD_BYTES)?;
+        Ok::<_, ApiError>(table::read(body, batch))
+    })?;
+    let mut notices = Notices::default();
+    if !batch {
+        let is_blank = |error: &ApiError| error.problem == records::blank().problem;
+        let first_line = header_line.unwrap_or(0) + 1;
+        records.retain(|row| row.line >= first_line && !row.content.as_ref().is_err_and(is_blank));
+        match header_line {
+            None => notices.push("no column is named `inputs`, so every line is an input"),
+            Some(2..) => notices.push("the lines above the header were skipped"),
+            Some(_) => {}
+        }
+    }
+    // With a header this is a whole file, which the toolkit answers as one list.
+    let as_list = match wanted.map_or(Format::Json, |media| media.format) {
+        Format::Json => header_line.is_some() || !batch,
+        Format::Csv => header_line.is_some() && !batch,
+        Format::JsonLines | Format::Text => false,
+    };
+    let mut reply = if as_list {
+        let list = list_of(records);
+        let request = list.map(|list| records::plain_body(list, &exchange.app.config.parameters));
+        answer_document(exchange, request, wanted.unwrap_or(Media::JSON)).await?
+    } else {
+        answer_records(exchange, &records, wanted).await?
+    };
+    reply.notices.merge(notices);
+    Ok(reply)
+}
+
+fn list_of(records: Vec<Record>) -> Result<Vec<String>, ApiError> {
+    let input = |record: Record| match record.content {
+        Ok(Content::Text(text)) => Some(Ok(text.into_owned())),
+        Ok(_) => None,
+        Err(error) => Some(Err(error.at_line(record.line))),
+    };
+    records.into_iter().filter_map(input).collect()
+}
+
+/// One line for each record. Those that the deadline cuts off fail, and the rest are kept.
+async fn answer_records(
+    exchange: &mut Exchange,
+    records: &[Record<'_>],
+    wanted: Option<Media>,
+) -> Result<Reply, ApiError> {
+    let Exchange { app, ready, lease, deadline, dialect, .. } = exchange;
+    let service = &ready.model.service;
+    let calls = (0..records.len()).filter_map(|index| match &records[index].content {
+        Ok(Content::Header) | Err(_) => None,
+        Ok(content) => Some(
+            records::body(content, &app.config.parameters)
+                .map_err(tasks::Error::invalid)
+                .and_then(|body| service.parse(body, Route::Invocations)),
+        ),
+    });
+    let mut late = None;
+    let cut_off = async { late = Some(deadline.passed(MARGIN).await) };
+    let (mut usage, mut notices) = (Usage::default(), Notices::default());
+    let mut outcomes = Vec::with_capacity(records.len());
+    {
+        let mut answers = pin!(service.answer_each(calls).take_until(cut_off));
+        for Record { line, content } in records {
+            let result = match content {
+                Ok(Content::Header) => Ok(Outcome::Header),
+                Err(error) => Err(error.clone()),
+                Ok(_) => match answers.next().await {
+                    Some(Ok(answer)) => {
+                        usage.merge(&answer.usage);
+                        notices.merge(answer.notices);
+                        Ok(Outcome::Answer(answer.json))
+                    }
+                    Some(Err(error)) => Err(error.into()),
+                    None => break,
+                },
+            };
+            let outcome = result.unwrap_or_else(|error| Outcome::Failure(error.at_line(*line)));
+            lease.grow(outcome.cost())?;
+            outcomes.push(outcome);
+        }
+    }
+    match late {
+        // Another instance can answer these.
+        Some(late) if late.kind == Kind::Unavailable => return Err(late),
+        Some(late) => {
+            for record in &records[outcomes.len()..] {
+                outcomes.push(Outcome::Failure(late.clone().at_line(record.line)));
+                lease.grow(outcomes.last().map_or(0, Outcome::cost))?;
+            }
+        }
+        None => {}
+    }
+    let failed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Failure(_))).count();
+    notices.merge(failures_notice(failed, outcomes.len()));
+    let wanted = wanted.unwrap_or(Media::JSON_LINES);
+    let write = || sheet::lines(&outcomes, wanted.format, *dialect, &mut notices);
+    let text = off_thread_if_long(outcomes.len() * RECORD_BYTES, write);
+    Ok(Reply::whole(text, wanted.name, usage, notices))
+}
+
+fn failures_notice(failed: usize, records: usize) -> Notices {
+    let mut notices = Notices::default();
+    if failed > 0 {
+        notices.push(format!("{failed} of {records} records failed"));
+    }
+    notices
+}

@@ -1,0 +1,112 @@
+//! Bodies that hold a record on each line.
+
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+
+use crate::error::{ApiError, Kind};
+
+/// One line of input, or one row of a table.
+#[derive(Debug)]
+pub struct Record<'a> {
+    /// From 1.
+    pub line: usize,
+    pub content: Result<Content<'a>, ApiError>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Content<'a> {
+    Json(&'a [u8]),
+    Text(std::borrow::Cow<'a, str>),
+    /// A table's row of column names.
+    Header,
+}
+
+/// A last line break ends the last line, and starts no other.
+pub fn lines(body: &[u8]) -> impl Iterator<Item = &[u8]> + Send {
+    let end = if body.contains(&b'\n') { b'\n' } else { b'\r' };
+    body.split_inclusive(move |&byte| byte == end).map(|line| {
+        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        line.strip_suffix(b"\r").unwrap_or(line)
+    })
+}
+
+/// Each line as the body of a request.
+pub fn json_lines(body: &[u8]) -> Vec<Record<'_>> {
+    each_line(body, |line| Ok(Content::Json(line)))
+}
+
+/// Each line as an input.
+pub fn text_lines(body: &[u8]) -> Vec<Record<'_>> {
+    each_line(body, |line| Ok(Content::Text(utf8(line)?.into())))
+}
+
+fn each_line<'a>(
+    body: &'a [u8],
+    read: impl Fn(&'a [u8]) -> Result<Content<'a>, ApiError>,
+) -> Vec<Record<'a>> {
+    let record = |(line, text): (_, &'a [u8])| Record {
+        line,
+        content: if text.trim_ascii().is_empty() { Err(blank()) } else { read(text) },
+    };
+    (1..).zip(lines(body)).map(record).collect()
+}
+
+/// Whether a body that is no JSON document is several. Batch transform sends those as JSON.
+pub fn holds_json_lines(body: &[u8]) -> bool {
+    // In a document with a mistake in it, a line with a whole object would be indented.
+    let is_object =
+        |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
+    lines(body).nth(1).is_some()
+        && serde_json::from_slice::<IgnoredAny>(body).is_err()
+        && lines(body).any(is_object)
+}
+
+/// The request that a record stands for.
+pub fn body(content: &Content, parameters: &Map<String, Value>) -> Result<Value, String> {
+    match content {
+        Content::Json(line) => match serde_json::from_slice(line) {
+            Ok(Value::String(text)) => Ok(plain_body(text, parameters)),
+            Ok(body) => Ok(body),
+            Err(error) => Err(format!("not JSON: {error}").replace("line 1 column", "column")),
+        },
+        Content::Text(text) => Ok(plain_body(text.as_ref(), parameters)),
+        Content::Header => Err("this is the header row".into()),
+    }
+}
+
+/// The request for inputs that came without parameters.
+pub fn plain_body(inputs: impl Into<Value>, parameters: &Map<String, Value>) -> Value {
+    let mut body = json!({"parameters": parameters});
+    body["inputs"] = inputs.into();
+    body
+}
+
+pub fn utf8(bytes: &[u8]) -> Result<&str, ApiError> {
+    std::str::from_utf8(bytes).map_err(|_| {
+        ApiError::new(Kind::Malformed, "the text is not UTF-8")
+            .fix("Name its encoding in the content type, as in `; charset=windows-1252`.")
+    })
+}
+
+pub fn blank() -> ApiError {
+    ApiError::invalid("the line is empty")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_of_line_break_gives_the_same_lines() {
+        for body in ["a\n\nb", "a\n\nb\n", "a\r\n\r\nb\r\n", "a\r\rb\r"] {
+            assert_eq!(lines(body.as_bytes()).collect::<Vec<_>>(), [&b"a"[..], b"", b"b"]);
+        }
+    }
+
+    #[test]
+    fn a_broken_document_is_not_taken_for_lines() {
+        assert!(holds_json_lines(b"{\"inputs\": \n{\"inputs\": \"b\"}\n"));
+        assert!(!holds_json_lines(b"{\"inputs\": \"a\"}\n\n"));
+        assert!(!holds_json_lines(b"{\"inputs\": [\n  {\"role\": \"user\"}\n"));
+    }
+}

@@ -1,0 +1,178 @@
+//! Writes answers, which start as JSON, in the format that the caller wants.
+
+use serde_json::{Map, Value};
+use tasks::{Dialect, Notices};
+
+use super::format::Format;
+use crate::error::ApiError;
+
+/// What became of one line of input.
+pub enum Outcome {
+    /// As JSON.
+    Answer(String),
+    Failure(ApiError),
+    Header,
+}
+
+impl Outcome {
+    /// The memory that this takes, with the line that it will become.
+    pub fn cost(&self) -> usize {
+        match self {
+            Self::Answer(json) => 2 * json.len(),
+            Self::Failure(error) => 3 * error.message().len() + 128,
+            Self::Header => 0,
+        }
+    }
+}
+
+/// The answer to one request, which may have a list of inputs.
+pub fn document(json: String, format: Format, listed: bool, notices: &mut Notices) -> String {
+    if format == Format::Json || (format == Format::JsonLines && !listed) {
+        return if format == Format::Json { json } else { json + "\n" };
+    }
+    let answer = parse(&json);
+    let results = results(&answer);
+    match format {
+        Format::Csv => {
+            let names = results.first().into_iter().flat_map(|first| first.keys().cloned());
+            let rows = results.iter().map(|result| result.values().map(cell).collect());
+            csv([names.collect()].into_iter().chain(rows), "\r\n", notices)
+        }
+        Format::Text => results.into_iter().map(text).collect::<Vec<_>>().join("\n"),
+        _ => answer.as_array().into_iter().flatten().map(|item| format!("{item}\n")).collect(),
+    }
+}
+
+/// Exactly one line for each outcome.
+pub fn lines(
+    outcomes: &[Outcome],
+    format: Format,
+    dialect: Dialect,
+    notices: &mut Notices,
+) -> String {
+    let names = column_names(outcomes);
+    if format == Format::Csv {
+        return csv(csv_rows(outcomes, names), "\n", notices);
+    }
+    let line = |outcome: &Outcome| match (outcome, format) {
+        (Outcome::Answer(json), Format::Text) => {
+            one_line(&results(&parse(json)).into_iter().map(text).collect::<Vec<_>>().join("\t"))
+        }
+        (Outcome::Failure(error), Format::Text) => error_cell(error),
+        (Outcome::Header, Format::Text) => names[0].clone(),
+        (Outcome::Answer(json), _) => json.clone(),
+        (Outcome::Failure(error), _) => error.body(dialect).to_string(),
+        (Outcome::Header, _) => Value::from(&names[..]).to_string(),
+    };
+    outcomes.iter().map(|outcome| line(outcome) + "\n").collect()
+}
+
+/// Several results of one record stand side by side, and an error in a column after them.
+fn csv_rows(outcomes: &[Outcome], names: Vec<String>) -> impl Iterator<Item = Vec<String>> {
+    let any_failed = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Failure(_)));
+    outcomes.iter().map(move |outcome| {
+        let (mut row, last) = match outcome {
+            Outcome::Answer(json) => {
+                let answer = parse(json);
+                let cells = results(&answer).into_iter().flat_map(Map::values);
+                (cells.map(|value| one_line(&cell(value))).collect(), String::new())
+            }
+            Outcome::Failure(error) => (vec![String::new(); names.len()], error_cell(error)),
+            Outcome::Header => (names.clone(), "error".to_owned()),
+        };
+        row.extend(any_failed.then_some(last));
+        row
+    })
+}
+
+fn column_names(outcomes: &[Outcome]) -> Vec<String> {
+    let names = outcomes.iter().find_map(|outcome| {
+        let Outcome::Answer(json) = outcome else { return None };
+        let answer = parse(json);
+        let names: Vec<_> = results(&answer).into_iter().flat_map(Map::keys).cloned().collect();
+        (!names.is_empty()).then_some(names)
+    });
+    names.unwrap_or_else(|| vec!["output".to_owned()])
+}
+
+/// A chat that is echoed can be nested too deeply to read back, and is then shown as JSON.
+fn parse(json: &str) -> Value {
+    serde_json::from_str(json).unwrap_or_else(|_| serde_json::json!({"output": json}))
+}
+
+/// The objects of an answer, out of however many lists hold them.
+fn results(answer: &Value) -> Vec<&Map<String, Value>> {
+    match answer {
+        Value::Array(items) => items.iter().flat_map(results).collect(),
+        _ => answer.as_object().into_iter().collect(),
+    }
+}
+
+/// The text that a result is about: its first value, or a chat's last message.
+fn text(result: &Map<String, Value>) -> String {
+    if let Some(choice) = result.get("choices").map(|choices| &choices[0]) {
+        return cell(choice.get("text").unwrap_or(&choice["message"]["content"]));
+    }
+    let first = result.values().next().unwrap_or(&Value::Null);
+    let last_message = first.as_array().and_then(|messages| messages.last()?.get("content"));
+    cell(last_message.unwrap_or(first))
+}
+
+fn cell(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn error_cell(error: &ApiError) -> String {
+    one_line(&format!("error: {}", error.message()))
+}
+
+fn one_line(text: &str) -> String {
+    text.replace('\r', "\\r").replace('\n', "\\n")
+}
+
+fn csv(rows: impl Iterator<Item = Vec<String>>, ending: &str, notices: &mut Notices) -> String {
+    let terminator =
+        if ending == "\n" { csv::Terminator::Any(b'\n') } else { csv::Terminator::CRLF };
+    let mut writer =
+        csv::WriterBuilder::new().flexible(true).terminator(terminator).from_writer(vec![]);
+    for mut row in rows.filter(|row| ending == "\n" || !row.is_empty()) {
+        for cell in row.iter_mut().filter(|cell| is_formula(cell)) {
+            cell.insert(0, '\'');
+            notices.push("an apostrophe was put before text that a spreadsheet would run");
+        }
+        writer.write_record(&row).expect("memory takes any row");
+    }
+    String::from_utf8(writer.into_inner().expect("memory takes any row")).expect("cells are text")
+}
+
+fn is_formula(cell: &str) -> bool {
+    cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.trim().parse::<f64>().is_err()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcomes() -> [Outcome; 4] {
+        let answer = |text: &str| Outcome::Answer(format!(r#"[{{"generated_text":"{text}"}}]"#));
+        let failure = Outcome::Failure(ApiError::invalid("bad\nline").at_line(3));
+        [Outcome::Header, answer(r"a,\nb"), failure, answer("=1+1")]
+    }
+
+    #[test]
+    fn every_format_has_one_line_for_each_outcome() {
+        for format in [Format::Json, Format::JsonLines, Format::Csv, Format::Text] {
+            let text = lines(&outcomes(), format, Dialect::Toolkit, &mut Notices::default());
+            assert_eq!(text.lines().count(), 4, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_cell_stays_text_in_a_spreadsheet() {
+        let mut notices = Notices::default();
+        let expected = "generated_text,error\n\"a,\\nb\",\n,error: line 3: bad\\nline\n'=1+1,\n";
+        assert_eq!(lines(&outcomes(), Format::Csv, Dialect::Toolkit, &mut notices), expected);
+        assert_eq!(notices.len(), 1);
+        assert!(!is_formula("-5") && is_formula("-5+cmd"));
+    }
+}

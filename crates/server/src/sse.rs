@@ -1,0 +1,71 @@
+//! Server-sent events.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::Body;
+use futures::{StreamExt, stream};
+use serde_json::json;
+use tasks::{Dialect, Update};
+
+use crate::admission::Slot;
+use crate::error::{ApiError, Kind};
+use crate::exchange::{Deadline, Hold};
+use crate::observe::Record;
+use crate::reply::{Style, Updates};
+
+/// A stream that is silent this long gets a comment, so that proxies leave it open.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// A stream in progress. Dropping it cancels the work and frees its place.
+pub struct Events {
+    pub updates: Updates,
+    pub style: Style,
+    pub deadline: Deadline,
+    pub record: Record,
+    pub _slot: Slot,
+    pub _hold: Hold,
+}
+
+impl Events {
+    pub fn into_body(self) -> Body {
+        let chunks = stream::unfold(Some(self), |events| async move {
+            let mut events = events?;
+            let (chunk, more) = events.next().await;
+            events.record.response_bytes += chunk.len();
+            (!chunk.is_empty()).then(|| (Ok::<_, Infallible>(chunk), more.then_some(events)))
+        });
+        Body::from_stream(chunks)
+    }
+
+    /// The next chunk, and whether another follows.
+    async fn next(&mut self) -> (String, bool) {
+        let update = tokio::select! {
+            biased;
+            late = self.deadline.passed(Duration::ZERO) => Err(late),
+            update = self.updates.next() => match update {
+                Some(update) => update.map_err(ApiError::from),
+                None => Err(ApiError::new(Kind::Unavailable, "Incomplete generation")),
+            },
+            () = tokio::time::sleep(KEEP_ALIVE) => return (":\n\n".to_owned(), true),
+        };
+        let ending = if self.style == Style::OpenAi { "data: [DONE]\n\n" } else { "" };
+        match update {
+            Ok(Update::Event(event)) => (format!("data: {event}\n\n"), true),
+            Ok(Update::Done(usage)) => {
+                self.record.set_usage(usage);
+                self.record.succeed();
+                (ending.to_owned(), false)
+            }
+            Err(error) => {
+                self.record.fail(&error, Dialect::Tgi);
+                let mut body = error.body(Dialect::Tgi);
+                if self.style == Style::OpenAi {
+                    body["error"] =
+                        json!({"message": body["message"], "http_status_code": body["code"]});
+                }
+                (format!("data: {body}\n\n{ending}"), false)
+            }
+        }
+    }
+}
