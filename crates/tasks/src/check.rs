@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use engine::FrequencyPenalty;
+use engine::{FrequencyPenalty, MAX_BEAMS};
 
 use crate::error::Error;
 use crate::parameters::Parameters;
@@ -123,7 +123,8 @@ fn check_numbers(p: &Parameters) -> Result<(), Error> {
     rule("top_k", p.top_k, |k| k >= 0, POSITIVE)?;
     rule("max_new_tokens", p.max_new_tokens, |n| n > 0, POSITIVE)?;
     rule("max_time", p.max_time, |seconds| seconds > 0.0, POSITIVE)?;
-    rule("num_beams", p.num_beams, |n| n > 0, POSITIVE)?;
+    let range = format!("from 1 to {MAX_BEAMS}");
+    rule("num_beams", p.num_beams, |n| (1..=MAX_BEAMS).contains(&n), &range)?;
     let is_count = |n| (1..=MAX_SEQUENCES).contains(&n);
     let range = format!("from 1 to {MAX_SEQUENCES}");
     rule("num_return_sequences", p.num_return_sequences, is_count, &range)

@@ -19,6 +19,8 @@ use crate::task::Task;
 use crate::text::{Encoded, Passage, Text};
 
 const MAX_PIECES: usize = 1024;
+/// Bytes that are looked at for each token of a piece.
+const BYTES_AHEAD: usize = 8;
 /// However short the answer, a piece may have this many tokens: most sentences do not have more.
 const SENTENCE_TOKENS: usize = 64;
 
@@ -92,7 +94,9 @@ impl Service {
                 .fix("Send it as several requests."));
             }
             let passage = passage.clone();
-            let (ids, end) = self.work(move |text| next_piece(text, &passage, at, size)).await?;
+            let (ids, end) = self
+                .work_on(size * BYTES_AHEAD, move |text| next_piece(text, &passage, at, size))
+                .await?;
             prompts.push(self.prompt(options, ids, &mut prepared.notices)?);
             at = end;
         }
@@ -164,7 +168,7 @@ fn next_piece(
 ) -> Result<(Vec<u32>, usize), Error> {
     let whole = passage.text.as_str();
     let start = whole.len() - whole[at..].trim_start().len();
-    let bytes = size.saturating_mul(8).min(text.window());
+    let bytes = (size * BYTES_AHEAD).min(text.window());
     let ahead = start..whole.floor_char_boundary(start + bytes);
     let tokens = text.tokens_in(passage, ahead.clone())?;
     let overhead = text.overhead(passage)?;

@@ -1,6 +1,6 @@
 //! Constrained decoding: llguidance says which tokens may come next, and the engine gets a mask.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -68,6 +68,10 @@ impl Vocabulary {
         let lark = match grammar {
             Grammar::Regex(pattern) => {
                 check_size(pattern.len())?;
+                // The translation into a Lark literal would drop it in silence.
+                if pattern.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1 {
+                    return Err(not_valid("the regex ends with a lone backslash"));
+                }
                 format!("start: TEXT\nTEXT: {space}/{}/", regex_to_lark(&pattern, "d"))
             }
             Grammar::Json(schema) => {
@@ -119,20 +123,21 @@ fn not_valid(cause: impl ToString) -> Error {
     Error::invalid(format!("grammar is not valid: {}", summary(&cause.to_string())))
 }
 
-/// llguidance's messages go on to quote the grammar that we generated.
+/// llguidance's messages point into the grammar that we generated, and quote it at length.
 fn summary(message: &str) -> String {
     let is_quote = |line: &str| {
         line.split_once('|').is_some_and(|(n, _)| n.trim().chars().all(|c| c.is_ascii_digit()))
     };
-    let lines = message.lines().filter(|line| !is_quote(line)).map(str::trim);
-    let text =
-        lines.filter(|line| line.contains(char::is_alphanumeric)).collect::<Vec<_>>().join(" ");
-    text[..text.floor_char_boundary(300)].into()
+    let located = message.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    let lines = located.map_or(message, |(_, rest)| rest).lines().map(str::trim);
+    let lines = lines.filter(|line| !is_quote(line) && line.contains(char::is_alphanumeric));
+    let starts = lines.map(|line| &line[..line.floor_char_boundary(110)]);
+    starts.take(3).collect::<Vec<_>>().join(" ")
 }
 
 /// A compiled grammar, at its start.
 #[derive(Clone)]
-pub struct Constraint(Arc<std::sync::Mutex<Matcher>>);
+pub struct Constraint(Arc<Mutex<Matcher>>);
 
 impl Service {
     pub(crate) async fn compile(&self, grammar: Grammar) -> Result<Constraint, Error> {
@@ -149,7 +154,7 @@ impl Service {
 
 impl Constraint {
     pub fn guide<'a>(&self, options: &'a Options, prompt: &Prompt) -> Guide<'a> {
-        let matcher = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
+        let matcher = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
         Guide {
             matcher: Some(matcher),
             end_tokens: &options.job.end_tokens,

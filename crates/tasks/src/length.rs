@@ -86,12 +86,25 @@ impl Service {
             self.cut(asked, longest)
         };
         let long_input = asked.long_input.unwrap_or(self.settings().long_input);
-        Ok(Lengths {
-            longest,
-            shortest,
-            cut,
-            chunk: cut.is_none() && long_input == LongInput::Chunk,
-        })
+        let chunk = cut.is_none() && long_input == LongInput::Chunk;
+        match longest {
+            // No cut could make room for this.
+            Longest::Asked(new)
+                if (cut.is_some() || chunk) && new > self.limits().max_output_tokens =>
+            {
+                Err(self.over_output(new))
+            }
+            _ => Ok(Lengths { longest, shortest, cut, chunk }),
+        }
+    }
+
+    /// The text-generation pipeline gives `max_length` to its tokenizer, which takes that as an
+    /// order to truncate. The request then fails, unless one of these leaves room for an answer.
+    pub(crate) fn truncates_unasked(&self, asked: &Parameters) -> bool {
+        *self.task() == Task::TextGeneration
+            && asked.max_length.is_some()
+            && (asked.max_new_tokens.is_some() || asked.prefix.is_some())
+            && asked.long_input.is_none()
     }
 
     fn cut(&self, asked: &Parameters, longest: Longest) -> Option<Cut> {
@@ -175,13 +188,17 @@ impl Service {
     }
 
     fn no_room(&self, input: usize, new: usize, room: usize) -> Error {
-        let Limits { max_total_tokens, max_output_tokens, .. } = *self.limits();
-        let error = if input.saturating_add(new) > max_total_tokens {
+        let error = if input.saturating_add(new) > self.limits().max_total_tokens {
             self.over_total(Count::Exactly(input), new)
         } else {
-            Error::invalid(format!("`max_new_tokens` must be <= {max_output_tokens}. Given: {new}"))
+            self.over_output(new)
         };
         error.fix(format!("Lower `max_new_tokens` to {room}, or shorten the input."))
+    }
+
+    fn over_output(&self, new: usize) -> Error {
+        let most = self.limits().max_output_tokens;
+        Error::invalid(format!("`max_new_tokens` must be <= {most}. Given: {new}"))
     }
 
     fn over_total(&self, input: Count, new: usize) -> Error {

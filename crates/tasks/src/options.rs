@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::grammar::Constraint;
 use crate::length::Lengths;
 use crate::parameters::Parameters;
-use crate::request::{Notices, Request};
+use crate::request::{Input, Notices, Request};
 use crate::service::Service;
 use crate::settings::Dialect;
 use crate::task::Task;
@@ -48,8 +48,12 @@ impl Service {
         lane: Lane,
     ) -> Result<Options, Error> {
         let (dialect, notices) = (request.dialect, &mut request.notices);
-        let asked = std::mem::take(&mut request.parameters);
+        let mut asked = std::mem::take(&mut request.parameters);
         self.check(&asked)?;
+        let is_text = |input| matches!(input, &Input::Text(_));
+        if dialect == Dialect::Toolkit && request.inputs.iter().all(is_text) {
+            asked.truncation = asked.truncation.or(Some(self.truncates_unasked(&asked)));
+        }
         let mut p = asked.clone().or(&self.defaults_for(&asked, dialect));
 
         let sampling = sampling(&p, dialect);
@@ -77,7 +81,10 @@ impl Service {
             dialect,
             lengths: self.lengths(&asked, &p, dialect)?,
             clean_up: constraint.is_none() && p.clean_up_tokenization_spaces.unwrap_or(tidy),
-            max_time: p.max_time.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+            max_time: p
+                .max_time
+                .filter(|_| beams.is_none())
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
             lane: if request.inputs.len() * draws > 1 { Lane::Bulk } else { lane },
             keep_stop: request.keep_stop,
             parameters: p,
@@ -193,29 +200,21 @@ fn check_search(
 ) -> Result<(), Error> {
     let (searches, samples) = (p.num_beams > Some(1), p.do_sample == Some(true));
     let contrasts = !searches && !samples && p.top_k.unwrap_or(LIBRARY_TOP_K) > 1;
-    let lacking = [
-        ("num_beam_groups", p.num_beam_groups > Some(1), searches, "diverse beam search"),
-        ("diversity_penalty", p.diversity_penalty > Some(0.0), searches, "diverse beam search"),
-        ("penalty_alpha", p.penalty_alpha > Some(0.0), contrasts, "contrastive search"),
-        (
-            "renormalize_logits",
-            p.renormalize_logits == Some(true) && searches,
-            true,
-            "renormalized beams",
-        ),
-    ];
-    let from_request = [
-        asked.num_beam_groups.is_some(),
-        asked.diversity_penalty.is_some(),
-        asked.penalty_alpha.is_some(),
-        asked.renormalize_logits.is_some(),
-    ];
-    for ((name, set, applies, what), from_request) in lacking.into_iter().zip(from_request) {
-        if set && applies && from_request && dialect == Dialect::Toolkit {
-            return Err(unsupported(name, what));
-        } else if set {
-            notices.ignored(name, &format!("{what} is not supported"));
-        }
+    let lacking = |p: &Parameters| {
+        let renormalizes = searches && p.renormalize_logits == Some(true);
+        [
+            ("num_beam_groups", p.num_beam_groups > Some(1), searches, "diverse beam search"),
+            ("diversity_penalty", p.diversity_penalty > Some(0.0), searches, "diverse beam search"),
+            ("penalty_alpha", p.penalty_alpha > Some(0.0), contrasts, "contrastive search"),
+            ("renormalize_logits", renormalizes, true, "a renormalized beam search"),
+        ]
+    };
+    let refused = lacking(asked).into_iter().find(|&(_, set, applies, _)| set && applies);
+    if let (Dialect::Toolkit, Some((name, .., what))) = (dialect, refused) {
+        return Err(unsupported(name, what));
+    }
+    for (name, .., what) in lacking(p).into_iter().filter(|&(_, set, ..)| set) {
+        notices.ignored(name, &format!("{what} is not supported"));
     }
     if searches && asked.max_time.is_some() {
         notices.ignored("max_time", "a beam search has no result until it ends");

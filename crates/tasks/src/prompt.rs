@@ -103,7 +103,7 @@ impl Service {
         limit: usize,
     ) -> Result<(Encoded, usize), Error> {
         let passage = passage.clone();
-        self.work(move |text| {
+        self.work_on(passage.prefix.len() + passage.text.len(), move |text| {
             Ok((text.encode(&passage, cut, limit)?, passage.text.chars().count()))
         })
         .await
@@ -157,7 +157,7 @@ impl Service {
         range: Range<usize>,
     ) -> Result<Vec<TextToken>, Error> {
         let passage = passage.clone();
-        self.work(move |text| text.tokens_in(&passage, range)).await
+        self.work_on(range.len(), move |text| text.tokens_in(&passage, range)).await
     }
 
     async fn count(&self, passage: &Passage) -> Result<Count, Error> {

@@ -51,9 +51,16 @@ pub struct Drawn {
 
 /// A sequence in the making.
 struct Draft<'a> {
+    service: &'a Service,
+    options: &'a Options,
+    prompt: &'a Prompt,
     decoder: Decoder,
     watch: Watch<'a>,
     tokens: Vec<Token>,
+    /// The alternatives to the token that comes next.
+    top: Vec<Token>,
+    /// Set at the last token. A beam that has met a stop string has more, of no interest.
+    finish: Option<Finish>,
 }
 
 impl Service {
@@ -65,68 +72,42 @@ impl Service {
         seed: u64,
         sink: Option<Sink<'_>>,
     ) -> Result<Drawn, Error> {
-        let mut guide = options.constraint.as_ref().map(|grammar| grammar.guide(options, prompt));
         let mut ticket = self.dispatch().submit(options.lane, || prompt.job(options, seed)).await?;
-        let wanted = options.job.beams.map_or(1, |beams| beams.returned);
-        let mut drawn =
-            Drawn { sequences: Vec::new(), prompt_scores: Vec::new(), started: Instant::now() };
-        let mut draft = Some(self.draft(options, prompt));
-        let mut top = Vec::new();
+        let mut guide = options.constraint.as_ref().map(|grammar| grammar.guide(options, prompt));
         if let Some(guide) = &mut guide {
             ticket.send_mask(guide.mask_after(self, None).await?);
         }
-        while drawn.sequences.len() < wanted {
-            let (id, logprob) = match ticket.next().await? {
-                Report::Token { token, logprob } => (token, logprob),
-                Report::Failed(failure) => return Err(failure.into()),
-                Report::Finished { last: true, .. } => break,
-                other => {
-                    match other {
-                        Report::Started => drawn.started = Instant::now(),
-                        Report::PromptScore { logprob } => drawn.prompt_scores.push(logprob),
-                        Report::Alternative { token, logprob } => {
-                            top.push(self.token(token, logprob))
-                        }
-                        _ => draft = Some(self.draft(options, prompt)),
+        let wanted = options.job.beams.map_or(1, |beams| beams.returned);
+        let (mut sequences, mut prompt_scores) = (Vec::new(), Vec::new());
+        let mut started = Instant::now();
+        let mut draft = Draft::new(self, options, prompt);
+        while sequences.len() < wanted {
+            match ticket.next().await? {
+                Report::Started => started = Instant::now(),
+                Report::PromptScore { logprob } => prompt_scores.push(logprob),
+                Report::Alternative { token, logprob } => {
+                    draft.top.push(self.token(token, logprob))
+                }
+                Report::Token { .. } if draft.finish.is_some() => {}
+                Report::Token { token, logprob } => {
+                    draft.push(self.token(token, logprob), started)?;
+                    let ended = draft.conclude(seed).await?;
+                    if let Some(sink) = sink {
+                        draft.report(sink.later(sequences.len()), ended.as_ref());
                     }
-                    continue;
+                    if let (None, Some(guide)) = (&ended, &mut guide) {
+                        ticket.send_mask(guide.mask_after(self, Some(token)).await?);
+                    }
+                    sequences.extend(ended);
                 }
-            };
-            // The rest of a beam that has met a stop string is of no interest.
-            let Some(current) = &mut draft else { continue };
-            let token = Token { top: std::mem::take(&mut top), ..self.token(id, logprob) };
-            let late = options.job.beams.is_none()
-                && options.max_time.is_some_and(|most| drawn.started.elapsed() > most);
-            let finish = current.push(token, options, prompt, late)?;
-            let sequence = match finish {
-                Some(finish) => Some(self.conclude(current, finish, options, prompt, seed).await?),
-                None => None,
-            };
-            if let Some(sink) = sink {
-                current.report(sink.later(drawn.sequences.len()), sequence.as_ref());
-            }
-            match (sequence, &mut guide) {
-                (Some(sequence), _) => {
-                    drawn.sequences.push(sequence);
-                    draft = None;
-                }
-                (None, Some(guide)) => ticket.send_mask(guide.mask_after(self, Some(id)).await?),
-                (None, None) => {}
+                Report::Finished { last: false, .. } => draft = Draft::new(self, options, prompt),
+                // A search that ran out of allowed tokens has fewer sequences than were wanted.
+                Report::Finished { .. } if !sequences.is_empty() => break,
+                Report::Finished { .. } => return Err(engine::Failure::NoTokenLeft.into()),
+                Report::Failed(failure) => return Err(failure.into()),
             }
         }
-        if drawn.sequences.is_empty() {
-            return Err(engine::Failure::NoTokenLeft.into());
-        }
-        Ok(drawn)
-    }
-
-    fn draft<'a>(&'a self, options: &'a Options, prompt: &Prompt) -> Draft<'a> {
-        let stops = options.parameters.stop.as_deref().unwrap_or_default();
-        Draft {
-            decoder: self.text().decoder(&prompt.start, options.clean_up),
-            watch: Watch::new(stops, options.keep_stop),
-            tokens: Vec::new(),
-        }
+        Ok(Drawn { sequences, prompt_scores, started })
     }
 
     /// A token with the text that it has on its own.
@@ -134,51 +115,58 @@ impl Service {
         let (text, special) = (self.text().piece(id), self.text().is_special(id));
         Token { id, text, logprob, special, top: Vec::new() }
     }
-
-    async fn conclude(
-        &self,
-        draft: &mut Draft<'_>,
-        finish: Finish,
-        options: &Options,
-        prompt: &Prompt,
-        seed: u64,
-    ) -> Result<Sequence, Error> {
-        let tokens = std::mem::take(&mut draft.tokens);
-        let text = if options.dialect == Dialect::Toolkit && finish != Finish::StopSequence {
-            let new = tokens.iter().map(|token| token.id);
-            let ids: Vec<u32> = prompt.start.iter().copied().chain(new).collect();
-            let known = if self.is_encoder_decoder() { 0 } else { prompt.start.len() };
-            let clean_up = options.clean_up;
-            self.work(move |text| text.continuation(&ids, known, clean_up)).await?
-        } else {
-            draft.watch.text().into()
-        };
-        Ok(Sequence { text, tokens, finish, seed: options.job.sampling.map(|_| seed) })
-    }
 }
 
-impl Draft<'_> {
-    /// Adds a token, and says why the sequence ends there, if it does. The engine would say so
+impl<'a> Draft<'a> {
+    fn new(service: &'a Service, options: &'a Options, prompt: &'a Prompt) -> Self {
+        let stops = options.parameters.stop.as_deref().unwrap_or_default();
+        Self {
+            service,
+            options,
+            prompt,
+            decoder: service.text().decoder(&prompt.start, options.clean_up),
+            watch: Watch::new(stops, options.keep_stop),
+            tokens: Vec::new(),
+            top: Vec::new(),
+            finish: None,
+        }
+    }
+
+    /// Adds a token, and notes why the sequence ends there, if it does. The engine would say so
     /// next, but a stream's last token has to carry the reason.
-    fn push(
-        &mut self,
-        mut token: Token,
-        options: &Options,
-        prompt: &Prompt,
-        late: bool,
-    ) -> Result<Option<Finish>, Error> {
-        let finish = if options.job.end_tokens.contains(&token.id) {
-            Some(Finish::EosToken)
-        } else {
-            (late || self.tokens.len() + 1 == prompt.max_new_tokens).then_some(Finish::Length)
-        };
-        let mut piece = self.decoder.push(token.id, finish.is_some())?;
-        let stopped = self.watch.push(&mut piece);
+    fn push(&mut self, mut token: Token, started: Instant) -> Result<(), Error> {
+        let late = self.options.max_time.is_some_and(|most| started.elapsed() > most);
+        if self.options.job.end_tokens.contains(&token.id) {
+            self.finish = Some(Finish::EosToken);
+        } else if late || self.tokens.len() + 1 == self.prompt.max_new_tokens {
+            self.finish = Some(Finish::Length);
+        }
+        let mut piece = self.decoder.push(token.id, self.finish.is_some())?;
+        if self.watch.push(&mut piece) {
+            self.finish = Some(Finish::StopSequence);
+        }
         if !token.special {
             token.text = piece;
         }
-        self.tokens.push(token);
-        Ok(if stopped { Some(Finish::StopSequence) } else { finish })
+        self.tokens.push(Token { top: std::mem::take(&mut self.top), ..token });
+        Ok(())
+    }
+
+    /// The sequence, if it is over.
+    async fn conclude(&mut self, seed: u64) -> Result<Option<Sequence>, Error> {
+        let Some(finish) = self.finish else { return Ok(None) };
+        let Self { service, options, prompt, .. } = *self;
+        let tokens = std::mem::take(&mut self.tokens);
+        let text = if options.dialect == Dialect::Toolkit && finish != Finish::StopSequence {
+            let new = tokens.iter().map(|token| token.id);
+            let ids: Vec<u32> = prompt.start.iter().copied().chain(new).collect();
+            let known = if service.is_encoder_decoder() { 0 } else { prompt.start.len() };
+            let clean_up = options.clean_up;
+            service.work(move |text| text.continuation(&ids, known, clean_up)).await?
+        } else {
+            self.watch.text().into()
+        };
+        Ok(Some(Sequence { text, tokens, finish, seed: options.job.sampling.map(|_| seed) }))
     }
 
     /// Streams the latest token, which is in `ended` if the sequence is over.

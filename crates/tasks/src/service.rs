@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use engine::{Blueprint, Bounds, Limits, Load};
 use store::Repository;
+use tokio::sync::Semaphore;
 
 use crate::defaults::Defaults;
 use crate::dispatch::Dispatch;
@@ -14,8 +15,8 @@ use crate::parameters::Parameters;
 use crate::request::{Input, LongInput, Request};
 use crate::settings::{Dialect, Settings};
 use crate::task::Task;
-use crate::text::Text;
-use crate::workers::Workers;
+use crate::text::{SHORT_BYTES, Text};
+use crate::workers::{Workers, acquire};
 
 /// A cheap handle. The engine stops when the last clone is dropped.
 #[derive(Clone)]
@@ -33,6 +34,8 @@ struct Inner {
     defaults: Defaults,
     text: Text,
     workers: Workers,
+    /// Held while a long text is encoded.
+    long_text: Arc<Semaphore>,
     grammars: Grammars,
     dispatch: Dispatch,
 }
@@ -67,6 +70,7 @@ impl Service {
         Ok(Self(Arc::new(Inner {
             dispatch: Dispatch::start(blueprint, &repository.checkpoint()?, on_step)?,
             workers: Workers::new(settings.validation_workers),
+            long_text: Arc::new(Semaphore::new(1)),
             grammars: Grammars::new(settings.validation_workers),
             bounds: blueprint.plan.bounds,
             pipeline_tag: repository.pipeline_tag(),
@@ -166,6 +170,21 @@ impl Service {
     ) -> Result<T, Error> {
         let service = self.clone();
         self.0.workers.run(move || work(service.text())).await
+    }
+
+    /// The same for work that encodes this many bytes. Long texts take turns, which bounds their
+    /// memory and leaves the other workers to short ones.
+    pub(crate) async fn work_on<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce(&Text) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let turn = if bytes > SHORT_BYTES { Some(acquire(&self.0.long_text).await) } else { None };
+        self.work(move |text| {
+            let _turn = turn;
+            work(text)
+        })
+        .await
     }
 }
 

@@ -65,7 +65,7 @@ impl Settings {
 
     /// The most memory that tokenizing takes at once, to be set aside from `limits.edge_bytes`.
     pub fn tokenizing_bytes(&self, limits: &Limits) -> usize {
-        self.validation_workers * text::working_bytes(limits)
+        text::working_bytes(limits, self.validation_workers)
     }
 }
 

@@ -11,8 +11,11 @@ use store::{Chat, Decoding, Side, StreamDecoder, Tokenizer};
 use crate::error::{Error, ErrorKind};
 use crate::output::TextToken;
 
-/// What the tokenizers crate takes for each byte that it encodes, when every byte is a token.
-const BYTES_PER_BYTE: usize = 256;
+/// What the tokenizers crate may take for each byte that it encodes. Prose takes about 100, and
+/// text whose every byte is a word about 440.
+const BYTES_PER_BYTE: usize = 512;
+/// The longest text that is encoded while a longer one is.
+pub const SHORT_BYTES: usize = 8 << 10;
 /// Text beside a window that is encoded with it, so that the tokens at its edges are right.
 const CONTEXT_BYTES: usize = 512;
 /// Tokens at the open edge of a window that may differ from those of the whole text.
@@ -20,12 +23,12 @@ const EDGE_TOKENS: usize = 64;
 
 /// The most text that is encoded at once. Prose has about four bytes to a token.
 fn window(limits: &Limits) -> usize {
-    (12 * limits.max_input_tokens).max(32 << 10)
+    (8 * limits.max_input_tokens).max(48 << 10)
 }
 
-/// The most memory that one worker takes.
-pub fn working_bytes(limits: &Limits) -> usize {
-    BYTES_PER_BYTE * window(limits)
+/// The most memory that these workers take: only one at a time has more than a short text.
+pub fn working_bytes(limits: &Limits, workers: usize) -> usize {
+    BYTES_PER_BYTE * (window(limits) + workers.saturating_sub(1) * SHORT_BYTES)
 }
 
 /// Text to encode. Clones share it.
