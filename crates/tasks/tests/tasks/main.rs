@@ -1,0 +1,10 @@
+//! The service as its callers use it, on real small models and tiny random ones.
+
+mod bounds;
+mod dialects;
+mod grammar;
+mod long_input;
+mod recorded;
+mod start;
+mod support;
+mod tgi;
