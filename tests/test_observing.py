@@ -1,0 +1,115 @@
+"""The log, metrics and traces."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import grpc
+import pytest
+from conftest import TINY, wait_for
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+PROMPT = "my private words"
+THREE_TOKENS = {"inputs": PROMPT, "parameters": {"min_new_tokens": 3, "max_new_tokens": 3}}
+
+
+def test_each_request_has_a_line_without_its_text(serve):
+    server = serve("--model", TINY, JSON_OUTPUT="true", LOG_LEVEL="trace")
+    whole = server.post("/generate", THREE_TOKENS)
+    server.post("/generate_stream", THREE_TOKENS)
+    server.post("/generate", {"inputs": PROMPT * 200})
+    server.post("/v1/chat/completions", {"messages": [PROMPT]})
+    server.send(PROMPT, "application/json")
+    wait_for(lambda: server.metric("tgi_request_count") == 5)
+    entries = [json.loads(line) for line in server.log.splitlines()]
+    lines = [entry for entry in entries if entry["target"] == "request"]
+    assert [(line["route"], line["status"], line["outcome"]) for line in lines] == [
+        ("/generate", 200, "ok"),
+        ("/generate_stream", 200, "ok"),
+        ("/generate", 422, "validation"),
+        ("/v1/chat/completions", 422, "validation"),
+        ("/invocations", 400, "validation"),
+    ]
+    first = lines[0]
+    assert (first["id"], first["response_bytes"]) == (
+        whole.headers["x-request-id"],
+        len(whole.content),
+    )
+    assert first["generated_tokens"] == lines[1]["generated_tokens"] == 3
+    assert first["total_ms"] >= first["inference_ms"] > 0
+    assert "private" not in server.log
+
+
+def test_metrics_have_tgis_names(serve):
+    server = serve("--model", TINY)
+    steps = server.metric('tgi_batch_inference_count{method="decode"}')
+    server.post("/generate", THREE_TOKENS)
+    server.post("/generate", {"inputs": ""})
+    families = {one.name for one in text_string_to_metric_families(server.get("/metrics").text)}
+    assert {"tgi_queue_size", "tgi_batch_next_size", "tgi_request_queue_duration"} <= families
+    expected = {
+        "tgi_request_count": 2,
+        "tgi_request_success": 1,
+        'tgi_request_failure{err="validation"}': 1,
+        'tgi_request_failure{err="overloaded"}': 0,
+        "tgi_request_generated_tokens_sum": 3,
+        'tgi_request_duration_bucket{le="+Inf"}': 1,
+    }
+    assert {name: server.metric(name) for name in expected} == expected
+    wait_for(lambda: server.metric('tgi_batch_inference_count{method="decode"}') >= steps + 2)
+
+
+@pytest.fixture(params=["http", "grpc"])
+def collector(request):
+    """The address of a collector that speaks one protocol, and the list of what it receives."""
+    received = []
+
+    class Http(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if (self.path, self.headers["Content-Type"]) == (
+                "/v1/traces",
+                "application/x-protobuf",
+            ):
+                received.append(trace_service_pb2.ExportTraceServiceRequest.FromString(body))
+            self.send_response(200)
+            self.end_headers()
+
+    class Grpc(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, message, context):
+            received.append(message)
+            return trace_service_pb2.ExportTraceServiceResponse()
+
+    if request.param == "http":
+        with ThreadingHTTPServer(("127.0.0.1", 0), Http) as server:
+            threading.Thread(target=server.serve_forever).start()
+            yield f"http://127.0.0.1:{server.server_port}", received
+            server.shutdown()
+    else:
+        server = grpc.server(ThreadPoolExecutor(1))
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Grpc(), server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        yield f"127.0.0.1:{port}", received
+        server.stop(None)
+
+
+def test_a_span_joins_the_callers_trace(serve, collector):
+    address, received = collector
+    server = serve("--model", TINY, OTLP_ENDPOINT=address, OTLP_SERVICE_NAME="summaries")
+    trace, parent = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+    server.post("/generate", THREE_TOKENS, headers={"traceparent": f"00-{trace}-{parent}-01"})
+    [resource] = wait_for(lambda: received)[0].resource_spans
+    assert resource.resource.attributes[0].value.string_value == "summaries"
+    [span] = resource.scope_spans[0].spans
+    assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == (
+        "POST /generate",
+        trace,
+        parent,
+    )
+    assert span.start_time_unix_nano < span.end_time_unix_nano
+    attributes = {attribute.key: attribute.value for attribute in span.attributes}
+    assert attributes["gen_ai.usage.output_tokens"].int_value == 3
+    assert "private" not in str(received)
