@@ -133,6 +133,13 @@ class TestOverload:
             assert server.answer("/", "a", max_new_tokens=1)
         server.wait_until_idle()
 
+    def test_on_sagemaker_large_bodies_take_turns(self, serve):
+        server = serve("--model", TINY, SAGEMAKER_MAX_PAYLOAD_IN_MB=6)
+        body = {"inputs": "a", "parameters": {"max_new_tokens": 1}, "padding": "x" * 5_000_000}
+        with ThreadPoolExecutor(8) as pool:
+            statuses = pool.map(lambda _: server.post("/", body).status_code, range(8))
+        assert set(statuses) == {200}
+
     def test_a_stream_stops_when_its_reader_leaves(self, t5):
         with t5.post("/generate_stream", ENDLESS, stream=True) as response:
             next(events(response))

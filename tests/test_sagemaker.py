@@ -158,7 +158,8 @@ class TestBatchTransform:
         assert list(csv.DictReader(io.StringIO(response.text))) == BOTH
 
     def test_the_deadline_keeps_the_records_that_finished(self, job):
-        done, late = json_lines(job.send(f"{TEA_LINE}\n{json.dumps(ENDLESS)}\n", LINES))
+        endless = ENDLESS | {"parameters": ENDLESS["parameters"] | {"num_beams": 4}}
+        done, late = json_lines(job.send(f"{TEA_LINE}\n{json.dumps(endless)}\n", LINES))
         assert done == BOTH[:1] and late["error_type"] == "deadline"
         job.wait_until_idle()
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tasks::Service;
 use tokio::sync::watch;
 
-use crate::admission::{Budget, Queue};
+use crate::admission::{Budget, Queue, Uploads};
 use crate::config::{Config, TooLittleMemory};
 use crate::error::{ApiError, Kind};
 use crate::observe::{Exporter, Metrics};
@@ -33,6 +33,8 @@ pub struct Ready {
     pub model: Model,
     pub budget: Arc<Budget>,
     pub queue: Arc<Queue>,
+    /// If requests may wait.
+    pub uploads: Option<Uploads>,
     pub payload_limit: usize,
 }
 
@@ -65,7 +67,8 @@ impl App {
         );
         let (budget, queue) = (Budget::new(allowance.body_bytes), Queue::new(running, waiting));
         let payload_limit = allowance.payload_limit;
-        self.ready.get_or_init(|| Arc::new(Ready { model, budget, queue, payload_limit }));
+        let uploads = (waiting > 0).then(|| Uploads::new(payload_limit));
+        self.ready.get_or_init(|| Arc::new(Ready { model, budget, queue, uploads, payload_limit }));
         Ok(())
     }
 

@@ -19,7 +19,8 @@ const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 pub struct Upload {
     chunks: BodyDataStream,
-    declared: usize,
+    /// Zero if the body is chunked.
+    pub declared: usize,
     /// The client sends nothing until we first read, or has stopped sending.
     silent: bool,
 }

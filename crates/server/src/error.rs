@@ -1,9 +1,10 @@
 //! Refusals and failures, and how each dialect puts them on the wire.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tasks::{Dialect, ErrorKind};
@@ -14,7 +15,7 @@ use crate::admission::{Full, Shortage};
 pub struct ApiError {
     pub kind: Kind,
     pub problem: String,
-    fix: Option<String>,
+    fix: Option<Cow<'static, str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,7 +99,7 @@ impl ApiError {
     }
 
     /// Adds what to do about it, as a sentence.
-    pub fn fix(self, fix: impl Into<String>) -> Self {
+    pub fn fix(self, fix: impl Into<Cow<'static, str>>) -> Self {
         Self { fix: Some(fix.into()), ..self }
     }
 
@@ -138,6 +139,10 @@ impl ApiError {
         let mut response = (self.kind.status(dialect), Json(self.body(dialect))).into_response();
         let (name, value) = match self.kind {
             Kind::Overloaded { retry_after } => {
+                // Its connection is of more use to someone who is not being told to go away.
+                response
+                    .headers_mut()
+                    .insert(header::CONNECTION, HeaderValue::from_static("close"));
                 (header::RETRY_AFTER, retry_after.as_millis().div_ceil(1000).max(1).to_string())
             }
             Kind::Unavailable => (header::RETRY_AFTER, "5".to_owned()),
@@ -166,7 +171,7 @@ impl From<tasks::Error> for ApiError {
             ErrorKind::Deadline => Kind::Deadline,
             ErrorKind::Unavailable => Kind::Unavailable,
         };
-        Self { kind, problem: error.problem, fix: error.fix }
+        Self { kind, problem: error.problem, fix: error.fix.map(Cow::Owned) }
     }
 }
 

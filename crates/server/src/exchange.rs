@@ -8,9 +8,11 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
 use bytes::Bytes;
+use futures::FutureExt;
 use serde_json::Value;
 use subtle::ConstantTimeEq;
 use tasks::{Dialect, Service};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
 use crate::admission::{Lease, Slot};
@@ -48,8 +50,8 @@ pub struct Exchange {
     pub body_bytes: usize,
     pub lease: Lease,
     pub deadline: Deadline,
-    /// Starts as the adapter's, which may change it once it has seen the body.
     pub dialect: Dialect,
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Exchange {
@@ -86,6 +88,17 @@ impl Deadline {
                 let problem = "the server shut down before the request finished";
                 ApiError::new(Kind::Unavailable, problem).fix("Send it again.")
             }
+        }
+    }
+
+    async fn limit<T>(
+        &self,
+        work: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        tokio::select! {
+            biased;
+            result = work => result,
+            late = self.passed(Duration::ZERO) => Err(late),
         }
     }
 
@@ -133,9 +146,23 @@ async fn receive(
     let ready = Arc::clone(app.ready()?);
     let mut lease = ready.budget.lease();
     lease.grow(REQUEST_BYTES)?;
+    let _turn = match &ready.uploads {
+        Some(uploads) => deadline.limit(uploads.turn(upload.declared).map(Ok)).await?,
+        None => None,
+    };
     let body = upload.read(ready.payload_limit, app.config.stall_timeout, &mut lease).await?;
     let dialect = adapter.dialect(&ready.model.service);
-    Ok(Exchange { app, ready, headers, body_bytes: body.len(), body, lease, deadline, dialect })
+    Ok(Exchange {
+        app,
+        ready,
+        headers,
+        body_bytes: body.len(),
+        body,
+        lease,
+        deadline,
+        dialect,
+        _turn,
+    })
 }
 
 fn authorize(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {
@@ -166,12 +193,7 @@ async fn run(
         record.waited = arrived.elapsed();
         Ok((adapter.answer(&mut exchange).await?, slot))
     };
-    let result = tokio::select! {
-        biased;
-        result = work => result,
-        late = deadline.passed(Duration::ZERO) => Err(late),
-    };
-    match result {
+    match deadline.limit(work).await {
         Ok((reply, slot)) => respond(exchange, reply, slot, busy, record),
         Err(error) => record.refuse(&error, exchange.dialect),
     }

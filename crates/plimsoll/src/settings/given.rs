@@ -20,7 +20,9 @@ pub fn environment() -> Environment {
     let lossy = |text: std::ffi::OsString| text.to_string_lossy().trim().to_owned();
     let variables = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
     // Kubernetes sets PLIMSOLL_PORT=tcp://… in every pod beside a service named plimsoll.
-    variables.filter(|(_, value)| !value.is_empty() && !value.starts_with("tcp://")).collect()
+    let is_link =
+        |name: &str, value: &str| name.starts_with("PLIMSOLL_PORT") && value.starts_with("tcp://");
+    variables.filter(|(name, value)| !value.is_empty() && !is_link(name, value)).collect()
 }
 
 /// One value for a setting.

@@ -49,7 +49,7 @@ declare! {
         gpu_memory: Option<Vec<usize>> = SIZES, "all", [];
         /// GPUs that one copy of the model spans. It has no effect in this version, except that
         /// `SM_NUM_GPUS` selects TGI's dialect.
-        num_shard: Option<usize> = COUNT, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
+        num_shard: Option<usize> = COUNT_OR_ZERO, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
         /// Threads that compute.
         threads: Option<usize> = COUNT, "the CPUs that the container may use", [];
         /// Use the kernels for a lesser instruction set than the processor has. A wrong name

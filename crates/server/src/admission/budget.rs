@@ -34,7 +34,7 @@ impl Budget {
     }
 
     /// The most that one lease can hold.
-    pub fn largest_lease(&self) -> usize {
+    fn largest_lease(&self) -> usize {
         self.total - self.total / 8
     }
 

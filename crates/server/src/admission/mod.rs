@@ -2,6 +2,8 @@
 
 mod budget;
 mod queue;
+mod uploads;
 
 pub use budget::{Budget, Lease, Shortage};
 pub use queue::{Full, Queue, Slot};
+pub use uploads::Uploads;

@@ -13,9 +13,13 @@ use serde_json::{Value, json};
 use crate::app::App;
 use crate::error::{ApiError, Kind};
 use crate::exchange::{Adapter, Exchange};
+use crate::json::off_thread_if_long;
 use crate::reply::{Reply, Style};
 pub use read::{RENAMED, SAME_NAME};
 use write::Writer;
+
+/// About what a token takes in an answer that has log-probabilities.
+const SCORE_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -44,7 +48,9 @@ impl Api {
             return Ok(Reply::events(writer.chunks(streamed), Style::OpenAi));
         }
         let generated = exchange.service().generate(ask.request).await?;
-        Ok(Reply::json(writer.whole(&generated), generated.usage, generated.notices))
+        let scored = generated.usage.generated_tokens * SCORE_BYTES;
+        let json = off_thread_if_long(scored, || writer.whole(&generated));
+        Ok(Reply::json(json, generated.usage, generated.notices))
     }
 }
 

@@ -1,9 +1,12 @@
 //! OpenAI's answers, whole or in chunks.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use tasks::{Event, Finish, Generated, Input, PromptToken, Streamed, Token, Update, Usage};
 
 use super::Api;
@@ -49,18 +52,13 @@ impl Writer {
             output.sequences.iter().map(|sequence| (&output.prefill[..], sequence))
         });
         let choices = sequences.enumerate().map(|(index, (prefill, sequence))| {
-            let (key, content) = match self.api {
-                Api::Chat => ("message", json!({"role": "assistant", "content": sequence.text})),
-                Api::Completions => {
-                    ("text", format!("{}{}", self.echo(index), sequence.text).into())
-                }
+            let text = format!("{}{}", self.echo(index), sequence.text);
+            let content = match self.api {
+                Api::Chat => json!({"message": {"role": "assistant", "content": text}}),
+                Api::Completions => json!({"text": text}),
             };
-            json!({
-                "index": index,
-                key: content,
-                "logprobs": self.logprobs(prefill, &sequence.tokens, 0),
-                "finish_reason": finish_reason(sequence.finish),
-            })
+            let logprobs = self.logprobs(prefill, &sequence.tokens, 0);
+            Choice { index, content, logprobs, finish_reason: Some(finish_reason(sequence.finish)) }
         });
         let object = if self.api == Api::Chat { "chat.completion" } else { "text_completion" };
         self.envelope(object, choices.collect(), Some(&generated.usage))
@@ -85,49 +83,43 @@ impl Writer {
 
     fn chunk(&self, event: &Event, progress: &mut Progress) -> String {
         let first = event.index == 1;
-        let (key, content) = match self.api {
-            Api::Chat if self.role_once && !first => ("delta", json!({"content": event.text})),
-            Api::Chat => ("delta", json!({"role": "assistant", "content": event.text})),
-            Api::Completions => {
-                let echo = if first { self.echo(event.choice) } else { "" };
-                ("text", format!("{echo}{}", event.text).into())
-            }
+        let text = format!("{}{}", if first { self.echo(event.choice) } else { "" }, event.text);
+        let content = match self.api {
+            Api::Chat if self.role_once && !first => json!({"delta": {"content": text}}),
+            Api::Chat => json!({"delta": {"role": "assistant", "content": text}}),
+            Api::Completions => json!({"text": text}),
         };
         let offset = progress.advance(event);
-        let choice = json!({
-            "index": event.choice,
-            key: content,
-            "logprobs": self.logprobs(&[], std::slice::from_ref(&event.token), offset),
-            "finish_reason": event.end.as_ref().map(|end| finish_reason(end.finish)),
-        });
+        let choice = Choice {
+            index: event.choice,
+            content,
+            logprobs: self.logprobs(&[], std::slice::from_ref(&event.token), offset),
+            finish_reason: event.end.as_ref().map(|end| finish_reason(end.finish)),
+        };
         // TGI's completions carry the usage on their last chunk unasked.
         let has_usage = self.api == Api::Completions && event.end.is_some() && !self.include_usage;
         self.chunk_of(vec![choice], has_usage.then_some(&progress.usage))
     }
 
-    fn chunk_of(&self, choices: Vec<Value>, usage: Option<&Usage>) -> String {
+    fn chunk_of(&self, choices: Vec<Choice>, usage: Option<&Usage>) -> String {
         let object =
             if self.api == Api::Chat { "chat.completion.chunk" } else { "text_completion" };
         self.envelope(object, choices, usage)
     }
 
-    fn envelope(&self, object: &str, choices: Vec<Value>, usage: Option<&Usage>) -> String {
-        let mut envelope = json!({
-            "object": object,
-            "id": self.id,
-            "created": self.created,
-            "model": self.model,
-            "system_fingerprint": FINGERPRINT,
-        });
-        envelope["choices"] = choices.into();
-        envelope["usage"] = usage.map_or(Value::Null, |usage| {
+    fn envelope(&self, object: &str, choices: Vec<Choice>, usage: Option<&Usage>) -> String {
+        let usage = usage.map(|usage| {
             json!({
                 "prompt_tokens": usage.input_tokens,
                 "completion_tokens": usage.generated_tokens,
                 "total_tokens": usage.input_tokens + usage.generated_tokens,
             })
         });
-        envelope.to_string()
+        let Self { id, created, model, .. } = self;
+        let system_fingerprint = FINGERPRINT;
+        let envelope =
+            Envelope { object, id, created: *created, model, system_fingerprint, choices, usage };
+        serde_json::to_string(&envelope).expect("every key is a string")
     }
 
     fn echo(&self, choice: usize) -> &str {
@@ -135,33 +127,75 @@ impl Writer {
     }
 
     /// `offset` is the number of characters before the first of these tokens.
-    fn logprobs(&self, prefill: &[PromptToken], tokens: &[Token], mut offset: usize) -> Value {
-        if !self.logprobs {
-            return Value::Null;
-        }
-        if self.api == Api::Chat {
-            let entry = |token: &Token| json!({"token": token.text, "logprob": token.logprob, "bytes": token.text.as_bytes()});
-            let content = tokens.iter().filter(|token| !token.special).map(|token| {
-                let mut chosen = entry(token);
-                chosen["top_logprobs"] = token.top.iter().map(entry).collect();
-                chosen
-            });
-            return json!({"content": Value::from_iter(content)});
-        }
-        let prompt = prefill.iter().map(|token| (&token.text, token.logprob, Value::Null));
-        let generated = tokens.iter().filter(|token| !token.special).map(|token| {
-            let top = token.top.iter().chain([token]).map(|t| (t.text.clone(), t.logprob.into()));
-            (&token.text, Some(token.logprob), Map::from_iter(top).into())
-        });
-        let mut columns: [Vec<Value>; 4] = Default::default();
-        for (text, logprob, top) in prompt.chain(generated) {
-            let row = [text.as_str().into(), logprob.into(), top, offset.into()];
-            columns.iter_mut().zip(row).for_each(|(column, cell)| column.push(cell));
-            offset += text.chars().count();
-        }
-        let names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"];
-        names.into_iter().zip(columns).collect()
+    fn logprobs(&self, prefill: &[PromptToken], tokens: &[Token], offset: usize) -> Option<Scores> {
+        let tokens = tokens.iter().filter(|token| !token.special);
+        self.logprobs.then(|| match self.api {
+            Api::Chat => chat_scores(tokens),
+            Api::Completions => completion_scores(prefill, tokens, offset),
+        })
     }
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    object: &'a str,
+    id: &'a str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'a str,
+    choices: Vec<Choice>,
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    /// One entry: `message`, `delta` or `text`.
+    #[serde(flatten)]
+    content: Value,
+    logprobs: Option<Scores>,
+    finish_reason: Option<&'static str>,
+}
+
+/// Lists that are text already. As values, a long answer's would take many megabytes.
+type Scores = BTreeMap<&'static str, Box<RawValue>>;
+
+fn list(items: impl Iterator<Item = Value>) -> Box<RawValue> {
+    let items: Vec<_> = items.map(|item| item.to_string()).collect();
+    RawValue::from_string(format!("[{}]", items.join(","))).expect("each item is JSON")
+}
+
+fn chat_scores<'a>(tokens: impl Iterator<Item = &'a Token>) -> Scores {
+    let entry = |Token { text, logprob, .. }: &Token| json!({"token": text, "logprob": logprob, "bytes": text.as_bytes()});
+    let content = tokens.map(|token| {
+        let mut chosen = entry(token);
+        chosen["top_logprobs"] = token.top.iter().map(entry).collect();
+        chosen
+    });
+    Scores::from([("content", list(content))])
+}
+
+fn completion_scores<'a>(
+    prefill: &'a [PromptToken],
+    tokens: impl Iterator<Item = &'a Token> + Clone,
+    mut offset: usize,
+) -> Scores {
+    let prompt = prefill.iter().map(|token| (token.text.as_str(), token.logprob));
+    let all = prompt.chain(tokens.clone().map(|token| (token.text.as_str(), Some(token.logprob))));
+    let top = tokens.map(|token| {
+        token.top.iter().chain([token]).map(|token| (token.text.as_str(), token.logprob)).collect()
+    });
+    let offsets = all.clone().map(|(text, _)| {
+        let start = offset;
+        offset += text.chars().count();
+        start.into()
+    });
+    Scores::from([
+        ("tokens", list(all.clone().map(|(text, _)| text.into()))),
+        ("token_logprobs", list(all.clone().map(|(_, logprob)| logprob.into()))),
+        ("top_logprobs", list(prefill.iter().map(|_| Value::Null).chain(top))),
+        ("text_offset", list(offsets)),
+    ])
 }
 
 /// What a stream has delivered so far.

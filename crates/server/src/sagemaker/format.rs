@@ -85,7 +85,7 @@ fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), ApiE
     }
     let unknown = |problem: &str, fix: &str| {
         let problem = format!("Content type {} {problem}", excerpt(&given));
-        ApiError::new(Kind::UnknownContentType, problem).fix(fix)
+        ApiError::new(Kind::UnknownContentType, problem).fix(fix.to_owned())
     };
     let unsupported = || unknown("is not supported", &format!("Send {OFFERED}."));
     let mime: Mime = given.parse().map_err(|_| unsupported())?;

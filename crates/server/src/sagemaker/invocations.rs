@@ -1,12 +1,9 @@
 //! `POST /invocations`: one request, or a record on each line, in any of four formats.
 
-use std::pin::pin;
-use std::time::Duration;
-
-use futures::StreamExt;
 use serde_json::Value;
 use tasks::{Dialect, Notices, Route, Service, Usage};
 
+use super::each::{answer_records, failures_notice, reserve};
 use super::format::{self, Format, Media};
 use super::records::{self, Content, Record};
 use super::sheet::{self, Outcome};
@@ -18,13 +15,6 @@ use crate::json::{self, off_thread_if_long};
 use crate::openai::Api;
 use crate::reply::{self, Reply};
 use crate::tgi;
-
-/// What a record and its outcome take, without their texts.
-const RECORD_BYTES: usize = size_of::<Record>() + size_of::<Outcome>();
-/// More records than the service ever has in progress for one request.
-const WINDOW: usize = 256;
-/// Records stop this long before the deadline, so that the finished ones are still delivered.
-const MARGIN: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 pub struct Invocations;
@@ -40,12 +30,13 @@ impl Adapter for Invocations {
         let (format, body) = off_thread_if_long(bytes, || {
             format::read(&exchange.headers, body, &mut exchange.lease)
         })?;
-        if body.trim_ascii().is_empty() && !is_batch(exchange) {
+        let batch = is_batch(exchange);
+        if body.trim_ascii().is_empty() && !batch {
             return Err(ApiError::new(Kind::Malformed, "the body is empty")
                 .fix(r#"Send {"inputs": "TEXT"}."#));
         }
         let has_lines = match format {
-            Format::Json => off_thread_if_long(bytes, || records::holds_json_lines(&body)),
+            Format::Json => off_thread_if_long(bytes, || records::holds_json_lines(&body, batch)),
             Format::JsonLines => true,
             Format::Csv => return answer_table(exchange, &body, wanted).await,
             Format::Text => text_has_lines(exchange, wanted),
@@ -55,9 +46,10 @@ impl Adapter for Invocations {
             return answer_document(exchange, request, wanted.unwrap_or(Media::JSON)).await;
         }
         // Only a job counts on an answer to the blank lines at the end of a file.
-        let body = if is_batch(exchange) { &body } else { body.trim_ascii_end() };
+        let body = if batch { &body } else { body.trim_ascii_end() };
         let read = if format == Format::Text { records::text_lines } else { records::json_lines };
-        let records = off_thread_if_long(bytes, || reserve(exchange, body).map(|()| read(body)))?;
+        let records =
+            off_thread_if_long(bytes, || reserve(&mut exchange.lease, body).map(|()| read(body)))?;
         answer_records(exchange, &records, wanted).await
     }
 }
@@ -72,15 +64,6 @@ fn text_has_lines(exchange: &Exchange, wanted: Option<Media>) -> bool {
     let single = exchange.app.config.batch_strategy == Some(BatchStrategy::SingleRecord);
     let wants_lines = wanted.is_some_and(|media| media.format == Format::JsonLines);
     if is_batch(exchange) { !single } else { wants_lines }
-}
-
-/// Takes the memory for a body's records, and for those that are parsed at one time.
-fn reserve(exchange: &mut Exchange, body: &[u8]) -> Result<(), ApiError> {
-    let (mut count, mut total, mut most) = (0, 0, 0);
-    for cost in records::lines(body).map(json::cost) {
-        (count, total, most) = (count + 1, total + cost, most.max(cost));
-    }
-    Ok(exchange.lease.grow(count * RECORD_BYTES + total.min(most * WINDOW))?)
 }
 
 fn read_document(
@@ -156,7 +139,8 @@ async fn answer_table(
 ) -> Result<Reply, ApiError> {
     let batch = is_batch(exchange);
     let Table { mut records, header_line } = off_thread_if_long(body.len(), || {
-        exchange.lease.grow(2 * body.len() + records::lines(body).count() * RECORD_BYTES)?;
+        reserve(&mut exchange.lease, body)?;
+        exchange.lease.grow(2 * body.len())?;
         Ok::<_, ApiError>(table::read(body, batch))
     })?;
     let mut notices = Notices::default();
@@ -194,72 +178,4 @@ fn list_of(records: Vec<Record>) -> Result<Vec<String>, ApiError> {
         Err(error) => Some(Err(error.at_line(record.line))),
     };
     records.into_iter().filter_map(input).collect()
-}
-
-/// One line for each record. Those that the deadline cuts off fail, and the rest are kept.
-async fn answer_records(
-    exchange: &mut Exchange,
-    records: &[Record<'_>],
-    wanted: Option<Media>,
-) -> Result<Reply, ApiError> {
-    let Exchange { app, ready, lease, deadline, dialect, .. } = exchange;
-    let service = &ready.model.service;
-    let calls = (0..records.len()).filter_map(|index| match &records[index].content {
-        Ok(Content::Header) | Err(_) => None,
-        Ok(content) => Some(
-            records::body(content, &app.config.parameters)
-                .map_err(tasks::Error::invalid)
-                .and_then(|body| service.parse(body, Route::Invocations)),
-        ),
-    });
-    let mut late = None;
-    let cut_off = async { late = Some(deadline.passed(MARGIN).await) };
-    let (mut usage, mut notices) = (Usage::default(), Notices::default());
-    let mut outcomes = Vec::with_capacity(records.len());
-    {
-        let mut answers = pin!(service.answer_each(calls).take_until(cut_off));
-        for Record { line, content } in records {
-            let result = match content {
-                Ok(Content::Header) => Ok(Outcome::Header),
-                Err(error) => Err(error.clone()),
-                Ok(_) => match answers.next().await {
-                    Some(Ok(answer)) => {
-                        usage.merge(&answer.usage);
-                        notices.merge(answer.notices);
-                        Ok(Outcome::Answer(answer.json))
-                    }
-                    Some(Err(error)) => Err(error.into()),
-                    None => break,
-                },
-            };
-            let outcome = result.unwrap_or_else(|error| Outcome::Failure(error.at_line(*line)));
-            lease.grow(outcome.cost())?;
-            outcomes.push(outcome);
-        }
-    }
-    match late {
-        // Another instance can answer these.
-        Some(late) if late.kind == Kind::Unavailable => return Err(late),
-        Some(late) => {
-            for record in &records[outcomes.len()..] {
-                outcomes.push(Outcome::Failure(late.clone().at_line(record.line)));
-                lease.grow(outcomes.last().map_or(0, Outcome::cost))?;
-            }
-        }
-        None => {}
-    }
-    let failed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Failure(_))).count();
-    notices.merge(failures_notice(failed, outcomes.len()));
-    let wanted = wanted.unwrap_or(Media::JSON_LINES);
-    let write = || sheet::lines(&outcomes, wanted.format, *dialect, &mut notices);
-    let text = off_thread_if_long(outcomes.len() * RECORD_BYTES, write);
-    Ok(Reply::whole(text, wanted.name, usage, notices))
-}
-
-fn failures_notice(failed: usize, records: usize) -> Notices {
-    let mut notices = Notices::default();
-    if failed > 0 {
-        notices.push(format!("{failed} of {records} records failed"));
-    }
-    notices
 }

@@ -1,5 +1,6 @@
 //! SageMaker's contract with a container, and its runtime API for callers.
 
+mod each;
 mod eventstream;
 mod format;
 mod invocations;

@@ -51,27 +51,34 @@ fn each_line<'a>(
     (1..).zip(lines(body)).map(record).collect()
 }
 
-/// Whether a body that is no JSON document is several. Batch transform sends those as JSON.
-pub fn holds_json_lines(body: &[u8]) -> bool {
+/// Whether a body that is no JSON document is several. Batch transform sends those as JSON,
+/// and in a `job` they are taken for lines even if none of them is whole.
+pub fn holds_json_lines(body: &[u8], job: bool) -> bool {
     // In a document with a mistake in it, a line with a whole object would be indented.
     let is_object =
         |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
     lines(body).nth(1).is_some()
         && serde_json::from_slice::<IgnoredAny>(body).is_err()
-        && lines(body).any(is_object)
+        && (job || lines(body).any(is_object))
 }
 
-/// The request that a record stands for.
-pub fn body(content: &Content, parameters: &Map<String, Value>) -> Result<Value, String> {
-    match content {
+/// The request that a record stands for, if any.
+pub fn body(
+    content: &Content,
+    parameters: &Map<String, Value>,
+) -> Option<Result<Value, tasks::Error>> {
+    Some(match content {
         Content::Json(line) => match serde_json::from_slice(line) {
             Ok(Value::String(text)) => Ok(plain_body(text, parameters)),
             Ok(body) => Ok(body),
-            Err(error) => Err(format!("not JSON: {error}").replace("line 1 column", "column")),
+            Err(error) => {
+                let problem = format!("not JSON: {error}").replace("line 1 column", "column");
+                Err(tasks::Error::invalid(problem))
+            }
         },
         Content::Text(text) => Ok(plain_body(text.as_ref(), parameters)),
-        Content::Header => Err("this is the header row".into()),
-    }
+        Content::Header => return None,
+    })
 }
 
 /// The request for inputs that came without parameters.
@@ -105,8 +112,8 @@ mod tests {
 
     #[test]
     fn a_broken_document_is_not_taken_for_lines() {
-        assert!(holds_json_lines(b"{\"inputs\": \n{\"inputs\": \"b\"}\n"));
-        assert!(!holds_json_lines(b"{\"inputs\": \"a\"}\n\n"));
-        assert!(!holds_json_lines(b"{\"inputs\": [\n  {\"role\": \"user\"}\n"));
+        assert!(holds_json_lines(b"{\"inputs\": \n{\"inputs\": \"b\"}\n", false));
+        assert!(!holds_json_lines(b"{\"inputs\": \"a\"}\n\n", false));
+        assert!(!holds_json_lines(b"{\"inputs\": [\n  {\"role\": \"user\"}\n", false));
     }
 }

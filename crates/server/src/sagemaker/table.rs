@@ -32,9 +32,12 @@ pub fn read(body: &[u8], cut: bool) -> Table {
     let delimiter = header.map_or(b',', |header| header.delimiter);
     let mut cells = Cells::new(delimiter);
     let (mut records, mut rest, mut line) = (Vec::new(), &text[..], 1);
+    // After one search to the end for a closing quote, more would take quadratic time.
+    let mut in_vain = false;
     while !rest.is_empty() {
-        let spans_lines = header.map_or(!cut, |header| line > header.line);
+        let spans_lines = !in_vain && header.map_or(!cut, |header| line > header.line);
         let (row, closed) = next_row(rest, delimiter, spans_lines);
+        in_vain |= spans_lines && !closed;
         let content = match header {
             Some(header) if line == header.line => Ok(Content::Header),
             Some(header) if line < header.line => {

@@ -1,0 +1,118 @@
+//! Answers a body's records, each on its own, with one line for each.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use tasks::{Answer, Notices, Route, Usage};
+
+use super::format::Media;
+use super::records::{self, Content, Record};
+use super::sheet::{self, Outcome};
+use crate::admission::{Lease, Shortage};
+use crate::error::{ApiError, Kind};
+use crate::exchange::Exchange;
+use crate::json::{self, off_thread_if_long};
+use crate::reply::Reply;
+
+/// What a record and its outcome take, with a short reason for refusing it.
+const RECORD_BYTES: usize = size_of::<Record>() + size_of::<Outcome>() + 96;
+/// More records than the service has in progress for one request at its usual limits.
+const WINDOW: usize = 256;
+/// Records stop this long before the deadline, so that the finished ones are still delivered.
+const MARGIN: Duration = Duration::from_millis(50);
+
+/// Takes the memory for a body's records, and for those that are parsed at one time.
+pub fn reserve(lease: &mut Lease, body: &[u8]) -> Result<(), ApiError> {
+    let (mut count, mut total, mut most) = (0, 0, 0);
+    for cost in records::lines(body).map(json::cost) {
+        (count, total, most) = (count + 1, total + cost, most.max(cost));
+    }
+    Ok(lease.grow(count * RECORD_BYTES + total.min(most * WINDOW))?)
+}
+
+/// Records that the deadline cuts off fail, and the rest are kept.
+pub async fn answer_records(
+    exchange: &mut Exchange,
+    records: &[Record<'_>],
+    wanted: Option<Media>,
+) -> Result<Reply, ApiError> {
+    let Exchange { app, ready, lease, deadline, dialect, .. } = exchange;
+    let service = &ready.model.service;
+    let calls = (0..records.len()).filter_map(|index| {
+        let content = records[index].content.as_ref().ok()?;
+        let body = records::body(content, &app.config.parameters)?;
+        Some(body.and_then(|body| service.parse(body, Route::Invocations)))
+    });
+    let outcomes = Vec::with_capacity(records.len());
+    let mut tally = Tally { lease, outcomes, usage: Usage::default(), notices: Notices::default() };
+    let late = tokio::select! {
+        done = tally.gather(records, service.answer_each(calls)) => done.map(|()| None)?,
+        late = deadline.passed(MARGIN) => Some(late),
+    };
+    if let Some(late) = late {
+        // If the server is stopping, another instance can answer them all.
+        if late.kind == Kind::Unavailable {
+            return Err(late);
+        }
+        for record in &records[tally.outcomes.len()..] {
+            tally.push(Outcome::Failure(late.clone().at_line(record.line)))?;
+        }
+    }
+    let Tally { outcomes, usage, mut notices, .. } = tally;
+    let failed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Failure(_))).count();
+    notices.merge(failures_notice(failed, outcomes.len()));
+    let wanted = wanted.unwrap_or(Media::JSON_LINES);
+    let write = || sheet::lines(&outcomes, wanted.format, *dialect, &mut notices);
+    let text = off_thread_if_long(outcomes.len() * RECORD_BYTES, write);
+    Ok(Reply::whole(text, wanted.name, usage, notices))
+}
+
+/// What has become of the records so far.
+struct Tally<'a> {
+    lease: &'a mut Lease,
+    outcomes: Vec<Outcome>,
+    usage: Usage,
+    notices: Notices,
+}
+
+impl Tally<'_> {
+    /// `answers` has one for each record that stands for a request.
+    async fn gather(
+        &mut self,
+        records: &[Record<'_>],
+        answers: impl Stream<Item = Result<Answer, tasks::Error>>,
+    ) -> Result<(), Shortage> {
+        let mut answers = pin!(answers);
+        for Record { line, content } in records {
+            let result = match content {
+                Ok(Content::Header) => Ok(Outcome::Header),
+                Err(error) => Err(error.clone()),
+                Ok(_) => match answers.next().await.expect("each request has a result") {
+                    Ok(answer) => {
+                        self.usage.merge(&answer.usage);
+                        self.notices.merge(answer.notices);
+                        Ok(Outcome::Answer(answer.json))
+                    }
+                    Err(error) => Err(error.into()),
+                },
+            };
+            self.push(result.unwrap_or_else(|error| Outcome::Failure(error.at_line(*line))))?;
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, outcome: Outcome) -> Result<(), Shortage> {
+        self.lease.grow(outcome.cost())?;
+        self.outcomes.push(outcome);
+        Ok(())
+    }
+}
+
+pub fn failures_notice(failed: usize, records: usize) -> Notices {
+    let mut notices = Notices::default();
+    if failed > 0 {
+        notices.push(format!("{failed} of {records} records failed"));
+    }
+    notices
+}
