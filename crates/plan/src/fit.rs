@@ -80,7 +80,7 @@ impl Fitter<'_> {
         let sizes = (self.host.sizes)(self.precision);
         let bounds = limits.bounds(self.subject);
         let layout = lay_out(self.subject.program, &bounds.capacity, &*sizes);
-        let parts = Parts::new(&limits, &bounds, &layout, &*sizes);
+        let parts = Parts::new(self.subject, &limits, &bounds, &layout, &*sizes);
         let host = Memory::new("host", self.host.memory, parts);
         let (devices, notes, fixes) = Default::default();
         let precision = self.precision;

@@ -3,6 +3,7 @@
 //! Planning needs neither weights nor a device, and the engine takes memory from the plan and
 //! from nowhere else, so a prediction cannot drift from what runs.
 
+mod allowance;
 mod bytes;
 mod display;
 mod fit;

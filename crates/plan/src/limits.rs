@@ -5,7 +5,7 @@ use ir::{Capacity, PAGE_TOKENS};
 use sched::{Bounds, MAX_BEAMS};
 use serde::Serialize;
 
-use crate::bytes::MIB;
+use crate::allowance::USUAL_EDGE_BYTES;
 use crate::{Subject, Wishes};
 
 /// The input, and the output, of a model that has no limit of its own.
@@ -17,7 +17,6 @@ const USUAL_CACHE_TOKENS: usize = 16_384;
 pub const USUAL_PREFILL_TOKENS: usize = 512;
 const USUAL_REQUESTS: usize = 128;
 const USUAL_SEQUENCES: usize = 128;
-const USUAL_EDGE_BYTES: usize = 64 * MIB;
 /// With this many rows, the head's weights are no longer read faster than they are used.
 const LOGIT_ROWS: usize = 32;
 /// Keeps every count within 32 bits and every size within 64.

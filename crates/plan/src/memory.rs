@@ -4,13 +4,7 @@ use ir::{Layout, Region, Sizes, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
-use crate::Limits;
-use crate::bytes::MIB;
-
-/// Code, stacks and the allocator's slack.
-const RUNTIME_BYTES: usize = 48 * MIB;
-/// The tokenizer's tables, at their peak while they are built, for each token of the vocabulary.
-const TOKENIZER_BYTES_PER_TOKEN: usize = 1024;
+use crate::{Limits, Subject, allowance};
 
 /// The memory of the host or of one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -37,6 +31,7 @@ pub struct Parts {
 
 impl Parts {
     pub(crate) fn new(
+        subject: Subject,
         limits: &Limits,
         bounds: &Bounds,
         layout: &Layout,
@@ -52,7 +47,7 @@ impl Parts {
             activations: layout.bytes - weights - layout.cache.bytes + sizes.host(capacity),
             scheduler: Scheduler::bytes(bounds) + Step::bytes(capacity) + jobs,
             edge: limits.edge_bytes,
-            runtime: RUNTIME_BYTES + capacity.vocabulary * TOKENIZER_BYTES_PER_TOKEN,
+            runtime: allowance::runtime(subject),
         }
     }
 
