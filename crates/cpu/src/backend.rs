@@ -14,7 +14,7 @@ use crate::attention::Attention;
 use crate::cache::{self, CacheShape, Paging};
 use crate::isa::Isa;
 use crate::linear::Linear;
-use crate::linear::format::{Format, Geometry, Packed};
+use crate::linear::format::{Geometry, Packed};
 use crate::linear::pack::pack;
 use crate::pick::{Outcome, pick_rows};
 use crate::pool::Pool;
@@ -80,14 +80,14 @@ impl Cpu {
         // Only advice: without huge pages everything works, a little slower.
         #[cfg(target_os = "linux")]
         drop(memory.advise(memmap2::Advice::HugePage));
-        let format = Format::new(*precision, *isa);
+        let geometry = |matrix| Geometry::new(*precision, *isa, matrix);
         let mut machine = Machine {
             memory,
             pool: Pool::new(*threads)
                 .map_err(|cause| LoadError::Threads { threads: *threads, cause })?,
             isa: *isa,
             scratch: layout.scratch,
-            matrices: program.matrices.iter().map(|matrix| Geometry::new(format, matrix)).collect(),
+            matrices: program.matrices.iter().map(geometry).collect(),
             cache: CacheShape::new(program, precision.float, capacity.pages),
         };
         machine.touch();

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::neon::Neon;
 use crate::simd::plain::Plain;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{
@@ -27,6 +29,8 @@ pub(crate) enum Kind {
         vnni: Option<Avx512<VNNI>>,
         bf16: Option<Avx512<BF16>>,
     },
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 impl Isa {
@@ -57,7 +61,12 @@ fn detected() -> [Option<Kind>; 4] {
     ]
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+fn detected() -> [Option<Kind>; 1] {
+    [Neon::detect().map(Kind::Neon)]
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn detected() -> [Option<Kind>; 0] {
     []
 }
@@ -76,6 +85,8 @@ impl fmt::Display for Isa {
             Kind::Avx512 { vnni: Some(_), .. } => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 { .. } => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => "neon",
         })
     }
 }
@@ -91,6 +102,8 @@ macro_rules! with_simd {
             $crate::isa::Kind::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Kind::Avx512 { simd: $simd, .. } => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Kind::Neon($simd) => $body,
         }
     };
 }

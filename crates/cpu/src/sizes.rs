@@ -4,7 +4,7 @@ use ir::{Capacity, Matrix, Op, Precision, Program, Sizes};
 
 use crate::cache::CacheShape;
 use crate::isa::{Isa, Kind};
-use crate::linear::format::{Format, Geometry};
+use crate::linear::format::Geometry;
 use crate::simd::LANES;
 use crate::simd::plain::Plain;
 use crate::{attention, linear, pick, pool};
@@ -42,7 +42,7 @@ impl CpuSizes {
 
 impl Sizes for CpuSizes {
     fn matrix(&self, matrix: &Matrix) -> usize {
-        Geometry::new(Format::new(self.precision, Isa(Kind::Plain(Plain))), matrix).bytes()
+        Geometry::new(self.precision, Isa(Kind::Plain(Plain)), matrix).bytes()
     }
 
     /// A whole vector of lanes can be read from any element, or from just past the last.

@@ -28,6 +28,8 @@ impl Float {
 pub enum Quantization {
     /// One scale per output channel.
     Int8,
+    /// A scale for each group of a channel's inputs. A [`crate::Matrix::table`] stays in int8.
+    Int4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +53,7 @@ impl fmt::Display for Quantization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Int8 => "int8",
+            Self::Int4 => "int4",
         })
     }
 }

@@ -28,6 +28,8 @@ pub struct Matrix {
     pub sections: Vec<Vec<Piece>>,
     /// The two sections are the gate and the up projection of an [`crate::Epilogue::Gate`].
     pub gated: bool,
+    /// It holds embeddings or is the head, where coarse rounding does the most harm.
+    pub table: bool,
 }
 
 /// A small array that stays float32: a norm's scale, a bias, a table of slopes.

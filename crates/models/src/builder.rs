@@ -83,12 +83,14 @@ impl Builder {
 
     fn matrix(&mut self, projections: &[Projection], inputs: usize, gated: bool) -> MatrixId {
         let sections = projections.iter().map(|projection| projection.pieces(inputs)).collect();
-        self.matrices.push(Matrix { sections, gated });
+        self.matrices.push(Matrix { sections, gated, table: false });
         MatrixId(self.matrices.len() - 1)
     }
 
     pub fn table(&mut self, module: Module, entries: usize, width: usize) -> MatrixId {
-        self.matrix(&[module.outputs(entries)], width, false)
+        let id = self.matrix(&[module.outputs(entries)], width, false);
+        self.matrices[id.0].table = true;
+        id
     }
 
     /// The table of token embeddings and the matrix of the head, which are one if they are tied.

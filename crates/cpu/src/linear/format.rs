@@ -9,9 +9,10 @@ use std::ops::Range;
 
 use ir::{Float, Matrix, Precision, Quantization};
 
+use super::nibbles::Group;
 use crate::isa::{Isa, Kind};
-use crate::simd::{LANES, Lanes};
-use crate::sizes::padded;
+use crate::simd::{DotQuads, LANES, Lanes};
+use crate::sizes::GRAIN;
 
 pub const PANELS: usize = 2;
 
@@ -21,41 +22,41 @@ pub enum Format {
     Widened(Float),
     Bf16Pairs,
     Int8Pairs,
-    /// Stored plus 128, since the instruction takes one unsigned operand.
-    Int8Quads,
+    Int8Quads {
+        offset: u8,
+    },
+    Int4Groups,
 }
 
 impl Format {
-    pub fn new(precision: Precision, isa: Isa) -> Self {
-        let (dot_quads, dot_bf16) = match isa.0 {
+    fn new(precision: Precision, isa: Isa, matrix: &Matrix) -> Self {
+        fn quads<S: DotQuads>(_: S) -> Format {
+            Format::Int8Quads { offset: S::OFFSET }
+        }
+        let (quads, dot_bf16) = match isa.0 {
             #[cfg(test)]
-            Kind::Emulated(_) => (true, true),
+            Kind::Emulated(simd) => (Some(quads(simd)), true),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 { vnni, bf16, .. } => (vnni.is_some(), bf16.is_some()),
-            _ => (false, false),
+            Kind::Avx512 { vnni, bf16, .. } => (vnni.map(quads), bf16.is_some()),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(simd) => (Some(quads(simd)), false),
+            _ => (None, false),
         };
         match (precision.quantization, precision.float) {
-            (Some(Quantization::Int8), _) if dot_quads => Self::Int8Quads,
-            (Some(Quantization::Int8), _) => Self::Int8Pairs,
+            (Some(Quantization::Int4), _) if !matrix.table => Self::Int4Groups,
+            (Some(_), _) => quads.unwrap_or(Self::Int8Pairs),
             (None, Float::Bfloat16) if dot_bf16 => Self::Bf16Pairs,
             (None, float) => Self::Widened(float),
         }
     }
 
-    /// Inputs to a step.
-    pub const fn depth(self) -> usize {
+    /// The bytes for [`GRAIN`] inputs of a panel.
+    pub const fn grain_bytes(self) -> usize {
         match self {
-            Self::Widened(_) => 1,
-            Self::Bf16Pairs | Self::Int8Pairs => 2,
-            Self::Int8Quads => 4,
-        }
-    }
-
-    pub const fn weight_bytes(self) -> usize {
-        match self {
-            Self::Widened(float) => float.bytes(),
-            Self::Bf16Pairs => 2,
-            Self::Int8Pairs | Self::Int8Quads => 1,
+            Self::Widened(float) => GRAIN * LANES * float.bytes(),
+            Self::Bf16Pairs => GRAIN * LANES * 2,
+            Self::Int8Pairs | Self::Int8Quads { .. } => GRAIN * LANES,
+            Self::Int4Groups => size_of::<Group>(),
         }
     }
 }
@@ -70,7 +71,8 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    pub fn new(format: Format, matrix: &Matrix) -> Self {
+    pub fn new(precision: Precision, isa: Isa, matrix: &Matrix) -> Self {
+        let format = Format::new(precision, isa, matrix);
         let width = if matrix.gated { matrix.outputs() / 2 } else { matrix.outputs() };
         Self { format, inputs: matrix.inputs(), width, gated: matrix.gated }
     }
@@ -85,7 +87,7 @@ impl Geometry {
     }
 
     pub fn panel_bytes(&self) -> usize {
-        padded(self.inputs) * LANES * self.format.weight_bytes()
+        self.inputs.div_ceil(GRAIN) * self.format.grain_bytes()
     }
 
     pub fn strip_bytes(&self) -> usize {

@@ -4,6 +4,7 @@
 //! on into its own scratch, where it stays in cache while the strips stream past.
 
 pub mod format;
+mod nibbles;
 pub mod pack;
 mod product;
 mod tile;
@@ -15,7 +16,7 @@ use half::{bf16, f16};
 use ir::{Epilogue, Float};
 
 use self::format::{Format, PANELS, Packed};
-use self::product::{Bf16Pairs, Int8Pairs, Int8Quads, Product, Widened};
+use self::product::{Bf16Pairs, Int4Groups, Int8Pairs, Int8Quads, Product, Widened};
 use self::tile::{Ahead, Tile, tile_bytes};
 use crate::disjoint::Disjoint;
 use crate::isa::{Kind, with_simd};
@@ -67,11 +68,18 @@ impl Linear<'_> {
             }
             (Format::Int8Pairs, _) => with_simd!(isa, |simd| by!(Int8Pairs(simd))),
             #[cfg(target_arch = "x86_64")]
-            (Format::Int8Quads, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int8Quads(simd)),
+            (Format::Int8Quads { .. }, Kind::Avx512 { vnni: Some(simd), .. }) => {
+                by!(Int8Quads(simd))
+            }
+            #[cfg(target_arch = "aarch64")]
+            (Format::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads(simd)),
+            #[cfg(target_arch = "x86_64")]
+            (Format::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),
+            (Format::Int4Groups, _) => with_simd!(isa, |simd| by!(Int4Groups(simd))),
             #[cfg(target_arch = "x86_64")]
             (Format::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => by!(Bf16Pairs(simd)),
             #[cfg(test)]
-            (Format::Int8Quads, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
+            (Format::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
             #[cfg(test)]
             (Format::Bf16Pairs, Kind::Emulated(simd)) => by!(Bf16Pairs(simd)),
             (format, _) => unreachable!("{format:?} was not packed for {isa}"),
@@ -81,7 +89,6 @@ impl Linear<'_> {
     fn multiply<P: Product>(&self, product: P, workers: &mut Workers, input: &Rows, output: Rows) {
         let (simd, tile_rows) = (product.simd(), P::Simd::TILE_ROWS);
         let geometry = self.matrix.geometry;
-        debug_assert_eq!(geometry.format.depth(), P::DEPTH);
         let (tile_bytes, chunk_bytes) = tile_bytes(tile_rows, geometry.inputs, P::DEPTH);
         let tiles = input.count().div_ceil(tile_rows);
         let bands = tiles.div_ceil(tiles_per_band(tile_rows, tile_bytes));
@@ -133,7 +140,7 @@ impl Linear<'_> {
             }
         }
         // Each tile fetches its share of the next strip, so that memory is busy all the time.
-        let pace = size_of::<Lanes<P::Stored>>().div_ceil(rows.len().div_ceil(tile_rows));
+        let pace = (size_of::<P::Steps>() / LANES).div_ceil(rows.len().div_ceil(tile_rows));
         let mut ahead = Ahead { offset: geometry.strip_bytes(), pace };
         let (stride, width) = (padded(geometry.width), geometry.strip_width());
         for (first, tile) in rows.clone().step_by(tile_rows).zip(tiles) {

@@ -2,11 +2,12 @@
 
 use std::sync::OnceLock;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, from_bytes_mut};
 use half::{bf16, f16};
 use ir::{Float, Matrix, ReadError, TensorSource};
 
 use super::format::{Format, Geometry, PANELS, Packed};
+use super::nibbles::Group;
 use super::product::{largest_magnitude, round};
 use crate::isa::with_simd;
 use crate::simd::{Element, LANES, Lanes, Simd, round_to_bf16, widen_bf16};
@@ -104,14 +105,14 @@ fn pack_channel<S: Simd>(
     lane: usize,
 ) -> f32 {
     let scale = match format {
-        Format::Int8Pairs | Format::Int8Quads => {
+        Format::Int8Pairs | Format::Int8Quads { .. } => {
             (largest_magnitude(weights) / 127.0).max(f32::MIN_POSITIVE)
         }
         // A power of two brings weights beyond float16's range into it, at no cost in precision.
         Format::Widened(Float::Float16) => {
             (largest_magnitude(weights) / f16::MAX.to_f32_const()).log2().ceil().max(0.0).exp2()
         }
-        Format::Widened(_) | Format::Bf16Pairs => 1.0,
+        Format::Widened(_) | Format::Bf16Pairs | Format::Int4Groups => 1.0,
     };
     let inverse = scale.recip();
     // Rounding to an integer would hide a NaN, so the scale carries it to the results instead.
@@ -122,7 +123,7 @@ fn pack_channel<S: Simd>(
             *scaled = weight * inverse;
             check |= u32::from(weight.is_nan());
         }
-        let steps = &mut panel[index * GRAIN * LANES * format.weight_bytes()..];
+        let steps = &mut panel[index * format.grain_bytes()..][..format.grain_bytes()];
         match format {
             Format::Widened(Float::Float32) => scatter::<_, 1>(grain, steps, lane),
             Format::Widened(Float::Bfloat16) => {
@@ -137,9 +138,14 @@ fn pack_channel<S: Simd>(
             }
             Format::Bf16Pairs => scatter::<_, 2>(map(&grain, round_to_bf16), steps, lane),
             Format::Int8Pairs => scatter::<_, 2>(map(&grain, |x| round(x) as i8), steps, lane),
-            Format::Int8Quads => {
-                scatter::<_, 4>(map(&grain, |x| (round(x) + 128) as u8), steps, lane);
+            Format::Int8Quads { offset } => {
+                scatter::<_, 4>(
+                    map(&grain, |x| (round(x) as u8).wrapping_add(offset)),
+                    steps,
+                    lane,
+                );
             }
+            Format::Int4Groups => from_bytes_mut::<Group>(steps).pack(simd, lane, &grain),
         }
     }
     if check == 0 { scale } else { f32::NAN }
@@ -192,8 +198,9 @@ pub fn unpack(table: Packed, channel: usize, row: &mut [f32], visit: impl Fn(&mu
         }
         Format::Bf16Pairs => gather::<_, 2>(steps, lane, row, visit_bf16),
         Format::Int8Pairs => gather::<i8, 2>(steps, lane, row, |x, w| visit(x, f32::from(w))),
-        Format::Int8Quads => {
-            gather::<u8, 4>(steps, lane, row, |x, w| visit(x, f32::from(w) - 128.0));
-        }
+        Format::Int8Quads { offset } => gather::<u8, 4>(steps, lane, row, |x, stored| {
+            visit(x, stored.wrapping_sub(offset).cast_signed().into());
+        }),
+        Format::Int4Groups => unreachable!("tables stay in int8"),
     }
 }

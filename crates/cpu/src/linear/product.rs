@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use half::bf16;
 
+use super::nibbles::{self, Group};
 use crate::simd::math::ROUNDER;
 use crate::simd::{DotBf16, DotQuads, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
 
@@ -25,8 +26,8 @@ pub struct Block {
 
 pub trait Product: Copy + Sync {
     type Simd: Simd;
-    /// One lane of a step.
-    type Stored: Pod;
+    /// The weights of one panel for one chunk.
+    type Steps: Pod;
     type Weights: Copy;
     type Sums: Copy;
 
@@ -46,9 +47,10 @@ pub trait Product: Copy + Sync {
     /// Encodes `inputs × factor`, and returns what they add to [`Block::start`].
     fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32;
     fn start(self, bits: u32) -> Self::Sums;
-    fn load(self, step: &Lanes<Self::Stored>) -> Self::Weights;
+    fn load(self, steps: &Self::Steps, step: usize) -> Self::Weights;
     fn multiply_add(self, sums: Self::Sums, weights: Self::Weights, word: u32) -> Self::Sums;
-    fn finish(self, sums: Self::Sums) -> <Self::Simd as Simd>::Floats;
+    /// Ends a block, whose first steps are given.
+    fn finish(self, sums: Self::Sums, steps: &Self::Steps) -> <Self::Simd as Simd>::Floats;
 }
 
 /// NaN if any value is.
@@ -79,7 +81,7 @@ pub struct Widened<S, E>(pub S, pub PhantomData<E>);
 
 impl<S: Simd, E: Element> Product for Widened<S, E> {
     type Simd = S;
-    type Stored = E;
+    type Steps = [Lanes<E>; LANES];
     type Weights = S::Floats;
     type Sums = S::Floats;
 
@@ -103,8 +105,8 @@ impl<S: Simd, E: Element> Product for Widened<S, E> {
     }
 
     #[inline(always)]
-    fn load(self, step: &Lanes<E>) -> S::Floats {
-        E::load(self.0, step)
+    fn load(self, steps: &Self::Steps, step: usize) -> S::Floats {
+        E::load(self.0, &steps[step])
     }
 
     #[inline(always)]
@@ -113,7 +115,7 @@ impl<S: Simd, E: Element> Product for Widened<S, E> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: &Self::Steps) -> S::Floats {
         sums
     }
 }
@@ -124,7 +126,7 @@ pub struct Bf16Pairs<S>(pub S);
 
 impl<S: DotBf16> Product for Bf16Pairs<S> {
     type Simd = S;
-    type Stored = u32;
+    type Steps = [Lanes<u32>; LANES];
     type Weights = S::Integers;
     type Sums = S::Floats;
 
@@ -150,8 +152,8 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 
     #[inline(always)]
-    fn load(self, step: &Lanes<u32>) -> S::Integers {
-        self.0.load_words(step)
+    fn load(self, steps: &Self::Steps, step: usize) -> S::Integers {
+        self.0.load_words(&steps[step])
     }
 
     #[inline(always)]
@@ -160,7 +162,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: &Self::Steps) -> S::Floats {
         sums
     }
 }
@@ -172,7 +174,7 @@ pub struct Int8Pairs<S>(pub S);
 
 impl<S: Simd> Product for Int8Pairs<S> {
     type Simd = S;
-    type Stored = [i8; 2];
+    type Steps = [Lanes<[i8; 2]>; LANES];
     type Weights = S::Integers;
     type Sums = S::Integers;
 
@@ -204,8 +206,8 @@ impl<S: Simd> Product for Int8Pairs<S> {
     }
 
     #[inline(always)]
-    fn load(self, step: &Lanes<[i8; 2]>) -> S::Integers {
-        self.0.load_pairs(step)
+    fn load(self, steps: &Self::Steps, step: usize) -> S::Integers {
+        self.0.load_pairs(&steps[step])
     }
 
     #[inline(always)]
@@ -214,7 +216,7 @@ impl<S: Simd> Product for Int8Pairs<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers) -> S::Floats {
+    fn finish(self, sums: S::Integers, _: &Self::Steps) -> S::Floats {
         self.0.to_floats(sums)
     }
 }
@@ -226,7 +228,7 @@ pub struct Int8Quads<S>(pub S);
 
 impl<S: DotQuads> Product for Int8Quads<S> {
     type Simd = S;
-    type Stored = u32;
+    type Steps = [Lanes<u32>; LANES];
     type Weights = S::Integers;
     type Sums = S::Integers;
 
@@ -243,15 +245,9 @@ impl<S: DotQuads> Product for Int8Quads<S> {
         scale_to(i8::MAX.into(), inputs)
     }
 
-    /// Starts the sum from what cancels the 128 that was added to each weight.
     #[inline(always)]
     fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
-        let mut sum = 0;
-        for (encoded, input) in cast_slice_mut::<_, i8>(chunk).iter_mut().zip(inputs) {
-            *encoded = round(input * factor) as i8;
-            sum += i32::from(*encoded);
-        }
-        -128 * sum
+        encode_bytes(inputs, factor, chunk, S::OFFSET)
     }
 
     #[inline(always)]
@@ -260,8 +256,8 @@ impl<S: DotQuads> Product for Int8Quads<S> {
     }
 
     #[inline(always)]
-    fn load(self, step: &Lanes<u32>) -> S::Integers {
-        self.0.load_words(step)
+    fn load(self, steps: &Self::Steps, step: usize) -> S::Integers {
+        self.0.load_words(&steps[step])
     }
 
     #[inline(always)]
@@ -270,7 +266,68 @@ impl<S: DotQuads> Product for Int8Quads<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers) -> S::Floats {
+    fn finish(self, sums: S::Integers, _: &Self::Steps) -> S::Floats {
         self.0.to_floats(sums)
     }
+}
+
+/// Weights in 4 bits, and inputs as for [`Int8Quads`].
+#[derive(Clone, Copy)]
+pub struct Int4Groups<S>(pub S);
+
+impl<S: Simd> Product for Int4Groups<S> {
+    type Simd = S;
+    type Steps = Group;
+    type Weights = S::Integers;
+    type Sums = S::Integers;
+
+    const DEPTH: usize = 4;
+    const BLOCK: usize = 1;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn scale(self, inputs: &[f32]) -> f32 {
+        scale_to(i8::MAX.into(), inputs)
+    }
+
+    #[inline(always)]
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
+        encode_bytes(inputs, factor, chunk, nibbles::OFFSET)
+    }
+
+    #[inline(always)]
+    fn start(self, bits: u32) -> S::Integers {
+        self.0.splat_word(bits)
+    }
+
+    #[inline(always)]
+    fn load(self, group: &Group, step: usize) -> S::Integers {
+        self.0.load_nibbles(&group.steps[step / 2], step % 2 == 1)
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
+        self.0.dot_nibbles(sums, weights, self.0.splat_word(word))
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Integers, group: &Group) -> S::Floats {
+        self.0.to_floats(sums) * self.0.load(&group.scales)
+    }
+}
+
+/// Returns the start that cancels the `offset` that was added to each weight.
+#[inline(always)]
+fn encode_bytes(inputs: &[f32], factor: f32, chunk: &mut Chunk, offset: u8) -> i32 {
+    let mut sum = 0;
+    for (encoded, input) in cast_slice_mut::<_, i8>(chunk).iter_mut().zip(inputs) {
+        let rounded = round(input * factor);
+        *encoded = rounded as i8;
+        sum = rounded.wrapping_add(sum);
+    }
+    sum.wrapping_mul(-i32::from(offset))
 }

@@ -92,9 +92,8 @@ fn multiply_panels<P: Product, const ROWS: usize, const VECTORS: usize>(
     totals: &mut [[Lanes; PANELS]],
 ) {
     let (simd, stride) = (product.simd(), P::Simd::TILE_ROWS);
-    let panels: [&[[Lanes<P::Stored>; LANES]]; VECTORS] =
-        std::array::from_fn(|panel| cast_slice::<u8, P::Stored>(strip.panels[first + panel]))
-            .map(|stored| stored.as_chunks().0.as_chunks().0);
+    let panels: [&[P::Steps]; VECTORS] =
+        std::array::from_fn(|panel| cast_slice(strip.panels[first + panel]));
     let mut fetched = panels.map(|panel| panel.as_ptr().cast::<u8>().wrapping_add(ahead.offset));
     let blocks = tile.chunks.chunks(P::BLOCK * stride).zip(tile.blocks.chunks_exact(stride));
     for (block, (chunks, scales)) in blocks.enumerate() {
@@ -108,7 +107,7 @@ fn multiply_panels<P: Product, const ROWS: usize, const VECTORS: usize>(
                 for panel in 0..VECTORS {
                     prefetch(fetched[panel]);
                     fetched[panel] = fetched[panel].wrapping_add(ahead.pace);
-                    let weights = product.load(&steps[panel][step]);
+                    let weights = product.load(steps[panel], step);
                     for row in 0..ROWS {
                         let sum = &mut sums[row][panel];
                         *sum = product.multiply_add(*sum, weights, words[row][step]);
@@ -120,7 +119,8 @@ fn multiply_panels<P: Product, const ROWS: usize, const VECTORS: usize>(
             let scale = simd.splat(scales[row].scale);
             for panel in 0..VECTORS {
                 let total = &mut totals[row][first + panel];
-                *total = product.finish(sums[row][panel]).mul_add(scale, simd.load(total)).lanes();
+                let sums = product.finish(sums[row][panel], &panels[panel][block * P::BLOCK]);
+                *total = sums.mul_add(scale, simd.load(total)).lanes();
             }
         }
     }

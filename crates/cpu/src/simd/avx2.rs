@@ -26,8 +26,8 @@ pub struct Vector([__m256; 2]);
 /// Evaluates `$body` for each half, with each of the pairs named bound to that half.
 macro_rules! halves {
     ($($name:ident = $pair:expr),* => $body:expr) => {{
-        $(let $name = $pair;)*
-        unsafe { [{ $(let $name = $name[0];)* $body }, { $(let $name = $name[1];)* $body }] }
+        let (low, high) = (($($pair[0],)*), ($($pair[1],)*));
+        unsafe { [{ let ($($name,)*) = low; $body }, { let ($($name,)*) = high; $body }] }
     }};
 }
 
@@ -135,6 +135,19 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn dot_pairs(self, sums: [__m256i; 2], a: [__m256i; 2], b: [__m256i; 2]) -> [__m256i; 2] {
         halves!(sums = sums, a = a, b = b => _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)))
+    }
+
+    #[inline(always)]
+    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> [__m256i; 2] {
+        let bytes: [__m256i; 2] = cast(*lanes);
+        let bytes = if high { halves!(a = bytes => _mm256_srli_epi32::<4>(a)) } else { bytes };
+        halves!(a = bytes => _mm256_and_si256(a, _mm256_set1_epi8(15)))
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, sums: [__m256i; 2], a: [__m256i; 2], b: [__m256i; 2]) -> [__m256i; 2] {
+        let pairs = halves!(a = a, b = b => _mm256_maddubs_epi16(a, b));
+        self.dot_pairs(sums, pairs, self.splat_word(0x0001_0001))
     }
 
     #[inline(always)]

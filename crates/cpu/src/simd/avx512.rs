@@ -148,12 +148,30 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
     }
 
     #[inline(always)]
+    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> __m512i {
+        let bytes = unsafe { transmute::<Lanes<u32>, __m512i>(*lanes) };
+        let bytes = if high { unsafe { _mm512_srli_epi32::<4>(bytes) } } else { bytes };
+        unsafe { _mm512_and_si512(bytes, _mm512_set1_epi8(15)) }
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, sums: __m512i, nibbles: __m512i, signed: __m512i) -> __m512i {
+        if const { DOTS >= VNNI } {
+            return unsafe { _mm512_dpbusd_epi32(sums, nibbles, signed) };
+        }
+        let pairs = unsafe { _mm512_maddubs_epi16(nibbles, signed) };
+        self.dot_pairs(sums, pairs, self.splat_word(0x0001_0001))
+    }
+
+    #[inline(always)]
     fn to_floats(self, integers: __m512i) -> Vector {
         Vector(unsafe { _mm512_cvtepi32_ps(integers) })
     }
 }
 
 impl<const DOTS: u8> DotQuads for Avx512<DOTS> {
+    const OFFSET: u8 = 128;
+
     #[inline(always)]
     fn load_words(self, lanes: &Lanes<u32>) -> __m512i {
         unsafe { transmute::<Lanes<u32>, __m512i>(*lanes) }

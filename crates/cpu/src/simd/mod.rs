@@ -10,6 +10,8 @@ pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod plain;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -53,17 +55,29 @@ pub trait Simd: Copy + Sync {
         a: Self::Integers,
         b: Self::Integers,
     ) -> Self::Integers;
+    /// The low or the high half of each byte, as a byte.
+    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> Self::Integers;
+    /// Adds to each `i32` of `sums` the dot product of four bytes under 16 and four `i8`.
+    fn dot_nibbles(
+        self,
+        sums: Self::Integers,
+        nibbles: Self::Integers,
+        signed: Self::Integers,
+    ) -> Self::Integers;
     fn to_floats(self, integers: Self::Integers) -> Self::Floats;
 }
 
-/// AVX-512 VNNI.
+/// AVX-512 VNNI, or NEON's dot products.
 pub trait DotQuads: Simd {
+    /// Added to a weight to store it: 128 if the instruction takes that operand as unsigned.
+    const OFFSET: u8;
+
     fn load_words(self, lanes: &Lanes<u32>) -> Self::Integers;
-    /// Adds to each `i32` of `sums` the dot product of four `u8` and four `i8`.
+    /// Adds to each `i32` of `sums` the dot product of four stored bytes and four `i8`.
     fn dot_quads(
         self,
         sums: Self::Integers,
-        unsigned: Self::Integers,
+        stored: Self::Integers,
         signed: Self::Integers,
     ) -> Self::Integers;
 }
@@ -178,7 +192,12 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: likewise.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

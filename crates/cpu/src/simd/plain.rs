@@ -120,12 +120,24 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
     }
 
     #[inline(always)]
+    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> Lanes<i32> {
+        lanes.map(|word| (word >> (4 * u32::from(high)) & 0x0F0F_0F0F).cast_signed())
+    }
+
+    #[inline(always)]
+    fn dot_nibbles(self, sums: Lanes<i32>, nibbles: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
+        Plain::<true>.dot_quads(sums, nibbles, signed)
+    }
+
+    #[inline(always)]
     fn to_floats(self, integers: Lanes<i32>) -> Vector {
         Vector(integers.map(|integer| integer as f32))
     }
 }
 
 impl DotQuads for Plain<true> {
+    const OFFSET: u8 = 128;
+
     fn load_words(self, lanes: &Lanes<u32>) -> Lanes<i32> {
         cast(*lanes)
     }

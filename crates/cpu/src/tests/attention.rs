@@ -1,0 +1,104 @@
+use std::ops::Range;
+
+use ir::{Attention, Bias, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Span, Step, Store};
+use plain::RandomWeights;
+
+use super::rig::{PAGES, PRECISIONS, Rig, TOKENS, logits, pick_all};
+use crate::Isa;
+
+struct Sequence {
+    tokens: Vec<u32>,
+    pages: Vec<u32>,
+}
+
+/// One self-attention layer of a random shape, and sequences on shuffled pages.
+fn layer(seed: u64, memory: Memory) -> (Rig, Vec<Sequence>) {
+    let mut rig = Rig::new(seed);
+    let (key_value, group) = (rig.any(&[1, 2, 3]), rig.any(&[1, 1, 3, 11]));
+    let heads =
+        Heads { query: key_value * group, key_value, size: rig.any(&[5, 16, 24, 64, 80, 256]) };
+    let (column, layer) = (heads.query * heads.size, rig.any(&[0, 2]));
+    let (input, output) = (rig.embed(column + 2 * key_value * heads.size), rig.value(column));
+    let reach = rig.any(&[3, 40]);
+    let bias = match seed % 3 {
+        0 => Bias::None,
+        1 => Bias::Relative { table: rig.vector(heads.query * (2 * reach + 1), -3.0..3.0), reach },
+        _ => Bias::Alibi { slopes: rig.vector(heads.query, 0.0..0.5) },
+    };
+    let scale = 3.0 / (heads.size as f32).sqrt();
+    rig.push(Op::Store(Store { input, column, heads, memory, layer }));
+    rig.push(Op::Attention(Attention { query: input, heads, memory, layer, scale, bias, output }));
+    rig.end(output);
+    // The last page is left for a copy.
+    let mut free: Vec<_> = (0..PAGES as u32 - 1).collect();
+    rig.rng.shuffle(&mut free);
+    let lengths = [rig.any(&[1, 15, 16, 17]), rig.any(&[2, 33, 48]), rig.rng.usize(1..90)];
+    let sequences = lengths.map(|length| Sequence {
+        tokens: (0..length).map(|_| rig.rng.u32(..TOKENS as u32)).collect(),
+        pages: free.drain(..length.div_ceil(PAGE_TOKENS)).collect(),
+    });
+    (rig, sequences.into())
+}
+
+fn step<'a>(
+    memory: Memory,
+    slices: impl IntoIterator<Item = (&'a Sequence, Range<usize>)>,
+) -> Step {
+    let mut step = Step::default();
+    for (sequence, positions) in slices {
+        let (batch, length) = (&mut step.decoder, positions.end);
+        let (row, page) = (batch.rows(), step.pages.len());
+        batch.tokens.extend(&sequence.tokens[positions.clone()]);
+        batch.positions.extend(positions.map(|position| position as u32));
+        step.pages.extend(&sequence.pages[..length.div_ceil(PAGE_TOKENS)]);
+        let span = Span { rows: row..batch.rows(), pages: page..step.pages.len(), length };
+        if memory == Memory::Own { &mut batch.own } else { &mut batch.source }.push(span);
+    }
+    Step { picks: pick_all(step.decoder.rows()), ..step }
+}
+
+fn whole(memory: Memory, sequences: &[Sequence]) -> Step {
+    step(memory, sequences.iter().map(|sequence| (sequence, 0..sequence.tokens.len())))
+}
+
+#[test]
+fn attention_matches_the_interpreter() {
+    for seed in 0..24 {
+        let memory = if seed % 2 == 0 { Memory::Own } else { Memory::Source };
+        let (rig, mut sequences) = layer(seed, memory);
+        let first = whole(memory, &sequences);
+        // A fork copies its last page, and runs its last token again from the copy.
+        let fork = &mut sequences[2];
+        let to = PAGES as u32 - 1;
+        let from = std::mem::replace(fork.pages.last_mut().unwrap(), to);
+        let last = step(memory, [(&*fork, fork.tokens.len() - 1..fork.tokens.len())]);
+        let steps = [first, Step { copies: vec![PageCopy { from, to }], ..last }];
+        PRECISIONS[..3].iter().for_each(|&precision| rig.check(&steps, precision, 1e-5));
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_however_its_sequence_is_sliced() {
+    for seed in 0..12 {
+        let (mut rig, sequences) = layer(seed, Memory::Own);
+        let mut sliced = Vec::new();
+        for sequence in &sequences {
+            let mut done = 0;
+            while done < sequence.tokens.len() {
+                let end = sequence.tokens.len().min(done + rig.any(&[1, 1, 2, 7, 21]));
+                sliced.push(step(Memory::Own, [(sequence, done..end)]));
+                done = end;
+            }
+        }
+        for precision in PRECISIONS[..3].iter().copied() {
+            for isa in Isa::available() {
+                let load = || rig.load(precision, isa, 2, &RandomWeights::new(seed));
+                let together = logits(&mut load(), &[whole(Memory::Own, &sequences)]);
+                assert!(
+                    logits(&mut load(), &sliced) == together,
+                    "seed {seed}, {isa}, {precision}"
+                );
+            }
+        }
+    }
+}

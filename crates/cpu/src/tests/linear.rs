@@ -1,0 +1,100 @@
+use ir::{Activation, Backend, Epilogue, Linear, Op, ReadError, Step, Tensor, TensorSource};
+use plain::RandomWeights;
+
+use super::rig::{Exact, PRECISIONS, Rig, logits, pick_all};
+use crate::Isa;
+
+/// One linear layer of a random shape, and a step for it.
+fn layer(seed: u64) -> (Rig, Step) {
+    let mut rig = Rig::new(seed);
+    let inputs = rig.any(&[1, 3, 17, 63, 64, 65, 200, 513, 1100]);
+    let width = rig.any(&[2, 15, 16, 17, 31, 33, 64, 100, 210]);
+    let activation =
+        rig.any(&[Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Silu]);
+    let epilogues =
+        [Epilogue::None, Epilogue::Add, Epilogue::Activate(activation), Epilogue::Gate(activation)];
+    let epilogue = epilogues[seed as usize % 4];
+    let gated = matches!(epilogue, Epilogue::Gate(_));
+    let channels = if gated { 2 * width } else { width };
+    let (input, output) = (rig.embed(inputs), rig.embed(width));
+    let matrix = rig.matrix("matrix", [channels, inputs], gated);
+    let bias = rig.rng.bool().then(|| rig.vector(channels, -1.0..1.0));
+    rig.push(Op::Linear(Linear { input, matrix, bias, epilogue, output }));
+    rig.end(output);
+    let rows = if seed.is_multiple_of(13) { 270 } else { rig.rng.usize(1..28) };
+    let step = rig.rows(rows);
+    (rig, step)
+}
+
+#[test]
+fn products_match_the_interpreter() {
+    for seed in 0..40 {
+        let (rig, step) = layer(seed);
+        for precision in PRECISIONS {
+            // Without VNNI, int8 rounds its inputs to 16 bits, on a grid of its own.
+            let tolerance = if precision.quantization.is_some() { 1e-4 } else { 2e-6 };
+            rig.check(std::slice::from_ref(&step), precision, tolerance);
+        }
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_in_any_batch() {
+    for seed in 0..16 {
+        let (rig, together) = layer(seed);
+        let alone = together.decoder.tokens.iter().map(|&token| {
+            let mut step = Step { picks: pick_all(1), ..Step::default() };
+            (step.decoder.tokens, step.decoder.positions) = (vec![token], vec![0]);
+            step
+        });
+        let (alone, together): (Vec<_>, _) = (alone.collect(), [together.clone()]);
+        for precision in PRECISIONS {
+            for isa in Isa::available() {
+                let mut cpu = rig.load(precision, isa, 2, &RandomWeights::new(seed));
+                let same = logits(&mut cpu, &alone) == logits(&mut cpu, &together);
+                assert!(same, "seed {seed}, {isa}, {precision}");
+            }
+        }
+    }
+}
+
+/// Puts a NaN first in the tensor of this name.
+struct Poisoned(&'static str);
+
+impl TensorSource for Poisoned {
+    fn contains(&self, _: &Tensor) -> bool {
+        true
+    }
+
+    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
+        Exact { nibbles: false }.read(tensor, start, out)?;
+        if let (Some(first), true) = (out.first_mut(), start == 0 && tensor.names[0] == self.0) {
+            *first = f32::NAN;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn rounding_to_integers_hides_no_nan() {
+    let mut rig = Rig::new(0);
+    let (input, output) = (rig.embed(100), rig.value(40));
+    let matrix = rig.matrix("matrix", [40, 100], false);
+    rig.push(Op::Linear(Linear { input, matrix, bias: None, epilogue: Epilogue::None, output }));
+    rig.end(output);
+    let mut step = rig.rows(2);
+    step.decoder.tokens = vec![0, 1];
+    for (tensor, broken) in [("matrix", [true, true]), ("table", [true, false])] {
+        for precision in PRECISIONS {
+            for isa in Isa::available() {
+                let mut cpu = rig.load(precision, isa, 1, &Poisoned(tensor));
+                cpu.run(&step).unwrap();
+                assert_eq!(
+                    [0, 1].map(|pick| cpu.picked(pick).broken),
+                    broken,
+                    "{isa}, {precision}"
+                );
+            }
+        }
+    }
+}
