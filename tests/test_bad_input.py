@@ -81,10 +81,11 @@ def test_bodies_that_are_no_request(t5, body):
     assert refusal(t5.send(body, JSON), 400)
 
 
-def test_options_outside_parameters_are_flagged(t5):
-    response = t5.post("/invocations", {"inputs": "Hello", "max_new_tokens": 100})
+@pytest.mark.parametrize("name", ["max_new_tokens", "max_tokens"])
+def test_options_outside_parameters_are_flagged(t5, name):
+    response = t5.post("/invocations", {"inputs": "Hello", name: 100})
     assert response.status_code == 200
-    assert "`max_new_tokens` was ignored" in response.headers[NOTICES]
+    assert f"`{name}` was ignored" in response.headers[NOTICES]
 
 
 def test_a_name_cannot_break_out_of_the_notice_header(t5):
@@ -144,11 +145,10 @@ class TestLengthOnBart:
 
     @staticmethod
     def summarize(bart, tokens, **parameters):
-        # Each word is a token, and there are two special ones.
+        # Each word is a token, the first with the model's prefix " ", and two are special.
         parameters |= {"max_length": 5, "min_length": 1, "num_beams": 1}
-        return bart.post(
-            "/invocations", {"inputs": " sea" * (tokens - 2), "parameters": parameters}
-        )
+        text = " ".join(["sea"] * (tokens - 2))
+        return bart.post("/invocations", {"inputs": text, "parameters": parameters})
 
     def test_the_limit_itself_is_answered_whole(self, bart):
         response = self.summarize(bart, 1024)

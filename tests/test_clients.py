@@ -117,7 +117,9 @@ def test_langchain_summarizes_a_long_text_by_map_reduce(bart):
     from langchain_aws.llms.sagemaker_endpoint import LLMContentHandler, SagemakerEndpoint
     from langchain_classic.chains.summarize import load_summarize_chain
     from langchain_core.documents import Document
+    from langchain_core.prompts import PromptTemplate
 
+    case = CASES["repetition-bart-greedy"]
     prompts, summaries = [], []
 
     class Handler(LLMContentHandler):
@@ -136,19 +138,21 @@ def test_langchain_summarizes_a_long_text_by_map_reduce(bart):
             endpoint_name="any",
             client=runtime(bart),
             content_handler=Handler(),
-            model_kwargs={"max_length": 30, "min_length": 10, "num_beams": 2} | parameters,
+            model_kwargs=case["request"]["parameters"] | parameters,
             custom_get_token_ids=lambda text: [0] * len(text.split()),
         )
-        return load_summarize_chain(llm, chain_type="map_reduce")
+        bare = PromptTemplate.from_template("{text}")
+        return load_summarize_chain(llm, chain_type="map_reduce", map_prompt=bare)
 
-    names = ["truncation-bart-true", "defaults-bart"]
+    names = ["truncation-bart-true", case["id"]]
     documents = [Document(CASES[name]["request"]["inputs"]) for name in names]
     # The first piece is too long for the model, and is refused without harm to the next call.
     with pytest.raises(Exception, match="1024 tokens"):
         chain().invoke(documents)
     summary = chain(truncation=True).invoke(documents)["output_text"]
     assert len(summaries) == 3 and all(piece in prompts[-1] for piece in summaries[:2])
-    assert summary == summaries[-1] and "ferry" in summary
+    assert summaries[1] == case["response"][0]["summary_text"]
+    assert summary == summaries[-1] and "boat" in summary
 
 
 class TestHuggingFaceHub:
@@ -254,3 +258,6 @@ class TestOpenAi:
         tools = [{"type": "function", "function": {"name": "look_up"}}]
         with pytest.raises(openai.UnprocessableEntityError, match="`tools`.*not supported"):
             client.chat.completions.create(model="any", messages=FRANCE, tools=tools)
+        with pytest.raises(openai.NotFoundError, match="/v1/models lists") as caught:
+            client.models.retrieve("other")
+        assert caught.value.type == "not_found"

@@ -22,7 +22,8 @@ def test_each_request_has_a_line_without_its_text(serve):
     server.post("/generate", {"inputs": PROMPT * 200})
     server.post("/v1/chat/completions", {"messages": [PROMPT]})
     server.send(PROMPT, "application/json")
-    wait_for(lambda: server.metric("tgi_request_count") == 5)
+    server.post("/generate", {"inputs": "a", "parameters": {"prefix": [PROMPT]}})
+    wait_for(lambda: server.metric("tgi_request_count") == 6)
     entries = [json.loads(line) for line in server.log.splitlines()]
     lines = [entry for entry in entries if entry["target"] == "request"]
     assert [(line["route"], line["status"], line["outcome"]) for line in lines] == [
@@ -31,6 +32,7 @@ def test_each_request_has_a_line_without_its_text(serve):
         ("/generate", 422, "validation"),
         ("/v1/chat/completions", 422, "validation"),
         ("/invocations", 400, "validation"),
+        ("/generate", 422, "validation"),
     ]
     first = lines[0]
     assert (first["id"], first["response_bytes"]) == (

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import TINY, TINY_T5, wait_for
@@ -34,6 +35,8 @@ def test_no_generated_request_fails_the_server_or_moves_a_canary(serve, tmp_path
 
         def done():
             assert canary() == expected
+            # Leave the cores to the fuzzer.
+            time.sleep(0.05)
             return fuzzer.poll() is not None
 
         try:

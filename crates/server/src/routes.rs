@@ -45,15 +45,20 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/metrics", get(tgi::metrics))
         .route("/docs", get(openapi::page))
         .route("/api-doc/openapi.json", get(openapi::document))
-        // OpenAI.
-        .route("/v1/chat/completions", to(openai::Api::Chat))
-        .route("/v1/completions", to(openai::Api::Completions))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*name}", get(openai::model))
+        .nest("/v1", openai_routes())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(cors(&app.config.origins))
         .with_state(Arc::clone(app))
+}
+
+fn openai_routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/chat/completions", to(openai::Api::Chat))
+        .route("/completions", to(openai::Api::Completions))
+        .route("/models", get(openai::models))
+        .route("/models/{*name}", get(openai::model))
+        .route_layer(axum::middleware::from_fn(openai::restate_errors))
 }
 
 fn to(adapter: impl Adapter + Copy) -> MethodRouter<Arc<App>> {

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::check::check_ranges;
 use crate::error::Error;
 use crate::foreign::{self, Treatment};
 use crate::json::{FromJson, excerpt, shorten};
@@ -47,8 +48,7 @@ impl Service {
         };
         let (inputs, listed) = read_inputs(inputs)?;
 
-        let mut reader =
-            Reader { dialect, parameters: Parameters::default(), notices: Notices::default() };
+        let mut reader = Reader::new(dialect);
         let mut stream = false;
         match body.shift_remove("parameters") {
             Some(parameters) => reader.read_all("parameters", &parameters)?,
@@ -65,6 +65,16 @@ impl Service {
         let Reader { parameters, notices, .. } = reader;
         let request = Request { notices, ..Request::new(dialect, inputs, parameters) };
         Ok(Call { request, stream, route, listed })
+    }
+}
+
+impl Parameters {
+    /// Refuses what no model would take, so that an operator's mistake shows before the first
+    /// request and not in every one.
+    pub fn check_json(parameters: &Value) -> Result<(), Error> {
+        let mut reader = Reader::new(Dialect::Toolkit);
+        reader.read_all("parameters", parameters)?;
+        check_ranges(&reader.parameters)
     }
 }
 
@@ -108,6 +118,10 @@ struct Reader {
 }
 
 impl Reader {
+    fn new(dialect: Dialect) -> Self {
+        Self { dialect, parameters: Parameters::default(), notices: Notices::default() }
+    }
+
     fn read_all(&mut self, key: &str, value: &Value) -> Result<(), Error> {
         let Value::Object(entries) = value else {
             let problem = format!("`{key}` must be an object. Given: {}", excerpt(value));
@@ -154,6 +168,8 @@ impl Reader {
         for name in body.keys() {
             if NESTS.contains(&name.as_str()) || foreign::known_names().any(|known| known == name) {
                 self.notices.ignored(name, "it belongs inside `parameters`");
+            } else if name == "max_tokens" {
+                self.notices.ignored(name, "it is `max_new_tokens`, inside `parameters`");
             } else if name == "params" || strsim::osa_distance(shorten(name), "parameters") <= 2 {
                 self.notices.ignored(name, "did you mean `parameters`?");
             }

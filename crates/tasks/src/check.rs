@@ -37,8 +37,7 @@ fn limit(given: usize, most: usize, text: &str, flag: &str) -> Result<(), Error>
 
 impl Service {
     pub(crate) fn check(&self, parameters: &Parameters) -> Result<(), Error> {
-        check_numbers(parameters)?;
-        check_phrases(parameters)?;
+        check_ranges(parameters)?;
         self.check_limits(parameters)?;
         self.check_features(parameters)
     }
@@ -100,6 +99,12 @@ impl Service {
         let how = p.handle_long_generation.as_deref().map(crate::json::shorten);
         rule("handle_long_generation", how, is_hole, "\"hole\"")
     }
+}
+
+/// The rules that depend on neither the model nor the settings.
+pub(crate) fn check_ranges(parameters: &Parameters) -> Result<(), Error> {
+    check_numbers(parameters)?;
+    check_phrases(parameters)
 }
 
 /// TGI's texts leave out the ends of some ranges, which are harmless and so are answered.

@@ -26,8 +26,10 @@ mod length;
 mod options;
 mod output;
 mod parameters;
+mod parsing;
 mod prompt;
 mod request;
+mod results;
 mod sequence;
 mod service;
 mod settings;
@@ -45,7 +47,9 @@ pub use output::{
     Update, Usage,
 };
 pub use parameters::Parameters;
+pub use parsing::parsing_cost;
 pub use request::{Grammar, Input, LongInput, MAX_SEQUENCES, Notices, Request};
+pub use results::{cell, is_formula, result_text, results};
 pub use service::Service;
 pub use settings::{Compat, Dialect, Settings};
 pub use task::Task;

@@ -93,11 +93,7 @@ pub const PARAMETERS: Kind<Map<String, Value>> = kind("JSON", |text| {
     let parameters: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
         format!(r#"it takes an object such as {{"max_new_tokens":50}}; {error}"#)
     })?;
-    for (name, value) in &parameters {
-        if !tasks::Parameters::default().set(name, value).map_err(|error| error.to_string())? {
-            return Err(format!("`{name}` is not a parameter"));
-        }
-    }
+    tasks::Parameters::check_json(&parameters.clone().into()).map_err(|error| error.to_string())?;
     Ok(parameters)
 });
 

@@ -101,7 +101,7 @@ impl Record {
         let problem = match &self.outcome {
             // A template may quote the messages that it refuses.
             Outcome::Failed(_, ApiError { kind, problem, .. }) if *kind != Kind::Template => {
-                Some(&problem[..problem.floor_char_boundary(PROBLEM_BYTES)])
+                Some(loggable(problem))
             }
             _ => None,
         };
@@ -166,6 +166,15 @@ impl Record {
             status: (status >= 500).then_some(otlp::FAILED),
         }
     }
+}
+
+/// A problem's start, less any text, list or object that it quotes: that may be a misplaced prompt.
+fn loggable(problem: &str) -> &str {
+    let problem = match problem.split_once(". Given: ") {
+        Some((rule, given)) if given.starts_with(['"', '[', '{']) => rule,
+        _ => problem,
+    };
+    &problem[..problem.floor_char_boundary(PROBLEM_BYTES)]
 }
 
 impl Drop for Record {

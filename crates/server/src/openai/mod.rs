@@ -6,8 +6,12 @@ mod write;
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::to_bytes;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::{Path, Request, State};
+use axum::http::{HeaderMap, header};
+use axum::middleware::Next;
+use axum::response::Response;
 use serde_json::{Value, json};
 
 use crate::app::App;
@@ -41,7 +45,7 @@ impl Api {
     pub async fn answer_body(self, exchange: &Exchange, body: Value) -> Result<Reply, ApiError> {
         let ask = self.read(body, &exchange.app.config)?;
         // TGI names the role in every chunk, but OpenAI's own libraries would join the names.
-        let role_once = exchange.headers.contains_key("x-stainless-lang");
+        let role_once = is_openais_library(&exchange.headers);
         let writer = Writer::new(self, &ask, &exchange.ready.model.id, role_once);
         if ask.stream {
             let streamed = exchange.service().stream(ask.request).await?;
@@ -59,6 +63,28 @@ impl Adapter for Api {
         let body = exchange.json()?;
         self.answer_body(exchange, body).await
     }
+}
+
+fn is_openais_library(headers: &HeaderMap) -> bool {
+    headers.contains_key("x-stainless-lang")
+}
+
+/// OpenAI's libraries show a reason only if `error` is an object, and TGI's only if it is text.
+pub async fn restate_errors(request: Request, next: Next) -> Response {
+    let restates = is_openais_library(request.headers());
+    let response = next.run(request).await;
+    if !restates || response.status().is_success() {
+        return response;
+    }
+    let (mut parts, body) = response.into_parts();
+    let mut bytes = to_bytes(body, usize::MAX).await.unwrap_or_default();
+    if let Ok(mut body @ Value::Object(_)) = serde_json::from_slice(&bytes) {
+        let (message, kind) = (&body["message"], &body["error_type"]);
+        body["error"] = json!({"message": message, "type": kind, "param": null, "code": kind});
+        bytes = body.to_string().into();
+        parts.headers.remove(header::CONTENT_LENGTH);
+    }
+    Response::from_parts(parts, bytes.into())
 }
 
 pub async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {

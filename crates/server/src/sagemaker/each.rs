@@ -12,7 +12,7 @@ use super::sheet::{self, Outcome};
 use crate::admission::{Lease, Shortage};
 use crate::error::{ApiError, Kind};
 use crate::exchange::Exchange;
-use crate::json::{self, off_thread_if_long};
+use crate::json::off_thread_if_long;
 use crate::reply::Reply;
 
 /// What a record and its outcome take, with a short reason for refusing it.
@@ -25,7 +25,7 @@ const MARGIN: Duration = Duration::from_millis(50);
 /// Takes the memory for a body's records, and for those that are parsed at one time.
 pub fn reserve(lease: &mut Lease, body: &[u8]) -> Result<(), ApiError> {
     let (mut count, mut total, mut most) = (0, 0, 0);
-    for cost in records::lines(body).map(json::cost) {
+    for cost in records::lines(body).map(tasks::parsing_cost) {
         (count, total, most) = (count + 1, total + cost, most.max(cost));
     }
     Ok(lease.grow(count * RECORD_BYTES + total.min(most * WINDOW))?)

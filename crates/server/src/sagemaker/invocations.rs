@@ -123,7 +123,7 @@ async fn answer_as(exchange: &mut Exchange, body: Value, wanted: Media) -> Resul
         && wanted != Media::JSON
     {
         *text = off_thread_if_long(text.len(), || {
-            exchange.lease.grow(json::cost(text.as_bytes()))?;
+            exchange.lease.grow(tasks::parsing_cost(text.as_bytes()))?;
             let json = std::mem::take(text);
             Ok::<_, ApiError>(sheet::document(json, wanted.format, listed, &mut reply.notices))
         })?;

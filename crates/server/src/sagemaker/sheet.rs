@@ -1,7 +1,7 @@
 //! Writes answers, which start as JSON, in the format that the caller wants.
 
 use serde_json::{Map, Value};
-use tasks::{Dialect, Notices};
+use tasks::{Dialect, Notices, cell, is_formula, result_text, results};
 
 use super::format::Format;
 use crate::error::ApiError;
@@ -38,7 +38,7 @@ pub fn document(json: String, format: Format, listed: bool, notices: &mut Notice
             let rows = results.iter().map(|result| result.values().map(cell).collect());
             csv([names.collect()].into_iter().chain(rows), "\r\n", notices)
         }
-        Format::Text => results.into_iter().map(text).collect::<Vec<_>>().join("\n"),
+        Format::Text => results.into_iter().map(result_text).collect::<Vec<_>>().join("\n"),
         _ => answer.as_array().into_iter().flatten().map(|item| format!("{item}\n")).collect(),
     }
 }
@@ -55,9 +55,9 @@ pub fn lines(
         return csv(csv_rows(outcomes, names), "\n", notices);
     }
     let line = |outcome: &Outcome| match (outcome, format) {
-        (Outcome::Answer(json), Format::Text) => {
-            one_line(&results(&parse(json)).into_iter().map(text).collect::<Vec<_>>().join("\t"))
-        }
+        (Outcome::Answer(json), Format::Text) => one_line(
+            &results(&parse(json)).into_iter().map(result_text).collect::<Vec<_>>().join("\t"),
+        ),
         (Outcome::Failure(error), Format::Text) => error_cell(error),
         (Outcome::Header, Format::Text) => names[0].clone(),
         (Outcome::Answer(json), _) => json.clone(),
@@ -100,28 +100,6 @@ fn parse(json: &str) -> Value {
     serde_json::from_str(json).unwrap_or_else(|_| serde_json::json!({"output": json}))
 }
 
-/// The objects of an answer, out of however many lists hold them.
-fn results(answer: &Value) -> Vec<&Map<String, Value>> {
-    match answer {
-        Value::Array(items) => items.iter().flat_map(results).collect(),
-        _ => answer.as_object().into_iter().collect(),
-    }
-}
-
-/// The text that a result is about: its first value, or a chat's last message.
-fn text(result: &Map<String, Value>) -> String {
-    if let Some(choice) = result.get("choices").map(|choices| &choices[0]) {
-        return cell(choice.get("text").unwrap_or(&choice["message"]["content"]));
-    }
-    let first = result.values().next().unwrap_or(&Value::Null);
-    let last_message = first.as_array().and_then(|messages| messages.last()?.get("content"));
-    cell(last_message.unwrap_or(first))
-}
-
-fn cell(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
-}
-
 fn error_cell(error: &ApiError) -> String {
     one_line(&format!("error: {}", error.message()))
 }
@@ -143,10 +121,6 @@ fn csv(rows: impl Iterator<Item = Vec<String>>, ending: &str, notices: &mut Noti
         writer.write_record(&row).expect("memory takes any row");
     }
     String::from_utf8(writer.into_inner().expect("memory takes any row")).expect("cells are text")
-}
-
-fn is_formula(cell: &str) -> bool {
-    cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.trim().parse::<f64>().is_err()
 }
 
 #[cfg(test)]

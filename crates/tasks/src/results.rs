@@ -1,0 +1,31 @@
+//! Reads an answer's JSON back, for formats that have only rows and cells.
+
+use serde_json::{Map, Value};
+
+/// The objects of an answer, out of however many lists hold them.
+pub fn results(answer: &Value) -> Vec<&Map<String, Value>> {
+    match answer {
+        Value::Array(items) => items.iter().flat_map(results).collect(),
+        _ => answer.as_object().into_iter().collect(),
+    }
+}
+
+/// The text that a result is about: its first value, or a chat's last message.
+pub fn result_text(result: &Map<String, Value>) -> String {
+    if let Some(choice) = result.get("choices").map(|choices| &choices[0]) {
+        return cell(choice.get("text").unwrap_or(&choice["message"]["content"]));
+    }
+    let first = result.values().next().unwrap_or(&Value::Null);
+    let last_message = first.as_array().and_then(|messages| messages.last()?.get("content"));
+    cell(last_message.unwrap_or(first))
+}
+
+/// Text as it is, and anything else as JSON.
+pub fn cell(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// Whether a spreadsheet would run this cell.
+pub fn is_formula(cell: &str) -> bool {
+    cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.trim().parse::<f64>().is_err()
+}
