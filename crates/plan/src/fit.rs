@@ -78,7 +78,7 @@ impl Fitter<'_> {
 
     fn plan(&self, limits: Limits) -> Plan {
         let sizes = (self.host.sizes)(self.precision);
-        let bounds = limits.bounds(self.subject);
+        let bounds = limits.bounds(self.subject, self.wishes);
         let layout = lay_out(self.subject.program, &bounds.capacity, &*sizes);
         let parts = Parts::new(self.subject, &limits, &bounds, &layout, &*sizes);
         let host = Memory::new("host", self.host.memory, parts);

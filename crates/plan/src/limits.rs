@@ -107,7 +107,7 @@ impl Limits {
         USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * MAX_BEAMS)
     }
 
-    pub(crate) fn bounds(&self, subject: Subject) -> Bounds {
+    pub(crate) fn bounds(&self, subject: Subject, wishes: &Wishes) -> Bounds {
         let (sequences, encoder) = (self.sequences(), subject.program.encoder.as_ref());
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
@@ -135,6 +135,8 @@ impl Limits {
             jobs: self.max_concurrent_requests + self.max_batch_size,
             prefill_tokens: prefill,
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
+            prefix_caching: wishes.prefix_caching.unwrap_or(true),
+            speculate: wishes.speculate,
         }
     }
 }

@@ -16,6 +16,10 @@ pub struct Wishes {
     pub max_concurrent_requests: Option<usize>,
     /// What bodies, tokenizing and queues may take.
     pub edge_bytes: Option<usize>,
+    /// On, unless this says otherwise.
+    pub prefix_caching: Option<bool>,
+    /// The most drafted tokens for one sequence in one step.
+    pub speculate: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 //!
 //! All of this is settled before a step gets its first row. A job takes pages only after the last
 //! chance to preempt it has passed, so no page of a step's copies is freed within that step.
+//! Drafts come later, but only borrow pages that are left over, until the step ends.
 
 use ir::{PAGE_TOKENS, PageCopy};
 
@@ -27,9 +28,9 @@ impl Scheduler {
         let run = &self.running[index];
         if run.state == State::Evicted {
             let headroom = self.running[..=index].iter().map(Run::headroom).sum();
-            let fits = self.has_room(index, run.pages_to_restore(), headroom);
+            let fits = self.has_room(index, run.pages_to_restore(&self.pages), headroom);
             if fits {
-                self.running[index].restore(&mut self.pages);
+                self.counts.reused_tokens += self.running[index].restore(&mut self.pages);
             }
             return fits;
         }
@@ -48,7 +49,7 @@ impl Scheduler {
         while self.pages.free() < needed {
             let Some(youngest) = holders.next() else { return false };
             youngest.evict(&mut self.pages);
-            self.preemptions += 1;
+            self.counts.preemptions += 1;
         }
         true
     }
@@ -63,7 +64,9 @@ impl Scheduler {
         {
             let job = &ticket.job;
             let length = job.prompt.len() + job.resumed.len();
-            let needed = pages_for(job.source.len()) + pages_for(length);
+            let skippable = &job.prompt[..job.skippable(length, 0).min(job.prompt.len())];
+            let shared = self.pages.in_use(skippable);
+            let needed = pages_for(job.source.len()) + pages_for(length) - shared;
             headroom += job.headroom(length);
             if !self.has_room(self.running.len(), needed, headroom) {
                 return;
@@ -72,7 +75,7 @@ impl Scheduler {
             let ticket = self.queue.waiting.pop_front().expect("it was just seen");
             report(ticket.id, Event::Started);
             let mut run = Run::new(ticket, seat);
-            run.restore(&mut self.pages);
+            self.counts.reused_tokens += run.restore(&mut self.pages);
             work += run.prefill();
             self.running.push(run);
         }

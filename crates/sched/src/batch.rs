@@ -5,6 +5,7 @@ use std::ops::Range;
 use ir::{Batch, Span, Step};
 
 use crate::Bounds;
+use crate::draft::Drafter;
 use crate::pages::pages_for;
 use crate::picks;
 use crate::run::{Run, State};
@@ -32,27 +33,36 @@ pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
 
 /// Fills the decoder's half of a step. Returns how many rows went to sequences that were up to
 /// date: theirs are set aside first, and prompts share the rest.
-pub fn decode(bounds: &Bounds, runs: &mut [Run], tally: &mut Tally, step: &mut Step) -> usize {
+pub fn decode(
+    bounds: &Bounds,
+    runs: &mut [Run],
+    drafter: &mut Drafter,
+    tally: &mut Tally,
+    step: &mut Step,
+) -> usize {
     let is_current = |run: &Run| run.state == State::Decoding && run.backlog() == 0;
     let set_aside: usize = runs.iter().filter(|run| is_current(run)).map(|run| run.live).sum();
     let budget = bounds.prefill_tokens.min(bounds.capacity.decoder_rows - set_aside);
     let mut prefill = 0;
-    for run in runs.iter_mut().filter(|run| run.state == State::Decoding) {
+    for index in 0..runs.len() {
+        let (run, older) = runs[..=index].split_last_mut().expect("the range is not empty");
+        let trails = |run: &Run| bounds.reuses_prefixes() && older.iter().any(|o| run.trails(o));
         if is_current(run) {
-            feed(bounds, run, run.live, tally, step);
-        } else {
-            prefill += feed(bounds, run, budget - prefill, tally, step);
+            feed(bounds, run, run.live, drafter, tally, step);
+        } else if run.state == State::Decoding && !trails(run) {
+            prefill += feed(bounds, run, budget - prefill, drafter, tally, step);
         }
     }
     step.decoder.rows() - prefill
 }
 
-/// Gives a job up to `allowed` rows, and says how many. Its lanes' last rows run all together or
-/// not at all, since logits do not outlive their step. Guessed tokens would be further rows here.
+/// Gives a job up to `allowed` rows and any drafts, and says how many in all. Its lanes' last rows
+/// run all together or not at all, since logits do not outlive their step.
 fn feed(
     bounds: &Bounds,
     run: &mut Run,
     allowed: usize,
+    drafter: &mut Drafter,
     tally: &mut Tally,
     step: &mut Step,
 ) -> usize {
@@ -70,13 +80,15 @@ fn feed(
             continue;
         }
         let positions = lane.computed..lane.computed + count;
-        let rows = push_rows(&mut step.decoder, &lane.tokens, positions.clone());
+        let mut rows = push_rows(&mut step.decoder, &lane.tokens, positions.clone());
         picks::score_prompt(run, positions.clone(), rows.start, step);
         if let Some(edits) = &edits {
             picks::next_token(run, beam, rows.end - 1, edits[beam].clone(), step);
+            rows.end += drafter.extend(run, tally, step);
         }
-        step.decoder.own.push(span(&mut step.pages, rows, &lane.table, positions.end));
-        run.seat.lanes[beam].computed = positions.end;
+        let (lane, length) = (&mut run.seat.lanes[beam], positions.start + rows.len());
+        step.decoder.own.push(span(&mut step.pages, rows, &lane.table, length));
+        lane.computed = positions.end;
     }
 
     let (rows, source) = (first_row..step.decoder.rows(), run.ticket.job.source.len());
@@ -87,7 +99,7 @@ fn feed(
     rows.len()
 }
 
-fn push_rows(batch: &mut Batch, tokens: &[u32], positions: Range<usize>) -> Range<usize> {
+pub fn push_rows(batch: &mut Batch, tokens: &[u32], positions: Range<usize>) -> Range<usize> {
     let start = batch.rows();
     batch.tokens.extend_from_slice(&tokens[positions.clone()]);
     batch.positions.extend(positions.map(|position| position as u32));

@@ -17,6 +17,10 @@ pub struct Bounds {
     pub prefill_tokens: usize,
     /// The number of operations in the encoder. Zero without one.
     pub encoder_ops: usize,
+    /// Share the pages of equal prefixes, if the model has no encoder.
+    pub prefix_caching: bool,
+    /// The most drafted tokens for one sequence in one step.
+    pub speculate: usize,
 }
 
 /// Why a job cannot run.
@@ -45,6 +49,11 @@ impl Bounds {
         let input_length = if source_length == 0 { own_length } else { source_length };
         let row = 4 * own_length + 2 * input_length + MAX_RULE_TOKENS + 2 * MAX_END_TOKENS;
         sequences.min(MAX_BEAMS) * row
+    }
+
+    /// Behind an encoder, what a page holds depends on the input too.
+    pub(crate) fn reuses_prefixes(&self) -> bool {
+        self.prefix_caching && self.capacity.source_length == 0
     }
 
     /// Accepts a job only if it can run to its end with the engine to itself.

@@ -5,19 +5,27 @@
 //! has tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap. Where
 //! a gap closes, `picks` and `edits` say how to choose the next token, and `outcome` and `beams`
 //! act on the candidates that come back.
+//!
+//! Two things save work and change no answer. `reuse` narrows a gap with pages that the `index`
+//! has already, and `draft` runs ahead of it with the tokens that `echo` predicts.
 
 mod admission;
 mod batch;
 mod beams;
 mod bounds;
+mod draft;
+mod echo;
 mod edits;
 mod event;
+mod free;
+mod index;
 mod job;
 mod lane;
 mod outcome;
 mod pages;
 mod picks;
 mod queue;
+mod reuse;
 mod run;
 mod scheduler;
 mod seat;

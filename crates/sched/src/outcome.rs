@@ -3,7 +3,7 @@
 use ir::{Candidate, Picked, Step};
 
 use crate::beams::Search;
-use crate::pages::Pages;
+use crate::pages::{Pages, pages_for};
 use crate::run::Run;
 use crate::{Event, Failure, Finish, Job, MAX_BEAMS};
 
@@ -14,31 +14,46 @@ pub enum Progress {
 }
 
 impl Run {
-    /// Reports what the step gave this job, and appends its next tokens.
+    /// Reports what the step gave this job, and appends its next tokens. Adds to `accepted` the
+    /// drafts that were right. None of those ends a sequence, for such a token is never drafted.
     pub fn advance<'a>(
         &mut self,
         step: &Step,
         picked: impl Fn(usize) -> Picked<'a>,
         pages: &mut Pages,
+        accepted: &mut usize,
         report: &mut impl FnMut(Event),
     ) -> Result<Progress, Failure> {
-        let mut lanes = [Picked::default(); MAX_BEAMS];
-        let mut count = 0;
-        for index in std::mem::take(&mut self.picks) {
-            let result = finite(picked(index))?;
-            if step.picks[index].scored.is_some() {
-                report(Event::PromptScore { logprob: result.scored });
-                self.scored += 1;
-            } else {
-                lanes[count] = result;
-                count += 1;
+        let mut picks = std::mem::take(&mut self.picks);
+        while !picks.is_empty() && step.picks[picks.start].scored.is_some() {
+            report(Event::PromptScore { logprob: finite(picked(picks.start))?.scored });
+            self.scored += 1;
+            picks.start += 1;
+        }
+        if picks.is_empty() {
+            return Ok(Progress::Continues);
+        }
+        if let Some(beams) = self.ticket.job.beams {
+            let mut lanes = [Picked::default(); MAX_BEAMS];
+            for (lane, index) in lanes.iter_mut().zip(picks.clone()) {
+                *lane = finite(picked(index))?;
             }
+            return Search::new(self, beams).advance(&lanes[..picks.len()], pages, report);
         }
-        match self.ticket.job.beams {
-            _ if count == 0 => Ok(Progress::Continues),
-            Some(beams) => Search::new(self, beams).advance(&lanes[..count], pages, report),
-            None => self.append(lanes[0], report),
+        let mut progress = self.append(finite(picked(picks.start))?, report)?;
+        // Further picks follow drafts. From the first wrong one on they mean nothing, even if broken.
+        for index in picks.skip(1) {
+            let lane = &mut self.seat.lanes[0];
+            if lane.tokens.last() != Some(&step.decoder.tokens[step.picks[index].row]) {
+                break;
+            }
+            lane.computed += 1;
+            *accepted += 1;
+            progress = self.append(finite(picked(index))?, report)?;
         }
+        let lane = &mut self.seat.lanes[0];
+        pages.truncate(&mut lane.table, pages_for(lane.computed));
+        Ok(progress)
     }
 
     fn append(
@@ -52,7 +67,9 @@ impl Run {
             report(Event::Alternative { token, logprob });
         }
         report(Event::Token { token, logprob });
-        self.seat.lanes[0].tokens.push(token);
+        let history = &mut self.seat.lanes[0].tokens;
+        self.echo.observe(&self.ticket.job.source, history, token);
+        history.push(token);
         self.ticket.mask.clear();
         let Some(reason) = self.ticket.job.finish(token, self.generated()) else {
             return Ok(Progress::Continues);

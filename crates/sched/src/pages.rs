@@ -1,6 +1,14 @@
 //! The cache's pages, counted by reference. One pool serves encoder inputs and sequences alike.
+//!
+//! A page in the index stays there when it is freed, until it is taken for something else. Those
+//! are taken last, in the order that they were freed. A table that holds one holds the pages before
+//! it too, and lets go from its end, so no key ever names a page that has left the index.
 
 use ir::{PAGE_TOKENS, PageCopy};
+
+use crate::Bounds;
+use crate::free::FreeList;
+use crate::index::{Index, Key};
 
 pub fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS)
@@ -15,24 +23,42 @@ pub fn common_prefix(left: &[u32], right: &[u32]) -> usize {
 pub struct Pages {
     /// For each page, how many tables hold it.
     holders: Vec<u32>,
-    free: Vec<u32>,
+    free: FreeList,
+    /// Present if prefixes are reused.
+    pub index: Option<Index>,
 }
 
 impl Pages {
-    pub fn bytes(count: usize) -> usize {
-        2 * count * size_of::<u32>()
+    pub fn bytes(bounds: &Bounds) -> usize {
+        let count = bounds.capacity.pages;
+        let index = if bounds.reuses_prefixes() { Index::bytes(count) } else { 0 };
+        count * size_of::<u32>() + FreeList::bytes(count) + index
     }
 
-    pub fn new(count: usize) -> Self {
-        Self { holders: vec![0; count], free: (0..count as u32).rev().collect() }
+    pub fn new(bounds: &Bounds) -> Self {
+        let count = bounds.capacity.pages;
+        let index = bounds.reuses_prefixes().then(|| Index::new(count));
+        Self { holders: vec![0; count], free: FreeList::new(count), index }
     }
 
+    /// Pages that are kept only for reuse are among these.
     pub fn free(&self) -> usize {
-        self.free.len()
+        self.free.count()
     }
 
     pub fn used(&self) -> usize {
-        self.holders.len() - self.free.len()
+        self.holders.len() - self.free()
+    }
+
+    /// How many leading pages of `tokens` are in use already, so that sharing them takes none.
+    pub fn in_use(&self, tokens: &[u32]) -> usize {
+        let Some(index) = &self.index else { return 0 };
+        let mut page = None;
+        let is_held = |&number: &usize| {
+            page = index.find(&Key::new(page, tokens, number));
+            page.is_some_and(|page| self.holders[page as usize] > 0)
+        };
+        (0..tokens.len() / PAGE_TOKENS).take_while(is_held).count()
     }
 
     /// Lengthens `table` until it has room for `tokens`.
@@ -42,38 +68,67 @@ impl Pages {
         }
     }
 
-    /// Makes `table` hold `shared` and nothing else.
-    pub fn share(&mut self, table: &mut Vec<u32>, shared: &[u32]) {
-        let kept = common_prefix(table, shared);
-        for page in table.drain(kept..).rev() {
-            self.holders[page as usize] -= 1;
-            if self.holders[page as usize] == 0 {
-                self.free.push(page);
-            }
-        }
-        for &page in &shared[kept..] {
-            self.holders[page as usize] += 1;
-            table.push(page);
-        }
+    /// Shortens `table` to at most `count` pages.
+    pub fn truncate(&mut self, table: &mut Vec<u32>, count: usize) {
+        table.drain(count.min(table.len())..).rev().for_each(|page| self.let_go(page));
     }
 
     pub fn release(&mut self, table: &mut Vec<u32>) {
-        self.share(table, &[]);
+        self.truncate(table, 0);
+    }
+
+    /// Makes `table` hold `shared` and nothing else.
+    pub fn share(&mut self, table: &mut Vec<u32>, shared: &[u32]) {
+        self.truncate(table, common_prefix(table, shared));
+        for &page in &shared[table.len()..] {
+            self.put(table, table.len(), page);
+        }
+    }
+
+    /// Shares `page` as page `number` of a table, in place of another or just past its end.
+    pub fn put(&mut self, table: &mut Vec<u32>, number: usize, page: u32) {
+        self.hold(page);
+        match table.get_mut(number) {
+            Some(place) => self.let_go(std::mem::replace(place, page)),
+            None => table.push(page),
+        }
     }
 
     /// Makes `page` safe to write to, replacing it with a copy if another table holds it.
     pub fn unshare(&mut self, page: &mut u32) -> Option<PageCopy> {
         let from = *page;
         (self.holders[from as usize] > 1).then(|| {
-            self.holders[from as usize] -= 1;
+            self.let_go(from);
             *page = self.take();
             PageCopy { from, to: *page }
         })
     }
 
     fn take(&mut self) -> u32 {
-        let page = self.free.pop().expect("pages are counted before they are taken");
-        self.holders[page as usize] = 1;
+        let page = self.free.first().expect("pages are counted before they are taken");
+        if let Some(index) = &mut self.index {
+            index.forget(page);
+        }
+        self.hold(page);
         page
+    }
+
+    fn hold(&mut self, page: u32) {
+        if self.holders[page as usize] == 0 {
+            self.free.remove(page);
+        }
+        self.holders[page as usize] += 1;
+    }
+
+    fn let_go(&mut self, page: u32) {
+        self.holders[page as usize] -= 1;
+        if self.holders[page as usize] > 0 {
+            return;
+        }
+        if self.index.as_ref().is_some_and(|index| index.contains(page)) {
+            self.free.push_last(page);
+        } else {
+            self.free.push_first(page);
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ir::{PAGE_TOKENS, PageCopy};
 
+use crate::echo::Echo;
 use crate::lane::Lane;
 use crate::pages::{Pages, common_prefix, pages_for};
 use crate::queue::Ticket;
@@ -27,17 +28,30 @@ pub struct Run {
     pub live: usize,
     /// Leading tokens, in whole pages, that the first lane computes for all of them.
     trunk: usize,
+    /// Leading pages that are in the index, and so never written again. Every lane has them.
+    pub indexed: usize,
     /// How many prompt scores have been reported.
     pub scored: usize,
     /// Its picks in the latest step.
     pub picks: Range<usize>,
+    pub echo: Echo,
 }
 
 impl Run {
     pub fn new(ticket: Ticket, mut seat: Seat) -> Self {
         seat.lanes[0].tokens.extend_from_slice(&ticket.job.prompt);
         seat.lanes[0].tokens.extend_from_slice(&ticket.job.resumed);
-        Self { ticket, seat, state: State::Evicted, live: 1, trunk: 0, scored: 0, picks: 0..0 }
+        Self {
+            ticket,
+            seat,
+            state: State::Evicted,
+            live: 1,
+            trunk: 0,
+            indexed: 0,
+            scored: 0,
+            picks: 0..0,
+            echo: Echo::new(),
+        }
     }
 
     pub fn lanes(&self) -> &[Lane] {
@@ -64,29 +78,33 @@ impl Run {
     }
 
     /// How many pages [`Self::restore`] takes.
-    pub fn pages_to_restore(&self) -> usize {
+    pub fn pages_to_restore(&self, pages: &Pages) -> usize {
         let shared = self.common_pages();
         let own = pages_for(self.length()) - shared;
-        pages_for(self.ticket.job.source.len()) + shared + self.live * own
+        let all = pages_for(self.ticket.job.source.len()) + shared + self.live * own;
+        all - pages.in_use(self.skippable())
     }
 
-    /// Takes pages for every token so far, and sets out to compute them all. A page that could be
-    /// found already filled, as another job's equal prefix, would be shared here.
-    pub fn restore(&mut self, pages: &mut Pages) {
+    /// Takes pages for every token so far, and sets out to compute those that it finds empty.
+    /// Returns how many tokens it finds in place.
+    pub fn restore(&mut self, pages: &mut Pages) -> usize {
         let (source, length) = (self.ticket.job.source.len(), self.length());
         let shared = self.common_pages();
         self.state = if source == 0 { State::Decoding } else { State::Encoding(0) };
         self.trunk = shared * PAGE_TOKENS;
+        (self.indexed, self.seat.lanes[0].computed) = (0, 0);
+        // This comes first, or growing could take the very pages that it is after.
+        let reused = self.reuse(pages);
         pages.grow(&mut self.seat.source, source);
 
         let (first, others) = self.seat.lanes[..self.live].split_at_mut(1);
         pages.grow(&mut first[0].table, length);
-        first[0].computed = 0;
         for lane in others {
             pages.share(&mut lane.table, &first[0].table[..shared]);
             pages.grow(&mut lane.table, length);
             lane.computed = self.trunk;
         }
+        reused
     }
 
     /// How many pages [`Self::extend`] takes. Of the lanes that share a last page, one keeps it.

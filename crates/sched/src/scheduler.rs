@@ -3,6 +3,7 @@
 use ir::{Capacity, Picked, Step};
 use serde::{Deserialize, Serialize};
 
+use crate::draft::Drafter;
 use crate::outcome::Progress;
 use crate::pages::Pages;
 use crate::queue::Queue;
@@ -20,14 +21,20 @@ pub struct Load {
     pub running: usize,
     /// The sequences of the running jobs. Each beam is one.
     pub sequences: usize,
+    /// Pages that jobs hold. Those kept only for reuse are free.
     pub pages_used: usize,
     pub pages: usize,
     /// Rows of the latest step that went to encoder inputs, prompts and recomputing.
     pub prefill_rows: usize,
-    /// Its other rows, one for each sequence that was up to date.
+    /// Its other rows, one for each sequence that was up to date and one for each draft.
     pub decode_rows: usize,
-    /// Since the start.
+    /// This and the rest count from the start.
     pub preemptions: usize,
+    /// Tokens that needed no row, because their pages were found already filled.
+    pub reused_tokens: usize,
+    pub drafted_tokens: usize,
+    /// Drafted tokens that were right.
+    pub accepted_tokens: usize,
 }
 
 /// Call [`Self::schedule`], run the step, call [`Self::advance`], and repeat. Commands belong
@@ -39,10 +46,9 @@ pub struct Scheduler {
     pub(crate) running: Vec<Run>,
     pub(crate) seats: Seats,
     pub(crate) pages: Pages,
-    pub(crate) preemptions: usize,
+    /// The parts of [`Self::load`] that the rest cannot tell.
+    pub(crate) counts: Load,
     tally: Tally,
-    prefill_rows: usize,
-    decode_rows: usize,
 }
 
 impl Scheduler {
@@ -51,7 +57,7 @@ impl Scheduler {
         Queue::bytes(bounds)
             + Seats::count(bounds) * size_of::<Run>()
             + Seats::bytes(bounds)
-            + Pages::bytes(bounds.capacity.pages)
+            + Pages::bytes(bounds)
             + Tally::bytes(bounds.capacity.vocabulary)
     }
 
@@ -69,11 +75,9 @@ impl Scheduler {
             queue: Queue::new(&bounds),
             running: Vec::with_capacity(Seats::count(&bounds)),
             seats: Seats::new(&bounds),
-            pages: Pages::new(bounds.capacity.pages),
-            preemptions: 0,
+            pages: Pages::new(&bounds),
+            counts: Load::default(),
             tally: Tally::new(bounds.capacity.vocabulary),
-            prefill_rows: 0,
-            decode_rows: 0,
         }
     }
 
@@ -116,8 +120,11 @@ impl Scheduler {
         }
         let runs = &mut self.running[..provided];
         batch::encode(&self.bounds, runs, step);
-        self.decode_rows = batch::decode(&self.bounds, runs, &mut self.tally, step);
-        self.prefill_rows = step.encoder.rows() + step.decoder.rows() - self.decode_rows;
+        let mut drafter = Drafter::new(&self.bounds, &mut self.pages, runs, step);
+        let counts = &mut self.counts;
+        counts.decode_rows = batch::decode(&self.bounds, runs, &mut drafter, &mut self.tally, step);
+        counts.prefill_rows = step.encoder.rows() + step.decoder.rows() - counts.decode_rows;
+        counts.drafted_tokens += drafter.drafted;
     }
 
     /// Takes the results of the latest step: `picked(index)` is that of `step.picks[index]`.
@@ -129,8 +136,10 @@ impl Scheduler {
     ) {
         let mut index = 0;
         while let Some(run) = self.running.get_mut(index) {
-            let id = run.ticket.id;
-            let outcome = run.advance(step, &picked, &mut self.pages, &mut |e| report(id, e));
+            let (id, accepted) = (run.ticket.id, &mut self.counts.accepted_tokens);
+            let outcome =
+                run.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
+            self.counts.reused_tokens += run.reuse(&mut self.pages);
             if let Err(failure) = outcome {
                 report(id, Event::Failed(failure));
             }
@@ -149,9 +158,7 @@ impl Scheduler {
             sequences: self.bounds.capacity.sequences - self.seats.free_lanes(),
             pages_used: self.pages.used(),
             pages: self.bounds.capacity.pages,
-            prefill_rows: self.prefill_rows,
-            decode_rows: self.decode_rows,
-            preemptions: self.preemptions,
+            ..self.counts
         }
     }
 

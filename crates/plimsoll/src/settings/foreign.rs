@@ -54,7 +54,6 @@ const LAUNCHER: &[Foreign] = &[
     no_effect(&["TRUST_REMOTE_CODE"], NO_MODEL_CODE),
     no_effect(&["SHARDED", "CUDA_GRAPHS", "ENABLE_CUDA_GRAPHS", "CUDA_MEMORY_FRACTION"], NO_GPU),
     no_effect(&["KV_CACHE_DTYPE"], "the cache follows --dtype"),
-    no_effect(&["SPECULATE"], "this version has no speculative decoding"),
     no_effect(
         &["WAITING_SERVED_RATIO", "MAX_WAITING_TOKENS"],
         "a waiting request joins the batch at the first step that has room",
@@ -110,7 +109,6 @@ const OTHERS: &[Foreign] = &[
     ),
     no_effect(&["HF_OPTIMUM_BATCH_SIZE", "HF_OPTIMUM_SEQUENCE_LENGTH"], "it is for Inferentia"),
     no_effect(&["HF_HUB_ENABLE_HF_TRANSFER"], "downloads use the built-in Hub client"),
-    no_effect(&["PREFIX_CACHING"], "this version does not reuse prefixes between requests"),
     no_effect(&["PREFILL_CHUNKING"], "long prompts are always computed in slices"),
     no_effect(&["ATTENTION", "USE_FLASH_ATTENTION"], "attention is always tiled and paged"),
     no_effect(&["TGI_WIGGLE_ROOM"], "memory is planned exactly; see --memory"),

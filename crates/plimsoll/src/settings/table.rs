@@ -74,6 +74,12 @@ declare! {
         max_batch_size: Option<usize> = COUNT, "from the memory", [MAX_BATCH_SIZE];
         /// Requests in progress at once. More wait in the queue, or get a 429 if it is full.
         max_concurrent_requests: Option<usize> = COUNT, "128", [MAX_CONCURRENT_REQUESTS];
+        /// Compute a prefix that prompts have in common only once. It changes no answer, and has
+        /// no effect on a model with an encoder.
+        prefix_caching: bool = BOOL, "true", [PREFIX_CACHING];
+        /// The most tokens that a request may draft from its own text and verify in one step. It
+        /// changes no answer. Beams and grammars do not draft.
+        speculate: usize = COUNT_OR_ZERO, "0", [SPECULATE];
     }
     Requests {
         /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi` or `auto`.

@@ -62,7 +62,8 @@ impl Backend for Fake {
         let outcome = |pick: &ir::Pick| {
             let span = step.decoder.own.iter().find(|span| span.rows.contains(&pick.row)).unwrap();
             let seen = self.read(step, span, step.decoder.positions[pick.row] as usize + 1);
-            plain::pick(&self.model.logits(seen), pick, &step.edits, &step.masks)
+            let logits = self.model.logits(seen, step.decoder.tokens[pick.row]);
+            plain::pick(&logits, pick, &step.edits, &step.masks)
         };
         self.outcomes = step.picks.iter().map(outcome).collect();
         Ok(())

@@ -11,5 +11,7 @@ mod policy;
 mod promises;
 mod random;
 mod recorded;
+mod reuse;
 mod seeded;
+mod speculation;
 mod world;

@@ -19,12 +19,16 @@ pub struct Model {
     pub vocabulary: usize,
     /// About one row in this many has a NaN.
     pub breaks_every: Option<u64>,
+    /// Added to the logit of the token that is one more than the last. Eight outweighs the hash,
+    /// so that the model just counts; less makes text that repeats itself now and then.
+    pub habit: f32,
 }
 
 impl Model {
-    pub fn logits(&self, digest: u64) -> Vec<f32> {
+    pub fn logits(&self, digest: u64, last: u32) -> Vec<f32> {
         let logit = |token| (mix(digest, token) >> 44) as f32 / (1 << 17) as f32 - 4.0;
         let mut logits: Vec<_> = (0..self.vocabulary as u64).map(logit).collect();
+        logits[(last as usize + 1) % self.vocabulary] += self.habit;
         if self.breaks_every.is_some_and(|period| digest.is_multiple_of(period)) {
             logits[0] = f32::NAN;
         }
@@ -36,7 +40,7 @@ impl Model {
         let whole = |source, tokens: &[u32]| {
             digest(tokens.iter().enumerate().map(|(at, &token)| cell(source, at, token)))
         };
-        self.logits(whole(whole(0, source), history))
+        self.logits(whole(whole(0, source), history), history[history.len() - 1])
     }
 
     /// A stand-in for a grammar. Its last word is sometimes missing or surplus.

@@ -10,25 +10,25 @@ use plimsoll_sched::{
 use crate::naive;
 use crate::world::{World, roomy};
 
-const VOCABULARY: usize = 40;
+pub const VOCABULARY: usize = 40;
 
-fn job(source: u32, prompt: u32, max_new_tokens: usize) -> Job {
+pub fn job(source: u32, prompt: u32, max_new_tokens: usize) -> Job {
     let tokens = |count| (0..count).map(|at| at * 7 % VOCABULARY as u32).collect();
     Job { source: tokens(source), prompt: tokens(prompt), max_new_tokens, ..Job::default() }
 }
 
-fn with_beams(width: usize, job: Job) -> Job {
+pub fn with_beams(width: usize, job: Job) -> Job {
     let early_stopping = EarlyStopping::Heuristic;
     Job { beams: Some(Beams { width, returned: 1, length_penalty: 1.0, early_stopping }), ..job }
 }
 
-fn with_pages(pages: usize, mut bounds: Bounds) -> Bounds {
+pub fn with_pages(pages: usize, mut bounds: Bounds) -> Bounds {
     bounds.capacity.pages = pages;
     bounds
 }
 
 /// Runs every open job to its end, checks the answers, and returns the rows spent on prefill.
-fn drain(world: &mut World) -> usize {
+pub fn drain(world: &mut World) -> usize {
     let (jobs, mut prefill) = (world.open.clone(), 0);
     while world.turn() {
         prefill += world.scheduler.load().prefill_rows;
@@ -42,8 +42,10 @@ fn drain(world: &mut World) -> usize {
 #[test]
 fn bytes_is_what_new_allocates() {
     for bounds in [roomy(VOCABULARY, 1, 0), roomy(32_128, 5, 100), roomy(50_257, 128, 1024)] {
-        let allocated = allocation_counter::measure(|| drop(Scheduler::new(bounds)));
-        assert_eq!(allocated.bytes_total as usize, Scheduler::bytes(&bounds));
+        for bounds in [bounds, Bounds { prefix_caching: true, speculate: 4, ..bounds }] {
+            let allocated = allocation_counter::measure(|| drop(Scheduler::new(bounds)));
+            assert_eq!(allocated.bytes_total as usize, Scheduler::bytes(&bounds));
+        }
     }
 }
 

@@ -112,6 +112,10 @@ fn check_writes(bounds: &Bounds, step: &Step) {
 fn check_picks(bounds: &Bounds, step: &Step) {
     let is_token = |token: u32| (token as usize) < bounds.capacity.vocabulary;
     assert!(step.picks.is_sorted_by(|left, right| left.row < right.row));
+    for span in &step.decoder.own {
+        let chooses = |pick: &&ir::Pick| pick.scored.is_none() && span.rows.contains(&pick.row);
+        assert!(step.picks.iter().filter(chooses).count() <= 1 + bounds.speculate);
+    }
     for pick in &step.picks {
         assert!(pick.row < step.decoder.rows());
         assert!(pick.edits.start <= pick.edits.end && pick.edits.end <= step.edits.len());

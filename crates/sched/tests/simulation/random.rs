@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use fastrand::Rng;
-use ir::{Capacity, Sampling};
+use ir::{Capacity, PAGE_TOKENS, Sampling};
 use plimsoll_sched::{Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, MAX_BEAMS, Rules};
 
 pub struct Dice {
@@ -11,19 +11,23 @@ pub struct Dice {
     vocabulary: u32,
     /// Many jobs at once start short and grow long, which is what outruns an engine's headroom.
     marathon: bool,
+    /// Most prompts are made of these, so that equal pages occur after equal and unequal ones.
+    passages: [Vec<u32>; 2],
 }
 
 impl Dice {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        Self { vocabulary: rng.choice([5, 9, 16, 32, 40]).unwrap(), marathon: rng.bool(), rng }
+        let vocabulary = rng.choice([5, 9, 16, 32, 40]).unwrap();
+        let passages = [(); 2].map(|()| (0..PAGE_TOKENS).map(|_| rng.u32(..vocabulary)).collect());
+        Self { vocabulary, marathon: rng.bool(), passages, rng }
     }
 
     pub fn one_in(&mut self, count: usize) -> bool {
         self.rng.usize(..count) == 0
     }
 
-    fn among<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn among<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
@@ -46,6 +50,16 @@ impl Dice {
 
     fn phrase(&mut self) -> Vec<u32> {
         self.list(1..=3, Self::token)
+    }
+
+    fn prompt(&mut self, longest: usize) -> Vec<u32> {
+        let mut prompt = self.list(1..=longest, Self::token);
+        for page in prompt.chunks_mut(PAGE_TOKENS) {
+            if let Some(passage) = self.among(&[Some(0), Some(0), Some(0), Some(1), None]) {
+                page.copy_from_slice(&self.passages[passage][..page.len()]);
+            }
+        }
+        prompt
     }
 
     pub fn bounds(&mut self) -> Bounds {
@@ -71,6 +85,8 @@ impl Dice {
             jobs: self.size(&[4, 30, 30], &[30]),
             prefill_tokens,
             encoder_ops: if source_length == 0 { 0 } else { encoder_ops },
+            prefix_caching: !self.one_in(5),
+            speculate: self.among(&[0, 1, 3, 8, 40]),
         }
     }
 
@@ -81,8 +97,8 @@ impl Dice {
 
     fn job_of_any_size(&mut self, capacity: &Capacity) -> Job {
         let Capacity { source_length, own_length, sequences, .. } = *capacity;
-        let longest = self.size(&[1, 20, own_length], &[1, 20, 40]);
-        let prompt = self.list(1..=longest.min(own_length - 1), Self::token);
+        let longest = self.size(&[1, 20, own_length, own_length], &[1, 20, 40]);
+        let prompt = self.prompt(longest.min(own_length - 1));
         let room = own_length - prompt.len();
         let some = self.rng.usize(1..=room);
         let max_new_tokens = self.size(&[room.min(3), some, room], &[room]);

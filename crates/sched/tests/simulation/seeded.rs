@@ -63,7 +63,8 @@ impl<'a> Traffic<'a> {
         if dice.one_in(2) {
             bounds.capacity.pages = jobs.iter().map(Job::most_pages).max().unwrap();
         }
-        let world = World::new(bounds, dice.one_in(6).then_some(300));
+        let habit = dice.among(&[0.0, 4.0, 6.0, 8.0]);
+        let world = World::with_habit(bounds, dice.one_in(6).then_some(300), habit);
         let case = |job| {
             let mut case = Case { expected: naive::generate(&world.model, &job), job };
             if dice.one_in(5) {
@@ -79,7 +80,12 @@ impl<'a> Traffic<'a> {
         let (arrivals, cancellations) = (self.dice.rng.usize(1..8), self.dice.rng.usize(20..600));
         for _ in 0..PATIENCE {
             if self.world.open.is_empty() && self.world.events.len() == JOBS {
-                self.seen.note("preemptions", self.world.scheduler.load().preemptions);
+                let load = self.world.scheduler.load();
+                self.seen.note("preemptions", load.preemptions);
+                self.seen.note("reused tokens", load.reused_tokens);
+                self.seen.note("reuse and preemption", load.reused_tokens.min(load.preemptions));
+                self.seen.note("accepted drafts", load.accepted_tokens);
+                self.seen.note("rejected drafts", load.drafted_tokens - load.accepted_tokens);
                 return;
             }
             while self.dice.one_in(arrivals) && self.arrive() {}

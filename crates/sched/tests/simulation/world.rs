@@ -9,7 +9,8 @@ use crate::backend::Fake;
 use crate::model::Model;
 use crate::promises;
 
-/// Bounds that are generous for short jobs. `source_length` is zero for a decoder-only model.
+/// Bounds that are generous for short jobs, with neither reuse nor drafts. `source_length` is zero
+/// for a decoder-only model.
 pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bounds {
     let own_length = 256;
     let capacity = Capacity {
@@ -24,7 +25,15 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         pages: 512,
     };
     let encoder_ops = if source_length == 0 { 0 } else { 24 };
-    Bounds { capacity, running_jobs: sequences, jobs: 64, prefill_tokens: 32, encoder_ops }
+    Bounds {
+        capacity,
+        running_jobs: sequences,
+        jobs: 64,
+        prefill_tokens: 32,
+        encoder_ops,
+        prefix_caching: false,
+        speculate: 0,
+    }
 }
 
 fn without_allocating<T>(call: impl FnOnce() -> T) -> T {
@@ -48,7 +57,11 @@ pub struct World {
 
 impl World {
     pub fn new(bounds: Bounds, breaks_every: Option<u64>) -> Self {
-        let model = Model { vocabulary: bounds.capacity.vocabulary, breaks_every };
+        Self::with_habit(bounds, breaks_every, 0.0)
+    }
+
+    pub fn with_habit(bounds: Bounds, breaks_every: Option<u64>, habit: f32) -> Self {
+        let model = Model { vocabulary: bounds.capacity.vocabulary, breaks_every, habit };
         Self {
             bounds,
             model,
@@ -132,6 +145,8 @@ impl World {
         assert_eq!(load.sequences, running().map(Job::width).sum::<usize>());
         assert!(load.pages_used <= running().map(Job::most_pages).sum::<usize>());
         assert!(load.running <= self.bounds.running_jobs);
+        assert!(load.accepted_tokens <= load.drafted_tokens);
+        assert!(self.bounds.prefix_caching || load.reused_tokens == 0);
         let rows = self.step.encoder.rows() + self.step.decoder.rows();
         assert_eq!(load.prefill_rows + load.decode_rows, rows);
         assert!(self.step.decoder.rows() - load.decode_rows <= self.bounds.prefill_tokens);

@@ -100,6 +100,13 @@ impl Metrics {
         ] {
             now.add(IntGauge::new(name, help)).set(value as i64);
         }
+        for (name, help, value) in [
+            ("plimsoll_reused_tokens", "Tokens that were found in the cache", load.reused_tokens),
+            ("plimsoll_drafted_tokens", "Tokens that speculation drafted", load.drafted_tokens),
+            ("plimsoll_accepted_tokens", "Drafted tokens that were right", load.accepted_tokens),
+        ] {
+            now.counter(name, help).inc_by(value as u64);
+        }
         let families = [self.catalogue.0.gather(), now.0.gather()].concat();
         TextEncoder::new().encode_to_string(&families).expect("every family has a metric")
     }

@@ -1,0 +1,197 @@
+#!/usr/bin/env python3
+"""Time greedy summaries and edits with --speculate and without, and print a Markdown table.
+
+No length is forced, since that makes repetitive text. The two servers take turns at each request,
+a ratio is the median of the rounds' ratios, and any difference in a token or a score is a failure.
+"""
+
+import argparse
+import json
+import platform
+import re
+import socket
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import HERE, Request, cpu_info
+from engines import HTTP, PATIENCE, PRECISIONS, Failure, await_health, process
+from run import positive
+
+ARTICLES = [
+    "The town council voted on Tuesday to close the old stone bridge to cars for eighteen months, "
+    "after engineers found deep cracks in two of its five arches. The bridge carries about nine "
+    "thousand vehicles a day and is the only crossing for six miles. Repairs will cost 4.2 million "
+    "pounds, half of which will come from a national heritage fund. Shop owners on the east bank "
+    "said that they feared losing a third of their trade. The council has promised a free ferry "
+    "for people on foot and on bicycles, running every ten minutes from six in the morning until "
+    "midnight. Work is due to begin in March, once the river has dropped from its winter level.",
+    "A survey of the northern coast has counted the largest number of grey seal pups in forty "
+    "years. Volunteers found 3,150 pups on eleven beaches between October and January, up from "
+    "2,400 the year before. Scientists put the rise down to a ban on trawling near the shore, "
+    "which has let stocks of sand eels recover. They warned that winter storms remain a serious "
+    "threat, because pups cannot swim until they are three weeks old. Visitors have been asked to "
+    "keep dogs on a lead and to stay behind the fences. The survey will be repeated next autumn "
+    "with drones, which can reach the coves that are too dangerous to enter on foot.",
+    "A bakery that started in a garage eight years ago is to open a factory employing 120 people. "
+    "The company makes rye bread from grain grown within thirty miles of its ovens, and now "
+    "supplies two supermarket chains. Its owners said that orders had doubled in each of the last "
+    "three years and that they had been turning customers away since the summer. The factory will "
+    "stand on the site of a former paper mill and will be heated by burning waste husks. Some "
+    "residents objected to lorries arriving at night, so deliveries will be limited to the hours "
+    "between five in the morning and nine in the evening. Hiring starts next month.",
+]
+EDITS = [
+    "Correct the spelling in this text:\n\nThe libary will be closed on Monday while the heating "
+    "is repaired. Books that are due on that day can be returnd on Tuesday without a fine. The "
+    "reading group will meet in the town hall insted, at the usual time of seven in the evening.",
+    "Rename the variable `t` to `total` in this function:\n\ndef average_price(orders):\n"
+    "    t = 0\n    count = 0\n    for order in orders:\n        if order.cancelled:\n"
+    "            continue\n        t += order.price * order.quantity\n"
+    "        count += order.quantity\n    return t / count if count else 0",
+    "Rewrite this message, changing Thursday to Friday:\n\nThe delivery of your new washing "
+    "machine is booked for Thursday between nine and noon. Please make sure that the old machine "
+    "is empty and unplugged. If Thursday does not suit you, reply to this message.",
+]
+QUESTIONS = [
+    "Why is the sea salty?",
+    "Write a short story about a lighthouse.",
+    "How do I grow tomatoes on a balcony?",
+]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: str
+    # The requests of a group are sent at once.
+    groups: list[list[Request]]
+
+
+def greedy(text: str) -> Request:
+    parameters = {"max_new_tokens": 96, "num_beams": 1, "do_sample": False, "details": True}
+    return {"inputs": text, "parameters": parameters}
+
+
+def chat(text: str) -> Request:
+    return greedy(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
+
+
+CASES = [
+    Case("bart-summary", "facebook/bart-large-cnn", [[greedy(text)] for text in ARTICLES]),
+    Case("t5-summary", "google/flan-t5-base", [[greedy(f"summarize: {t}")] for t in ARTICLES]),
+    Case("llama-edit", SMOL, [[chat(text)] for text in EDITS]),
+    # These two show the cost where drafts have little to copy, and where rows are not free.
+    Case("llama-question", SMOL, [[chat(text)] for text in QUESTIONS]),
+    Case("llama-six-at-once", SMOL, [[chat(text) for text in EDITS + QUESTIONS]]),
+]
+
+
+@contextmanager
+def serve(model: str, speculate: int, options: argparse.Namespace) -> Iterator[str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [str(options.binary.resolve()), "serve", "--model", model, "--port", str(port)]
+    command += ["--quantize" if options.precision == "int8" else "--dtype", options.precision]
+    command += ["--speculate", str(speculate), "--max-batch-total-tokens", "4096"]
+    # Rounds repeat their prompts, so reusing prefixes would skip work.
+    with process(command, {"PREFIX_CACHING": "0"}) as server:
+        url = f"http://127.0.0.1:{port}"
+        await_health(server, url)
+        yield url
+
+
+def tokens(url: str, request: Request) -> Any:
+    headers = {"Content-Type": "application/json"}
+    call = urllib.request.Request(f"{url}/generate", json.dumps(request).encode(), headers)
+    with HTTP.open(call, timeout=PATIENCE) as response:
+        return json.load(response)["details"]["tokens"]
+
+
+def timed(url: str, group: list[Request]) -> tuple[float, list[Any]]:
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(group)) as pool:
+        answers = list(pool.map(lambda request: tokens(url, request), group))
+    return time.perf_counter() - began, answers
+
+
+def counter(url: str, name: str) -> int:
+    with HTTP.open(f"{url}/metrics", timeout=PATIENCE) as response:
+        return int(re.findall(rf"^{name} (\d+)$", response.read().decode(), re.M)[0])
+
+
+def run_round(case: Case, urls: list[str]) -> tuple[int, dict[str, float]]:
+    """The tokens of one pass over the requests, and the seconds that each server took."""
+    count, seconds = 0, dict.fromkeys(urls, 0.0)
+    for group in case.groups:
+        answers = []
+        for url in urls:
+            took, answer = timed(url, group)
+            seconds[url] += took
+            answers.append(answer)
+        if answers[0] != answers[1]:
+            raise Failure(f"{case.name}: speculation changed the answer to {group}")
+        count += sum(map(len, answers[0]))
+    return count, seconds
+
+
+def measure(case: Case, options: argparse.Namespace) -> list[str]:
+    with serve(case.model, 0, options) as off, serve(case.model, options.speculate, options) as on:
+        for url in (off, on):
+            tokens(url, {"inputs": "Hello", "parameters": {"max_new_tokens": 1, "details": True}})
+        orders = ([on, off] if turn % 2 else [off, on] for turn in range(options.rounds))
+        rounds = [run_round(case, order) for order in orders]
+        drafted = counter(on, "plimsoll_drafted_tokens")
+        accepted = counter(on, "plimsoll_accepted_tokens")
+    speeds = (statistics.median(count / took[url] for count, took in rounds) for url in (off, on))
+    ratio = statistics.median(took[off] / took[on] for _, took in rounds)
+    shares = accepted / sum(count for count, _ in rounds), accepted / max(drafted, 1)
+    figures = [*(f"{speed:.1f}" for speed in speeds), f"**{ratio:.2f}**"]
+    return [case.name, *figures, *(f"{share:.0%}" for share in shares)]
+
+
+def parse_options() -> argparse.Namespace:
+    names = [case.name for case in CASES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--speculate", type=positive, default=8, help="(default: 8)")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS["plimsoll"], default="int8", help="(default: int8)"
+    )
+    parser.add_argument("--rounds", type=positive, default=3, help="(default: 3)")
+    parser.add_argument(
+        "--binary",
+        type=Path,
+        default=HERE.parent / "target/release/plimsoll",
+        help="(default: target/release/plimsoll)",
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    if not options.binary.is_file():
+        sys.exit(f"{options.binary} is missing: run `cargo build --release`")
+    cpu = cpu_info("model name") or platform.machine()
+    print(f"{cpu}; {options.precision}; --speculate {options.speculate}; rounds: {options.rounds}.")
+    print("\n| Workload | Tokens/s, off | On | Ratio | Tokens from drafts | Drafts accepted |")
+    print(f"| --- |{' ---: |' * 5}")
+    try:
+        for case in CASES:
+            if case.name in options.workloads:
+                print(f"| {' | '.join(measure(case, options))} |", flush=True)
+    except Failure as failure:
+        sys.exit(str(failure))
+
+
+if __name__ == "__main__":
+    main()

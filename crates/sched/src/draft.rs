@@ -1,0 +1,108 @@
+//! Speculation: rows for tokens that a sequence has not chosen yet.
+//!
+//! A drafted token gets the row and the pick that it would get once chosen, with the same edits
+//! and the same noise. `outcome` reads that pick only if the pick before it chose that very token,
+//! so a draft changes when tokens come, and never which.
+
+use ir::{Edit, Pick, Step};
+
+use crate::pages::{Pages, pages_for};
+use crate::run::Run;
+use crate::tally::Tally;
+use crate::{Bounds, batch, picks};
+
+/// At about this many rows, a CPU takes as long over the arithmetic as over reading the weights.
+const BALANCED_ROWS: f32 = 8.0;
+/// No row is quite free, so a draft that is less likely than this is never made.
+const LEAST_CHANCE: f32 = 0.1;
+
+/// The time that a step takes, in units of one row's arithmetic: a roofline with a round corner.
+fn cost(rows: usize) -> f32 {
+    BALANCED_ROWS.hypot(rows as f32)
+}
+
+/// Adds drafts to one step, for as long as each raises the tokens expected for its time.
+pub struct Drafter<'a> {
+    bounds: &'a Bounds,
+    pages: &'a mut Pages,
+    /// The most for one sequence.
+    depth: usize,
+    /// The rows that the step is to have, and the tokens that they are expected to give.
+    rows: usize,
+    tokens: f32,
+    /// How many of those rows are drafts.
+    pub drafted: usize,
+}
+
+impl<'a> Drafter<'a> {
+    /// A step with an input or a prompt in it is bound by arithmetic already, and gets no drafts.
+    pub fn new(bounds: &'a Bounds, pages: &'a mut Pages, runs: &[Run], step: &Step) -> Self {
+        let has_prefill = step.encoder.rows() > 0 || runs.iter().any(|run| run.backlog() > 0);
+        let depth = if has_prefill { 0 } else { bounds.speculate };
+        let rows = runs.iter().map(|run| run.live).sum();
+        Self { bounds, pages, depth, rows, tokens: rows as f32, drafted: 0 }
+    }
+
+    /// Follows the step's last row and pick, which are `run`'s, with drafts. Says how many.
+    pub fn extend(&mut self, run: &mut Run, tally: &mut Tally, step: &mut Step) -> usize {
+        let job = &run.ticket.job;
+        if self.depth == 0 || job.beams.is_some() || job.masked || !self.pays(1.0) {
+            return 0;
+        }
+        let Some(mut found) = run.echo.find(&job.source, &run.seat.lanes[0].tokens) else {
+            return 0;
+        };
+        // Drafts stand in the lane for the time being, so that the rules see them as history.
+        let (length, before) = (run.length(), self.drafted);
+        let mut chance = run.echo.chance(found);
+        while self.drafted - before < self.depth
+            && self.pays(chance)
+            && let Some(token) = found.prediction(&run.ticket.job.source, &run.seat.lanes[0].tokens)
+            && self.add(run, token, tally, step)
+        {
+            self.rows += 1;
+            self.drafted += 1;
+            self.tokens += chance;
+            found = found.extended();
+            chance *= run.echo.chance(found);
+        }
+        run.seat.lanes[0].tokens.truncate(length);
+        self.drafted - before
+    }
+
+    /// Whether to add a row that gives a token with this chance.
+    fn pays(&self, chance: f32) -> bool {
+        chance >= LEAST_CHANCE
+            && self.rows < self.bounds.capacity.decoder_rows
+            && (self.tokens + chance) * cost(self.rows) > self.tokens * cost(self.rows + 1)
+    }
+
+    /// Gives `token` a row and a pick, if a token can follow it and there is room to spare.
+    fn add(&mut self, run: &mut Run, token: u32, tally: &mut Tally, step: &mut Step) -> bool {
+        let position = run.length();
+        let is_last = run.ticket.job.finish(token, run.generated() + 1).is_some();
+        let is_possible = step.picks.last().is_some_and(|pick| allows(pick, token, &step.edits));
+        let lane = &mut run.seat.lanes[0];
+        let has_page = pages_for(position + 1) <= lane.table.len() + self.pages.free();
+        if is_last || !is_possible || !has_page {
+            return false;
+        }
+        lane.tokens.push(token);
+        // The other half is left for younger jobs, which would have to wait without it.
+        let Some([edits, ..]) = picks::edit(run, tally, step, self.bounds.capacity.edits / 2)
+        else {
+            return false;
+        };
+        let lane = &mut run.seat.lanes[0];
+        self.pages.grow(&mut lane.table, position + 1);
+        let rows = batch::push_rows(&mut step.decoder, &lane.tokens, position..position + 1);
+        picks::next_token(run, 0, rows.start, edits, step);
+        true
+    }
+}
+
+/// Repeating the text is just what `no_repeat_ngram_size` bans, so this saves many a miss.
+fn allows(pick: &Pick, token: u32, edits: &[Edit]) -> bool {
+    let ban = Edit::Add { token, amount: f32::NEG_INFINITY };
+    pick.forced.is_none_or(|forced| forced == token) && !edits[pick.edits.clone()].contains(&ban)
+}

@@ -1,0 +1,77 @@
+//! Sequences that start alike share the whole pages of that start.
+//!
+//! A row's arithmetic does not depend on its batch, so a page holds the same bits whichever job
+//! filled it. A job therefore takes any page that the index has for it, even one that it has just
+//! computed for itself, and the cache never keeps a prefix twice.
+
+use ir::PAGE_TOKENS;
+
+use crate::Job;
+use crate::index::Key;
+use crate::pages::Pages;
+use crate::run::{Run, State};
+
+impl Run {
+    /// Takes the pages that others have filled, and offers those that it has. This never lowers
+    /// the count of free pages, unless it lengthens the tables. Returns the rows that it saves.
+    pub fn reuse(&mut self, pages: &mut Pages) -> usize {
+        let (before, filled) = (self.seat.lanes[0].computed, self.filled_pages());
+        while self.state == State::Decoding
+            && self.indexed < filled.max(self.skippable_pages())
+            && let Some(index) = &mut pages.index
+        {
+            let (first, number) = (&self.seat.lanes[0], self.indexed);
+            let key = Key::new(first.table[..number].last().copied(), &first.tokens, number);
+            match index.find(&key) {
+                Some(page) => self.adopt(page, pages),
+                None if number < filled => index.insert(first.table[number], key),
+                None => break,
+            }
+            self.indexed += 1;
+        }
+        self.seat.lanes[0].computed - before
+    }
+
+    /// Whether the next page that this needs is one that `older` fills in the step being made.
+    /// Sitting that step out is how samples of one prompt, which arrive together, compute it once.
+    pub fn trails(&self, older: &Run) -> bool {
+        let shared = ..(self.indexed + 1) * PAGE_TOKENS;
+        self.indexed < self.skippable_pages()
+            && (older.indexed..older.filled_pages()).contains(&self.indexed)
+            && self.seat.lanes[0].tokens[shared] == older.seat.lanes[0].tokens[shared]
+    }
+
+    /// The leading tokens that need no row if their pages can be found.
+    pub fn skippable(&self) -> &[u32] {
+        &self.seat.lanes[0].tokens[..self.ticket.job.skippable(self.length(), self.scored)]
+    }
+
+    fn skippable_pages(&self) -> usize {
+        self.skippable().len() / PAGE_TOKENS
+    }
+
+    fn filled_pages(&self) -> usize {
+        self.ticket.job.shareable(self.seat.lanes[0].computed) / PAGE_TOKENS
+    }
+
+    fn adopt(&mut self, page: u32, pages: &mut Pages) {
+        for lane in &mut self.seat.lanes[..self.live] {
+            pages.put(&mut lane.table, self.indexed, page);
+            lane.computed = lane.computed.max((self.indexed + 1) * PAGE_TOKENS);
+        }
+    }
+}
+
+impl Job {
+    /// How many of `length` tokens may go without a row, once `scored` prompt scores are out. The
+    /// cache keeps no logits, so the last token needs its row, as does any that has a score to give.
+    pub(crate) fn skippable(&self, length: usize, scored: usize) -> usize {
+        let is_scoring = self.score_prompt && scored + 1 < self.prompt.len();
+        if is_scoring { scored } else { self.shareable(length - 1) }
+    }
+
+    /// Beams go their own ways after the prompt.
+    fn shareable(&self, tokens: usize) -> usize {
+        if self.beams.is_some() { tokens.min(self.prompt.len()) } else { tokens }
+    }
+}
