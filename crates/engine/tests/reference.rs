@@ -290,19 +290,21 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
     let int8 = Wishes { quantize: Quantize::To(Quantization::Int8), ..Wishes::default() };
     let floats = [Float::Float32, Float::Bfloat16, Float::Float16].map(precision);
     for roomy in floats.into_iter().chain([int8]) {
-        // A cache that forces preemptions, and steps that slice prompts and encoders.
+        // A cache that forces preemptions, and steps that slice prompts and encoders, or draft.
         let crowded = Wishes {
             max_input_tokens: Some(300),
             max_total_tokens: Some(320),
             max_batch_total_tokens: Some(768),
             max_batch_prefill_tokens: Some(37),
+            speculate: 5,
             ..roomy.clone()
         };
         let mut preemptions = 0;
         for folder in folders() {
             let mut jobs = Expected::read(&folder).jobs();
             jobs.extend(lengthened(&jobs));
-            let alone = Fixture::start(&folder, 1, roomy.clone()).run_alone(&jobs);
+            let unshared = Wishes { prefix_caching: Some(false), ..roomy.clone() };
+            let alone = Fixture::start(&folder, 1, unshared).run_alone(&jobs);
             for (threads, wishes) in [(1, &roomy), (2, &crowded)] {
                 let mut fixture = Fixture::start(&folder, threads, wishes.clone());
                 for (index, together) in fixture.run_together(&jobs).iter().enumerate() {
