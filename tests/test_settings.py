@@ -95,7 +95,6 @@ def test_a_near_miss_gets_a_suggestion(serve):
         ({"ROPE_SCALING": "dynamic"}, 1, "ROPE_SCALING"),
         ({"SAGEMAKER_MULTI_MODEL": "true"}, 1, "SAGEMAKER_MULTI_MODEL"),
         ({"HF_MODEL_QUANTIZE": "gptq"}, 1, "HF_MODEL_QUANTIZE is gptq"),
-        ({"QUANTIZE": "bitsandbytes-nf4"}, 1, "QUANTIZE is bitsandbytes-nf4"),
         ({"PLIMSOLL_DEVICE": "cuda:0,1"}, 1, "no GPU back end"),
         ({"HF_MODEL_ID": "s3://bucket/model.tar.gz"}, 1, "S3"),
         ({"HF_MODEL_ID": "model.tar.gz"}, 1, "archives"),

@@ -1,9 +1,9 @@
 //! From `config.json` and the settings to a plan, and from the plan to a loaded back end.
 
-use cpu::{Cpu, CpuSizes, Isa, Setup};
-use ir::{Sizes, TensorSource};
+use cpu::{Cpu, Isa, Setup};
+use ir::TensorSource;
 use models::Model;
-use plan::{Host, Plan, Subject, Wishes};
+use plan::{Edge, Machine, Plan, Question, Room, Subject, Wishes};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -29,24 +29,38 @@ pub struct Blueprint {
     pub isa: Isa,
 }
 
-/// Fails with the shortfall and its fixes if the model does not fit.
+/// A blueprint with the usual memory for the edge.
 pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
-    let model = models::describe(config)?;
-    let threads = host::threads(options.threads)?;
-    let isa = host::isa(options.cpu_kernels.as_deref())?;
-    let subject = Subject {
-        program: &model.program,
-        positions: model.positions,
-        float: model.float,
-        beam_tokens: beam_tokens(config),
-    };
-    let sizes = |precision| Box::new(CpuSizes { precision, threads }) as Box<dyn Sizes>;
-    let host = Host { memory: options.memory.map_or_else(host::memory, Ok)?, sizes: &sizes };
-    let plan = plan::plan(subject, &options.wishes, host)?;
-    if !plan.fits {
-        return Err(Error::DoesNotFit(Box::new(plan)));
+    Blueprint::new(config, options, Edge::default())
+}
+
+impl Options {
+    pub fn threads(&self) -> Result<usize, Error> {
+        host::threads(self.threads)
     }
-    Ok(Blueprint { model, plan, threads, isa })
+
+    /// This machine.
+    pub fn machine(&self) -> Result<Machine, Error> {
+        let memory = Room::of(self.memory.map_or_else(host::memory, Ok)?);
+        Ok(Machine { memory, threads: self.threads()?, gpus: Vec::new() })
+    }
+
+    /// What the planner is asked, for the `model` that `config` describes.
+    pub fn question<'a>(
+        &self,
+        config: &Value,
+        model: &'a Model,
+        machine: Machine,
+        edge: Edge<'a>,
+    ) -> Question<'a> {
+        let subject = Subject {
+            program: &model.program,
+            positions: model.positions,
+            float: model.float,
+            beam_tokens: beam_tokens(config),
+        };
+        Question { subject, wishes: self.wishes.clone(), machine, edge }
+    }
 }
 
 /// A model such as bart-large-cnn searches with beams unasked, so even the smallest cache must
@@ -58,12 +72,24 @@ fn beam_tokens(config: &Value) -> usize {
 }
 
 impl Blueprint {
+    /// Fails with the shortfall and its fixes if the model does not fit.
+    pub fn new(config: &Value, options: &Options, edge: Edge) -> Result<Self, Error> {
+        let model = models::describe(config)?;
+        let (machine, isa) = (options.machine()?, host::isa(options.cpu_kernels.as_deref())?);
+        let threads = machine.threads;
+        let plan = options.question(config, &model, machine, edge).plan()?;
+        if !plan.fits {
+            return Err(Error::DoesNotFit(Box::new(plan)));
+        }
+        Ok(Self { model, plan, threads, isa })
+    }
+
     /// Takes the plan's memory and fills it from `source`.
     pub fn load(&self, source: &dyn TensorSource) -> Result<Cpu, Error> {
         let setup = Setup {
             program: self.model.program.clone(),
             capacity: self.plan.bounds.capacity,
-            layout: self.plan.layout.clone(),
+            layout: self.plan.layouts[0].clone(),
             precision: self.plan.precision,
             threads: self.threads,
             isa: self.isa,

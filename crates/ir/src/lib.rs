@@ -8,6 +8,7 @@ mod layout;
 mod pick;
 mod precision;
 mod program;
+mod shard;
 mod step;
 mod weights;
 
@@ -19,5 +20,6 @@ pub use program::{
     Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, MatrixId, Memory, Norm,
     NormKind, Op, Program, Stage, Store, Value, VectorId,
 };
+pub use shard::{Leg, Shards, Split};
 pub use step::{Batch, PAGE_TOKENS, PageCopy, Span, Step};
 pub use weights::{Matrix, Piece, ReadError, Tensor, TensorSource, Vector};

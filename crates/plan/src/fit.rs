@@ -1,90 +1,159 @@
-//! Lowers the limits that may be lowered until the plan fits.
+//! Finds the highest limits that fit, for one precision and placement.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use ir::{PAGE_TOKENS, Precision, Quantization};
+use cpu::CpuSizes;
+use cuda::CudaSizes;
+use ir::{Layout, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
 
+use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
-use crate::{Conflict, Host, Limits, Memory, Parts, Plan, Quantize, Subject, Wishes, lay_out};
+use crate::memory::{self, Memory};
+use crate::{Limits, Placement, Plan, Question, Wishes};
 
 /// A server whose requests must be shorter than this is no use, unless it was asked for.
 const LEAST_TOTAL_TOKENS: usize = 512;
 
-pub fn fit(subject: Subject, wishes: &Wishes, host: Host) -> Result<Plan, Conflict> {
-    let wanted = Limits::wanted(subject, wishes)?;
-    let at = |quantization| {
-        let precision = wishes.precision(subject.float, quantization);
-        Fitter { subject, wishes, host, precision }.fit(wanted)
-    };
-    Ok(match wishes.quantize {
-        Quantize::Never => at(None),
-        Quantize::To(quantization) => at(Some(quantization)),
-        Quantize::IfNeeded => Some(at(None)).filter(|plan| plan.fits).unwrap_or_else(|| {
-            let mut plan = at(Some(Quantization::Int8));
-            plan.notes
-                .insert(0, "the weights are quantized, since they do not fit as they are".into());
-            plan
-        }),
-    })
-}
-
-struct Fitter<'a> {
-    subject: Subject<'a>,
-    wishes: &'a Wishes,
-    host: Host<'a>,
+pub(crate) struct Fitter<'a> {
+    question: &'a Question<'a>,
     precision: Precision,
+    placement: Placement,
+    shards: Arc<Shards>,
+    sizes: Box<dyn Sizes>,
+    footprints: Vec<Footprint>,
 }
 
-impl Fitter<'_> {
-    /// Starts from the least of everything. Then raises the length of a request, the cache and
-    /// the step, in that order, each as far as the memory allows.
-    fn fit(&self, wanted: Limits) -> Plan {
-        let Self { subject, wishes, .. } = *self;
+/// Sets one limit to a value.
+type Setter<'a> = &'a dyn Fn(Limits, usize) -> Limits;
+
+impl<'a> Fitter<'a> {
+    /// `None` if the model cannot be split so.
+    pub fn new(
+        question: &'a Question<'a>,
+        precision: Precision,
+        placement: Placement,
+    ) -> Option<Self> {
+        let shards = Arc::new(placement.shard(question)?);
+        let sizes: Box<dyn Sizes> = if question.on_gpu() {
+            Box::new(CudaSizes { precision, peers: shards.peers() })
+        } else {
+            Box::new(CpuSizes { precision, threads: question.machine.threads })
+        };
+        let footprints = Footprint::of_each(&shards, &*sizes);
+        Some(Self { question, precision, placement, shards, sizes, footprints })
+    }
+
+    pub fn fit(&self, wanted: Limits) -> Plan {
+        let limits = self.climb(wanted).unwrap_or_else(|highest| highest);
+        let mut plan = self.plan(limits);
+        if plan.fits {
+            plan.notes = notes(&self.question.wishes, &wanted, &limits);
+            let Placement { replicas, shards, .. } = self.placement;
+            if let idle @ 1.. = plan.devices.len().saturating_sub(replicas * shards) {
+                plan.notes.push(format!("--num-shard {shards} leaves {idle} of the GPUs idle"));
+            }
+        }
+        plan
+    }
+
+    /// Starts from the least of everything, and raises one thing after another. It stops with an
+    /// error at the first that the memory cuts short, so more memory never lowers a limit.
+    fn climb(&self, wanted: Limits) -> Result<Limits, Limits> {
+        let Question { subject, wishes, edge, .. } = self.question;
+        let with_edge = |limits: Limits, bodies: usize| {
+            let edge_bytes = wishes.edge_bytes.unwrap_or(bodies + (edge.tokenizing)(&limits));
+            Limits { edge_bytes, ..limits }
+        };
+        let total: Setter =
+            &|limits, total| with_edge(limits.with_total(*subject, wishes, total), edge.least);
+        let cache: Setter = &|limits, tokens| Limits { max_batch_total_tokens: tokens, ..limits };
+        let prefill: Setter = &|limits, rows| Limits { max_batch_prefill_tokens: rows, ..limits };
+
         let least_prefill = wanted.max_batch_prefill_tokens.min(USUAL_PREFILL_TOKENS);
         let least_total = wishes.max_total_tokens.unwrap_or_else(|| {
             let after_input = wishes.max_input_tokens.map_or(0, |input| input + 1);
             LEAST_TOTAL_TOKENS.max(after_input)
         });
-        let limits = Limits { max_batch_prefill_tokens: least_prefill, ..wanted };
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
-        let limits = self.raise(totals, |total| limits.with_total(subject, wishes, total));
-        let budgets = limits.max_batch_total_tokens..=wanted.max_batch_total_tokens;
+        let limits = self.raise(prefill(wanted, least_prefill), totals, total)?;
+        let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
+        let usual_cache = wanted.max_batch_total_tokens;
+        let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =
-            self.raise(budgets, |tokens| Limits { max_batch_total_tokens: tokens, ..limits });
-        let prefills = least_prefill..=wanted.max_batch_prefill_tokens;
-        let limits =
-            self.raise(prefills, |rows| Limits { max_batch_prefill_tokens: rows, ..limits });
-        let mut plan = self.plan(limits);
-        if plan.fits {
-            plan.notes = notes(wishes, &wanted, &limits);
+            self.raise(limits, least_prefill..=wanted.max_batch_prefill_tokens, prefill)?;
+        if self.question.on_gpu() && wishes.max_batch_total_tokens.is_none() {
+            // Nothing else can use the card, so the cache takes the rest.
+            return self.raise(limits, usual_cache..=wanted.usable_cache(*subject), cache);
         }
-        plan
+        Ok(limits)
     }
 
-    /// The limits for the highest value that fits, in whole pages from the top, else the lowest.
-    fn raise(&self, values: RangeInclusive<usize>, limits: impl Fn(usize) -> Limits) -> Limits {
+    /// Sets the highest value, or as an error the highest that fits, or else the lowest.
+    fn raise(
+        &self,
+        limits: Limits,
+        values: RangeInclusive<usize>,
+        set: Setter,
+    ) -> Result<Limits, Limits> {
         let (lowest, highest) = values.into_inner();
-        let value = |cuts: usize| highest.saturating_sub(cuts * PAGE_TOKENS).max(lowest);
-        let (mut too_few, mut enough) = (0, (highest - lowest).div_ceil(PAGE_TOKENS));
-        if self.plan(limits(highest)).fits {
-            enough = 0;
+        // In whole pages from the top.
+        let cut = |cuts: usize| set(limits, highest.saturating_sub(cuts * PAGE_TOKENS).max(lowest));
+        let fits = |cuts| self.plan(cut(cuts)).fits;
+        let (mut too_few, mut enough) = (0, highest.saturating_sub(lowest).div_ceil(PAGE_TOKENS));
+        if fits(0) {
+            return Ok(cut(0));
+        } else if !fits(enough) {
+            return Err(cut(enough));
         }
         while too_few + 1 < enough {
             let cuts = too_few.midpoint(enough);
-            *if self.plan(limits(value(cuts))).fits { &mut enough } else { &mut too_few } = cuts;
+            *if fits(cuts) { &mut enough } else { &mut too_few } = cuts;
         }
-        limits(value(enough))
+        Err(cut(enough))
     }
 
-    fn plan(&self, limits: Limits) -> Plan {
-        let sizes = (self.host.sizes)(self.precision);
-        let bounds = limits.bounds(self.subject, self.wishes);
-        let layout = lay_out(self.subject.program, &bounds.capacity, &*sizes);
-        let parts = Parts::new(self.subject, &limits, &bounds, &layout, &*sizes);
-        let host = Memory::new("host", self.host.memory, parts);
-        let (devices, notes, fixes) = Default::default();
-        let precision = self.precision;
-        Plan { fits: host.fits(), precision, host, devices, limits, notes, fixes, bounds, layout }
+    pub fn plan(&self, limits: Limits) -> Plan {
+        let Self { question, precision, placement, .. } = *self;
+        let bounds = limits.bounds(question);
+        let lay_out = |(program, footprint): (_, &Footprint)| {
+            footprint.lay_out(&bounds.capacity, self.sizes.scratch(program, &bounds.capacity))
+        };
+        let layouts: Vec<_> =
+            self.shards.programs.iter().zip(&self.footprints).map(lay_out).collect();
+        let backend = self.sizes.host(&bounds.capacity);
+        let host = memory::host(question, placement, &limits, &bounds, &layouts[0], backend);
+        let devices = memory::devices(question, placement, self.shards.peers(), &layouts);
+        Plan {
+            fits: host.fits() && devices.iter().all(Memory::fits),
+            precision,
+            placement: question.on_gpu().then_some(placement),
+            host,
+            devices,
+            limits,
+            estimated_tokens_per_second: self.roofline(&layouts),
+            notes: Vec::new(),
+            fixes: Vec::new(),
+            bounds,
+            shards: Arc::clone(&self.shards),
+            layouts,
+        }
+    }
+
+    /// Each token of a lone request reads every matrix of the decoder and the head once.
+    fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
+        let mut seconds = 0f64;
+        for (shard, (program, layout)) in self.shards.programs.iter().zip(layouts).enumerate() {
+            let read = program.decoder.ops.iter().chain(&program.head.ops).map(|op| match op {
+                Op::Linear(op) => layout.matrices[op.matrix.0].bytes,
+                _ => 0,
+            });
+            let own =
+                read.sum::<usize>() as f64 / self.question.machine.gpus.get(shard)?.bandwidth?;
+            let takes_turns = self.placement.split == Split::Layers;
+            seconds = if takes_turns { seconds + own } else { seconds.max(own) };
+        }
+        Some(seconds.recip())
     }
 }
 
@@ -108,6 +177,9 @@ fn notes(wishes: &Wishes, wanted: &Limits, limits: &Limits) -> Vec<String> {
         }
         Some(asked) if value < asked => {
             Some(format!("{flag} is lowered from {asked} to {value}, as no more can be used"))
+        }
+        Some(asked) if value > asked => {
+            Some(format!("{flag} is raised from {asked} to {value}, to hold the model's beams"))
         }
         _ => None,
     });

@@ -4,57 +4,180 @@ use ir::{Float, Quantization};
 use serde::Serialize;
 
 use crate::bytes::MIB;
-use crate::fit::fit;
-use crate::{Bytes, Host, Plan, Quantize, Subject, Wishes};
+use crate::limits::{SPARED_OUTPUT, USUAL_REQUESTS, USUAL_SEQUENCES};
+use crate::{Bytes, Gpu, Plan, Quantize, Question, place};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// Lower limits than this are not worth suggesting.
+const SHORTEST_REQUEST: usize = 64;
+/// The most that one instance has.
+const MOST_GPUS: usize = 8;
+/// More than any machine has, and less than a flag takes.
+const MOST_MEMORY: usize = 1 << 48;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Fix {
     pub summary: String,
     /// Added to the same command, these make it fit.
     pub flags: Vec<String>,
 }
 
-pub fn find(subject: Subject, wishes: &Wishes, host: Host, failed: &Plan) -> Vec<Fix> {
-    let fitting = |wishes: &Wishes| fit(subject, wishes, host).ok().filter(|plan| plan.fits);
-    let mut fixes = Vec::new();
-    let mut offer = |summary: String, flags: Vec<String>| fixes.push(Fix { summary, flags });
-    let changes = [
-        (None, Vec::new(), wishes.clone()),
-        (
-            Some("use 16-bit weights"),
-            vec!["--dtype", "bfloat16"],
-            Wishes { dtype: Some(Float::Bfloat16), ..wishes.clone() },
-        ),
-        (
-            Some("quantize the weights to int8"),
-            vec!["--quantize", "int8"],
-            Wishes { quantize: Quantize::To(Quantization::Int8), ..wishes.clone() },
-        ),
-    ];
-    for (summary, flags, changed) in changes {
-        let mut flags: Vec<_> = flags.into_iter().map(str::to_owned).collect();
-        if let (Some(summary), Some(_)) = (summary, fitting(&changed)) {
-            offer(summary.to_owned(), flags);
-            continue;
+/// A changed question, with the flags that would ask it.
+#[derive(Clone)]
+struct Trial<'a> {
+    question: Question<'a>,
+    fix: Fix,
+}
+
+impl<'a> Trial<'a> {
+    fn with(
+        &self,
+        summary: &str,
+        flags: &[(&str, &dyn ToString)],
+        change: impl FnOnce(&mut Question<'a>),
+    ) -> Self {
+        let Self { mut question, mut fix } = self.clone();
+        change(&mut question);
+        fix.summary += if fix.summary.is_empty() { "" } else { " and " };
+        fix.summary += summary;
+        for (flag, value) in flags {
+            fix.flags.extend([flag.to_string(), value.to_string()]);
         }
-        let unset = Wishes { max_input_tokens: None, max_total_tokens: None, ..changed.clone() };
-        let Some(Plan { limits, .. }) = fitting(&unset) else { continue };
-        let (input, total) = (limits.max_input_tokens, limits.max_total_tokens);
-        // Asking for a limit can cost a little more than being given it.
-        let shorter = (total / 2..=total).rev().step_by(total.div_ceil(64)).find_map(|total| {
-            let input = input.min(wishes.max_input_tokens.unwrap_or(input)).min(total - 1);
-            let (max_input_tokens, max_total_tokens) = (Some(input), Some(total));
-            let asked = Wishes { max_input_tokens, max_total_tokens, ..changed.clone() };
-            fitting(&asked).map(|_| (input, total))
-        });
-        let Some((input, total)) = shorter else { continue };
-        flags.extend(["--max-input-tokens".into(), input.to_string()]);
-        flags.extend(["--max-total-tokens".into(), total.to_string()]);
-        let lead = summary.map_or(String::new(), |summary| format!("{summary} and "));
-        offer(format!("{lead}limit requests to {total} tokens"), flags);
+        Self { question, fix }
     }
-    let needed = failed.host.planned_bytes;
-    let flags = vec!["--memory".into(), format!("{}MiB", needed.div_ceil(MIB))];
-    offer(format!("run where there is at least {} of memory", Bytes(needed)), flags);
-    fixes
+
+    fn fits(&self) -> bool {
+        place::choose(&self.question).is_ok_and(|plan| plan.fits)
+    }
+}
+
+pub(crate) fn find(question: &Question, failed: &Plan) -> Vec<Fix> {
+    let same = Trial { question: question.clone(), fix: Fix::default() };
+    let mut found = Vec::new();
+    found.extend(smaller_batches(&same).filter(Trial::fits));
+    found.extend(shorter(&same, failed));
+    for trial in precisions(&same, failed) {
+        found.extend(if trial.fits() { Some(trial) } else { shorter(&trial, failed) });
+    }
+    found.extend(more_shards(&same).find(Trial::fits));
+    found.extend(more_gpus(&same).find(Trial::fits));
+    found.extend(more_memory(&same, failed).filter(Trial::fits));
+    found.into_iter().map(|trial| trial.fix).collect()
+}
+
+/// Each that is smaller than the one that failed.
+fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
+    let mut trials = Vec::new();
+    if failed.precision.float == Float::Float32 {
+        let float = same.question.sixteen_bits();
+        let change = |question: &mut Question| question.wishes.dtype = Some(float);
+        trials.push(same.with("use 16 bits", &[("--dtype", &float)], change));
+    }
+    let smaller: &[_] = match failed.precision.quantization {
+        None => &[Quantization::Int8, Quantization::Int4],
+        Some(Quantization::Int8) => &[Quantization::Int4],
+        Some(Quantization::Int4) => &[],
+    };
+    trials.extend(smaller.iter().map(|&to| {
+        let change = |question: &mut Question| question.wishes.quantize = Quantize::To(to);
+        same.with(&format!("quantize the weights to {to}"), &[("--quantize", &to)], change)
+    }));
+    trials
+}
+
+/// The longest requests that fit.
+fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
+    let has_encoder = base.question.subject.program.encoder.is_some();
+    let limited = |total: usize| {
+        let spared = if has_encoder { SPARED_OUTPUT.min(total / 2) } else { 1 };
+        let input = failed.limits.max_input_tokens.min(total - spared);
+        let flags: [(_, &dyn ToString); 2] =
+            [("--max-input-tokens", &input), ("--max-total-tokens", &total)];
+        base.with(&format!("limit requests to {total} tokens"), &flags, |question| {
+            question.wishes.max_input_tokens = Some(input);
+            question.wishes.max_total_tokens = Some(total);
+        })
+    };
+    let unit = SHORTEST_REQUEST;
+    let (mut fitting, mut too_many) = (1, failed.limits.max_total_tokens.div_ceil(unit));
+    if too_many <= fitting || !limited(unit).fits() {
+        return None;
+    }
+    while fitting + 1 < too_many {
+        let units = fitting.midpoint(too_many);
+        *if limited(units * unit).fits() { &mut fitting } else { &mut too_many } = units;
+    }
+    Some(limited(fitting * unit))
+}
+
+/// Takes back what was asked for beyond the usual.
+fn smaller_batches<'a>(same: &Trial<'a>) -> Option<Trial<'a>> {
+    let wishes = &same.question.wishes;
+    let size = wishes.max_batch_size.map(|size| size.min(USUAL_SEQUENCES));
+    let requests = wishes.max_concurrent_requests.map(|count| count.min(USUAL_REQUESTS));
+    let mut flags: Vec<(_, &dyn ToString)> = Vec::new();
+    if size != wishes.max_batch_size {
+        flags.push(("--max-batch-size", &USUAL_SEQUENCES));
+    }
+    if requests != wishes.max_concurrent_requests {
+        flags.push(("--max-concurrent-requests", &USUAL_REQUESTS));
+    }
+    let change = |Question { wishes, .. }: &mut Question| {
+        (wishes.max_batch_size, wishes.max_concurrent_requests) = (size, requests);
+    };
+    (!flags.is_empty()).then(|| same.with("take fewer requests at once", &flags, change))
+}
+
+fn more_shards<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
+    let gpus = same.question.machine.gpus.len();
+    (same.question.wishes.shards.unwrap_or(gpus) + 1..=gpus).map(|shards| {
+        let change = |question: &mut Question| question.wishes.shards = Some(shards);
+        same.with(&format!("split it over {shards} GPUs"), &[("--num-shard", &shards)], change)
+    })
+}
+
+/// Only where the GPUs were given by their sizes.
+fn more_gpus<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
+    let gpus = &same.question.machine.gpus;
+    let imagined = gpus.iter().filter(|gpu| gpu.memory.installed.is_none());
+    let size = imagined.map(|gpu| gpu.memory.bytes).max();
+    let counts = (gpus.len() + 1..=MOST_GPUS).filter(|count| count.is_power_of_two());
+    counts.filter_map(move |count| {
+        let size = size?;
+        let sizes = vec![size_flag(size); count].join(",");
+        let flags: [(_, &dyn ToString); 2] = [("--gpu-memory", &sizes), ("--num-shard", &count)];
+        Some(same.with(&format!("use {count} GPUs of {}", Bytes(size)), &flags, |question| {
+            question.machine.gpus = vec![Gpu::of(size); count];
+            question.wishes.shards = Some(count);
+        }))
+    })
+}
+
+fn more_memory<'a>(same: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
+    let needed = |bytes: usize| (bytes <= MOST_MEMORY).then(|| bytes.next_multiple_of(MIB));
+    let mut trial = same.clone();
+    if failed.devices.iter().any(|device| !device.fits()) {
+        let bytes = needed(failed.devices.iter().map(|device| device.planned_bytes).max()?)?;
+        let sizes = vec![size_flag(bytes); failed.devices.len()].join(",");
+        let summary = format!("give it at least {} on each GPU", Bytes(bytes));
+        trial = trial.with(&summary, &[("--gpu-memory", &sizes)], |question| {
+            question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = gpu.memory.set(bytes));
+        });
+    }
+    if !failed.host.fits() {
+        let bytes = needed(failed.host.planned_bytes)?;
+        let summary = format!("run where there is at least {} of memory", Bytes(bytes));
+        trial = trial.with(&summary, &[("--memory", &size_flag(bytes))], |question| {
+            question.machine.memory = question.machine.memory.set(bytes);
+        });
+    }
+    Some(trial)
+}
+
+/// Exactly this many bytes, as a flag takes it.
+pub fn size_flag(bytes: usize) -> String {
+    match bytes {
+        _ if bytes.is_multiple_of(MIB << 10) => format!("{}GiB", bytes >> 30),
+        _ if bytes.is_multiple_of(MIB) => format!("{}MiB", bytes / MIB),
+        _ => bytes.to_string(),
+    }
 }

@@ -1,22 +1,56 @@
 //! Gives each buffer an offset in one allocation.
 
-use std::ops::RangeInclusive;
+use std::cmp::Reverse;
+use std::ops::Range;
 
-use ir::{Capacity, Layout, Program, Region, Sizes, Stage};
+use ir::{Capacity, Layout, Leg, Program, Region, Shards, Sizes, Stage};
 
+/// The layout of a program that one device has to itself.
 pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Layout {
-    let mut space = Space::default();
-    let matrices = program.matrices.iter().map(|matrix| space.take(sizes.matrix(matrix))).collect();
-    let vectors = program.vectors.iter().map(|v| space.take(sizes.vector(v.elements()))).collect();
-    let cache = space.take(capacity.pages * sizes.page(program));
-    // Stages do not share, since a long input stays in the encoder while others are decoded.
-    let mut values = |stage, rows| space.take_overlapped(overlap(stage, rows, sizes));
-    let encoder = program.encoder.as_ref().map(|stage| values(stage, capacity.encoder_rows));
-    let decoder = values(&program.decoder, capacity.decoder_rows);
-    let head = values(&program.head, capacity.logit_rows);
-    let scratch = space.take(sizes.scratch(program, capacity));
-    let encoder = encoder.unwrap_or_default();
-    Layout { matrices, vectors, encoder, decoder, head, cache, scratch, bytes: space.end }
+    let scratch = sizes.scratch(program, capacity);
+    Footprint::new(program, [&[], &[]], sizes).lay_out(capacity, scratch)
+}
+
+/// All of a layout that does not depend on the limits, so that trying one costs little.
+pub(crate) struct Footprint {
+    matrices: Vec<Region>,
+    vectors: Vec<Region>,
+    pub weights: usize,
+    pub page: usize,
+    /// The values of the encoder, the decoder and the head, as they would lie for one row.
+    /// Stages do not share, since a long input stays in the encoder while others are decoded.
+    stages: [Vec<Region>; 3],
+}
+
+impl Footprint {
+    pub fn of_each(shards: &Shards, sizes: &dyn Sizes) -> Vec<Self> {
+        let legs = [&shards.encoder[..], &shards.decoder[..]];
+        shards.programs.iter().map(|program| Self::new(program, legs, sizes)).collect()
+    }
+
+    fn new(program: &Program, [encoder, decoder]: [&[Leg]; 2], sizes: &dyn Sizes) -> Self {
+        let mut space = Space::default();
+        let matrices = program.matrices.iter().map(|m| space.take(sizes.matrix(m))).collect();
+        let vectors =
+            program.vectors.iter().map(|v| space.take(sizes.vector(v.elements()))).collect();
+        let stages = [
+            program.encoder.as_ref().map_or(Vec::new(), |stage| overlap(stage, encoder, sizes)),
+            overlap(&program.decoder, decoder, sizes),
+            overlap(&program.head, &[], sizes),
+        ];
+        Self { matrices, vectors, weights: space.end, page: sizes.page(program), stages }
+    }
+
+    pub fn lay_out(&self, capacity: &Capacity, scratch: usize) -> Layout {
+        let mut space = Space { end: self.weights };
+        let cache = space.take(capacity.pages * self.page);
+        let rows = [capacity.encoder_rows, capacity.decoder_rows, capacity.logit_rows];
+        let [encoder, decoder, head] =
+            std::array::from_fn(|stage| space.take_rows(&self.stages[stage], rows[stage]));
+        let scratch = space.take(scratch);
+        let (matrices, vectors) = (self.matrices.clone(), self.vectors.clone());
+        Layout { matrices, vectors, encoder, decoder, head, cache, scratch, bytes: space.end }
+    }
 }
 
 #[derive(Default)]
@@ -31,25 +65,28 @@ impl Space {
         Region { offset, bytes }
     }
 
-    /// Takes room for regions whose offsets count from zero, and moves them there.
-    fn take_overlapped(&mut self, mut regions: Vec<Region>) -> Vec<Region> {
-        let whole = self.take(regions.iter().map(|region| region.end()).max().unwrap_or(0));
-        regions.iter_mut().for_each(|region| region.offset += whole.offset);
-        regions
+    /// Stretches the values of one row to hold `rows`.
+    fn take_rows(&mut self, values: &[Region], rows: usize) -> Vec<Region> {
+        let whole = self.take(rows * values.iter().map(|value| value.end()).max().unwrap_or(0));
+        let stretch = |value: &Region| Region {
+            offset: whole.offset + rows * value.offset,
+            bytes: rows * value.bytes,
+        };
+        values.iter().map(stretch).collect()
     }
 }
 
 /// Places a stage's values, widest first, each in the lowest gap that is free all its life.
-fn overlap(stage: &Stage, rows: usize, sizes: &dyn Sizes) -> Vec<Region> {
-    let lives = lives(stage);
+fn overlap(stage: &Stage, legs: &[Leg], sizes: &dyn Sizes) -> Vec<Region> {
+    let mut lives = stage.lives();
+    // What passes between devices arrives and leaves outside this device's own operations.
+    legs.iter().flat_map(|leg| &leg.carried).for_each(|value| lives[value.0] = 0..usize::MAX);
     let mut regions = vec![Region::default(); lives.len()];
-    let mut order: Vec<_> = (0..lives.len()).collect();
-    order.sort_by_key(|&value| std::cmp::Reverse(stage.widths[value]));
+    let mut order: Vec<_> = (0..lives.len()).filter(|&value| stage.widths[value] > 0).collect();
+    order.sort_by_key(|&value| Reverse(stage.widths[value]));
     for (placed, &value) in order.iter().enumerate() {
-        let (life, bytes) = (&lives[value], rows * sizes.row(stage.widths[value]));
-        let meets = |other: &RangeInclusive<usize>| {
-            other.start() <= life.end() && life.start() <= other.end()
-        };
+        let (life, bytes) = (&lives[value], sizes.row(stage.widths[value]));
+        let meets = |other: &Range<usize>| other.start < life.end && life.start < other.end;
         let rivals = order[..placed].iter().filter(|&&other| meets(&lives[other]));
         let mut taken: Vec<_> = rivals.map(|&other| regions[other]).collect();
         taken.sort_by_key(|region| region.offset);
@@ -63,16 +100,4 @@ fn overlap(stage: &Stage, rows: usize, sizes: &dyn Sizes) -> Vec<Region> {
         regions[value] = Region { offset, bytes };
     }
     regions
-}
-
-/// From the first operation that uses each value to the last. The output outlives them all.
-fn lives(stage: &Stage) -> Vec<RangeInclusive<usize>> {
-    let mut lives = vec![None; stage.widths.len()];
-    let uses = stage.ops.iter().map(|op| op.values()).chain([vec![stage.output]]);
-    for (time, values) in uses.enumerate() {
-        for value in values {
-            lives[value.0].get_or_insert((time, time)).1 = time;
-        }
-    }
-    lives.into_iter().map(|life| life.map_or(0..=0, |(first, last)| first..=last)).collect()
 }

@@ -3,28 +3,30 @@
 
 use ir::{Capacity, PAGE_TOKENS};
 use sched::{Bounds, MAX_BEAMS};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::allowance::USUAL_EDGE_BYTES;
-use crate::{Subject, Wishes};
+use crate::{Conflict, Question, Subject, Wishes};
 
 /// The input, and the output, of a model that has no limit of its own.
 const USUAL_LENGTH: usize = 4096;
 /// Of a total that had to be lowered, an encoder's input leaves this much for the output.
-const SPARED_OUTPUT: usize = 512;
+pub const SPARED_OUTPUT: usize = 512;
 const USUAL_CACHE_TOKENS: usize = 16_384;
 /// Enough to keep a CPU's kernels at full speed, and short enough not to stall other streams.
 pub const USUAL_PREFILL_TOKENS: usize = 512;
-const USUAL_REQUESTS: usize = 128;
-const USUAL_SEQUENCES: usize = 128;
+/// The same for a GPU.
+const GPU_PREFILL_TOKENS: usize = 2048;
+pub const USUAL_REQUESTS: usize = 128;
+pub const USUAL_SEQUENCES: usize = 128;
 /// With this many rows, the head's weights are no longer read faster than they are used.
 const LOGIT_ROWS: usize = 32;
+const GPU_LOGIT_ROWS: usize = 128;
 /// Keeps every count within 32 bits and every size within 64.
 const LARGEST_SETTING: usize = 1 << 24;
 
 /// A request needs `input <= max_input_tokens`, `new <= max_output_tokens`, and
 /// `input + new <= max_total_tokens`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
@@ -36,20 +38,10 @@ pub struct Limits {
     pub edge_bytes: usize,
 }
 
-/// Settings that no amount of memory could satisfy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{flag} is {given}, but {reason}; set it from {least} to {most}, or leave it unset")]
-pub struct Conflict {
-    pub flag: &'static str,
-    pub given: usize,
-    pub reason: &'static str,
-    pub least: usize,
-    pub most: usize,
-}
-
 impl Limits {
     /// The limits if memory were no object.
-    pub(crate) fn wanted(subject: Subject, wishes: &Wishes) -> Result<Self, Conflict> {
+    pub(crate) fn wanted(question: &Question) -> Result<Self, Conflict> {
+        let (subject, wishes) = (question.subject, &question.wishes);
         check(subject, wishes)?;
         let length = subject.positions.unwrap_or(USUAL_LENGTH);
         let input = wishes.max_input_tokens;
@@ -62,22 +54,21 @@ impl Limits {
         let total =
             wishes.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
         let batch_size = wishes.max_batch_size.unwrap_or(USUAL_SEQUENCES);
+        let prefill = if question.on_gpu() { GPU_PREFILL_TOKENS } else { USUAL_PREFILL_TOKENS };
         let mut limits = Self {
             max_input_tokens: 0,
             max_total_tokens: 0,
             max_output_tokens: 0,
             max_batch_total_tokens: 0,
-            max_batch_prefill_tokens: wishes
-                .max_batch_prefill_tokens
-                .unwrap_or(USUAL_PREFILL_TOKENS),
+            max_batch_prefill_tokens: wishes.max_batch_prefill_tokens.unwrap_or(prefill),
             max_batch_size: batch_size,
             max_concurrent_requests: wishes.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
-            edge_bytes: wishes.edge_bytes.unwrap_or(USUAL_EDGE_BYTES),
+            edge_bytes: 0,
         }
         .with_total(subject, wishes, total);
         let one_request = limits.max_batch_total_tokens;
         let usual_cache = USUAL_CACHE_TOKENS.min(batch_size * one_request);
-        let usable = limits.sequences() * one_request;
+        let usable = limits.usable_cache(subject);
         limits.max_batch_total_tokens = budget.unwrap_or(usual_cache).clamp(one_request, usable);
         Ok(limits)
     }
@@ -103,11 +94,24 @@ impl Limits {
         }
     }
 
+    /// The cache with which every sequence could be of the longest kind.
+    pub(crate) fn usable_cache(&self, subject: Subject) -> usize {
+        let one_request = self.max_total_tokens + subject.beam_tokens;
+        (self.sequences() * one_request).min(LARGEST_SETTING).max(one_request)
+    }
+
+    /// Requests are as long, and the cache as large, as `wanted` has them.
+    pub(crate) fn reach(&self, wanted: &Self) -> bool {
+        self.max_total_tokens >= wanted.max_total_tokens
+            && self.max_batch_total_tokens >= wanted.max_batch_total_tokens
+    }
+
     fn sequences(&self) -> usize {
         USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * MAX_BEAMS)
     }
 
-    pub(crate) fn bounds(&self, subject: Subject, wishes: &Wishes) -> Bounds {
+    pub(crate) fn bounds(&self, question: &Question) -> Bounds {
+        let (subject, wishes) = (question.subject, &question.wishes);
         let (sequences, encoder) = (self.sequences(), subject.program.encoder.as_ref());
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
@@ -124,7 +128,7 @@ impl Limits {
             own_length,
             encoder_rows,
             decoder_rows,
-            logit_rows: LOGIT_ROWS.min(sequences),
+            logit_rows: sequences.min(if question.on_gpu() { GPU_LOGIT_ROWS } else { LOGIT_ROWS }),
             edits: Bounds::edits_for(sequences, own_length, source_length),
             // An input and its output each end in a page that is partly empty.
             pages: self.max_batch_total_tokens.div_ceil(PAGE_TOKENS) + 1,
@@ -144,7 +148,7 @@ impl Limits {
 fn check(subject: Subject, wishes: &Wishes) -> Result<(), Conflict> {
     let within = |flag, given: Option<usize>, reason, least, most| match given {
         Some(given) if given < least || given > most => {
-            Err(Conflict { flag, given, reason, least, most })
+            Err(Conflict::Setting { flag, given, reason, least, most })
         }
         _ => Ok(()),
     };
@@ -159,6 +163,9 @@ fn check(subject: Subject, wishes: &Wishes) -> Result<(), Conflict> {
         within(flag, given, "that is out of range", least, LARGEST_SETTING)?;
     }
     if let Some(positions) = subject.positions {
+        if positions < 2 {
+            return Err(Conflict::OnePosition);
+        }
         let reason = "the model does not have that many positions";
         if subject.program.encoder.is_some() {
             within(input.0, input.1, reason, 1, positions)?;

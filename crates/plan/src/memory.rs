@@ -1,10 +1,10 @@
 //! Adds up what a set of limits takes.
 
-use ir::{Layout, Region, Sizes, Step};
+use ir::{Layout, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
-use crate::{Limits, Subject, allowance};
+use crate::{Limits, Placement, Question, allowance};
 
 /// The memory of the host or of one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -25,30 +25,50 @@ pub struct Parts {
     pub scheduler: usize,
     /// Bodies, tokenizing and queues.
     pub edge: usize,
-    /// An allowance for code, stacks and the tokenizer.
+    /// An allowance for code, stacks and the tokenizer, or for a GPU's context.
     pub runtime: usize,
 }
 
+/// `backend` is what the back end keeps on the host for each device. With no GPU, `layout` is there.
+pub(crate) fn host(
+    question: &Question,
+    Placement { replicas, shards, .. }: Placement,
+    limits: &Limits,
+    bounds: &Bounds,
+    layout: &Layout,
+    backend: usize,
+) -> Memory {
+    let jobs = bounds.jobs * limits.max_input_tokens * size_of::<u32>();
+    let mut parts = if question.on_gpu() {
+        Parts { runtime: cuda::allowance::host(replicas * shards), ..Parts::default() }
+    } else {
+        Parts::of(layout)
+    };
+    parts.activations += replicas * shards * backend;
+    parts.scheduler = replicas * (Scheduler::bytes(bounds) + Step::bytes(&bounds.capacity)) + jobs;
+    parts.edge = limits.edge_bytes;
+    parts.runtime += allowance::runtime(question.subject);
+    Memory::new("host", question.machine.memory.bytes, parts)
+}
+
+/// `layouts` has one for each shard.
+pub(crate) fn devices(
+    question: &Question,
+    Placement { replicas, shards, .. }: Placement,
+    peers: usize,
+    layouts: &[Layout],
+) -> Vec<Memory> {
+    let runtime = cuda::allowance::device(peers);
+    let used = layouts.iter().map(|layout| Parts { runtime, ..Parts::of(layout) });
+    let parts = used.cycle().take(replicas * shards).chain(std::iter::repeat(Parts::default()));
+    let gpus = question.machine.gpus.iter().zip(parts);
+    gpus.map(|(gpu, parts)| Memory::new(&gpu.name, gpu.memory.bytes, parts)).collect()
+}
+
 impl Parts {
-    pub(crate) fn new(
-        subject: Subject,
-        limits: &Limits,
-        bounds: &Bounds,
-        layout: &Layout,
-        sizes: &dyn Sizes,
-    ) -> Self {
-        let capacity = &bounds.capacity;
-        let aligned = |region: &Region| region.bytes.next_multiple_of(Region::ALIGNMENT);
-        let weights = layout.matrices.iter().chain(&layout.vectors).map(aligned).sum();
-        let jobs = bounds.jobs * limits.max_input_tokens * size_of::<u32>();
-        Self {
-            weights,
-            cache: layout.cache.bytes,
-            activations: layout.bytes - weights - layout.cache.bytes + sizes.host(capacity),
-            scheduler: Scheduler::bytes(bounds) + Step::bytes(capacity) + jobs,
-            edge: limits.edge_bytes,
-            runtime: allowance::runtime(subject),
-        }
+    fn of(layout: &Layout) -> Self {
+        let (weights, cache) = (layout.cache.offset, layout.cache.bytes);
+        Self { weights, cache, activations: layout.bytes - weights - cache, ..Self::default() }
     }
 
     pub fn named(&self) -> [(&'static str, usize); 6] {
@@ -64,13 +84,17 @@ impl Parts {
 }
 
 impl Memory {
-    pub(crate) fn new(name: &str, capacity_bytes: usize, parts: Parts) -> Self {
+    fn new(name: &str, capacity_bytes: usize, parts: Parts) -> Self {
         let planned_bytes =
             parts.named().into_iter().fold(0, |sum, part| part.1.saturating_add(sum));
         Self { name: name.to_owned(), capacity_bytes, planned_bytes, parts }
     }
 
     pub fn fits(&self) -> bool {
-        self.planned_bytes <= self.capacity_bytes
+        self.shortfall() == 0
+    }
+
+    pub fn shortfall(&self) -> usize {
+        self.planned_bytes.saturating_sub(self.capacity_bytes)
     }
 }

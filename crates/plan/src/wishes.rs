@@ -3,11 +3,15 @@
 use ir::{Float, Precision, Quantization};
 use serde::{Deserialize, Serialize};
 
+use crate::Question;
+
 /// Whatever is `None` comes from the model and the memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wishes {
     pub dtype: Option<Float>,
     pub quantize: Quantize,
+    /// GPUs that one copy spans. On a CPU it has no effect.
+    pub shards: Option<usize>,
     pub max_input_tokens: Option<usize>,
     pub max_total_tokens: Option<usize>,
     pub max_batch_total_tokens: Option<usize>,
@@ -30,12 +34,25 @@ pub enum Quantize {
     To(Quantization),
 }
 
-impl Wishes {
-    /// The precision for a checkpoint saved in `saved`. It never depends on the memory.
-    pub(crate) fn precision(&self, saved: Float, quantization: Option<Quantization>) -> Precision {
-        // Beside quantized weights only the cache is 16 bits wide. Keys and values are small, so
-        // float16's finer steps are worth more there than bfloat16's range.
-        let usual = if quantization.is_some() { Float::Float16 } else { saved };
-        Precision { float: self.dtype.unwrap_or(usual), quantization }
+impl Question<'_> {
+    /// It never depends on the memory.
+    pub(crate) fn precision(&self, quantization: Option<Quantization>) -> Precision {
+        let usual = match quantization {
+            // Beside quantized weights only the cache is 16 bits wide. Keys and values are small,
+            // so float16's finer steps are worth more there than bfloat16's range.
+            Some(_) => Float::Float16,
+            None if self.on_gpu() => self.sixteen_bits(),
+            None => self.subject.float,
+        };
+        Precision { float: self.wishes.dtype.unwrap_or(usual), quantization }
+    }
+
+    /// A GPU scales each row and channel into float16's range, so there only a checkpoint that
+    /// is already in bfloat16 gains from that.
+    pub(crate) fn sixteen_bits(&self) -> Float {
+        let gpus = &self.machine.gpus;
+        let suits = self.subject.float == Float::Bfloat16
+            && gpus.iter().all(|gpu| gpu.capability >= cuda::BFLOAT16_CAPABILITY);
+        if suits || gpus.is_empty() { Float::Bfloat16 } else { Float::Float16 }
     }
 }

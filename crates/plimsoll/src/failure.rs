@@ -12,6 +12,11 @@ const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const DOES_NOT_FIT: u8 = 3;
 
+/// For a command that has already shown the plan.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DoesNotFit(pub String);
+
 pub fn report(error: &anyhow::Error) -> ExitCode {
     let engine = match error.downcast_ref() {
         Some(StartError::Engine(error)) => Some(error),
@@ -24,8 +29,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     let (cause, code) = match engine {
         Some(engine::Error::DoesNotFit(plan)) => {
             logs::show_plan(plan);
-            (shortfall(plan), DOES_NOT_FIT)
+            (plan.refusal(), DOES_NOT_FIT)
         }
+        _ if error.is::<DoesNotFit>() => (error.to_string(), DOES_NOT_FIT),
         _ => (format!("{error:#}"), if is_usage { WRONG_USAGE } else { FAILED }),
     };
     // Whoever reads a container's log reads its last line, so that one must say it all.
@@ -36,11 +42,4 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         let _ = writeln!(std::io::stderr(), "error: {cause}");
     }
     code.into()
-}
-
-fn shortfall(plan: &engine::Plan) -> String {
-    let [needed, capacity] = [plan.host.planned_bytes, plan.host.capacity_bytes].map(engine::Bytes);
-    let fixes: Vec<_> = plan.fixes.iter().map(|fix| fix.flags.join(" ")).collect();
-    let cure = if fixes.is_empty() { "" } else { "; it fits with " };
-    format!("the model does not fit: it needs {needed} of {capacity}{cure}{}", fixes.join(", or "))
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod failure;
+mod gpus;
 mod logs;
 mod model;
 mod settings;

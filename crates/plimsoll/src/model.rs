@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use engine::{Blueprint, Options, Quantization, Quantize, Wishes};
+use engine::{Blueprint, Limits, Options, Quantization, Quantize, Wishes};
 use store::{Repository, Source};
 
+use crate::gpus::GpuChoice;
 use crate::settings::{Device, Given, Rounding, Settings};
 
 /// The file that NVIDIA's driver makes on a machine, or in a container, that has a GPU.
@@ -13,8 +14,9 @@ const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
 
 /// What the settings ask of the store, the engine and the tasks.
 pub struct Order {
-    source: Source,
-    options: Options,
+    pub source: Source,
+    pub options: Options,
+    pub gpus: GpuChoice,
     pub tasks: tasks::Settings,
     /// The file that the toolkit would run instead of a pipeline.
     handler: String,
@@ -26,15 +28,26 @@ pub struct Edge {
     pub least: usize,
 }
 
+impl Edge {
+    pub fn with<'a>(&self, tokenizing: &'a dyn Fn(&Limits) -> usize) -> plan::Edge<'a> {
+        plan::Edge { wanted: self.wanted, least: self.least, tokenizing }
+    }
+}
+
 impl Order {
     /// Fails, naming the flag or variable, on what this version cannot do.
     pub fn new(settings: &Settings, given: &Given) -> Result<Self> {
         check_hardware(settings, given)?;
+        Self::for_any_machine(settings, given)
+    }
+
+    pub fn for_any_machine(settings: &Settings, given: &Given) -> Result<Self> {
         let program =
             given.environment.get("SAGEMAKER_PROGRAM").map_or("inference", String::as_str);
         Ok(Self {
             source: source(settings, given)?,
             options: options(settings, given)?,
+            gpus: GpuChoice::new(settings, given),
             tasks: task_settings(settings, given),
             handler: format!("code/{}.py", program.trim_end_matches(".py")),
         })
@@ -56,25 +69,9 @@ impl Order {
         Ok(repository)
     }
 
-    /// Unless `--edge-memory` says, the edge gets what it wants, or its least if only that fits.
     pub fn plan(&self, repository: &Repository, edge: &Edge) -> Result<Blueprint, engine::Error> {
-        let prepare = |edge_bytes| {
-            let wishes = Wishes { edge_bytes: Some(edge_bytes), ..self.options.wishes.clone() };
-            engine::prepare(repository.config(), &Options { wishes, ..self.options.clone() })
-        };
-        if let Some(edge_bytes) = self.options.wishes.edge_bytes {
-            return prepare(edge_bytes);
-        }
-        // Tokenizing grows with the longest input, which only a first plan can tell.
-        let with_tokenizing = |bytes| {
-            let limits = match prepare(bytes) {
-                Ok(blueprint) => blueprint.plan.limits,
-                Err(engine::Error::DoesNotFit(plan)) => plan.limits,
-                Err(error) => return Err(error),
-            };
-            prepare(bytes + self.tasks.tokenizing_bytes(&limits))
-        };
-        with_tokenizing(edge.wanted).or_else(|_| with_tokenizing(edge.least))
+        let tokenizing = |limits: &_| self.tasks.tokenizing_bytes(limits);
+        Blueprint::new(repository.config(), &self.options, edge.with(&tokenizing))
     }
 }
 
@@ -99,9 +96,9 @@ fn source(settings: &Settings, given: &Given) -> Result<Source> {
     })
 }
 
-fn check_hardware(settings: &Settings, given: &Given) -> Result<()> {
+pub fn check_hardware(settings: &Settings, given: &Given) -> Result<()> {
     match settings.device {
-        Device::Cuda => bail!(
+        Device::Cuda(_) => bail!(
             "{} asks for CUDA, and this version has no GPU back end; use `cpu`",
             given.origin("device")
         ),
@@ -129,16 +126,16 @@ fn options(settings: &Settings, given: &Given) -> Result<Options> {
         Rounding::None => Quantize::Never,
         Rounding::IfNeeded => Quantize::IfNeeded,
         Rounding::Int8 => Quantize::To(Quantization::Int8),
-        Rounding::Int4 => {
-            bail!("{origin} is {name}, and this version has no 4-bit weights; use int8")
-        }
+        Rounding::Int4 => Quantize::To(Quantization::Int4),
         Rounding::Prequantized => bail!(
             "{origin} is {name}, and checkpoints in that format cannot be loaded; use the \
              original model with int8"
         ),
     };
-    if settings.quantize == Rounding::Int8 && name != "int8" {
-        tracing::info!("{origin} is {name}, which is taken as int8");
+    if let Quantize::To(format) = quantize
+        && name != format.to_string()
+    {
+        tracing::info!("{origin} is {name}, which is taken as {format}");
     }
     Ok(Options {
         memory: settings.memory,
@@ -147,6 +144,7 @@ fn options(settings: &Settings, given: &Given) -> Result<Options> {
         wishes: Wishes {
             dtype: settings.dtype.0,
             quantize,
+            shards: settings.num_shard.filter(|&shards| shards > 0),
             max_input_tokens: settings.max_input_tokens,
             max_total_tokens: settings.max_total_tokens,
             max_batch_total_tokens: settings.max_batch_total_tokens,

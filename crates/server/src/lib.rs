@@ -28,6 +28,7 @@ mod sagemaker;
 mod sse;
 mod tgi;
 mod toolkit;
+mod ui;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -40,6 +41,7 @@ pub use app::Model;
 pub use config::{BatchStrategy, Config, Origins, Platform, TooLittleMemory};
 pub use observe::{Collector, Metrics};
 pub use reqwest::Url;
+pub use ui::picture;
 
 use app::{App, Phase};
 

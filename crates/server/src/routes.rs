@@ -15,7 +15,7 @@ use crate::config::Origins;
 use crate::error::{ApiError, Kind};
 use crate::exchange::{Adapter, handle};
 use crate::sagemaker::{self, Invocations, runtime};
-use crate::{openai, openapi, tgi, toolkit};
+use crate::{openai, openapi, tgi, toolkit, ui};
 
 pub fn router(app: &Arc<App>) -> Router {
     Router::new()
@@ -46,6 +46,7 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/docs", get(openapi::page))
         .route("/api-doc/openapi.json", get(openapi::document))
         .nest("/v1", openai_routes())
+        .route("/ui", get(ui::page))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(cors(&app.config.origins))

@@ -1,5 +1,6 @@
 //! The commands, one to a file.
 
+mod plan;
 mod run;
 mod serve;
 mod settings;
@@ -12,7 +13,7 @@ use clap::ArgMatches;
 use crate::logs;
 use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
 
-const COMMANDS: &[Command] = &[serve::COMMAND, run::COMMAND, settings::COMMAND];
+const COMMANDS: &[Command] = &[serve::COMMAND, run::COMMAND, plan::COMMAND, settings::COMMAND];
 
 struct Command {
     name: &'static str,

@@ -94,8 +94,7 @@ impl Stop {
 async fn load(order: Order, config: Config) -> Result<Model> {
     let start = move || {
         let repository = order.open()?;
-        let edge = Edge { wanted: config.wanted_bytes(), least: config.least_bytes() };
-        let blueprint = order.plan(&repository, &edge)?;
+        let blueprint = order.plan(&repository, &edge(&config))?;
         let limits = &blueprint.plan.limits;
         config.check_memory(limits.edge_bytes, order.tasks.tokenizing_bytes(limits))?;
         logs::show_plan(&blueprint.plan);
@@ -116,7 +115,11 @@ async fn load(order: Order, config: Config) -> Result<Model> {
     Ok(model)
 }
 
-fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
+pub fn edge(config: &Config) -> Edge {
+    Edge { wanted: config.wanted_bytes(), least: config.least_bytes() }
+}
+
+pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
     let platform = settings.platform.unwrap_or_else(|| detect_platform(given));
     // Each is just under SageMaker's own limit, so that the caller learns the reason.
     let [deadline, stream_deadline] = match platform {

@@ -15,11 +15,12 @@ use super::declaration::{Kind, SECRET, SWITCH};
 /// Far above any use, and low enough that sums and products of counts do not overflow.
 const LARGEST_COUNT: usize = 1 << 28;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Device {
     Auto,
     Cpu,
-    Cuda,
+    /// The GPUs with these numbers, or all.
+    Cuda(Option<Vec<usize>>),
 }
 
 /// `None` is `auto`.
@@ -98,8 +99,19 @@ pub const PARAMETERS: Kind<Map<String, Value>> = kind("JSON", |text| {
 });
 
 pub const DEVICE: Kind<Device> = kind("DEVICE", |text| {
-    let name = if text.starts_with("cuda:") { "cuda" } else { text };
-    one_of(name, &[("auto", Device::Auto), ("cpu", Device::Cpu), ("cuda", Device::Cuda)])
+    let numbered = |list: &str| {
+        let numbers = list.split(',').map(|number| number.trim().parse().ok());
+        let numbers: Vec<usize> = numbers.collect::<Option<_>>()?;
+        let is_new = |(index, number)| !numbers[..index].contains(number);
+        numbers.iter().enumerate().all(is_new).then(|| Device::Cuda(Some(numbers.clone())))
+    };
+    let device = match text.to_lowercase().as_str() {
+        "auto" => Some(Device::Auto),
+        "cpu" => Some(Device::Cpu),
+        "cuda" => Some(Device::Cuda(None)),
+        other => other.strip_prefix("cuda:").and_then(numbered),
+    };
+    device.ok_or_else(|| "it takes auto, cpu, cuda, or distinct GPUs such as cuda:0,1".into())
 });
 
 pub const DTYPE: Kind<Dtype> = kind("DTYPE", |text| {

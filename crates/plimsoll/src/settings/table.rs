@@ -38,16 +38,16 @@ declare! {
         /// `auto`, `float32`, `bfloat16` or `float16`, for the weights and the cache. `auto` is
         /// the checkpoint's, or 16 bits with `--quantize`.
         dtype: Dtype = DTYPE, "auto", [DTYPE];
-        /// `int8`, `auto` (only if needed to fit) or `none`. TGI's `bitsandbytes`, `eetq` and
-        /// `fp8` mean `int8`. 4-bit formats stop the start.
+        /// `int8`, `int4`, `auto` (only if needed to fit) or `none`. TGI's `bitsandbytes`, `eetq`
+        /// and `fp8` mean `int8`, and its `bitsandbytes-nf4` and `bitsandbytes-fp4` mean `int4`.
         quantize: Rounding = ROUNDING, "none", [HF_MODEL_QUANTIZE, QUANTIZE];
         /// Memory for the whole server: bytes, or such as `900MiB` or `16GB`.
         memory: Option<usize> = SIZE, "the container's limit, else what is free", [];
         /// The share of that memory for bodies, answers, tokenizing and connections.
         edge_memory: Option<usize> = SIZE, "from the limits", [];
-        /// Memory for each GPU. It has no effect in this version.
+        /// Memory for each GPU. In this version only `plan` uses it.
         gpu_memory: Option<Vec<usize>> = SIZES, "all", [];
-        /// GPUs that one copy of the model spans. It has no effect in this version, except that
+        /// GPUs that one copy of the model spans. In this version only `plan` uses it, except that
         /// `SM_NUM_GPUS` selects TGI's dialect.
         num_shard: Option<usize> = COUNT_OR_ZERO, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
         /// Threads that compute.

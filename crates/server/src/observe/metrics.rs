@@ -133,7 +133,12 @@ fn observe_steps(catalogue: &Catalogue) -> impl FnMut(&Load, Duration) + Send + 
     let help = "Requests running in a step that holds a prompt";
     let sizes = (0..=10).map(|power| f64::from(1 << power)).collect();
     let sizes = catalogue.histogram("tgi_batch_next_size", help, sizes);
+    let help = "Tokens generated after each sequence's first";
+    let (decoded, mut rejected_before) = (catalogue.counter("plimsoll_decoded_tokens", help), 0);
     move |load, took| {
+        let rejected = load.drafted_tokens.saturating_sub(load.accepted_tokens);
+        let wasted = rejected.saturating_sub(std::mem::replace(&mut rejected_before, rejected));
+        decoded.inc_by(load.decode_rows.saturating_sub(wasted) as u64);
         if load.prefill_rows + load.decode_rows == 0 {
             return;
         }

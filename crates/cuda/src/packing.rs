@@ -1,0 +1,72 @@
+//! The shapes of packed matrices and of the cache's pages.
+
+use ir::{Float, Heads, Matrix, PAGE_TOKENS, Precision, Program, Quantization};
+
+/// The output channels of one matrix instruction. A gated matrix has eight gates in each tile,
+/// then their eight partners, so that one thread ends with both.
+pub const TILE_OUTPUTS: usize = 16;
+/// The inputs that a warp reads of a tile at once, and the group that shares a scale in int4.
+pub const BLOCK_INPUTS: usize = 64;
+/// In the cache, heads are padded to a multiple of this.
+const HEAD_GRAIN: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Float(Float),
+    Int8,
+    /// With a float16 scale for each channel in each block: 4.25 bits a weight.
+    Int4,
+}
+
+/// A matrix is its tiles, each a run of blocks in the order that a warp's lanes read them, and
+/// then a float32 scale for each channel.
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    pub format: Format,
+    pub tiles: usize,
+    /// In each tile.
+    pub blocks: usize,
+}
+
+impl Packing {
+    pub fn new(precision: Precision, matrix: &Matrix) -> Self {
+        let format = match precision.quantization {
+            None => Format::Float(precision.float),
+            Some(Quantization::Int4) if !matrix.table => Format::Int4,
+            Some(Quantization::Int8 | Quantization::Int4) => Format::Int8,
+        };
+        let tiles = matrix.outputs().div_ceil(TILE_OUTPUTS);
+        Self { format, tiles, blocks: matrix.inputs().div_ceil(BLOCK_INPUTS) }
+    }
+
+    /// Where the channels' scales begin.
+    pub fn scales(self) -> usize {
+        let weights = TILE_OUTPUTS * BLOCK_INPUTS;
+        let block = match self.format {
+            Format::Float(float) => weights * float.bytes(),
+            Format::Int8 => weights,
+            Format::Int4 => weights / 2 + TILE_OUTPUTS * Float::Float16.bytes(),
+        };
+        self.tiles * self.blocks * block
+    }
+
+    pub fn bytes(self) -> usize {
+        self.scales() + self.tiles * TILE_OUTPUTS * size_of::<f32>()
+    }
+
+    /// One row of input, as the matrix instructions take it.
+    pub fn staged_bytes(self) -> usize {
+        let is_wide = self.format == Format::Float(Float::Float32);
+        self.blocks * BLOCK_INPUTS * if is_wide { 4 } else { 2 }
+    }
+}
+
+pub fn padded_head(heads: Heads) -> usize {
+    heads.size.next_multiple_of(HEAD_GRAIN)
+}
+
+/// One layer of a page: for each key-value head, its keys and then its values.
+pub fn layer_bytes(program: &Program, float: Float) -> usize {
+    let elements = program.stores().map(|store| store.heads.key_value * padded_head(store.heads));
+    2 * PAGE_TOKENS * elements.max().unwrap_or(0) * float.bytes()
+}

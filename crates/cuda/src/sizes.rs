@@ -1,0 +1,154 @@
+//! What this back end needs, as pure functions. They are the same on every GPU.
+
+use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
+
+use crate::packing::{Packing, layer_bytes};
+use crate::records::{Edit, Outcome, Pick, Row};
+
+const MIB: usize = 1 << 20;
+/// Weights pass through this much memory, on the host and on the device, as float32.
+pub const LOADING_BYTES: usize = 16 * MIB;
+/// The rows of one matrix instruction.
+pub const TILE_ROWS: usize = 8;
+
+/// What NVIDIA's libraries take for themselves. These are estimates from public reports.
+pub mod allowance {
+    use super::MIB;
+
+    /// The context, the kernels' code and their graphs, and the difference between drivers.
+    const CONTEXT_BYTES: usize = 768 * MIB;
+    const NCCL_BYTES: usize = 256 * MIB;
+    /// The driver, and the compiler while it runs.
+    const HOST_LIBRARY_BYTES: usize = 768 * MIB;
+    const HOST_BYTES_PER_GPU: usize = 384 * MIB;
+
+    /// On a GPU that sums its results with `peers`, itself included.
+    pub fn device(peers: usize) -> usize {
+        CONTEXT_BYTES + if peers > 1 { NCCL_BYTES } else { 0 }
+    }
+
+    pub fn host(gpus: usize) -> usize {
+        HOST_LIBRARY_BYTES + gpus * HOST_BYTES_PER_GPU
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CudaSizes {
+    pub precision: Precision,
+    /// The devices whose results are summed, this one included.
+    pub peers: usize,
+}
+
+/// What the host and a device exchange in each step. Both have a copy, laid out alike.
+#[derive(Clone, Copy, Debug)]
+pub struct Tables {
+    /// How many rows the decoder has.
+    pub header: Region,
+    pub encoder: Region,
+    pub decoder: Region,
+    pub pages: Region,
+    pub copies: Region,
+    pub picks: Region,
+    pub edits: Region,
+    pub masks: Region,
+    pub outcomes: Region,
+}
+
+/// The rest of a device's scratch, after its tables.
+#[derive(Clone, Copy, Debug)]
+pub struct Workspace {
+    /// The input of a matrix product, as the matrix instructions take it, and each row's scale.
+    pub staged: Region,
+    pub row_scales: Region,
+    /// Every peer's term of a sum.
+    pub terms: Region,
+}
+
+/// Hands out regions one after another.
+struct Cursor(usize);
+
+impl Cursor {
+    fn take<T>(&mut self, count: usize) -> Region {
+        let offset = self.0.next_multiple_of(Region::ALIGNMENT);
+        let region = Region { offset, bytes: count * size_of::<T>() };
+        self.0 = region.end();
+        region
+    }
+}
+
+impl Tables {
+    pub fn new(capacity: &Capacity) -> Self {
+        let mut cursor = Cursor(0);
+        Self {
+            header: cursor.take::<u32>(1),
+            encoder: cursor.take::<Row>(capacity.encoder_rows),
+            decoder: cursor.take::<Row>(capacity.decoder_rows),
+            pages: cursor.take::<u32>(capacity.page_references()),
+            copies: cursor.take::<[u32; 2]>(capacity.sequences),
+            picks: cursor.take::<Pick>(capacity.decoder_rows),
+            edits: cursor.take::<Edit>(capacity.edits),
+            masks: cursor.take::<u32>(capacity.sequences * capacity.mask_words()),
+            outcomes: cursor.take::<Outcome>(capacity.decoder_rows),
+        }
+    }
+
+    /// The host's copy, which loading borrows.
+    pub fn pinned_bytes(&self) -> usize {
+        self.outcomes.end().max(LOADING_BYTES)
+    }
+}
+
+impl CudaSizes {
+    pub(crate) fn workspace(&self, program: &Program, capacity: &Capacity) -> Workspace {
+        let encoder = program.encoder.iter().map(|stage| (stage, capacity.encoder_rows));
+        let others =
+            [(&program.decoder, capacity.decoder_rows), (&program.head, capacity.logit_rows)];
+        let (mut staged, mut scales, mut term) = (0, 0, 0);
+        for (stage, rows) in encoder.chain(others) {
+            let padded = rows.next_multiple_of(TILE_ROWS);
+            scales = scales.max(padded);
+            for op in &stage.ops {
+                let Op::Linear(op) = op else { continue };
+                let packing = Packing::new(self.precision, program.matrix(op.matrix));
+                staged = staged.max(padded * packing.staged_bytes());
+                if op.epilogue == Epilogue::Add && self.peers > 1 {
+                    term = term.max(rows * stage.width(op.output));
+                }
+            }
+        }
+        let mut cursor = Cursor(Tables::new(capacity).outcomes.end());
+        Workspace {
+            staged: cursor.take::<u8>(staged),
+            row_scales: cursor.take::<f32>(scales),
+            terms: cursor.take::<f32>(self.peers * term),
+        }
+    }
+}
+
+impl Sizes for CudaSizes {
+    fn matrix(&self, matrix: &Matrix) -> usize {
+        Packing::new(self.precision, matrix).bytes()
+    }
+
+    fn vector(&self, elements: usize) -> usize {
+        elements * size_of::<f32>()
+    }
+
+    fn row(&self, width: usize) -> usize {
+        width * size_of::<f32>()
+    }
+
+    fn page(&self, program: &Program) -> usize {
+        program.cache_layers() * layer_bytes(program, self.precision.float)
+    }
+
+    fn scratch(&self, program: &Program, capacity: &Capacity) -> usize {
+        self.workspace(program, capacity).terms.end().max(LOADING_BYTES)
+    }
+
+    /// The pinned tables, and the picks' results as the scheduler reads them.
+    fn host(&self, capacity: &Capacity) -> usize {
+        let tables = Tables::new(capacity);
+        tables.pinned_bytes() + tables.outcomes.bytes
+    }
+}

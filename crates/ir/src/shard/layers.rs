@@ -1,0 +1,147 @@
+//! Whole layers to each device, in proportion to its memory.
+
+use super::{Leg, Shards, Split, assemble, no_head};
+use crate::{Attention, Epilogue, Op, Program, Stage, Store, Value};
+
+/// What decides an operation's device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layer {
+    /// The stage's own, counted by self-attention.
+    Own(usize),
+    /// The end of the encoder fills the cache of this layer of the decoder.
+    Decoder(usize),
+}
+
+impl Shards {
+    /// `memories` has a size for each device. `None` if the decoder has fewer layers than that.
+    pub fn layers(whole: &Program, memories: &[usize]) -> Option<Self> {
+        let last = memories.len().checked_sub(1)?;
+        if whole.cache_layers() <= last {
+            return None;
+        }
+        let mut loads = vec![0; memories.len()];
+        loads[0] += weight(whole, &whole.decoder, |op| matches!(op, Op::Embed(_)));
+        loads[last] += weight(whole, &whole.head, |_| true);
+        let mut deal = |stage, layers: &[Layer], least| {
+            let count = own_layers(layers);
+            let each = weight(whole, stage, |op| matches!(op, Op::Linear(_))) / count;
+            deal(count, each, least, &mut loads, memories)
+        };
+
+        let decoder_layers = layers(&whole.decoder);
+        let homes = deal(&whole.decoder, &decoder_layers, 1);
+        let devices = |layers: &[Layer], own: &[usize]| {
+            let home = |&layer| match layer {
+                Layer::Own(index) => own[index],
+                Layer::Decoder(index) => homes[index],
+            };
+            layers.iter().map(home).collect::<Vec<_>>()
+        };
+        let decoder = legs(&whole.decoder, &devices(&decoder_layers, &homes));
+        let encoder = whole.encoder.as_ref().map_or(Vec::new(), |stage| {
+            let layers = layers(stage);
+            legs(stage, &devices(&layers, &deal(stage, &layers, 0)))
+        });
+
+        let program = |device| {
+            let first_layer = homes.partition_point(|&home| home < device);
+            let part = |stage, legs| part(stage, legs, device, first_layer);
+            assemble(
+                (&whole.matrices, &whole.vectors),
+                whole.encoder.as_ref().map(|stage| part(stage, &encoder)),
+                part(&whole.decoder, &decoder),
+                if device == last { whole.head.clone() } else { no_head() },
+            )
+        };
+        let programs = (0..=last).map(program).collect();
+        Some(Self { split: Split::Layers, programs, encoder, decoder })
+    }
+}
+
+/// The elements of the matrices that the `chosen` operations use.
+fn weight(whole: &Program, stage: &Stage, chosen: fn(&Op) -> bool) -> usize {
+    let matrices = stage.ops.iter().filter(|op| chosen(op)).filter_map(|op| match op {
+        Op::Embed(op) => Some(whole.matrix(op.table)),
+        Op::Linear(op) => Some(whole.matrix(op.matrix)),
+        _ => None,
+    });
+    matrices.map(|matrix| matrix.inputs() * matrix.outputs()).sum()
+}
+
+/// The layer of each operation. One begins after the last sum before its keys are stored.
+fn layers(stage: &Stage) -> Vec<Layer> {
+    let last_attention = stage.ops.iter().rposition(|op| matches!(op, Op::Attention(_)));
+    let (mut layers, mut after_sum, mut count) = (vec![Layer::Own(0); stage.ops.len()], 0, 0);
+    for (index, op) in stage.ops.iter().enumerate() {
+        match op {
+            Op::Linear(op) if op.epilogue == Epilogue::Add => after_sum = index + 1,
+            Op::Store(_) if Some(index) < last_attention => {
+                layers[after_sum..].fill(Layer::Own(count));
+                count += 1;
+            }
+            // With the projection that made the keys.
+            Op::Store(op) => layers[index - 1..].fill(Layer::Decoder(op.layer)),
+            _ => {}
+        }
+    }
+    layers
+}
+
+fn own_layers(layers: &[Layer]) -> usize {
+    let own = |layer: &Layer| if let Layer::Own(index) = layer { index + 1 } else { 0 };
+    layers.iter().map(own).max().unwrap_or(1)
+}
+
+/// The device of each of `count` layers. Every device has `least`, and the emptiest gets the next.
+fn deal(
+    count: usize,
+    each: usize,
+    least: usize,
+    loads: &mut [usize],
+    memories: &[usize],
+) -> Vec<usize> {
+    let devices = 0..loads.len();
+    let mut homes: Vec<_> = devices.clone().flat_map(|device| vec![device; least]).collect();
+    loads.iter_mut().for_each(|load| *load += least * each);
+    while homes.len() < count {
+        let fullness = |&device: &usize| (loads[device] + each) as f64 / memories[device] as f64;
+        let emptiest = devices.clone().min_by(|a, b| fullness(a).total_cmp(&fullness(b)));
+        let device = emptiest.unwrap_or(0);
+        loads[device] += each;
+        homes.push(device);
+    }
+    homes.sort_unstable();
+    homes
+}
+
+/// `devices` has the device of each operation.
+fn legs(stage: &Stage, devices: &[usize]) -> Vec<Leg> {
+    let lives = stage.lives();
+    let mut legs: Vec<Leg> = Vec::new();
+    for run in devices.chunk_by(usize::eq) {
+        let (start, devices) = (legs.last().map_or(0, |leg| leg.ops.end), run[0]..run[0] + 1);
+        let first = legs.iter().filter(|leg| leg.devices == devices).map(|leg| leg.ops.len()).sum();
+        let crosses = |&value: &usize| lives[value].start < start && start < lives[value].end;
+        let carried = (0..lives.len()).filter(crosses).map(Value).collect();
+        legs.push(Leg { ops: start..start + run.len(), devices, first, carried });
+    }
+    legs
+}
+
+/// What one device runs of a stage. Its cache begins with `first_layer`.
+fn part(whole: &Stage, legs: &[Leg], device: usize, first_layer: usize) -> Stage {
+    let own = legs.iter().filter(|leg| leg.devices.start == device);
+    let mut ops: Vec<_> = own.flat_map(|leg| &whole.ops[leg.ops.clone()]).cloned().collect();
+    for op in &mut ops {
+        if let Op::Store(Store { layer, .. }) | Op::Attention(Attention { layer, .. }) = op {
+            // The encoder's self-attention borrows the first layer that each device has.
+            *layer = layer.saturating_sub(first_layer);
+        }
+    }
+    let mut widths = vec![0; whole.widths.len()];
+    let carried = legs.iter().flat_map(|leg| leg.carried.iter().copied());
+    for value in ops.iter().flat_map(Op::values).chain(carried) {
+        widths[value.0] = whole.width(value);
+    }
+    Stage { widths, ops, output: whole.output }
+}

@@ -1,0 +1,141 @@
+//! Splitting a program over devices. Each gets a program of its own, with only the weights and
+//! the cache that it needs.
+
+mod layers;
+mod tensor;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bias, Matrix, MatrixId, Op, Program, Stage, Value, Vector, VectorId};
+
+/// How one copy of a model is spread over its devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    /// One device has it all.
+    Whole,
+    /// Every device runs every operation, on its share of the heads and of the inner channels.
+    /// The results of a [`crate::Epilogue::Add`] are summed over the devices, in their order.
+    TensorParallel,
+    /// Each device has some of the layers, and hands the rows on to the next.
+    Layers,
+}
+
+/// A program for each device. Only the last has a head.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shards {
+    pub split: Split,
+    pub programs: Vec<Program>,
+    /// The way through each stage.
+    pub encoder: Vec<Leg>,
+    pub decoder: Vec<Leg>,
+}
+
+/// Consecutive operations of a stage that run on the same devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Leg {
+    /// As the whole program numbers them.
+    pub ops: Range<usize>,
+    pub devices: Range<usize>,
+    /// The number of the first of them in those devices' programs.
+    pub first: usize,
+    /// Copied from the device of the leg before. Values keep their numbers in every program.
+    pub carried: Vec<Value>,
+}
+
+impl Shards {
+    pub fn whole(program: &Program) -> Self {
+        Self::in_step(Split::Whole, vec![program.clone()])
+    }
+
+    /// Programs that all run the same list of operations.
+    fn in_step(split: Split, programs: Vec<Program>) -> Self {
+        let leg = |stage: &Stage| Leg {
+            ops: 0..stage.ops.len(),
+            devices: 0..programs.len(),
+            first: 0,
+            carried: Vec::new(),
+        };
+        let encoder = programs[0].encoder.iter().map(leg).collect();
+        let decoder = vec![leg(&programs[0].decoder)];
+        Self { split, programs, encoder, decoder }
+    }
+
+    /// The devices whose results are summed.
+    pub fn peers(&self) -> usize {
+        if self.split == Split::TensorParallel { self.programs.len() } else { 1 }
+    }
+}
+
+impl Stage {
+    /// From the first operation that uses each value until after the last. The output outlives
+    /// them all, and a value that none uses has no life.
+    pub fn lives(&self) -> Vec<Range<usize>> {
+        let mut lives = vec![0..0; self.widths.len()];
+        let uses = self.ops.iter().map(Op::values).chain([vec![self.output]]);
+        for (time, values) in uses.enumerate() {
+            for value in values {
+                let life = &mut lives[value.0];
+                *life = if life.end == 0 { time } else { life.start }..time + 1;
+            }
+        }
+        lives
+    }
+}
+
+/// The head of a device that has none.
+fn no_head() -> Stage {
+    Stage { widths: vec![0], ops: Vec::new(), output: Value(0) }
+}
+
+/// A program of these stages, with those of the weights that they use.
+fn assemble(
+    (matrices, vectors): (&[Matrix], &[Vector]),
+    mut encoder: Option<Stage>,
+    mut decoder: Stage,
+    mut head: Stage,
+) -> Program {
+    let (mut matrices, mut vectors) = (Kept::new(matrices), Kept::new(vectors));
+    let mut matrix = |id: &mut MatrixId| matrices.renumber(&mut id.0);
+    let mut vector = |id: &mut VectorId| vectors.renumber(&mut id.0);
+    let stages = encoder.iter_mut().chain([&mut decoder, &mut head]);
+    for op in stages.flat_map(|stage| &mut stage.ops) {
+        match op {
+            Op::Embed(op) => matrix(&mut op.table),
+            Op::Norm(op) => [&mut op.scale].into_iter().chain(&mut op.shift).for_each(&mut vector),
+            Op::Linear(op) => {
+                matrix(&mut op.matrix);
+                op.bias.iter_mut().for_each(&mut vector);
+            }
+            Op::Angles { frequencies, .. } => vector(frequencies),
+            Op::Attention(op) => match &mut op.bias {
+                Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } => vector(id),
+                Bias::None => {}
+            },
+            Op::Rotate { .. } | Op::Store(_) => {}
+        }
+    }
+    Program { matrices: matrices.kept, vectors: vectors.kept, encoder, decoder, head }
+}
+
+/// Those of `all` that have been asked for, in that order.
+struct Kept<'a, T> {
+    all: &'a [T],
+    places: Vec<Option<usize>>,
+    kept: Vec<T>,
+}
+
+impl<'a, T: Clone> Kept<'a, T> {
+    fn new(all: &'a [T]) -> Self {
+        Self { all, places: vec![None; all.len()], kept: Vec::new() }
+    }
+
+    fn renumber(&mut self, index: &mut usize) {
+        *index = *self.places[*index].get_or_insert_with(|| {
+            self.kept.push(self.all[*index].clone());
+            self.kept.len() - 1
+        });
+    }
+}

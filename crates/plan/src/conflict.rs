@@ -1,0 +1,51 @@
+//! What no amount of memory could satisfy.
+
+use ir::Float;
+
+use crate::Question;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Conflict {
+    #[error("{flag} is {given}, but {reason}; set it from {least} to {most}, or leave it unset")]
+    Setting { flag: &'static str, given: usize, reason: &'static str, least: usize, most: usize },
+    #[error("config.json gives the model one position, but generating needs at least 2")]
+    OnePosition,
+    #[error(
+        "the {name} has compute capability {}.{}, and GPUs older than the T4 (7.5) are not \
+         supported; use a newer one, or --device cpu",
+        .capability / 10,
+        .capability % 10
+    )]
+    OldGpu { name: String, capability: u32 },
+    #[error("--dtype is bfloat16, which the {0} does not have; use float16 or auto")]
+    NoBfloat16(String),
+    #[error(
+        "the model's heads are {0} wide, but a GPU takes at most {most}; use --device cpu",
+        most = cuda::LARGEST_HEAD
+    )]
+    WideHeads(usize),
+}
+
+/// Checks the model and the wishes against the GPUs.
+pub(crate) fn check_gpus(question: &Question) -> Result<(), Conflict> {
+    let Question { subject, wishes, machine, .. } = question;
+    let Some(oldest) = machine.gpus.iter().min_by_key(|gpu| gpu.capability) else { return Ok(()) };
+    let (name, capability) = (oldest.name.clone(), oldest.capability);
+    let widest = subject.program.stores().map(|store| store.heads.size).max().unwrap_or(0);
+    let most = machine.gpus.len();
+    match wishes.shards {
+        _ if capability < cuda::LEAST_CAPABILITY => Err(Conflict::OldGpu { name, capability }),
+        _ if capability < cuda::BFLOAT16_CAPABILITY && wishes.dtype == Some(Float::Bfloat16) => {
+            Err(Conflict::NoBfloat16(name))
+        }
+        _ if widest > cuda::LARGEST_HEAD => Err(Conflict::WideHeads(widest)),
+        Some(given) if !(1..=most).contains(&given) => {
+            Err(shards(given, "there are not that many GPUs", most))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn shards(given: usize, reason: &'static str, most: usize) -> Conflict {
+    Conflict::Setting { flag: "--num-shard (or SM_NUM_GPUS)", given, reason, least: 1, most }
+}

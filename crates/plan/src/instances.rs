@@ -1,0 +1,72 @@
+//! SageMaker's instance types. `docs/plan.md` gives the source of each column.
+
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use crate::bytes::GIB;
+use crate::{Gpu, Machine, Room};
+
+#[derive(Clone, Debug)]
+pub struct Instance {
+    pub name: &'static str,
+    /// As a container on it finds it.
+    pub machine: Machine,
+    /// Batch transform offers it, as well as endpoints.
+    pub batch_transform: bool,
+    /// On demand in us-east-1, and only indicative.
+    pub usd_per_hour: Option<f64>,
+    /// The price has probably fallen since it was noted.
+    pub price_is_stale: bool,
+}
+
+static INSTANCES: LazyLock<Vec<Instance>> = LazyLock::new(|| {
+    let rows = include_str!("instances.csv").lines().skip(1);
+    let mut instances: Vec<_> =
+        rows.map(|row| Instance::read(row).expect("the table is well formed")).collect();
+    let price = |instance: &Instance| instance.usd_per_hour.unwrap_or(f64::INFINITY);
+    instances.sort_by(|a, b| price(a).total_cmp(&price(b)));
+    instances
+});
+
+impl Instance {
+    /// Cheapest first, and then those whose price is not known.
+    pub fn all() -> &'static [Self] {
+        &INSTANCES
+    }
+
+    /// Takes EC2's name too, which lacks the `ml.`.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        let name = name.trim().to_lowercase();
+        Self::all().iter().find(|it| it.name == name || it.name.strip_prefix("ml.") == Some(&name))
+    }
+
+    fn read(row: &'static str) -> Option<Self> {
+        let mut cells = row.split(',');
+        let mut next = || cells.next();
+        let (name, threads, memory) = (next()?, parse(next())?, parse::<usize>(next())? * GIB);
+        let (count, gpu_name) = (parse(next())?, next()?);
+        let (size, bandwidth, capability) = (next(), next(), next());
+        let gpu = || {
+            Some(Gpu {
+                name: gpu_name.to_owned(),
+                memory: Room::installed((parse::<f64>(size)? * GIB as f64) as usize),
+                capability: parse(capability)?,
+                bandwidth: Some(parse::<f64>(bandwidth)? * 1e9),
+            })
+        };
+        let gpus = (0..count).map(|_| gpu()).collect::<Option<_>>()?;
+        // The system and SageMaker's agents keep some.
+        let memory = Room::installed(memory - GIB.max(memory / 16));
+        Some(Self {
+            name,
+            machine: Machine { memory, threads, gpus },
+            batch_transform: parse(next())?,
+            usd_per_hour: parse(next()),
+            price_is_stale: parse(next())?,
+        })
+    }
+}
+
+fn parse<T: FromStr>(cell: Option<&str>) -> Option<T> {
+    cell?.parse().ok()
+}

@@ -1,0 +1,118 @@
+//! Chooses the precision, and how the model lies over the GPUs.
+
+use std::fmt;
+
+use ir::{Precision, Quantization, Shards, Split};
+use serde::{Deserialize, Serialize};
+
+use crate::fit::Fitter;
+use crate::{Conflict, Limits, Plan, Quantize, Question, conflict};
+
+/// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub replicas: usize,
+    pub shards: usize,
+    pub split: Split,
+}
+
+/// The plan, with no fixes.
+pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
+    let wanted = Limits::wanted(question)?;
+    conflict::check_gpus(question)?;
+    let at = |quantization| place(question, question.precision(quantization), wanted);
+    match question.wishes.quantize {
+        Quantize::Never => at(None),
+        Quantize::To(quantization) => at(Some(quantization)),
+        Quantize::IfNeeded => {
+            let mut plan = at(None)?;
+            for quantization in [Quantization::Int8, Quantization::Int4] {
+                if !plan.fits {
+                    plan = at(Some(quantization))?;
+                    let note = "the weights are quantized, since they do not fit as they are";
+                    plan.notes.insert(0, note.into());
+                }
+            }
+            Ok(plan)
+        }
+    }
+}
+
+/// Replicas where one copy fits a device; else tensor parallel; else whole layers.
+fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
+    let (gpus, asked) = (question.machine.gpus.len(), question.wishes.shards);
+    let fit = |split, shards| {
+        let placement = Placement { replicas: gpus.max(1) / shards, shards, split };
+        Fitter::new(question, precision, placement).map(|fitter| fitter.fit(wanted))
+    };
+    let mut failed = None;
+    if gpus == 0 || asked.is_none_or(|shards| shards == 1) {
+        let mut plan = fit(Split::Whole, 1).expect("any program can stay whole");
+        if plan.fits && gpus > 1 && plan.limits.max_total_tokens < wanted.max_total_tokens {
+            plan.notes.push("with --num-shard 2 or more, requests could be longer".into());
+        }
+        if plan.fits || gpus == 0 {
+            return Ok(plan);
+        }
+        failed = Some(plan);
+    }
+    // Unasked, only counts that leave no GPU idle.
+    let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
+    for split in [Split::TensorParallel, Split::Layers] {
+        // The fewest shards that lower no limit, or else the most.
+        let mut fitting = None;
+        for plan in counts.clone().filter_map(|shards| fit(split, shards)) {
+            if !plan.fits {
+                let spread = |plan: &Plan| plan.shards.programs.len();
+                let is_nearer = |other: &Plan| spread(&plan) > spread(other);
+                if failed.as_ref().is_none_or(is_nearer) {
+                    failed = Some(plan);
+                }
+            } else if plan.limits.reach(&wanted) {
+                return Ok(plan);
+            } else {
+                fitting = Some(plan);
+            }
+        }
+        if let Some(plan) = fitting {
+            return Ok(plan);
+        }
+    }
+    let reason = "the model's heads do not divide by it, and it has fewer layers";
+    let layers = question.subject.program.cache_layers();
+    failed.ok_or_else(|| conflict::shards(asked.unwrap_or(gpus), reason, layers))
+}
+
+impl Placement {
+    /// The programs of one copy, if the model can be split so.
+    pub(crate) fn shard(self, question: &Question) -> Option<Shards> {
+        let (program, gpus) = (question.subject.program, &question.machine.gpus);
+        match self.split {
+            Split::Whole => Some(Shards::whole(program)),
+            Split::TensorParallel => Shards::tensor_parallel(program, self.shards),
+            Split::Layers => {
+                // Every copy is split alike, so each shard must suit the least of its GPUs.
+                let least = |shard| {
+                    let hosts = gpus.chunks_exact(self.shards).map(|copy| &copy[shard]);
+                    let memory = hosts.map(|gpu: &crate::Gpu| gpu.memory.bytes).min().unwrap_or(0);
+                    memory.saturating_sub(cuda::allowance::device(1)).max(1)
+                };
+                Shards::layers(program, &(0..self.shards).map(least).collect::<Vec<usize>>())
+            }
+        }
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { replicas, shards, split } = *self;
+        match (replicas, split) {
+            (1, Split::Whole) => return write!(f, "one GPU"),
+            (_, Split::Whole) => return write!(f, "{replicas} replicas"),
+            (1, _) => {}
+            _ => write!(f, "{replicas} replicas, each ")?,
+        }
+        let how = if split == Split::Layers { "whole layers" } else { "tensor parallel" };
+        write!(f, "{how} over {shards} GPUs")
+    }
+}

@@ -1,0 +1,6 @@
+//! Properties of every plan, on seeded random models, settings and machines.
+
+mod layouts;
+mod limits;
+mod random;
+mod shards;

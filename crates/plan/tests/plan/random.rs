@@ -1,0 +1,92 @@
+//! Seeded models, settings and machines.
+
+use fastrand::Rng;
+use ir::{Float, Quantization};
+use models::Model;
+use plimsoll_plan::{Edge, Gpu, Machine, Quantize, Question, Room, Subject, Wishes};
+use serde_json::json;
+
+pub const MIB: usize = 1 << 20;
+
+/// Calls `check` for each seed, and names the seed that fails.
+pub fn for_seeds(count: u64, mut check: impl FnMut(&mut Rng)) {
+    for seed in 0..count {
+        println!("seed {seed}");
+        check(&mut Rng::with_seed(seed));
+    }
+}
+
+pub fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// As likely to be small as large.
+pub fn spread(rng: &mut Rng, least: usize, most: usize) -> usize {
+    let ratio = most as f64 / least as f64;
+    ((least as f64 * ratio.powf(rng.f64())) as usize).clamp(least, most)
+}
+
+pub fn model(rng: &mut Rng) -> Model {
+    let (groups, group) = (one_of(rng, &[1, 2, 3, 4, 8]), one_of(rng, &[1, 2, 4]));
+    let (heads, size) = (groups * group, one_of(rng, &[8, 64, 80, 128]));
+    let (width, inner) = (heads * size, spread(rng, 3, 20_000));
+    let (layers, others, positions) = (rng.usize(1..7), rng.usize(1..7), spread(rng, 2, 40_000));
+    let mut config = match rng.u8(..5) {
+        0 => json!({"model_type": "llama", "num_key_value_heads": groups,
+            "intermediate_size": inner, "attention_bias": rng.bool(), "mlp_bias": rng.bool()}),
+        1 => json!({"model_type": "gpt2", "n_inner": inner}),
+        2 => json!({"model_type": "falcon", "new_decoder_architecture": true,
+            "num_kv_heads": groups, "alibi": rng.bool(), "bias": rng.bool()}),
+        3 => json!({"model_type": "t5", "d_kv": size, "d_ff": inner, "num_decoder_layers": others,
+            "feed_forward_proj": one_of(rng, &["relu", "gated-gelu"])}),
+        _ => json!({"model_type": "bart", "encoder_layers": layers, "decoder_layers": others,
+            "decoder_attention_heads": one_of(rng, &[heads, 2 * heads]), "encoder_ffn_dim": inner}),
+    };
+    let shared = json!({"hidden_size": width, "num_attention_heads": heads,
+        "num_hidden_layers": layers, "max_position_embeddings": positions,
+        "vocab_size": spread(rng, 5, 100_000), "tie_word_embeddings": rng.bool(),
+        "torch_dtype": one_of(rng, &["float32", "bfloat16", "float16"])});
+    config.as_object_mut().unwrap().extend(shared.as_object().unwrap().clone());
+    models::describe(&config).unwrap()
+}
+
+/// Counts go up to `most`.
+pub fn wishes(rng: &mut Rng, most: usize) -> Wishes {
+    let mut count = || (rng.u8(..5) == 0).then(|| spread(rng, 1, most));
+    let limits = Wishes {
+        max_input_tokens: count(),
+        max_total_tokens: count(),
+        max_batch_total_tokens: count(),
+        max_batch_prefill_tokens: count(),
+        max_batch_size: count(),
+        max_concurrent_requests: count(),
+        ..Wishes::default()
+    };
+    let [int8, int4] = [Quantization::Int8, Quantization::Int4].map(Quantize::To);
+    Wishes {
+        dtype: one_of(rng, &[None, None, Some(Float::Float32), Some(Float::Float16)]),
+        quantize: one_of(rng, &[Quantize::Never, Quantize::Never, Quantize::IfNeeded, int8, int4]),
+        shards: (rng.u8(..3) == 0).then(|| rng.usize(1..5)),
+        ..limits
+    }
+}
+
+pub fn machine(rng: &mut Rng) -> Machine {
+    let count = one_of(rng, &[0, 0, 1, 2, 3, 4]);
+    let usual = 1000 * MIB + spread(rng, MIB, 4000 * MIB);
+    let gpus = (0..count).map(|_| Gpu::of(usual + one_of(rng, &[0, 0, 200 * MIB]))).collect();
+    let memory = Room::of(count * 1000 * MIB + spread(rng, 100 * MIB, 8000 * MIB));
+    Machine { memory, threads: rng.usize(1..9), gpus }
+}
+
+pub fn question<'a>(rng: &mut Rng, model: &'a Model) -> Question<'a> {
+    let subject = Subject {
+        program: &model.program,
+        positions: model.positions,
+        float: model.float,
+        beam_tokens: one_of(rng, &[0, 0, 576]),
+    };
+    let edge =
+        Edge { wanted: 80 * MIB, least: 20 * MIB, tokenizing: &|it| 2000 * it.max_input_tokens };
+    Question { subject, wishes: wishes(rng, 100_000), machine: machine(rng), edge }
+}

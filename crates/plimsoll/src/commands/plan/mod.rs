@@ -1,0 +1,145 @@
+//! `plimsoll plan`.
+
+mod survey;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Arg, ArgAction, value_parser};
+use engine::Model;
+use plan::{Instance, Machine, Plan, Question};
+use serde_json::json;
+use server::{Config, Platform};
+use store::Repository;
+
+use super::{Command, Invocation, print, serve};
+use crate::failure::DoesNotFit;
+use crate::model::Order;
+use crate::settings::{Group, Usage};
+
+pub const COMMAND: Command = Command {
+    name: "plan",
+    about: "Say whether a model fits, with what limits, and if not, what would",
+    groups: Group::ALL,
+    arguments,
+    run,
+};
+
+/// Said of every plan for GPUs.
+const NO_BACK_END: &str = "this version plans for GPUs, but serves on the CPU only";
+
+fn arguments(command: clap::Command) -> clap::Command {
+    let instance = "A SageMaker instance type such as ml.g5.xlarge, or `all` for a table by price \
+                    [default: this machine]";
+    let html =
+        Arg::new("html").long("html").value_name("FILE").value_parser(value_parser!(PathBuf));
+    command
+        .arg(Arg::new("instance").long("instance").value_name("TYPE").help(instance))
+        .arg(Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print it as JSON"))
+        .arg(html.help("Also write it as a page"))
+}
+
+/// What `serve` would be given, to be planned on any machine.
+struct Planner {
+    order: Order,
+    repository: Repository,
+    model: Model,
+    /// The server's settings here, and on SageMaker, where more requests may wait.
+    here: Config,
+    on_sagemaker: Config,
+}
+
+fn run(invocation: Invocation) -> Result<()> {
+    let Invocation { matches, given } = &invocation;
+    let mut settings = invocation.settings()?;
+    invocation.review_variables()?;
+    let (as_json, page) = (matches.get_flag("json"), matches.get_one::<PathBuf>("html"));
+    let name = matches.get_one::<String>("instance");
+    let is_survey = name.is_some_and(|name| name.eq_ignore_ascii_case("all"));
+    if is_survey && page.is_some() {
+        return Err(Usage("--html draws one plan; give --instance one type, not all".into()).into());
+    }
+    let instance = name.filter(|_| !is_survey).map(|name| find(name)).transpose()?;
+
+    let order = Order::for_any_machine(&settings, given)?;
+    let imagined = order.gpus.imagined(order.options.wishes.shards)?;
+    if name.is_none() && imagined.is_none() {
+        crate::model::check_hardware(&settings, given)?;
+    }
+    let here = serve::config(&settings, given)?;
+    settings.platform.get_or_insert(Platform::SageMaker);
+    // A limit on connections that SageMaker's queue would pass matters only there.
+    let on_sagemaker = serve::config(&settings, given);
+    let on_sagemaker =
+        if name.is_some() { on_sagemaker? } else { on_sagemaker.unwrap_or(here.clone()) };
+    let repository = Repository::open(&order.source)?;
+    let model = models::describe(repository.config())?;
+    let planner = Planner { order, repository, model, here, on_sagemaker };
+    if is_survey {
+        return survey::show(&planner, as_json);
+    }
+
+    let (machine, config) = match instance {
+        Some(instance) => (planner.machine(instance)?, &planner.on_sagemaker),
+        None => {
+            let machine = planner.order.options.machine()?;
+            (Machine { gpus: imagined.unwrap_or_default(), ..machine }, &planner.here)
+        }
+    };
+    let mut plan = planner.plan(machine, config)?;
+    plan.notes.extend(plan.placement.map(|_| NO_BACK_END.to_owned()));
+    let mut json = json!(plan);
+    if let Some(instance) = instance {
+        json["instance"] = survey::facts(instance);
+    }
+    if let Some(path) = page {
+        let page = server::picture(planner.repository.name(), &json);
+        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let heading = instance.map_or(String::new(), |instance| survey::describe(instance) + "\n");
+    print(&if as_json { format!("{json:#}\n") } else { format!("{heading}{plan}\n") })?;
+    if plan.fits { Ok(()) } else { Err(DoesNotFit(plan.refusal()).into()) }
+}
+
+fn find(name: &str) -> Result<&'static Instance, Usage> {
+    Instance::named(name).ok_or_else(|| {
+        let names = Instance::all().iter().map(|instance| instance.name);
+        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, name));
+        Usage(format!(
+            "--instance is `{name}`, which is not a type that this version knows; the nearest is \
+             {}, `--instance all` lists them, and --memory and --gpu-memory describe any other",
+            nearest.unwrap_or_default()
+        ))
+    })
+}
+
+impl Planner {
+    /// The instance, as far as the settings let the server use it.
+    fn machine(&self, instance: &Instance) -> Result<Machine> {
+        let Machine { memory, threads, gpus } = &instance.machine;
+        let options = &self.order.options;
+        Ok(Machine {
+            memory: memory.set(options.memory.unwrap_or(memory.bytes)),
+            threads: if options.threads.is_some() { options.threads()? } else { *threads },
+            gpus: self.order.gpus.among(gpus, instance.name)?,
+        })
+    }
+
+    fn ask<T>(&self, machine: Machine, config: &Config, ask: impl FnOnce(Question) -> T) -> T {
+        let tokenizing = |limits: &_| self.order.tasks.tokenizing_bytes(limits);
+        let edge = serve::edge(config).with(&tokenizing);
+        ask(self.order.options.question(self.repository.config(), &self.model, machine, edge))
+    }
+
+    fn plan(&self, machine: Machine, config: &Config) -> Result<Plan> {
+        let mut plan =
+            self.ask(machine, config, |question| question.plan()).map_err(engine::Error::from)?;
+        if plan.fits {
+            let tokenizing = self.order.tasks.tokenizing_bytes(&plan.limits);
+            config.check_memory(plan.limits.edge_bytes, tokenizing)?;
+        } else {
+            plan.fixes.extend(survey::cheapest(self, plan.placement.is_some()));
+        }
+        Ok(plan)
+    }
+}

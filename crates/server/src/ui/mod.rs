@@ -1,0 +1,49 @@
+//! The plan as a picture: on its own, or at `/ui` with the load and a box to try a prompt.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{Html, IntoResponse};
+use engine::Bytes;
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde_json::{Value, json};
+
+use crate::app::App;
+use crate::error::ApiError;
+
+/// The page loads nothing, and speaks only to the server that it came from.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
+                      img-src data:; connect-src 'self'; frame-ancestors 'none'";
+
+/// A page with no script. `plan` is as `plimsoll plan --json` prints it.
+pub fn picture(model: &str, plan: &Value) -> String {
+    render(model, plan, Value::Null)
+}
+
+pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
+    let model = &app.loaded()?.model;
+    let live =
+        json!({"script": include_str!("live.js"), "needs_key": app.config.api_key.is_some()});
+    Ok(([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(render(&model.id, &model.plan, live))))
+}
+
+fn render(model: &str, plan: &Value, live: Value) -> String {
+    let mut environment = Environment::new();
+    environment.add_filter("bytes", |bytes: usize| Bytes(bytes).to_string());
+    environment.add_filter("count", grouped);
+    let style = include_str!("style.css");
+    let context = json!({"model": model, "plan": plan, "live": live, "style": style});
+    // The name's ending turns escaping on.
+    let page = environment.render_named_str("page.html", include_str!("page.html"), Serde(context));
+    page.expect("the template suits every plan")
+}
+
+/// With commas between the thousands.
+fn grouped(number: usize) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+    }
+}
