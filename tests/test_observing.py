@@ -40,6 +40,7 @@ def test_each_request_has_a_line_without_its_text(serve):
         len(whole.content),
     )
     assert first["generated_tokens"] == lines[1]["generated_tokens"] == 3
+    assert all(line["response_bytes"] > 0 for line in lines)
     assert first["total_ms"] >= first["inference_ms"] > 0
     assert "private" not in server.log
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import CASES, NOTICES, OCEAN, OCEAN_ANSWER, events, refusal
+from conftest import CASES, NOTICES, OCEAN, OCEAN_ANSWER, TEA, events, refusal
 
 CHAT = CASES["chat-user"]
 OCEAN_CASE = CASES["fulltext-smol-false"]
@@ -112,3 +112,8 @@ def test_what_is_not_supported_says_so(smol):
     assert complete(smol, prompt=["a"] * 5).json()["error_type"] == "batch size exceeded"
     lenient = chat(smol, max_tokens=1, tools=[], user="me", reasoning_effort="low")
     assert lenient.headers[NOTICES].startswith("`reasoning_effort` was ignored")
+
+
+def test_the_chosen_token_is_one_of_the_top_ones(t5):
+    scores = complete(t5, prompt=TEA, logprobs=1).json()["choices"][0]["logprobs"]
+    assert [list(top) for top in scores["top_logprobs"]] == [[text] for text in scores["tokens"]]

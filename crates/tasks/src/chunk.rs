@@ -11,7 +11,7 @@ use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::length::Longest;
 use crate::options::Options;
-use crate::output::{Finish, Output, Sequence, Usage};
+use crate::output::{Finish, Output, Sequence, TextToken, Usage};
 use crate::prompt::{Prepared, Prompt};
 use crate::sequence::Sink;
 use crate::service::Service;
@@ -21,7 +21,7 @@ use crate::text::{Encoded, Passage, Text};
 const MAX_PIECES: usize = 1024;
 /// Bytes that are looked at for each token of a piece.
 const BYTES_AHEAD: usize = 8;
-/// However short the answer, a piece may have this many tokens: most sentences do not have more.
+/// Most sentences have no more tokens. Given a longer run of them, translators leave some out.
 const SENTENCE_TOKENS: usize = 64;
 
 impl Service {
@@ -84,19 +84,20 @@ impl Service {
         prepared: &mut Prepared,
     ) -> Result<Vec<Prompt>, Error> {
         let (mut prompts, mut at) = (Vec::new(), 0);
+        let aim =
+            if *self.task() == Task::Summarization { size } else { size.min(SENTENCE_TOKENS) };
         while !passage.text[at..].trim_start().is_empty() {
             if prompts.len() == MAX_PIECES {
                 return Err(Error::invalid(format!(
-                    "`inputs` must split into at most {MAX_PIECES} pieces of {size} tokens. \
+                    "`inputs` must split into at most {MAX_PIECES} pieces of {aim} tokens. \
                      Given: {} bytes, of which {at} fit",
                     passage.text.len()
                 ))
                 .fix("Send it as several requests."));
             }
             let passage = passage.clone();
-            let (ids, end) = self
-                .work_on(size * BYTES_AHEAD, move |text| next_piece(text, &passage, at, size))
-                .await?;
+            let next = move |text: &Text| next_piece(text, &passage, at, size, aim);
+            let (ids, end) = self.work_on(size * BYTES_AHEAD, next).await?;
             prompts.push(self.prompt(options, ids, &mut prepared.notices)?);
             at = end;
         }
@@ -159,12 +160,14 @@ fn interim(options: &Options, size: usize) -> Options {
     interim
 }
 
-/// The tokens of the longest run of whole sentences from `at` that fits `size`, and its end.
+/// The tokens of the longest run of whole sentences from `at` that fits `aim`, or failing that
+/// `size`, and its end.
 fn next_piece(
     text: &Text,
     passage: &Passage,
     at: usize,
     size: usize,
+    aim: usize,
 ) -> Result<(Vec<u32>, usize), Error> {
     let whole = passage.text.as_str();
     let start = whole.len() - whole[at..].trim_start().len();
@@ -174,8 +177,10 @@ fn next_piece(
     let overhead = text.overhead(passage)?;
     let mut budget = size.saturating_sub(overhead);
     while budget > 0 {
-        let reach = tokens.get(budget).map_or(ahead.end, |first_left_out| first_left_out.start);
-        let end = break_within(whole, start..reach);
+        let reach =
+            |budget| tokens.get(budget).map_or(ahead.end, |left_out: &TextToken| left_out.start);
+        let end = sentence_end(whole, start..reach(budget.min(aim)));
+        let end = end.unwrap_or_else(|| break_within(whole, start..reach(budget)));
         let piece =
             Passage { text: Arc::new(whole[start..end].trim_end().into()), ..passage.clone() };
         // Tokens can differ at the edges, so only the piece itself tells whether it fits.
@@ -195,16 +200,20 @@ fn next_piece(
 
 /// The last place in `range` to end a piece: a sentence's end, else a word's, else anywhere.
 fn break_within(text: &str, range: Range<usize>) -> usize {
+    let word = || text[range.clone()].rfind(char::is_whitespace).filter(|&at| at > 0);
+    sentence_end(text, range.clone()).unwrap_or_else(|| range.start + word().unwrap_or(range.len()))
+}
+
+/// The last place in `range` where a sentence ends, or the text does.
+fn sentence_end(text: &str, range: Range<usize>) -> Option<usize> {
     if range.end == text.len() {
-        return range.end;
+        return Some(range.end);
     }
     // Whether a full stop ends a sentence depends on what follows it.
     let seen = &text[range.start..text.floor_char_boundary(range.end + 64)];
     let starts = seen.split_sentence_bound_indices().map(|(at, _)| at).skip(1);
     let ends = starts.map(|at| seen[..at].trim_end()).take_while(|kept| kept.len() <= range.len());
-    let sentence = ends.filter(|kept| ends_sentence(kept)).last().map(str::len);
-    let word = || text[range.clone()].rfind(char::is_whitespace).filter(|&at| at > 0);
-    range.start + sentence.or_else(word).unwrap_or(range.len())
+    ends.filter(|kept| ends_sentence(kept)).last().map(|kept| range.start + kept.len())
 }
 
 /// Unicode's rules also break after a title or an initial, and at every line of wrapped text.
@@ -219,7 +228,9 @@ fn ends_sentence(text: &str) -> bool {
 }
 
 fn append(whole: &mut Sequence, mut next: Sequence) {
-    if !whole.text.is_empty() && !next.text.starts_with(char::is_whitespace) {
+    if whole.text.ends_with(|last: char| !last.is_whitespace())
+        && !next.text.starts_with(char::is_whitespace)
+    {
         whole.text.push(' ');
         if let Some(first) = next.tokens.iter_mut().find(|token| !token.special) {
             first.text.insert(0, ' ');

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use axum::body::HttpBody;
 use axum::extract::MatchedPath;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
@@ -80,7 +81,9 @@ impl Record {
 
     pub fn refuse(mut self, error: &ApiError, dialect: Dialect) -> Response {
         self.fail(error, dialect);
-        error.response(dialect)
+        let response = error.response(dialect);
+        self.response_bytes = response.body().size_hint().lower() as usize;
+        response
     }
 
     fn route(&self) -> &str {

@@ -183,7 +183,9 @@ fn completion_scores<'a>(
     let prompt = prefill.iter().map(|token| (token.text.as_str(), token.logprob));
     let all = prompt.chain(tokens.clone().map(|token| (token.text.as_str(), Some(token.logprob))));
     let top = tokens.map(|token| {
-        token.top.iter().chain([token]).map(|token| (token.text.as_str(), token.logprob)).collect()
+        // The chosen token is listed once, under the text that it has in the answer.
+        let top = token.top.iter().map(|other| if other.id == token.id { token } else { other });
+        top.chain([token]).map(|token| (token.text.as_str(), token.logprob)).collect()
     });
     let offsets = all.clone().map(|(text, _)| {
         let start = offset;

@@ -98,6 +98,16 @@ async fn a_translation_keeps_its_prefix_when_cut_and_in_every_piece() {
 }
 
 #[tokio::test]
+async fn a_translation_in_chunks_leaves_no_sentence_out() {
+    let t5 = t5_within(128, task("translation_en_to_de"));
+    let sentence = |town| format!("The weather in town number {town} is nice today. ");
+    let text: String = (10..26).map(sentence).collect();
+    let answer = invoke(&t5, body(text, json!({"long_input": "chunk", "num_beams": 1}))).await;
+    let german = answer[0]["translation_text"].as_str().unwrap();
+    assert!((10..26).all(|town| german.contains(&town.to_string())), "{german}");
+}
+
+#[tokio::test]
 async fn a_summary_in_chunks_is_the_summary_of_the_summaries() {
     let t5 = t5_within(64, Settings { long_input: LongInput::Chunk, ..task("summarization") });
     let parts = [
