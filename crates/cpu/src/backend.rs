@@ -14,6 +14,7 @@ use crate::attention::Attention;
 use crate::cache::{self, CacheShape, Paging};
 use crate::isa::Isa;
 use crate::linear::Linear;
+use crate::linear::ahead::Whereabouts;
 use crate::linear::format::{Geometry, Packed};
 use crate::linear::pack::pack;
 use crate::pick::{Outcome, pick_rows};
@@ -179,11 +180,19 @@ impl Machine {
 
     fn run(&mut self, layout: &Layout, pass: Pass, ops: Range<usize>) {
         if pass.rows > 0 {
-            pass.stage.ops[ops].iter().for_each(|op| self.run_op(layout, pass, op));
+            ops.for_each(|index| self.run_op(layout, pass, index));
         }
     }
 
-    fn run_op(&mut self, layout: &Layout, pass: Pass, op: &Op) {
+    fn first_matrix(&self, layout: &Layout, ops: &[Op]) -> Option<Whereabouts> {
+        let MatrixId(index) = ops
+            .iter()
+            .find_map(|op| if let Op::Linear(op) = op { Some(op.matrix) } else { None })?;
+        let address = self.memory.as_ptr().addr() + layout.matrices[index].offset;
+        Some(Whereabouts { address, geometry: self.matrices[index] })
+    }
+
+    fn run_op(&mut self, layout: &Layout, pass: Pass, index: usize) {
         let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
         let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
         let (shape, Pass { batch, pages, .. }) = (self.cache, pass);
@@ -193,7 +202,7 @@ impl Machine {
             pages,
             positions: &batch.positions,
         };
-        match *op {
+        match pass.stage.ops[index] {
             Op::Embed(ref op) => {
                 let (table, geometry) = matrix(op.table);
                 let (mut workers, [bytes, output]) = self.borrow([table, pass.region(op.output)]);
@@ -210,13 +219,18 @@ impl Machine {
             }
             Op::Linear(ref op) => {
                 let (weights, geometry) = matrix(op.matrix);
+                let upcoming = self.first_matrix(layout, &pass.stage.ops[index + 1..]);
                 let [input, output] = [op.input, op.output].map(|value| pass.region(value));
                 let (mut workers, [bytes, bias, input, output]) =
                     self.borrow([weights, vector(op.bias), input, output]);
                 let (matrix, bias) =
                     (Packed { geometry, bytes }, op.bias.map(|_| cast_slice(bias)));
                 let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
-                Linear { matrix, bias, epilogue: op.epilogue }.run(&mut workers, input, output);
+                Linear { matrix, bias, epilogue: op.epilogue, upcoming }.run(
+                    &mut workers,
+                    input,
+                    output,
+                );
             }
             Op::Angles { frequencies, output } => {
                 let (mut workers, [frequencies, angles]) =

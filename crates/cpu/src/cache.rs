@@ -12,13 +12,16 @@ use ir::{Float, Heads, PAGE_TOKENS, PageCopy, Program, Span, Store};
 use crate::disjoint::Disjoint;
 use crate::isa::with_simd;
 use crate::rows::Rows;
-use crate::simd::{Element, LANES, Lanes, Simd};
+use crate::simd::{Element, LANES, Lanes, Simd, prefetch_all};
 use crate::workers::Workers;
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
 /// Squares of one page that lie together.
 const RUN: usize = 4;
+
+/// A head's rows lie too far apart for the processor to foresee, so they are fetched this early.
+const ROWS_AHEAD: usize = 4;
 
 pub type Square<E> = [Lanes<E>; LANES];
 
@@ -104,6 +107,23 @@ pub struct Paging<'a> {
     pub positions: &'a [u32],
 }
 
+impl Paging<'_> {
+    /// Each row, with its page and its slot there.
+    #[inline(always)]
+    fn places(&self) -> impl Iterator<Item = (usize, u32, usize)> {
+        self.spans.iter().flat_map(|span| {
+            span.rows.clone().map(|row| {
+                let position = self.positions[row] as usize;
+                (
+                    row,
+                    self.pages[span.pages.clone()][position / PAGE_TOKENS],
+                    position % PAGE_TOKENS,
+                )
+            })
+        })
+    }
+}
+
 pub fn store(workers: &mut Workers, op: &Store, paging: Paging, input: &Rows, cache: &mut [u8]) {
     with_element!(paging.shape.float, |E| {
         let cache = cast_slice_mut::<u8, E>(cache).as_chunks_mut().0.as_chunks_mut().0;
@@ -133,29 +153,35 @@ unsafe fn store_head<S: Simd, E: Element>(
     cache: &Disjoint<Square<E>>,
 ) {
     let Heads { key_value, size, .. } = op.heads;
-    for span in paging.spans {
-        for row in span.rows.clone() {
-            let position = paging.positions[row] as usize;
-            let page = paging.pages[span.pages.clone()][position / PAGE_TOKENS];
-            let slot = position % PAGE_TOKENS;
-            for half in [Half::Keys, Half::Values] {
-                let first = op.column + (half as usize * key_value + head) * size;
-                let columns = input.row(row)[first..first + size].chunks(LANES);
-                for (square, columns) in (head * squares_per_head(op.heads)..).zip(columns) {
-                    let rounded = E::round(simd, &zero_padded(columns));
-                    let index = paging.shape.index(op.layer, half, square, page);
-                    // SAFETY: the caller's promise.
-                    let square = unsafe { &mut cache.part(index, 1)[0] };
-                    match half {
-                        Half::Keys => {
-                            for (tokens, key) in square.iter_mut().zip(rounded) {
-                                tokens[slot] = key;
-                            }
-                        }
-                        Half::Values => square[slot] = rounded,
-                    }
+    let columns = |row: usize, half: Half| {
+        &input.row(row)[op.column + (half as usize * key_value + head) * size..][..size]
+    };
+    let square = |half, index: usize, page| {
+        let square = head * squares_per_head(op.heads) + index;
+        // SAFETY: the caller's promise.
+        unsafe { &mut cache.part(paging.shape.index(op.layer, half, square, page), 1)[0] }
+    };
+    let (mut ahead, mut fetched) = (paging.places().skip(ROWS_AHEAD), None);
+    for (row, page, slot) in paging.places() {
+        if let Some((row, page, slot)) = ahead.next() {
+            prefetch_all(columns(row, Half::Keys));
+            prefetch_all(columns(row, Half::Values));
+            let is_new = fetched.replace(page) != Some(page);
+            for index in 0..squares_per_head(op.heads) {
+                prefetch_all(&square(Half::Values, index, page)[slot]);
+                if is_new {
+                    prefetch_all(square(Half::Keys, index, page));
                 }
             }
+        }
+        for (index, keys) in columns(row, Half::Keys).chunks(LANES).enumerate() {
+            let keys = E::round(simd, &zero_padded(keys));
+            for (tokens, key) in square(Half::Keys, index, page).iter_mut().zip(keys) {
+                tokens[slot] = key;
+            }
+        }
+        for (index, values) in columns(row, Half::Values).chunks(LANES).enumerate() {
+            square(Half::Values, index, page)[slot] = E::round(simd, &zero_padded(values));
         }
     }
 }

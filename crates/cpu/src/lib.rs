@@ -15,6 +15,7 @@ mod pool;
 mod rows;
 mod simd;
 mod sizes;
+mod split;
 #[cfg(test)]
 mod tests;
 mod workers;

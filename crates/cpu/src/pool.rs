@@ -55,8 +55,30 @@ struct Share {
 /// The tasks that fall to one thread: its own consecutive share, then what others have left.
 pub struct Tasks<'a> {
     shares: &'a [Share],
+    thread: usize,
     current: usize,
     unvisited: usize,
+}
+
+impl<'a> Tasks<'a> {
+    fn new(shares: &'a [Share], thread: usize) -> Self {
+        Self { shares, thread, current: thread, unvisited: shares.len() }
+    }
+
+    /// The task that follows in the current share, unless another thread takes it first.
+    pub fn likely_next(&self) -> Option<usize> {
+        let Share { next, end } = &self.shares[self.current];
+        Some(next.load(Relaxed)).filter(|&next| next < end.load(Relaxed))
+    }
+
+    /// The task that this thread would start on, were there `count`.
+    pub fn first_of(&self, count: usize) -> usize {
+        share_start(count, self.thread, self.shares.len())
+    }
+}
+
+fn share_start(count: usize, thread: usize, threads: usize) -> usize {
+    (count * thread).div_ceil(threads)
 }
 
 impl Iterator for Tasks<'_> {
@@ -94,6 +116,10 @@ impl Pool {
         Ok(pool)
     }
 
+    pub fn threads(&self) -> usize {
+        self.shared.shares.len()
+    }
+
     /// Calls `work` on some of the threads, each with its own equal part of `scratch`. Between
     /// them they are given every task below `count`, once.
     pub fn run(
@@ -107,17 +133,17 @@ impl Pool {
         let part = scratch.len() / threads / CACHE_LINE * CACHE_LINE;
         if count <= 1 || threads == 1 {
             let shares = &[Share { next: 0.into(), end: count.into() }];
-            return work(Tasks { shares, current: 0, unvisited: 1 }, &mut scratch[..part]);
+            return work(Tasks::new(shares, 0), &mut scratch[..part]);
         }
         for (index, share) in shares.iter().enumerate() {
-            share.next.store((count * index).div_ceil(threads), Relaxed);
-            share.end.store((count * (index + 1)).div_ceil(threads), Relaxed);
+            share.next.store(share_start(count, index, threads), Relaxed);
+            share.end.store(share_start(count, index + 1, threads), Relaxed);
         }
         let scratch = Disjoint::new(scratch);
         self.broadcast(&|thread| {
             // SAFETY: a thread runs the job once, and no other has its index.
             let scratch = unsafe { scratch.part(thread * part, part) };
-            work(Tasks { shares, current: thread, unvisited: threads }, scratch);
+            work(Tasks::new(shares, thread), scratch);
         });
     }
 

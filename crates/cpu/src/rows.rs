@@ -1,5 +1,7 @@
 //! Values, and the kernels that work on one row at a time.
 
+use std::ops::Range;
+
 use ir::{Embed, Index, Norm, NormKind};
 
 use crate::isa::with_simd;
@@ -31,6 +33,11 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub fn row(&self, index: usize) -> &[f32] {
         &self.values[index * padded(self.width)..][..padded(self.width)]
+    }
+
+    /// Consecutive rows with their padding.
+    pub fn rows(&self, rows: Range<usize>) -> &[f32] {
+        &self.values[rows.start * padded(self.width)..rows.end * padded(self.width)]
     }
 
     pub fn fill_padding(&mut self, value: f32) {
@@ -129,14 +136,31 @@ pub fn angles(workers: &mut Workers, frequencies: &[f32], positions: &[u32], out
 }
 
 pub fn rotate(workers: &mut Workers, heads: usize, angles: &Rows, value: Rows) {
-    let size = angles.width;
-    value.for_each(workers, |index, row| {
-        let (cosines, sines) = angles.row(index)[..size].split_at(size / 2);
-        for head in row.chunks_exact_mut(size).take(heads) {
-            let (first, second) = head.split_at_mut(size / 2);
-            for (((x, y), cosine), sine) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
-                (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
+    with_simd!(workers.isa, |simd| value.for_each(workers, |index, row| simd.enter(
+        #[inline(always)]
+        || {
+            let angles = &angles.row(index)[..angles.width];
+            for head in row.chunks_exact_mut(angles.len()).take(heads) {
+                rotate_head(simd, angles, head);
             }
         }
-    });
+    )));
+}
+
+#[inline(always)]
+fn rotate_head<S: Simd>(simd: S, angles: &[f32], head: &mut [f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let (first, second) = head.split_at_mut(cosines.len());
+    let ((xs, last_xs), (ys, last_ys)) = (first.as_chunks_mut(), second.as_chunks_mut());
+    let ((cosines, last_cosines), (sines, last_sines)) = (cosines.as_chunks(), sines.as_chunks());
+    for (((xs, ys), cosines), sines) in xs.iter_mut().zip(ys).zip(cosines).zip(sines) {
+        let [x, y, cosine, sine] =
+            [simd.load(xs), simd.load(ys), simd.load(cosines), simd.load(sines)];
+        (*xs, *ys) = ((x * cosine - y * sine).lanes(), (y * cosine + x * sine).lanes());
+    }
+    for (((x, y), cosine), sine) in
+        last_xs.iter_mut().zip(last_ys).zip(last_cosines).zip(last_sines)
+    {
+        (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
+    }
 }

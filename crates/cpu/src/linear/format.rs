@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use ir::{Float, Matrix, Precision, Quantization};
 
+use super::ahead::Whereabouts;
 use super::nibbles::Group;
 use crate::isa::{Isa, Kind};
 use crate::simd::{DotQuads, LANES, Lanes};
@@ -18,13 +19,11 @@ pub const PANELS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// One input to a step, widened to float32 as it is read.
-    Widened(Float),
+    Float32,
+    Float16,
     Bf16Pairs,
     Int8Pairs,
-    Int8Quads {
-        offset: u8,
-    },
+    Int8Quads { offset: u8 },
     Int4Groups,
 }
 
@@ -33,28 +32,29 @@ impl Format {
         fn quads<S: DotQuads>(_: S) -> Format {
             Format::Int8Quads { offset: S::OFFSET }
         }
-        let (quads, dot_bf16) = match isa.0 {
+        let quads = match isa.0 {
             #[cfg(test)]
-            Kind::Emulated(simd) => (Some(quads(simd)), true),
+            Kind::Emulated(simd) => Some(quads(simd)),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 { vnni, bf16, .. } => (vnni.map(quads), bf16.is_some()),
+            Kind::Avx512 { vnni, .. } => vnni.map(quads),
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon(simd) => (Some(quads(simd)), false),
-            _ => (None, false),
+            Kind::Neon(simd) => Some(quads(simd)),
+            _ => None,
         };
         match (precision.quantization, precision.float) {
             (Some(Quantization::Int4), _) if !matrix.table => Self::Int4Groups,
             (Some(_), _) => quads.unwrap_or(Self::Int8Pairs),
-            (None, Float::Bfloat16) if dot_bf16 => Self::Bf16Pairs,
-            (None, float) => Self::Widened(float),
+            (None, Float::Float32) => Self::Float32,
+            (None, Float::Float16) => Self::Float16,
+            (None, Float::Bfloat16) => Self::Bf16Pairs,
         }
     }
 
     /// The bytes for [`GRAIN`] inputs of a panel.
     pub const fn grain_bytes(self) -> usize {
         match self {
-            Self::Widened(float) => GRAIN * LANES * float.bytes(),
-            Self::Bf16Pairs => GRAIN * LANES * 2,
+            Self::Float32 => GRAIN * LANES * 4,
+            Self::Float16 | Self::Bf16Pairs => GRAIN * LANES * 2,
             Self::Int8Pairs | Self::Int8Quads { .. } => GRAIN * LANES,
             Self::Int4Groups => size_of::<Group>(),
         }
@@ -122,6 +122,10 @@ pub struct Strip<'a> {
 }
 
 impl<'a> Packed<'a> {
+    pub fn whereabouts(&self) -> Whereabouts {
+        Whereabouts { address: self.bytes.as_ptr().addr(), geometry: self.geometry }
+    }
+
     #[inline(always)]
     pub fn strip(&self, index: usize) -> Strip<'a> {
         let (strip, panel) = (self.geometry.strip_bytes(), self.geometry.panel_bytes());

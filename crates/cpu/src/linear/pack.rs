@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, from_bytes_mut};
 use half::{bf16, f16};
-use ir::{Float, Matrix, ReadError, TensorSource};
+use ir::{Matrix, ReadError, TensorSource};
 
 use super::format::{Format, Geometry, PANELS, Packed};
 use super::nibbles::Group;
@@ -109,10 +109,10 @@ fn pack_channel<S: Simd>(
             (largest_magnitude(weights) / 127.0).max(f32::MIN_POSITIVE)
         }
         // A power of two brings weights beyond float16's range into it, at no cost in precision.
-        Format::Widened(Float::Float16) => {
+        Format::Float16 => {
             (largest_magnitude(weights) / f16::MAX.to_f32_const()).log2().ceil().max(0.0).exp2()
         }
-        Format::Widened(_) | Format::Bf16Pairs | Format::Int4Groups => 1.0,
+        Format::Float32 | Format::Bf16Pairs | Format::Int4Groups => 1.0,
     };
     let inverse = scale.recip();
     // Rounding to an integer would hide a NaN, so the scale carries it to the results instead.
@@ -125,11 +125,8 @@ fn pack_channel<S: Simd>(
         }
         let steps = &mut panel[index * format.grain_bytes()..][..format.grain_bytes()];
         match format {
-            Format::Widened(Float::Float32) => scatter::<_, 1>(grain, steps, lane),
-            Format::Widened(Float::Bfloat16) => {
-                scatter::<_, 1>(map(&grain, round_to_bf16), steps, lane);
-            }
-            Format::Widened(Float::Float16) => {
+            Format::Float32 => scatter::<_, 1>(grain, steps, lane),
+            Format::Float16 => {
                 let mut rounded = [[f16::ZERO; LANES]; GRAIN / LANES];
                 for (rounded, lanes) in rounded.iter_mut().zip(grain.as_chunks().0) {
                     *rounded = f16::round(simd, lanes);
@@ -189,14 +186,12 @@ pub fn unpack(table: Packed, channel: usize, row: &mut [f32], visit: impl Fn(&mu
     let (panel, lane) = (channel / LANES % PANELS, channel % LANES);
     let (steps, scale) = (strip.panels[panel], strip.scales[panel][lane]);
     let visit = |element: &mut f32, weight: f32| visit(element, weight * scale);
-    let visit_bf16 = |element: &mut f32, weight: bf16| visit(element, widen_bf16(weight));
     match table.geometry.format {
-        Format::Widened(Float::Float32) => gather::<_, 1>(steps, lane, row, visit),
-        Format::Widened(Float::Bfloat16) => gather::<_, 1>(steps, lane, row, visit_bf16),
-        Format::Widened(Float::Float16) => {
+        Format::Float32 => gather::<_, 1>(steps, lane, row, visit),
+        Format::Float16 => {
             gather::<f16, 1>(steps, lane, row, |x, weight| visit(x, weight.to_f32()));
         }
-        Format::Bf16Pairs => gather::<_, 2>(steps, lane, row, visit_bf16),
+        Format::Bf16Pairs => gather::<bf16, 2>(steps, lane, row, |x, w| visit(x, widen_bf16(w))),
         Format::Int8Pairs => gather::<i8, 2>(steps, lane, row, |x, w| visit(x, f32::from(w))),
         Format::Int8Quads { offset } => gather::<u8, 4>(steps, lane, row, |x, stored| {
             visit(x, stored.wrapping_sub(offset).cast_signed().into());

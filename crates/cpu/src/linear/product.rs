@@ -13,6 +13,8 @@ use super::nibbles::{self, Group};
 use crate::simd::math::ROUNDER;
 use crate::simd::{DotBf16, DotQuads, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
 
+const SQUARE_TILE_ROWS: usize = 6;
+
 pub type Chunk = Lanes<u32>;
 
 /// How to read the sum over one block of one row.
@@ -35,6 +37,8 @@ pub trait Product: Copy + Sync {
     const DEPTH: usize;
     /// Chunks to a block.
     const BLOCK: usize;
+    /// Rows to a tile. Where weights need no widening, a squarer tile is faster: it loads less.
+    const ROWS: usize = Self::Simd::TILE_ROWS;
 
     fn simd(self) -> Self::Simd;
 
@@ -44,7 +48,7 @@ pub trait Product: Copy + Sync {
         1.0
     }
 
-    /// Encodes `inputs × factor`, and returns what they add to [`Block::start`].
+    /// Encodes `inputs × factor`, and returns [`Block::start`].
     fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32;
     fn start(self, bits: u32) -> Self::Sums;
     fn load(self, steps: &Self::Steps, step: usize) -> Self::Weights;
@@ -75,13 +79,37 @@ fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
     largest_magnitude(inputs) / limit + f32::MIN_POSITIVE
 }
 
+/// Sixteen steps of weights that become float32 as they are read.
+pub trait Widen: Pod + Sync {
+    fn step<S: Simd>(&self, simd: S, step: usize) -> S::Floats;
+}
+
+impl<E: Element> Widen for [Lanes<E>; LANES] {
+    #[inline(always)]
+    fn step<S: Simd>(&self, simd: S, step: usize) -> S::Floats {
+        E::load(simd, &self[step])
+    }
+}
+
+/// Pairs of bfloat16. Either half of a word takes one instruction to widen.
+impl Widen for [Lanes<u32>; LANES / 2] {
+    #[inline(always)]
+    fn step<S: Simd>(&self, simd: S, step: usize) -> S::Floats {
+        let mut words = self[step / 2];
+        for word in &mut words {
+            *word = if step.is_multiple_of(2) { *word << 16 } else { *word & 0xFFFF_0000 };
+        }
+        simd.load(&bytemuck::cast(words))
+    }
+}
+
 /// Float32 inputs, and weights of any float format.
 #[derive(Clone, Copy)]
-pub struct Widened<S, E>(pub S, pub PhantomData<E>);
+pub struct Widened<S, W>(pub S, pub PhantomData<W>);
 
-impl<S: Simd, E: Element> Product for Widened<S, E> {
+impl<S: Simd, W: Widen> Product for Widened<S, W> {
     type Simd = S;
-    type Steps = [Lanes<E>; LANES];
+    type Steps = W;
     type Weights = S::Floats;
     type Sums = S::Floats;
 
@@ -106,7 +134,7 @@ impl<S: Simd, E: Element> Product for Widened<S, E> {
 
     #[inline(always)]
     fn load(self, steps: &Self::Steps, step: usize) -> S::Floats {
-        E::load(self.0, &steps[step])
+        steps.step(self.0, step)
     }
 
     #[inline(always)]
@@ -132,6 +160,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
 
     const DEPTH: usize = 2;
     const BLOCK: usize = 32;
+    const ROWS: usize = SQUARE_TILE_ROWS;
 
     #[inline(always)]
     fn simd(self) -> S {
@@ -234,6 +263,7 @@ impl<S: DotQuads> Product for Int8Quads<S> {
 
     const DEPTH: usize = 4;
     const BLOCK: usize = 1;
+    const ROWS: usize = SQUARE_TILE_ROWS;
 
     #[inline(always)]
     fn simd(self) -> S {

@@ -1,126 +1,159 @@
-//! The inner loop: a few rows times one strip, with the sums in registers.
+//! The inner loop: a few rows times a few panels, with the sums in registers.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::format::{PANELS, Strip};
+use super::ahead::Ahead;
+use super::format::PANELS;
 use super::product::{Block, Chunk, Product};
-use crate::simd::{Floats, LANES, Lanes, Simd, prefetch, with_tile};
+use crate::simd::{Floats, LANES, Lanes, Simd, with_tile};
 use crate::sizes::{CACHE_LINE, padded};
 
-/// The encoded inputs of a tile's rows, as `[chunk][row]` and `[block][row]`, so that the inner
-/// loop reads them through one pointer.
-pub struct Tile<'a> {
+/// The most strips that a tile is multiplied by at once.
+pub const MAX_STRIPS: usize = 2;
+
+/// One row's results for each panel of those strips.
+pub type Totals = [Lanes; MAX_STRIPS * PANELS];
+
+/// The size of a row once it is encoded.
+///
+/// A tile holds its rows' chunks as `[chunk][row]` and then their blocks as `[block][row]`, so
+/// that the inner loop reads them through one pointer.
+#[derive(Clone, Copy)]
+pub struct Encoded {
+    pub chunks: usize,
+}
+
+impl Encoded {
+    pub const fn new(inputs: usize, depth: usize) -> Self {
+        Self { chunks: padded(inputs) / (LANES * depth) }
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.chunk_bytes() + (self.chunks * size_of::<Block>()).next_multiple_of(CACHE_LINE)
+    }
+
+    const fn chunk_bytes(self) -> usize {
+        self.chunks * size_of::<Chunk>()
+    }
+
+    /// Encodes `rows`, which are padded with zeros and lie side by side, as one tile.
+    #[inline(always)]
+    pub fn write<P: Product>(self, product: P, rows: &[f32], tile: &mut [u8]) {
+        let (chunk_inputs, rows) =
+            (LANES * P::DEPTH, rows.chunks_exact(self.chunks * LANES * P::DEPTH));
+        let count = rows.len();
+        let (chunks, blocks) = tile.split_at_mut(count * self.chunk_bytes());
+        let (chunks, blocks): (&mut [Chunk], &mut [Block]) =
+            (cast_slice_mut(chunks), cast_slice_mut(blocks));
+        for (row, inputs) in rows.enumerate() {
+            // Scales come first, so that no block waits for its own divisions.
+            for (block, inputs) in inputs.chunks(P::BLOCK * chunk_inputs).enumerate() {
+                blocks[block * count + row].scale = product.scale(inputs);
+            }
+            for (index, inputs) in inputs.chunks_exact(chunk_inputs).enumerate() {
+                let block = &mut blocks[index / P::BLOCK * count + row];
+                let chunk = &mut chunks[index * count + row];
+                block.start = product.encode(inputs, block.scale.recip(), chunk).cast_unsigned();
+            }
+        }
+    }
+
+    /// Adds the products of `tile`, which has `totals.len()` rows, and `panels` to `totals`.
+    #[inline(always)]
+    pub fn multiply<P: Product>(
+        self,
+        product: P,
+        tile: &[u8],
+        panels: &[&[u8]],
+        ahead: &mut Ahead,
+        totals: &mut [Totals],
+    ) {
+        let (chunks, blocks) =
+            tile[..totals.len() * self.bytes()].split_at(totals.len() * self.chunk_bytes());
+        let tile = Tile { chunks: cast_slice(chunks), blocks: cast_slice(blocks) };
+        macro_rules! pass {
+            ($rows:expr, $vectors:expr) => {
+                for first in (0..panels.len()).step_by($vectors) {
+                    // Entering again gives each shape a function, and so registers, of its own.
+                    product.simd().enter(
+                        #[inline(always)]
+                        || {
+                            tile.multiply::<P, $rows, $vectors>(
+                                product, panels, first, ahead, totals,
+                            )
+                        },
+                    );
+                }
+            };
+        }
+        with_tile!(P::Simd, P::ROWS, totals.len(), |ROWS, VECTORS| {
+            if const { VECTORS > PANELS } && panels.len() < VECTORS {
+                pass!(ROWS, PANELS);
+            } else {
+                pass!(ROWS, VECTORS);
+            }
+        });
+    }
+}
+
+struct Tile<'a> {
     chunks: &'a [Chunk],
     blocks: &'a [Block],
 }
 
-/// Weights to fetch from memory while a tile is multiplied.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    /// The distance from a panel to the bytes to fetch for it.
-    pub offset: usize,
-    /// Bytes to fetch at each step.
-    pub pace: usize,
-}
-
-/// The bytes of a tile of `rows` rows, and how many of them are chunks.
-pub const fn tile_bytes(rows: usize, inputs: usize, depth: usize) -> (usize, usize) {
-    let chunks = rows * padded(inputs) / (LANES * depth);
-    let chunk_bytes = chunks * size_of::<Chunk>();
-    (chunk_bytes + (chunks * size_of::<Block>()).next_multiple_of(CACHE_LINE), chunk_bytes)
-}
-
-impl<'a> Tile<'a> {
+impl Tile<'_> {
     #[inline(always)]
-    pub fn new(bytes: &'a [u8], chunk_bytes: usize) -> Self {
-        let (chunks, blocks) = bytes.split_at(chunk_bytes);
-        Self { chunks: cast_slice(chunks), blocks: cast_slice(blocks) }
-    }
-}
-
-/// Encodes `inputs`, which are padded with zeros, as row `row` of the tile in `bytes`.
-#[inline(always)]
-pub fn encode<P: Product>(
-    product: P,
-    inputs: &[f32],
-    row: usize,
-    bytes: &mut [u8],
-    chunk_bytes: usize,
-) {
-    let (chunks, blocks) = bytes.split_at_mut(chunk_bytes);
-    let (chunks, blocks): (&mut [Chunk], &mut [Block]) =
-        (cast_slice_mut(chunks), cast_slice_mut(blocks));
-    let rows = P::Simd::TILE_ROWS;
-    for (block, inputs) in inputs.chunks(P::BLOCK * LANES * P::DEPTH).enumerate() {
-        let scale = product.scale(inputs);
-        let (factor, mut start) = (scale.recip(), 0);
-        for (chunk, inputs) in (block * P::BLOCK..).zip(inputs.chunks_exact(LANES * P::DEPTH)) {
-            start += product.encode(inputs, factor, &mut chunks[chunk * rows + row]);
-        }
-        blocks[block * rows + row] = Block { scale, start: start.cast_unsigned() };
-    }
-}
-
-/// Adds the products of the tile's first `totals.len()` rows and `strip` to `totals`.
-#[inline(always)]
-pub fn multiply<P: Product>(
-    product: P,
-    tile: &Tile,
-    strip: &Strip,
-    ahead: Ahead,
-    totals: &mut [[Lanes; PANELS]],
-) {
-    with_tile!(P::Simd, totals.len(), |ROWS, VECTORS| {
-        for first in (0..PANELS).step_by(VECTORS) {
-            // Entering again gives each shape a function, and so registers, of its own.
-            product.simd().enter(
-                #[inline(always)]
-                || multiply_panels::<P, ROWS, VECTORS>(product, tile, strip, first, ahead, totals),
-            );
-        }
-    });
-}
-
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "these loops unroll, to index registers")]
-fn multiply_panels<P: Product, const ROWS: usize, const VECTORS: usize>(
-    product: P,
-    tile: &Tile,
-    strip: &Strip,
-    first: usize,
-    ahead: Ahead,
-    totals: &mut [[Lanes; PANELS]],
-) {
-    let (simd, stride) = (product.simd(), P::Simd::TILE_ROWS);
-    let panels: [&[P::Steps]; VECTORS] =
-        std::array::from_fn(|panel| cast_slice(strip.panels[first + panel]));
-    let mut fetched = panels.map(|panel| panel.as_ptr().cast::<u8>().wrapping_add(ahead.offset));
-    let blocks = tile.chunks.chunks(P::BLOCK * stride).zip(tile.blocks.chunks_exact(stride));
-    for (block, (chunks, scales)) in blocks.enumerate() {
-        let mut sums = [[product.start(0); VECTORS]; ROWS];
-        for row in 0..ROWS {
-            sums[row] = [product.start(scales[row].start); VECTORS];
-        }
-        for (chunk, words) in (block * P::BLOCK..).zip(chunks.chunks_exact(stride)) {
-            let steps = panels.map(|panel| &panel[chunk]);
-            for step in 0..LANES {
-                for panel in 0..VECTORS {
-                    prefetch(fetched[panel]);
-                    fetched[panel] = fetched[panel].wrapping_add(ahead.pace);
-                    let weights = product.load(steps[panel], step);
-                    for row in 0..ROWS {
-                        let sum = &mut sums[row][panel];
-                        *sum = product.multiply_add(*sum, weights, words[row][step]);
+    #[expect(clippy::needless_range_loop, reason = "these loops unroll, to index registers")]
+    fn multiply<P: Product, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        product: P,
+        panels: &[&[u8]],
+        first: usize,
+        ahead: &mut Ahead,
+        totals: &mut [Totals],
+    ) {
+        assert!(first <= MAX_STRIPS * PANELS - VECTORS);
+        let (simd, totals) = (product.simd(), &mut totals[..ROWS]);
+        let (chunks, blocks) =
+            (self.chunks.as_chunks::<ROWS>().0, self.blocks.as_chunks::<ROWS>().0);
+        let panels: [&[P::Steps]; VECTORS] =
+            std::array::from_fn(|panel| &cast_slice(panels[first + panel])[..chunks.len()]);
+        for (block, scales) in blocks[..chunks.len().div_ceil(P::BLOCK)].iter().enumerate() {
+            let mut sums = [[product.start(0); VECTORS]; ROWS];
+            for row in 0..ROWS {
+                sums[row] = [product.start(scales[row].start); VECTORS];
+            }
+            let start = block * P::BLOCK;
+            let end = if P::BLOCK == 1 { start + 1 } else { chunks.len().min(start + P::BLOCK) };
+            for chunk in start..end {
+                if first == 0 {
+                    ahead.turn();
+                }
+                let (words, steps) = (&chunks[chunk], panels.map(|panel| &panel[chunk]));
+                // Steps go in pairs, since some formats pack two in a word.
+                for pair in 0..LANES / 2 {
+                    for half in 0..2 {
+                        let step = 2 * pair + half;
+                        let mut weights = [product.load(steps[0], step); VECTORS];
+                        for panel in 1..VECTORS {
+                            weights[panel] = product.load(steps[panel], step);
+                        }
+                        for row in 0..ROWS {
+                            for panel in 0..VECTORS {
+                                let sum = &mut sums[row][panel];
+                                *sum = product.multiply_add(*sum, weights[panel], words[row][step]);
+                            }
+                        }
                     }
                 }
             }
-        }
-        for row in 0..ROWS {
-            let scale = simd.splat(scales[row].scale);
-            for panel in 0..VECTORS {
-                let total = &mut totals[row][first + panel];
-                let sums = product.finish(sums[row][panel], &panels[panel][block * P::BLOCK]);
-                *total = sums.mul_add(scale, simd.load(total)).lanes();
+            for row in 0..ROWS {
+                let scale = simd.splat(scales[row].scale);
+                for panel in 0..VECTORS {
+                    let total = &mut totals[row][first + panel];
+                    let sums = product.finish(sums[row][panel], &panels[panel][start]);
+                    *total = sums.mul_add(scale, simd.load(total)).lanes();
+                }
             }
         }
     }

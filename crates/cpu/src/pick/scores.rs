@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::simd::math::exp;
+use crate::simd::math::exp_negative;
 use crate::simd::{Floats, LANES, Lanes, Simd};
 
 pub const BANNED: f32 = f32::NEG_INFINITY;
@@ -81,7 +81,7 @@ impl<S: Simd> Scores<'_, S> {
         for vectors in self.vectors.chunks(16) {
             let mut sums = simd.splat(0.0);
             for lanes in vectors {
-                sums = sums + exp(simd, simd.load(lanes) - simd.splat(largest));
+                sums = sums + exp_negative(simd, simd.load(lanes) - simd.splat(largest));
             }
             sum += f64::from(sums.sum());
         }
@@ -94,7 +94,9 @@ impl<S: Simd> Scores<'_, S> {
         for lanes in &*self.vectors {
             let logprobs =
                 simd.load(lanes) - simd.splat(normalizer.largest) - simd.splat(normalizer.log_sum);
-            sum -= f64::from((exp(simd, logprobs) * logprobs.max(simd.splat(f32::MIN))).sum());
+            sum -= f64::from(
+                (exp_negative(simd, logprobs) * logprobs.max(simd.splat(f32::MIN))).sum(),
+            );
         }
         sum as f32
     }

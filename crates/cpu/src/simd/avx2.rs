@@ -81,7 +81,7 @@ impl Simd for Avx2 {
     type Floats = Vector;
     type Integers = [__m256i; 2];
 
-    const SUMS: usize = 6;
+    const REGISTERS: usize = 7;
     const TILE_ROWS: usize = 6;
 
     #[inline(always)]

@@ -82,8 +82,8 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
     type Floats = Vector;
     type Integers = __m512i;
 
-    const SUMS: usize = 16;
-    const TILE_ROWS: usize = 8;
+    const REGISTERS: usize = 31;
+    const TILE_ROWS: usize = 12;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -124,7 +124,7 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
 
     #[inline(always)]
     fn load_f16(self, lanes: &Lanes<f16>) -> Vector {
-        Vector(unsafe { _mm512_cvtph_ps(cast(*lanes)) })
+        Vector(unsafe { _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(cast(*lanes)) })
     }
 
     #[inline(always)]

@@ -11,13 +11,19 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Exactly zero below -87, where results would soon be subnormal and slow. Saturates above 88.
 #[inline(always)]
-pub fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    exp_negative(simd, simd.splat(88.0).min(x))
+}
+
+/// [`exp`] where `x` is known not to be large.
+#[inline(always)]
+pub fn exp_negative<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     // ln 2 in two parts, the first with so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const TAYLOR: [f32; 8] =
         [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
     let (lowest, biased_rounder) = (simd.splat(-87.0), simd.splat(ROUNDER + 127.0));
-    let clamped = simd.splat(88.0).min(lowest.max(x));
+    let clamped = lowest.max(x);
     let exponent = clamped.mul_add(simd.splat(LOG2_E), biased_rounder);
     let twos = exponent - biased_rounder;
     let rest = twos.mul_add(simd.splat(-LN_2[1]), twos.mul_add(simd.splat(-LN_2[0]), clamped));

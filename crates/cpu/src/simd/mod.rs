@@ -19,19 +19,25 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use crate::sizes::CACHE_LINE;
+
 pub const LANES: usize = 16;
 
 pub type Lanes<T = f32> = [T; LANES];
 
+/// Keeps vectors on the stack from straddling cache lines.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
+
 /// The largest [`Simd::TILE_ROWS`].
-pub const MAX_TILE_ROWS: usize = 8;
+pub const MAX_TILE_ROWS: usize = 12;
 
 pub trait Simd: Copy + Sync {
     type Floats: Floats;
     type Integers: Copy;
 
-    /// Vectors of running sums that fit in registers beside their operands.
-    const SUMS: usize;
+    /// Vectors that fit in registers beside a broadcast value.
+    const REGISTERS: usize;
     /// Rows that a kernel multiplies at once.
     const TILE_ROWS: usize;
 
@@ -186,32 +192,49 @@ pub fn widen_bf16(value: bf16) -> f32 {
 
 /// Hints that the cache line at `address` will be read soon. Any address will do.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has this instruction, and it never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address as *const i8);
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: likewise.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack));
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack));
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
-/// Evaluates `$body` with the constants `$rows` equal to `$count`, which is at most
-/// `$simd::TILE_ROWS`, and `$vectors` the vectors per row, 1 or 2, that registers then hold.
+/// Hints that all of `item` will be used soon.
+#[inline(always)]
+pub fn prefetch_all<T: ?Sized>(item: &T) {
+    for offset in (0..size_of_val(item)).step_by(CACHE_LINE) {
+        prefetch(std::ptr::from_ref(item).addr() + offset);
+    }
+}
+
+/// Evaluates `$body` with the constants `$rows` equal to `$count`, which is at most `$most`, and
+/// `$vectors` the vectors per row, 1, 2 or 4, that the registers of `$simd` then hold.
 macro_rules! with_tile {
-    ($simd:ty, $count:expr, |$rows:ident, $vectors:ident| $body:expr) => {
-        $crate::simd::with_tile!(@ $simd, $count, $rows, $vectors, $body, 1 2 3 4 5 6 7 8)
+    ($simd:ty, $most:expr, $count:expr, |$rows:ident, $vectors:ident| $body:expr) => {
+        $crate::simd::with_tile!(
+            @ $simd, $most, $count, $rows, $vectors, $body, 1 2 3 4 5 6 7 8 9 10 11 12
+        )
     };
-    (@ $simd:ty, $count:expr, $rows:ident, $vectors:ident, $body:expr, $($size:literal)*) => {
+    (
+        @ $simd:ty, $most:expr, $count:expr, $rows:ident, $vectors:ident, $body:expr,
+        $($size:literal)*
+    ) => {
         match $count {
-            $($size if const { $size <= <$simd>::TILE_ROWS } => {
+            $($size if const { $size <= $most } => {
                 const $rows: usize = $size;
-                if const { 2 * $size <= <$simd>::SUMS } {
+                // Each vector takes a register for its operand too, hence the `+ 1`.
+                if const { 4 * ($size + 1) <= <$simd>::REGISTERS } {
+                    const $vectors: usize = 4;
+                    $body
+                } else if const { 2 * ($size + 1) <= <$simd>::REGISTERS } {
                     const $vectors: usize = 2;
                     $body
                 } else {

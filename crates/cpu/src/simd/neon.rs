@@ -93,7 +93,7 @@ impl Simd for Neon {
     type Floats = Vector;
     type Integers = Integers;
 
-    const SUMS: usize = 6;
+    const REGISTERS: usize = 7;
     const TILE_ROWS: usize = 6;
 
     #[inline(never)]

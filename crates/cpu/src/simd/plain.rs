@@ -70,8 +70,8 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
     type Floats = Vector;
     type Integers = Lanes<i32>;
 
-    const SUMS: usize = if WIDE { 16 } else { 3 };
-    const TILE_ROWS: usize = if WIDE { 8 } else { 3 };
+    const REGISTERS: usize = if WIDE { 31 } else { 4 };
+    const TILE_ROWS: usize = if WIDE { 12 } else { 3 };
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {

@@ -1,0 +1,224 @@
+//! Attention over the paged cache, for prompts and for decoding alike.
+//!
+//! A task is a tile of queries that share a key-value head and a page table: neighbouring rows,
+//! the heads of a group, or the beams over one source. Its scores are the only ones that exist,
+//! so memory is linear in the length. Each query sums its keys in the order of their positions,
+//! and keys that it may not see add exact zeros, so its result does not depend on the tile.
+
+mod history;
+mod products;
+mod softmax;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ir::{Heads, Memory, PAGE_TOKENS, Span};
+
+use self::history::{Ahead, History};
+use crate::cache::{Paging, Square, squares_per_head, with_element, zero_padded};
+use crate::disjoint::Disjoint;
+use crate::isa::with_simd;
+use crate::pool::Tasks;
+use crate::rows::Rows;
+use crate::simd::{Element, Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, prefetch_all, with_tile};
+use crate::sizes::padded;
+use crate::workers::Workers;
+
+/// The scratch that each thread needs for sequences of up to `length` tokens.
+pub fn scratch_bytes(heads: Heads, length: usize) -> usize {
+    MAX_TILE_ROWS * (squares_per_head(heads) + length.div_ceil(PAGE_TOKENS)) * size_of::<Lanes>()
+}
+
+pub struct Attention<'a> {
+    pub op: &'a ir::Attention,
+    pub paging: Paging<'a>,
+    /// The table or the slopes of the operation's bias.
+    pub bias: &'a [f32],
+    pub query: &'a Rows<'a>,
+    pub cache: &'a [u8],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Query {
+    row: usize,
+    head: usize,
+    position: usize,
+    /// How many keys it sees.
+    visible: usize,
+}
+
+/// One task.
+struct Tile<'a, E> {
+    task: usize,
+    queries: [Query; MAX_TILE_ROWS],
+    count: usize,
+    /// The pages that its last query sees, which cover those of the others.
+    history: History<'a, E>,
+    /// It is the first to read these pages, so they are likely to be in main memory.
+    cold: bool,
+}
+
+/// Finds each task's tile. Tasks go by key-value head, then by span.
+#[derive(Clone, Copy)]
+struct Tiles<'a, E> {
+    attention: &'a Attention<'a>,
+    cache: &'a [Square<E>],
+    /// The most queries in a tile.
+    size: usize,
+    per_head: usize,
+    /// Tasks mostly come in order, so the search goes on from this span and its first tile.
+    found: (usize, usize),
+}
+
+impl<'a, E: Element> Tiles<'a, E> {
+    fn new(attention: &'a Attention<'a>, cache: &'a [Square<E>], size: usize) -> Self {
+        let tiles = Self { attention, cache, size, per_head: 0, found: (0, 0) };
+        let per_head = attention.paging.spans.iter().map(|span| tiles.count(span)).sum();
+        Self { per_head, ..tiles }
+    }
+
+    #[inline(always)]
+    fn count(&self, span: &Span) -> usize {
+        (span.rows.len() * self.attention.op.heads.group()).div_ceil(self.size)
+    }
+
+    fn get(&mut self, task: usize) -> Tile<'a, E> {
+        let Attention { op, paging, .. } = *self.attention;
+        let (key_value_head, index) = (task / self.per_head, task % self.per_head);
+        let (mut span, mut passed) = if index < self.found.1 { (0, 0) } else { self.found };
+        while index >= passed + self.count(&paging.spans[span]) {
+            (span, passed) = (span + 1, passed + self.count(&paging.spans[span]));
+        }
+        self.found = (span, passed);
+        let (span, first, group) =
+            (&paging.spans[span], (index - passed) * self.size, op.heads.group());
+        let count = self.size.min(span.rows.len() * group - first);
+        let mut queries = [Query::default(); MAX_TILE_ROWS];
+        let (mut row, mut member) = (span.rows.start + first / group, first % group);
+        for query in &mut queries[..count] {
+            let position = paging.positions[row] as usize;
+            let visible = if op.memory == Memory::Own { position + 1 } else { span.length };
+            *query = Query { row, head: key_value_head * group + member, position, visible };
+            (row, member) = if member + 1 < group { (row, member + 1) } else { (row + 1, 0) };
+        }
+        let pages = &paging.pages[span.pages.clone()];
+        let visible = queries[count - 1].visible;
+        let history = History::new(op, paging.shape, self.cache, key_value_head, pages, visible);
+        Tile { task, queries, count, history, cold: first == 0 }
+    }
+}
+
+impl Attention<'_> {
+    pub fn run(&self, workers: &mut Workers, output: Rows) {
+        let output = Disjoint::new(output.values);
+        with_element!(self.paging.shape.float, |E| {
+            let cache = cast_slice::<u8, E>(self.cache).as_chunks().0.as_chunks().0;
+            with_simd!(workers.isa, |simd| self.share(simd, workers, cache, &output));
+        });
+    }
+
+    fn share<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        workers: &mut Workers,
+        cache: &[Square<E>],
+        output: &Disjoint<f32>,
+    ) {
+        let tiles = Tiles::new(self, cache, S::TILE_ROWS);
+        workers.run(self.op.heads.key_value * tiles.per_head, |tasks, scratch| {
+            // SAFETY: each task is given out once.
+            unsafe { self.run_tasks(simd, tasks, tiles, cast_slice_mut(scratch), output) }
+        });
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may have any of these tasks.
+    unsafe fn run_tasks<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        mut tasks: Tasks,
+        mut tiles: Tiles<E>,
+        scratch: &mut [Lanes],
+        output: &Disjoint<f32>,
+    ) {
+        let mut next: Option<Tile<E>> = None;
+        while let Some(task) = tasks.next() {
+            let foreseen = next.take().filter(|tile| tile.task == task);
+            let is_foreseen = foreseen.is_some();
+            let tile = foreseen.unwrap_or_else(|| tiles.get(task));
+            next = tasks.likely_next().map(|task| tiles.get(task));
+            if !is_foreseen {
+                Ahead::new(Some(tile.history), 1).turn();
+            }
+            for query in next.iter().flat_map(|tile| &tile.queries[..tile.count]) {
+                prefetch_all(self.columns(query));
+            }
+            let cold = next.as_ref().filter(|tile| tile.cold).map(|tile| tile.history);
+            let mut ahead = Ahead::new(cold, 2 * tile.history.pages());
+            // SAFETY: each query of each row is in one tile only.
+            unsafe { self.attend(simd, &tile, &mut ahead, scratch, output) };
+        }
+    }
+
+    #[inline(always)]
+    fn columns(&self, query: &Query) -> &[f32] {
+        &self.query.row(query.row)[query.head * self.op.heads.size..][..self.op.heads.size]
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may use the part of `output` that belongs to the tile's queries.
+    unsafe fn attend<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        tile: &Tile<E>,
+        ahead: &mut Ahead<E>,
+        scratch: &mut [Lanes],
+        output: &Disjoint<f32>,
+    ) {
+        let Heads { query: heads, size, .. } = self.op.heads;
+        let (queries, history) = (&tile.queries[..tile.count], &tile.history);
+        // Both are `[square or page][query]`. The first holds the queries, and later the results.
+        let (vectors, scores) = scratch.split_at_mut(history.squares * queries.len());
+        let scores = &mut scores[..history.pages() * queries.len()];
+        // SAFETY: the caller's promise.
+        let results = |query: &Query| unsafe {
+            output.part(query.row * padded(heads * size) + query.head * size, size)
+        };
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (index, query) in queries.iter().enumerate() {
+                    prefetch_all(results(query));
+                    for (square, columns) in self.columns(query).chunks(LANES).enumerate() {
+                        vectors[square * queries.len() + index] = zero_padded(columns);
+                    }
+                }
+            },
+        );
+        with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
+            #[inline(always)]
+            || products::score::<S, E, ROWS, VECTORS>(simd, history, ahead, vectors, scores)
+        ));
+        let sums = softmax::exponentiate(simd, self.op, self.bias, queries, scores);
+        with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
+            #[inline(always)]
+            || products::mix::<S, E, ROWS, VECTORS>(simd, history, ahead, scores, vectors)
+        ));
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (index, query) in queries.iter().enumerate() {
+                    let factor = simd.splat(sums[index].recip());
+                    for (square, columns) in results(query).chunks_mut(LANES).enumerate() {
+                        let mixed = simd.load(&vectors[square * queries.len() + index]);
+                        let lanes = (mixed * factor).lanes();
+                        match columns.first_chunk_mut() {
+                            Some(whole) => *whole = lanes,
+                            None => columns.copy_from_slice(&lanes[..columns.len()]),
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

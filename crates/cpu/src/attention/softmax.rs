@@ -1,0 +1,101 @@
+//! From a tile's scores to its weights.
+
+use ir::{Attention, Bias, PAGE_TOKENS};
+
+use super::Query;
+use crate::simd::math::exp_negative;
+use crate::simd::{Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, round_to_bf16, widen_bf16};
+
+const LANE_INDICES: Lanes = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+
+/// Turns `scores`, as `[page][query]`, into weights that are not yet normalized, and returns each
+/// query's sum. `table` is the table or the slopes of the bias.
+pub(super) fn exponentiate<S: Simd>(
+    simd: S,
+    op: &Attention,
+    table: &[f32],
+    queries: &[Query],
+    scores: &mut [Lanes],
+) -> [f32; MAX_TILE_ROWS] {
+    simd.enter(
+        #[inline(always)]
+        || {
+            // One pass after another, so that no query waits for its own largest score.
+            let mut largest = [0.0; MAX_TILE_ROWS];
+            for (index, query) in queries.iter().enumerate() {
+                let scores = scores.chunks_exact_mut(queries.len()).map(|page| &mut page[index]);
+                largest[index] = adjust(simd, op, table, query, scores);
+            }
+            let mut sums = [0.0; MAX_TILE_ROWS];
+            for index in 0..queries.len() {
+                let (largest, mut sum) = (simd.splat(largest[index]), simd.splat(0.0));
+                for page in scores.chunks_exact_mut(queries.len()) {
+                    let weights = exp_negative(simd, simd.load(&page[index]) - largest);
+                    (sum, page[index]) = (sum + weights, weights.lanes());
+                }
+                sums[index] = sum.sum();
+            }
+            sums
+        },
+    )
+}
+
+/// Scales, biases and masks one query's scores, and returns the largest.
+#[inline(always)]
+fn adjust<'a, S: Simd>(
+    simd: S,
+    op: &Attention,
+    table: &[f32],
+    query: &Query,
+    scores: impl Iterator<Item = &'a mut Lanes>,
+) -> f32 {
+    let (scale, hidden) = (simd.splat(op.scale), simd.splat(f32::NEG_INFINITY));
+    let mut largest = hidden;
+    macro_rules! with_bias {
+        (|$first:ident| $bias:expr) => {
+            for (page, scores) in scores.enumerate() {
+                let $first = page * PAGE_TOKENS;
+                let mut biased = simd.load(scores).mul_add(scale, $bias);
+                if $first + PAGE_TOKENS > query.visible {
+                    let visible = simd.splat(query.visible.saturating_sub($first) as u32 as f32);
+                    biased = simd.load(&LANE_INDICES).if_below(visible, biased, hidden);
+                }
+                (largest, *scores) = (largest.max(biased), biased.lanes());
+            }
+        };
+    }
+    match op.bias {
+        Bias::None => with_bias!(|first| simd.splat(0.0)),
+        Bias::Relative { reach, .. } => {
+            let table = &table[query.head * (2 * reach + 1)..][..=2 * reach];
+            with_bias!(|first| relative(simd, table, query.position, first));
+        }
+        Bias::Alibi { .. } => with_bias!(|first| alibi(simd, table[query.head], first) * scale),
+    }
+    largest.largest()
+}
+
+/// T5's bias for the keys from `first` on.
+#[inline(always)]
+fn relative<S: Simd>(simd: S, table: &[f32], position: usize, first: usize) -> S::Floats {
+    let (reach, last) = (table.len() / 2, table.len() - 1);
+    let start = (first + reach).wrapping_sub(position);
+    if let Some(lanes) = table.get(start..).and_then(<[f32]>::first_chunk) {
+        return simd.load(lanes);
+    }
+    let index = |key: usize| (key + reach).saturating_sub(position).min(last);
+    if index(first) == index(first + LANES - 1) {
+        return simd.splat(table[index(first)]);
+    }
+    simd.load(&std::array::from_fn(|lane| table[index(first + lane)]))
+}
+
+#[inline(always)]
+fn alibi<S: Simd>(simd: S, slope: f32, first: usize) -> S::Floats {
+    let rounded = |value: f32| widen_bf16(round_to_bf16(value));
+    let mut lanes = LANE_INDICES;
+    for lane in &mut lanes {
+        *lane = rounded(slope * rounded(first as f32 + *lane));
+    }
+    simd.load(&lanes)
+}

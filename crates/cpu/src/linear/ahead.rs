@@ -1,0 +1,71 @@
+//! Fetching from memory what a task will need next, a little at each chunk that it multiplies.
+
+use std::ops::Range;
+
+use super::format::Geometry;
+use crate::simd::prefetch;
+use crate::sizes::CACHE_LINE;
+
+/// A core draws more bandwidth from several places at once than from one.
+const STREAMS: usize = 4;
+
+/// Where a matrix lies. Its addresses are only ever hints, so it borrows nothing.
+#[derive(Clone, Copy)]
+pub struct Whereabouts {
+    pub address: usize,
+    pub geometry: Geometry,
+}
+
+impl Whereabouts {
+    /// The addresses of the strips of one task, if each task has `span` of them.
+    pub fn strips(&self, task: usize, span: usize) -> Range<usize> {
+        let address = |strip: usize| {
+            self.address + strip.min(self.geometry.strips()) * self.geometry.strip_bytes()
+        };
+        address(task * span)..address((task + 1) * span)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Ahead {
+    /// The next line of the first stream of weights, and where that stream ends.
+    next: usize,
+    end: usize,
+    stream_bytes: usize,
+    /// Bytes of each stream that a turn adds, and the address up to which they are due.
+    pace: usize,
+    due: usize,
+    pub results: Results,
+}
+
+/// Where the current tile's results will go. Each turn fetches one row of them.
+#[derive(Clone, Copy, Default)]
+pub struct Results {
+    pub address: usize,
+    pub bytes: usize,
+    pub stride: usize,
+    pub rows: usize,
+}
+
+impl Ahead {
+    /// Fetches `weights` evenly over `turns`.
+    pub fn new(weights: Range<usize>, turns: usize) -> Self {
+        let stream_bytes = weights.len().div_ceil(STREAMS * CACHE_LINE) * CACHE_LINE;
+        let (next, pace) = (weights.start, stream_bytes.div_ceil(turns));
+        Self { next, end: next + stream_bytes, stream_bytes, pace, due: next, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn turn(&mut self) {
+        self.due += self.pace;
+        while self.next < self.due.min(self.end) {
+            (0..STREAMS).for_each(|stream| prefetch(self.next + stream * self.stream_bytes));
+            self.next += CACHE_LINE;
+        }
+        let Results { address, bytes, stride, rows } = &mut self.results;
+        if *rows > 0 {
+            (*address..*address + *bytes).step_by(CACHE_LINE).for_each(prefetch);
+            (*address, *rows) = (*address + *stride, *rows - 1);
+        }
+    }
+}
