@@ -103,7 +103,6 @@ struct Tile<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "these loops unroll, to index registers")]
     fn multiply<P: Product, const ROWS: usize, const VECTORS: usize>(
         &self,
         product: P,
