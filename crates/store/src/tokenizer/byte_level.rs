@@ -7,6 +7,7 @@ use tokenizers::models::bpe::{BPE, Merges, Vocab};
 
 use super::pipeline::{Pipeline, Stages, surround};
 use super::settings::{Class, Settings};
+use super::splitter::Splitter;
 use crate::Repository;
 use crate::error::{Error, Result, contain};
 use crate::repository::{read_json, read_text};
@@ -42,7 +43,7 @@ pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Pi
         .map_err(|problem| Error::damaged(&merges_path, problem))?;
     let (pre_tokenizer, decoder) = (byte_level.clone(), byte_level);
     let stages = Stages { pre_tokenizer, post_processor, decoder, ..Stages::default() };
-    Ok(Some(Pipeline { model: model.into(), stages }))
+    Ok(Some(Pipeline { model: Splitter::library(model), stages }))
 }
 
 /// Like transformers, takes the first line for a header and ignores an unfinished last one.

@@ -7,7 +7,9 @@ mod pipeline;
 mod saved_model;
 mod sentencepiece;
 mod settings;
+mod splitter;
 mod stream;
+mod unigram;
 
 use std::sync::Arc;
 
@@ -34,7 +36,7 @@ pub struct Decoding {
 pub struct Tokenizer(Arc<Parts>);
 
 struct Parts {
-    backend: tokenizers::Tokenizer,
+    backend: splitter::Backend,
     spelling: Spelling,
     size: usize,
     settings: Settings,

@@ -5,11 +5,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
-    PreTokenizerWrapper,
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
 };
 
 use super::settings::{self, Class, Settings};
+use super::splitter::{Backend, Splitter};
 use super::{byte_level, sentencepiece};
 use crate::Repository;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::error::Result;
 #[derive(Deserialize)]
 pub struct Pipeline {
     #[serde(with = "super::saved_model")]
-    pub model: ModelWrapper,
+    pub model: Splitter,
     #[serde(flatten)]
     pub stages: Stages,
 }
@@ -81,16 +81,10 @@ impl Pipeline {
         }
     }
 
-    pub fn assemble(self, settings: &Settings) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let Self { mut model, mut stages } = self;
-        // These caches grow with the words seen, and BPE's is kept for each thread.
-        match &mut model {
-            ModelWrapper::BPE(model) => model.resize_cache(0),
-            ModelWrapper::Unigram(model) => model.resize_cache(0),
-            _ => {}
-        }
+    pub fn assemble(self, settings: &Settings) -> tokenizers::Result<Backend> {
+        let Self { model, mut stages } = self;
         stages.apply(settings);
-        let mut tokenizer = tokenizers::Tokenizer::new(model);
+        let mut tokenizer = Backend::new(model);
         tokenizer.with_normalizer(stage::<NormalizerWrapper>(&stages.normalizer)?)?;
         tokenizer.with_pre_tokenizer(stage::<PreTokenizerWrapper>(&stages.pre_tokenizer)?);
         tokenizer.with_decoder(stage::<DecoderWrapper>(&stages.decoder)?);

@@ -4,7 +4,10 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokenizers::ModelWrapper;
-use tokenizers::models::unigram::Unigram;
+use tokenizers::models::bpe::BPE;
+
+use super::splitter::Splitter;
+use super::unigram::Unigram;
 
 #[derive(Deserialize)]
 struct SavedUnigram<'a> {
@@ -15,17 +18,21 @@ struct SavedUnigram<'a> {
     byte_fallback: bool,
 }
 
-pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<ModelWrapper, D::Error> {
+pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Splitter, D::Error> {
     parse(<&RawValue>::deserialize(input)?.get()).map_err(D::Error::custom)
 }
 
-fn parse(text: &str) -> tokenizers::Result<ModelWrapper> {
+fn parse(text: &str) -> tokenizers::Result<Splitter> {
     let Ok(saved) = serde_json::from_str::<SavedUnigram>(text) else {
-        return Ok(serde_json::from_str(text)?);
+        // To find out a model's type, the library copies all of it into a tree, twice.
+        return Ok(match serde_json::from_str::<BPE>(text) {
+            Ok(model) => Splitter::library(model),
+            Err(_) => Splitter::library(serde_json::from_str::<ModelWrapper>(text)?),
+        });
     };
     let pieces = saved.vocab.into_iter().map(|(piece, text)| Ok((piece, score(text.get())?)));
     let pieces = pieces.collect::<tokenizers::Result<_>>()?;
-    Ok(Unigram::from(pieces, saved.unk_id, saved.byte_fallback)?.into())
+    Ok(Splitter::Unigram(Unigram::new(pieces, saved.unk_id, saved.byte_fallback)?))
 }
 
 /// Reads a number as the reference does: its digits, divided by a power of ten.

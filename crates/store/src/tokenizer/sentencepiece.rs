@@ -5,12 +5,12 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sentencepiece_model::{ModelType, SentencePieceModel, Type};
 use serde_json::{Value, json};
-use tokenizers::ModelWrapper;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::models::unigram::Unigram;
 
 use super::pipeline::{Pipeline, Stages, surround};
 use super::settings::{Class, Settings};
+use super::splitter::Splitter;
+use super::unigram::Unigram;
 use crate::error::{Error, Result, contain};
 
 /// Pieces and their scores, by id.
@@ -50,19 +50,21 @@ fn model(
     proto: &SentencePieceModel,
     pieces: Pieces,
     byte_fallback: bool,
-) -> tokenizers::Result<ModelWrapper> {
+) -> tokenizers::Result<Splitter> {
     let trainer = proto.trainer().ok_or("it is cut short")?;
     match trainer.model_type() {
         ModelType::Unigram => {
             let unknown = usize::try_from(trainer.unk_id()).ok();
-            Ok(Unigram::from(pieces, unknown, byte_fallback)?.into())
+            Ok(Splitter::Unigram(Unigram::new(pieces, unknown, byte_fallback)?))
         }
         ModelType::Bpe => {
             let vocab: Vocab = pieces.iter().map(|(piece, _)| piece.clone()).zip(0..).collect();
             let merges = merges(&pieces, &vocab);
             let builder =
                 BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(byte_fallback);
-            Ok(builder.unk_token(trainer.unk_piece().into()).fuse_unk(true).build()?.into())
+            Ok(Splitter::library(
+                builder.unk_token(trainer.unk_piece().into()).fuse_unk(true).build()?,
+            ))
         }
         other => Err(format!("its type is {other:?}, not Unigram or BPE").into()),
     }

@@ -1,0 +1,87 @@
+//! The stage of a tokenizer that splits a word into tokens, which the library calls its model.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use tokenizers::models::TrainerWrapper;
+use tokenizers::models::unigram::UnigramTrainer;
+use tokenizers::{
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, Result, Token, TokenizerImpl,
+};
+
+use super::unigram::Unigram;
+
+pub type Backend = TokenizerImpl<
+    Splitter,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
+
+pub enum Splitter {
+    Unigram(Unigram),
+    Library(Box<ModelWrapper>),
+}
+
+impl Splitter {
+    pub fn library(model: impl Into<ModelWrapper>) -> Self {
+        let mut model = model.into();
+        // This cache grows with the words seen, and is kept for each thread.
+        if let ModelWrapper::BPE(model) = &mut model {
+            model.resize_cache(0);
+        }
+        Self::Library(Box::new(model))
+    }
+}
+
+impl Model for Splitter {
+    type Trainer = TrainerWrapper;
+
+    fn tokenize(&self, text: &str) -> Result<Vec<Token>> {
+        match self {
+            Self::Unigram(model) => model.tokenize(text),
+            Self::Library(model) => model.tokenize(text),
+        }
+    }
+
+    fn token_to_id(&self, token: &str) -> Option<u32> {
+        match self {
+            Self::Unigram(model) => model.id(token),
+            Self::Library(model) => model.token_to_id(token),
+        }
+    }
+
+    fn id_to_token(&self, id: u32) -> Option<String> {
+        match self {
+            Self::Unigram(model) => model.piece(id).map(String::from),
+            Self::Library(model) => model.id_to_token(id),
+        }
+    }
+
+    fn get_vocab(&self) -> HashMap<String, u32> {
+        match self {
+            Self::Unigram(_) => (0..).map_while(|id| Some((self.id_to_token(id)?, id))).collect(),
+            Self::Library(model) => model.get_vocab(),
+        }
+    }
+
+    fn get_vocab_size(&self) -> usize {
+        match self {
+            Self::Unigram(model) => model.len(),
+            Self::Library(model) => model.get_vocab_size(),
+        }
+    }
+
+    fn save(&self, _: &Path, _: Option<&str>) -> Result<Vec<PathBuf>> {
+        Err("a tokenizer is never written".into())
+    }
+
+    fn get_trainer(&self) -> TrainerWrapper {
+        match self {
+            Self::Unigram(_) => UnigramTrainer::default().into(),
+            Self::Library(model) => model.get_trainer(),
+        }
+    }
+}
