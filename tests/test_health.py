@@ -1,6 +1,7 @@
 """Starting, overload, deadlines, slow clients and stopping."""
 
 import json
+import select
 import shutil
 import signal
 import socket
@@ -36,6 +37,10 @@ def reply(connection):
     response = HTTPResponse(connection)
     response.begin()
     return response
+
+
+def answered(connections):
+    return select.select(connections, [], [], 0)[0]
 
 
 def is_closed(connection):
@@ -100,8 +105,10 @@ class TestOverload:
             for connection in connections[::2]:
                 connection.close()
             assert ping(t5) == 200
-            # The first 128 are running, and those after them must have been told at once.
-            refused = [reply(connection) for connection in connections[201:400:2]]
+            # Of those that stay, at most 128 are running. The rest must have been told at once.
+            staying = connections[1::2]
+            wait_for(lambda: len(answered(staying)) >= len(staying) - 128, PING_SECONDS)
+            refused = [reply(connection) for connection in answered(staying)]
             assert {response.status for response in refused} == {429}
             assert int(refused[0].headers["Retry-After"]) >= 1
             assert json.load(refused[0])["error"] == "Model is overloaded"
@@ -188,7 +195,7 @@ class TestSlowClients:
     def test_a_reader_that_stops_loses_its_memory(self, impatient):
         # The answer echoes the input, and is more than the sockets' buffers hold.
         parameters = {"truncate": 4, "max_new_tokens": 1, "return_full_text": True}
-        with impatient.begin("/generate", {"inputs": "a " * 10**7, "parameters": parameters}):
+        with impatient.begin("/generate", {"inputs": "a " * 8_000_000, "parameters": parameters}):
             wait_for(lambda: impatient.metric("tgi_request_success") == 1)
             impatient.wait_until_idle()
 

@@ -22,6 +22,11 @@ pub enum Error {
     Load(#[from] cpu::LoadError),
     #[error("the engine could not be started: {0}")]
     Spawn(std::io::Error),
+    /// Any of these, as a child process put it.
+    #[error("{0}")]
+    Child(String),
+    #[error("this command is for `serve` to run, as its child")]
+    NoParent,
 }
 
 impl Error {
@@ -31,6 +36,6 @@ impl Error {
 
     /// The settings are at fault, not the model or the machine.
     pub fn is_usage(&self) -> bool {
-        matches!(self, Self::Conflict(_) | Self::Threads(_) | Self::Kernels { .. })
+        matches!(self, Self::Conflict(_) | Self::Threads(_) | Self::Kernels { .. } | Self::NoParent)
     }
 }

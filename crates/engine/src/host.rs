@@ -1,9 +1,12 @@
 //! What this process may use of the machine.
 
+use std::path::Path;
+
 use cpu::Isa;
 use sysinfo::System;
 
 use crate::Error;
+use crate::cgroup::Cgroups;
 
 pub const MAX_THREADS: usize = 1024;
 
@@ -11,18 +14,23 @@ pub const MAX_THREADS: usize = 1024;
 pub fn memory() -> Result<usize, Error> {
     let mut system = System::new().map_err(|cause| Error::UnknownMemory(cause.to_string()))?;
     system.refresh_memory();
-    let limit = system.cgroup_limits().map(|limits| limits.total_memory);
-    let limit = limit.filter(|&limit| limit < system.total_memory());
-    Ok(limit.unwrap_or_else(|| system.available_memory()) as usize)
+    let limit = Cgroups::under(Path::new("/")).memory();
+    let limit = limit.filter(|&limit| limit < system.total_memory() as usize);
+    Ok(limit.unwrap_or_else(|| system.available_memory() as usize))
 }
 
 pub fn threads(wanted: Option<usize>) -> Result<usize, Error> {
     match wanted {
         Some(threads @ 1..=MAX_THREADS) => Ok(threads),
         Some(threads) => Err(Error::Threads(threads)),
-        // This heeds the affinity mask and the container's CPU quota.
-        None => Ok(std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)),
+        None => Ok(processors().min(MAX_THREADS)),
     }
+}
+
+/// Those of the affinity mask, within the container's quota.
+fn processors() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    Cgroups::under(Path::new("/")).processors().map_or(allowed, |quota| quota.min(allowed))
 }
 
 pub fn isa(wanted: Option<&str>) -> Result<Isa, Error> {

@@ -1,27 +1,32 @@
 //! Loads a plan and runs steps, speaking only in messages.
 //!
-//! [`prepare`] makes a [`Blueprint`] from `config.json` alone. [`Engine::start`] loads it, and from
-//! then on takes [`Command`]s and gives [`Report`]s, which hold token ids and numbers but no text.
+//! [`prepare`] makes a [`Blueprint`] from `config.json` alone. An [`Engine`] loads it, on a thread
+//! or in a child process, and from then on takes [`Command`]s and gives [`Report`]s, which hold
+//! token ids and numbers but no text.
 
 mod blueprint;
+mod cgroup;
 mod error;
+mod handle;
 mod host;
 mod message;
+pub mod os;
+mod process;
 mod runner;
-mod thread;
 mod weights;
 
 pub use blueprint::{Blueprint, Options, prepare};
 pub use cpu::Isa;
 pub use error::Error;
+pub use handle::Engine;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
 pub use models::Model;
 pub use plan::{Bytes, Limits, Plan, Quantize, Wishes};
+pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, serve_parent};
 pub use runner::Runner;
 pub use sched::{
     Beams, Bounds, EarlyStopping, Event, Failure, Finish, FrequencyPenalty, Job, JobId, Load,
     MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Refusal, Rules,
 };
-pub use thread::Engine;
 pub use weights::Tensors;

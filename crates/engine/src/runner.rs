@@ -1,7 +1,8 @@
 //! Joins a scheduler to a back end.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ir::{Backend, Fault, Step};
 use sched::{Bounds, Event, Scheduler};
@@ -9,7 +10,7 @@ use sched::{Bounds, Event, Scheduler};
 use crate::{Command, Report};
 
 /// Reports that are handed over at once. A step may make more, in several lots.
-const OUTBOX_REPORTS: usize = 1024;
+pub const OUTBOX_REPORTS: usize = 1024;
 
 pub struct Runner<B, L> {
     backend: B,
@@ -21,6 +22,11 @@ pub struct Runner<B, L> {
 struct Outbox<L> {
     reports: Vec<Report>,
     listener: L,
+    /// As in [`Command::Gather`].
+    gather: Duration,
+    flushed: Instant,
+    /// Whether one of the reports must not wait.
+    urgent: bool,
 }
 
 impl<B: Backend, L: FnMut(&[Report])> Runner<B, L> {
@@ -29,12 +35,33 @@ impl<B: Backend, L: FnMut(&[Report])> Runner<B, L> {
             backend,
             scheduler: Scheduler::new(bounds),
             step: Step::with_capacity(&bounds.capacity),
-            outbox: Outbox { reports: Vec::with_capacity(OUTBOX_REPORTS), listener },
+            outbox: Outbox {
+                reports: Vec::with_capacity(OUTBOX_REPORTS),
+                listener,
+                gather: Duration::ZERO,
+                flushed: Instant::now(),
+                urgent: false,
+            },
         }
     }
 
-    /// Works until the sender of `commands` is gone, and sleeps while there is nothing to do.
-    pub fn serve(&mut self, commands: &Receiver<Command>) -> Result<(), Fault> {
+    /// Works until the sender of `commands` is gone, and sleeps while there is nothing to do. A
+    /// fault or a panic ends it sooner, with a last report.
+    pub fn serve(mut self, commands: &Receiver<Command>) {
+        let cause = match catch_unwind(AssertUnwindSafe(|| self.work(commands))) {
+            Ok(Ok(())) => return,
+            Ok(Err(fault)) => format!("its device failed: {fault}"),
+            Err(panic) => {
+                let message = panic.downcast_ref::<String>().map(String::as_str);
+                let message = message.or(panic.downcast_ref::<&str>().copied());
+                format!("it panicked: {}", message.unwrap_or("no reason was given"))
+            }
+        };
+        self.outbox.push(Report::Stopped(cause));
+        self.outbox.flush();
+    }
+
+    fn work(&mut self, commands: &Receiver<Command>) -> Result<(), Fault> {
         loop {
             match commands.try_recv() {
                 Ok(command) => self.obey(command),
@@ -56,7 +83,13 @@ impl<B: Backend, L: FnMut(&[Report])> Runner<B, L> {
                 }
             }
             Command::Mask(id, words) => self.scheduler.mask(id, &words),
-            Command::Cancel(id) => self.scheduler.cancel(id),
+            Command::Cancel(id) => {
+                self.scheduler.cancel(id);
+                // The sender gives the job's place to another once it has heard from us.
+                self.outbox.urgent = true;
+            }
+            Command::Gather(time) => self.outbox.gather = time,
+            Command::Ping => self.outbox.urgent = true,
         }
     }
 
@@ -66,20 +99,19 @@ impl<B: Backend, L: FnMut(&[Report])> Runner<B, L> {
         let began = Instant::now();
         scheduler.schedule(step, &mut |id, event| outbox.push(Report::Job(id, event)));
         if !step.is_empty() {
-            outbox.flush();
+            // If this step is the engine's last, the listener must know who was in it.
+            if outbox.urgent {
+                outbox.flush();
+            }
             backend.run(step)?;
             let mut report = |id, event| outbox.push(Report::Job(id, event));
             scheduler.advance(step, |index| backend.picked(index), &mut report);
         }
         outbox.push(Report::Step { load: scheduler.load(), took: began.elapsed() });
-        outbox.flush();
+        if step.is_empty() || outbox.urgent || outbox.flushed.elapsed() >= outbox.gather {
+            outbox.flush();
+        }
         Ok(!step.is_empty())
-    }
-
-    /// Makes the last report.
-    pub fn stop(mut self, reason: String) {
-        self.outbox.push(Report::Stopped(reason));
-        self.outbox.flush();
     }
 }
 
@@ -88,6 +120,9 @@ impl<L: FnMut(&[Report])> Outbox<L> {
         if self.reports.len() == OUTBOX_REPORTS {
             self.flush();
         }
+        if let Report::Job(_, event) = &report {
+            self.urgent |= *event == Event::Started || event.is_final();
+        }
         self.reports.push(report);
     }
 
@@ -95,6 +130,7 @@ impl<L: FnMut(&[Report])> Outbox<L> {
         if !self.reports.is_empty() {
             (self.listener)(&self.reports);
             self.reports.clear();
+            (self.flushed, self.urgent) = (Instant::now(), false);
         }
     }
 }

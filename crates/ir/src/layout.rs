@@ -55,7 +55,7 @@ pub trait Sizes {
 }
 
 /// A range of a device's one allocation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Region {
     /// A multiple of [`Region::ALIGNMENT`].
     pub offset: usize,
@@ -71,7 +71,7 @@ impl Region {
 }
 
 /// A place for every buffer of a program. Regions overlap only where values' lives do not.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     pub matrices: Vec<Region>,
     pub vectors: Vec<Region>,

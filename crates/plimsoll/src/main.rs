@@ -10,6 +10,7 @@ mod settings;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    engine::os::bound_allocator();
     match commands::dispatch() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => failure::report(&error),

@@ -47,6 +47,24 @@ pub enum Phase {
     Stopping,
 }
 
+/// The plan's allowances are estimates, and a tokenizer can be any size. What the idle server
+/// takes beyond them comes out of the edge, up to `most`, so that the plan still holds.
+fn overrun(model: &Model, most: usize) -> usize {
+    let planned = model.plan["host"]["planned_bytes"].as_u64().unwrap_or(u64::MAX) as usize;
+    let fixed = planned - model.service.limits().edge_bytes;
+    let overrun = model.service.resident_bytes().unwrap_or(0).saturating_sub(fixed);
+    if overrun > 0 {
+        let taken = overrun.min(most);
+        let outcome = if taken < overrun { "THE PLAN MAY BE EXCEEDED" } else { "the plan holds" };
+        let [overrun, taken] = [overrun, taken].map(engine::Bytes);
+        tracing::warn!(
+            "the idle server takes {overrun} more than was planned; requests get {taken} less, \
+             and {outcome}"
+        );
+    }
+    overrun.min(most)
+}
+
 impl App {
     pub fn new(config: Config) -> Self {
         let exporter = config.collector.clone().map(Exporter::start);
@@ -65,7 +83,8 @@ impl App {
             self.config.deadline,
             self.config.stream_deadline,
         );
-        let (budget, queue) = (Budget::new(allowance.body_bytes), Queue::new(running, waiting));
+        let (budget, queue) = (Arc::clone(model.service.budget()), Queue::new(running, waiting));
+        budget.limit_to(allowance.body_bytes - overrun(&model, allowance.body_bytes / 2));
         let payload_limit = allowance.payload_limit;
         let uploads = (waiting > 0).then(|| Uploads::new(payload_limit));
         self.ready.get_or_init(|| Arc::new(Ready { model, budget, queue, uploads, payload_limit }));
@@ -84,10 +103,10 @@ impl App {
             return Err(ApiError::new(Kind::Unavailable, "the server is shutting down"));
         }
         let ready = self.loaded()?;
-        if !ready.model.service.is_alive() {
-            return Err(ApiError::new(Kind::Unavailable, "the engine has stopped"));
+        match ready.model.service.outage(self.config.deadline) {
+            Some(problem) => Err(ApiError::new(Kind::Unavailable, problem)),
+            None => Ok(ready),
         }
-        Ok(ready)
     }
 
     pub fn enter(&self, phase: Phase) {

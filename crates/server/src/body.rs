@@ -12,7 +12,7 @@ use crate::admission::Lease;
 use crate::error::{ApiError, Kind};
 
 /// Each this many bytes earn a body another second, so one that trickles runs out of time.
-const SLOWEST_BYTES_PER_SECOND: f64 = 8192.0;
+pub const SLOWEST_BYTES_PER_SECOND: f64 = 8192.0;
 /// How much of a refused body is read and thrown away, and for how long.
 const DRAIN_BYTES: usize = 128 << 20;
 const DRAIN_TIME: Duration = Duration::from_secs(10);

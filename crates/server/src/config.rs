@@ -13,8 +13,8 @@ use crate::observe::Collector;
 
 /// What SageMaker lets through to a real-time endpoint.
 const DEFAULT_PAYLOAD_LIMIT: usize = 25 << 20;
-/// Enough for a few hundred ordinary requests and their answers.
-const LEAST_BODY_BYTES: usize = 4 << 20;
+/// Enough for a few hundred ordinary requests, their tokens and their answers.
+const LEAST_BODY_BYTES: usize = 12 << 20;
 
 #[derive(Clone)]
 pub struct Config {
@@ -80,7 +80,7 @@ impl Config {
     /// The memory that connections and bodies should have. Tokenizing comes on top.
     pub fn wanted_bytes(&self) -> usize {
         let payload_limit = self.payload_limit.unwrap_or(DEFAULT_PAYLOAD_LIMIT);
-        self.connection_bytes() + body_bytes_for(payload_limit).max(4 * LEAST_BODY_BYTES)
+        self.connection_bytes() + body_bytes_for(payload_limit).max(LEAST_BODY_BYTES)
     }
 
     /// The least that they can do with.

@@ -26,6 +26,8 @@ use crate::{json, sse};
 
 /// What a request holds besides its body: its state in the service, and a short answer.
 const REQUEST_BYTES: usize = 8 << 10;
+/// A header's name, and its entry in their table.
+const HEADER_BYTES: usize = 192;
 
 /// Turns one protocol's request into a call on the service, and the result into its reply.
 pub trait Adapter: Send + Sync + 'static {
@@ -145,12 +147,14 @@ async fn receive(
     authorize(&app, &headers)?;
     let ready = Arc::clone(app.ready()?);
     let mut lease = ready.budget.lease();
-    lease.grow(REQUEST_BYTES)?;
+    let header_bytes = headers.values().map(|value| HEADER_BYTES + value.len());
+    lease.grow(REQUEST_BYTES + header_bytes.sum::<usize>())?;
     let _turn = match &ready.uploads {
         Some(uploads) => deadline.limit(uploads.turn(upload.declared).map(Ok)).await?,
         None => None,
     };
-    let body = upload.read(ready.payload_limit, app.config.stall_timeout, &mut lease).await?;
+    let read = upload.read(ready.payload_limit, app.config.stall_timeout, &mut lease);
+    let body = deadline.limit(read).await?;
     let dialect = adapter.dialect(&ready.model.service);
     Ok(Exchange {
         app,
@@ -191,7 +195,7 @@ async fn run(
         let patience = deadline.allowed.saturating_sub(arrived - deadline.started);
         let slot = exchange.ready.queue.enter(patience).await?;
         record.waited = arrived.elapsed();
-        Ok((adapter.answer(&mut exchange).await?, slot))
+        Ok((exchange.lease.sibling().cover(adapter.answer(&mut exchange)).await?, slot))
     };
     match deadline.limit(work).await {
         Ok((reply, slot)) => respond(exchange, reply, slot, busy, record),

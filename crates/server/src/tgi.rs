@@ -16,8 +16,6 @@ use crate::json::off_thread_if_long;
 use crate::openai::Api;
 use crate::reply::{Reply, Style};
 
-/// What a short answer to one of a list's inputs takes until the whole list is done.
-const LISTED_ANSWER_BYTES: usize = 1 << 10;
 /// What a listed token takes, with its JSON, for each byte of text.
 const LISTED_TOKEN_BYTES: usize = 128;
 
@@ -40,10 +38,6 @@ impl Adapter for Generate {
 
 /// Answers a body of either container, whole or in TGI's events.
 pub async fn answer(exchange: &mut Exchange, call: Call) -> Result<Reply, ApiError> {
-    let most = exchange.service().settings().max_inputs;
-    let inputs = call.request.inputs.len();
-    // The service refuses a longer list, and says why.
-    exchange.lease.grow(if inputs <= most { inputs * LISTED_ANSWER_BYTES } else { 0 })?;
     if call.stream {
         Ok(Reply::events(exchange.service().answer_stream(call).await?, Style::Tgi))
     } else {

@@ -5,12 +5,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::body::{Call, Route};
+use crate::budget::Lease;
+use crate::cost;
 use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::options::Options;
 use crate::output::{Event, Finish, Output, PromptToken, Sequence, Streamed, Token, Update, Usage};
 use crate::prompt::{content, continues};
-use crate::request::{Input, Notices};
+use crate::request::{Input, MAX_SEQUENCES, Notices};
 use crate::service::Service;
 use crate::settings::Dialect;
 use crate::task::Task;
@@ -27,7 +29,7 @@ pub struct Answer {
 impl Service {
     /// The whole answer, whatever `call.stream` says.
     pub async fn answer(&self, call: Call) -> Result<Answer, Error> {
-        self.answer_in(call, Lane::Single).await
+        Ok(self.answer_in(call, Lane::Single).await?.0)
     }
 
     /// One result for each record, in order. A bad record fails alone. Records are pulled only
@@ -40,11 +42,18 @@ impl Service {
         I: Iterator<Item = Result<Call, Error>> + Send,
     {
         let (service, window) = (self.clone(), self.dispatch().window());
-        let answers = stream::iter(calls).map(move |call| {
+        let turns = stream::iter(calls).then(move |call| {
             let service = service.clone();
-            spawn(async move { service.answer_in(call?, Lane::Bulk).await })
+            async move { (service.dispatch().records.turn().await, service, call) }
         });
-        answers.buffered(window)
+        let answers = turns.map(|(turn, service, call)| {
+            spawn(async move {
+                let _turn = turn;
+                // Boxed, so that a task that has finished out of turn is small.
+                Box::pin(service.answer_in(call?, Lane::Bulk)).await
+            })
+        });
+        answers.buffered(window).map_ok(|(answer, _lease)| answer)
     }
 
     /// TGI's stream events, in either dialect, each as compact JSON.
@@ -55,7 +64,8 @@ impl Service {
             return Err(Error::invalid("a stream must be of one input and one text")
                 .fix("Send one input, without `num_return_sequences` or `return_tensors`."));
         }
-        let prefix = match self.echoes(&call).pop() {
+        let (mut echoes, _lease) = self.echoes(&call)?;
+        let prefix = match echoes.pop() {
             Some(Input::Text(text)) => text,
             _ => String::new(),
         };
@@ -63,7 +73,7 @@ impl Service {
         let mut request = call.request;
         request.parameters.num_return_sequences = Some(1);
         let Streamed { notices, usage, updates } = self.stream(request).await?;
-        let shape = EventShape { prefix, details, confidence, usage };
+        let shape = EventShape { prefix, details, confidence, usage, _lease };
         let updates = updates.map_ok(move |update| match update {
             Update::Event(event) => Update::Event(shape.json(&event)),
             Update::Done(usage) => Update::Done(usage),
@@ -71,8 +81,9 @@ impl Service {
         Ok(Streamed { notices, usage, updates: updates.boxed() })
     }
 
-    async fn answer_in(&self, call: Call, lane: Lane) -> Result<Answer, Error> {
-        let echoes = self.echoes(&call);
+    /// The lease is for the answer's text.
+    async fn answer_in(&self, call: Call, lane: Lane) -> Result<(Answer, Lease), Error> {
+        let (echoes, mut lease) = self.echoes(&call)?;
         let Call { mut request, route, listed, .. } = call;
         let options = self.options(&mut request, lane).await?;
         let is_toolkit = options.dialect == Dialect::Toolkit;
@@ -91,6 +102,9 @@ impl Service {
             let records: Vec<_> = output.sequences.iter().map(|one| shape.record(one)).collect();
             let json = if bare { records.concat() } else { format!("[{}]", records.join(",")) };
             bytes += json.len();
+            if listed {
+                lease.extend(cost::item(&json))?;
+            }
             if listed && bytes > most {
                 return Err(Error::invalid(format!(
                     "the answer to a list must have at most {most} bytes"
@@ -102,11 +116,12 @@ impl Service {
         let mut notices = request.notices;
         let (items, usage) = self.run_all(&options, request.inputs, &mut notices, keep).await?;
         let json = if listed { format!("[{}]", items.join(",")) } else { items.concat() };
-        Ok(Answer { json, usage, notices })
+        lease.settle(json.len());
+        Ok((Answer { json, usage, notices }, lease))
     }
 
     /// The inputs if the answer repeats them, and else nothing.
-    fn echoes(&self, call: &Call) -> Vec<Input> {
+    fn echoes(&self, call: &Call) -> Result<(Vec<Input>, Lease), Error> {
         let usual = match (call.request.dialect, call.route) {
             (Dialect::Toolkit, _) => !self.is_encoder_decoder(),
             (Dialect::Tgi, Route::Generate) => false,
@@ -117,7 +132,14 @@ impl Service {
             },
         };
         let full = call.request.parameters.return_full_text.unwrap_or(usual);
-        if full { call.request.inputs.clone() } else { Vec::new() }
+        let (inputs, mut lease) = (&call.request.inputs, self.budget().lease());
+        if !full {
+            return Ok((Vec::new(), lease));
+        }
+        let sequences = call.request.parameters.num_return_sequences.unwrap_or(1);
+        let longest = inputs.iter().map(cost::input).max().unwrap_or(0);
+        lease.grow(cost::echo(longest, sequences.clamp(1, MAX_SEQUENCES), call.stream))?;
+        Ok((inputs.clone(), lease))
     }
 }
 
@@ -234,6 +256,7 @@ struct EventShape {
     details: bool,
     confidence: bool,
     usage: Usage,
+    _lease: Lease,
 }
 
 #[derive(Serialize)]

@@ -1,18 +1,22 @@
-//! Sends jobs to the engine, no more than it can hold, and routes its events back.
+//! Sends jobs to the engine, no more than it can hold, and gives each its events.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use engine::{Blueprint, Command, Engine, Event, Job, JobId, Load, Report};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use engine::{Blueprint, Engine, Event, Job, Launch};
+use futures::stream::{self, BoxStream, StreamExt};
+use store::Repository;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use crate::board::{Board, OnStep, Route};
 use crate::error::{Error, ErrorKind};
+use crate::recovery::{Health, Key, Listening, supervise};
 use crate::workers::acquire;
 
 /// Bulk jobs that may wait in the engine: enough to keep it fed, and few to be stuck behind.
 const BULK_BACKLOG: usize = 16;
+/// A request of this many jobs or fewer is not bulk work.
+pub const FEW_JOBS: usize = 4;
 
 /// Requests of many jobs share a part of the engine, so that there is always room for the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,154 +25,152 @@ pub enum Lane {
     Bulk,
 }
 
+/// Where the engine runs.
+#[derive(Clone, Copy, Debug)]
+pub enum Isolation {
+    /// If it fails, the service stops.
+    Thread,
+    /// In a child, which is replaced if it dies or hangs. The program must answer
+    /// [`engine::CHILD_COMMAND`].
+    Process { step_timeout: Option<Duration> },
+}
+
 pub struct Dispatch {
-    engine: Engine,
-    board: Arc<Board>,
-    next_id: AtomicU64,
+    pub board: Arc<Board>,
     jobs: Arc<Semaphore>,
     bulk: Arc<Semaphore>,
-    bulk_size: usize,
     backlog: Arc<Semaphore>,
+    /// The input tokens for which a job counts once in the backlog.
+    backlog_tokens: usize,
+    window: usize,
+    /// For the inputs of lists, and apart from those for records, since a record may hold a list.
+    pub inputs: Window,
+    pub records: Window,
 }
 
-/// What the engine's thread and the requests share.
-struct Board {
-    routes: Mutex<HashMap<JobId, Route>>,
-    load: Mutex<Load>,
-    /// Why the engine stopped, once it has.
-    stopped: watch::Sender<Option<String>>,
+/// Bounds the items of bulk work that are in progress, over all requests. Each request asks for
+/// one turn at a time, so a long one takes turns with a short one.
+pub struct Window {
+    turns: Arc<Semaphore>,
+    /// Enough to keep the bulk lane full.
+    size: usize,
 }
 
-/// A job that the engine holds. Its permits are here so that a slow reader cannot keep them.
-struct Route {
-    /// Bounded by the job's length.
-    events: mpsc::UnboundedSender<Event>,
-    backlog: Option<OwnedSemaphorePermit>,
-    _bulk: Option<OwnedSemaphorePermit>,
-    _place: OwnedSemaphorePermit,
+impl Window {
+    fn new(size: usize) -> Self {
+        Self { turns: Arc::new(Semaphore::new(size)), size }
+    }
+
+    pub async fn turn(&self) -> OwnedSemaphorePermit {
+        acquire(&self.turns).await
+    }
+
+    /// Turns for `count` items, each of this many jobs. Items of none never wait.
+    pub fn turns(&self, count: usize, jobs: usize) -> BoxStream<'static, OwnedSemaphorePermit> {
+        let (turns, jobs) = (Arc::clone(&self.turns), jobs.min(self.size));
+        stream::iter(0..count).then(move |_| acquire_many(turns.clone(), jobs)).boxed()
+    }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+async fn acquire_many(semaphore: Arc<Semaphore>, count: usize) -> OwnedSemaphorePermit {
+    semaphore.acquire_many_owned(count as u32).await.expect("no semaphore is ever closed")
 }
 
 impl Dispatch {
+    /// Blocks while the weights download and load.
     pub fn start(
+        repository: &Repository,
         blueprint: &Blueprint,
-        checkpoint: &store::Checkpoint,
-        mut on_step: impl FnMut(&Load, Duration) + Send + 'static,
+        isolation: Isolation,
+        on_step: OnStep,
     ) -> Result<Self, engine::Error> {
-        let bounds = &blueprint.plan.bounds;
-        let board = Arc::new(Board {
-            routes: Mutex::default(),
-            load: Mutex::new(Load { pages: bounds.capacity.pages, ..Load::default() }),
-            stopped: watch::Sender::new(None),
-        });
-        let listener = board.clone();
-        let engine = Engine::start(blueprint, checkpoint, move |reports: &[Report]| {
-            listener.deliver(reports, &mut on_step);
-        })?;
-        let bulk_size = (bounds.running_jobs * 3 / 4).min(bounds.jobs / 2).max(1);
-        Ok(Self {
-            engine,
-            board,
-            next_id: AtomicU64::new(0),
+        let (bounds, checkpoint) = (&blueprint.plan.bounds, repository.checkpoint()?);
+        let (supervisor, signals) = std::sync::mpsc::channel();
+        let board = Board::new(bounds.capacity.pages, on_step, supervisor);
+        let (engine, launch) = match isolation {
+            Isolation::Thread => (Engine::start(blueprint, &checkpoint, board.listener())?, None),
+            Isolation::Process { step_timeout } => {
+                let launch = Launch::new(repository.config(), blueprint, checkpoint, step_timeout);
+                (Engine::spawn(&launch, board.listener())?, Some(launch))
+            }
+        };
+        board.install(engine);
+        let bulk = (bounds.running_jobs * 3 / 4).min(bounds.jobs / 2).max(1);
+        let dispatch = Self {
+            board: Arc::clone(&board),
             jobs: Arc::new(Semaphore::new(bounds.jobs)),
-            bulk: Arc::new(Semaphore::new(bulk_size)),
-            bulk_size,
+            bulk: Arc::new(Semaphore::new(bulk)),
             backlog: Arc::new(Semaphore::new(BULK_BACKLOG)),
-        })
+            backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(BULK_BACKLOG),
+            window: 2 * bulk,
+            inputs: Window::new(bulk + bulk.min(BULK_BACKLOG)),
+            records: Window::new(bulk + bulk.min(BULK_BACKLOG)),
+        };
+        let thread = std::thread::Builder::new().name("supervisor".into());
+        thread.spawn(move || supervise(&board, launch, &signals)).map_err(engine::Error::Spawn)?;
+        Ok(dispatch)
     }
 
-    /// How many of its inputs a list should have in progress to keep the bulk lane full.
+    /// How many of its items one request may have in progress or finished out of turn.
     pub fn window(&self) -> usize {
-        2 * self.bulk_size
-    }
-
-    pub fn load(&self) -> Load {
-        *lock(&self.board.load)
-    }
-
-    pub fn stopped(&self) -> watch::Receiver<Option<String>> {
-        self.board.stopped.subscribe()
+        self.window
     }
 
     /// Waits for a place in the engine, and only then builds the job.
-    pub async fn submit(&self, lane: Lane, job: impl FnOnce() -> Job) -> Result<Ticket<'_>, Error> {
-        let (bulk, backlog) = match lane {
-            Lane::Single => (None, None),
-            Lane::Bulk => (Some(acquire(&self.bulk).await), Some(acquire(&self.backlog).await)),
-        };
+    pub async fn submit(
+        &self,
+        lane: Lane,
+        input_tokens: usize,
+        listening: Listening,
+        job: impl FnOnce() -> Job,
+    ) -> Result<Ticket<'_>, Error> {
+        let (mut _bulk, mut backlog) = (None, None);
+        if lane == Lane::Bulk {
+            let weight = input_tokens.div_ceil(self.backlog_tokens).clamp(1, BULK_BACKLOG / 2);
+            _bulk = Some(acquire(&self.bulk).await);
+            backlog = Some(acquire_many(self.backlog.clone(), weight).await);
+        }
         let place = acquire(&self.jobs).await;
-        let id = JobId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let (sender, events) = mpsc::unbounded_channel();
-        {
-            let mut routes = lock(&self.board.routes);
-            if self.board.stopped.borrow().is_some() {
-                return Err(self.board.lost());
-            }
-            routes.insert(id, Route { events: sender, backlog, _bulk: bulk, _place: place });
-        }
-        self.engine.send(Command::Submit(id, Box::new(job())));
-        Ok(Ticket { dispatch: self, id, events })
-    }
-}
-
-impl Board {
-    fn deliver(&self, reports: &[Report], on_step: &mut impl FnMut(&Load, Duration)) {
-        let mut routes = lock(&self.routes);
-        for report in reports {
-            match report {
-                Report::Job(id, event) => {
-                    let Some(route) = routes.get_mut(id) else { continue };
-                    // This fails only while the ticket is being dropped.
-                    let _ = route.events.send(*event);
-                    route.backlog = None;
-                    if event.is_final() {
-                        routes.remove(id);
-                    }
-                }
-                Report::Step { load, took } => {
-                    *lock(&self.load) = *load;
-                    on_step(load, *took);
-                }
-                Report::Stopped(cause) => {
-                    self.stopped.send_replace(Some(cause.clone()));
-                    routes.clear();
-                }
-            }
-        }
+        let route = Route { events: sender, backlog, _bulk, place };
+        let key = self.board.add(job(), listening, route).ok_or_else(|| self.lost())?;
+        Ok(Ticket { dispatch: self, key, events })
     }
 
     fn lost(&self) -> Error {
-        let cause = self.stopped.borrow().clone().unwrap_or_default();
-        Error::new(ErrorKind::Unavailable, format!("the engine has stopped: {cause}"))
+        let cause = match &*self.board.health().borrow() {
+            Health::Stopped(cause) => format!(": {cause}"),
+            _ => String::new(),
+        };
+        Error::new(ErrorKind::Unavailable, format!("the engine has stopped{cause}"))
+    }
+}
+
+impl Drop for Dispatch {
+    fn drop(&mut self) {
+        self.board.close("the service is gone".into());
     }
 }
 
 /// A submitted job. Dropping it cancels the job.
 pub struct Ticket<'a> {
     dispatch: &'a Dispatch,
-    id: JobId,
+    key: Key,
     events: mpsc::UnboundedReceiver<Event>,
 }
 
 impl Ticket<'_> {
     pub async fn next(&mut self) -> Result<Event, Error> {
-        self.events.recv().await.ok_or_else(|| self.dispatch.board.lost())
+        self.events.recv().await.ok_or_else(|| self.dispatch.lost())
     }
 
     pub fn send_mask(&self, mask: Vec<u32>) {
-        self.dispatch.engine.send(Command::Mask(self.id, mask));
+        self.dispatch.board.mask(self.key, mask);
     }
 }
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        let route = lock(&self.dispatch.board.routes).remove(&self.id);
-        // The place is freed after the command is sent, so no job can overtake the cancellation.
-        if route.is_some() {
-            self.dispatch.engine.send(Command::Cancel(self.id));
-        }
+        self.dispatch.board.cancel(self.key);
     }
 }

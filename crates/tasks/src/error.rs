@@ -98,7 +98,11 @@ impl From<Failure> for Error {
             Failure::NotFinite | Failure::NoTokenLeft => ErrorKind::Generation,
             Failure::Invalid => ErrorKind::Validation,
             Failure::QueueFull => ErrorKind::Overloaded,
-            Failure::EngineLost => ErrorKind::Unavailable,
+            Failure::EngineLost => {
+                let problem = "the engine died again and again while running only this request";
+                return Self::new(ErrorKind::Generation, problem)
+                    .fix("Change the request. The server's log gives the cause of each death.");
+            }
         };
         Self::new(kind, failure.to_string())
     }

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::dispatch::Lane;
+use crate::dispatch::{FEW_JOBS, Lane};
 use crate::error::Error;
 use crate::options::Options;
 use crate::output::{Event, Generated, Output, PromptToken, Sequence, Streamed, Update, Usage};
@@ -47,14 +47,16 @@ impl Service {
         let service = self.clone();
         let running = spawn(async move {
             let runs = ready.into_iter().enumerate().map(|(index, prepared)| {
-                let sink = Sink { sender: &sender, choice: index * options.returned };
+                let choice = index * options.returned;
+                let sink = Sink { sender: &sender, lease: &options.lease, choice };
                 service.run(&options, prepared, Some(sink))
             });
             let mut usage = Usage::default();
             try_join_all(runs).await?.iter().for_each(|output| usage.merge(&output.usage));
             Ok(Update::Done(usage))
         });
-        let events = stream::poll_fn(move |context| receiver.poll_recv(context)).map(Update::Event);
+        let events = stream::poll_fn(move |context| receiver.poll_recv(context));
+        let events = events.map(|(event, _lease)| Update::Event(event));
         Ok(Streamed {
             notices,
             usage,
@@ -77,12 +79,16 @@ impl Service {
             ))
             .fix("Send it as several requests."));
         }
-        let runs = stream::iter(inputs.into_iter().enumerate()).map(|(index, input)| async move {
+        let is_long = count > 1 && count * options.draws > FEW_JOBS;
+        let turns = self.dispatch().inputs.turns(count, if is_long { options.draws } else { 0 });
+        let inputs = stream::iter(inputs.into_iter().enumerate()).zip(turns);
+        let runs = inputs.map(|((index, input), turn)| async move {
+            let _turn = turn;
             let output =
                 async { self.run(options, self.prepare(options, input).await?, None).await };
             Ok::<_, Error>((index, output.await.map_err(locate(index, count > 1))?))
         });
-        let mut runs = runs.buffer_unordered(self.dispatch().window().div_ceil(options.draws));
+        let mut runs = runs.buffer_unordered(self.dispatch().window());
         let (mut usage, mut kept) = (Usage::default(), Vec::with_capacity(count));
         while let Some((index, output)) = runs.try_next().await? {
             usage.merge(&output.usage);

@@ -1,12 +1,14 @@
 //! Constrained decoding: llguidance says which tokens may come next, and the engine gets a mask.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory, regex_to_lark};
+use llguidance::{Matcher, ParserFactory, TokenParser, regex_to_lark};
 use serde_json::{Value, json};
 
+use crate::budget::Lease;
+use crate::cost;
 use crate::error::{Error, ErrorKind};
 use crate::options::Options;
 use crate::prompt::Prompt;
@@ -63,7 +65,7 @@ impl Vocabulary {
         Ok(Self { factory, hidden_space, lacks_for_json })
     }
 
-    fn compile(&self, grammar: Grammar) -> Result<Matcher, Error> {
+    fn compile(&self, grammar: Grammar, lease: Lease) -> Result<Constraint, Error> {
         let space = if self.hidden_space { r#"" " "# } else { "" };
         let lark = match grammar {
             Grammar::Regex(pattern) => {
@@ -79,10 +81,13 @@ impl Vocabulary {
             }
         };
         let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(not_valid)?));
+        let parser = parser.map_err(not_valid)?;
+        let mut matcher = Matcher::new(Ok(parser.clone()));
         // Some faults show only once the parser is asked for something.
         matcher.compute_mask_or_eos().map_err(not_valid)?;
-        Ok(matcher)
+        let constraint = Constraint(Arc::new(Mutex::new(Compiled { matcher, parser, lease })));
+        constraint.account()?;
+        Ok(constraint)
     }
 
     fn schema(&self, mut schema: Value) -> Result<String, Error> {
@@ -137,26 +142,45 @@ fn summary(message: &str) -> String {
 
 /// A compiled grammar, at its start.
 #[derive(Clone)]
-pub struct Constraint(Arc<Mutex<Matcher>>);
+pub struct Constraint(Arc<Mutex<Compiled>>);
+
+struct Compiled {
+    matcher: Matcher,
+    /// Shares its lexer with every clone of the matcher, and unlike them can tell its size.
+    parser: TokenParser,
+    lease: Lease,
+}
 
 impl Service {
     pub(crate) async fn compile(&self, grammar: Grammar) -> Result<Constraint, Error> {
-        let service = self.clone();
-        let compile = move || {
+        let (service, lease) = (self.clone(), self.budget().lease());
+        let compile = move |text: &Text| {
             let size = service.bounds().capacity.vocabulary;
-            let build = || Vocabulary::new(service.text(), size, service.is_encoder_decoder());
+            let build = || Vocabulary::new(text, size, service.is_encoder_decoder());
             let vocabulary = service.grammars().vocabulary.get_or_init(build);
-            vocabulary.as_ref().map_err(Error::clone)?.compile(grammar)
+            vocabulary.as_ref().map_err(Error::clone)?.compile(grammar, lease)
         };
-        Ok(Constraint(Arc::new(self.grammars().workers.run(compile).await?.into())))
+        // What this takes shows only afterwards, so it borrows the memory for a long text.
+        self.work_on(usize::MAX, compile).await
     }
 }
 
 impl Constraint {
+    fn lock(&self) -> MutexGuard<'_, Compiled> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Pays for the lexer, which builds its states as they are reached.
+    fn account(&self) -> Result<(), Error> {
+        let Compiled { parser, lease, .. } = &mut *self.lock();
+        let needed = cost::grammar(parser.parser.lexer_stats().num_bytes);
+        Ok(lease.extend(needed.saturating_sub(lease.bytes()))?)
+    }
+
     pub fn guide<'a>(&self, options: &'a Options, prompt: &Prompt) -> Guide<'a> {
-        let matcher = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
         Guide {
-            matcher: Some(matcher),
+            constraint: self.clone(),
+            matcher: Some(self.lock().matcher.clone()),
             end_tokens: &options.job.end_tokens,
             forced_next: options.job.rules.forced_second.is_some() && prompt.start.len() == 1,
         }
@@ -165,6 +189,7 @@ impl Constraint {
 
 /// One sequence's place in a grammar.
 pub struct Guide<'a> {
+    constraint: Constraint,
     /// Absent while a worker has it.
     matcher: Option<Matcher>,
     end_tokens: &'a [u32],
@@ -188,11 +213,14 @@ impl Guide<'_> {
         };
         let token = token.filter(|_| !std::mem::take(&mut self.forced_next));
         let mut matcher = self.matcher.take().ok_or_else(|| stuck("it has failed".into()))?;
+        let constraint = self.constraint.clone();
         let advance = move || {
             let mask = matcher
                 .consume_tokens(token.as_slice())
                 .and_then(|()| matcher.compute_mask_or_eos());
-            Ok((matcher, mask.map_err(|cause| stuck(cause.to_string()))?))
+            let mask = mask.map_err(|cause| stuck(cause.to_string()))?;
+            constraint.account()?;
+            Ok((matcher, mask))
         };
         let (matcher, mut mask) = service.grammars().workers.run(advance).await?;
         self.matcher = Some(matcher);

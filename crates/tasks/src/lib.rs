@@ -12,9 +12,12 @@
 //! Callers also limit how many requests are in progress; the service limits what each may hold.
 
 mod answer;
+mod board;
 mod body;
+mod budget;
 mod check;
 mod chunk;
+mod cost;
 mod defaults;
 mod dispatch;
 mod error;
@@ -28,6 +31,7 @@ mod output;
 mod parameters;
 mod parsing;
 mod prompt;
+mod recovery;
 mod request;
 mod results;
 mod sequence;
@@ -40,6 +44,8 @@ mod workers;
 
 pub use answer::Answer;
 pub use body::{Call, Route};
+pub use budget::{Budget, Lease, Shortage};
+pub use dispatch::Isolation;
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
 pub use error::{Error, ErrorKind, StartError};
 pub use output::{

@@ -1,11 +1,13 @@
 //! A request's parameters, checked and merged with the model's defaults.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{Beams, EarlyStopping, FrequencyPenalty, Job, MAX_END_TOKENS, Rules, Sampling};
 
 use crate::body::unsupported;
-use crate::dispatch::Lane;
+use crate::budget::Lease;
+use crate::dispatch::{FEW_JOBS, Lane};
 use crate::error::Error;
 use crate::grammar::Constraint;
 use crate::length::Lengths;
@@ -38,6 +40,8 @@ pub struct Options {
     pub max_time: Option<Duration>,
     pub constraint: Option<Constraint>,
     pub lane: Lane,
+    /// All that the request holds is in siblings of this.
+    pub lease: Arc<Lease>,
 }
 
 impl Service {
@@ -85,7 +89,8 @@ impl Service {
                 .max_time
                 .filter(|_| beams.is_none())
                 .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
-            lane: if request.inputs.len() * draws > 1 { Lane::Bulk } else { lane },
+            lane: if request.inputs.len() * draws > FEW_JOBS { Lane::Bulk } else { lane },
+            lease: Arc::new(self.budget().lease()),
             keep_stop: request.keep_stop,
             parameters: p,
             job,

@@ -1,10 +1,12 @@
 //! What a request gives back, whole or as a stream.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
 use serde::Serialize;
 
+use crate::budget::Lease;
 use crate::error::Error;
 use crate::request::Notices;
 
@@ -41,6 +43,8 @@ pub struct Sequence {
     pub finish: Finish,
     /// Sent as `seed`, it gives this sequence again. `None` unless sampled.
     pub seed: Option<u64>,
+    /// For its tokens.
+    pub(crate) _lease: Arc<Lease>,
 }
 
 impl Sequence {

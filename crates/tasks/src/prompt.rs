@@ -7,13 +7,15 @@ use std::time::Instant;
 use engine::Job;
 use serde_json::Value;
 
+use crate::budget::Lease;
+use crate::cost;
 use crate::error::Error;
 use crate::options::Options;
 use crate::output::{TextToken, Usage};
 use crate::parameters::Parameters;
 use crate::request::{Input, Notices};
 use crate::service::Service;
-use crate::text::{Count, Cut, Encoded, Keep, Passage};
+use crate::text::{Count, Cut, Encoded, Keep, Passage, Text};
 
 /// Tokens are counted exactly in this much of an input that is being refused.
 const COUNTED_BYTES: usize = 1 << 20;
@@ -21,13 +23,14 @@ const COUNTED_BYTES: usize = 1 << 20;
 const LISTED_BYTES: usize = 256 << 10;
 
 /// What a job adds to [`Options::job`].
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Prompt {
     source: Vec<u32>,
     /// What the decoder starts from.
     pub start: Vec<u32>,
     pub max_new_tokens: usize,
     min_new_tokens: usize,
+    _lease: Lease,
 }
 
 impl Prompt {
@@ -130,12 +133,18 @@ impl Service {
         let mut job = Job { source, prompt, ..options.job.clone() };
         self.fit(&mut job, &options.lengths, options.dialect, notices)?;
         self.bounds().check(&job)?;
-        let Job { source, prompt: start, max_new_tokens, min_new_tokens, .. } = job;
-        Ok(Prompt { source, start, max_new_tokens, min_new_tokens })
+        let Job { mut source, prompt: mut start, max_new_tokens, min_new_tokens, .. } = job;
+        // An input that was cut still has room for a whole window's tokens.
+        source.shrink_to_fit();
+        start.shrink_to_fit();
+        let mut _lease = options.lease.sibling();
+        _lease.grow(cost::ids(source.len() + start.len()))?;
+        Ok(Prompt { source, start, max_new_tokens, min_new_tokens, _lease })
     }
 
     /// The text that stands for an input. A chat's template supplies its own special tokens.
     async fn passage(&self, input: Input, p: &Parameters) -> Result<Passage, Error> {
+        let bytes = cost::input(&input);
         match input {
             Input::Text(text) => Ok(Passage {
                 prefix: p.prefix.as_deref().unwrap_or_default().into(),
@@ -144,7 +153,12 @@ impl Service {
             }),
             Input::Chat(messages) => {
                 let continued = continues(&messages, p);
-                let text = self.work(move |text| text.render(&plain(messages)?, continued)).await?;
+                let mut lease = self.budget().lease();
+                let render = move |text: &Text| {
+                    lease.grow(cost::rendering(bytes))?;
+                    text.render(&plain(messages)?, continued)
+                };
+                let text = self.work(render).await?;
                 Ok(Passage { prefix: "".into(), text: Arc::new(text), special_tokens: false })
             }
         }

@@ -1,14 +1,18 @@
 //! Follows one job's events, and turns them into sequences of text.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use engine::Event as Report;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::budget::Lease;
+use crate::cost;
 use crate::error::Error;
 use crate::options::Options;
 use crate::output::{End, Event, Finish, Sequence, Token};
 use crate::prompt::Prompt;
+use crate::recovery::Listening;
 use crate::service::Service;
 use crate::settings::Dialect;
 use crate::stop::Watch;
@@ -17,7 +21,8 @@ use crate::text::Decoder;
 /// Where a stream's events go, and the choice that the next sequence is.
 #[derive(Clone, Copy)]
 pub struct Sink<'a> {
-    pub sender: &'a UnboundedSender<Event>,
+    pub sender: &'a UnboundedSender<(Event, Lease)>,
+    pub lease: &'a Lease,
     pub choice: usize,
 }
 
@@ -35,8 +40,11 @@ impl Sink<'_> {
             confidence: sequence.confidence(),
         });
         let event = Event { choice: self.choice, index, token, text, end };
+        // If this overdraws, it is the next token that fails.
+        let mut lease = self.lease.sibling();
+        lease.settle(cost::streamed(&event));
         // A reader that has gone is about to cancel this request.
-        let _ = self.sender.send(event);
+        let _ = self.sender.send((event, lease));
     }
 }
 
@@ -61,6 +69,7 @@ struct Draft<'a> {
     top: Vec<Token>,
     /// Set at the last token. A beam that has met a stop string has more, of no interest.
     finish: Option<Finish>,
+    lease: Lease,
 }
 
 impl Service {
@@ -72,7 +81,17 @@ impl Service {
         seed: u64,
         sink: Option<Sink<'_>>,
     ) -> Result<Drawn, Error> {
-        let mut ticket = self.dispatch().submit(options.lane, || prompt.job(options, seed)).await?;
+        let (mut lease, length) = (options.lease.sibling(), prompt.input_tokens());
+        lease.extend(cost::job(&options.job, length))?;
+        let has_stops = options.parameters.stop.as_ref().is_some_and(|stops| !stops.is_empty());
+        let may_intervene = has_stops || options.max_time.is_some() || options.job.masked;
+        let listening = if sink.is_some() || may_intervene {
+            Listening::EachToken
+        } else {
+            Listening::AtTheEnd
+        };
+        let job = || prompt.job(options, seed);
+        let mut ticket = self.dispatch().submit(options.lane, length, listening, job).await?;
         let mut guide = options.constraint.as_ref().map(|grammar| grammar.guide(options, prompt));
         if let Some(guide) = &mut guide {
             ticket.send_mask(guide.mask_after(self, None).await?);
@@ -82,7 +101,9 @@ impl Service {
         let mut started = Instant::now();
         let mut draft = Draft::new(self, options, prompt);
         while sequences.len() < wanted {
-            match ticket.next().await? {
+            let report = ticket.next().await?;
+            draft.lease.extend(cost::kept(&report, options))?;
+            match report {
                 Report::Started => started = Instant::now(),
                 Report::PromptScore { logprob } => prompt_scores.push(logprob),
                 Report::Alternative { token, logprob } => {
@@ -129,6 +150,7 @@ impl<'a> Draft<'a> {
             tokens: Vec::new(),
             top: Vec::new(),
             finish: None,
+            lease: options.lease.sibling(),
         }
     }
 
@@ -166,7 +188,9 @@ impl<'a> Draft<'a> {
         } else {
             self.watch.text().into()
         };
-        Ok(Some(Sequence { text, tokens, finish, seed: options.job.sampling.map(|_| seed) }))
+        let seed = options.job.sampling.map(|_| seed);
+        let _lease = Arc::new(std::mem::replace(&mut self.lease, options.lease.sibling()));
+        Ok(Some(Sequence { text, tokens, finish, seed, _lease }))
     }
 
     /// Streams the latest token, which is in `ended` if the sequence is over.

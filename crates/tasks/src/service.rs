@@ -7,11 +7,13 @@ use engine::{Blueprint, Bounds, Limits, Load};
 use store::Repository;
 use tokio::sync::Semaphore;
 
+use crate::budget::Budget;
 use crate::defaults::Defaults;
-use crate::dispatch::Dispatch;
+use crate::dispatch::{Dispatch, Isolation};
 use crate::error::{Error, StartError};
 use crate::grammar::Grammars;
 use crate::parameters::Parameters;
+use crate::recovery::Health;
 use crate::request::{Input, LongInput, Request};
 use crate::settings::{Dialect, Settings};
 use crate::task::Task;
@@ -38,12 +40,24 @@ struct Inner {
     long_text: Arc<Semaphore>,
     grammars: Grammars,
     dispatch: Dispatch,
+    budget: Arc<Budget>,
 }
 
 impl Service {
-    /// Blocks while the weights download and load, which happens after everything else that can
-    /// fail. `on_step` is called from the engine's thread after each step, and must not block.
+    /// With the engine on a thread. See [`Self::start_in`].
     pub fn start(
+        repository: &Repository,
+        blueprint: &Blueprint,
+        settings: Settings,
+        on_step: impl FnMut(&Load, Duration) + Send + 'static,
+    ) -> Result<Self, StartError> {
+        Self::start_in(Isolation::Thread, repository, blueprint, settings, on_step)
+    }
+
+    /// Blocks while the weights download and load. `on_step` is called for each step, soon after
+    /// it and from another thread, and must not block.
+    pub fn start_in(
+        isolation: Isolation,
         repository: &Repository,
         blueprint: &Blueprint,
         settings: Settings,
@@ -56,24 +70,23 @@ impl Service {
         let how = if settings.task.is_some() { "" } else { ", inferred from config.json" };
         tracing::info!("the task is {task}{how}; the dialect is {dialect}, because {why}");
 
-        let text = Text::new(repository.tokenizer()?, &limits)?;
-        let file = repository.json("generation_config.json")?;
-        let defaults = Defaults::new(config, file.as_ref(), blueprint, &task, text.end_token());
-        let tokens = defaults.of(dialect);
-        if encoder_decoder && tokens.decoder_start_token_id.or(tokens.bos_token_id).is_none() {
-            return Err(StartError::Model(
-                "neither generation_config.json nor config.json has `decoder_start_token_id`, \
-                 without which an encoder-decoder cannot generate; add it (0 for T5)"
-                    .into(),
-            ));
-        }
+        let read = || read_text(repository, blueprint, &task, dialect);
+        let load = || Dispatch::start(repository, blueprint, isolation, Box::new(on_step));
+        // A model that may have no tokenizer at all must not wait for its weights to be refused.
+        let (text, dispatch) = if repository.file("tokenizer.json")?.is_some() {
+            side_by_side(read, load)
+        } else {
+            (Ok(read()?), load())
+        };
+        let (text, defaults, pipeline_tag) = text?;
         Ok(Self(Arc::new(Inner {
-            dispatch: Dispatch::start(blueprint, &repository.checkpoint()?, on_step)?,
+            dispatch: dispatch?,
+            budget: Budget::new(usize::MAX),
             workers: Workers::new(settings.validation_workers),
             long_text: Arc::new(Semaphore::new(1)),
             grammars: Grammars::new(settings.validation_workers),
             bounds: blueprint.plan.bounds,
-            pipeline_tag: repository.pipeline_tag(),
+            pipeline_tag,
             from_hub: repository.commit().is_some(),
             settings,
             task,
@@ -121,18 +134,56 @@ impl Service {
 
     /// As of the engine's latest step.
     pub fn load(&self) -> Load {
-        self.dispatch().load()
+        self.dispatch().board.load()
     }
 
+    /// What requests hold. It has no limit until a caller sets one.
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.0.budget
+    }
+
+    /// Whether there is an engine, or will be one again.
     pub fn is_alive(&self) -> bool {
-        self.dispatch().stopped().borrow().is_none()
+        !matches!(*self.dispatch().board.health().borrow(), Health::Stopped(_))
     }
 
-    /// Waits until the engine stops, and gives the cause.
+    /// Why a caller who can wait for `patience` should go elsewhere, if so.
+    pub fn outage(&self, patience: Duration) -> Option<String> {
+        match &*self.dispatch().board.health().borrow() {
+            Health::Restarting { failing: true, .. } => {
+                Some("the engine keeps failing to restart; the log says why".into())
+            }
+            Health::Restarting { since, .. } if since.elapsed() > patience => {
+                Some(format!("the engine has been restarting for over {patience:?}"))
+            }
+            Health::Up | Health::Restarting { .. } => None,
+            Health::Stopped(_) => Some("the engine has stopped".into()),
+        }
+    }
+
+    /// The resident memory of this process and of the engine's, where it can be read.
+    pub fn resident_bytes(&self) -> Option<usize> {
+        let processes = [Some(std::process::id()), self.dispatch().board.process_id()];
+        processes.into_iter().flatten().map(engine::os::resident_bytes).sum()
+    }
+
+    /// How often the engine has died.
+    pub fn deaths(&self) -> usize {
+        self.dispatch().board.deaths()
+    }
+
+    /// Waits until the engine stops for good, and gives the cause.
     pub async fn stopped(&self) -> String {
-        let mut stopped = self.dispatch().stopped();
-        let cause = stopped.wait_for(Option::is_some).await;
-        cause.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+        let mut health = self.dispatch().board.health();
+        match health.wait_for(|health| matches!(health, Health::Stopped(_))).await.as_deref() {
+            Ok(Health::Stopped(cause)) => cause.clone(),
+            _ => String::new(),
+        }
+    }
+
+    /// Stops the engine, whatever clones are left. A child process is gone when this returns.
+    pub fn stop(&self) {
+        self.dispatch().board.close("it was shut down".into());
     }
 
     pub(crate) fn bounds(&self) -> &Bounds {
@@ -186,6 +237,40 @@ impl Service {
         })
         .await
     }
+}
+
+/// The tokenizer, the defaults that depend on it, and the Hub's tag, which may take a round trip.
+fn read_text(
+    repository: &Repository,
+    blueprint: &Blueprint,
+    task: &Task,
+    dialect: Dialect,
+) -> Result<(Text, Defaults, Option<String>), StartError> {
+    let text = Text::new(repository.tokenizer()?, &blueprint.plan.limits)?;
+    // Building a tokenizer takes more than it keeps, and the weights need that room.
+    engine::os::release_free_memory();
+    let (config, file) = (repository.config(), repository.json("generation_config.json")?);
+    let defaults = Defaults::new(config, file.as_ref(), blueprint, task, text.end_token());
+    let tokens = defaults.of(dialect);
+    let start_token = tokens.decoder_start_token_id.or(tokens.bos_token_id);
+    if blueprint.model.is_encoder_decoder() && start_token.is_none() {
+        return Err(StartError::Model(
+            "neither generation_config.json nor config.json has `decoder_start_token_id`, \
+             without which an encoder-decoder cannot generate; add it (0 for T5)"
+                .into(),
+        ));
+    }
+    Ok((text, defaults, repository.pipeline_tag()))
+}
+
+fn side_by_side<A: Send, B>(
+    first: impl FnOnce() -> A + Send,
+    second: impl FnOnce() -> B,
+) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        (first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), second)
+    })
 }
 
 fn choose_task(

@@ -1,5 +1,6 @@
 //! The commands, one to a file.
 
+mod engine;
 mod plan;
 mod run;
 mod serve;
@@ -13,7 +14,8 @@ use clap::ArgMatches;
 use crate::logs;
 use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
 
-const COMMANDS: &[Command] = &[serve::COMMAND, run::COMMAND, plan::COMMAND, settings::COMMAND];
+const COMMANDS: &[Command] =
+    &[serve::COMMAND, run::COMMAND, plan::COMMAND, settings::COMMAND, engine::COMMAND];
 
 struct Command {
     name: &'static str,

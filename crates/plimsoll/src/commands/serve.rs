@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use server::{Collector, Config, Metrics, Model, Platform, Server};
-use tasks::Service;
+use tasks::{Isolation, Service};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Command, Invocation};
@@ -27,6 +27,7 @@ const USUAL_CONCURRENT_REQUESTS: usize = 128;
 const SAGEMAKER_QUEUE: usize = 512;
 /// Connections for clients that are idle, uploading, being refused or checking health.
 const SPARE_CONNECTIONS: usize = 384;
+const PARSING_THREADS: usize = 8;
 
 fn run(invocation: Invocation) -> Result<()> {
     let settings = invocation.settings()?;
@@ -36,21 +37,26 @@ fn run(invocation: Invocation) -> Result<()> {
     // The engine needs the cores, and one thread can feed several of them.
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 8).clamp(1, 4);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
+    // Tokenizing and grammars have their workers. Large bodies share the rest, for parsing.
+    builder.max_blocking_threads(2 * settings.validation_workers + PARSING_THREADS);
+    engine::os::forgo_huge_pages();
     let runtime = builder.worker_threads(workers).enable_all().build()?;
-    let result = runtime.block_on(serve(order, config, settings.graceful_termination_timeout));
+    let result = runtime.block_on(serve(order, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
     result
 }
 
-async fn serve(order: Order, config: Config, grace: Duration) -> Result<()> {
+async fn serve(order: Order, config: Config, settings: &Settings) -> Result<()> {
+    let grace = settings.graceful_termination_timeout;
+    let isolation = Isolation::Process { step_timeout: settings.step_timeout };
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let server = Server::listen(config.clone()).with_context(|| {
         format!("cannot listen on {}; choose another --host or --port", config.address)
     })?;
     tracing::info!("listening on http://{}; /ping says 503 until ready", server.address());
     let model = tokio::select! {
-        model = load(order, config) => model,
+        model = load(order, config, isolation) => model,
         () = stop.asked() => return Ok(()),
     };
     let opened = model.and_then(|model| {
@@ -58,8 +64,8 @@ async fn serve(order: Order, config: Config, grace: Duration) -> Result<()> {
         server.open(model)?;
         Ok(service)
     });
-    let (result, grace) = match opened {
-        Err(error) => (Err(error), Duration::ZERO),
+    let (result, grace) = match &opened {
+        Err(_) => (Ok(()), Duration::ZERO),
         Ok(service) => {
             tracing::info!("ready on http://{}", server.address());
             tokio::select! {
@@ -68,13 +74,14 @@ async fn serve(order: Order, config: Config, grace: Duration) -> Result<()> {
             }
         }
     };
-    if result.is_ok() {
+    if opened.is_ok() && result.is_ok() {
         tracing::info!("stopping; requests in progress have {grace:?} to finish");
     }
     tokio::select! {
         () = server.drain(grace) => {}
         () = stop.asked() => {}
     }
+    opened?.stop();
     result
 }
 
@@ -91,7 +98,7 @@ impl Stop {
     }
 }
 
-async fn load(order: Order, config: Config) -> Result<Model> {
+async fn load(order: Order, config: Config, isolation: Isolation) -> Result<Model> {
     let start = move || {
         let repository = order.open()?;
         let blueprint = order.plan(&repository, &edge(&config))?;
@@ -100,7 +107,7 @@ async fn load(order: Order, config: Config) -> Result<Model> {
         logs::show_plan(&blueprint.plan);
         let (metrics, on_step) = Metrics::new(limits);
         anyhow::Ok(Model {
-            service: Service::start(&repository, &blueprint, order.tasks, on_step)?,
+            service: Service::start_in(isolation, &repository, &blueprint, order.tasks, on_step)?,
             id: repository.name().to_owned(),
             commit: repository.commit().map(str::to_owned),
             plan: serde_json::to_value(&blueprint.plan)?,

@@ -143,6 +143,8 @@ declare! {
         idle_timeout: Duration = TIME, "75s", [];
         /// How long a client may stop sending its body or reading its answer.
         stall_timeout: Duration = TIME, "20s", [];
+        /// How long the engine may compute one step before it counts as hung, and is replaced.
+        step_timeout: Option<Duration> = TIME, "1m, and 1m more for each GiB of the model", [];
         /// How long requests may go on after SIGTERM. SageMaker kills the container at 30 s.
         graceful_termination_timeout: Duration = TIME, "25s", [GRACEFUL_TERMINATION_TIMEOUT];
         /// What `/execution-parameters` asks for: `SINGLE_RECORD` or `MULTI_RECORD`.

@@ -23,8 +23,22 @@ pub struct Census {
 
 pub struct Connection {
     /// `None` while it is busy.
-    idle_since: Mutex<Option<Instant>>,
+    idle: Mutex<Option<Idle>>,
     evicted: Notify,
+}
+
+#[derive(Clone, Copy)]
+struct Idle {
+    since: Instant,
+    /// When its latest request began, which may still be uploading. That sends it to the back of
+    /// the line for eviction, but does not renew its grace, or chatter could fill the server.
+    heard: Instant,
+}
+
+impl Idle {
+    fn from_now() -> Option<Self> {
+        Some(Self { since: Instant::now(), heard: Instant::now() })
+    }
 }
 
 /// A connection's place in the census, given back on drop.
@@ -47,8 +61,8 @@ impl Census {
     }
 
     pub fn admit(self: &Arc<Self>) -> Entry {
-        let idle_since = Mutex::new(Some(Instant::now()));
-        let connection = Arc::new(Connection { idle_since, evicted: Notify::new() });
+        let idle = Mutex::new(Idle::from_now());
+        let connection = Arc::new(Connection { idle, evicted: Notify::new() });
         let id = self.next_id.fetch_add(1, Relaxed);
         lock(&self.open).insert(id, Arc::clone(&connection));
         Entry { census: Arc::clone(self), id, connection }
@@ -57,15 +71,21 @@ impl Census {
     /// Closes the connection that has been idle longest, if any has had its grace.
     pub fn evict_one(&self) -> bool {
         let mut open = lock(&self.open);
-        let idle = open.iter().filter_map(|(&id, entry)| Some(((*lock(&entry.idle_since))?, id)));
-        let oldest = idle.min().filter(|(since, _)| since.elapsed() >= GRACE);
+        let idle = open.iter().filter_map(|(&id, entry)| Some(((*lock(&entry.idle))?, id)));
+        let now = Instant::now();
+        let overdue = idle.filter(|(idle, _)| now - idle.since >= GRACE);
+        let oldest = overdue.min_by_key(|(idle, _)| idle.heard);
         let evicted = oldest.and_then(|(_, id)| open.remove(&id));
         evicted.inspect(|connection| connection.evicted.notify_one()).is_some()
     }
 }
 
 impl Entry {
-    pub fn connection(&self) -> Arc<Connection> {
+    /// The connection, for a request that has just begun on it.
+    pub fn begin_request(&self) -> Arc<Connection> {
+        if let Some(idle) = &mut *lock(&self.connection.idle) {
+            idle.heard = Instant::now();
+        }
         Arc::clone(&self.connection)
     }
 
@@ -82,13 +102,34 @@ impl Drop for Entry {
 
 impl Connection {
     pub fn busy(self: &Arc<Self>) -> Busy {
-        *lock(&self.idle_since) = None;
+        *lock(&self.idle) = None;
         Busy(Arc::clone(self))
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        *lock(&self.0.idle_since) = Some(Instant::now());
+        *lock(&self.0.idle) = Idle::from_now();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn the_silent_go_first_then_the_uploading_and_never_the_busy() {
+        let census = Census::new();
+        let [busy, uploading, silent] = [(); 3].map(|()| census.admit());
+        std::thread::sleep(GRACE);
+        let _work = busy.begin_request().busy();
+        uploading.begin_request();
+        for entry in [silent, uploading] {
+            assert!(census.evict_one());
+            assert!(entry.evicted().now_or_never().is_some());
+        }
+        assert!(!census.evict_one());
     }
 }

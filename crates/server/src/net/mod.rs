@@ -22,8 +22,8 @@ use socket::Socket;
 
 /// The most that a connection buffers each way, and so the limit on a request's headers.
 const BUFFER_BYTES: usize = 16 << 10;
-/// Both buffers, the parsed headers and the task.
-pub const CONNECTION_BYTES: usize = 3 * BUFFER_BYTES;
+/// Both buffers and the task.
+pub const CONNECTION_BYTES: usize = 2 * BUFFER_BYTES + (8 << 10);
 /// How soon to look again for a connection to close, when there is no room for another.
 const CROWDED_RETRY: Duration = Duration::from_millis(10);
 
@@ -68,7 +68,7 @@ async fn converse(stream: TcpStream, entry: census::Entry, router: Router, app: 
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-        request.extensions_mut().insert(entry.connection());
+        request.extensions_mut().insert(entry.begin_request());
         router.call(request)
     });
     // hyper drops a request's future when its client leaves, and that cancels the work.

@@ -1,4 +1,4 @@
-//! A socket whose writes fail once the peer has stopped reading.
+//! A socket whose writes fail once the peer has stopped reading, or reads at a trickle.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -7,18 +7,22 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::body::SLOWEST_BYTES_PER_SECOND;
 
 pub struct Socket {
     stream: TcpStream,
     patience: Duration,
+    /// What is left of it. Waiting for the peer spends this, and bytes written earn it back.
+    credit: Duration,
     /// Runs while writes make no progress.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream, patience: Duration) -> Self {
-        Self { stream, patience, stall: None }
+        Self { stream, patience, credit: patience, stall: None }
     }
 }
 
@@ -47,12 +51,15 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        if written.is_ready() {
-            self.stall = None;
-            return written;
+        if let Poll::Ready(written) = written {
+            let left =
+                self.stall.take().map_or(self.credit, |stall| stall.deadline() - Instant::now());
+            let earned = *written.as_ref().unwrap_or(&0) as f64 / SLOWEST_BYTES_PER_SECOND;
+            self.credit = self.patience.min(left + Duration::from_secs_f64(earned));
+            return Poll::Ready(written);
         }
-        let patience = self.patience;
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(context));
+        let credit = self.credit;
+        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(credit))).as_mut().poll(context));
         Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "the client stopped reading")))
     }
 

@@ -107,6 +107,8 @@ impl Metrics {
         ] {
             now.counter(name, help).inc_by(value as u64);
         }
+        now.counter("plimsoll_engine_deaths", "Times that the engine has died")
+            .inc_by(ready.model.service.deaths() as u64);
         let families = [self.catalogue.0.gather(), now.0.gather()].concat();
         TextEncoder::new().encode_to_string(&families).expect("every family has a metric")
     }

@@ -83,6 +83,7 @@ impl Api {
             parameters.top_n_tokens = None;
             ask.request.notices.ignored("top_logprobs", "`logprobs` is not set");
         }
+        parameters.details = Some(ask.logprobs);
         parameters.decoder_input_details = Some(ask.echo && ask.logprobs);
         Ok(ask)
     }

@@ -1,0 +1,59 @@
+//! A running engine, on a thread or in a child process.
+
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+
+use store::Checkpoint;
+
+use crate::process::{Launch, Process};
+use crate::{Blueprint, Command, Error, Report, Runner, Tensors};
+
+/// Dropping it stops a thread after its current step, and a process at once.
+pub struct Engine {
+    /// As long as the sender keeps to [`crate::Bounds::jobs`], that bounds this queue too.
+    commands: Sender<Command>,
+    process: Option<Process>,
+}
+
+impl Engine {
+    /// Starts one on a thread, and blocks while the weights load. `listener` is called between
+    /// steps, so it must not block.
+    pub fn start(
+        blueprint: &Blueprint,
+        checkpoint: &Checkpoint,
+        listener: impl FnMut(&[Report]) + Send + 'static,
+    ) -> Result<Self, Error> {
+        let backend = blueprint.load(&Tensors::open(checkpoint, &blueprint.model.program)?)?;
+        let runner = Runner::new(backend, blueprint.plan.bounds, listener);
+        let (commands, inbox) = mpsc::channel();
+        let thread = thread::Builder::new().name("engine".into());
+        thread.spawn(move || runner.serve(&inbox)).map_err(Error::Spawn)?;
+        Ok(Self { commands, process: None })
+    }
+
+    /// The same in a child process. However that ends, [`Report::Stopped`] gives the cause, and
+    /// comes only when its memory is free for the next one.
+    pub fn spawn(
+        launch: &Launch,
+        listener: impl FnMut(&[Report]) + Send + 'static,
+    ) -> Result<Self, Error> {
+        let (commands, outbox) = mpsc::channel();
+        Ok(Self { commands, process: Some(Process::start(launch, outbox, listener)?) })
+    }
+
+    /// Never blocks. An engine that has stopped has said so, and ignores commands.
+    pub fn send(&self, command: Command) {
+        drop(self.commands.send(command));
+    }
+
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.as_ref().map(Process::id)
+    }
+
+    /// Kills a process that has hung. Call this every [`crate::CHECK_INTERVAL`] while it has jobs.
+    pub fn check(&mut self) {
+        if self.process.as_mut().is_some_and(Process::check) {
+            self.send(Command::Ping);
+        }
+    }
+}

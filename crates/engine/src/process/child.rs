@@ -1,0 +1,65 @@
+//! The child process itself.
+
+use std::cell::Cell;
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::{process, thread};
+
+use sched::{Bounds, Job, JobId};
+
+use super::frame::{Reader, Writer};
+use super::order::{Order, Outcome};
+use crate::runner::OUTBOX_REPORTS;
+use crate::{Command, Error, Report, Runner, os};
+
+/// Room for a whole lot of reports. No number takes twice its size in a frame.
+const LOT_BYTES: usize = 2 * OUTBOX_REPORTS * size_of::<Report>();
+
+/// Loads what the parent process orders, and obeys it until either of them ends.
+pub fn serve_parent() -> Result<(), Error> {
+    os::become_engine();
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Spawn)?);
+    socket.local_addr().map_err(|_| Error::NoParent)?;
+    let mut reader = Reader::new(BufReader::new(socket.try_clone().map_err(Error::Spawn)?));
+    let order: Order = reader.read().map_err(|_| Error::NoParent)?;
+
+    let (sender, commands) = mpsc::channel();
+    let listen = move || {
+        while reader.read().is_ok_and(|command| sender.send(command).is_ok()) {}
+        // The parent is gone, and the main thread may be loading or in a long step.
+        process::exit(0);
+    };
+    thread::Builder::new().name("commands".into()).spawn(listen).map_err(Error::Spawn)?;
+
+    // A write fails only if the parent is gone, which the other thread is about to notice.
+    let (bounds, wants_rehearsal, is_ready) = (order.bounds, order.rehearse, &Cell::new(false));
+    let runner = order.load().map_err(|error| error.to_string()).and_then(|backend| {
+        os::release_free_memory();
+        let mut runner = os::touching(|| {
+            let mut writer = Writer::new(&socket, LOT_BYTES);
+            Runner::new(backend, bounds, move |lot: &[Report]| {
+                if is_ready.get() {
+                    drop(writer.write(lot));
+                }
+            })
+        });
+        if wants_rehearsal {
+            runner.obey(Command::Submit(JobId(u64::MAX), shortest_job(&bounds)));
+            while runner.step().map_err(|fault| format!("the device failed: {fault}"))? {}
+        }
+        Ok(runner)
+    });
+    let outcome: Outcome = runner.as_ref().map(drop).map_err(String::clone);
+    is_ready.set(Writer::new(&socket, 0).write(&outcome).is_ok());
+    if let Ok(runner) = runner {
+        runner.serve(&commands);
+    }
+    Ok(())
+}
+
+fn shortest_job(bounds: &Bounds) -> Box<Job> {
+    let source = vec![0; bounds.capacity.source_length.min(1)];
+    Box::new(Job { source, prompt: vec![0], max_new_tokens: 1, ..Job::default() })
+}

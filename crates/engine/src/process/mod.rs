@@ -1,0 +1,228 @@
+//! An engine in a child process, as its parent sees it.
+//!
+//! The child is this same program. Its standard input is a socket, which carries frames both ways:
+//! first an order and its outcome, then commands one way and lots of reports the other.
+
+mod child;
+mod frame;
+mod order;
+mod watchdog;
+
+use std::io::{self, BufReader, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::Value;
+use store::Checkpoint;
+
+pub use child::serve_parent;
+pub use watchdog::CHECK_INTERVAL;
+
+use crate::{Blueprint, Command, Error, Report, os};
+use frame::{Reader, Writer};
+use order::{Order, Outcome};
+use watchdog::{Finding, Watchdog};
+
+/// The command that makes this program call [`serve_parent`].
+pub const CHILD_COMMAND: &str = "engine";
+/// Linux's name for this very program, even once an upgrade has replaced its file.
+const OWN_PROGRAM: &str = "/proc/self/exe";
+
+/// All that it takes to start an engine in a child process, any number of times.
+#[derive(Clone)]
+pub struct Launch {
+    order: Order,
+    step_timeout: Duration,
+}
+
+impl Launch {
+    /// Unless it is given, a step may take a minute, and another for each GiB that it can read.
+    pub fn new(
+        config: &Value,
+        blueprint: &Blueprint,
+        checkpoint: Checkpoint,
+        step_timeout: Option<Duration>,
+    ) -> Self {
+        let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
+        let step_timeout = step_timeout.unwrap_or(usual);
+        Self { order: Order::new(config, blueprint, checkpoint), step_timeout }
+    }
+
+    /// The same, but the start fails unless the engine can run a job of its own. So no request
+    /// gets the blame for a broken device.
+    pub fn with_rehearsal(mut self) -> Self {
+        self.order.rehearse = true;
+        self
+    }
+}
+
+pub struct Process {
+    shared: Arc<Shared>,
+    watchdog: Watchdog,
+}
+
+struct Shared {
+    id: u32,
+    child: Mutex<Child>,
+    /// Lots of reports so far.
+    heard: AtomicU64,
+    /// Why it stopped, if its exit status will not tell.
+    cause: OnceLock<String>,
+}
+
+impl Process {
+    /// Blocks while the weights load.
+    pub fn start(
+        launch: &Launch,
+        commands: Receiver<Command>,
+        listener: impl FnMut(&[Report]) + Send + 'static,
+    ) -> Result<Self, Error> {
+        let (order, (loaded, outcome)) = (launch.order.clone(), mpsc::channel());
+        // Linux ties a child's life to the thread that started it, so that thread has to stay.
+        let attend = move || match load(order, commands) {
+            Ok((shared, reports)) => {
+                drop(loaded.send(Ok(Arc::clone(&shared))));
+                shared.relay(reports, listener);
+            }
+            Err(error) => drop(loaded.send(Err(error))),
+        };
+        thread::Builder::new().name("reports".into()).spawn(attend).map_err(Error::Spawn)?;
+        let shared = outcome.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
+        Ok(Self { shared, watchdog: Watchdog::working(launch.step_timeout) })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.shared.id
+    }
+
+    /// Kills it if it has hung. True if it should be asked for a sign of life.
+    pub fn check(&mut self) -> bool {
+        self.shared.check(&mut self.watchdog)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.shared.end();
+    }
+}
+
+type Reports = Reader<BufReader<UnixStream>>;
+
+/// Starts a child, and waits until it has loaded the model.
+fn load(order: Order, commands: Receiver<Command>) -> Result<(Arc<Shared>, Reports), Error> {
+    let (socket, far_end) = UnixStream::pair().map_err(Error::Spawn)?;
+    let child = spawn(far_end).map_err(Error::Spawn)?;
+    let (heard, cause) = Default::default();
+    let shared = Arc::new(Shared { id: child.id(), child: Mutex::new(child), heard, cause });
+    let mut reports = Reader::new(BufReader::new(socket));
+    let outcome = forward(reports.source().get_ref(), order, commands)
+        .and_then(|()| shared.await_outcome(&mut reports));
+    let cause = match outcome {
+        Ok(Ok(())) => return Ok((shared, reports)),
+        Ok(Err(cause)) => {
+            shared.end();
+            cause
+        }
+        Err(_) => format!("the engine stopped while loading: {}", shared.end()),
+    };
+    Err(Error::Child(cause))
+}
+
+fn spawn(socket: UnixStream) -> io::Result<Child> {
+    let program = match Path::new(OWN_PROGRAM).exists() {
+        true => PathBuf::from(OWN_PROGRAM),
+        false => std::env::current_exe()?,
+    };
+    std::process::Command::new(program)
+        .arg0(std::env::args_os().next().unwrap_or_default())
+        .arg(CHILD_COMMAND)
+        .stdin(OwnedFd::from(socket))
+        .stdout(Stdio::null())
+        // Ctrl-C goes to a whole group, and the engine is needed until requests have drained.
+        .process_group(0)
+        .spawn()
+}
+
+/// Writes from a thread of its own, since a child that has hung reads nothing.
+fn forward(socket: &UnixStream, order: Order, commands: Receiver<Command>) -> io::Result<()> {
+    let mut writer = Writer::new(socket.try_clone()?, 0);
+    let write = move || {
+        writer.write(&order)?;
+        drop(order);
+        commands.iter().try_for_each(|command| writer.write(&command))
+    };
+    thread::Builder::new().name("commands".into()).spawn(write).map(drop)
+}
+
+impl Shared {
+    fn await_outcome(&self, reports: &mut Reports) -> io::Result<Outcome> {
+        let mut watchdog = Watchdog::loading();
+        reports.source().get_ref().set_read_timeout(Some(CHECK_INTERVAL))?;
+        while let Err(error) = io::BufRead::fill_buf(reports.source()) {
+            let kinds = [ErrorKind::WouldBlock, ErrorKind::TimedOut, ErrorKind::Interrupted];
+            if !kinds.contains(&error.kind()) {
+                return Err(error);
+            }
+            self.check(&mut watchdog);
+        }
+        reports.source().get_ref().set_read_timeout(None)?;
+        reports.read()
+    }
+
+    fn relay(&self, mut reports: Reports, mut listener: impl FnMut(&[Report])) {
+        while let Ok(mut lot) = reports.read::<Vec<Report>>() {
+            self.heard.fetch_add(1, Relaxed);
+            let last = lot.pop_if(|report| matches!(report, Report::Stopped(_)));
+            listener(&lot);
+            if let Some(Report::Stopped(cause)) = last {
+                self.cause.get_or_init(|| cause);
+                break;
+            }
+        }
+        listener(&[Report::Stopped(self.end())]);
+    }
+
+    fn check(&self, watchdog: &mut Watchdog) -> bool {
+        match watchdog.check(self.heard.load(Relaxed), || os::processor_ticks(self.id)) {
+            Finding::Hung(cause) => {
+                self.cause.get_or_init(|| cause);
+                drop(self.child().kill());
+                false
+            }
+            finding => finding == Finding::Silent,
+        }
+    }
+
+    /// Makes sure that the process is gone, and says why it is.
+    fn end(&self) -> String {
+        let mut child = self.child();
+        // One that is already on its way out keeps its own exit status.
+        drop(child.kill());
+        let status = child.wait();
+        let from_status = || status.map_or_else(|error| format!("it is gone ({error})"), describe);
+        self.cause.get_or_init(from_status).clone()
+    }
+
+    fn child(&self) -> MutexGuard<'_, Child> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn describe(status: ExitStatus) -> String {
+    match status.signal() {
+        Some(libc::SIGKILL) => {
+            format!("it was killed by {status}, sent by the out-of-memory killer or by hand")
+        }
+        Some(_) => format!("it was killed by {status}"),
+        None => format!("it ended with {status}"),
+    }
+}

@@ -1,0 +1,190 @@
+//! Permits for the bytes that requests hold: bodies, their parsed form, tokens and answers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::error::{Error, ErrorKind};
+
+/// A holder of up to this much may use a share of the budget that larger ones must leave free.
+const SMALL_HOLDING: usize = 256 << 10;
+/// Less freed memory than this is not worth a walk through the heap.
+const WORTH_RELEASING: usize = 1 << 20;
+
+tokio::task_local! {
+    /// Of the request that the present task serves.
+    static HOLDER: Arc<Holder>;
+}
+
+#[derive(Debug)]
+pub struct Budget {
+    total: AtomicUsize,
+    used: AtomicUsize,
+    /// Given back since the allocator last returned its free pages, and so perhaps still resident.
+    freed: AtomicUsize,
+}
+
+/// Bytes of the budget, given back on drop.
+#[derive(Debug)]
+pub struct Lease {
+    holder: Arc<Holder>,
+    bytes: usize,
+}
+
+/// Leases that count together, since they are for one request.
+#[derive(Debug)]
+struct Holder {
+    budget: Arc<Budget>,
+    bytes: AtomicUsize,
+}
+
+/// Nobody waits for bytes: two half-read bodies could wait for each other.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// Other requests hold them.
+    Now,
+    Always {
+        needed: usize,
+        available: usize,
+    },
+}
+
+impl Budget {
+    pub fn new(total: usize) -> Arc<Self> {
+        Arc::new(Self { total: total.into(), used: 0.into(), freed: 0.into() })
+    }
+
+    pub fn limit_to(&self, total: usize) {
+        self.total.store(total, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    /// An empty lease: for a new request, or within [`Lease::cover`] for that one.
+    pub fn lease(self: &Arc<Self>) -> Lease {
+        let new = |_| Arc::new(Holder { budget: Arc::clone(self), bytes: 0.into() });
+        Lease { holder: HOLDER.try_with(Arc::clone).unwrap_or_else(new), bytes: 0 }
+    }
+}
+
+impl Lease {
+    /// An empty lease for the same request.
+    pub fn sibling(&self) -> Self {
+        Self { holder: Arc::clone(&self.holder), bytes: 0 }
+    }
+
+    /// Counts what `work` leases with this one. So a request that is too large is told so, and
+    /// is not asked to wait for memory that it holds itself.
+    pub fn cover<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        HOLDER.scope(Arc::clone(&self.holder), work)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// For what a request brings. It must leave a sixteenth free for work that is under way.
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
+        self.take(bytes, 1)
+    }
+
+    /// For what comes of work that is under way.
+    pub fn extend(&mut self, bytes: usize) -> Result<(), Shortage> {
+        self.take(bytes, 0)
+    }
+
+    /// A large holder must leave one more sixteenth free, so it is the one to fail.
+    fn take(&mut self, bytes: usize, spared_sixteenths: usize) -> Result<(), Shortage> {
+        let Budget { total, used, freed } = &*self.holder.budget;
+        let (total, needed) = (total.load(Relaxed), self.holder.bytes.load(Relaxed));
+        let needed = needed.saturating_add(bytes);
+        let spared = spared_sixteenths + usize::from(needed > SMALL_HOLDING);
+        let available = total - total / 16 * spared;
+        if needed > available {
+            return Err(Shortage::Always { needed, available });
+        }
+        let take = |used: usize| used.checked_add(bytes).filter(|&used| used <= available);
+        let free =
+            total - bytes - used.fetch_update(Relaxed, Relaxed, take).or(Err(Shortage::Now))?;
+        self.holder.bytes.fetch_add(bytes, Relaxed);
+        self.bytes += bytes;
+        if freed.load(Relaxed) > free.max(WORTH_RELEASING) {
+            freed.store(0, Relaxed);
+            engine::os::release_free_memory();
+        }
+        Ok(())
+    }
+
+    /// Accounts for bytes that exist already. An overdraft keeps others out until it is repaid.
+    pub fn settle(&mut self, bytes: usize) {
+        let (Holder { budget, bytes: held }, before) = (&*self.holder, self.bytes);
+        for count in [&budget.used, held] {
+            count.fetch_add(bytes.wrapping_sub(before), Relaxed);
+        }
+        budget.freed.fetch_add(before.saturating_sub(bytes), Relaxed);
+        self.bytes = bytes;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.settle(0);
+    }
+}
+
+impl From<Shortage> for Error {
+    fn from(shortage: Shortage) -> Self {
+        match shortage {
+            Shortage::Now => Self::new(
+                ErrorKind::Overloaded,
+                "Model is overloaded: other requests hold the memory for answers",
+            )
+            .fix("Retry later, or raise --edge-memory."),
+            Shortage::Always { needed, available } => Self::invalid(format!(
+                "the request needs over {needed} bytes of memory, but may have {available}"
+            ))
+            .fix("Ask for fewer inputs, tokens or details at once, or raise --edge-memory."),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn large_leases_leave_room_for_small_ones() {
+        let budget = Budget::new(8 * MIB);
+        let mut large = budget.lease();
+        let too_much = Shortage::Always { needed: 8 * MIB, available: 7 * MIB };
+        assert_eq!(large.grow(8 * MIB), Err(too_much));
+        assert_eq!(large.grow(7 * MIB), Ok(()));
+        assert_eq!(budget.lease().grow(MIB), Err(Shortage::Now));
+        assert_eq!(budget.lease().grow(1000), Ok(()));
+        drop(large);
+        assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn newcomers_leave_room_for_work_under_way() {
+        let budget = Budget::new(16 * MIB);
+        let (mut running, mut newcomers) = (budget.lease(), budget.lease());
+        newcomers.settle(15 * MIB);
+        assert_eq!(budget.lease().grow(1), Err(Shortage::Now));
+        assert_eq!(running.extend(SMALL_HOLDING), Ok(()));
+        assert_eq!(running.sibling().extend(1), Err(Shortage::Now), "siblings count together");
+    }
+
+    #[test]
+    fn an_overdraft_keeps_others_out() {
+        let budget = Budget::new(MIB);
+        let mut answer = budget.lease();
+        answer.settle(2 * MIB);
+        assert_eq!(budget.lease().grow(1), Err(Shortage::Now));
+        answer.settle(10);
+        assert_eq!(budget.lease().grow(1), Ok(()));
+    }
+}
