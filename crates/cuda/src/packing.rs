@@ -30,10 +30,10 @@ pub struct Packing {
 
 impl Packing {
     pub fn new(precision: Precision, matrix: &Matrix) -> Self {
-        let format = match precision.quantization {
+        let format = match precision.quantization_of(matrix) {
             None => Format::Float(precision.float),
-            Some(Quantization::Int4) if !matrix.table => Format::Int4,
-            Some(Quantization::Int8 | Quantization::Int4) => Format::Int8,
+            Some(Quantization::Int4) => Format::Int4,
+            Some(Quantization::Int8) => Format::Int8,
         };
         let tiles = matrix.outputs().div_ceil(TILE_OUTPUTS);
         Self { format, tiles, blocks: matrix.inputs().div_ceil(BLOCK_INPUTS) }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Matrix;
+
 /// A floating-point storage format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,13 +24,13 @@ impl Float {
     }
 }
 
-/// An integer format that matrices are rounded to while they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// An integer format that matrices are rounded to while they load. The finest comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantization {
     /// One scale per output channel.
     Int8,
-    /// A scale for each group of a channel's inputs. A [`crate::Matrix::table`] stays in int8.
+    /// A scale for each group of a channel's inputs.
     Int4,
 }
 
@@ -37,6 +39,12 @@ pub struct Precision {
     /// The format of the cache, and of matrices unless they are quantized.
     pub float: Float,
     pub quantization: Option<Quantization>,
+}
+
+impl Precision {
+    pub fn quantization_of(self, matrix: &Matrix) -> Option<Quantization> {
+        self.quantization.min(matrix.coarsest)
+    }
 }
 
 impl fmt::Display for Float {

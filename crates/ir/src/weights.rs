@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Quantization;
+
 /// A tensor of a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
@@ -28,8 +30,9 @@ pub struct Matrix {
     pub sections: Vec<Vec<Piece>>,
     /// The two sections are the gate and the up projection of an [`crate::Epilogue::Gate`].
     pub gated: bool,
-    /// It holds embeddings or is the head, where coarse rounding does the most harm.
-    pub table: bool,
+    /// The coarsest rounding that it bears, whatever is asked for. Some matrices, such as
+    /// embeddings and the head, cost far more quality than they would save memory.
+    pub coarsest: Option<Quantization>,
 }
 
 /// A small array that stays float32: a norm's scale, a bias, a table of slopes.

@@ -4,7 +4,7 @@ use std::mem;
 
 use ir::{
     Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, Matrix, MatrixId, Memory,
-    Norm, NormKind, Op, Program, Stage, Store, Value, Vector, VectorId,
+    Norm, NormKind, Op, Program, Quantization, Stage, Store, Value, Vector, VectorId,
 };
 
 use crate::module::{Module, Projection};
@@ -83,14 +83,18 @@ impl Builder {
 
     fn matrix(&mut self, projections: &[Projection], inputs: usize, gated: bool) -> MatrixId {
         let sections = projections.iter().map(|projection| projection.pieces(inputs)).collect();
-        self.matrices.push(Matrix { sections, gated, table: false });
+        self.matrices.push(Matrix { sections, gated, coarsest: Some(Quantization::Int4) });
         MatrixId(self.matrices.len() - 1)
     }
 
     pub fn table(&mut self, module: Module, entries: usize, width: usize) -> MatrixId {
         let id = self.matrix(&[module.outputs(entries)], width, false);
-        self.matrices[id.0].table = true;
+        self.matrices[id.0].coarsest = Some(Quantization::Int8);
         id
+    }
+
+    pub fn never_quantize(&mut self, matrix: MatrixId) {
+        self.matrices[matrix.0].coarsest = None;
     }
 
     /// The table of token embeddings and the matrix of the head, which are one if they are tied.

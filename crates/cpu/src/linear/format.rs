@@ -41,9 +41,9 @@ impl Format {
             Kind::Neon(simd) => Some(quads(simd)),
             _ => None,
         };
-        match (precision.quantization, precision.float) {
-            (Some(Quantization::Int4), _) if !matrix.table => Self::Int4Groups,
-            (Some(_), _) => quads.unwrap_or(Self::Int8Pairs),
+        match (precision.quantization_of(matrix), precision.float) {
+            (Some(Quantization::Int4), _) => Self::Int4Groups,
+            (Some(Quantization::Int8), _) => quads.unwrap_or(Self::Int8Pairs),
             (None, Float::Float32) => Self::Float32,
             (None, Float::Float16) => Self::Float16,
             (None, Float::Bfloat16) => Self::Bf16Pairs,

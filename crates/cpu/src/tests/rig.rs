@@ -89,7 +89,8 @@ impl Rig {
             vec![Piece { tensor: tensor.clone(), transposed: false, outputs, inputs: 0..inputs }]
         };
         let sections = vec![section(0..outputs / 2), section(outputs / 2..outputs)];
-        self.program.matrices.push(Matrix { sections, gated, table: name == "table" });
+        let coarsest = Some(if name == "table" { Quantization::Int8 } else { Quantization::Int4 });
+        self.program.matrices.push(Matrix { sections, gated, coarsest });
         MatrixId(self.program.matrices.len() - 1)
     }
 

@@ -37,6 +37,8 @@ fn describe(config: &Config) -> Described {
     let model = Module::base("transformer");
     let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5)?);
     let (embeddings, head) = net.vocabulary(model.at("wte"), [tokens, width], tied);
+    // A few of the last norm's outputs are in the hundreds, and would magnify any rounding here.
+    net.never_quantize(head);
     let x = net.embed(embeddings, 1.0);
     net.add_positions(x, model.at("wpe"), positions, 0);
     for layer in 0..layers {
