@@ -287,9 +287,10 @@ fn float32_gives_the_answers_of_transformers() {
 
 #[test]
 fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
-    let int8 = Wishes { quantize: Quantize::To(Quantization::Int8), ..Wishes::default() };
+    let quantized = [Quantization::Int8, Quantization::Int4]
+        .map(|to| Wishes { quantize: Quantize::To(to), ..Wishes::default() });
     let floats = [Float::Float32, Float::Bfloat16, Float::Float16].map(precision);
-    for roomy in floats.into_iter().chain([int8]) {
+    for roomy in floats.into_iter().chain(quantized) {
         // A cache that forces preemptions, and steps that slice prompts and encoders, or draft.
         let crowded = Wishes {
             max_input_tokens: Some(300),

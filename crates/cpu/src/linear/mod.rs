@@ -15,7 +15,7 @@ use ir::Epilogue;
 
 use self::ahead::Whereabouts;
 use self::format::{Format, Packed};
-use self::product::{Bf16Pairs, Int4Groups, Int8Pairs, Int8Quads, Widened};
+use self::product::{Int4Groups, Int8Pairs, Int8Quads, Widened};
 pub use self::work::scratch_bytes;
 use crate::isa::{Kind, with_simd};
 use crate::rows::Rows;
@@ -59,11 +59,13 @@ impl Linear<'_> {
             (Format::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),
             (Format::Int4Groups, _) => with_simd!(isa, |simd| by!(Int4Groups(simd))),
             #[cfg(target_arch = "x86_64")]
-            (Format::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => by!(Bf16Pairs(simd)),
+            (Format::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => {
+                by!(product::Bf16Pairs(simd))
+            }
             #[cfg(test)]
             (Format::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
             #[cfg(test)]
-            (Format::Bf16Pairs, Kind::Emulated(simd)) => by!(Bf16Pairs(simd)),
+            (Format::Bf16Pairs, Kind::Emulated(simd)) => by!(product::Bf16Pairs(simd)),
             (Format::Bf16Pairs, _) => widened!([Lanes<u32>; LANES / 2]),
             (format, _) => unreachable!("{format:?} was not packed for {isa}"),
         }

@@ -150,6 +150,7 @@ impl<S: Simd, W: Widen> Product for Widened<S, W> {
 
 /// Inputs and weights in bfloat16, summed in float32.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct Bf16Pairs<S>(pub S);
 
 impl<S: DotBf16> Product for Bf16Pairs<S> {

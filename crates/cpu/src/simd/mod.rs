@@ -89,6 +89,7 @@ pub trait DotQuads: Simd {
 }
 
 /// AVX-512 BF16, which no processor has without VNNI.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub trait DotBf16: DotQuads {
     /// Adds to each lane of `sums` the dot product of the two `bf16` in that lane of `a` and `b`.
     fn dot_bf16(self, sums: Self::Floats, a: Self::Integers, b: Self::Integers) -> Self::Floats;
