@@ -2,11 +2,13 @@
 
 import json
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plimsoll-bench"
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -20,6 +22,7 @@ class Workload:
     name: str
     model: str
     concurrency: int
+    input_tokens: int
     requests: list[Request]
 
 
@@ -28,7 +31,8 @@ def workloads() -> dict[str, Workload]:
     found = {}
     for name, entry in json.loads((folder / "manifest.json").read_text()).items():
         requests = map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())
-        found[name] = Workload(name, entry["model"], entry["concurrency"], list(requests))
+        facts = entry["model"], entry["concurrency"], entry["input_tokens"]
+        found[name] = Workload(name, *facts, list(requests))
     return found
 
 
@@ -41,3 +45,13 @@ def cpu_info(field: str) -> str:
     path = Path("/proc/cpuinfo")
     lines = path.read_text().splitlines() if path.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
+
+
+def machine() -> str:
+    return cpu_info("model name") or platform.machine()
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its heading."""
+    rule = ["---", *["---:"] * (len(rows[0]) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])

@@ -2,60 +2,95 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from common import CACHE, HERE, NO_TELEMETRY, Request, Workload
+from watched import Failure, Watched
 
 PRECISIONS = {
-    "plimsoll": ["int8", "bfloat16", "float16", "float32"],
+    "plimsoll": ["int4", "int8", "bfloat16", "float16", "float32"],
     "openvino": ["int8", "float16", "float32"],
     "ctranslate2": ["int8", "float32"],
     "transformers": ["bfloat16", "float32"],
 }
 ENGINES = [f"{engine}:{each}" for engine, precisions in PRECISIONS.items() for each in precisions]
-# Seconds. Starting may include a download.
-PATIENCE = 1800
-# The server is on loopback, so no proxy applies.
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# A third part is a value of --cpu-kernels.
+ENGINES += [
+    f"plimsoll:{each}:{isa}" for each in PRECISIONS["plimsoll"] for isa in ("avx2", "avx512")
+]
+NAMES = {"plimsoll": "Plimsoll", "openvino": "OpenVINO", "ctranslate2": "CTranslate2"}
 
 # Answers requests, and returns the number of tokens that it generated.
-Engine = Callable[[list[Request]], int]
+Answer = Callable[[list[Request]], int]
 
 
-class Failure(Exception):
-    """The benchmark cannot go on."""
+@dataclass(frozen=True)
+class Engine:
+    answer: Answer
+    process: int
 
 
 @dataclass(frozen=True)
 class Settings:
     binary: Path
     threads: int
-    batch_size: int
-    openvino_config: str
+    batch_size: int = 8
+    openvino_config: str = "{}"
+    # For `plimsoll serve`.
+    flags: tuple[str, ...] = ()
+
+
+def label(name: str) -> str:
+    return " ".join(NAMES.get(part, part) for part in name.split(":"))
 
 
 def start(name: str, workload: Workload, settings: Settings) -> AbstractContextManager[Engine]:
-    engine, precision = name.split(":")
+    engine, precision, *kernels = name.split(":")
     if engine == "plimsoll":
-        return plimsoll(precision, workload, settings)
+        flags = [f"--cpu-kernels={isa}" for isa in kernels]
+        return plimsoll(serve(workload.model, precision, settings, *flags), workload.concurrency)
     return peer(engine, precision, workload, settings)
 
 
+def serve(model: str, precision: str, settings: Settings, *flags: str) -> Watched:
+    if not settings.binary.is_file():
+        raise Failure(f"{settings.binary} is missing: run `cargo build --release`")
+    rounding = "--quantize" if precision.startswith("int") else "--dtype"
+    usual = ["--model", model, rounding, precision, "--threads", str(settings.threads)]
+    # Rounds repeat their prompts, so reusing prefixes would skip work. Logging is part of the work.
+    variables = os.environ | {"PREFIX_CACHING": "0", "PLIMSOLL_LOG_LEVEL": "info"}
+    return Watched(settings.binary.resolve(), [*usual, *settings.flags, *flags], variables)
+
+
+def details(server: Watched, request: Request) -> dict[str, Any]:
+    parameters = request["parameters"] | {"details": True}
+    status, body = server.ask("/generate", request | {"parameters": parameters})
+    if status != 200:
+        raise Failure(f"the server answered {status}: {body.decode()}")
+    return dict(json.loads(body)["details"])
+
+
 @contextmanager
-def process(command: list[str], variables: dict[str, str]) -> Iterator[subprocess.Popen[str]]:
+def plimsoll(server: Watched, concurrency: int) -> Iterator[Engine]:
+    def generate(request: Request) -> int:
+        return int(details(server, request)["generated_tokens"])
+
+    with server, ThreadPoolExecutor(concurrency) as pool:
+        yield Engine(lambda requests: sum(pool.map(generate, requests)), server.process.pid)
+
+
+@contextmanager
+def process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
     """Run a command for the length of a block. Its log is shown only if something fails."""
-    pipe, environment = subprocess.PIPE, os.environ | NO_TELEMETRY | variables
+    pipe, environment = subprocess.PIPE, os.environ | NO_TELEMETRY
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,
         subprocess.Popen(
@@ -73,47 +108,6 @@ def process(command: list[str], variables: dict[str, str]) -> Iterator[subproces
 
 
 @contextmanager
-def plimsoll(precision: str, workload: Workload, settings: Settings) -> Iterator[Engine]:
-    if not settings.binary.is_file():
-        raise Failure(f"{settings.binary} is missing: run `cargo build --release`")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [str(settings.binary.resolve()), "serve", "--model", workload.model]
-    command += ["--quantize" if precision == "int8" else "--dtype", precision]
-    command += ["--port", str(port), "--threads", str(settings.threads)]
-
-    # Rounds repeat their prompts, so reusing prefixes would skip work.
-    with (
-        process(command, {"PREFIX_CACHING": "0"}) as server,
-        ThreadPoolExecutor(workload.concurrency) as pool,
-    ):
-        await_health(server, url)
-        yield lambda requests: sum(pool.map(lambda request: generate(url, request), requests))
-
-
-def await_health(server: subprocess.Popen[str], url: str) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), HTTP.open(f"{url}/ping", timeout=5):
-            return
-        time.sleep(0.1)
-    raise Failure("the server did not start")
-
-
-def generate(url: str, request: Request) -> int:
-    body = json.dumps(request | {"parameters": request["parameters"] | {"details": True}})
-    headers = {"Content-Type": "application/json"}
-    call = urllib.request.Request(f"{url}/generate", body.encode(), headers)
-    try:
-        with HTTP.open(call, timeout=PATIENCE) as response:
-            return int(json.load(response)["details"]["generated_tokens"])
-    except urllib.error.HTTPError as error:
-        raise Failure(f"the server answered {error.code}: {error.read().decode()}") from error
-
-
-@contextmanager
 def peer(engine: str, precision: str, workload: Workload, settings: Settings) -> Iterator[Engine]:
     options = {
         "engine": engine,
@@ -124,7 +118,7 @@ def peer(engine: str, precision: str, workload: Workload, settings: Settings) ->
         "batch_size": settings.batch_size,
         "openvino_config": settings.openvino_config,
     }
-    with process([str(peers_python()), str(HERE / "peers.py"), json.dumps(options)], {}) as child:
+    with process([str(peers_python()), str(HERE / "peers.py"), json.dumps(options)]) as child:
 
         def answer(requests: list[Request]) -> int:
             assert child.stdin and child.stdout
@@ -133,7 +127,7 @@ def peer(engine: str, precision: str, workload: Workload, settings: Settings) ->
                 raise Failure(f"{engine} stopped")
             return int(reply)
 
-        yield answer
+        yield Engine(answer, child.pid)
 
 
 def peers_python() -> Path:

@@ -11,10 +11,10 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from common import CACHE, Request, cpu_info, new_tokens
-from engines import Engine
+from engines import Answer
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,14 @@ class Options:
     openvino_config: str
 
     def file(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
+        """Kept beside the converted models, so that a later start needs no client of the Hub."""
+        path = CACHE / "files" / self.model / name
+        if not path.exists():
+            from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download(self.model, name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(hf_hub_download(self.model, name), path)
+        return path
 
     def has_encoder(self) -> bool:
         return bool(json.loads(self.file("config.json").read_text()).get("is_encoder_decoder"))
@@ -49,7 +54,7 @@ class Options:
         return str(folder)
 
 
-def in_batches(options: Options, answer: Engine) -> Engine:
+def in_batches(options: Options, answer: Answer) -> Answer:
     """Give an engine with static batches its requests in order of length, to spare it padding."""
     size = min(options.batch_size, options.concurrency)
 
@@ -60,7 +65,7 @@ def in_batches(options: Options, answer: Engine) -> Engine:
     return run
 
 
-def through_generate(options: Options, model: Any) -> Engine:
+def through_generate(options: Options, model: Any) -> Answer:
     """A batch runs as long as its longest request. The excess tokens are not counted."""
     from transformers import AutoTokenizer
 
@@ -79,7 +84,7 @@ def through_generate(options: Options, model: Any) -> Engine:
     return in_batches(options, answer)
 
 
-def load_transformers(options: Options) -> Engine:
+def load_transformers(options: Options) -> Answer:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -90,7 +95,9 @@ def load_transformers(options: Options) -> Engine:
     return through_generate(options, model)
 
 
-def load_ctranslate2(options: Options) -> Engine:
+def load_ctranslate2(options: Options) -> Answer:
+    # Its converters import these if they can, which would be charged to its start and its memory.
+    sys.modules.update(dict.fromkeys(["torch", "transformers"], cast(Any, None)))
     import ctranslate2
     from tokenizers import Tokenizer
 
@@ -128,7 +135,7 @@ def load_ctranslate2(options: Options) -> Engine:
     return in_batches(options, answer)
 
 
-def load_openvino(options: Options) -> Engine:
+def load_openvino(options: Options) -> Answer:
     has_encoder = options.has_encoder()
     task = "text2text-generation-with-past" if has_encoder else "text-generation-with-past"
     weights = options.precision.replace("float", "fp")
@@ -150,7 +157,7 @@ def load_openvino(options: Options) -> Engine:
     return through_generate(options, OVModelForSeq2SeqLM.from_pretrained(folder, ov_config=config))
 
 
-def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -> Engine:
+def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -> Answer:
     """OpenVINO's continuous batching, which takes only decoders."""
     import openvino_genai as genai
 

@@ -6,24 +6,17 @@ a ratio is the median of the rounds' ratios, and any difference in a token or a 
 """
 
 import argparse
-import json
-import platform
-import re
-import socket
 import statistics
 import sys
 import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from common import HERE, Request, cpu_info
-from engines import HTTP, PATIENCE, PRECISIONS, Failure, await_health, process
-from run import positive
+from common import Request, machine
+from engines import PRECISIONS, Settings, details, serve
+from run import add_common_options, positive
+from watched import Failure, Watched
 
 ARTICLES = [
     "The town council voted on Tuesday to close the old stone bridge to cars for eighteen months, "
@@ -77,7 +70,7 @@ class Case:
 
 
 def greedy(text: str) -> Request:
-    parameters = {"max_new_tokens": 96, "num_beams": 1, "do_sample": False, "details": True}
+    parameters = {"max_new_tokens": 96, "num_beams": 1, "do_sample": False}
     return {"inputs": text, "parameters": parameters}
 
 
@@ -95,48 +88,21 @@ CASES = [
 ]
 
 
-@contextmanager
-def serve(model: str, speculate: int, options: argparse.Namespace) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(options.binary.resolve()), "serve", "--model", model, "--port", str(port)]
-    command += ["--quantize" if options.precision == "int8" else "--dtype", options.precision]
-    command += ["--speculate", str(speculate), "--max-batch-total-tokens", "4096"]
-    # Rounds repeat their prompts, so reusing prefixes would skip work.
-    with process(command, {"PREFIX_CACHING": "0"}) as server:
-        url = f"http://127.0.0.1:{port}"
-        await_health(server, url)
-        yield url
-
-
-def tokens(url: str, request: Request) -> Any:
-    headers = {"Content-Type": "application/json"}
-    call = urllib.request.Request(f"{url}/generate", json.dumps(request).encode(), headers)
-    with HTTP.open(call, timeout=PATIENCE) as response:
-        return json.load(response)["details"]["tokens"]
-
-
-def timed(url: str, group: list[Request]) -> tuple[float, list[Any]]:
+def timed(server: Watched, group: list[Request]) -> tuple[float, list[Any]]:
     began = time.perf_counter()
     with ThreadPoolExecutor(len(group)) as pool:
-        answers = list(pool.map(lambda request: tokens(url, request), group))
+        answers = list(pool.map(lambda request: details(server, request)["tokens"], group))
     return time.perf_counter() - began, answers
 
 
-def counter(url: str, name: str) -> int:
-    with HTTP.open(f"{url}/metrics", timeout=PATIENCE) as response:
-        return int(re.findall(rf"^{name} (\d+)$", response.read().decode(), re.M)[0])
-
-
-def run_round(case: Case, urls: list[str]) -> tuple[int, dict[str, float]]:
+def run_round(case: Case, servers: list[Watched]) -> tuple[int, dict[Watched, float]]:
     """The tokens of one pass over the requests, and the seconds that each server took."""
-    count, seconds = 0, dict.fromkeys(urls, 0.0)
+    count, seconds = 0, dict.fromkeys(servers, 0.0)
     for group in case.groups:
         answers = []
-        for url in urls:
-            took, answer = timed(url, group)
-            seconds[url] += took
+        for server in servers:
+            took, answer = timed(server, group)
+            seconds[server] += took
             answers.append(answer)
         if answers[0] != answers[1]:
             raise Failure(f"{case.name}: speculation changed the answer to {group}")
@@ -145,14 +111,16 @@ def run_round(case: Case, urls: list[str]) -> tuple[int, dict[str, float]]:
 
 
 def measure(case: Case, options: argparse.Namespace) -> list[str]:
-    with serve(case.model, 0, options) as off, serve(case.model, options.speculate, options) as on:
-        for url in (off, on):
-            tokens(url, {"inputs": "Hello", "parameters": {"max_new_tokens": 1, "details": True}})
+    def speculating(tokens: int) -> Watched:
+        settings = Settings(options.binary, options.threads)
+        return serve(case.model, options.precision, settings, f"--speculate={tokens}")
+
+    with speculating(0) as off, speculating(options.speculate) as on:
         orders = ([on, off] if turn % 2 else [off, on] for turn in range(options.rounds))
         rounds = [run_round(case, order) for order in orders]
-        drafted = counter(on, "plimsoll_drafted_tokens")
-        accepted = counter(on, "plimsoll_accepted_tokens")
-    speeds = (statistics.median(count / took[url] for count, took in rounds) for url in (off, on))
+        drafted = on.metric("plimsoll_drafted_tokens")
+        accepted = on.metric("plimsoll_accepted_tokens")
+    speeds = (statistics.median(count / took[one] for count, took in rounds) for one in (off, on))
     ratio = statistics.median(took[off] / took[on] for _, took in rounds)
     shares = accepted / sum(count for count, _ in rounds), accepted / max(drafted, 1)
     figures = [*(f"{speed:.1f}" for speed in speeds), f"**{ratio:.2f}**"]
@@ -168,21 +136,13 @@ def parse_options() -> argparse.Namespace:
         "--precision", choices=PRECISIONS["plimsoll"], default="int8", help="(default: int8)"
     )
     parser.add_argument("--rounds", type=positive, default=3, help="(default: 3)")
-    parser.add_argument(
-        "--binary",
-        type=Path,
-        default=HERE.parent / "target/release/plimsoll",
-        help="(default: target/release/plimsoll)",
-    )
+    add_common_options(parser)
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    if not options.binary.is_file():
-        sys.exit(f"{options.binary} is missing: run `cargo build --release`")
-    cpu = cpu_info("model name") or platform.machine()
-    print(f"{cpu}; {options.precision}; --speculate {options.speculate}; rounds: {options.rounds}.")
+    print(f"{machine()}; {options.precision}; --speculate {options.speculate}.")
     print("\n| Workload | Tokens/s, off | On | Ratio | Tokens from drafts | Drafts accepted |")
     print(f"| --- |{' ---: |' * 5}")
     try:

@@ -78,7 +78,7 @@ class Watched:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [str(binary), "serve", *map(str, flags), "--host", "127.0.0.1", "--port", "0"]
-        quiet = {**(env or os.environ), "PLIMSOLL_LOG_LEVEL": "info,request=error"}
+        quiet = {"PLIMSOLL_LOG_LEVEL": "info,request=error", **(env or os.environ)}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env=quiet)
 

@@ -1,0 +1,87 @@
+"""What an engine costs besides its speed: time to start, memory, idle CPU, and longer prompts."""
+
+import os
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import roofline
+from common import Request, Workload, markdown
+from engines import Engine, Settings, label, start
+from watched import MIB, children, peak
+
+SMALL = ("--max-total-tokens", "1024", "--max-batch-size", "1")
+ENGINES = ["plimsoll:int8", "openvino:int8", "ctranslate2:int8"]
+IDLE_SECONDS = 5
+TIMED_TOKENS = 48
+
+
+def asking(text: str, tokens: int) -> Request:
+    parameters = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    return {"inputs": text, "parameters": parameters}
+
+
+def first_answer(name: str, workload: Workload, settings: Settings) -> float:
+    began = time.perf_counter()
+    with start(name, workload, settings) as engine:
+        engine.answer([asking("The weather today is", 8)])
+        return time.perf_counter() - began
+
+
+def start_and_memory(workloads: list[Workload], rounds: int, settings: Settings) -> str:
+    rows = [["Seconds to the first answer; peak MiB", *(Path(w.model).name for w in workloads)]]
+    for name in ENGINES:
+        rows.append([label(name)])
+        for workload in workloads:
+            # This run also converts the model for a peer, and brings its files into the page cache.
+            first_answer(name, workload, settings)
+            seconds = statistics.median(
+                first_answer(name, workload, settings) for _ in range(rounds)
+            )
+            with start(name, workload, replace(settings, flags=SMALL)) as engine:
+                engine.answer(workload.requests)
+                rows[-1].append(f"{seconds:.2f}; {peak(engine.process) / MIB:,.0f}")
+    return markdown(rows)
+
+
+def cpu_seconds(process: int) -> float:
+    stats = (Path(f"/proc/{one}/stat").read_text() for one in [process, *children(process)])
+    ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def token_seconds(engine: Engine, text: str) -> float:
+    """The difference of two requests leaves the prompt's time out."""
+
+    def timed(tokens: int) -> float:
+        began = time.perf_counter()
+        engine.answer([asking(text, tokens)])
+        return time.perf_counter() - began
+
+    short, long = (min(timed(tokens) for _ in range(3)) for tokens in (1, 1 + TIMED_TOKENS))
+    return (long - short) / TIMED_TOKENS
+
+
+def longer_prompts(workloads: list[Workload], settings: Settings) -> str:
+    head = ["ms a token", "At 10 times the prompt", "Growth", "Growth in bytes read", "Idle CPU"]
+    rows = [["int8", *head]]
+    for workload in workloads:
+        text, prompt = (
+            workload.requests[0]["inputs"],
+            workload.input_tokens / len(workload.requests),
+        )
+        with start("plimsoll:int8", workload, settings) as engine:
+            usual, longer = (token_seconds(engine, " ".join([text] * times)) for times in (1, 10))
+            time.sleep(0.1)
+            before = cpu_seconds(engine.process)
+            time.sleep(IDLE_SECONDS)
+            idle = cpu_seconds(engine.process) - before
+        read = [
+            roofline.step_bytes(workload.model, "int8", 1, times * prompt + TIMED_TOKENS / 2)
+            for times in (1, 10)
+        ]
+        growths = [f"{ratio:.2f}" for ratio in (longer / usual, read[1] / read[0])]
+        times = [f"{1000 * seconds:.2f}" for seconds in (usual, longer)]
+        rows.append([workload.name, *times, *growths, f"{idle:.2f} s in {IDLE_SECONDS} s"])
+    return markdown(rows)
