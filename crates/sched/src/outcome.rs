@@ -41,7 +41,7 @@ impl Run {
             return Search::new(self, beams).advance(&lanes[..picks.len()], pages, report);
         }
         let mut progress = self.append(finite(picked(picks.start))?, report)?;
-        // Further picks follow drafts. From the first wrong one on they mean nothing, even if broken.
+        // Further picks follow drafts. After a wrong draft they mean nothing, even if broken.
         for index in picks.skip(1) {
             let lane = &mut self.seat.lanes[0];
             if lane.tokens.last() != Some(&step.decoder.tokens[step.picks[index].row]) {

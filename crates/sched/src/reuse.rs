@@ -64,7 +64,7 @@ impl Run {
 
 impl Job {
     /// How many of `length` tokens may go without a row, once `scored` prompt scores are out. The
-    /// cache keeps no logits, so the last token needs its row, as does any that has a score to give.
+    /// cache keeps no logits, so the last token needs its row, as does any with a score to give.
     pub(crate) fn skippable(&self, length: usize, scored: usize) -> usize {
         let is_scoring = self.score_prompt && scored + 1 < self.prompt.len();
         if is_scoring { scored } else { self.shareable(length - 1) }

@@ -3,12 +3,14 @@
 use ir::{Backend, Fault, PAGE_TOKENS, Picked, Span, Step};
 use plimsoll_sched::Bounds;
 
-use crate::model::{Model, cell, digest};
+use crate::model::{Model, cell, digest, mix};
 
 pub struct Fake {
     model: Model,
     encoder_ops: usize,
     cells: Vec<u64>,
+    /// For each of the decoder's cells, the digest of those before it when it was written.
+    contexts: Vec<u64>,
     outcomes: Vec<plain::Outcome>,
 }
 
@@ -20,7 +22,8 @@ fn slot(step: &Step, span: &Span, position: usize) -> usize {
 impl Fake {
     pub fn new(model: Model, bounds: &Bounds) -> Self {
         let cells = vec![0; bounds.capacity.pages * PAGE_TOKENS];
-        Self { model, encoder_ops: bounds.encoder_ops, cells, outcomes: Vec::new() }
+        let contexts = cells.clone();
+        Self { model, encoder_ops: bounds.encoder_ops, cells, contexts, outcomes: Vec::new() }
     }
 
     fn read(&self, step: &Step, span: &Span, length: usize) -> u64 {
@@ -42,10 +45,17 @@ impl Fake {
         for span in &step.decoder.own {
             let source = step.decoder.source.iter().find(|s| s.rows.contains(&span.rows.start));
             let source = source.map_or(0, |source| self.read(step, source, source.length));
-            for row in span.rows.clone() {
-                let position = step.decoder.positions[row] as usize;
-                self.cells[slot(step, span, position)] =
-                    cell(source, position, step.decoder.tokens[row]);
+            let (first, mut context) = (span.length - span.rows.len(), 0);
+            for position in 0..span.length {
+                let slot = slot(step, span, position);
+                if position >= first {
+                    let token = step.decoder.tokens[span.rows.start + position - first];
+                    self.cells[slot] = cell(source, position, token);
+                    self.contexts[slot] = context;
+                }
+                // A real key depends on all the tokens before it.
+                assert_eq!(self.contexts[slot], context, "a page follows the wrong prefix");
+                context = mix(context, self.cells[slot]);
             }
         }
     }
@@ -55,7 +65,9 @@ impl Backend for Fake {
     fn run(&mut self, step: &Step) -> Result<(), Fault> {
         for copy in &step.copies {
             let from = copy.from as usize * PAGE_TOKENS;
-            self.cells.copy_within(from..from + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
+            for slots in [&mut self.cells, &mut self.contexts] {
+                slots.copy_within(from..from + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
+            }
         }
         self.encode(step);
         self.decode(step);

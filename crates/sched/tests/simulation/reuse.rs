@@ -1,7 +1,7 @@
 //! The rows and pages that equal prefixes save. `drain` holds every answer to the naive one.
 
 use ir::{PAGE_TOKENS, Sampling};
-use plimsoll_sched::{Bounds, Job};
+use plimsoll_sched::{Bounds, Event, Job};
 
 use crate::naive;
 use crate::policy::{VOCABULARY, drain, job, with_beams, with_pages};
@@ -45,6 +45,7 @@ fn a_page_matches_only_after_the_same_tokens() {
     rows(&mut world, &paged(&[1, 2, 3]));
     assert_eq!(rows(&mut world, &paged(&[4, 2, 3])), 3 * PAGE_TOKENS + 1);
     assert_eq!(rows(&mut world, &paged(&[1, 3, 3])), 2 * PAGE_TOKENS + 1);
+    assert_eq!(rows(&mut world, &paged(&[4, 3, 3])), 2 * PAGE_TOKENS + 1);
     let mut nearly = paged(&[1, 2, 3]);
     nearly.prompt[3 * PAGE_TOKENS - 1] = 4;
     assert_eq!(rows(&mut world, &nearly), PAGE_TOKENS + 1);
@@ -54,7 +55,7 @@ fn a_page_matches_only_after_the_same_tokens() {
 fn the_next_turn_of_a_conversation_reuses_the_answer_too() {
     let (mut world, first) = (reusing(64), job(0, 10, 60));
     let answer = world.solo(&first).into_iter().filter_map(|event| match event {
-        plimsoll_sched::Event::Token { token, .. } => Some(token),
+        Event::Token { token, .. } => Some(token),
         _ => None,
     });
     let prompt = first.prompt.iter().copied().chain(answer).chain([1; 10]).collect();
