@@ -38,13 +38,15 @@ OCEAN_ANSWER = CASES["fulltext-smol-false"]["response"][0]["generated_text"]
 # On T5 this runs for much longer than any test waits.
 ENDLESS = {"inputs": TEA, "parameters": {"min_new_tokens": 4000, "max_new_tokens": 4000}}
 
-os.environ |= {
+DUMMY_AWS = {
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "dummy",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+os.environ |= DUMMY_AWS | {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LANGSMITH_TRACING": "false",
     "NO_PROXY": ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"])),

@@ -11,11 +11,17 @@ use crate::settings::Usage;
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const DOES_NOT_FIT: u8 = 3;
+const RECORDS_FAILED: u8 = 4;
 
 /// For a command that has already shown the plan.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DoesNotFit(pub String);
+
+/// A batch job ran to its end.
+#[derive(Debug, thiserror::Error)]
+#[error("done, but some records have an `error` in place of their answer: {0}")]
+pub struct RecordsFailed(pub batch::Totals);
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
     let engine = match error.downcast_ref() {
@@ -25,12 +31,14 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     let is_usage = error.is::<Usage>()
         || error.is::<server::TooLittleMemory>()
         || matches!(error.downcast_ref(), Some(StartError::Setting(_)))
+        || matches!(error.downcast_ref(), Some(batch::Error::Usage(_)))
         || engine.is_some_and(engine::Error::is_usage);
     let (cause, code) = match engine {
         Some(engine::Error::DoesNotFit(plan)) => {
             logs::show_plan(plan);
             (plan.refusal(), DOES_NOT_FIT)
         }
+        _ if error.is::<RecordsFailed>() => (error.to_string(), RECORDS_FAILED),
         _ if error.is::<DoesNotFit>() => (error.to_string(), DOES_NOT_FIT),
         _ => (format!("{error:#}"), if is_usage { WRONG_USAGE } else { FAILED }),
     };

@@ -1,5 +1,6 @@
 //! The commands, one to a file.
 
+mod batch;
 mod engine;
 mod plan;
 mod run;
@@ -14,8 +15,14 @@ use clap::ArgMatches;
 use crate::logs;
 use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
 
-const COMMANDS: &[Command] =
-    &[serve::COMMAND, run::COMMAND, plan::COMMAND, settings::COMMAND, engine::COMMAND];
+const COMMANDS: &[Command] = &[
+    serve::COMMAND,
+    run::COMMAND,
+    plan::COMMAND,
+    batch::COMMAND,
+    settings::COMMAND,
+    engine::COMMAND,
+];
 
 struct Command {
     name: &'static str,

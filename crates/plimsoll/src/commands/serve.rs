@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use server::{Collector, Config, Metrics, Model, Platform, Server};
 use tasks::{Isolation, Service};
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Command, Invocation};
@@ -17,12 +18,12 @@ use crate::settings::{Given, Group, Settings, Usage};
 pub const COMMAND: Command = Command {
     name: "serve",
     about: "Serve a model over HTTP",
-    groups: Group::ALL,
+    groups: Group::SERVING,
     arguments: std::convert::identity,
     run,
 };
 
-const USUAL_CONCURRENT_REQUESTS: usize = 128;
+pub const USUAL_CONCURRENT_REQUESTS: usize = 128;
 /// SageMaker turns a 429 into an error that boto3 does not retry, so there it is better to wait.
 const SAGEMAKER_QUEUE: usize = 512;
 /// Connections for clients that are idle, uploading, being refused or checking health.
@@ -34,17 +35,22 @@ fn run(invocation: Invocation) -> Result<()> {
     invocation.review_variables()?;
     let order = Order::new(&settings, &invocation.given)?;
     let config = config(&settings, &invocation.given)?;
+    let runtime = runtime(&settings)?;
+    let result = runtime.block_on(serve(order, config, &settings));
+    // A download may still be running.
+    runtime.shutdown_background();
+    result
+}
+
+/// The threads that feed an engine.
+pub fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     // The engine needs the cores, and one thread can feed several of them.
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 8).clamp(1, 4);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     // Tokenizing and grammars have their workers. Large bodies share the rest, for parsing.
     builder.max_blocking_threads(2 * settings.validation_workers + PARSING_THREADS);
     engine::os::forgo_huge_pages();
-    let runtime = builder.worker_threads(workers).enable_all().build()?;
-    let result = runtime.block_on(serve(order, config, &settings));
-    // A download may still be running.
-    runtime.shutdown_background();
-    result
+    builder.worker_threads(workers).enable_all().build()
 }
 
 async fn serve(order: Order, config: Config, settings: &Settings) -> Result<()> {

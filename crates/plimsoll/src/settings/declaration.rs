@@ -8,12 +8,32 @@ pub enum Group {
     Limits,
     Requests,
     Server,
+    Batch,
+    Access,
     Logs,
 }
 
 impl Group {
-    pub const ALL: &[Self] =
-        &[Self::Model, Self::Hardware, Self::Limits, Self::Requests, Self::Server, Self::Logs];
+    pub const ALL: &[Self] = &[
+        Self::Model,
+        Self::Hardware,
+        Self::Limits,
+        Self::Requests,
+        Self::Server,
+        Self::Batch,
+        Self::Access,
+        Self::Logs,
+    ];
+    /// Those of a server, and of the plan for one.
+    pub const SERVING: &[Self] = &[
+        Self::Model,
+        Self::Hardware,
+        Self::Limits,
+        Self::Requests,
+        Self::Server,
+        Self::Access,
+        Self::Logs,
+    ];
 
     pub fn title(self) -> &'static str {
         match self {
@@ -22,6 +42,8 @@ impl Group {
             Self::Limits => "Limits",
             Self::Requests => "Requests",
             Self::Server => "Server",
+            Self::Batch => "Batch",
+            Self::Access => "Access",
             Self::Logs => "Logs",
         }
     }

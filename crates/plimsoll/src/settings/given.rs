@@ -60,6 +60,11 @@ impl Given {
         self.choice(field).map_or_else(|| format!("--{}", flag_for(field)), |c| c.origin.clone())
     }
 
+    /// The fields of `groups` that are set, each with its origin.
+    pub fn origins(&self, groups: &[Group]) -> impl Iterator<Item = (&'static str, &str)> {
+        declarations(groups).filter_map(|s| Some((s.field, self.choice(s.field)?.origin.as_str())))
+    }
+
     pub fn read<T, F: Field<T>>(
         &self,
         field: &str,

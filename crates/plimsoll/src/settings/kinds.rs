@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use batch::Encoding;
 use engine::Float;
 use serde_json::{Map, Value};
 use server::{BatchStrategy, Platform, Url};
@@ -63,6 +64,14 @@ pub const SIZES: Kind<Vec<usize>> = kind("SIZES", |text| text.split(',').map(par
 pub const TIME: Kind<Duration> = kind("TIME", parse_time);
 pub const PORT: Kind<u16> =
     kind("PORT", |text| text.parse().map_err(|_| "it takes a number from 0 to 65535".into()));
+
+pub const SEED: Kind<u64> =
+    kind("N", |text| text.parse().map_err(|_| "it takes a whole number from 0 to 2^64 - 1".into()));
+
+pub const ENCODING: Kind<&Encoding> = kind("NAME", |text| {
+    let encoding = Encoding::for_label_no_replacement(text.as_bytes());
+    encoding.ok_or_else(|| "it takes a name such as utf-8, windows-1251 or shift_jis".into())
+});
 
 pub const ADDRESS: Kind<IpAddr> = kind("ADDRESS", |text| match text {
     "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),

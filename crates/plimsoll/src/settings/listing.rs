@@ -63,6 +63,9 @@ pub fn markdown() -> String {
         if group == Group::Server {
             page += "These are for `serve` only.\n\n";
         }
+        if group == Group::Batch {
+            page += "These are for `batch` only; [batch.md](batch.md) describes them.\n\n";
+        }
         page += "| Flag | Variables | Default | Meaning |\n|---|---|---|---|\n";
         for setting in declarations(&[group]) {
             let (usage, variables) = (usage(setting), code_list(&setting.variables()));

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use batch::{Encoding, Format, Location, OutputFormat, Shard, Template};
 use serde_json::{Map, Value};
 use server::{BatchStrategy, Origins, Platform, Url};
 use tasks::{Compat, LongInput};
@@ -55,6 +56,8 @@ declare! {
         /// Use the kernels for a lesser instruction set than the processor has. A wrong name
         /// lists those available.
         cpu_kernels: Option<String> = text("NAME"), "the fastest", [];
+        /// How long the engine may compute one step before it counts as hung, and is replaced.
+        step_timeout: Option<Duration> = TIME, "1m, and 1m more for each GiB of the model", [];
     }
     Limits {
         /// The longest input, in tokens. If it cannot be met, the start is refused.
@@ -87,7 +90,8 @@ declare! {
         /// What becomes of an input over the limit, unless its request says: `refuse`,
         /// `truncate` or `chunk`.
         long_input: LongInput = named::<LongInput>("POLICY"), "refuse", [];
-        /// Parameters for inputs that cannot carry their own, such as CSV and plain text.
+        /// Parameters for inputs that cannot carry their own, such as CSV and plain text. In
+        /// `batch`, for every record, under its own.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];
         /// The longest list of inputs in one request.
         max_inputs: usize = COUNT, "16384", [];
@@ -112,8 +116,6 @@ declare! {
         platform: Option<Platform> = PLATFORM,
             "sagemaker if /opt/ml exists or a SAGEMAKER_ variable is set",
             [SAGEMAKER_BATCH via if_batch];
-        /// Require `Authorization: Bearer KEY` on every route that reads a body.
-        api_key: Option<String> = SECRET_TEXT, "none", [API_KEY];
         /// The origins whose pages may call the server, separated by commas.
         cors_allow_origin: Origins = named::<Origins>("ORIGINS"), "*",
             [CORS_ALLOW_ORIGIN, MMS_CORS_ALLOWED_ORIGIN];
@@ -143,8 +145,6 @@ declare! {
         idle_timeout: Duration = TIME, "75s", [];
         /// How long a client may stop sending its body or reading its answer.
         stall_timeout: Duration = TIME, "20s", [];
-        /// How long the engine may compute one step before it counts as hung, and is replaced.
-        step_timeout: Option<Duration> = TIME, "1m, and 1m more for each GiB of the model", [];
         /// How long requests may go on after SIGTERM. SageMaker kills the container at 30 s.
         graceful_termination_timeout: Duration = TIME, "25s", [GRACEFUL_TERMINATION_TIMEOUT];
         /// What `/execution-parameters` asks for: `SINGLE_RECORD` or `MULTI_RECORD`.
@@ -160,6 +160,43 @@ declare! {
         /// The service that those spans name.
         otlp_service_name: String = text("NAME"), "text-generation-inference.router",
             [OTLP_SERVICE_NAME];
+    }
+    Batch {
+        /// The records: a file, a folder, `s3://BUCKET/KEY`, or `-` for standard input.
+        input: Option<Location> = named::<Location>("IN"), "none", [];
+        /// Where their answers go: a file, `s3://BUCKET/KEY`, or `-` for standard output. The
+        /// word shard in braces stands for the shard's number.
+        output: Option<Location> = named::<Location>("OUT"), "none", [];
+        /// The column or key that holds the prompt, in any letter case.
+        column: Option<String> = text("NAME"), "the obvious one", [];
+        /// The prompt as text, with the names of columns in braces.
+        template: Option<Template> = named::<Template>("TEXT"), "none", [];
+        /// `jsonl`, `json`, `csv`, `tsv`, `lines` or `parquet`.
+        input_format: Option<Format> = named::<Format>("FORMAT"), "from the name or the content", [];
+        /// The encoding of input that has no byte-order mark, such as `windows-1251`.
+        encoding: Option<&'static Encoding> = ENCODING, "UTF-8, UTF-16 or Windows-1252", [];
+        /// The line of a table that names its columns, from 1.
+        header_line: Option<usize> = COUNT, "the first that names the prompt", [];
+        /// `jsonl`, `csv` or `tsv`.
+        output_format: Option<OutputFormat> = named::<OutputFormat>("FORMAT"),
+            "from the name, else jsonl", [];
+        /// With a record's index, this gives the seed of its samples.
+        seed: Option<u64> = SEED, "0", [];
+        /// Answer only every Nth record, from the Ith on. I counts from 0.
+        shard: Option<Shard> = named::<Shard>("I/N"), "0/1", [];
+        /// The N of `--shard` in a Kubernetes indexed Job, whose `JOB_COMPLETION_INDEX` is the I.
+        shards: Option<usize> = COUNT, "none", [];
+        /// Send the records to this running server, instead of loading a model.
+        url: Option<Url> = URL, "none", [];
+        /// Send them to the SageMaker endpoint of this name.
+        endpoint: Option<String> = text("NAME"), "none", [];
+        /// The longest outage of that server or endpoint to wait out.
+        patience: Duration = TIME, "30m", [];
+    }
+    Access {
+        /// Require `Authorization: Bearer KEY` on every route that reads a body. `batch --url`
+        /// sends it.
+        api_key: Option<String> = SECRET_TEXT, "none", [API_KEY];
     }
     Logs {
         /// `error`, `warn`, `info`, `debug` or `trace`; or a filter such as `warn,request=info`.

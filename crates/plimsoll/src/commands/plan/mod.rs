@@ -20,7 +20,7 @@ use crate::settings::{Group, Usage};
 pub const COMMAND: Command = Command {
     name: "plan",
     about: "Say whether a model fits, with what limits, and if not, what would",
-    groups: Group::ALL,
+    groups: Group::SERVING,
     arguments,
     run,
 };

@@ -1,0 +1,164 @@
+//! The input's files, each of which can be read any number of times.
+//!
+//! What can be read only once, or is far away, is first copied into a temporary file. That has
+//! no name, so it goes with the process however that ends.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::format::is_data;
+use crate::error::{Error, Result};
+use crate::location::Location;
+
+/// Deeper than this, a link must be leading in a circle.
+const MAX_DEPTH: usize = 32;
+pub const MAX_FILES: usize = 100_000;
+
+#[derive(Clone)]
+pub struct InputFile {
+    /// For messages. Within a folder, the path below it.
+    pub name: String,
+    pub length: u64,
+    place: Place,
+}
+
+#[derive(Clone)]
+enum Place {
+    Disk { path: PathBuf, stamp: Stamp },
+    Spool { file: Arc<File>, start: u64 },
+}
+
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp(metadata: &Metadata) -> Stamp {
+    (metadata.len(), metadata.modified().ok())
+}
+
+impl InputFile {
+    pub fn read(&self) -> io::Result<Reader> {
+        self.read_from(0)
+    }
+
+    pub fn read_from(&self, offset: u64) -> io::Result<Reader> {
+        let (file, start, stamp) = match &self.place {
+            Place::Disk { path, stamp } => (Arc::new(File::open(path)?), 0, Some(*stamp)),
+            Place::Spool { file, start } => (Arc::clone(file), *start, None),
+        };
+        Ok(Reader { file, at: start + offset.min(self.length), end: start + self.length, stamp })
+    }
+}
+
+pub struct Reader {
+    file: Arc<File>,
+    at: u64,
+    end: u64,
+    stamp: Option<Stamp>,
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let most = buffer.len().min((self.end - self.at).try_into().unwrap_or(usize::MAX));
+        let count = self.file.read_at(&mut buffer[..most], self.at)?;
+        // No byte may be answered that is not of the input whose fingerprint the job has.
+        if let Some(before) = self.stamp
+            && before != stamp(&self.file.metadata()?)
+        {
+            return Err(io::Error::other("it changed while the job was reading it"));
+        }
+        self.at += count as u64;
+        Ok(count)
+    }
+}
+
+/// Copies of files, one after another.
+pub struct Spool(Arc<File>);
+
+impl Spool {
+    pub fn new() -> Result<Self> {
+        let folder = std::env::temp_dir();
+        let cannot = |cause| Error::cannot("make a file in TMPDIR,", folder.display(), cause);
+        Ok(Self(Arc::new(tempfile::tempfile().map_err(cannot)?)))
+    }
+
+    pub fn add(&self, name: String, mut bytes: impl Read) -> Result<InputFile> {
+        let mut file = &*self.0;
+        let start = file.stream_position()?;
+        let length = io::copy(&mut bytes, &mut file)
+            .map_err(|cause| Error::cannot("copy", format!("{name} into TMPDIR"), cause))?;
+        Ok(InputFile { name, length, place: Place::Spool { file: Arc::clone(&self.0), start } })
+    }
+}
+
+/// The files at a location.
+pub enum Found {
+    One(InputFile),
+    /// In order of their names.
+    Folder(Vec<InputFile>),
+}
+
+pub fn find(location: &Location) -> Result<Found> {
+    let path = match location {
+        Location::Path(path) => path,
+        Location::S3 { bucket, key } => return crate::s3::Bucket::open(bucket)?.download(key),
+        Location::Standard => {
+            return Spool::new()?.add("standard input".into(), io::stdin().lock()).map(Found::One);
+        }
+    };
+    let cannot = |cause| Error::cannot("read", location, cause);
+    let metadata = path.metadata().map_err(cannot)?;
+    if metadata.is_dir() {
+        let mut files = Vec::new();
+        walk(path, Path::new(""), &mut files)?;
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Found::Folder(files))
+    } else if metadata.is_file() {
+        Ok(Found::One(on_disk(location.to_string(), path.clone(), &metadata)))
+    } else {
+        Spool::new()?.add(location.to_string(), File::open(path).map_err(cannot)?).map(Found::One)
+    }
+}
+
+fn on_disk(name: String, path: PathBuf, metadata: &Metadata) -> InputFile {
+    InputFile { name, length: metadata.len(), place: Place::Disk { path, stamp: stamp(metadata) } }
+}
+
+fn walk(root: &Path, below: &Path, files: &mut Vec<InputFile>) -> Result<()> {
+    let cannot = |path: &Path, cause| Error::cannot("read", path.display(), cause);
+    let folder = root.join(below);
+    for entry in fs::read_dir(&folder).map_err(|cause| cannot(&folder, cause))? {
+        let below = below.join(entry?.file_name());
+        let (name, path) = (below.to_string_lossy().into_owned(), root.join(&below));
+        if is_hidden(&name) {
+            continue;
+        }
+        if files.len() == MAX_FILES || below.components().count() > MAX_DEPTH {
+            let limits = format!("at most {MAX_FILES} files, {MAX_DEPTH} folders deep");
+            return Err(Error::Failed(format!("{} must hold {limits}", root.display())));
+        }
+        let metadata = path.metadata().map_err(|cause| cannot(&path, cause))?;
+        if metadata.is_dir() {
+            walk(root, &below, files)?;
+        } else if metadata.is_file() && is_wanted(&name) {
+            files.push(on_disk(name, path, &metadata));
+        }
+    }
+    Ok(())
+}
+
+/// Spark and Hadoop keep their notes under names that start with `_`.
+fn is_hidden(name: &str) -> bool {
+    name.split('/').any(|part| part.starts_with(['.', '_']))
+}
+
+/// Whether a folder's file is part of the input.
+pub fn is_wanted(name: &str) -> bool {
+    let (hidden, data) = (is_hidden(name), is_data(name));
+    if !hidden && !data {
+        tracing::warn!("{name} is skipped: its name is not that of a format of input");
+    }
+    !hidden && data
+}

@@ -1,0 +1,166 @@
+//! JSON Lines, and JSON whose values span lines.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, Read};
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::text::{Line, Text, utf8};
+use super::{MAX_RECORD_BYTES, Row, too_large};
+
+/// What a record may take once parsed. A list of small numbers grows nearly a hundredfold.
+const MAX_PARSED_BYTES: usize = 3 * MAX_RECORD_BYTES;
+
+/// The first two bytes that are not white space.
+fn opening(sample: &[Line]) -> Vec<u8> {
+    let bytes = sample.iter().flat_map(|line| &line.bytes);
+    bytes.copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect()
+}
+
+pub fn starts(sample: &[Line]) -> bool {
+    matches!(opening(sample)[..], [b'{', b'"'] | [b'[', b'{' | b'"' | b']'])
+}
+
+fn is_value(line: &Line) -> bool {
+    matches!(line.bytes.first(), Some(b'{' | b'[' | b'"'))
+        && serde_json::from_slice::<IgnoredAny>(&line.bytes).is_ok()
+}
+
+pub fn mostly_values(sample: &[Line]) -> bool {
+    2 * sample.iter().filter(|line| is_value(line)).count() > sample.len()
+}
+
+/// Whether this is an array or indented objects, and not JSON Lines with a bad first line.
+pub fn spans_lines(sample: &[Line]) -> bool {
+    let first = sample[0].bytes.trim_ascii();
+    let is_indented = sample.get(1).is_some_and(|next| next.bytes[0].is_ascii_whitespace());
+    if first.starts_with(b"[") {
+        // An array would have a comma between two values.
+        !sample.windows(2).any(|pair| pair.iter().all(is_value))
+    } else {
+        first == b"{" && is_indented
+    }
+}
+
+pub fn row(line: usize, text: Result<&str, String>) -> Row {
+    text.and_then(|text| parse(line, text)).unwrap_or_else(|problem| Row::bad(line, problem))
+}
+
+fn parse(line: usize, text: &str) -> Result<Row, String> {
+    let weight = tasks::parsing_cost(text.as_bytes());
+    if weight > MAX_PARSED_BYTES {
+        return Err(format!(
+            "the record needs {weight} bytes of memory, but may have {MAX_PARSED_BYTES}. \
+             Give it fewer values."
+        ));
+    }
+    let not_json = |error| format!("not JSON: {error}").replace("line 1 column", "column");
+    match serde_json::from_str(text).map_err(not_json)? {
+        Value::String(text) => Ok(Row::text(line, text)),
+        Value::Object(fields) => {
+            // As a float, an id of over 64 bits would come out as another number.
+            let exact_id = fields.get("id").filter(|id| id.is_f64()).and_then(|_| {
+                let raw: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
+                Some(raw.get("id")?.get().to_owned())
+            });
+            Ok(Row { exact_id, ..Row::new(line, fields, weight) })
+        }
+        _ => Err(r#"a record must be a string, or an object such as {"inputs": "TEXT"}"#.into()),
+    }
+}
+
+/// Cuts an array into its items, or a run of values into those, without parsing them. So the file
+/// may be of any size, and a mistake inside one item spoils only that.
+pub struct Values {
+    text: Text,
+    line: usize,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Start,
+    InArray,
+    AfterArray,
+    Bare,
+}
+
+impl Values {
+    pub fn new(text: Text) -> Self {
+        Self { text, line: 1, state: State::Start }
+    }
+
+    fn peek(&mut self) -> io::Result<Option<u8>> {
+        Ok(self.text.fill_buf()?.first().copied())
+    }
+
+    fn take(&mut self) -> io::Result<u8> {
+        let mut byte = [0];
+        self.text.read_exact(&mut byte)?;
+        let ends_line = byte == *b"\n" || byte == *b"\r" && self.peek()? != Some(b'\n');
+        self.line += usize::from(ends_line);
+        Ok(byte[0])
+    }
+
+    fn broken(&self, problem: &str) -> io::Error {
+        io::Error::other(format!("line {}: {problem}", self.line))
+    }
+
+    fn read(&mut self) -> io::Result<Option<Row>> {
+        loop {
+            self.state = match (self.state, self.peek()?) {
+                (State::InArray, None) => return Err(self.broken("the JSON array is not closed")),
+                (_, None) => return Ok(None),
+                (state, Some(b' ' | b'\t' | b'\r' | b'\n' | b',')) => state,
+                (State::Start, Some(b'[')) => State::InArray,
+                (State::InArray, Some(b']')) => State::AfterArray,
+                (State::AfterArray, _) => return Err(self.broken("more follows the JSON array")),
+                (_, Some(b']' | b'}')) => return Err(self.broken("this bracket closes nothing")),
+                (state, _) => {
+                    self.state = if state == State::Start { State::Bare } else { state };
+                    return self.value().map(Some);
+                }
+            };
+            self.take()?;
+        }
+    }
+
+    fn value(&mut self) -> io::Result<Row> {
+        let (line, mut bytes) = (self.line, Vec::new());
+        let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
+        loop {
+            let within = depth > 0 || quoted;
+            match self.peek()? {
+                None if within => {
+                    self.line = line;
+                    return Err(self.broken("a JSON value starts here and is never closed"));
+                }
+                None | Some(b',' | b']' | b'}' | b'\r' | b'\n') if !within => break,
+                _ => {}
+            }
+            let byte = self.take()?;
+            match byte {
+                _ if escaped => escaped = false,
+                b'\\' if quoted => escaped = true,
+                b'"' => quoted = !quoted,
+                b'[' | b'{' if !quoted => depth += 1,
+                b']' | b'}' if !quoted => depth -= 1,
+                _ => {}
+            }
+            if bytes.len() <= MAX_RECORD_BYTES {
+                bytes.push(byte);
+            }
+        }
+        Ok(row(line, if bytes.len() > MAX_RECORD_BYTES { Err(too_large()) } else { utf8(&bytes) }))
+    }
+}
+
+impl Iterator for Values {
+    type Item = io::Result<Row>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().transpose()
+    }
+}

@@ -1,0 +1,221 @@
+//! Records in, from files as people really save them.
+//!
+//! The input is read twice. [`Input::open`] reads all of it, to count it and to find what is
+//! ambiguous before a model is loaded. [`Input::records`] then reads it as the job goes.
+
+mod file;
+mod format;
+mod header;
+mod json;
+mod parquet;
+mod prompt;
+mod record;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::io;
+
+use encoding_rs::Encoding;
+use serde_json::{Value, json};
+
+pub(crate) use file::{Found, InputFile, MAX_FILES, Spool, find, is_wanted};
+pub use format::Format;
+pub use prompt::{Prompt, Template};
+pub use record::Defaults;
+pub(crate) use record::{Entry, Record, Request};
+
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+use crate::location::Location;
+use format::{Layout, TextLayout};
+use record::Row;
+use text::{Line, Lines};
+
+const MAX_RECORD_BYTES: usize = 4 << 20;
+/// The most columns that CSV output repeats.
+pub(crate) const MAX_COLUMNS: usize = 1024;
+
+fn too_large() -> String {
+    format!("the record is over the limit of {MAX_RECORD_BYTES} bytes. Split it.")
+}
+
+/// `name`, or if that is taken `name_2`, and so on.
+pub(crate) fn unused_name(name: &str, taken: &[String]) -> String {
+    let numbered = (2..).map(|number| format!("{name}_{number}"));
+    let mut names = [name.to_owned()].into_iter().chain(numbered);
+    names.find(|name| !taken.contains(name)).expect("there are more numbers than names")
+}
+
+/// How to read the input. What is unset is found out.
+#[derive(Clone, Default)]
+pub struct Reading {
+    pub prompt: Prompt,
+    pub format: Option<Format>,
+    pub encoding: Option<&'static Encoding>,
+    /// From 1.
+    pub header_line: Option<usize>,
+}
+
+pub struct Input {
+    parts: Vec<Part>,
+    /// Whether a line's number needs its file's name.
+    is_folder: bool,
+    reading: Reading,
+    pub(crate) defaults: Defaults,
+    fingerprint: String,
+    pub(crate) survey: Survey,
+}
+
+struct Part {
+    file: InputFile,
+    layout: Layout,
+}
+
+/// What one pass over the input shows.
+#[derive(Default)]
+pub(crate) struct Survey {
+    pub records: u64,
+    /// Of all records, in order of first appearance. At most one more than [`MAX_COLUMNS`].
+    pub columns: Vec<String>,
+    pub asks_for_confidence: bool,
+}
+
+type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
+
+impl Part {
+    fn rows(&self) -> io::Result<Rows<'_>> {
+        let Layout::Text(encoding, layout) = &self.layout else { return parquet::rows(&self.file) };
+        let text = text::decoded(&self.file, encoding)?;
+        let read: fn(Line) -> Row = match layout {
+            TextLayout::JsonValues => return Ok(Box::new(json::Values::new(text))),
+            TextLayout::Table(header) => {
+                return Ok(Box::new(table::Rows::new(Lines::new(text), header)));
+            }
+            TextLayout::JsonLines => |line| json::row(line.number, line.text()),
+            TextLayout::Lines => |line| match line.text() {
+                Ok(text) => Row::text(line.number, text.trim_end().into()),
+                Err(problem) => Row::bad(line.number, problem),
+            },
+        };
+        let lines = Lines::new(text).filter(|line| !line.as_ref().is_ok_and(Line::is_blank));
+        Ok(Box::new(lines.map(move |line| line.map(read))))
+    }
+}
+
+impl Input {
+    pub fn open(location: &Location, reading: Reading, defaults: Defaults) -> Result<Self> {
+        let (files, is_folder) = match find(location)? {
+            Found::One(file) => (vec![file], false),
+            Found::Folder(files) => (files, true),
+        };
+        let (mut parts, mut digest) = (Vec::new(), Digest::new());
+        for file in files {
+            let mut examine = || {
+                digest.add(if is_folder { file.name.as_bytes() } else { &[] })?;
+                digest.add(file.read()?)?;
+                Layout::of(&file, &reading)
+            };
+            let layout = examine().map_err(|error| error.within(&file.name))?;
+            if let Layout::Text(_, TextLayout::Table(header)) = &layout
+                && header.line > 1
+            {
+                let (name, line) = (&file.name, header.line);
+                tracing::warn!(
+                    "{name}: the header is on line {line}, and what is above is skipped"
+                );
+            }
+            parts.push(Part { file, layout });
+        }
+        let (fingerprint, survey) = (digest.finish(), Survey::default());
+        let mut input = Self { parts, is_folder, reading, defaults, fingerprint, survey };
+        input.survey = input.survey(location)?;
+        Ok(input)
+    }
+
+    fn survey(&self, location: &Location) -> Result<Survey> {
+        let (mut survey, mut bad, mut first_problem) = (Survey::default(), 0, None);
+        for item in self.records(|_| true) {
+            let (record, request) = item?;
+            survey.records += 1;
+            for name in record.fields.keys() {
+                if survey.columns.len() <= MAX_COLUMNS && !survey.columns.contains(name) {
+                    survey.columns.push(name.clone());
+                }
+            }
+            match request {
+                Ok(Request { parameters, .. }) => {
+                    survey.asks_for_confidence |= parameters.contains_key("confidence");
+                }
+                Err(problem) => {
+                    bad += 1;
+                    first_problem.get_or_insert_with(|| format!("{}: {problem}", record.place));
+                }
+            }
+        }
+        let name = match &self.parts[..] {
+            [only] if !self.is_folder => format!("{} ({})", only.file.name, only.layout.describe()),
+            parts => format!("{location} ({} files)", parts.len()),
+        };
+        match (survey.records, first_problem) {
+            (0, _) => return Err(Error::Failed(format!("{name} has no records"))),
+            (records, Some(problem)) if records == bad => {
+                return Err(Error::Usage(format!("no record of {name} can be read; {problem}")));
+            }
+            (records, Some(problem)) => {
+                tracing::warn!(
+                    "{bad} of the {records} records of {name} cannot be read; {problem}"
+                );
+            }
+            (records, None) => tracing::info!("{name} has {records} records"),
+        }
+        Ok(survey)
+    }
+
+    /// The records whose index is `wanted`.
+    pub(crate) fn records<'a>(
+        &'a self,
+        wanted: impl Fn(u64) -> bool + 'a,
+    ) -> impl Iterator<Item = Result<Entry>> + 'a {
+        let rows = self.parts.iter().flat_map(|part| {
+            let rows = part.rows().unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            rows.map(move |row| (part, row))
+        });
+        (0..).zip(rows).filter_map(move |(index, (part, row))| match row {
+            Ok(row) => wanted(index).then(|| Ok(self.record(index, part, row))),
+            Err(cause) => Some(Err(Error::cannot("read", &part.file.name, cause))),
+        })
+    }
+
+    fn record(&self, index: u64, part: &Part, row: Row) -> Entry {
+        let (unit, prompt) = match &part.layout {
+            Layout::Parquet => ("row", &self.reading.prompt),
+            Layout::Text(_, TextLayout::Table(header)) => ("line", &header.prompt),
+            Layout::Text(..) => ("line", &self.reading.prompt),
+        };
+        let file = if self.is_folder { format!(" of {}", part.file.name) } else { String::new() };
+        Record::read(index, format!("{unit} {}{file}", row.line), row, prompt, &self.defaults)
+    }
+
+    /// All about the input that decides the output, under names for a message.
+    pub(crate) fn identity(&self) -> Value {
+        let Reading { prompt, format, encoding, header_line } = &self.reading;
+        let (column, template) = match prompt {
+            Prompt::Obvious => (None, None),
+            Prompt::Column(name) => (Some(name), None),
+            Prompt::Template(template) => (None, Some(&template.source)),
+        };
+        json!({
+            "the input": self.fingerprint,
+            "--input-format": format.map(|format| format!("{format:?}").to_lowercase()),
+            "--encoding": encoding.map(Encoding::name),
+            "--header-line": header_line,
+            "--column": column,
+            "--template": template,
+            "--parameters": self.defaults.parameters,
+            "--seed": self.defaults.seed,
+            "the number of records": self.survey.records,
+        })
+    }
+}

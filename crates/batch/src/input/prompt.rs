@@ -1,0 +1,208 @@
+//! Which of a record's fields make its prompt.
+
+use std::str::FromStr;
+
+use serde_json::{Map, Value};
+
+use crate::error::excerpt;
+
+/// The one field of a record that is only text.
+pub const TEXT: &str = "text";
+/// Wins over every other name, as it makes the record a request.
+const INPUTS: &str = "inputs";
+const OBVIOUS: &[&str] = &[
+    "prompt",
+    "prompts",
+    "input",
+    TEXT,
+    "messages",
+    "question",
+    "query",
+    "instruction",
+    "article",
+    "document",
+    "sentence",
+];
+/// Beside this, an obvious column is probably only a part of the prompt.
+const CONTEXT: &str = "context";
+pub const ID: &str = "id";
+
+#[derive(Clone, Debug, Default)]
+pub enum Prompt {
+    #[default]
+    Obvious,
+    Column(String),
+    Template(Template),
+}
+
+/// Text with `{column}` in it.
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub(crate) source: String,
+    pieces: Vec<Piece>,
+}
+
+#[derive(Clone, Debug)]
+enum Piece {
+    Text(String),
+    Column(String),
+}
+
+impl FromStr for Template {
+    type Err = &'static str;
+
+    fn from_str(source: &str) -> Result<Self, Self::Err> {
+        const HINT: &str =
+            "it takes text with at least one {COLUMN} in it, and {{ or }} for a brace itself";
+        let (mut pieces, mut rest) = (Vec::new(), source);
+        while let Some(at) = rest.find(['{', '}']) {
+            let (brace, after) = rest[at..].split_at(1);
+            pieces.push(Piece::Text(rest[..at].into()));
+            let (piece, next) = match (after.strip_prefix(brace), after.split_once('}')) {
+                (Some(next), _) => (Piece::Text(brace.into()), next),
+                (None, Some((name, next))) if brace == "{" && !name.trim().is_empty() => {
+                    (Piece::Column(name.trim().into()), next)
+                }
+                _ => return Err(HINT),
+            };
+            pieces.push(piece);
+            rest = next;
+        }
+        pieces.push(Piece::Text(rest.into()));
+        let template = Self { source: source.into(), pieces };
+        if template.columns().is_empty() { Err(HINT) } else { Ok(template) }
+    }
+}
+
+impl Template {
+    fn columns(&self) -> Vec<&str> {
+        let columns = self.pieces.iter().filter_map(|piece| match piece {
+            Piece::Column(name) => Some(name.as_str()),
+            Piece::Text(_) => None,
+        });
+        columns.collect()
+    }
+
+    fn fill(&self, fields: &Map<String, Value>) -> Result<String, String> {
+        let filled = self.pieces.iter().map(|piece| match piece {
+            Piece::Text(text) => Ok(text.clone()),
+            Piece::Column(name) => required(fields, name).map(tasks::cell),
+        });
+        filled.collect()
+    }
+}
+
+pub fn same_name(a: &str, b: &str) -> bool {
+    let (a, b) = (a.trim(), b.trim());
+    a.eq_ignore_ascii_case(b) || !a.is_ascii() && a.to_lowercase() == b.to_lowercase()
+}
+
+pub fn is_known(name: &str) -> bool {
+    OBVIOUS.iter().chain(&[INPUTS, ID]).any(|known| same_name(name, known))
+}
+
+/// A field in any letter case, though its exact name wins.
+pub fn field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+    fields.get(name).or_else(|| Some(fields.iter().find(|(key, _)| same_name(key, name))?.1))
+}
+
+fn required<'a>(fields: &'a Map<String, Value>, name: &str) -> Result<&'a Value, String> {
+    match field(fields, name) {
+        Some(Value::Null) => Err(format!("`{name}` is null")),
+        Some(value) => Ok(value),
+        None => Err(format!("the record has no `{name}`, only {}", list(fields.keys()))),
+    }
+}
+
+fn list(names: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let names: Vec<_> = names.take(40).map(|name| format!("`{}`", name.as_ref())).collect();
+    if names.is_empty() { "empty braces".into() } else { excerpt(&names.join(", "), 300) }
+}
+
+/// The one name that is obviously the prompt's.
+fn obvious<'a>(names: impl Iterator<Item = &'a String> + Clone) -> Result<&'a str, String> {
+    const FIX: &str = "Choose with --column, or combine several with --template.";
+    let among = |known: &[&str]| -> Vec<_> {
+        names.clone().filter(|name| known.iter().any(|known| same_name(name, known))).collect()
+    };
+    match (&among(&[INPUTS])[..], &among(OBVIOUS)[..], &among(&[CONTEXT])[..]) {
+        ([name], ..) | ([], [name], []) => Ok(name),
+        ([], [], _) => Err(format!("`{INPUTS}` is missing among {}. {FIX}", list(names))),
+        (inputs, others, context) => {
+            let rivals = inputs.iter().chain(others).chain(context);
+            Err(format!("the prompt could be in any of {}. {FIX}", list(rivals)))
+        }
+    }
+}
+
+/// Of a table of two columns, the one that is not the id.
+fn beside_id(names: &[String]) -> Option<&String> {
+    let mut named = names.iter().filter(|name| !name.is_empty());
+    match (named.next()?, named.next()?, named.next()) {
+        (id, other, None) | (other, id, None) if same_name(id, ID) => Some(other),
+        _ => None,
+    }
+}
+
+impl Prompt {
+    /// The columns that the user named.
+    fn asked(&self) -> Vec<&str> {
+        match self {
+            Self::Obvious => Vec::new(),
+            Self::Column(name) => vec![name],
+            Self::Template(template) => template.columns(),
+        }
+    }
+
+    pub(super) fn suits_plain_text(&self) -> bool {
+        self.asked().iter().all(|name| same_name(name, TEXT))
+    }
+
+    /// Whether these cells could be the header.
+    pub(super) fn is_among(&self, cells: &[String]) -> bool {
+        let has = |name: &&str| cells.iter().any(|cell| same_name(cell, name));
+        match self {
+            Self::Obvious => has(&INPUTS) || OBVIOUS.iter().any(has) || beside_id(cells).is_some(),
+            _ => self.asked().iter().all(has),
+        }
+    }
+
+    /// Why no header was found.
+    pub(super) fn absence(&self) -> String {
+        match self {
+            Self::Obvious => "no column is obviously the prompt".into(),
+            _ => format!("no header has {}", list(self.asked().iter())),
+        }
+    }
+
+    /// What this comes to for a table with these columns.
+    pub(super) fn settle(&self, names: &[String]) -> Result<Self, String> {
+        let repeated = |asked: &&str| {
+            let alike = names.iter().filter(|name| same_name(name, asked)).count();
+            alike > 1 && names.iter().filter(|name| name == asked).count() != 1
+        };
+        if let Some(name) = self.asked().into_iter().find(repeated) {
+            return Err(format!("several columns are named `{name}`; rename all but one"));
+        }
+        let Self::Obvious = self else { return Ok(self.clone()) };
+        let name = beside_id(names).map_or_else(|| obvious(names.iter()), |name| Ok(name))?;
+        Ok(Self::Column(name.into()))
+    }
+
+    /// The `inputs` of a record's request.
+    pub(super) fn inputs(&self, fields: &Map<String, Value>) -> Result<Value, String> {
+        let name = match self {
+            Self::Template(template) => return template.fill(fields).map(Value::from),
+            Self::Column(name) => name,
+            // A request means what it means to the server, even with an empty input.
+            Self::Obvious if fields.contains_key(INPUTS) => {
+                return required(fields, INPUTS).cloned();
+            }
+            Self::Obvious => obvious(fields.keys())?,
+        };
+        match required(fields, name)? {
+            Value::String(text) if text.trim().is_empty() => Err(format!("`{name}` is empty")),
+            value => Ok(value.clone()),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! From a row of any format to the request that it stands for.
+
+use serde_json::{Map, Value, json};
+
+use super::prompt::{self, ID, Prompt, TEXT};
+
+/// What a row and its request take besides their text.
+const ROW_BYTES: usize = 1 << 10;
+
+/// A record as its file has it.
+pub struct Row {
+    /// Where it starts, from 1.
+    pub line: usize,
+    pub fields: Result<Map<String, Value>, String>,
+    /// About the memory that it takes.
+    pub weight: usize,
+    pub notice: Option<String>,
+    /// The id as it was written, if `fields` could not keep it.
+    pub exact_id: Option<String>,
+}
+
+impl Row {
+    pub fn new(line: usize, fields: Map<String, Value>, weight: usize) -> Self {
+        Self { line, fields: Ok(fields), weight: ROW_BYTES + weight, notice: None, exact_id: None }
+    }
+
+    pub fn text(line: usize, text: String) -> Self {
+        let weight = text.len();
+        Self::new(line, Map::from_iter([(TEXT.to_owned(), text.into())]), weight)
+    }
+
+    pub fn bad(line: usize, problem: String) -> Self {
+        Self { fields: Err(problem), ..Self::new(line, Map::new(), 0) }
+    }
+}
+
+/// All that the output says of a record besides its answer.
+pub struct Record {
+    /// Among all the input's records, from 0.
+    pub index: u64,
+    /// Such as `line 2`.
+    pub place: String,
+    /// As JSON.
+    pub id: Option<String>,
+    pub fields: Map<String, Value>,
+    pub notices: Vec<String>,
+    pub weight: usize,
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub inputs: Value,
+    /// The record's, over the job's.
+    pub parameters: Map<String, Value>,
+    /// For a record that has none of its own.
+    pub seed: Option<u64>,
+}
+
+impl Request {
+    pub fn into_body(mut self) -> Value {
+        self.parameters.extend(self.seed.map(|seed| ("seed".to_owned(), seed.into())));
+        let mut body = json!({"inputs": null});
+        (body["inputs"], body["parameters"]) = (self.inputs, self.parameters.into());
+        body
+    }
+}
+
+/// A record with its request, or with what is wrong with it.
+pub type Entry = (Record, Result<Request, String>);
+
+/// What every record of a job gets.
+#[derive(Clone, Default)]
+pub struct Defaults {
+    pub parameters: Map<String, Value>,
+    pub seed: u64,
+}
+
+impl Record {
+    pub fn read(
+        index: u64,
+        place: String,
+        row: Row,
+        prompt: &Prompt,
+        defaults: &Defaults,
+    ) -> Entry {
+        let Row { fields, weight, notice, exact_id, .. } = row;
+        let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
+            let (mut parameters, mut own) = (defaults.parameters.clone(), own_parameters(fields)?);
+            own.retain(|_, value| !value.is_null());
+            parameters.extend(own);
+            let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
+            Ok(Request { inputs: prompt.inputs(fields)?, parameters, seed })
+        });
+        let fields = fields.unwrap_or_default();
+        let id = prompt::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
+        let id = exact_id.or_else(|| id.map(Value::to_string));
+        let mut notices = Vec::from_iter(notice);
+        if let Prompt::Obvious = prompt {
+            notices.extend(strays(&fields));
+        }
+        (Self { index, place, id, fields, notices, weight }, request)
+    }
+}
+
+fn own_parameters(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
+    const PROBLEM: &str = "`parameters` must be a JSON object";
+    match prompt::field(fields, "parameters") {
+        None | Some(Value::Null) => Ok(Map::new()),
+        Some(Value::Object(parameters)) => Ok(parameters.clone()),
+        Some(Value::String(cell)) if cell.is_empty() => Ok(Map::new()),
+        Some(Value::String(cell)) => serde_json::from_str(cell).map_err(|_| PROBLEM.into()),
+        Some(_) => Err(PROBLEM.into()),
+    }
+}
+
+fn strays(fields: &Map<String, Value>) -> impl Iterator<Item = String> {
+    let is_parameter =
+        |key: &&String| *key == "max_tokens" || tasks::Parameters::NAMES.contains(&key.as_str());
+    let notice = |key| format!("`{key}` was ignored: it belongs inside `parameters`");
+    fields.keys().filter(is_parameter).map(notice)
+}
+
+/// SplitMix64's output number `index`, cut to what a JSON reader keeps exactly. A change to this
+/// needs a new version of the progress format.
+fn seed(job: u64, index: u64) -> u64 {
+    let mut state = job.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    (state ^ (state >> 31)) >> 11
+}

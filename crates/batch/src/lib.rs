@@ -1,0 +1,31 @@
+//! Bulk work: records in, and one line for each out, in order, whatever crashes on the way.
+//!
+//! An [`Input`] gives records, a [`Target`] answers them, and an [`Output`] puts the answers in
+//! order and saves its progress. A record's line depends on nothing but the record, its index and
+//! the job, so a run that is resumed, or cut into shards and [`merge`]d, gives the same bytes.
+
+mod aws;
+mod digest;
+mod error;
+mod input;
+mod location;
+mod merge;
+mod meter;
+mod output;
+mod remote;
+mod run;
+mod s3;
+mod shard;
+mod target;
+
+pub use digest::fingerprint;
+pub use encoding_rs::Encoding;
+pub use error::Error;
+pub use input::{Defaults, Format, Input, Prompt, Reading, Template};
+pub use location::Location;
+pub use merge::merge;
+pub use output::{Destination, Output, OutputFormat, Totals};
+pub use remote::{Address, Remote};
+pub use run::{WORKING_BYTES, run};
+pub use shard::Shard;
+pub use target::Target;

@@ -1,0 +1,117 @@
+//! Puts shards together, into the very output that one run would have given.
+
+use std::io::{BufRead, BufReader};
+
+use crate::error::{Error, Result};
+use crate::input::{Found, InputFile, find};
+use crate::output::{Output, OutputFormat, Progress, SUFFIX, Totals};
+use crate::{Location, Shard};
+
+/// A shard's output, which is complete and as its job left it.
+struct Finished {
+    location: Location,
+    progress: Progress,
+    file: InputFile,
+}
+
+/// `shards` may be in any order. A single one with `{shard}` in its name stands for all.
+pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
+    // Failing here only means fewer shards.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let shards = gather(shards)?;
+    let Progress { job, style, records, .. } = shards[0].progress.clone();
+    if OutputFormat::promised_by(into)?.is_some_and(|format| format != style.format) {
+        return Err(Error::Usage(format!("the shards are not in the format that {into} suggests")));
+    }
+    let mut output =
+        Output::resume(into, Progress::new(job, Shard::WHOLE, style.clone(), records))?;
+
+    let mut readers = Vec::new();
+    for shard in &shards {
+        readers.push(BufReader::new(shard.file.read_from(style.header().len() as u64)?));
+    }
+    let mut totals = Totals::default();
+    shards.iter().for_each(|shard| totals += shard.progress.totals);
+    let lacking = output.lacking();
+    for (index, turn) in (0..records).zip((0..shards.len()).cycle()) {
+        let (mut line, name) = (String::new(), &shards[turn].location);
+        while readers[turn].read_line(&mut line)? > 0 && !style.is_whole(&line) {}
+        if !line.ends_with('\n') || !style.may_be_of(index, &line) {
+            return Err(Error::Failed(format!("{name} does not have record {index} in its place")));
+        }
+        if lacking(index) {
+            let counted = if index + 1 == records { totals } else { Totals::default() };
+            output.put_line(index, line, counted);
+            output.save_if_due()?;
+        }
+    }
+    output.finish()
+}
+
+/// Every shard of one job, once, in order.
+fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
+    let mut shards = Vec::new();
+    if let [pattern] = locations
+        && pattern.is_pattern()
+    {
+        shards.push(Finished::open(&pattern.for_shard(Shard::WHOLE))?);
+        let count = shards[0].progress.shard.count;
+        for index in 1..count {
+            shards.push(Finished::open(&pattern.for_shard(Shard { index, count }))?);
+        }
+    } else {
+        // A shell's `out-*` names the progress files too.
+        let outputs = locations.iter().filter(|name| !name.to_string().ends_with(SUFFIX));
+        shards = outputs.map(Finished::open).collect::<Result<_>>()?;
+    }
+    shards.sort_by_key(|shard| shard.progress.shard.index);
+    let first = shards.first().ok_or(Error::Usage("name the shards' outputs".into()))?;
+    let count = first.progress.shard.count;
+    for (position, Finished { location, progress, .. }) in (0..).zip(&shards) {
+        let (shard, other) = (progress.shard, &first.location);
+        let problem = match first.progress.difference(progress) {
+            Some(difference) => format!("{other} and {location} are of two jobs: {difference}"),
+            None if shard.count != count => {
+                format!("{other} is one of {count} shards, but {location} is {shard}")
+            }
+            None if shard.index < position => {
+                format!("shard {shard} is given twice, as {location}")
+            }
+            None if shard.index > position => format!("shard {position}/{count} is missing"),
+            None => continue,
+        };
+        return Err(Error::Failed(problem));
+    }
+    if (shards.len() as u64) < count {
+        return Err(Error::Failed(format!("shard {}/{count} is missing", shards.len())));
+    }
+    Ok(shards)
+}
+
+impl Finished {
+    fn open(location: &Location) -> Result<Self> {
+        let fetch = |location: &Location| match find(location)? {
+            Found::One(file) => Ok(file),
+            Found::Folder(_) => Err(Error::Failed(format!("{location} is not a file"))),
+        };
+        let saved = fetch(&location.with_suffix(SUFFIX)).map_err(|error| {
+            Error::Failed(format!("a shard needs the progress that is written beside it; {error}"))
+        })?;
+        let progress: Progress = Progress::read(saved.read()?, location)?;
+        if !progress.is_complete() {
+            let (shard, share) = (progress.shard, progress.shard.share(progress.records));
+            return Err(Error::Failed(format!(
+                "{location} has {} of its {share} records; run shard {shard} again to finish it",
+                progress.written
+            )));
+        }
+        let file = fetch(location)?;
+        if file.length != progress.bytes || !progress.vouches_for(file.read()?)? {
+            return Err(Error::Failed(format!(
+                "{location} has changed since it was written; delete it, and run shard {} again",
+                progress.shard
+            )));
+        }
+        Ok(Self { location: location.clone(), progress, file })
+    }
+}

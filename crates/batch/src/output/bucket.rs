@@ -1,0 +1,147 @@
+//! Output on S3, where nothing can be appended to or locked.
+//!
+//! Each commit is an object of its own, and they are joined when the job is complete. The progress
+//! is only ever replaced on condition that it is the one that this run wrote, so of two runs one
+//! stops at its next commit, before anything of its own counts.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::progress::{Progress, SUFFIX, in_use, unrelated};
+use crate::error::{Error, Result};
+use crate::location::Location;
+use crate::s3::{Bucket, Version};
+
+const COMMIT_EVERY: Duration = Duration::from_secs(2);
+/// A run that has not committed for this long is taken to be dead.
+const SILENCE: Duration = Duration::from_secs(5);
+
+/// Saved in the same object as the progress.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Pieces {
+    /// Each run's name, and how many pieces it wrote.
+    runs: Vec<(String, u64)>,
+    /// Counts commits, so that each changes the object.
+    commits: u64,
+    joined: bool,
+}
+
+pub struct Objects {
+    bucket: Bucket,
+    key: String,
+    output: Location,
+    pieces: Pieces,
+    version: Option<Version>,
+}
+
+impl Objects {
+    /// Gives the progress to go on from, which for a new job is `fresh`.
+    pub fn open(
+        output: &Location,
+        bucket: &str,
+        key: &str,
+        fresh: Progress,
+    ) -> Result<(Self, Progress)> {
+        if key.is_empty() || key.ends_with('/') {
+            let problem = format!("--output {output} must name an object, such as out.jsonl");
+            return Err(Error::Usage(problem));
+        }
+        let (bucket, key, output) = (Bucket::open(bucket)?, key.to_owned(), output.clone());
+        let (saved, version) = bucket.get(&format!("{key}{SUFFIX}"))?.unzip();
+        let read = |bytes: &[u8]| -> Result<(Progress, Pieces)> {
+            Ok((Progress::read(bytes, &output)?, Progress::read(bytes, &output)?))
+        };
+        let saved = saved.as_deref().map(read).transpose()?;
+        let existing = bucket.length(&key)?;
+        let mut objects = Self { bucket, key, output, pieces: Pieces::default(), version };
+        // Deleting the finished output asks for a new start.
+        let progress = match saved.filter(|(_, pieces)| existing.is_some() || !pieces.joined) {
+            None if existing.is_some() => return Err(unrelated(&objects.output)),
+            None => fresh,
+            Some((progress, pieces)) => {
+                progress.check_job(&fresh, &objects.output)?;
+                objects.pieces = pieces;
+                if existing.is_some() {
+                    objects.check_joined(&progress)?;
+                } else {
+                    tracing::info!("waiting {SILENCE:?} to see that no other run is at work");
+                    std::thread::sleep(SILENCE);
+                }
+                progress
+            }
+        };
+        objects.pieces.runs.push((format!("{:016x}", fastrand::u64(..)), 0));
+        objects.save(&progress)?;
+        Ok((objects, progress))
+    }
+
+    /// Fails unless the object that exists is the whole of this job's output.
+    fn check_joined(&mut self, progress: &Progress) -> Result<()> {
+        let is_ours = progress.is_complete()
+            && self.bucket.length(&self.key)? == Some(progress.bytes)
+            && progress.vouches_for(self.bucket.read(&self.key)?)?;
+        self.pieces.joined = is_ours;
+        if is_ours { Ok(()) } else { Err(unrelated(&self.output)) }
+    }
+
+    fn folder(&self) -> String {
+        format!("{}{SUFFIX}.pieces", self.key)
+    }
+
+    fn piece(&self, run: &str, number: u64) -> String {
+        // A job that reads this folder skips names that start so.
+        format!("{}/_{run}-{number}", self.folder())
+    }
+
+    fn save(&mut self, progress: &Progress) -> Result<()> {
+        #[derive(Serialize)]
+        struct Saved<'a> {
+            #[serde(flatten)]
+            progress: &'a Progress,
+            #[serde(flatten)]
+            pieces: &'a Pieces,
+        }
+        self.pieces.commits += 1;
+        let saved = Saved { progress, pieces: &self.pieces };
+        let bytes = serde_json::to_vec(&saved).expect("every key is a string");
+        let put =
+            self.bucket.replace(&format!("{}{SUFFIX}", self.key), bytes, self.version.take())?;
+        self.version = Some(put.ok_or_else(|| in_use(&self.output))?);
+        Ok(())
+    }
+}
+
+impl Store for Objects {
+    fn interval(&self) -> Duration {
+        COMMIT_EVERY
+    }
+
+    fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()> {
+        let last = self.pieces.runs.len() - 1;
+        if !text.is_empty() {
+            let (run, count) = &self.pieces.runs[last];
+            self.bucket.put(&self.piece(run, *count), text.to_vec())?;
+            self.pieces.runs[last].1 += 1;
+        }
+        self.save(progress)
+    }
+
+    fn finish(&mut self, progress: &Progress) -> Result<()> {
+        if self.bucket.length(&self.key)?.is_some() {
+            self.check_joined(progress)?;
+        } else {
+            let runs = self.pieces.runs.iter();
+            let keys = runs.flat_map(|(run, count)| (0..*count).map(|n| self.piece(run, n)));
+            self.bucket.join(keys, &self.key, progress.crc32)?;
+        }
+        self.pieces = Pieces { joined: true, ..Pieces::default() };
+        self.save(progress)?;
+        if let Err(error) = self.bucket.delete_folder(&self.folder()) {
+            tracing::warn!("the output is complete, but its pieces remain: {error}");
+        }
+        Ok(())
+    }
+}

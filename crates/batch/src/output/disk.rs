@@ -1,0 +1,106 @@
+//! Output in a file, which is appended to and locked.
+//!
+//! Lines reach the disk before the progress that counts them, and the progress is replaced in
+//! one step. So whenever the process or the machine stops, the two agree up to the saved length.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use super::Store;
+use super::progress::{Progress, SUFFIX, in_use, unrelated};
+use crate::error::{Error, Result};
+use crate::location::Location;
+
+pub struct Disk {
+    file: File,
+    path: PathBuf,
+}
+
+impl Disk {
+    /// Gives the progress to go on from, which for a new job is `fresh`.
+    pub fn open(path: &Path, fresh: Progress) -> Result<(Self, Progress)> {
+        let output = Location::Path(path.into());
+        let cannot = |cause| Error::cannot("write", &output, cause);
+        let existed = match path.metadata() {
+            Ok(metadata) if !metadata.is_file() => {
+                let fix = "name a file, or - for standard output";
+                return Err(Error::Usage(format!("--output {output} is not a plain file; {fix}")));
+            }
+            found => found.is_ok(),
+        };
+        fs::create_dir_all(path.parent().unwrap_or(Path::new(""))).map_err(cannot)?;
+        let file = File::options().read(true).append(true).create(true).open(path);
+        let disk = Self { file: file.map_err(cannot)?, path: path.into() };
+        disk.file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => in_use(&output),
+            TryLockError::Error(cause) => Error::cannot("lock", &output, cause),
+        })?;
+
+        let length = disk.file.metadata()?.len();
+        let saved = match File::open(disk.beside(SUFFIX)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            saved => Some(Progress::read::<Progress>(saved.map_err(cannot)?, &output)?),
+        };
+        // Deleting or emptying the output asks for a new start.
+        let has_work = |saved: &Progress| length > 0 || saved.bytes == 0 && !saved.held.is_empty();
+        let Some(saved) = saved.filter(|saved| existed && has_work(saved)) else {
+            if length > 0 {
+                return Err(unrelated(&output));
+            }
+            disk.save(&fresh).map_err(cannot)?;
+            return Ok((disk, fresh));
+        };
+        saved.check_job(&fresh, &output)?;
+        if !disk.is_output_of(&saved, length).map_err(cannot)? {
+            return Err(unrelated(&output));
+        }
+        if length > saved.bytes {
+            disk.file.set_len(saved.bytes).map_err(cannot)?;
+        }
+        Ok((disk, saved))
+    }
+
+    fn is_output_of(&self, saved: &Progress, length: u64) -> io::Result<bool> {
+        let (opening, mut start, mut file) = (saved.style.opening(), Vec::new(), &self.file);
+        // The checksum of no bytes says nothing. A machine that is lost may leave zeros.
+        file.take(opening.len() as u64).read_to_end(&mut start)?;
+        let opens_well = opening.as_bytes().starts_with(&start) || start.iter().all(|&b| b == 0);
+        file.seek(SeekFrom::Start(0))?;
+        let was_added_to = saved.is_complete() && length > saved.bytes && saved.bytes > 0;
+        Ok(opens_well && !was_added_to && saved.vouches_for(file)?)
+    }
+
+    fn beside(&self, suffix: &str) -> PathBuf {
+        let mut name = self.path.clone().into_os_string();
+        name.push(suffix);
+        name.into()
+    }
+
+    fn save(&self, progress: &Progress) -> io::Result<()> {
+        let next = self.beside(&format!("{SUFFIX}.next"));
+        let write = || {
+            let mut file = io::BufWriter::new(File::create(&next)?);
+            serde_json::to_writer(&mut file, progress)?;
+            file.into_inner()?.sync_data()?;
+            fs::rename(&next, self.beside(SUFFIX))
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&next)))?;
+        let folder = self.path.parent().filter(|folder| *folder != Path::new(""));
+        // Some network file systems cannot do this, and have no need to.
+        let _ = File::open(folder.unwrap_or(Path::new("."))).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+impl Store for Disk {
+    fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()> {
+        let written = self.file.write_all(text).and_then(|()| self.file.sync_data());
+        written.and_then(|()| self.save(progress)).map_err(|cause| {
+            // Leave no half of a line, and give back the room.
+            let _ = self.file.set_len(progress.bytes - text.len() as u64);
+            let cause = format!("{cause}. Once that is mended, the same command continues");
+            Error::cannot("write", self.path.display(), cause)
+        })
+    }
+}

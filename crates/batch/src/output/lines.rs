@@ -1,0 +1,152 @@
+//! A record's line: JSON, or a row for a spreadsheet.
+
+use std::fmt::Write;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tasks::{cell, is_formula, result_text, results};
+
+use crate::error::{Error, Result};
+use crate::input::{MAX_COLUMNS, Record, Survey, unused_name};
+use crate::location::{Location, extension};
+
+const JSON_OPENING: &str = r#"{"index":"#;
+const CONFIDENCE: &str = "confidence_score";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OutputFormat {
+    Jsonl,
+    Csv,
+    Tsv,
+}
+
+impl FromStr for OutputFormat {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
+        serde_json::from_value(name.into()).map_err(|_| "it takes one of jsonl, csv, tsv")
+    }
+}
+
+impl OutputFormat {
+    /// The format that a name promises, if any. One that would be a lie is refused.
+    pub(crate) fn promised_by(output: &Location) -> Result<Option<Self>> {
+        match extension(&output.to_string()).as_str() {
+            ending @ ("gz" | "zst" | "zip" | "parquet" | "xlsx" | "xls") => Err(Error::Usage(
+                format!("--output cannot be a .{ending} file; it is JSON Lines, CSV or TSV"),
+            )),
+            ending => Ok(ending.parse().ok()),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Style {
+    pub format: OutputFormat,
+    /// The input's, which a table repeats.
+    columns: Vec<String>,
+    confidence: bool,
+}
+
+impl Style {
+    pub fn new(format: OutputFormat, survey: &Survey) -> Result<Self> {
+        let columns = if format == OutputFormat::Jsonl { &[][..] } else { &survey.columns };
+        if columns.len() > MAX_COLUMNS {
+            let problem = format!("the input has over {MAX_COLUMNS} columns; write JSON Lines");
+            return Err(Error::Usage(problem));
+        }
+        Ok(Self { format, columns: columns.to_vec(), confidence: survey.asks_for_confidence })
+    }
+
+    pub fn header(&self) -> String {
+        if self.format == OutputFormat::Jsonl {
+            return String::new();
+        }
+        let mut names = self.columns.clone();
+        let ours = ["output"].into_iter().chain(self.confidence.then_some(CONFIDENCE));
+        for name in ours.chain(["error", "notices"]) {
+            names.push(unused_name(name, &names));
+        }
+        // Without the mark, Excel would not read the file as UTF-8.
+        format!("\u{feff}{}", self.row(names))
+    }
+
+    /// How any output in this style begins.
+    pub fn opening(&self) -> String {
+        if self.format == OutputFormat::Jsonl { JSON_OPENING.into() } else { self.header() }
+    }
+
+    /// `outcome` is the answer as compact JSON, or why there is none.
+    pub fn line(&self, record: &Record, outcome: std::result::Result<&str, &str>) -> String {
+        let outcome = outcome.map_err(|problem| format!("{}: {problem}", record.place));
+        if self.format == OutputFormat::Jsonl {
+            return json_line(record, outcome);
+        }
+        let given = |name| {
+            record.fields.get(name).filter(|value| !value.is_null()).map(cell).unwrap_or_default()
+        };
+        let mut cells: Vec<_> = self.columns.iter().map(given).collect();
+        let (output, confidence) = outcome.as_deref().map(answer_cells).unwrap_or_default();
+        cells.push(output);
+        cells.extend(self.confidence.then_some(confidence));
+        cells.extend([outcome.err().unwrap_or_default(), record.notices.join("; ")]);
+        self.row(cells)
+    }
+
+    /// Whether `text`, which ends with a line break, is all of a record's line.
+    pub fn is_whole(&self, text: &str) -> bool {
+        self.format == OutputFormat::Jsonl || text.matches('"').count().is_multiple_of(2)
+    }
+
+    /// False if a line says that it is of another record. A table's rows do not say.
+    pub fn may_be_of(&self, index: u64, line: &str) -> bool {
+        self.format != OutputFormat::Jsonl || line.starts_with(&format!("{JSON_OPENING}{index},"))
+    }
+
+    fn row(&self, mut cells: Vec<String>) -> String {
+        for cell in cells.iter_mut().filter(|cell| is_formula(cell)) {
+            cell.insert(0, '\'');
+        }
+        let delimiter = if self.format == OutputFormat::Tsv { b'\t' } else { b',' };
+        let mut builder = csv::WriterBuilder::new();
+        builder.delimiter(delimiter).terminator(csv::Terminator::CRLF);
+        // A spreadsheet that splits at semicolons must not find a formula after one.
+        if cells.iter().any(|cell| cell.split(';').skip(1).any(is_formula)) {
+            builder.quote_style(csv::QuoteStyle::Always);
+        }
+        let mut writer = builder.from_writer(Vec::new());
+        writer.write_record(&cells).expect("memory takes any row");
+        let bytes = writer.into_inner().expect("memory takes any row");
+        String::from_utf8(bytes).expect("cells are text")
+    }
+}
+
+fn json_line(record: &Record, outcome: std::result::Result<&str, String>) -> String {
+    let mut line = format!("{JSON_OPENING}{}", record.index);
+    let mut add = |key, json: &dyn std::fmt::Display| {
+        write!(line, r#","{key}":{json}"#).expect("memory takes any line");
+    };
+    if let Some(id) = &record.id {
+        add("id", id);
+    }
+    match outcome {
+        Ok(answer) => add("output", &answer),
+        Err(message) => add("error", &json!({"message": message})),
+    }
+    if !record.notices.is_empty() {
+        add("notices", &json!(record.notices));
+    }
+    line + "}\n"
+}
+
+/// The text and its confidence; or, of an answer that holds more than those, all the JSON.
+fn answer_cells(json: &str) -> (String, String) {
+    let answer: Value = serde_json::from_str(json).unwrap_or_default();
+    let [result] = results(&answer)[..] else { return (json.into(), String::new()) };
+    let confidence = result.get(CONFIDENCE);
+    let is_plain = result.len() == 1 + usize::from(confidence.is_some());
+    let text = if is_plain { result_text(result) } else { json.into() };
+    (text, confidence.map(cell).unwrap_or_default())
+}

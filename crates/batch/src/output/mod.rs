@@ -1,0 +1,205 @@
+//! Lines out, in order, with the progress that lets a job continue.
+
+mod bucket;
+mod disk;
+mod lines;
+mod progress;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use serde_json::{Map, Value};
+
+pub use lines::OutputFormat;
+pub use progress::Totals;
+pub(crate) use progress::{Progress, SUFFIX};
+
+use crate::error::{Error, Result};
+use crate::input::{Input, Record};
+use crate::{Location, Shard};
+use lines::Style;
+
+/// Once this much waits for earlier lines, the job stops running ahead.
+pub(crate) const HELD_BYTES: usize = 4 << 20;
+/// This much is committed however soon it comes.
+pub(crate) const UNSAVED_BYTES: usize = 4 << 20;
+
+/// Where lines and progress are kept.
+trait Store {
+    fn interval(&self) -> Duration {
+        Duration::from_secs(1)
+    }
+
+    /// Adds `text`, which `progress` counts. Either both last, or neither.
+    fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()>;
+
+    /// Follows the last commit.
+    fn finish(&mut self, _progress: &Progress) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// It keeps no progress.
+struct StandardOutput;
+
+impl Store for StandardOutput {
+    fn commit(&mut self, text: &[u8], _: &Progress) -> Result<()> {
+        let mut output = std::io::stdout().lock();
+        let written = output.write_all(text).and_then(|()| output.flush());
+        written.map_err(|cause| Error::cannot("write", "standard output", cause))
+    }
+}
+
+/// Where a shard's lines go, and in what form.
+pub struct Destination {
+    location: Location,
+    format: OutputFormat,
+    shard: Shard,
+}
+
+impl Destination {
+    /// Without a `format`, the name decides.
+    pub fn new(
+        location: &Location,
+        format: Option<OutputFormat>,
+        shard: Shard,
+        input: &Location,
+    ) -> Result<Self> {
+        let location = location.for_shard(shard);
+        if input.holds(&location) {
+            let problem = format!("--output {location} would be part of --input {input}");
+            return Err(Error::Usage(format!("{problem}; put it elsewhere")));
+        }
+        let format = format.or(OutputFormat::promised_by(&location)?);
+        Ok(Self { location, format: format.unwrap_or(OutputFormat::Jsonl), shard })
+    }
+}
+
+pub struct Output {
+    store: Box<dyn Store>,
+    progress: Progress,
+    /// Lines in order that the store does not have yet.
+    unsaved: Vec<u8>,
+    held_bytes: usize,
+    saved_at: Instant,
+}
+
+impl Output {
+    /// Begins or continues a job. `model` is all about the model that decides its answers.
+    pub fn open(destination: Destination, input: &Input, model: Value) -> Result<Self> {
+        let Destination { location, format, shard } = destination;
+        let parts = [input.identity(), model, serde_json::json!({"--output-format": format})];
+        let job: Map<_, _> = parts
+            .iter()
+            .flat_map(Value::as_object)
+            .flatten()
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        let style = Style::new(format, &input.survey)?;
+        Self::resume(&location, Progress::new(job, shard, style, input.survey.records))
+    }
+
+    pub(crate) fn resume(location: &Location, fresh: Progress) -> Result<Self> {
+        let (store, progress): (Box<dyn Store>, _) = match location {
+            Location::Standard => (Box::new(StandardOutput), fresh),
+            Location::Path(path) => {
+                let (disk, progress) = disk::Disk::open(path, fresh)?;
+                (Box::new(disk), progress)
+            }
+            Location::S3 { bucket, key } => {
+                let (objects, progress) = bucket::Objects::open(location, bucket, key, fresh)?;
+                (Box::new(objects), progress)
+            }
+        };
+        let held_bytes = progress.held.values().map(String::len).sum();
+        let mut output =
+            Self { store, progress, unsaved: Vec::new(), held_bytes, saved_at: Instant::now() };
+        if output.progress.bytes == 0 {
+            output.append(&output.progress.style.header());
+        }
+        if output.done() > 0 {
+            tracing::info!("{location} has {} of its {} records", output.done(), output.share());
+        }
+        Ok(output)
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.progress.is_complete()
+    }
+
+    /// The records of this shard.
+    pub(crate) fn share(&self) -> u64 {
+        self.progress.shard.share(self.progress.records)
+    }
+
+    pub(crate) fn done(&self) -> u64 {
+        self.progress.written + self.progress.held.len() as u64
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        self.progress.totals
+    }
+
+    /// Tells whether a record is this shard's, and has no line as of now.
+    pub(crate) fn lacking(&self) -> impl Fn(u64) -> bool + use<> {
+        let Progress { shard, written, .. } = self.progress;
+        let held: Vec<_> = self.progress.held.keys().copied().collect();
+        move |index| {
+            shard
+                .position(index)
+                .is_some_and(|at| at >= written && held.binary_search(&at).is_err())
+        }
+    }
+
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.held_bytes > HELD_BYTES
+    }
+
+    /// Takes a record's answer, or why it has none.
+    pub(crate) fn put(
+        &mut self,
+        record: &Record,
+        outcome: std::result::Result<&str, &str>,
+        totals: Totals,
+    ) {
+        self.put_line(record.index, self.progress.style.line(record, outcome), totals);
+    }
+
+    pub(crate) fn put_line(&mut self, index: u64, line: String, totals: Totals) {
+        let position = self.progress.shard.position(index).expect("the record is this shard's");
+        self.progress.totals += totals;
+        self.held_bytes += line.len();
+        self.progress.held.insert(position, line);
+        while let Some(line) = self.progress.held.remove(&self.progress.written) {
+            self.held_bytes -= line.len();
+            self.progress.written += 1;
+            self.append(&line);
+        }
+    }
+
+    fn append(&mut self, text: &str) {
+        self.progress.count(text.as_bytes());
+        self.unsaved.extend_from_slice(text.as_bytes());
+    }
+
+    pub(crate) fn save_if_due(&mut self) -> Result<()> {
+        let is_due = self.saved_at.elapsed() >= self.store.interval();
+        if is_due || self.unsaved.len() >= UNSAVED_BYTES { self.save() } else { Ok(()) }
+    }
+
+    /// After a failure, this must not be called again.
+    pub(crate) fn save(&mut self) -> Result<()> {
+        self.store.commit(&self.unsaved, &self.progress)?;
+        self.unsaved.clear();
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+
+    /// Ends an output that is complete.
+    pub fn finish(mut self) -> Result<Totals> {
+        assert!(self.is_complete(), "every record has a line");
+        self.save()?;
+        self.store.finish(&self.progress)?;
+        Ok(self.progress.totals)
+    }
+}

@@ -1,0 +1,144 @@
+//! What is saved beside the output, so that the same command can continue it.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::lines::Style;
+use crate::error::{Error, Result, excerpt};
+use crate::{Location, Shard};
+
+const VERSION: u64 = 1;
+pub const SUFFIX: &str = ".progress";
+/// Far above the answers that a job holds back.
+const MAX_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Progress {
+    version: u64,
+    /// All that decides the output, under names for a message.
+    pub job: Map<String, Value>,
+    pub shard: Shard,
+    pub style: Style,
+    /// Of the whole input.
+    pub records: u64,
+    /// The records of this shard that the output holds.
+    pub written: u64,
+    /// The output's length and checksum at that point. Any more bytes are not to be trusted.
+    pub bytes: u64,
+    pub crc32: u32,
+    /// Of the records that are written or held.
+    pub totals: Totals,
+    /// Lines that wait for an earlier one, by their position in the shard.
+    pub held: BTreeMap<u64, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub records: u64,
+    pub errors: u64,
+    pub input_tokens: u64,
+    pub generated_tokens: u64,
+}
+
+impl std::ops::AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.records += other.records;
+        self.errors += other.errors;
+        self.input_tokens += other.input_tokens;
+        self.generated_tokens += other.generated_tokens;
+    }
+}
+
+impl Progress {
+    pub fn new(job: Map<String, Value>, shard: Shard, style: Style, records: u64) -> Self {
+        let (written, bytes, crc32, totals, held) = Default::default();
+        Self { version: VERSION, job, shard, style, records, written, bytes, crc32, totals, held }
+    }
+
+    /// `output` is what the progress is of.
+    pub fn read<T: for<'a> Deserialize<'a>>(saved: impl Read, output: &Location) -> Result<T> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let name = output.with_suffix(SUFFIX);
+        let mut bytes = Vec::new();
+        let reading = saved.take(MAX_BYTES).read_to_end(&mut bytes);
+        reading.map_err(|cause| Error::cannot("read", &name, cause))?;
+        let problem = match serde_json::from_slice(&bytes) {
+            Ok(Versioned { version: VERSION }) => match serde_json::from_slice(&bytes) {
+                Ok(progress) => return Ok(progress),
+                Err(_) => "is damaged".into(),
+            },
+            Ok(Versioned { version }) => {
+                format!("has version {version}, and this program reads version {VERSION}")
+            }
+            Err(_) => "is not a job's progress".into(),
+        };
+        Err(Error::Failed(format!("{name} {problem}. Move it away, or choose another --output")))
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.written >= self.shard.share(self.records)
+    }
+
+    /// How another's job differs from this one's, if it does.
+    pub fn difference(&self, other: &Self) -> Option<String> {
+        let show = |value: Option<&Value>| match value {
+            None | Some(Value::Null) => "unset".to_owned(),
+            Some(value) => excerpt(&value.to_string(), 200),
+        };
+        let mut names = self.job.keys().chain(other.job.keys());
+        let name = names.find(|name| self.job.get(*name) != other.job.get(*name))?;
+        let [here, there] = [self, other].map(|progress| show(progress.job.get(name)));
+        Some(format!("{name} has changed, from {here} to {there}"))
+    }
+
+    /// Fails unless this saved progress is of the job that is `wanted`.
+    pub fn check_job(&self, wanted: &Self, output: &Location) -> Result<()> {
+        let (was, now) = (self.shard, wanted.shard);
+        let shard = (was != now).then(|| format!("--shard has changed, from {was} to {now}"));
+        match self.difference(wanted).or(shard) {
+            None => Ok(()),
+            Some(difference) => Err(Error::Failed(format!(
+                "{output} belongs to another job: {difference}. Undo that, choose another \
+                 --output, or to start again delete {output} and {output}{SUFFIX}"
+            ))),
+        }
+    }
+
+    /// Whether `text` starts with the bytes that this counts.
+    pub fn vouches_for(&self, text: impl Read) -> std::io::Result<bool> {
+        let (mut text, mut buffer) = (text.take(self.bytes), vec![0; 64 << 10]);
+        let mut checksum = crc32fast::Hasher::new();
+        loop {
+            match text.read(&mut buffer)? {
+                0 => return Ok(text.limit() == 0 && checksum.finalize() == self.crc32),
+                count => checksum.update(&buffer[..count]),
+            }
+        }
+    }
+
+    /// Counts text that is added to the output.
+    pub fn count(&mut self, text: &[u8]) {
+        let mut checksum = crc32fast::Hasher::new_with_initial(self.crc32);
+        checksum.update(text);
+        (self.crc32, self.bytes) = (checksum.finalize(), self.bytes + text.len() as u64);
+    }
+}
+
+pub fn unrelated(output: &Location) -> Error {
+    Error::Failed(format!(
+        "{output} exists, and is not this job's output as it left it, so it will not be \
+         overwritten. Delete it, or choose another --output"
+    ))
+}
+
+pub fn in_use(output: &Location) -> Error {
+    Error::Failed(format!(
+        "another run is writing {output}. Wait for it to end, or give each run its own --output"
+    ))
+}

@@ -1,0 +1,157 @@
+//! Keeps the target full, from a bounded window of records.
+
+use std::time::Duration;
+
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+
+use crate::error::{Error, Result};
+use crate::input::{Entry, Input, Record, Request};
+use crate::meter::Meter;
+use crate::output::{HELD_BYTES, Output, Totals, UNSAVED_BYTES};
+use crate::target::{Answer, Fault, Target};
+
+/// The most records that are put in order of length at once.
+const WINDOW_RECORDS: usize = 1024;
+/// The most that records may weigh in the window, and again while they run.
+const WINDOW_BYTES: usize = 4 << 20;
+/// The memory that a job takes besides the model's. A record is held as its fields, its request
+/// and its answer; lines that are held or unsaved may pass their limits once over.
+pub const WORKING_BYTES: usize = 2 * 3 * WINDOW_BYTES + 2 * (HELD_BYTES + UNSAVED_BYTES);
+/// How long progress may go unsaved and unshown for want of an answer.
+const TICK: Duration = Duration::from_millis(200);
+
+type Outcome = std::result::Result<Answer, Fault>;
+
+/// Answers the records that `output` lacks. The target's work runs on `runtime`'s own threads,
+/// so it goes on while this one reads and writes.
+pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime) -> Result<Totals> {
+    let mut meter = Meter::start(output.share(), output.totals());
+    let mut records = input.records(output.lacking()).fuse();
+    let mut pool = Pool::new(target, runtime)?;
+    let stopped = loop {
+        if output.is_complete() {
+            break None;
+        }
+        if let Err(error) = pool.step(&mut records, &mut output) {
+            break Some(error);
+        }
+        output.save_if_due()?;
+        meter.show(output.totals());
+    };
+    meter.finish(output.totals());
+    let Some(cause) = stopped else { return output.finish() };
+    output.save()?;
+    let (done, share) = (output.done(), output.share());
+    Err(Error::Failed(format!(
+        "stopped at {done} of {share} records, to go on when run again: {cause}"
+    )))
+}
+
+struct Pool<'a> {
+    target: Target,
+    runtime: &'a Runtime,
+    /// The last starts first.
+    waiting: Vec<(Record, Request)>,
+    running: JoinSet<(Record, Outcome)>,
+    running_bytes: usize,
+    signals: [Signal; 2],
+}
+
+impl<'a> Pool<'a> {
+    fn new(target: Target, runtime: &'a Runtime) -> Result<Self> {
+        let _context = runtime.enter();
+        let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let (waiting, running, running_bytes) = Default::default();
+        Ok(Self { target, runtime, waiting, running, running_bytes, signals })
+    }
+
+    /// Starts what there is room for, and waits a moment for a record to end.
+    fn step(
+        &mut self,
+        records: &mut impl Iterator<Item = Result<Entry>>,
+        output: &mut Output,
+    ) -> Result<()> {
+        let may_read = !output.is_crowded() || self.running.is_empty();
+        if self.waiting.is_empty() && may_read {
+            self.refill(records, output)?;
+        } else if output.is_crowded() {
+            // Only the earliest records can release the lines that are held.
+            self.waiting.sort_by_key(|(record, _)| std::cmp::Reverse(record.index));
+        }
+        while self.running.len() < self.target.width()
+            && self.running_bytes < WINDOW_BYTES
+            && let Some((record, request)) = self.waiting.pop()
+        {
+            self.running_bytes += record.weight;
+            let target = self.target.clone();
+            let answering = async move { (record, target.answer(request).await) };
+            self.running.spawn_on(answering, self.runtime.handle());
+        }
+
+        let [terminate, interrupt] = &mut self.signals;
+        let mut ended = self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                _ = terminate.recv() => Err(Error::Failed("it was told to end".into())),
+                _ = interrupt.recv() => Err(Error::Failed("it was interrupted".into())),
+                ended = self.running.join_next() => Ok(ended),
+                () = tokio::time::sleep(TICK) => Ok(None),
+            }
+        })?;
+        while let Some(task) = ended {
+            let (record, outcome) = task.map_err(|cause| Error::Failed(cause.to_string()))?;
+            self.running_bytes -= record.weight;
+            report(record, outcome, output)?;
+            ended = self.running.try_join_next();
+        }
+        Ok(())
+    }
+
+    /// Reads the next window. Its longest records go first, so that none is left to end alone.
+    fn refill(
+        &mut self,
+        records: &mut impl Iterator<Item = Result<Entry>>,
+        output: &mut Output,
+    ) -> Result<()> {
+        let (mut count, mut bytes) = (0, 0);
+        while count < WINDOW_RECORDS
+            && bytes < WINDOW_BYTES
+            && let Some((record, request)) = records.next().transpose()?
+        {
+            (count, bytes) = (count + 1, bytes + record.weight);
+            match request {
+                Ok(request) => self.waiting.push((record, request)),
+                Err(problem) => report(record, Err(Fault::Record(problem)), output)?,
+            }
+        }
+        if count == 0 && self.running.is_empty() {
+            return Err(Error::Failed("the input has fewer records than it had at first".into()));
+        }
+        self.waiting.sort_by_key(|(record, request)| {
+            let length = request.inputs.as_str().map_or(record.weight, str::len);
+            (length, std::cmp::Reverse(record.index))
+        });
+        Ok(())
+    }
+}
+
+fn report(mut record: Record, outcome: Outcome, output: &mut Output) -> Result<()> {
+    match outcome {
+        Ok(Answer { json, notices, input_tokens, generated_tokens }) => {
+            record.notices.extend(notices);
+            let totals = Totals { records: 1, errors: 0, input_tokens, generated_tokens };
+            output.put(&record, Ok(&json), totals);
+        }
+        Err(Fault::Record(problem)) => {
+            output.put(
+                &record,
+                Err(&problem),
+                Totals { records: 1, errors: 1, ..Totals::default() },
+            );
+        }
+        Err(Fault::Job(error)) => return Err(error),
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! `plimsoll batch`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use batch::{
+    Address, Defaults, Destination, Input, Location, Output, Prompt, Reading, Remote, Shard,
+    Target, Totals,
+};
+use clap::{Arg, ArgMatches, value_parser};
+use engine::Blueprint;
+use serde_json::{Value, json};
+use store::Repository;
+use tasks::{Isolation, Service};
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::serve::{self, USUAL_CONCURRENT_REQUESTS};
+use super::{Command, Invocation};
+use crate::failure::RecordsFailed;
+use crate::logs;
+use crate::model::{Edge, Order};
+use crate::settings::{Given, Group, Settings, Usage};
+
+pub const COMMAND: Command = Command {
+    name: "batch",
+    about: "Answer a file of records; running the same command again resumes",
+    groups: &[
+        Group::Batch,
+        Group::Model,
+        Group::Hardware,
+        Group::Limits,
+        Group::Requests,
+        Group::Access,
+        Group::Logs,
+    ],
+    arguments,
+    run,
+};
+
+/// Sent when a file passes the size that a process may write.
+const SIGXFSZ: i32 = 25;
+/// Beside its weights, the files of a model's folder that decide its answers.
+const MODEL_FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "spiece.model",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+];
+
+fn arguments(command: clap::Command) -> clap::Command {
+    let location = |name, help| Arg::new(name).value_parser(value_parser!(Location)).help(help);
+    let shards = "The shards' outputs, or one name with {shard} in it that stands for all";
+    let merge = clap::Command::new("merge")
+        .about("Join the shards of a job, checking that every record is there once")
+        .arg(location("into", "Where they go").long("output").value_name("OUT").required(true))
+        .arg(location("shards", shards).value_name("SHARD").num_args(1..).required(true));
+    command.subcommand(merge).args_conflicts_with_subcommands(true)
+}
+
+fn run(invocation: Invocation) -> Result<()> {
+    let settings = invocation.settings()?;
+    let runtime = serve::runtime(&settings)?;
+    // Once caught, it is an error like a full disk, and not a core dump.
+    runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?;
+    let totals = match invocation.matches.subcommand_matches("merge") {
+        Some(matches) => merge(matches)?,
+        None => answer(&settings, &invocation, &runtime)?,
+    };
+    if totals.errors > 0 {
+        return Err(RecordsFailed(totals).into());
+    }
+    tracing::info!("done: {totals}");
+    Ok(())
+}
+
+fn merge(matches: &ArgMatches) -> Result<Totals> {
+    let shards: Vec<Location> = matches.get_many("shards").into_iter().flatten().cloned().collect();
+    Ok(batch::merge(&shards, matches.get_one("into").expect("it is required"))?)
+}
+
+fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Result<Totals> {
+    let given = &invocation.given;
+    let (Some(from), Some(to)) = (&settings.input, &settings.output) else {
+        let problem = "a job needs --input and --output; - is standard input or output";
+        return Err(Usage(problem.into()).into());
+    };
+    let destination = Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
+    let (reading, defaults) = (reading(settings)?, defaults(settings)?);
+    if let Some(remote) = remote(settings, given)? {
+        let input = Input::open(from, reading, defaults)?;
+        let output = Output::open(destination, &input, runtime.block_on(remote.identity())?)?;
+        return Ok(batch::run(&input, output, Target::Remote(Arc::new(remote)), runtime)?);
+    }
+
+    invocation.review_variables()?;
+    let order = Order::new(settings, given)?;
+    let input = Input::open(from, reading, defaults)?;
+    let repository = order.open()?;
+    let edge = Edge { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
+    let blueprint = order.plan(&repository, &edge)?;
+    let model = identity(&repository, &blueprint, &order.tasks)?;
+    let output = Output::open(destination, &input, model)?;
+    if output.is_complete() {
+        return Ok(output.finish()?);
+    }
+    logs::show_plan(&blueprint.plan);
+    let isolation = Isolation::Process { step_timeout: settings.step_timeout };
+    let service = Service::start_in(isolation, &repository, &blueprint, order.tasks, |_, _| {})?;
+    let totals = batch::run(&input, output, Target::Engine(service.clone()), runtime);
+    service.stop();
+    Ok(totals?)
+}
+
+fn both(first: &str, second: &str) -> Usage {
+    Usage(format!("{first} and {second} cannot both be given"))
+}
+
+fn shard(settings: &Settings, given: &Given) -> Result<Shard, Usage> {
+    const INDEX: &str = "JOB_COMPLETION_INDEX";
+    match (settings.shard, settings.shards, given.environment.get(INDEX)) {
+        (Some(_), Some(_), _) => Err(both("--shard", "--shards")),
+        (Some(shard), None, _) => Ok(shard),
+        (None, None, None) => Ok(Shard::WHOLE),
+        (None, Some(count), Some(index)) => format!("{index}/{count}")
+            .parse()
+            .map_err(|reason| Usage(format!("{INDEX} is {index} of --shards {count}: {reason}"))),
+        (None, Some(_), None) => Err(Usage(format!(
+            "--shards needs {INDEX}, which a Kubernetes indexed Job sets; elsewhere use --shard I/N"
+        ))),
+        (None, None, Some(_)) => Err(Usage(format!(
+            "{INDEX} is set, so this is one pod of several; give their number as --shards, or \
+             --shard 0/1 for every record"
+        ))),
+    }
+}
+
+fn reading(settings: &Settings) -> Result<Reading, Usage> {
+    let prompt = match (&settings.column, &settings.template) {
+        (Some(_), Some(_)) => return Err(both("--column", "--template")),
+        (Some(name), None) => Prompt::Column(name.clone()),
+        (None, Some(template)) => Prompt::Template(template.clone()),
+        (None, None) => Prompt::Obvious,
+    };
+    let Settings { input_format: format, encoding, header_line, .. } = *settings;
+    Ok(Reading { prompt, format, encoding, header_line })
+}
+
+/// A `seed` among the parameters is the job's, since the same seed for every record would tie
+/// their samples together.
+fn defaults(settings: &Settings) -> Result<Defaults, Usage> {
+    let mut parameters = settings.parameters.clone();
+    let listed = parameters.shift_remove("seed").and_then(|seed| seed.as_u64());
+    parameters.sort_keys();
+    match (settings.seed, listed) {
+        (Some(_), Some(_)) => Err(both("--seed", "`seed` in --parameters")),
+        (seed, listed) => Ok(Defaults { parameters, seed: seed.or(listed).unwrap_or(0) }),
+    }
+}
+
+fn remote(settings: &Settings, given: &Given) -> Result<Option<Remote>> {
+    let address = match (settings.url.clone(), settings.endpoint.clone()) {
+        (None, None) => return Ok(None),
+        (Some(_), Some(_)) => return Err(both("--url", "--endpoint").into()),
+        (Some(url), None) => Address::Server { url, api_key: settings.api_key.clone() },
+        (None, Some(name)) => Address::Endpoint(name),
+    };
+    let servers = [Group::Model, Group::Hardware, Group::Limits, Group::Requests];
+    for (field, origin) in given.origins(&servers) {
+        if !["parameters", "max_concurrent_requests"].contains(&field) {
+            tracing::warn!("{origin} has no effect: the server's own settings apply");
+        }
+    }
+    let most = settings.max_concurrent_requests.unwrap_or(USUAL_CONCURRENT_REQUESTS);
+    Ok(Some(Remote::new(address, most, settings.patience)?))
+}
+
+/// All about the model that decides its answers, under names for a message.
+fn identity(
+    repository: &Repository,
+    blueprint: &Blueprint,
+    tasks: &tasks::Settings,
+) -> Result<Value> {
+    let model = match repository.commit() {
+        Some(commit) => format!("{}@{commit}", repository.name()),
+        None => {
+            let mut files = repository.checkpoint()?.files().to_vec();
+            for name in MODEL_FILES {
+                files.extend(repository.file(name)?);
+            }
+            batch::fingerprint(&files).context("cannot read the model")?
+        }
+    };
+    let limits = &blueprint.plan.limits;
+    Ok(json!({
+        "the model": model,
+        "the precision": blueprint.plan.precision.to_string(),
+        "--task": tasks.task,
+        "the dialect": tasks.dialect(blueprint).0.to_string(),
+        "--long-input": format!("{:?}", tasks.long_input).to_lowercase(),
+        "--max-input-tokens": limits.max_input_tokens,
+        "--max-total-tokens": limits.max_total_tokens,
+        "--max-inputs": tasks.max_inputs,
+        "--max-best-of": tasks.max_best_of,
+        "--max-stop-sequences": tasks.max_stop_sequences,
+        "--max-top-n-tokens": tasks.max_top_n_tokens,
+        "--disable-grammar-support": !tasks.grammar,
+    }))
+}

@@ -1,0 +1,141 @@
+"""`plimsoll batch` against moto's S3, on the loopback interface."""
+
+import gzip
+import json
+import threading
+import uuid
+
+import boto3
+import pytest
+from batching import (
+    SLOW_JOB,
+    TINY_JOB,
+    batch,
+    cause,
+    prompts,
+    running,
+    while_crawling,
+    while_running,
+)
+from conftest import DUMMY_AWS, plimsoll
+from moto.server import create_backend_app
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+
+class Quiet(WSGIRequestHandler):
+    def log(self, *_):
+        pass
+
+
+class S3:
+    """A bucket of its own, whose requests fail while `fails(method, path, query)` says so."""
+
+    def __init__(self):
+        moto, self.fails = create_backend_app("s3"), lambda *_: False
+
+        def app(request, respond):
+            if self.fails(request["REQUEST_METHOD"], request["PATH_INFO"], request["QUERY_STRING"]):
+                respond("500 Internal Server Error", [("Connection", "close")])
+                return [b""]
+            return moto(request, respond)
+
+        self.server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=Quiet)
+        threading.Thread(target=self.server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{self.server.server_port}"
+        self.variables = DUMMY_AWS | {"AWS_ENDPOINT_URL": url, "AWS_MAX_ATTEMPTS": 2}
+        self.bucket = boto3.resource("s3", endpoint_url=url).create_bucket(Bucket=str(uuid.uuid4()))
+
+    def url(self, key):
+        return f"s3://{self.bucket.name}/{key}"
+
+    def put(self, key, body):
+        self.bucket.put_object(Key=key, Body=body)
+        return self.url(key)
+
+    def text(self, key):
+        return self.bucket.Object(key).get()["Body"].read().decode()
+
+    def names(self):
+        return [one.key for one in self.bucket.objects.all()]
+
+    def saved(self):
+        has_begun = "out.progress" in self.names()
+        return json.loads(self.text("out.progress"))["totals"]["records"] if has_begun else 0
+
+    def batch(self, source, *flags, **options):
+        return batch(source, self.url("out"), *TINY_JOB, *flags, **options, **self.variables)
+
+
+@pytest.fixture
+def s3():
+    s3 = S3()
+    yield s3
+    s3.server.shutdown()
+
+
+def clean(texts):
+    return batch("-", "-", *TINY_JOB, stdin="\n".join(texts)).stdout
+
+
+def test_a_listing_of_over_a_thousand_keys(s3):
+    from moto.s3.models import s3_backends
+
+    texts = prompts(1010)
+    backend = s3_backends["123456789012"]["aws"]
+    for number, text in enumerate(texts):
+        backend.put_object(s3.bucket.name, f"in/{number:04} é+.txt", text.encode())
+    for other in ["in/", "in/_SUCCESS", "input.txt"]:
+        s3.put(other, "" if other == "in/" else "not a prompt")
+    s3.batch(s3.url("in"))
+    assert s3.text("out") == clean(texts)
+    assert [key for key in s3.names() if key.startswith("out")] == ["out", "out.progress"]
+
+
+def test_a_second_run_is_kept_out(s3):
+    source = s3.put("in.txt", "\n".join(prompts(100_000)))
+    with running(source, s3.url("out"), *SLOW_JOB, **s3.variables) as job:
+        while_running(job, lambda: "out.progress" in s3.names())
+        assert "another run is writing" in cause(s3.batch(source, code=1))
+        assert job.poll() is None and "out" not in s3.names()
+
+
+def test_a_lost_machine_is_replaced(s3):
+    texts = prompts(2500)
+    source = s3.put("in.txt.gz", gzip.compress("\n".join(texts).encode()))
+    with running(source, s3.url("out"), *SLOW_JOB, **s3.variables) as job:
+        while_crawling(job, s3.saved)
+    before = s3.saved()
+    assert f"this run did {len(texts) - before} records" in s3.batch(source).stderr
+    assert s3.text("out") == clean(texts)
+
+
+def test_a_failed_upload_leaves_nothing_and_is_done_again(s3):
+    source = s3.put("in.txt", "a\nb")
+    s3.fails = lambda method, _, query: method == "PUT" and "partNumber" in query
+    assert f"cannot write {s3.url('out')}" in cause(s3.batch(source, code=1))
+    assert "out" not in s3.names() and not list(s3.bucket.multipart_uploads.all())
+    s3.fails = lambda *_: False
+    assert "this run" not in s3.batch(source).stderr
+    assert s3.text("out") == clean("ab")
+
+
+def test_an_object_of_another_job_or_of_nobodys_is_kept(s3):
+    source = s3.put("in.txt", "a\nb")
+    s3.batch(source)
+    assert "2 records" in cause(s3.batch(source))
+    assert "--seed has changed" in cause(s3.batch(source, "--seed", 1, code=1))
+    s3.put("out", "mine")
+    assert "will not be overwritten" in cause(s3.batch(source, code=1))
+    assert s3.text("out") == "mine"
+    s3.bucket.Object("out").delete()
+    s3.batch(source, "--seed", 1)
+    assert "nowhere" in cause(batch(s3.url("nowhere"), "-", *TINY_JOB, code=1, **s3.variables))
+
+
+def test_shards_are_merged(s3):
+    source, pattern = s3.put("in.txt", "a\nb\nc"), s3.url("part-{shard}")
+    for shard in ["0/2", "1/2"]:
+        batch(source, pattern, *TINY_JOB, "--shard", shard, **s3.variables)
+    result = plimsoll("batch", "merge", "--output", s3.url("out"), pattern, **s3.variables)
+    assert result.returncode == 0, result.stderr
+    assert s3.text("out") == clean("abc")
