@@ -95,7 +95,7 @@ def test_a_near_miss_gets_a_suggestion(serve):
         ({"ROPE_SCALING": "dynamic"}, 1, "ROPE_SCALING"),
         ({"SAGEMAKER_MULTI_MODEL": "true"}, 1, "SAGEMAKER_MULTI_MODEL"),
         ({"HF_MODEL_QUANTIZE": "gptq"}, 1, "HF_MODEL_QUANTIZE is gptq"),
-        ({"PLIMSOLL_DEVICE": "cuda:0,1"}, 1, "no GPU back end"),
+        ({"PLIMSOLL_DEVICE": "cuda:0,1", "CUDA_VISIBLE_DEVICES": -1}, 1, "asks for CUDA"),
         ({"HF_MODEL_ID": "s3://bucket/model.tar.gz"}, 1, "S3"),
         ({"HF_MODEL_ID": "model.tar.gz"}, 1, "archives"),
         ({"MAX_TOTAL_TOKENS": "lots"}, 2, "MAX_TOTAL_TOKENS cannot be `lots`"),

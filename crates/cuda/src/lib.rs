@@ -1,10 +1,28 @@
-//! The CUDA back end: packed layouts, and the sizes that they need as pure functions.
+//! The CUDA back end. It builds without CUDA: the driver is loaded and the kernels are compiled
+//! at run time, for a GPU by NVRTC or for the [`Emulator`] by the system's C++ compiler.
+//!
+//! A row's arithmetic never depends on its batch. Each sum has one order, whichever kernel makes
+//! it, and no scale spans two rows.
+#![expect(unsafe_code, reason = "calls to the driver, and memory that a device shares")]
 
+mod backend;
+mod device;
+mod driver;
+mod load;
+mod module;
+mod ops;
 mod packing;
 mod records;
 mod sizes;
+mod step;
+#[cfg(test)]
+mod tests;
 
-pub use sizes::{CudaSizes, Tables, Workspace, allowance};
+pub use backend::{Cuda, Setup};
+pub use driver::{Driver, Emulator, Nvidia, Properties, nvrtc};
+pub use load::LoadError;
+pub use module::Module;
+pub use sizes::{CudaSizes, allowance};
 
 /// The T4's compute capability. Older GPUs lack the matrix instructions that the kernels use.
 pub const LEAST_CAPABILITY: u32 = 75;

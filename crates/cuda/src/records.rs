@@ -1,75 +1,161 @@
-//! A step as the kernels read it, and the picks' results as they write them.
+//! All that the host and the kernels must agree on, declared once for both languages.
+
+use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-/// One row's way into a page table.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Reach {
-    /// Where the table starts among the step's pages.
-    pub pages: u32,
-    /// The rows that share the table.
-    pub first_row: u32,
-    pub end_row: u32,
-    pub length: u32,
+/// An address on a device. Zero is none.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Ptr<T>(pub u64, PhantomData<T>);
+
+impl<T> Ptr<T> {
+    pub const NULL: Self = Self::at(0);
+
+    pub const fn at(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+
+    pub const fn skip(self, count: usize) -> Self {
+        Self::at(self.0 + (count * size_of::<T>()) as u64)
+    }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Row {
-    pub token: u32,
-    pub position: u32,
-    pub own: Reach,
-    pub source: Reach,
+type Array<T, const N: usize> = [T; N];
+
+/// Declares each item in Rust, and as C++ in the string `$source`.
+macro_rules! shared {
+    ($source:ident:
+        $(const $constant:ident: $kind:ty = $value:literal;)*
+        $($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*
+    ) => {
+        $(pub const $constant: $kind = $value;)*
+        $($(#[$meta])* #[derive(Clone, Copy)] #[repr(C)]
+        pub struct $name { $($(#[$doc])* pub $field: $type,)* })*
+
+        pub const $source: &str = concat!(
+            $("constexpr u32 ", stringify!($constant), " = ", stringify!($value), ";\n",)*
+            $("struct ", stringify!($name), " { ",
+                $(stringify!($type), " ", stringify!($field), "; ",)* "};\n",)*
+        );
+    };
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Pick {
-    pub stream: u64,
-    pub row: u32,
-    pub beam: u32,
-    pub first_edit: u32,
-    pub end_edit: u32,
-    pub mask: u32,
-    pub forced: u32,
-    pub scored: u32,
-    pub candidates: u32,
-    pub alternatives: u32,
-    pub sampling: u32,
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub typical_p: f32,
-    pub epsilon_cutoff: f32,
-    pub eta_cutoff: f32,
-    pub keep: u32,
+const _: () = assert!(MAX_CANDIDATES == ir::MAX_CANDIDATES && ir::PAGE_TOKENS == 16);
+
+shared! { TABLES:
+    const NONE: u32 = 0xffffffff;
+    const MAX_CANDIDATES: usize = 128;
+    const ADD: u32 = 0;
+    const PENALIZE: u32 = 1;
+    const BOOST: u32 = 2;
+
+    /// One row's way into a page table. A row that only pads a step has a length of zero.
+    #[derive(Pod, Zeroable)]
+    struct Reach {
+        /// Where the table starts among the step's pages.
+        pages: u32,
+        /// The rows that share the table.
+        first_row: u32,
+        end_row: u32,
+        length: u32,
+    }
+
+    #[derive(Pod, Zeroable)]
+    struct Row { token: u32, position: u32, own: Reach, source: Reach, }
+
+    #[derive(Pod, Zeroable)]
+    struct PageCopy { from: u32, to: u32, }
+
+    /// An [`ir::Pick`], with [`NONE`] for what it lacks.
+    #[derive(Pod, Zeroable)]
+    struct Pick {
+        stream: u64, row: u32, beam: u32, first_edit: u32, end_edit: u32,
+        mask: u32, forced: u32, scored: u32, candidates: u32, alternatives: u32,
+        sampling: u32, temperature: f32, top_k: u32, top_p: f32, min_p: f32, typical_p: f32,
+        epsilon_cutoff: f32, eta_cutoff: f32, keep: u32,
+    }
+
+    #[derive(Pod, Zeroable)]
+    struct Edit { kind: u32, token: u32, amount: f32, }
+
+    #[derive(Pod, Zeroable)]
+    struct Candidate { token: u32, logprob: f32, key: f32, }
+
+    #[derive(Pod, Zeroable)]
+    struct Outcome {
+        broken: u32, scored: f32, candidate_count: u32, alternative_count: u32,
+        candidates: Array<Candidate, MAX_CANDIDATES>,
+        alternatives: Array<Candidate, MAX_CANDIDATES>,
+    }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Edit {
-    pub kind: u32,
-    pub token: u32,
-    pub amount: f32,
-}
+// Each kernel takes one of these. A `u32` with the name of a property is a boolean.
+shared! { ARGUMENTS:
+    const IDENTITY: u32 = 0;
+    const RELU: u32 = 1;
+    const GELU: u32 = 2;
+    const GELU_TANH: u32 = 3;
+    const SILU: u32 = 4;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Candidate {
-    pub token: u32,
-    pub logprob: f32,
-    pub key: f32,
-}
+    /// A matrix as [`crate::packing::Packing`] lays it out.
+    struct Packed {
+        weights: Ptr<u8>, scales: Ptr<f32>,
+        inputs: u32, outputs: u32, tiles: u32, blocks: u32, gated: u32,
+    }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Outcome {
-    pub broken: u32,
-    pub scored: f32,
-    pub candidate_count: u32,
-    pub alternative_count: u32,
-    pub candidates: [Candidate; ir::MAX_CANDIDATES],
-    pub alternatives: [Candidate; ir::MAX_CANDIDATES],
+    /// The input of a matrix product, as the matrix instructions take it.
+    #[derive(Default)]
+    struct Staged { rows: Ptr<u8>, scales: Ptr<f32>, blocks: u32, }
+
+    /// The way from a row to one layer of the cache.
+    struct Paging {
+        rows: Ptr<Row>, pages: Ptr<u32>, layer: Ptr<u8>, page_bytes: u64, is_source: u32,
+    }
+
+    struct Pack { matrix: Packed, channels: Ptr<f32>, first: u32, }
+
+    struct Embed {
+        table: Packed, rows: Ptr<Row>, output: Ptr<f32>,
+        /// [`NONE`] looks tokens up instead.
+        position_offset: u32,
+        scale: f32, add: u32,
+    }
+
+    struct Stage { staged: Staged, input: Ptr<f32>, width: u32, }
+
+    struct Norm {
+        staged: Staged, input: Ptr<f32>, output: Ptr<f32>, scale: Ptr<f32>, shift: Ptr<f32>,
+        width: u32, centered: u32, epsilon: f32, gain: f32,
+    }
+
+    struct Product {
+        matrix: Packed, staged: Staged, bias: Ptr<f32>, output: Ptr<f32>,
+        rows: u32, activation: u32, add: u32,
+    }
+
+    struct Angles { rows: Ptr<Row>, frequencies: Ptr<f32>, output: Ptr<f32>, count: u32, }
+
+    struct Store {
+        paging: Paging, value: Ptr<f32>, angles: Ptr<f32>,
+        width: u32, size: u32, rotated: u32, column: u32, heads: u32,
+    }
+
+    struct Attend {
+        paging: Paging, queries: Ptr<f32>, output: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>,
+        width: u32, size: u32, group: u32, reach: u32, scale: f32,
+    }
+
+    struct Terms { terms: Ptr<f32>, output: Ptr<f32>, count: u64, peers: u32, }
+
+    struct Copies { copies: Ptr<PageCopy>, cache: Ptr<u8>, page_bytes: u64, count: u32, }
+
+    struct PickedRows { picks: Ptr<Pick>, input: Ptr<f32>, output: Ptr<f32>, width: u32, }
+
+    struct Picks {
+        picks: Ptr<Pick>, edits: Ptr<Edit>, masks: Ptr<u32>, logits: Ptr<f32>,
+        outcomes: Ptr<Outcome>, vocabulary: u32,
+    }
+
+    struct Sweep { memory: Ptr<u8>, sink: Ptr<u32>, bytes: u64, }
 }

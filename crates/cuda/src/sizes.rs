@@ -3,7 +3,7 @@
 use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
 
 use crate::packing::{Packing, layer_bytes};
-use crate::records::{Edit, Outcome, Pick, Row};
+use crate::records::{Edit, Outcome, PageCopy, Pick, Row};
 
 const MIB: usize = 1 << 20;
 /// Weights pass through this much memory, on the host and on the device, as float32.
@@ -42,8 +42,6 @@ pub struct CudaSizes {
 /// What the host and a device exchange in each step. Both have a copy, laid out alike.
 #[derive(Clone, Copy, Debug)]
 pub struct Tables {
-    /// How many rows the decoder has.
-    pub header: Region,
     pub encoder: Region,
     pub decoder: Region,
     pub pages: Region,
@@ -80,11 +78,10 @@ impl Tables {
     pub fn new(capacity: &Capacity) -> Self {
         let mut cursor = Cursor(0);
         Self {
-            header: cursor.take::<u32>(1),
             encoder: cursor.take::<Row>(capacity.encoder_rows),
             decoder: cursor.take::<Row>(capacity.decoder_rows),
             pages: cursor.take::<u32>(capacity.page_references()),
-            copies: cursor.take::<[u32; 2]>(capacity.sequences),
+            copies: cursor.take::<PageCopy>(capacity.sequences),
             picks: cursor.take::<Pick>(capacity.decoder_rows),
             edits: cursor.take::<Edit>(capacity.edits),
             masks: cursor.take::<u32>(capacity.sequences * capacity.mask_words()),
@@ -146,7 +143,7 @@ impl Sizes for CudaSizes {
         self.workspace(program, capacity).terms.end().max(LOADING_BYTES)
     }
 
-    /// The pinned tables, and the picks' results as the scheduler reads them.
+    /// For one copy of the model: the pinned tables, and the picks' results as the scheduler reads them.
     fn host(&self, capacity: &Capacity) -> usize {
         let tables = Tables::new(capacity);
         tables.pinned_bytes() + tables.outcomes.bytes

@@ -1,6 +1,6 @@
 //! From `config.json` and the settings to a plan, and from the plan to a loaded back end.
 
-use cpu::{Cpu, Isa, Setup};
+use cpu::Isa;
 use ir::TensorSource;
 use models::Model;
 use plan::{Edge, Machine, Plan, Question, Room, Subject, Wishes};
@@ -8,7 +8,8 @@ use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, host};
+use crate::device::Recipe;
+use crate::{Device, Error, Gpus, host};
 
 /// Whatever is `None` comes from the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,6 +18,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The name of an [`Isa`].
     pub cpu_kernels: Option<String>,
+    /// With none, the model runs on the CPU.
+    pub gpus: Gpus,
     pub wishes: Wishes,
 }
 
@@ -27,6 +30,7 @@ pub struct Blueprint {
     pub plan: Plan,
     pub threads: usize,
     pub isa: Isa,
+    pub gpus: Gpus,
 }
 
 /// A blueprint with the usual memory for the edge.
@@ -42,7 +46,7 @@ impl Options {
     /// This machine.
     pub fn machine(&self) -> Result<Machine, Error> {
         let memory = Room::of(self.memory.map_or_else(host::memory, Ok)?);
-        Ok(Machine { memory, threads: self.threads()?, gpus: Vec::new() })
+        Ok(Machine { memory, threads: self.threads()?, gpus: self.gpus.described.clone() })
     }
 
     /// What the planner is asked, for the `model` that `config` describes.
@@ -81,19 +85,11 @@ impl Blueprint {
         if !plan.fits {
             return Err(Error::DoesNotFit(Box::new(plan)));
         }
-        Ok(Self { model, plan, threads, isa })
+        Ok(Self { model, plan, threads, isa, gpus: options.gpus.clone() })
     }
 
-    /// Takes the plan's memory and fills it from `source`.
-    pub fn load(&self, source: &dyn TensorSource) -> Result<Cpu, Error> {
-        let setup = Setup {
-            program: self.model.program.clone(),
-            capacity: self.plan.bounds.capacity,
-            layout: self.plan.layouts[0].clone(),
-            precision: self.plan.precision,
-            threads: self.threads,
-            isa: self.isa,
-        };
-        Ok(Cpu::load(setup, source)?)
+    /// Takes the memory of the plan's first replica, and fills it from `source`.
+    pub fn load(&self, source: &dyn TensorSource) -> Result<Device, Error> {
+        Recipe::new(self).load(&self.model.program, source, 0)
     }
 }

@@ -20,6 +20,8 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error(transparent)]
     Load(#[from] cpu::LoadError),
+    #[error(transparent)]
+    LoadOnGpu(#[from] cuda::LoadError),
     #[error("the engine could not be started: {0}")]
     Spawn(std::io::Error),
     /// Any of these, as a child process put it.

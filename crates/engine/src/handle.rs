@@ -2,11 +2,13 @@
 
 use std::sync::mpsc::{self, Sender};
 use std::thread;
+use std::time::Duration;
 
 use store::Checkpoint;
 
+use crate::device::Recipe;
 use crate::process::{Launch, Process};
-use crate::{Blueprint, Command, Error, Report, Runner, Tensors};
+use crate::{Blueprint, Command, Error, Report, Runner, Tensors, replicas};
 
 /// Dropping it stops a thread after its current step, and a process at once.
 pub struct Engine {
@@ -23,11 +25,18 @@ impl Engine {
         checkpoint: &Checkpoint,
         listener: impl FnMut(&[Report]) + Send + 'static,
     ) -> Result<Self, Error> {
-        let backend = blueprint.load(&Tensors::open(checkpoint, &blueprint.model.program)?)?;
-        let runner = Runner::new(backend, blueprint.plan.bounds, listener);
+        let (program, bounds) = (&blueprint.model.program, blueprint.plan.bounds);
+        let tensors = Tensors::open(checkpoint, program)?;
+        let mut backends = Recipe::new(blueprint).load_all(program, &tensors)?;
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new().name("engine".into());
-        thread.spawn(move || runner.serve(&inbox)).map_err(Error::Spawn)?;
+        let started = if backends.len() > 1 {
+            thread.spawn(move || replicas::serve(backends, bounds, Duration::MAX, listener, &inbox))
+        } else {
+            let runner = Runner::new(backends.remove(0), bounds, listener);
+            thread.spawn(move || runner.serve(&inbox))
+        };
+        started.map_err(Error::Spawn)?;
         Ok(Self { commands, process: None })
     }
 

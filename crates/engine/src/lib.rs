@@ -6,17 +6,20 @@
 
 mod blueprint;
 mod cgroup;
+mod device;
 mod error;
 mod handle;
 mod host;
 mod message;
 pub mod os;
 mod process;
+mod replicas;
 mod runner;
 mod weights;
 
 pub use blueprint::{Blueprint, Options, prepare};
 pub use cpu::Isa;
+pub use device::{Device, Gpus};
 pub use error::Error;
 pub use handle::Engine;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};

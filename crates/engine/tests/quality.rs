@@ -3,7 +3,7 @@
 
 use ir::{Backend, Step};
 use plimsoll_engine::{
-    Float, Job, JobId, Options, Quantization, Quantize, Tensors, Wishes, prepare,
+    Device, Float, Job, JobId, Options, Quantization, Quantize, Tensors, Wishes, prepare,
 };
 use sched::Scheduler;
 use serde::Deserialize;
@@ -29,7 +29,9 @@ fn distributions(
     let blueprint =
         prepare(repository.config(), &Options { wishes, ..Options::default() }).unwrap();
     let tensors = Tensors::open(&repository.checkpoint().unwrap(), &blueprint.model.program);
-    let mut backend = blueprint.load(&tensors.unwrap()).unwrap();
+    let Device::Cpu(mut backend) = blueprint.load(&tensors.unwrap()).unwrap() else {
+        panic!("no GPU was asked for")
+    };
     let tokenizer = repository.tokenizer().unwrap();
     let encode = |text: &str| tokenizer.encode(text, true).unwrap().ids;
     let mut scheduler = Scheduler::new(blueprint.plan.bounds);

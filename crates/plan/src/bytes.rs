@@ -5,13 +5,13 @@ use std::fmt;
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 
-/// Shows whole MiB, rounded up, or from 4 GiB on tenths of a GiB.
+/// Shows whole MiB, rounded up, or from 2 GiB on tenths of a GiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub usize);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0 < 4 * GIB {
+        if self.0 < 2 * GIB {
             f.pad(&format!("{} MiB", self.0.div_ceil(MIB)))
         } else {
             f.pad(&format!("{:.1} GiB", self.0 as f64 / GIB as f64))

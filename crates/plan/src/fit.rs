@@ -34,7 +34,7 @@ impl<'a> Fitter<'a> {
         precision: Precision,
         placement: Placement,
     ) -> Option<Self> {
-        let shards = Arc::new(placement.shard(question)?);
+        let shards = Arc::new(placement.shard(question.subject.program, &question.machine.gpus)?);
         let sizes: Box<dyn Sizes> = if question.on_gpu() {
             Box::new(CudaSizes { precision, peers: shards.peers() })
         } else {

@@ -29,7 +29,7 @@ pub struct Parts {
     pub runtime: usize,
 }
 
-/// `backend` is what the back end keeps on the host for each device. With no GPU, `layout` is there.
+/// `backend` is what the back end keeps on the host for each replica. With no GPU, `layout` is there.
 pub(crate) fn host(
     question: &Question,
     Placement { replicas, shards, .. }: Placement,
@@ -44,7 +44,7 @@ pub(crate) fn host(
     } else {
         Parts::of(layout)
     };
-    parts.activations += replicas * shards * backend;
+    parts.activations += replicas * backend;
     parts.scheduler = replicas * (Scheduler::bytes(bounds) + Step::bytes(&bounds.capacity)) + jobs;
     parts.edge = limits.edge_bytes;
     parts.runtime += allowance::runtime(question.subject);

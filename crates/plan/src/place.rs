@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use ir::{Precision, Quantization, Shards, Split};
+use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{Conflict, Limits, Plan, Quantize, Question, conflict};
+use crate::{Conflict, Gpu, Limits, Plan, Quantize, Question, conflict};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +58,8 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
     }
     // Unasked, only counts that leave no GPU idle.
     let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
-    for split in [Split::TensorParallel, Split::Layers] {
+    let is_allowed = |split: &Split| question.wishes.split.is_none_or(|only| only == *split);
+    for split in [Split::TensorParallel, Split::Layers].into_iter().filter(is_allowed) {
         // The fewest shards that lower no limit, or else the most.
         let mut fitting = None;
         for plan in counts.clone().filter_map(|shards| fit(split, shards)) {
@@ -84,9 +85,10 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
 }
 
 impl Placement {
+    pub const WHOLE: Self = Self { replicas: 1, shards: 1, split: Split::Whole };
+
     /// The programs of one copy, if the model can be split so.
-    pub(crate) fn shard(self, question: &Question) -> Option<Shards> {
-        let (program, gpus) = (question.subject.program, &question.machine.gpus);
+    pub fn shard(self, program: &Program, gpus: &[Gpu]) -> Option<Shards> {
         match self.split {
             Split::Whole => Some(Shards::whole(program)),
             Split::TensorParallel => Shards::tensor_parallel(program, self.shards),
@@ -94,7 +96,7 @@ impl Placement {
                 // Every copy is split alike, so each shard must suit the least of its GPUs.
                 let least = |shard| {
                     let hosts = gpus.chunks_exact(self.shards).map(|copy| &copy[shard]);
-                    let memory = hosts.map(|gpu: &crate::Gpu| gpu.memory.bytes).min().unwrap_or(0);
+                    let memory = hosts.map(|gpu: &Gpu| gpu.memory.bytes).min().unwrap_or(0);
                     memory.saturating_sub(cuda::allowance::device(1)).max(1)
                 };
                 Shards::layers(program, &(0..self.shards).map(least).collect::<Vec<usize>>())

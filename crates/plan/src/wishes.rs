@@ -1,6 +1,6 @@
 //! What the user asked for.
 
-use ir::{Float, Precision, Quantization};
+use ir::{Float, Precision, Quantization, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::Question;
@@ -12,6 +12,8 @@ pub struct Wishes {
     pub quantize: Quantize,
     /// GPUs that one copy spans. On a CPU it has no effect.
     pub shards: Option<usize>,
+    /// Rules out the other ways to split it.
+    pub split: Option<Split>,
     pub max_input_tokens: Option<usize>,
     pub max_total_tokens: Option<usize>,
     pub max_batch_total_tokens: Option<usize>,

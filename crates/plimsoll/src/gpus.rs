@@ -1,11 +1,65 @@
 //! Which GPUs the settings choose, and how much of each.
 
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use engine::Gpus;
 use plan::Gpu;
 
 use crate::settings::{Device, Given, Settings, Usage};
 
 /// The most that one machine has.
 const MOST_GPUS: usize = 16;
+
+/// The file that NVIDIA's driver makes on a machine, or in a container, that has a GPU.
+const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
+
+/// Those that the settings choose. `auto` gives up on a GPU only with a warning.
+pub fn of_this_machine(settings: &Settings, given: &Given) -> Result<Gpus> {
+    let (origin, choice) = (given.origin("device"), GpuChoice::new(settings, given));
+    let idle = |cause: &dyn std::fmt::Display| {
+        tracing::warn!("THE GPU WILL BE IDLE: {cause}; --device cpu silences this");
+        Gpus::default()
+    };
+    let mut gpus = match settings.device {
+        Device::Cpu => Gpus::default(),
+        Device::Emulated(count) => Gpus::emulated(count),
+        Device::Cuda(_) => match Gpus::present() {
+            Ok(gpus) if gpus.described.is_empty() => {
+                bail!("{origin} asks for CUDA, but the driver lists no GPU")
+            }
+            Ok(gpus) => gpus,
+            Err(cause) => bail!("{origin} asks for CUDA, but {cause}"),
+        },
+        Device::Auto => match Gpus::present() {
+            Ok(gpus) if gpus.described.iter().any(|it| it.capability < cuda::LEAST_CAPABILITY) => {
+                idle(&"GPUs older than the T4 are not supported")
+            }
+            Ok(gpus) if !gpus.described.is_empty() => gpus,
+            _ if !Path::new(NVIDIA_DEVICE).exists() => Gpus::default(),
+            Ok(_) => idle(&"the driver lists none; see CUDA_VISIBLE_DEVICES"),
+            Err(cause) => idle(&cause),
+        },
+    };
+    gpus.described = choice.among(&gpus.described, "this machine")?;
+    if let Device::Cuda(Some(numbers)) = &settings.device {
+        gpus.numbers.clone_from(numbers);
+    }
+    if gpus.described.is_empty() {
+        for field in ["num_shard", "gpu_memory"].into_iter().filter(|it| given.choice(it).is_some())
+        {
+            tracing::warn!(
+                "{} has no effect on placement: the model runs on the CPU",
+                given.origin(field)
+            );
+        }
+    } else if !gpus.are_emulated {
+        tracing::warn!(
+            "the CUDA back end has been tested only by emulation; run `plimsoll selftest` here"
+        );
+    }
+    Ok(gpus)
+}
 
 #[derive(Clone)]
 pub struct GpuChoice {
@@ -38,7 +92,7 @@ impl GpuChoice {
                 };
                 numbers.iter().map(numbered).collect::<Result<_, _>>()?
             }
-            Device::Auto | Device::Cuda(None) => present.to_vec(),
+            Device::Auto | Device::Cuda(None) | Device::Emulated(_) => present.to_vec(),
         };
         let Some(sizes) = self.sizes.as_ref().filter(|_| !gpus.is_empty()) else { return Ok(gpus) };
         if ![1, gpus.len()].contains(&sizes.len()) {
@@ -54,16 +108,23 @@ impl GpuChoice {
         Ok(gpus)
     }
 
-    /// GPUs of the given sizes. One size stands for as many as the model is to span.
+    /// GPUs of the given sizes, unless this machine has such. One size stands for as many as the
+    /// model is to span.
     pub fn imagined(&self, shards: Option<usize>) -> Result<Option<Vec<Gpu>>, Usage> {
         let sizes = match (&self.device, self.sizes.as_deref()) {
-            (Device::Cpu, _) | (_, None) => return Ok(None),
+            (Device::Cpu | Device::Emulated(_), _) | (_, None) => return Ok(None),
             (_, Some(&[size])) => vec![size; shards.unwrap_or(1).min(MOST_GPUS)],
             (_, Some(sizes)) => sizes.to_vec(),
         };
         if sizes.len() > MOST_GPUS {
             let (origin, count) = (&self.origins[1], sizes.len());
             return Err(Usage(format!("{origin} has {count} sizes, but the most is {MOST_GPUS}")));
+        }
+        let present = Gpus::present().unwrap_or_default().described;
+        let own = self.among(&present, "this machine").unwrap_or_default();
+        let is_met = |(gpu, &size): (&Gpu, &usize)| gpu.memory.bytes == size;
+        if own.len() >= sizes.len() && own.iter().zip(&sizes).all(is_met) {
+            return Ok(None);
         }
         Ok(Some(sizes.into_iter().map(Gpu::of).collect()))
     }

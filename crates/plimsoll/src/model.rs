@@ -3,14 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use engine::{Blueprint, Limits, Options, Quantization, Quantize, Wishes};
+use engine::{Blueprint, Gpus, Limits, Options, Quantization, Quantize, Wishes};
 use store::{Repository, Source};
 
-use crate::gpus::GpuChoice;
-use crate::settings::{Device, Given, Rounding, Settings};
-
-/// The file that NVIDIA's driver makes on a machine, or in a container, that has a GPU.
-const NVIDIA_DEVICE: &str = "/dev/nvidiactl";
+use crate::gpus::{self, GpuChoice};
+use crate::settings::{Given, Rounding, Settings};
 
 /// What the settings ask of the store, the engine and the tasks.
 pub struct Order {
@@ -37,8 +34,9 @@ impl Edge {
 impl Order {
     /// Fails, naming the flag or variable, on what this version cannot do.
     pub fn new(settings: &Settings, given: &Given) -> Result<Self> {
-        check_hardware(settings, given)?;
-        Self::for_any_machine(settings, given)
+        let mut order = Self::for_any_machine(settings, given)?;
+        order.options.gpus = gpus::of_this_machine(settings, given)?;
+        Ok(order)
     }
 
     pub fn for_any_machine(settings: &Settings, given: &Given) -> Result<Self> {
@@ -75,7 +73,7 @@ impl Order {
     }
 }
 
-fn source(settings: &Settings, given: &Given) -> Result<Source> {
+pub fn source(settings: &Settings, given: &Given) -> Result<Source> {
     let (model, origin) = (&settings.model, given.origin("model"));
     let is_archive = [".tar.gz", ".tgz", ".tar"].iter().any(|ending| model.ends_with(ending));
     if model.starts_with("s3://") {
@@ -96,30 +94,7 @@ fn source(settings: &Settings, given: &Given) -> Result<Source> {
     })
 }
 
-pub fn check_hardware(settings: &Settings, given: &Given) -> Result<()> {
-    match settings.device {
-        Device::Cuda(_) => bail!(
-            "{} asks for CUDA, and this version has no GPU back end; use `cpu`",
-            given.origin("device")
-        ),
-        Device::Auto if Path::new(NVIDIA_DEVICE).exists() => tracing::warn!(
-            "THE GPU WILL BE IDLE: this machine has an NVIDIA GPU, but this version runs on the \
-             CPU only; --device cpu silences this"
-        ),
-        Device::Auto | Device::Cpu => {}
-    }
-    let asked = [
-        ("num_shard", settings.num_shard.is_some()),
-        ("gpu_memory", settings.gpu_memory.is_some()),
-    ];
-    for (field, _) in asked.into_iter().filter(|&(_, asked)| asked) {
-        let origin = given.origin(field);
-        tracing::warn!("{origin} has no effect on placement: this version runs on the CPU only");
-    }
-    Ok(())
-}
-
-fn options(settings: &Settings, given: &Given) -> Result<Options> {
+pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
     let origin = given.origin("quantize");
     let name = given.choice("quantize").map_or("", |choice| &choice.text);
     let quantize = match settings.quantize {
@@ -141,10 +116,12 @@ fn options(settings: &Settings, given: &Given) -> Result<Options> {
         memory: settings.memory,
         threads: settings.threads,
         cpu_kernels: settings.cpu_kernels.clone(),
+        gpus: Gpus::default(),
         wishes: Wishes {
             dtype: settings.dtype.0,
             quantize,
             shards: settings.num_shard.filter(|&shards| shards > 0),
+            split: None,
             max_input_tokens: settings.max_input_tokens,
             max_total_tokens: settings.max_total_tokens,
             max_batch_total_tokens: settings.max_batch_total_tokens,

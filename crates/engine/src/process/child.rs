@@ -12,7 +12,7 @@ use sched::{Bounds, Job, JobId};
 use super::frame::{Reader, Writer};
 use super::order::{Order, Outcome};
 use crate::runner::OUTBOX_REPORTS;
-use crate::{Command, Error, Report, Runner, os};
+use crate::{Command, Error, Report, Runner, os, replicas};
 
 /// Room for a whole lot of reports. No number takes twice its size in a frame.
 const LOT_BYTES: usize = 2 * OUTBOX_REPORTS * size_of::<Report>();
@@ -34,9 +34,22 @@ pub fn serve_parent() -> Result<(), Error> {
     thread::Builder::new().name("commands".into()).spawn(listen).map_err(Error::Spawn)?;
 
     // A write fails only if the parent is gone, which the other thread is about to notice.
-    let (bounds, wants_rehearsal, is_ready) = (order.bounds, order.rehearse, &Cell::new(false));
-    let runner = order.load().map_err(|error| error.to_string()).and_then(|backend| {
-        os::release_free_memory();
+    let (bounds, wants_rehearsal, is_ready) =
+        (order.recipe.bounds, order.rehearse, &Cell::new(false));
+    let (step_timeout, loaded) = (order.step_timeout, order.load());
+    os::release_free_memory();
+    let loaded = match loaded {
+        // These are GPUs, whose loading ends with a rehearsal.
+        Ok(backends) if backends.len() > 1 => {
+            let mut writer = Writer::new(&socket, LOT_BYTES);
+            drop(writer.write(&Outcome::Ok(())));
+            let listener = |lot: &[Report]| drop(writer.write(lot));
+            replicas::serve(backends, bounds, step_timeout, listener, &commands);
+            return Ok(());
+        }
+        loaded => loaded.map(|mut backends| backends.remove(0)),
+    };
+    let runner = loaded.map_err(|error| error.to_string()).and_then(|backend| {
         let mut runner = os::touching(|| {
             let mut writer = Writer::new(&socket, LOT_BYTES);
             Runner::new(backend, bounds, move |lot: &[Report]| {

@@ -40,7 +40,6 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 #[derive(Clone)]
 pub struct Launch {
     order: Order,
-    step_timeout: Duration,
 }
 
 impl Launch {
@@ -53,7 +52,7 @@ impl Launch {
     ) -> Self {
         let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
         let step_timeout = step_timeout.unwrap_or(usual);
-        Self { order: Order::new(config, blueprint, checkpoint), step_timeout }
+        Self { order: Order::new(config, blueprint, checkpoint, step_timeout) }
     }
 
     /// The same, but the start fails unless the engine can run a job of its own. So no request
@@ -96,7 +95,7 @@ impl Process {
         };
         thread::Builder::new().name("reports".into()).spawn(attend).map_err(Error::Spawn)?;
         let shared = outcome.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
-        Ok(Self { shared, watchdog: Watchdog::working(launch.step_timeout) })
+        Ok(Self { shared, watchdog: Watchdog::working(launch.order.step_timeout) })
     }
 
     pub fn id(&self) -> u32 {

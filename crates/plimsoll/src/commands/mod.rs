@@ -4,6 +4,7 @@ mod batch;
 mod engine;
 mod plan;
 mod run;
+mod selftest;
 mod serve;
 mod settings;
 
@@ -21,6 +22,7 @@ const COMMANDS: &[Command] = &[
     plan::COMMAND,
     batch::COMMAND,
     settings::COMMAND,
+    selftest::COMMAND,
     engine::COMMAND,
 ];
 

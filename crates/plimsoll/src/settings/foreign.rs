@@ -33,7 +33,6 @@ const fn refused(names: &'static [&'static str], reason: &'static str) -> Foreig
     Foreign { names, treatment: Treatment::Refused, reason }
 }
 
-const NO_GPU: &str = "this version runs on the CPU only";
 const NO_MODEL_CODE: &str = "architectures are built in, and no code from a model is ever run";
 
 /// TGI's launcher takes these as flags too.
@@ -52,7 +51,9 @@ const LAUNCHER: &[Foreign] = &[
         "weights come from the model; give their folder, with its config.json, as --model",
     ),
     no_effect(&["TRUST_REMOTE_CODE"], NO_MODEL_CODE),
-    no_effect(&["SHARDED", "CUDA_GRAPHS", "ENABLE_CUDA_GRAPHS", "CUDA_MEMORY_FRACTION"], NO_GPU),
+    no_effect(&["SHARDED"], "a model is split when it must be, or as --num-shard says"),
+    no_effect(&["CUDA_GRAPHS", "ENABLE_CUDA_GRAPHS"], "the sizes of CUDA graphs are fixed"),
+    no_effect(&["CUDA_MEMORY_FRACTION"], "give the size as --gpu-memory"),
     no_effect(&["KV_CACHE_DTYPE"], "the cache follows --dtype"),
     no_effect(
         &["WAITING_SERVED_RATIO", "MAX_WAITING_TOKENS"],
@@ -92,7 +93,7 @@ const OTHERS: &[Foreign] = &[
         &["SAGEMAKER_MODEL_SERVER_WORKERS", "MMS_DEFAULT_WORKERS_PER_MODEL"],
         "one copy of the model serves all requests, in batches",
     ),
-    no_effect(&["MMS_NUMBER_OF_GPU", "CUDA_VISIBLE_DEVICES"], NO_GPU),
+    no_effect(&["MMS_NUMBER_OF_GPU"], "choose GPUs with --device"),
     no_effect(&["MMS_MAX_RESPONSE_SIZE"], "answers are bounded by the token limits"),
     no_effect(&["MMS_PRELOAD_MODEL"], "the model is always loaded before /ping says 200"),
     no_effect(&["MMS_*", "SAGEMAKER_MODEL_SERVER_VMARGS"], "there is no Java model server"),

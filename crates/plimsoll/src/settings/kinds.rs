@@ -22,6 +22,8 @@ pub enum Device {
     Cpu,
     /// The GPUs with these numbers, or all.
     Cuda(Option<Vec<usize>>),
+    /// This many pretend GPUs.
+    Emulated(usize),
 }
 
 /// `None` is `auto`.
@@ -118,9 +120,17 @@ pub const DEVICE: Kind<Device> = kind("DEVICE", |text| {
         "auto" => Some(Device::Auto),
         "cpu" => Some(Device::Cpu),
         "cuda" => Some(Device::Cuda(None)),
-        other => other.strip_prefix("cuda:").and_then(numbered),
+        other => match other.split_once(':') {
+            Some(("cuda", list)) => numbered(list),
+            Some(("emulated", count)) => {
+                count.parse().ok().filter(|count| (1..=8).contains(count)).map(Device::Emulated)
+            }
+            _ => None,
+        },
     };
-    device.ok_or_else(|| "it takes auto, cpu, cuda, or distinct GPUs such as cuda:0,1".into())
+    device.ok_or_else(|| {
+        "it takes auto, cpu, cuda, distinct GPUs such as cuda:0,1, or emulated:1 to 8".into()
+    })
 });
 
 pub const DTYPE: Kind<Dtype> = kind("DTYPE", |text| {

@@ -34,10 +34,11 @@ declare! {
         offline: bool = BOOL, "false", [HF_HUB_OFFLINE, TRANSFORMERS_OFFLINE];
     }
     Hardware {
-        /// `auto` or `cpu`. This version has no GPU back end, so `cuda` stops the start.
+        /// `auto`, `cpu`, `cuda`, or some GPUs as `cuda:0,1`. `emulated:N` runs the CUDA kernels on
+        /// the CPU, for tests.
         device: Device = DEVICE, "auto", [];
         /// `auto`, `float32`, `bfloat16` or `float16`, for the weights and the cache. `auto` is
-        /// the checkpoint's, or 16 bits with `--quantize`.
+        /// the checkpoint's, or 16 bits on a GPU or with `--quantize`.
         dtype: Dtype = DTYPE, "auto", [DTYPE];
         /// `int8`, `int4`, `auto` (only if needed to fit) or `none`. TGI's `bitsandbytes`, `eetq`
         /// and `fp8` mean `int8`, and its `bitsandbytes-nf4` and `bitsandbytes-fp4` mean `int4`.
@@ -46,10 +47,10 @@ declare! {
         memory: Option<usize> = SIZE, "the container's limit, else what is free", [];
         /// The share of that memory for bodies, answers, tokenizing and connections.
         edge_memory: Option<usize> = SIZE, "from the limits", [];
-        /// Memory for each GPU. In this version only `plan` uses it.
+        /// Memory for each GPU. One size stands for all.
         gpu_memory: Option<Vec<usize>> = SIZES, "all", [];
-        /// GPUs that one copy of the model spans. In this version only `plan` uses it, except that
-        /// `SM_NUM_GPUS` selects TGI's dialect.
+        /// GPUs that one copy of the model spans; the rest hold further copies. `SM_NUM_GPUS` also
+        /// selects TGI's dialect.
         num_shard: Option<usize> = COUNT_OR_ZERO, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
         /// Threads that compute.
         threads: Option<usize> = COUNT, "the CPUs that the container may use", [];

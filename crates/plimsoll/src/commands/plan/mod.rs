@@ -26,7 +26,7 @@ pub const COMMAND: Command = Command {
 };
 
 /// Said of every plan for GPUs.
-const NO_BACK_END: &str = "this version plans for GPUs, but serves on the CPU only";
+const UNPROVEN: &str = "GPU plans have been checked by emulation, but not yet on a real GPU";
 
 fn arguments(command: clap::Command) -> clap::Command {
     let instance = "A SageMaker instance type such as ml.g5.xlarge, or `all` for a table by price \
@@ -61,10 +61,10 @@ fn run(invocation: Invocation) -> Result<()> {
     }
     let instance = name.filter(|_| !is_survey).map(|name| find(name)).transpose()?;
 
-    let order = Order::for_any_machine(&settings, given)?;
+    let mut order = Order::for_any_machine(&settings, given)?;
     let imagined = order.gpus.imagined(order.options.wishes.shards)?;
     if name.is_none() && imagined.is_none() {
-        crate::model::check_hardware(&settings, given)?;
+        order.options.gpus = crate::gpus::of_this_machine(&settings, given)?;
     }
     let here = serve::config(&settings, given)?;
     settings.platform.get_or_insert(Platform::SageMaker);
@@ -83,11 +83,14 @@ fn run(invocation: Invocation) -> Result<()> {
         Some(instance) => (planner.machine(instance)?, &planner.on_sagemaker),
         None => {
             let machine = planner.order.options.machine()?;
-            (Machine { gpus: imagined.unwrap_or_default(), ..machine }, &planner.here)
+            (Machine { gpus: imagined.unwrap_or(machine.gpus), ..machine }, &planner.here)
         }
     };
     let mut plan = planner.plan(machine, config)?;
-    plan.notes.extend(plan.placement.map(|_| NO_BACK_END.to_owned()));
+    // A machine with GPUs has said so in its log.
+    if planner.order.options.gpus.described.is_empty() {
+        plan.notes.extend(plan.placement.map(|_| UNPROVEN.to_owned()));
+    }
     let mut json = json!(plan);
     if let Some(instance) = instance {
         json["instance"] = survey::facts(instance);

@@ -5,7 +5,7 @@ use engine::{Float, Quantization, Quantize};
 use plan::{Bytes, Fix, Instance, Machine, Plan, Question, size_flag};
 use serde_json::{Value, json};
 
-use super::{NO_BACK_END, Planner, print};
+use super::{Planner, UNPROVEN, print};
 use crate::failure::DoesNotFit;
 
 const SUGGESTED_INSTANCES: usize = 3;
@@ -56,7 +56,7 @@ pub fn show(planner: &Planner, as_json: bool) -> Result<()> {
     if offers.iter().all(|(_, offer)| offer.is_err()) {
         return offers.into_iter().try_for_each(|(_, offer)| offer.map(drop));
     }
-    let notes = [PRICES, SPEEDS, NO_BACK_END];
+    let notes = [PRICES, SPEEDS, UNPROVEN];
     if as_json {
         let instances: Vec<_> = offers.iter().map(|(it, offer)| entry(it, offer)).collect();
         print(&format!("{:#}\n", json!({"instances": instances, "notes": notes})))?;

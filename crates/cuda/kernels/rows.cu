@@ -1,0 +1,55 @@
+// Kernels that depend on no format.
+
+constexpr u32 THREADS = 128;
+
+// A block for each row.
+KERNEL(angles, Angles, THREADS) {
+    f32* output = a.output + u64(blockIdx.x) * 2 * a.count;
+    for (u32 i = threadIdx.x; i < a.count; i += THREADS) {
+        const f32 angle = f32(a.rows[blockIdx.x].position) * a.frequencies[i];
+        output[i] = cosf(angle);
+        output[a.count + i] = sinf(angle);
+    }
+}
+
+// A block for each pick.
+KERNEL(take_picked_rows, PickedRows, THREADS) {
+    const f32* input = a.input + u64(a.picks[blockIdx.x].row) * a.width;
+    f32* output = a.output + u64(blockIdx.x) * a.width;
+    for (u32 i = threadIdx.x; i < a.width; i += THREADS) output[i] = input[i];
+}
+
+// Every device adds the same terms in the same order, so all keep the same residual stream.
+KERNEL(add_terms, Terms, THREADS) {
+    for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < a.count;
+         i += u64(gridDim.x) * THREADS) {
+        f32 sum = a.terms[i];
+        for (u32 peer = 1; peer < a.peers; ++peer) sum += a.terms[peer * a.count + i];
+        a.output[i] += sum;
+    }
+}
+
+// A thread has the same place in every page, so the copies take effect in their order.
+KERNEL(copy_pages, Copies, THREADS) {
+    const u64 words = a.page_bytes / sizeof(Words);
+    Words* pages = reinterpret_cast<Words*>(a.cache);
+    for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < words;
+         i += u64(gridDim.x) * THREADS) {
+        for (u32 copy = 0; copy < a.count; ++copy) {
+            pages[a.copies[copy].to * words + i] = pages[a.copies[copy].from * words + i];
+        }
+    }
+}
+
+// Only reads, to measure the memory's bandwidth.
+KERNEL(sweep, Sweep, THREADS) {
+    const u64 words = a.bytes / sizeof(Words), stride = u64(gridDim.x) * THREADS;
+    u32 mixed = 0;
+    _Pragma("unroll 4") for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < words;
+                             i += stride) {
+        const Words read = load(a.memory + i * sizeof(Words));
+        mixed ^= read.word[0] ^ read.word[1] ^ read.word[2] ^ read.word[3];
+    }
+    // Without a use, the loads would be compiled away.
+    if (mixed == 1) *a.sink = mixed;
+}

@@ -1,0 +1,145 @@
+//! One GPU's allocation and kernels.
+
+use std::mem::MaybeUninit;
+
+use ir::{Capacity, Fault, Layout, MatrixId, Program, Region, Sizes, VectorId};
+
+use crate::driver::{Driver, Function, Launch};
+use crate::module::Module;
+use crate::packing::{Format, Packing, layer_bytes, padded_head};
+use crate::records::{Packed, Ptr};
+use crate::sizes::{CudaSizes, Tables, Workspace};
+
+/// The kernels that are loaded on a device.
+pub struct Kernels {
+    device: usize,
+    modules: Vec<(Module, Vec<Function>)>,
+}
+
+impl Kernels {
+    pub fn load(driver: &mut dyn Driver, device: usize, wanted: &[Module]) -> Result<Self, Fault> {
+        let mut modules = Vec::new();
+        for (index, &module) in wanted.iter().enumerate() {
+            if !wanted[..index].contains(&module) {
+                modules.push((module, driver.load(device, module)?));
+            }
+        }
+        Ok(Self { device, modules })
+    }
+
+    /// # Safety
+    ///
+    /// `record` is of the kernel's type, and all that the kernel reaches through it with this
+    /// grid lies in the device's allocation.
+    pub unsafe fn launch<R: Copy>(
+        &self,
+        driver: &mut dyn Driver,
+        (module, name): (Module, &str),
+        grid: [usize; 3],
+        record: R,
+    ) -> Result<(), Fault> {
+        let loaded = self.modules.iter().find(|(loaded, _)| *loaded == module);
+        let mut kernels = module.kernels().iter().zip(&loaded.expect("the program needs it").1);
+        let (&(_, threads), &function) =
+            kernels.find(|(it, _)| it.0 == name).expect("it is listed");
+        let start = (&raw const record).cast::<MaybeUninit<u8>>();
+        // SAFETY: the slice is the record's own bytes, and the rest is the caller's promise.
+        unsafe {
+            let record = std::slice::from_raw_parts(start, size_of::<R>());
+            let grid = grid.map(|blocks| blocks as u32);
+            driver.launch(self.device, Launch { function, grid, threads, record })
+        }
+    }
+}
+
+pub struct Device {
+    /// Its place among the devices of its copy of the model.
+    pub index: usize,
+    base: u64,
+    pub layout: Layout,
+    pub sizes: CudaSizes,
+    pub tables: Tables,
+    pub workspace: Workspace,
+    pub layer_bytes: usize,
+    pub page_bytes: usize,
+    matrices: Vec<(Format, Packed)>,
+    pub kernels: Kernels,
+}
+
+impl Device {
+    /// Takes the layout's memory, and compiles the kernels that the program needs.
+    pub fn new(
+        driver: &mut dyn Driver,
+        index: usize,
+        program: &Program,
+        layout: Layout,
+        capacity: &Capacity,
+        sizes: CudaSizes,
+    ) -> Result<Self, Fault> {
+        let (float, page_bytes) = (sizes.precision.float, sizes.page(program));
+        assert!(
+            layout.scratch.bytes >= sizes.scratch(program, capacity)
+                && layout.cache.bytes >= capacity.pages * page_bytes,
+            "the layout was made for other sizes"
+        );
+        let base = driver.allocate(index, layout.bytes).map_err(|Fault(cause)| {
+            let used = driver.used_bytes(index).unwrap_or(0) >> 20;
+            Fault(format!(
+                "a GPU with {used} MiB already in use refused the {} MiB of the plan ({cause}); \
+                 free it, or lower --gpu-memory",
+                layout.bytes >> 20
+            ))
+        })?;
+        let matrices = program.matrices.iter().zip(&layout.matrices).map(|(matrix, region)| {
+            let packing = Packing::new(sizes.precision, matrix);
+            assert_eq!(region.bytes, packing.bytes(), "the layout was made for other sizes");
+            let weights = Ptr::at(base + region.offset as u64);
+            let packed = Packed {
+                weights,
+                scales: Ptr::at(weights.skip(packing.scales()).0),
+                inputs: matrix.inputs() as u32,
+                outputs: matrix.outputs() as u32,
+                tiles: packing.tiles as u32,
+                blocks: packing.blocks as u32,
+                gated: matrix.gated.into(),
+            };
+            (packing.format, packed)
+        });
+        let matrices: Vec<_> = matrices.collect();
+        let mut modules = vec![Module::Rows];
+        modules.extend((program.vocabulary() > 0).then_some(Module::Pick));
+        modules.extend(matrices.iter().map(|&(format, _)| Module::Matrix(format)));
+        modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
+        Ok(Self {
+            index,
+            base,
+            layout,
+            sizes,
+            tables: Tables::new(capacity),
+            workspace: sizes.workspace(program, capacity),
+            layer_bytes: layer_bytes(program, float),
+            page_bytes,
+            matrices,
+            kernels: Kernels::load(driver, index, &modules)?,
+        })
+    }
+
+    pub fn at<T>(&self, region: Region) -> Ptr<T> {
+        Ptr::at(self.base + region.offset as u64)
+    }
+
+    /// A region of the tables or the workspace.
+    pub fn in_scratch<T>(&self, region: Region) -> Ptr<T> {
+        self.at(Region { offset: self.layout.scratch.offset + region.offset, ..region })
+    }
+
+    pub fn vector(&self, id: impl Into<Option<VectorId>>) -> Ptr<f32> {
+        id.into().map_or(Ptr::NULL, |id| self.at(self.layout.vectors[id.0]))
+    }
+
+    /// With the module that has the kernels for its format.
+    pub fn matrix(&self, id: MatrixId) -> (Module, Packed) {
+        let (format, packed) = self.matrices[id.0];
+        (Module::Matrix(format), packed)
+    }
+}

@@ -1,0 +1,256 @@
+//! Pretend GPUs, which run the kernels' own source on the CPU. They are for tests, and slow.
+//!
+//! They are as unforgiving as they can be. Fresh memory is full of NaN, work is put off until
+//! the host waits, and a copy that leaves its device's memory is a fault.
+
+use std::alloc::{self, Layout};
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Command;
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
+
+use ir::{Fault, Region};
+use libloading::Library;
+
+use super::{Driver, Function, Graph, Launch, Properties};
+use crate::module::{EMULATION, Module, cached};
+
+/// If the file that this variable names exists, it is removed and the device faults.
+const FAULT_FILE: &str = "EMULATED_GPU_FAULT_FILE";
+const GPU_BYTES: usize = 2 << 30;
+/// As NVRTC's, they leave the rounding of each operation as it is written.
+const OPTIONS: &str = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE \
+                       -fno-gnu-unique -w -shared -fPIC";
+
+/// A kernel, as `KERNEL` in `emulation.h` defines it.
+type Entry =
+    unsafe extern "C" fn(grid: *const u32, threads: u32, record: *const u8) -> *const c_char;
+
+/// They stay loaded, so that their fibers are made once.
+static LIBRARIES: Mutex<Vec<(Module, Library)>> = Mutex::new(Vec::new());
+
+#[derive(Default)]
+pub struct Emulator {
+    /// With no device, it is pinned.
+    allocations: Vec<(Option<usize>, Range<u64>)>,
+    functions: Vec<(usize, &'static str, Entry)>,
+    queue: Vec<Work>,
+    recording: Option<Vec<Work>>,
+    graphs: Vec<(usize, Vec<Work>)>,
+    fault_file: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+enum Work {
+    Kernel { function: usize, grid: [u32; 3], threads: u32, record: Vec<MaybeUninit<u64>> },
+    Copy { from: u64, to: u64, bytes: usize },
+}
+
+impl Emulator {
+    pub fn new() -> Self {
+        let mut emulator = Self::default();
+        emulator.fault_file = env::var_os(FAULT_FILE).map(PathBuf::from);
+        emulator
+    }
+
+    pub fn properties() -> Properties {
+        let capability = crate::BFLOAT16_CAPABILITY;
+        Properties { name: "emulated GPU".into(), bytes: GPU_BYTES, capability }
+    }
+
+    fn take(&mut self, device: Option<usize>, bytes: usize, fill: u8) -> Result<u64, Fault> {
+        // SAFETY: the size is not zero, and the memory is written only if it was given.
+        let start = unsafe {
+            let memory = NonNull::new(alloc::alloc(layout(bytes)));
+            let memory = memory.ok_or_else(|| Fault("out of memory".into()))?;
+            memory.write_bytes(fill, bytes);
+            memory.as_ptr() as u64
+        };
+        self.allocations.push((device, start..start + bytes as u64));
+        Ok(start)
+    }
+
+    fn push(&mut self, work: Work) {
+        self.recording.as_mut().unwrap_or(&mut self.queue).push(work);
+    }
+
+    /// Each end is an owner and an address.
+    fn copy(&mut self, ends: [(Option<usize>, u64); 2], bytes: usize) -> Result<(), Fault> {
+        for (owner, start) in ends {
+            let holds = |(device, range): &(_, Range<u64>)| {
+                *device == owner && range.start <= start && start + bytes as u64 <= range.end
+            };
+            if self.recording.is_some() || !self.allocations.iter().any(holds) {
+                return Err(Fault("a copy leaves its memory, or is made while recording".into()));
+            }
+        }
+        self.push(Work::Copy { from: ends[0].1, to: ends[1].1, bytes });
+        Ok(())
+    }
+
+    fn run(&self, work: &Work) -> Result<(), Fault> {
+        match work {
+            &Work::Copy { from, to, bytes } => {
+                // SAFETY: both ends were found within allocations.
+                unsafe { ptr::copy(from as *const u8, to as *mut u8, bytes) };
+                Ok(())
+            }
+            Work::Kernel { function, grid, threads, record } => {
+                let (_, name, entry) = self.functions[*function];
+                // SAFETY: the record is the launcher's promise, and a fault is a static string.
+                let fault = unsafe {
+                    let fault = entry(grid.as_ptr(), *threads, record.as_ptr().cast());
+                    (!fault.is_null()).then(|| CStr::from_ptr(fault).to_string_lossy())
+                };
+                fault.map_or(Ok(()), |fault| Err(Fault(format!("in the kernel {name}, {fault}"))))
+            }
+        }
+    }
+}
+
+fn layout(bytes: usize) -> Layout {
+    Layout::from_size_align(bytes.max(1), Region::ALIGNMENT).expect("it is of a plan's size")
+}
+
+fn build(module: Module) -> Result<Library, Fault> {
+    let compiler = env::var("CXX").unwrap_or_else(|_| "g++".into());
+    let failed = |cause: &dyn ToString| {
+        Fault(format!(
+            "the emulator could not build {module} with {compiler}: {}",
+            cause.to_string()
+        ))
+    };
+    let folder = tempfile::tempdir().map_err(|error| failed(&error))?;
+    let [input, output] = ["module.cpp", "module.so"].map(|name| folder.path().join(name));
+    let source = module.source(EMULATION);
+    let code = cached(module, (&compiler, OPTIONS, env::consts::ARCH, &source), || {
+        fs::write(&input, &source).map_err(|error| failed(&error))?;
+        let mut command = Command::new(&compiler);
+        command.args(OPTIONS.split(' ')).arg(&input).arg("-o").arg(&output);
+        let ended = command.output().map_err(|error| failed(&error))?;
+        fs::read(&output).map_err(|_| failed(&String::from_utf8_lossy(&ended.stderr)))
+    })?;
+    fs::write(&output, code).map_err(|error| failed(&error))?;
+    // SAFETY: it was built from our source, which runs nothing when it is loaded.
+    unsafe { Library::new(&output) }.map_err(|error| failed(&error))
+}
+
+impl Driver for Emulator {
+    fn allocate(&mut self, device: usize, bytes: usize) -> Result<u64, Fault> {
+        self.take(Some(device), bytes, 0xff)
+    }
+
+    fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, Fault> {
+        self.take(None, bytes, 0).map(|start| NonNull::new(start as *mut u8).expect("it was given"))
+    }
+
+    fn used_bytes(&mut self, device: usize) -> Result<usize, Fault> {
+        let own = self.allocations.iter().filter(|(owner, _)| *owner == Some(device));
+        Ok(own.map(|(_, range)| (range.end - range.start) as usize).sum())
+    }
+
+    fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault> {
+        let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
+        if libraries.iter().all(|(built, _)| *built != module) {
+            libraries.push((module, build(module)?));
+        }
+        let (_, library) =
+            libraries.iter().find(|(built, _)| *built == module).expect("it is built");
+        let find = |&(name, _): &(&'static str, u32)| {
+            // SAFETY: every kernel has this type, and its library is never unloaded.
+            let entry = unsafe { library.get::<Entry>(name) };
+            self.functions.push((device, name, *entry.map_err(|error| Fault(error.to_string()))?));
+            Ok(Function(self.functions.len() - 1))
+        };
+        module.kernels().iter().map(find).collect()
+    }
+
+    fn connect(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault> {
+        let Launch { function: Function(function), grid, threads, record: bytes } = launch;
+        let (owner, name, _) = self.functions[function];
+        if owner != device {
+            return Err(Fault(format!("the kernel {name} was loaded on another device")));
+        }
+        let mut record = vec![MaybeUninit::<u64>::uninit(); bytes.len().div_ceil(8)];
+        // SAFETY: the copy has room for it.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), record.as_mut_ptr().cast(), bytes.len())
+        };
+        self.push(Work::Kernel { function, grid, threads, record });
+        Ok(())
+    }
+
+    unsafe fn upload(&mut self, device: usize, to: u64, from: NonNull<[u8]>) -> Result<(), Fault> {
+        self.copy([(None, from.as_ptr().cast::<u8>() as u64), (Some(device), to)], from.len())
+    }
+
+    unsafe fn download(
+        &mut self,
+        device: usize,
+        from: u64,
+        to: NonNull<[u8]>,
+    ) -> Result<(), Fault> {
+        self.copy([(Some(device), from), (None, to.as_ptr().cast::<u8>() as u64)], to.len())
+    }
+
+    unsafe fn send(
+        &mut self,
+        from: (usize, u64),
+        to: (usize, u64),
+        bytes: usize,
+    ) -> Result<(), Fault> {
+        self.copy([(Some(from.0), from.1), (Some(to.0), to.1)], bytes)
+    }
+
+    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault> {
+        for sender in 0..buffers.len() {
+            let part = |device: usize| (Some(device), buffers[device] + (sender * bytes) as u64);
+            (0..buffers.len()).try_for_each(|to| self.copy([part(sender), part(to)], bytes))?;
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, _: usize) -> Result<(), Fault> {
+        self.recording = Some(Vec::new());
+        Ok(())
+    }
+
+    fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault> {
+        self.graphs.push((device, self.recording.take().unwrap_or_default()));
+        Ok(Graph(self.graphs.len() - 1))
+    }
+
+    unsafe fn replay(&mut self, device: usize, Graph(graph): Graph) -> Result<(), Fault> {
+        let (owner, work) = &self.graphs[graph];
+        if *owner != device {
+            return Err(Fault("a graph was recorded on another device".into()));
+        }
+        self.queue.extend_from_slice(work);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<(), Fault> {
+        let queue = std::mem::take(&mut self.queue);
+        if self.fault_file.as_ref().is_some_and(|file| fs::remove_file(file).is_ok()) {
+            return Err(Fault(format!("a fault was injected through {FAULT_FILE}")));
+        }
+        queue.iter().try_for_each(|work| self.run(work))
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        for (_, Range { start, end }) in self.allocations.drain(..) {
+            // SAFETY: it was allocated with this layout, and the work that could reach it is gone.
+            unsafe { alloc::dealloc(start as *mut u8, layout((end - start) as usize)) };
+        }
+    }
+}

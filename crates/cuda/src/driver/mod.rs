@@ -1,0 +1,91 @@
+//! The little that the back end needs of a driver, so that an emulator can stand in for it.
+
+mod emulator;
+mod nvidia;
+pub mod nvrtc;
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use ir::Fault;
+
+pub use emulator::Emulator;
+pub use nvidia::Nvidia;
+
+use crate::module::Module;
+
+/// A GPU, as its driver describes it.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    pub name: String,
+    pub bytes: usize,
+    pub capability: u32,
+}
+
+/// A kernel that is loaded on one device.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(usize);
+
+/// Launches on one device, recorded to be repeated.
+#[derive(Clone, Copy, Debug)]
+pub struct Graph(usize);
+
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub function: Function,
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// The kernel's one argument.
+    pub record: &'a [MaybeUninit<u8>],
+}
+
+/// The devices of one copy of a model, numbered from zero. Each does its work in order, at some
+/// time before [`Self::wait`] returns. What is allocated lives as long as the driver.
+///
+/// The unsafe methods need every address that they reach to lie in an allocation of the device
+/// in question, or in pinned memory that the host then leaves alone until it has waited.
+#[expect(clippy::missing_safety_doc, reason = "one contract holds for all")]
+pub trait Driver: Send {
+    fn allocate(&mut self, device: usize, bytes: usize) -> Result<u64, Fault>;
+
+    /// Zeroed host memory that every device can reach, aligned to [`ir::Region::ALIGNMENT`].
+    fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, Fault>;
+
+    /// All that is taken of a device, by anyone.
+    fn used_bytes(&mut self, device: usize) -> Result<usize, Fault>;
+
+    /// Compiles a module, and gives its kernels in their order.
+    fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault>;
+
+    /// Prepares for [`Self::gather`].
+    fn connect(&mut self) -> Result<(), Fault>;
+
+    unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault>;
+
+    unsafe fn upload(&mut self, device: usize, to: u64, from: NonNull<[u8]>) -> Result<(), Fault>;
+
+    unsafe fn download(&mut self, device: usize, from: u64, to: NonNull<[u8]>)
+    -> Result<(), Fault>;
+
+    /// Each end is a device and an address. The receiver first waits for the sender's work.
+    unsafe fn send(
+        &mut self,
+        from: (usize, u64),
+        to: (usize, u64),
+        bytes: usize,
+    ) -> Result<(), Fault>;
+
+    /// Each device has a buffer with `bytes` for every device, and has filled its own part.
+    /// Afterwards each has all the parts.
+    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault>;
+
+    /// Until [`Self::finish_recording`], launches go into a graph instead of running.
+    fn record(&mut self, device: usize) -> Result<(), Fault>;
+
+    fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault>;
+
+    unsafe fn replay(&mut self, device: usize, graph: Graph) -> Result<(), Fault>;
+
+    /// For every device.
+    fn wait(&mut self) -> Result<(), Fault>;
+}

@@ -1,0 +1,283 @@
+//! NVIDIA's driver and NCCL, through only those calls that both CUDA 12 and 13 have.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::{NonNull, null, null_mut};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::nccl;
+use ir::Fault;
+
+use super::{Driver, Function, Graph, Launch, Properties, nvrtc};
+use crate::module::Module;
+
+const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+const WITHOUT_TIMING: u32 = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+
+pub struct Nvidia {
+    gpus: Vec<Gpu>,
+    pinned: Vec<*mut c_void>,
+    functions: Vec<sys::CUfunction>,
+    graphs: Vec<sys::CUgraphExec>,
+    communicators: Vec<nccl::sys::ncclComm_t>,
+}
+
+struct Gpu {
+    number: c_int,
+    device: sys::CUdevice,
+    capability: u32,
+    context: sys::CUcontext,
+    stream: sys::CUstream,
+    /// Marks what another device must wait for.
+    event: sys::CUevent,
+    allocations: Vec<u64>,
+}
+
+// SAFETY: the handles belong to no thread, and each call first makes its context current.
+unsafe impl Send for Nvidia {}
+
+/// Calls the driver, and names the call if it fails.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: the driver is loaded. Handles came from it, results go to live locals, and
+        // device addresses are the caller's promise.
+        check(stringify!($function), unsafe { sys::$function($($argument),*) })
+    };
+}
+
+fn check(call: &str, result: CUresult) -> Result<(), Fault> {
+    if result == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = null();
+    // SAFETY: the driver points `text` at a static string, or leaves it null.
+    let text = unsafe {
+        sys::cuGetErrorString(result, &mut text);
+        if text.is_null() { c"an unknown error" } else { CStr::from_ptr(text) }
+    };
+    Err(Fault(format!("CUDA's {call} failed: {}", text.to_string_lossy())))
+}
+
+fn nccl_fault(error: nccl::result::NcclError) -> Fault {
+    Fault(format!("NCCL failed with {:?}; NCCL_DEBUG=WARN makes it say why", error.0))
+}
+
+impl Nvidia {
+    /// The GPUs that this process may use. It makes no context, and so takes none of their memory.
+    pub fn list() -> Result<Vec<Properties>, Fault> {
+        // SAFETY: this only loads NVIDIA's library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Fault(
+                "NVIDIA's driver (libcuda.so.1) was not found; install it, or start the \
+                 container with --gpus all"
+                    .into(),
+            ));
+        }
+        // SAFETY: the driver is loaded.
+        match unsafe { sys::cuInit(0) } {
+            CUresult::CUDA_ERROR_NO_DEVICE => return Ok(Vec::new()),
+            result => check("cuInit", result)?,
+        }
+        let mut count = 0;
+        call!(cuDeviceGetCount(&mut count))?;
+        let describe = |number| {
+            let (mut device, mut bytes, mut name, [mut major, mut minor]) =
+                (0, 0, [0u8; 256], [0; 2]);
+            call!(cuDeviceGet(&mut device, number))?;
+            call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            for (value, attribute) in [
+                (&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                (&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ] {
+                call!(cuDeviceGetAttribute(value, attribute, device))?;
+            }
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+            Ok(Properties { name: name.into(), bytes, capability: (10 * major + minor) as u32 })
+        };
+        (0..count).map(describe).collect()
+    }
+
+    /// `numbers` are places in [`Self::list`].
+    pub fn open(numbers: &[usize]) -> Result<Self, Fault> {
+        let listed = Self::list()?;
+        let open = |&number: &usize| {
+            let gone = || Fault(format!("the driver does not list GPU {number}"));
+            let capability = listed.get(number).ok_or_else(gone)?.capability;
+            let (mut device, mut context, mut stream, mut event) =
+                (0, null_mut(), null_mut(), null_mut());
+            let number = number as c_int;
+            call!(cuDeviceGet(&mut device, number))?;
+            // NCCL works in the primary context.
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuStreamCreate(&mut stream, NON_BLOCKING))?;
+            call!(cuEventCreate(&mut event, WITHOUT_TIMING))?;
+            Ok(Gpu { number, device, capability, context, stream, event, allocations: Vec::new() })
+        };
+        let gpus = numbers.iter().map(open).collect::<Result<_, Fault>>()?;
+        let (pinned, functions, graphs, communicators) = Default::default();
+        Ok(Self { gpus, pinned, functions, graphs, communicators })
+    }
+
+    /// Makes a device current, and gives its stream.
+    fn enter(&self, device: usize) -> Result<sys::CUstream, Fault> {
+        let gpu = &self.gpus[device];
+        call!(cuCtxSetCurrent(gpu.context)).map(|()| gpu.stream)
+    }
+}
+
+impl Driver for Nvidia {
+    fn allocate(&mut self, device: usize, bytes: usize) -> Result<u64, Fault> {
+        let mut address = 0;
+        self.enter(device)?;
+        call!(cuMemAlloc_v2(&mut address, bytes))?;
+        self.gpus[device].allocations.push(address);
+        Ok(address)
+    }
+
+    fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, Fault> {
+        let mut memory = null_mut();
+        self.enter(0)?;
+        call!(cuMemHostAlloc(&mut memory, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))?;
+        self.pinned.push(memory);
+        let memory = NonNull::new(memory.cast::<u8>()).expect("the allocation succeeded");
+        // SAFETY: it is ours, and of that size.
+        unsafe { memory.write_bytes(0, bytes) };
+        Ok(memory)
+    }
+
+    fn used_bytes(&mut self, device: usize) -> Result<usize, Fault> {
+        let (mut free, mut total) = (0, 0);
+        self.enter(device)?;
+        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| total - free)
+    }
+
+    fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault> {
+        let code = nvrtc::machine_code(module, self.gpus[device].capability)?;
+        let mut loaded = null_mut();
+        self.enter(device)?;
+        call!(cuModuleLoadData(&mut loaded, code.as_ptr().cast()))?;
+        let find = |&(name, _): &(&str, u32)| {
+            let (name, mut function) = (CString::new(name).expect("it is a name"), null_mut());
+            call!(cuModuleGetFunction(&mut function, loaded, name.as_ptr()))?;
+            self.functions.push(function);
+            Ok(Function(self.functions.len() - 1))
+        };
+        module.kernels().iter().map(find).collect()
+    }
+
+    fn connect(&mut self) -> Result<(), Fault> {
+        // SAFETY: this only loads NVIDIA's library.
+        if !unsafe { nccl::sys::is_culib_present() } {
+            return Err(Fault(
+                "tensor parallel needs NCCL, and libnccl.so was not found; install it, link that \
+                 name to libnccl.so.2, and put its folder in LD_LIBRARY_PATH"
+                    .into(),
+            ));
+        }
+        let numbers: Vec<_> = self.gpus.iter().map(|gpu| gpu.number).collect();
+        let (count, mut all) = (numbers.len() as c_int, vec![null_mut(); numbers.len()]);
+        // SAFETY: both lists have `count` entries.
+        unsafe { nccl::result::comm_init_all(all.as_mut_ptr(), count, numbers.as_ptr()) }
+            .map_err(nccl_fault)?;
+        self.communicators = all;
+        Ok(())
+    }
+
+    unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault> {
+        let Launch { function, grid: [x, y, z], threads, record } = launch;
+        let (function, stream) = (self.functions[function.0], self.enter(device)?);
+        let mut record = record.as_ptr().cast_mut().cast::<c_void>();
+        call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, &mut record, null_mut()))
+    }
+
+    unsafe fn upload(&mut self, device: usize, to: u64, from: NonNull<[u8]>) -> Result<(), Fault> {
+        let stream = self.enter(device)?;
+        call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream))
+    }
+
+    unsafe fn download(
+        &mut self,
+        device: usize,
+        from: u64,
+        to: NonNull<[u8]>,
+    ) -> Result<(), Fault> {
+        let stream = self.enter(device)?;
+        call!(cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from, to.len(), stream))
+    }
+
+    unsafe fn send(
+        &mut self,
+        from: (usize, u64),
+        to: (usize, u64),
+        bytes: usize,
+    ) -> Result<(), Fault> {
+        let (sender, receiver) = (&self.gpus[from.0], &self.gpus[to.0]);
+        let stream = self.enter(from.0)?;
+        call!(cuEventRecord(sender.event, stream))?;
+        let stream = self.enter(to.0)?;
+        call!(cuStreamWaitEvent(stream, sender.event, 0))?;
+        call!(cuMemcpyPeerAsync(to.1, receiver.context, from.1, sender.context, bytes, stream))
+    }
+
+    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault> {
+        // One thread may start a collective on several devices only within a group.
+        nccl::result::group_start().map_err(nccl_fault)?;
+        let queued = buffers.iter().enumerate().try_for_each(|(rank, &buffer)| {
+            let (own, all) = ((buffer as usize + rank * bytes) as _, buffer as _);
+            let (communicator, stream) = (self.communicators[rank], self.gpus[rank].stream.cast());
+            let unit = nccl::sys::ncclDataType_t::ncclUint8;
+            // SAFETY: the buffers are the caller's promise. NCCL works in place on this layout.
+            unsafe { nccl::result::all_gather(own, all, bytes, unit, communicator, stream) }
+                .map(drop)
+        });
+        queued.and(nccl::result::group_end()).map(drop).map_err(nccl_fault)
+    }
+
+    fn record(&mut self, device: usize) -> Result<(), Fault> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let stream = self.enter(device)?;
+        call!(cuStreamBeginCapture_v2(stream, mode))
+    }
+
+    fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault> {
+        let (stream, mut recorded, mut graph) = (self.enter(device)?, null_mut(), null_mut());
+        call!(cuStreamEndCapture(stream, &mut recorded))?;
+        call!(cuGraphInstantiateWithFlags(&mut graph, recorded, 0))?;
+        call!(cuGraphDestroy(recorded))?;
+        self.graphs.push(graph);
+        // So that its memory is taken now, and not at its first use.
+        call!(cuGraphUpload(graph, stream)).map(|()| Graph(self.graphs.len() - 1))
+    }
+
+    unsafe fn replay(&mut self, device: usize, graph: Graph) -> Result<(), Fault> {
+        let stream = self.enter(device)?;
+        call!(cuGraphLaunch(self.graphs[graph.0], stream))
+    }
+
+    fn wait(&mut self) -> Result<(), Fault> {
+        (0..self.gpus.len()).try_for_each(|device| {
+            let stream = self.enter(device)?;
+            call!(cuStreamSynchronize(stream))
+        })
+    }
+}
+
+/// After a fault each of these fails, and the process is about to end anyway.
+impl Drop for Nvidia {
+    fn drop(&mut self) {
+        for &communicator in &self.communicators {
+            // SAFETY: it is not used again. Unlike destroying it, this cannot wait for a dead peer.
+            let _ = unsafe { nccl::result::comm_abort(communicator) };
+        }
+        let _ = self.wait();
+        self.graphs.iter().for_each(|&graph| drop(call!(cuGraphExecDestroy(graph))));
+        self.pinned.iter().for_each(|&memory| drop(call!(cuMemFreeHost(memory))));
+        for (device, gpu) in self.gpus.iter().enumerate() {
+            let _ = self.enter(device);
+            gpu.allocations.iter().for_each(|&address| drop(call!(cuMemFree_v2(address))));
+            // The last release takes the stream, the event and the modules with it.
+            let _ = call!(cuDevicePrimaryCtxRelease_v2(gpu.device));
+        }
+    }
+}

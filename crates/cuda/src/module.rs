@@ -1,0 +1,143 @@
+//! The kernels' source, in the units that are compiled, and a cache of what comes out.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::path::PathBuf;
+use std::{env, fmt, fs};
+
+use ir::{Fault, Float};
+
+use crate::packing::Format;
+use crate::records;
+
+/// Kernels that are compiled together, for one format and size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Module {
+    Rows,
+    Pick,
+    Matrix(Format),
+    /// With the size that heads are padded to.
+    Attention(Float, usize),
+}
+
+/// A kernel's name and the threads of its blocks.
+pub type Kernel = (&'static str, u32);
+
+macro_rules! file {
+    ($name:literal) => {
+        concat!("#line 1 \"", $name, "\"\n", include_str!(concat!("../kernels/", $name)))
+    };
+}
+
+pub const NVIDIA: &str = file!("nvidia.cuh");
+pub const EMULATION: &str = file!("emulation.h");
+
+impl Module {
+    /// Every kernel in every format that a GPU of this capability has, with the usual head sizes.
+    pub fn samples(capability: u32) -> Vec<Self> {
+        let mut modules = vec![Self::Rows, Self::Pick, Self::Attention(Float::Float16, 256)];
+        modules.extend([Format::Int8, Format::Int4].map(Self::Matrix));
+        for (float, head) in [(Float::Float32, 64), (Float::Float16, 64), (Float::Bfloat16, 128)] {
+            if float != Float::Bfloat16 || capability >= crate::BFLOAT16_CAPABILITY {
+                modules.extend([Self::Matrix(Format::Float(float)), Self::Attention(float, head)]);
+            }
+        }
+        modules
+    }
+
+    pub(crate) fn kernels(self) -> &'static [Kernel] {
+        match self {
+            Self::Rows => &[
+                ("angles", 128),
+                ("take_picked_rows", 128),
+                ("add_terms", 128),
+                ("copy_pages", 128),
+                ("sweep", 128),
+            ],
+            Self::Pick => &[("pick", 256)],
+            Self::Matrix(_) => &[
+                ("pack", 32),
+                ("embed", 128),
+                ("stage", 128),
+                ("normalize", 128),
+                ("product_of_8", 128),
+                ("product_of_32", 128),
+                ("product_of_128", 256),
+            ],
+            Self::Attention(..) => &[("store", 128), ("attend", 128)],
+        }
+    }
+
+    /// `platform` is [`NVIDIA`] or [`EMULATION`].
+    pub(crate) fn source(self, platform: &str) -> String {
+        let defined = |format| {
+            let bits = match format {
+                Format::Float(float) => 8 * float.bytes(),
+                Format::Int8 => 8,
+                Format::Int4 => 4,
+            };
+            let bfloat = format == Format::Float(Float::Bfloat16);
+            format!("#define BITS {bits}\n#define BFLOAT {bfloat}\n")
+        };
+        let own = match self {
+            Self::Rows => file!("rows.cu").to_owned(),
+            Self::Pick => file!("pick.cu").to_owned(),
+            Self::Matrix(format) => defined(format) + file!("packing.cuh") + file!("matrix.cu"),
+            Self::Attention(float, head) => {
+                let format = defined(Format::Float(float));
+                format!("{format}#define HEAD {head}\n{}", file!("attention.cu"))
+            }
+        };
+        let records = [records::TABLES, records::ARGUMENTS].concat();
+        [file!("types.cuh"), &records, platform, file!("common.cuh"), &own].concat()
+    }
+}
+
+impl fmt::Display for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rows => write!(f, "rows"),
+            Self::Pick => write!(f, "pick"),
+            Self::Matrix(Format::Float(float)) => write!(f, "matrix-{float}"),
+            Self::Matrix(Format::Int8) => write!(f, "matrix-int8"),
+            Self::Matrix(Format::Int4) => write!(f, "matrix-int4"),
+            Self::Attention(float, head) => write!(f, "attention-{float}-{head}"),
+        }
+    }
+}
+
+/// What `compile` gives, kept under a hash of `inputs` if the user's cache can be written.
+pub fn cached(
+    module: Module,
+    inputs: impl Hash,
+    compile: impl FnOnce() -> Result<Vec<u8>, Fault>,
+) -> Result<Vec<u8>, Fault> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let Some(folder) = base.map(|base| base.join("plimsoll/kernels-1")) else { return compile() };
+    let path = folder.join(format!("{module}-{:016x}", hash(inputs)));
+    // A file ends with a hash of the rest, since a driver trusts the code that it is given.
+    if let Ok(file) = fs::read(&path)
+        && let Some((code, check)) = file.split_last_chunk()
+        && u64::from_le_bytes(*check) == hash(code)
+    {
+        return Ok(code.to_vec());
+    }
+    let code = compile()?;
+    let keep = || {
+        fs::create_dir_all(&folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(&[&code[..], &hash(&code[..]).to_le_bytes()].concat())?;
+        file.persist(&path).map_err(|failure| failure.error)
+    };
+    if let Err(error) = keep() {
+        tracing::debug!("compiled kernels are not kept in {}: {error}", folder.display());
+    }
+    Ok(code)
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,307 @@
+//! From a stage's operations to launches on one device.
+
+use std::ops::Range;
+
+use ir::{
+    Activation, Bias, Epilogue, Fault, Index, Linear, MatrixId, Memory, NormKind, Op, Program,
+    Region, Stage, Value,
+};
+
+use crate::device::Device;
+use crate::driver::Driver;
+use crate::module::Module;
+use crate::packing::padded_head;
+use crate::records::{self, NONE, Paging, Ptr, Row, Staged};
+
+/// The queries that a block of attention takes.
+const TILE_QUERIES: usize = 16;
+/// Enough blocks to fill any GPU, for kernels whose threads stride over their work.
+pub const STRIDING_BLOCKS: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Encoder,
+    Decoder,
+    Head,
+}
+
+/// A stage of one device, and the rows that it is to run on.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub device: &'a Device,
+    pub stage: &'a Stage,
+    values: &'a [Region],
+    table: Ptr<Row>,
+    rows: usize,
+}
+
+impl<'a> Pass<'a> {
+    /// `rows` must be within the capacity, and described by the device's tables when they run.
+    pub fn new(device: &'a Device, program: &'a Program, part: Part, rows: usize) -> Self {
+        let Device { layout, tables, .. } = device;
+        let (stage, values, table) = match (part, &program.encoder) {
+            (Part::Encoder, Some(encoder)) => (encoder, &layout.encoder, tables.encoder),
+            (Part::Encoder, None) => unreachable!("only an encoder has legs"),
+            (Part::Decoder, _) => (&program.decoder, &layout.decoder, tables.decoder),
+            (Part::Head, _) => (&program.head, &layout.head, tables.decoder),
+        };
+        Self { device, stage, values, table: device.in_scratch(table), rows }
+    }
+
+    pub fn value(&self, value: Value) -> Ptr<f32> {
+        assert!(self.bytes(value) <= self.values[value.0].bytes);
+        self.device.at(self.values[value.0])
+    }
+
+    pub fn bytes(&self, value: Value) -> usize {
+        self.rows * self.stage.width(value) * size_of::<f32>()
+    }
+
+    fn width(&self, value: Value) -> u32 {
+        self.stage.width(value) as u32
+    }
+
+    /// The value that this operation adds to, if every peer has a term for it.
+    pub fn shared_sum(&self, op: &Op) -> Option<Value> {
+        let Op::Linear(op) = op else { return None };
+        (op.epilogue == Epilogue::Add && self.device.sizes.peers > 1).then_some(op.output)
+    }
+
+    fn launch<R: Copy>(
+        &self,
+        driver: &mut dyn Driver,
+        kernel: (Module, &str),
+        grid: [usize; 3],
+        record: R,
+    ) -> Result<(), Fault> {
+        // SAFETY: this file's records point at regions of the layout, which holds these rows,
+        // and the indices in the tables were checked when they were written.
+        unsafe { self.device.kernels.launch(driver, kernel, grid, record) }
+    }
+
+    /// A shared sum only leaves its term, so it must be the last of `ops`.
+    pub fn run(&self, driver: &mut dyn Driver, ops: Range<usize>) -> Result<(), Fault> {
+        let mut ops = &self.stage.ops[ops];
+        while !ops.is_empty() {
+            ops = &ops[self.run_first(driver, ops)?..];
+        }
+        Ok(())
+    }
+
+    /// Runs the first operation, and the second if the two fuse. Says how many that was.
+    fn run_first(&self, driver: &mut dyn Driver, ops: &[Op]) -> Result<usize, Fault> {
+        let each_row = [self.rows, 1, 1];
+        match ops {
+            [Op::Norm(norm), Op::Linear(linear), ..] if linear.input == norm.output => {
+                self.norm(driver, norm, Some(linear.matrix))?;
+                return self.product(driver, linear).map(|()| 2);
+            }
+            [Op::Rotate { value, heads, angles }, Op::Store(store), ..]
+                if store.input == *value =>
+            {
+                return self.store(driver, store, *heads, self.value(*angles)).map(|()| 2);
+            }
+            &[Op::Rotate { value, heads: rotated, angles }, ..] => {
+                let heads = ir::Heads { query: 0, key_value: 0, size: self.stage.width(angles) };
+                let none =
+                    ir::Store { input: value, column: 0, heads, memory: Memory::Own, layer: 0 };
+                self.store(driver, &none, rotated, self.value(angles))
+            }
+            [Op::Norm(op), ..] => self.norm(driver, op, None),
+            [Op::Linear(op), ..] => {
+                let (input, width) = (self.value(op.input), self.width(op.input));
+                let record = records::Stage { staged: self.staged(op.matrix), input, width };
+                self.launch(driver, (self.device.matrix(op.matrix).0, "stage"), each_row, record)?;
+                self.product(driver, op)
+            }
+            [Op::Store(op), ..] => self.store(driver, op, 0, Ptr::NULL),
+            [Op::Attention(op), ..] => self.attend(driver, op),
+            [Op::Embed(op), ..] => {
+                let (module, table) = self.device.matrix(op.table);
+                let record = records::Embed {
+                    table,
+                    rows: self.table,
+                    output: self.value(op.output),
+                    position_offset: match op.index {
+                        Index::Token => NONE,
+                        Index::Position { offset } => offset as u32,
+                    },
+                    scale: op.scale,
+                    add: op.add.into(),
+                };
+                self.launch(driver, (module, "embed"), each_row, record)
+            }
+            &[Op::Angles { frequencies, output }, ..] => {
+                let record = records::Angles {
+                    rows: self.table,
+                    frequencies: self.device.vector(frequencies),
+                    output: self.value(output),
+                    count: self.width(output) / 2,
+                };
+                self.launch(driver, (Module::Rows, "angles"), each_row, record)
+            }
+            [] => Ok(()),
+        }
+        .map(|()| 1)
+    }
+
+    fn staged(&self, matrix: MatrixId) -> Staged {
+        let (device, workspace) = (self.device, &self.device.workspace);
+        Staged {
+            rows: device.in_scratch(workspace.staged),
+            scales: device.in_scratch(workspace.row_scales),
+            blocks: device.matrix(matrix).1.blocks,
+        }
+    }
+
+    /// Also stages the result for the matrix that is `next`.
+    fn norm(
+        &self,
+        driver: &mut dyn Driver,
+        op: &ir::Norm,
+        next: Option<MatrixId>,
+    ) -> Result<(), Fault> {
+        let record = records::Norm {
+            staged: next.map(|matrix| self.staged(matrix)).unwrap_or_default(),
+            input: self.value(op.input),
+            output: self.value(op.output),
+            scale: self.device.vector(op.scale),
+            shift: self.device.vector(op.shift),
+            width: self.width(op.input),
+            centered: (op.kind == NormKind::Layer).into(),
+            epsilon: op.epsilon,
+            gain: op.gain,
+        };
+        // Every format's module has the same norm.
+        let (module, _) = self.device.matrix(next.unwrap_or(MatrixId(0)));
+        self.launch(driver, (module, "normalize"), [self.rows, 1, 1], record)
+    }
+
+    fn product(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
+        let (device, (module, matrix)) = (self.device, self.device.matrix(op.matrix));
+        let (mut output, mut add) = (self.value(op.output), op.epilogue == Epilogue::Add);
+        if add && device.sizes.peers > 1 {
+            let count = self.bytes(op.output) / size_of::<f32>();
+            (output, add) =
+                (device.in_scratch(device.workspace.terms).skip(device.index * count), false);
+        }
+        let activation = match op.epilogue {
+            Epilogue::None | Epilogue::Add => records::IDENTITY,
+            Epilogue::Activate(activation) | Epilogue::Gate(activation) => match activation {
+                Activation::Relu => records::RELU,
+                Activation::Gelu => records::GELU,
+                Activation::GeluTanh => records::GELU_TANH,
+                Activation::Silu => records::SILU,
+            },
+        };
+        // A block's rows and tiles. All three kernels give the same bits.
+        let (name, rows, tiles) = match self.rows {
+            ..=8 => ("product_of_8", 8, 1),
+            9..=128 => ("product_of_32", 32, 2),
+            _ => ("product_of_128", 128, 8),
+        };
+        let blocks = self.rows.div_ceil(rows) * (matrix.tiles as usize).div_ceil(tiles);
+        let record = records::Product {
+            matrix,
+            staged: self.staged(op.matrix),
+            bias: device.vector(op.bias),
+            output,
+            rows: self.rows as u32,
+            activation,
+            add: add.into(),
+        };
+        self.launch(driver, (module, name), [blocks, 1, 1], record)
+    }
+
+    /// Once the terms of a shared sum have been gathered.
+    pub fn add_terms(&self, driver: &mut dyn Driver, to: Value) -> Result<(), Fault> {
+        let count = self.bytes(to) / size_of::<f32>();
+        let record = records::Terms {
+            terms: self.device.in_scratch(self.device.workspace.terms),
+            output: self.value(to),
+            count: count as u64,
+            peers: self.device.sizes.peers as u32,
+        };
+        let blocks = count.div_ceil(512).min(STRIDING_BLOCKS);
+        self.launch(driver, (Module::Rows, "add_terms"), [blocks, 1, 1], record)
+    }
+
+    fn paging(&self, heads: ir::Heads, memory: Memory, layer: usize) -> (Module, Paging) {
+        let device = self.device;
+        let paging = Paging {
+            rows: self.table,
+            pages: device.in_scratch(device.tables.pages),
+            layer: device.at(device.layout.cache).skip(layer * device.layer_bytes),
+            page_bytes: device.page_bytes as u64,
+            is_source: (memory == Memory::Source).into(),
+        };
+        (Module::Attention(device.sizes.precision.float, padded_head(heads)), paging)
+    }
+
+    fn store(
+        &self,
+        driver: &mut dyn Driver,
+        op: &ir::Store,
+        rotated: usize,
+        angles: Ptr<f32>,
+    ) -> Result<(), Fault> {
+        let (module, paging) = self.paging(op.heads, op.memory, op.layer);
+        let record = records::Store {
+            paging,
+            value: self.value(op.input),
+            angles,
+            width: self.width(op.input),
+            size: op.heads.size as u32,
+            rotated: rotated as u32,
+            column: op.column as u32,
+            heads: op.heads.key_value as u32,
+        };
+        self.launch(driver, (module, "store"), [self.rows, 1, 1], record)
+    }
+
+    fn attend(&self, driver: &mut dyn Driver, op: &ir::Attention) -> Result<(), Fault> {
+        let (module, paging) = self.paging(op.heads, op.memory, op.layer);
+        let (relative, reach, slopes) = match op.bias {
+            Bias::None => (None, 0, None),
+            Bias::Relative { table, reach } => (Some(table), reach, None),
+            Bias::Alibi { slopes } => (None, 0, Some(slopes)),
+        };
+        let record = records::Attend {
+            paging,
+            queries: self.value(op.query),
+            output: self.value(op.output),
+            relative: self.device.vector(relative),
+            slopes: self.device.vector(slopes),
+            width: self.width(op.query),
+            size: op.heads.size as u32,
+            group: op.heads.group() as u32,
+            reach: reach as u32,
+            scale: op.scale,
+        };
+        let grid = [self.rows, op.heads.key_value, op.heads.group().div_ceil(TILE_QUERIES)];
+        self.launch(driver, (module, "attend"), grid, record)
+    }
+
+    /// For the head: takes the rows of the picks from `first` on, runs, and picks from its logits.
+    pub fn pick(&self, driver: &mut dyn Driver, decoder: &Self, first: usize) -> Result<(), Fault> {
+        let (device, tables, each_row) = (self.device, &self.device.tables, [self.rows, 1, 1]);
+        let picks = device.in_scratch(tables.picks).skip(first);
+        let record = records::PickedRows {
+            picks,
+            input: decoder.value(decoder.stage.output),
+            output: self.value(Value(0)),
+            width: self.width(Value(0)),
+        };
+        self.launch(driver, (Module::Rows, "take_picked_rows"), each_row, record)?;
+        self.run(driver, 0..self.stage.ops.len())?;
+        let record = records::Picks {
+            picks,
+            edits: device.in_scratch(tables.edits),
+            masks: device.in_scratch(tables.masks),
+            logits: self.value(self.stage.output),
+            outcomes: device.in_scratch(tables.outcomes).skip(first),
+            vocabulary: self.width(self.stage.output),
+        };
+        self.launch(driver, (Module::Pick, "pick"), each_row, record)
+    }
+}

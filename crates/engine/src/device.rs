@@ -1,0 +1,136 @@
+//! The back ends, and how a plan is loaded onto one.
+
+use std::sync::Arc;
+
+use cpu::Cpu;
+use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
+use ir::{Backend, Fault, Layout, Picked, Precision, Program, Step, TensorSource};
+use plan::{Gpu, Placement, Room};
+use sched::Bounds;
+use serde::{Deserialize, Serialize};
+
+use crate::{Blueprint, Error, host};
+
+/// GPUs of this machine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gpus {
+    pub described: Vec<Gpu>,
+    /// The driver's number for each.
+    pub numbers: Vec<usize>,
+    pub are_emulated: bool,
+}
+
+impl Gpus {
+    /// All that NVIDIA's driver lists. Fails if a library that they need is missing.
+    pub fn present() -> Result<Self, Fault> {
+        let listed = Nvidia::list()?;
+        if !listed.is_empty() {
+            cuda::nvrtc::version()?;
+        }
+        Ok(Self::new(listed, false))
+    }
+
+    pub fn emulated(count: usize) -> Self {
+        Self::new(vec![Emulator::properties(); count], true)
+    }
+
+    fn new(listed: Vec<Properties>, are_emulated: bool) -> Self {
+        let numbers = (0..listed.len()).collect();
+        let describe = |Properties { name, bytes, capability }| Gpu {
+            name,
+            memory: Room::installed(bytes),
+            capability,
+            bandwidth: None,
+        };
+        Self { described: listed.into_iter().map(describe).collect(), numbers, are_emulated }
+    }
+}
+
+/// One copy of the model, loaded.
+pub enum Device {
+    Cpu(Box<Cpu>),
+    Cuda(Box<Cuda>),
+}
+
+impl Backend for Device {
+    fn run(&mut self, step: &Step) -> Result<(), Fault> {
+        match self {
+            Self::Cpu(cpu) => cpu.run(step),
+            Self::Cuda(cuda) => cuda.run(step),
+        }
+    }
+
+    fn picked(&self, index: usize) -> Picked<'_> {
+        match self {
+            Self::Cpu(cpu) => cpu.picked(index),
+            Self::Cuda(cuda) => cuda.picked(index),
+        }
+    }
+}
+
+/// A blueprint's decisions, down to each offset, in a form that another process can be sent.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Recipe {
+    precision: Precision,
+    pub bounds: Bounds,
+    pub placement: Placement,
+    layouts: Vec<Layout>,
+    gpus: Gpus,
+    threads: usize,
+    isa: String,
+}
+
+impl Recipe {
+    pub fn new(Blueprint { plan, threads, isa, gpus, .. }: &Blueprint) -> Self {
+        Self {
+            precision: plan.precision,
+            bounds: plan.bounds,
+            placement: plan.placement.unwrap_or(Placement::WHOLE),
+            layouts: plan.layouts.clone(),
+            gpus: gpus.clone(),
+            threads: *threads,
+            isa: isa.to_string(),
+        }
+    }
+
+    /// `program` is the one that was planned.
+    pub fn load(
+        &self,
+        program: &Program,
+        source: &dyn TensorSource,
+        replica: usize,
+    ) -> Result<Device, Error> {
+        let Self { precision, placement, threads, ref gpus, .. } = *self;
+        let (capacity, mut layouts) = (self.bounds.capacity, self.layouts.clone());
+        if gpus.described.is_empty() {
+            let (program, layout) = (program.clone(), layouts.remove(0));
+            let isa = host::isa(Some(&self.isa))?;
+            let setup = cpu::Setup { program, capacity, layout, precision, threads, isa };
+            return Ok(Device::Cpu(Box::new(Cpu::load(setup, source)?)));
+        }
+        let driver: Box<dyn Driver> = if gpus.are_emulated {
+            Box::new(Emulator::new())
+        } else {
+            let numbers = &gpus.numbers[replica * placement.shards..][..placement.shards];
+            Box::new(Nvidia::open(numbers).map_err(cuda::LoadError::from)?)
+        };
+        let shards = placement.shard(program, &gpus.described).expect("it was planned so");
+        let setup = cuda::Setup { shards: Arc::new(shards), layouts, capacity, precision };
+        Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
+    }
+
+    /// Every replica, side by side.
+    pub fn load_all(
+        &self,
+        program: &Program,
+        source: &dyn TensorSource,
+    ) -> Result<Vec<Device>, Error> {
+        std::thread::scope(|scope| {
+            let start = |replica| scope.spawn(move || self.load(program, source, replica));
+            let others: Vec<_> = (1..self.placement.replicas).map(start).collect();
+            let first = self.load(program, source, 0);
+            let others = others.into_iter().map(|it| it.join().expect("loading does not panic"));
+            [first].into_iter().chain(others).collect()
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! Tiny models that between them use every kernel, in sizes that fit no tile.
+
+use engine::{Float, Options, Quantization, Quantize, Wishes};
+use ir::{ReadError, Split, Tensor, TensorSource};
+use plain::RandomWeights;
+use serde_json::{Value, json};
+
+/// More than the threads of a pick.
+pub const VOCABULARY: usize = 301;
+/// Enough rows for the largest matrix kernel, and for two pages to each warp of attention.
+pub const LONGEST_INPUT: usize = 131;
+
+pub struct Case {
+    pub name: String,
+    pub config: Value,
+    pub options: Options,
+    /// The most that a log-probability may differ from the plain interpreter's.
+    pub tolerance: f32,
+}
+
+const PRECISIONS: [(Float, Option<Quantization>, f32); 5] = [
+    (Float::Float32, None, 1e-4),
+    (Float::Float16, None, 0.02),
+    (Float::Bfloat16, None, 0.08),
+    (Float::Float16, Some(Quantization::Int8), 0.08),
+    (Float::Float16, Some(Quantization::Int4), 0.08),
+];
+
+const PLACEMENTS: [(usize, Split); 5] = [
+    (1, Split::Whole),
+    (2, Split::TensorParallel),
+    (2, Split::Layers),
+    (4, Split::TensorParallel),
+    (4, Split::Layers),
+];
+
+/// Each has at least as many layers as there are `devices`, and heads that they divide.
+fn models(devices: usize) -> [(&'static str, Value); 7] {
+    let layers = devices.max(2);
+    [
+        (
+            "llama",
+            json!({"model_type": "llama", "hidden_size": 72, "intermediate_size": 330,
+                "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 12,
+                "num_hidden_layers": layers, "attention_bias": true, "mlp_bias": true}),
+        ),
+        ("gpt2", json!({"model_type": "gpt2", "n_embd": 36, "n_head": 4, "n_layer": layers})),
+        (
+            "falcon-alibi",
+            json!({"model_type": "falcon", "hidden_size": 60, "num_attention_heads": 20,
+                "ffn_hidden_size": 50, "num_hidden_layers": layers, "alibi": true}),
+        ),
+        (
+            "falcon",
+            json!({"model_type": "falcon", "hidden_size": 48, "num_attention_heads": 8,
+                "num_kv_heads": 4, "new_decoder_architecture": true, "bias": true,
+                "ffn_hidden_size": 70, "num_hidden_layers": layers}),
+        ),
+        (
+            "t5",
+            json!({"model_type": "t5", "d_model": 40, "d_ff": 52, "num_heads": 4, "d_kv": 10,
+                "num_layers": 3, "num_decoder_layers": layers, "tie_word_embeddings": false,
+                "feed_forward_proj": "gated-gelu", "relative_attention_max_distance": 40}),
+        ),
+        (
+            "t5-wide-heads",
+            json!({"model_type": "t5", "d_model": 16, "d_ff": 24, "num_heads": 1, "d_kv": 256,
+                "num_layers": 1, "tie_word_embeddings": false}),
+        ),
+        (
+            "bart",
+            json!({"model_type": "bart", "d_model": 32, "encoder_layers": 2,
+                "decoder_layers": layers, "encoder_attention_heads": 4, "encoder_ffn_dim": 40,
+                "decoder_attention_heads": 8, "decoder_ffn_dim": 44}),
+        ),
+    ]
+}
+
+/// Every model in every precision and placement that the devices have and the wishes allow.
+pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
+    let (gpus, wishes) = (&options.gpus.described, &options.wishes);
+    let has_bfloat16 = gpus.iter().all(|gpu| gpu.capability >= cuda::BFLOAT16_CAPABILITY);
+    let precisions =
+        PRECISIONS.into_iter().filter(|&(float, quantization, _)| match wishes.quantize {
+            Quantize::To(to) => quantization == Some(to),
+            _ if wishes.dtype.is_some() => wishes.dtype == Some(float) && quantization.is_none(),
+            _ => has_bfloat16 || float != Float::Bfloat16,
+        });
+    let precisions: Vec<_> = precisions.collect();
+    let placements = PLACEMENTS.into_iter().filter(|&(shards, _)| shards <= gpus.len().max(1));
+    let mut cases = Vec::new();
+    for (turn, (shards, split)) in placements.enumerate() {
+        for (index, (model, mut config)) in models(shards).into_iter().enumerate() {
+            config["vocab_size"] = VOCABULARY.into();
+            let is_too_small = config["num_heads"] == 1 && shards > 1;
+            let is_due = |at: usize| !is_quick || at == (turn + index) % precisions.len();
+            for (at, &(float, quantization, tolerance)) in precisions.iter().enumerate() {
+                if is_too_small || !is_due(at) {
+                    continue;
+                }
+                let mut options = options.clone();
+                options.gpus.described.truncate(shards);
+                options.wishes = Wishes {
+                    dtype: Some(float),
+                    quantize: quantization.map_or(Quantize::Never, Quantize::To),
+                    shards: Some(shards),
+                    split: Some(split),
+                    max_total_tokens: Some(LONGEST_INPUT + 16),
+                    max_batch_total_tokens: Some(3 * LONGEST_INPUT),
+                    max_batch_prefill_tokens: Some(2 * LONGEST_INPUT),
+                    ..Wishes::default()
+                };
+                let precision = quantization.map_or(float.to_string(), |to| to.to_string());
+                let placement = match split {
+                    Split::Whole => "whole".into(),
+                    Split::TensorParallel => format!("tensor/{shards}"),
+                    Split::Layers => format!("layers/{shards}"),
+                };
+                let name = format!("{model:14}{precision:10}{placement:8}");
+                // A CPU rounds a quantized product's inputs to 8 bits too.
+                let slack = if gpus.is_empty() && quantization.is_some() { 2.0 } else { 1.0 };
+                let tolerance = slack * tolerance;
+                cases.push(Case { name, config: config.clone(), options, tolerance });
+            }
+        }
+    }
+    cases
+}
+
+/// As in the largest T5 models, the weights are within float16's range but the activations are not.
+const T5_FACTORS: [(&str, f32); 6] = [
+    (".wi.weight", 1.5e5),
+    (".wi_1.weight", 1.5e5),
+    (".wo.weight", 1e-3),
+    (".o.weight", 150.0),
+    ("shared.weight", 150.0),
+    // T5 does not scale its scores.
+    (".q.weight", 0.25),
+];
+
+/// Random weights that every format holds almost exactly, so that one tolerance can be tight for
+/// all. Each is zero, or plus or minus a size that varies with its channel and its group.
+pub struct CoarseWeights;
+
+impl TensorSource for CoarseWeights {
+    fn contains(&self, _: &Tensor) -> bool {
+        true
+    }
+
+    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
+        RandomWeights::new(1).read(tensor, start, out)?;
+        let &[_, columns] = &tensor.shape[..] else { return Ok(()) };
+        let (name, usual) = (&tensor.names[0], (1.0 / columns as f32).sqrt());
+        let t5 = T5_FACTORS.iter().find(|(ending, _)| name.ends_with(ending));
+        // BART has a `shared` too.
+        let t5 = t5.filter(|_| !name.starts_with("model."));
+        let size = usual * t5.map_or(1.0, |&(_, factor)| factor);
+        // GPT-2's channels are its tensors' columns.
+        let is_transposed = name.contains(".c_");
+        for (weight, index) in out.iter_mut().zip(start..) {
+            let (row, column) = (index / columns, index % columns);
+            let (channel, input) = if is_transposed { (column, row) } else { (row, column) };
+            let factor =
+                [1.0, 1.25, 1.5][channel % 3] * [1.0, 4.0 / 7.0][(channel + input / 64) % 2];
+            *weight =
+                if weight.abs() < 0.5 * usual { 0.0 } else { (size * factor).copysign(*weight) };
+        }
+        Ok(())
+    }
+}

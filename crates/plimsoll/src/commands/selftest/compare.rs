@@ -1,0 +1,128 @@
+//! Runs the scheduler's steps on a device and on the plain interpreter, and compares every pick.
+
+use anyhow::{Result, ensure};
+use engine::{Beams, Bounds, EarlyStopping, Event, Job, JobId, MAX_CANDIDATES, Rules, Sampling};
+use ir::{Backend, Candidate, Float, Picked, Step};
+use plain::Interpreter;
+use sched::Scheduler;
+
+use super::cases::{Case, CoarseWeights, LONGEST_INPUT, VOCABULARY};
+
+/// Prompts are cut into slices of this many tokens when they run alone.
+const SLICE_TOKENS: usize = 29;
+
+/// The largest error, if that is within the tolerance and no batch changes a bit of any answer.
+pub fn check(case: &Case) -> Result<f32> {
+    let blueprint = engine::prepare(&case.config, &case.options)?;
+    let (bounds, jobs) = (blueprint.plan.bounds, jobs(blueprint.model.is_encoder_decoder()));
+    let mut device = blueprint.load(&CoarseWeights)?;
+    let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
+    // A little rounding can move a token across a filter's edge, and so change all the others.
+    let can_filter = blueprint.plan.precision.float == Float::Float32;
+
+    let mut error = 0f32;
+    let together = generate(&mut device, bounds, &jobs, |device, step| {
+        plain.run(step)?;
+        for (index, pick) in step.picks.iter().enumerate() {
+            if can_filter || pick.sampling.is_none() {
+                error = error.max(distance(device.picked(index), plain.picked(index)));
+            }
+        }
+        Ok(())
+    })?;
+    ensure!(error <= case.tolerance, "it is off by {error}, and {} is allowed", case.tolerance);
+    let has_finished = |events: &Vec<_>| matches!(events.last(), Some(Event::Finished { .. }));
+    ensure!(together.iter().all(has_finished), "a job did not finish");
+
+    let one_at_a_time = Bounds { running_jobs: 1, prefill_tokens: SLICE_TOKENS, ..bounds };
+    let alone = generate(&mut device, one_at_a_time, &jobs, |_, _| Ok(()))?;
+    ensure!(alone == together, "the batch changed an answer");
+    Ok(error)
+}
+
+/// The events of each job. `observe` follows every step.
+pub fn generate<B: Backend>(
+    backend: &mut B,
+    bounds: Bounds,
+    jobs: &[Job],
+    mut observe: impl FnMut(&B, &Step) -> Result<()>,
+) -> Result<Vec<Vec<Event>>> {
+    let (mut scheduler, mut step) = (Scheduler::new(bounds), Step::with_capacity(&bounds.capacity));
+    for (job, id) in jobs.iter().zip(0..) {
+        bounds.check(job)?;
+        scheduler.submit(JobId(id), Box::new(job.clone()))?;
+    }
+    let mut events = vec![Vec::new(); jobs.len()];
+    let mut report = |JobId(id), event| events[id as usize].push(event);
+    loop {
+        scheduler.schedule(&mut step, &mut report);
+        if step.is_empty() {
+            return Ok(events);
+        }
+        backend.run(&step)?;
+        observe(backend, &step)?;
+        scheduler.advance(&step, |index| backend.picked(index), &mut report);
+    }
+}
+
+/// A job whose input has `length` tokens, which differ with the `seed`.
+pub fn job(has_encoder: bool, length: usize, seed: usize, vocabulary: usize) -> Job {
+    let input = (0..length).map(|index| ((seed + 7 * index * (index + seed)) % vocabulary) as u32);
+    let (source, prompt) =
+        if has_encoder { (input.collect(), vec![0]) } else { (Vec::new(), input.collect()) };
+    Job { source, prompt, max_new_tokens: 3, ..Job::default() }
+}
+
+fn jobs(has_encoder: bool) -> [Job; 4] {
+    let job = |length| job(has_encoder, length, length, VOCABULARY);
+    let rules =
+        Rules { repetition_penalty: Some(1.3), suppress_tokens: vec![3, 270], ..Rules::default() };
+    let early_stopping = EarlyStopping::Heuristic;
+    let beams = Some(Beams { width: 3, returned: 2, length_penalty: 1.0, early_stopping });
+    let sampling = Sampling {
+        temperature: 0.8,
+        top_k: 90,
+        top_p: 0.9,
+        min_p: 0.02,
+        typical_p: 0.9,
+        epsilon_cutoff: 0.005,
+        eta_cutoff: 0.01,
+        keep: 1,
+    };
+    let alternatives = MAX_CANDIDATES;
+    // An encoder's decoder gets a prompt too, long enough to cross a page.
+    let prompt = (0..18).map(|index| 5 * index).collect();
+    [
+        // It has more picks than there are rows of logits.
+        Job { alternatives, rules, score_prompt: true, ..job(LONGEST_INPUT) },
+        Job { alternatives, prompt, ..job(3) },
+        Job { beams, ..job(15) },
+        Job { alternatives, sampling: Some(sampling), ..job(6) },
+    ]
+}
+
+/// Infinite if the two do not even have the same form, or if one holds NaN.
+fn distance(found: Picked, expected: Picked) -> f32 {
+    let apart = |a: f32, b: f32| match (a - b).abs() {
+        _ if a == b => 0.0,
+        apart if apart.is_nan() => f32::INFINITY,
+        apart => apart,
+    };
+    // Near ties may swap, so each is compared with its rank, and with its token if that is there.
+    let list = |found: &[Candidate], expected: &[Candidate]| {
+        let each = found.iter().zip(expected).map(|(found, ranked)| {
+            let same = expected.iter().find(|it| it.token == found.token);
+            let bound = same.or(expected.last()).unwrap_or(ranked);
+            let logprob = same.map_or(0.0, |same| apart(found.logprob, same.logprob));
+            apart(found.key, ranked.key).max(apart(found.key, bound.key)).max(logprob)
+        });
+        if found.len() == expected.len() { each.fold(0.0, f32::max) } else { f32::INFINITY }
+    };
+    let lists = list(found.candidates, expected.candidates)
+        .max(list(found.alternatives, expected.alternatives));
+    if found.broken || expected.broken {
+        f32::INFINITY
+    } else {
+        lists.max(apart(found.scored, expected.scored))
+    }
+}

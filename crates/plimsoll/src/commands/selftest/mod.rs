@@ -1,0 +1,94 @@
+//! `plimsoll selftest`.
+
+mod cases;
+mod compare;
+mod speed;
+
+use std::thread;
+
+use anyhow::{Result, ensure};
+use clap::{Arg, ArgAction};
+use cuda::{Module, nvrtc};
+use store::Repository;
+
+use super::{Command, Invocation, print};
+use crate::model;
+use crate::settings::Group;
+
+pub const COMMAND: Command = Command {
+    name: "selftest",
+    about: "Compare a device's kernels and models with the plain interpreter, and time them",
+    groups: &[Group::Model, Group::Hardware, Group::Limits, Group::Logs],
+    arguments,
+    run,
+};
+
+fn arguments(command: clap::Command) -> clap::Command {
+    let switch = |name| Arg::new(name).long(name).action(ArgAction::SetTrue);
+    let compile = "Only compile the CUDA kernels for every architecture, which needs no GPU";
+    command
+        .arg(
+            switch("quick")
+                .help("Try one precision for each model and placement, and time nothing"),
+        )
+        .arg(switch("compile").conflicts_with("quick").help(compile))
+        .after_help(
+            "With --model, it runs that model on random weights instead, from its config.json.",
+        )
+}
+
+fn run(invocation: Invocation) -> Result<()> {
+    let Invocation { matches, given } = &invocation;
+    let settings = invocation.settings()?;
+    if matches.get_flag("compile") {
+        return compile();
+    }
+    let mut options = model::options(&settings, given)?;
+    options.gpus = crate::gpus::of_this_machine(&settings, given)?;
+    if given.choice("model").is_some() {
+        let repository = Repository::open(&model::source(&settings, given)?)?;
+        return speed::report(repository.config(), &options);
+    }
+
+    let is_quick = matches.get_flag("quick");
+    let names: Vec<_> = options.gpus.described.iter().map(|gpu| &*gpu.name).collect();
+    print(&format!(
+        "On: {}\n",
+        if names.is_empty() { "the CPU".into() } else { names.join(", ") }
+    ))?;
+    let (cases, mut failures) = (cases::all(&options, is_quick), 0);
+    for case in &cases {
+        let verdict = match compare::check(case) {
+            Ok(error) => format!("ok, off by at most {error:.1e}"),
+            Err(error) => {
+                failures += 1;
+                format!("FAILED: {error:#}")
+            }
+        };
+        print(&format!("{}  {verdict}\n", case.name))?;
+    }
+    ensure!(failures == 0, "{failures} of {} checks failed", cases.len());
+    print(&format!("All {} checks passed.\n", cases.len()))?;
+    if is_quick || options.gpus.are_emulated {
+        return Ok(());
+    }
+    speed::report(&speed::usual_model(!names.is_empty()), &options)
+}
+
+fn compile() -> Result<()> {
+    let (major, minor) = nvrtc::version()?;
+    let compile = |capability| -> Result<String> {
+        let modules = Module::samples(capability);
+        let sizes =
+            modules.iter().map(|&module| nvrtc::compile(module, capability).map(|it| it.len()));
+        let (count, bytes) = (modules.len(), sizes.sum::<Result<usize, _>>()?);
+        Ok(format!(
+            "sm_{capability}: NVRTC {major}.{minor} compiled {count} modules to {bytes} bytes\n"
+        ))
+    };
+    thread::scope(|scope| {
+        let threads =
+            nvrtc::CAPABILITIES.map(|capability| scope.spawn(move || compile(capability)));
+        threads.into_iter().try_for_each(|it| print(&it.join().expect("compiling does not panic")?))
+    })
+}
