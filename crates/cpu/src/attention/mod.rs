@@ -3,7 +3,7 @@
 //! A task is a tile of queries that share a key-value head and a page table: neighbouring rows,
 //! the heads of a group, or the beams over one source. Its scores are the only ones that exist,
 //! so memory is linear in the length. Each query sums its keys in the order of their positions,
-//! and keys that it may not see add exact zeros, so its result does not depend on the tile.
+//! and keys that it may not see add nothing, so its result does not depend on the tile.
 
 mod history;
 mod products;
@@ -202,7 +202,7 @@ impl Attention<'_> {
         let sums = softmax::exponentiate(simd, self.op, self.bias, queries, scores);
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
-            || products::mix::<S, E, ROWS, VECTORS>(simd, history, ahead, scores, vectors)
+            || products::mix::<S, E, ROWS, VECTORS>(simd, history, ahead, queries, scores, vectors)
         ));
         simd.enter(
             #[inline(always)]

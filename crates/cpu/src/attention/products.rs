@@ -1,9 +1,11 @@
 //! The two products of attention, a tile at a time. Each page of either gives [`Ahead`] a turn.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use ir::PAGE_TOKENS;
 
+use super::Query;
 use super::history::{Ahead, History};
 use crate::cache::{Half, Square};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
@@ -25,7 +27,7 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
                 ahead.turn();
             }
             let keys = from_fn(|index| history.square(Half::Keys, square, first + index));
-            accumulate(simd, &mut sums, queries, keys, LANES);
+            accumulate(simd, &mut sums, queries, keys, 0..LANES, |_, _| true);
         }
         spill(sums, scores);
     }
@@ -33,44 +35,53 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
 
 /// Fills `mixed`, as `[square][query]`, with the sums of the values times their `weights`.
 #[inline(always)]
-pub fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
+pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     history: &History<E>,
     ahead: &mut Ahead<E>,
+    queries: &[Query],
     weights: &[Lanes],
     mixed: &mut [Lanes],
 ) {
+    let (queries, common) = (&queries[..ROWS], queries[0].visible);
     let (weights, mixed) = (weights.as_chunks::<ROWS>().0, mixed.as_chunks_mut::<ROWS>().0);
     for (first, mixed) in (0..).step_by(VECTORS).zip(mixed.chunks_mut(VECTORS)) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for (page, weights) in weights.iter().enumerate() {
             ahead.turn();
             let values = from_fn(|index| history.square(Half::Values, first + index, page));
-            // Later slots hold whatever the page's last owner left, which may be NaN.
-            let written = history.length - page * PAGE_TOKENS;
-            accumulate(simd, &mut sums, weights, values, written.min(PAGE_TOKENS));
+            let slots =
+                |visible: usize| visible.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+            accumulate(simd, &mut sums, weights, values, 0..slots(common), |_, _| true);
+            // A weight of zero would not keep out a NaN in a value that a query may not see.
+            let is_seen = |row: usize, slot| page * PAGE_TOKENS + slot < queries[row].visible;
+            let rest = slots(common)..slots(history.length);
+            accumulate(simd, &mut sums, weights, values, rest, is_seen);
         }
         spill(sums, mixed);
     }
 }
 
-/// `sums[row][i] += factors[row][step] × squares[i][step]`.
+/// `sums[row][i] += factors[row][step] × squares[i][step]`, wherever `counts(row, step)`.
 #[inline(always)]
 fn accumulate<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[S::Floats; VECTORS]; ROWS],
     factors: &[Lanes; ROWS],
     squares: [&Square<E>; VECTORS],
-    steps: usize,
+    steps: Range<usize>,
+    counts: impl Fn(usize, usize) -> bool,
 ) {
-    for step in 0..steps {
+    for step in steps {
         let mut vectors = [simd.splat(0.0); VECTORS];
         for (vector, square) in vectors.iter_mut().zip(squares) {
             *vector = E::load(simd, &square[step]);
         }
-        for (sums, factors) in sums.iter_mut().zip(factors) {
-            for (sum, vector) in sums.iter_mut().zip(vectors) {
-                *sum = vector.mul_add(simd.splat(factors[step]), *sum);
+        for (row, (sums, factors)) in sums.iter_mut().zip(factors).enumerate() {
+            if counts(row, step) {
+                for (sum, vector) in sums.iter_mut().zip(vectors) {
+                    *sum = vector.mul_add(simd.splat(factors[step]), *sum);
+                }
             }
         }
     }

@@ -1,9 +1,9 @@
 use std::ops::Range;
 
-use ir::{Attention, Bias, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Span, Step, Store};
+use ir::{Attention, Backend, Bias, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Span, Step, Store};
 use plain::RandomWeights;
 
-use super::rig::{PAGES, PRECISIONS, Rig, TOKENS, logits, pick_all};
+use super::rig::{FLOAT32, PAGES, PRECISIONS, Poisoned, Rig, TOKENS, logits, pick_all};
 use crate::Isa;
 
 struct Sequence {
@@ -99,6 +99,21 @@ fn a_row_has_the_same_bits_however_its_sequence_is_sliced() {
                     "seed {seed}, {isa}, {precision}"
                 );
             }
+        }
+    }
+}
+
+/// Earlier rows' pages may be reused by other requests, and a later row may be a wrong draft.
+#[test]
+fn a_nan_reaches_only_the_rows_that_see_it() {
+    for seed in 0..6 {
+        let (rig, _) = layer(seed, Memory::Own);
+        let tokens = (0..24).map(|position| u32::from(position != 17)).collect();
+        let step = whole(Memory::Own, &[Sequence { tokens, pages: vec![5, 2] }]);
+        for isa in Isa::available() {
+            let mut cpu = rig.load(FLOAT32, isa, 1, &Poisoned("table"));
+            cpu.run(&step).unwrap();
+            assert!((0..24).all(|row| cpu.picked(row).broken == (row >= 17)), "seed {seed}, {isa}");
         }
     }
 }

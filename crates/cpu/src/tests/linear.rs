@@ -1,7 +1,7 @@
-use ir::{Activation, Backend, Epilogue, Linear, Op, ReadError, Step, Tensor, TensorSource};
+use ir::{Activation, Backend, Epilogue, Linear, Op, Step};
 use plain::RandomWeights;
 
-use super::rig::{Exact, PRECISIONS, Rig, logits, pick_all};
+use super::rig::{PRECISIONS, Poisoned, Rig, logits, pick_all};
 use crate::Isa;
 
 /// One linear layer of a random shape, and a step for it.
@@ -55,23 +55,6 @@ fn a_row_has_the_same_bits_in_any_batch() {
                 assert!(same, "seed {seed}, {isa}, {precision}");
             }
         }
-    }
-}
-
-/// Puts a NaN first in the tensor of this name.
-struct Poisoned(&'static str);
-
-impl TensorSource for Poisoned {
-    fn contains(&self, _: &Tensor) -> bool {
-        true
-    }
-
-    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
-        Exact { nibbles: false }.read(tensor, start, out)?;
-        if let (Some(first), true) = (out.first_mut(), start == 0 && tensor.names[0] == self.0) {
-            *first = f32::NAN;
-        }
-        Ok(())
     }
 }
 

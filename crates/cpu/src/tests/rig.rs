@@ -54,6 +54,23 @@ impl TensorSource for Exact {
     }
 }
 
+/// Makes the first channel of the tensor of this name NaN.
+pub struct Poisoned(pub &'static str);
+
+impl TensorSource for Poisoned {
+    fn contains(&self, _: &Tensor) -> bool {
+        true
+    }
+
+    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
+        Exact { nibbles: false }.read(tensor, start, out)?;
+        if tensor.names[0] == self.0 {
+            out.iter_mut().take(tensor.shape[1].saturating_sub(start)).for_each(|x| *x = f32::NAN);
+        }
+        Ok(())
+    }
+}
+
 pub struct Rig {
     pub program: Program,
     pub rng: Rng,
