@@ -20,6 +20,7 @@ use crate::linear::pack::pack;
 use crate::pick::{Outcome, pick_rows};
 use crate::pool::Pool;
 use crate::rows::{self, Rows};
+use crate::tail::Tail;
 use crate::workers::Workers;
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -49,6 +50,7 @@ pub enum LoadError {
 pub struct Cpu {
     setup: Setup,
     machine: Machine,
+    tail: Tail,
     outcomes: Vec<Outcome>,
 }
 
@@ -102,12 +104,13 @@ impl Cpu {
             pack(&mut workers, matrix, geometry, source, packed)?;
         }
         let outcomes = vec![Outcome::new(); capacity.decoder_rows];
-        Ok(Self { setup, machine, outcomes })
+        let tail = Tail::of(&program.decoder);
+        Ok(Self { setup, machine, tail, outcomes })
     }
 
     /// As [`Backend::run`], but shows each pick's logits to `observe`, with its index.
     pub fn run_observed(&mut self, step: &Step, mut observe: impl FnMut(usize, &[f32])) {
-        let Self { setup: Setup { program, capacity, layout, .. }, machine, outcomes } = self;
+        let Self { setup: Setup { program, capacity, layout, .. }, machine, tail, outcomes } = self;
         if !step.copies.is_empty() {
             let shape = machine.cache;
             let (mut workers, [cache]) = machine.borrow([layout.cache]);
@@ -120,16 +123,20 @@ impl Cpu {
             machine.run(layout, encoder, step.encoder_ops.clone());
         }
         let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());
-        machine.run(layout, decoder, 0..decoder.stage.ops.len());
+        machine.run(layout, decoder, 0..tail.start);
+        for &value in &tail.inputs {
+            let (_, [bytes]) = machine.borrow([decoder.region(value)]);
+            decoder.rows(value, bytes).keep(step.picks.iter().map(|pick| pick.row));
+        }
+        let decoder = Pass { rows: step.picks.len(), ..decoder };
+        machine.run(layout, decoder, tail.start..decoder.stage.ops.len());
         let slices = step.picks.chunks(capacity.logit_rows);
         for (first, picks) in (0..).step_by(capacity.logit_rows).zip(slices) {
             let head = pass(&program.head, &layout.head, &step.decoder, picks.len());
             let (_, [from, to]) =
                 machine.borrow([decoder.region(decoder.stage.output), head.region(Value(0))]);
             let (from, to) = (decoder.rows(decoder.stage.output, from), head.rows(Value(0), to));
-            for (pick, row) in picks.iter().zip(to.values.chunks_mut(from.row(0).len())) {
-                row.copy_from_slice(from.row(pick.row));
-            }
+            to.values.copy_from_slice(from.rows(first..first + picks.len()));
             machine.run(layout, head, 0..head.stage.ops.len());
             let (mut workers, [logits]) = machine.borrow([head.region(head.stage.output)]);
             let logits = head.rows(head.stage.output, logits);

@@ -16,6 +16,7 @@ mod rows;
 mod simd;
 mod sizes;
 mod split;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod workers;

@@ -40,6 +40,14 @@ impl<'a> Rows<'a> {
         &self.values[rows.start * padded(self.width)..rows.end * padded(self.width)]
     }
 
+    /// Moves these rows, which must ascend, to the front.
+    pub fn keep(self, rows: impl Iterator<Item = usize>) {
+        let stride = padded(self.width);
+        for (to, from) in rows.enumerate().filter(|(to, from)| to != from) {
+            self.values.copy_within(from * stride..(from + 1) * stride, to * stride);
+        }
+    }
+
     pub fn fill_padding(&mut self, value: f32) {
         if self.width < padded(self.width) {
             let rows = self.values.chunks_mut(padded(self.width));

@@ -1,0 +1,24 @@
+//! The decoder's last norms and products, which only rows that are picked from need.
+
+use ir::{Op, Stage, Value};
+
+pub struct Tail {
+    /// Its first operation. From there on, none cares about a row's token, position or sequence.
+    pub start: usize,
+    /// The values that it, or the head, takes over from earlier operations.
+    pub inputs: Vec<Value>,
+}
+
+impl Tail {
+    pub fn of(decoder: &Stage) -> Self {
+        let is_anonymous = |op: &Op| matches!(op, Op::Norm(_) | Op::Linear(_));
+        let start = decoder.ops.iter().rposition(|op| !is_anonymous(op)).map_or(0, |op| op + 1);
+        let (before, after) = decoder.ops.split_at(start);
+        let mut inputs: Vec<_> =
+            after.iter().flat_map(Op::values).chain([decoder.output]).collect();
+        inputs.sort_by_key(|value| value.0);
+        inputs.dedup();
+        inputs.retain(|value| before.iter().any(|op| op.values().contains(value)));
+        Self { start, inputs }
+    }
+}
