@@ -50,6 +50,32 @@ def test_extreme_sampling_is_greedy(t5, extreme):
     assert t5.answer("/generate", TEA, do_sample=True, **extreme) == {"generated_text": TEA_ANSWER}
 
 
+def chain(length, link):
+    links = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "statuses"),
+    [
+        ("json", chain(300, lambda link: link), {200}),
+        ("json", chain(2000, lambda link: link), {422}),
+        ("json", chain(1000, lambda link: {"allOf": [link, {"type": "null"}]}), {422}),
+        ("json", chain(190, lambda link: {"anyOf": [link, {"type": "null"}]}), {200}),
+        ("json", chain(240, lambda link: {"type": "array", "items": link}), {200}),
+        ("json", {"$ref": "#"}, {422}),
+        ("regex", "a" + "?" * 30_000, {200, 422}),
+        ("regex", "a?" * 2000, {200, 422}),
+        ("regex", "(" * 20_000 + ")" * 20_000, {422}),
+    ],
+    ids=range(9),
+)
+def test_deep_grammars_are_answered_or_refused(smol, kind, value, statuses):
+    parameters = {"max_new_tokens": 1, "grammar": {"type": kind, "value": value}}
+    response = smol.post("/generate", {"inputs": TEA, "parameters": parameters})
+    assert response.status_code in statuses, response.text
+
+
 def test_empty_inputs(t5):
     assert t5.answer("/invocations", []) == []
     assert t5.answer("/invocations", "") == CASES["empty-flan"]["response"]

@@ -42,7 +42,9 @@ pub enum Finish {
 pub enum Failure {
     #[error("the model produced NaN or infinity for this input")]
     NotFinite,
-    #[error("the request's rules ban every token; relax its banned words, lengths or grammar")]
+    #[error(
+        "the request's rules ban every token; relax its banned words, lengths, penalties or grammar"
+    )]
     NoTokenLeft,
     /// The sender should have called [`crate::Bounds::check`].
     #[error("the request is outside the engine's limits")]

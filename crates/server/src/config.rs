@@ -59,10 +59,10 @@ pub struct Origins(pub(crate) Option<Vec<HeaderValue>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the edge has {} MiB, but its connections, tokenizing and bodies need {} MiB; raise \
+    "the edge has {}, but its connections, tokenizing and bodies need {}; raise \
      --edge-memory, or lower --payload-limit or --max-connections",
-    .available >> 20,
-    .needed.div_ceil(1 << 20)
+    engine::Bytes(self.available),
+    engine::Bytes(self.needed)
 )]
 pub struct TooLittleMemory {
     needed: usize,

@@ -1,6 +1,7 @@
 //! Constrained decoding: llguidance says which tokens may come next, and the engine gets a mask.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{panic, thread};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -13,11 +14,15 @@ use crate::error::{Error, ErrorKind};
 use crate::options::Options;
 use crate::prompt::Prompt;
 use crate::request::Grammar;
+use crate::schema_depth::schema_depth;
 use crate::service::Service;
 use crate::text::Text;
 use crate::workers::Workers;
 
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
+const MAX_SCHEMA_DEPTH: usize = 1024;
+/// The compiler recurses, and an overflow would end the process. Only what it uses is resident.
+const COMPILER_STACK_BYTES: usize = 128 << 20;
 /// Each takes a kilobyte or two while its request runs.
 const MAX_LEXER_STATES: usize = 25_000;
 const MAX_SYMBOLS: usize = 100_000;
@@ -93,6 +98,14 @@ impl Vocabulary {
     fn schema(&self, mut schema: Value) -> Result<String, Error> {
         let text = schema.to_string();
         check_size(text.len())?;
+        let depth = schema_depth(&schema);
+        if depth > MAX_SCHEMA_DEPTH {
+            return Err(not_valid(format!(
+                "through its references it may nest {depth} levels deep, and the limit is \
+                 {MAX_SCHEMA_DEPTH}"
+            ))
+            .fix("Use fewer distinct `$ref`s."));
+        }
         let has_objects = text.contains(r#""object""#) || text.contains(r#""properties""#);
         if has_objects && !self.lacks_for_json.is_empty() {
             return Err(not_valid(format!(
@@ -115,6 +128,20 @@ impl Vocabulary {
     }
 }
 
+fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().name("grammar".into());
+        let thread = builder.stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, work);
+        let thread = thread.map_err(|cause| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("no thread could compile the grammar: {cause}"),
+            )
+        })?;
+        thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+    })
+}
+
 fn check_size(bytes: usize) -> Result<(), Error> {
     if bytes > MAX_GRAMMAR_BYTES {
         return Err(not_valid(format!(
@@ -130,6 +157,9 @@ fn not_valid(cause: impl ToString) -> Error {
 
 /// llguidance's messages point into the grammar that we generated, and quote it at length.
 fn summary(message: &str) -> String {
+    if message.starts_with("NoExtensionBias") {
+        return "no text that this model's tokens can spell satisfies it".into();
+    }
     let is_quote = |line: &str| {
         line.split_once('|').is_some_and(|(n, _)| n.trim().chars().all(|c| c.is_ascii_digit()))
     };
@@ -158,7 +188,8 @@ impl Service {
             let size = service.bounds().capacity.vocabulary;
             let build = || Vocabulary::new(text, size, service.is_encoder_decoder());
             let vocabulary = service.grammars().vocabulary.get_or_init(build);
-            vocabulary.as_ref().map_err(Error::clone)?.compile(grammar, lease)
+            let vocabulary = vocabulary.as_ref().map_err(Error::clone)?;
+            on_deep_stack(|| vocabulary.compile(grammar, lease))
         };
         // What this takes shows only afterwards, so it borrows the memory for a long text.
         self.work_on(usize::MAX, compile).await

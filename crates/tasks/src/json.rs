@@ -55,7 +55,7 @@ from_json! {
     bool: "true or false", |value| value.as_bool().or_else(|| Some(whole::<u8>(value)? != 0));
     usize: "a whole number, zero or more", whole;
     u64: "a whole number from 0 to 2^64 - 1", whole;
-    i64: "a whole number", whole;
+    i64: "a whole number below 2^63", whole;
     u32: "a token id", whole;
     f64: "a number", Value::as_f64;
     f32: "a number below 3e38", |value| value.as_f64().map(|f| f as f32).filter(|f| f.is_finite());
@@ -66,7 +66,7 @@ from_json! {
     (usize, f32): "[start index, decay factor]", pair;
     (Vec<u32>, f32): "[token ids, bias]", pair;
     Vec<(Vec<u32>, f32)>: "a list of [token ids, bias]", list;
-    BTreeMap<u32, f32>: "an object from token ids to numbers", biases;
+    BTreeMap<u32, f32>: "an object from token ids to numbers below 3e38", biases;
     FrequencyPenalty: "a number", |value| f32::from_json(value).map(FrequencyPenalty::Share);
     EarlyStopping: r#"true, false or "never""#, early_stopping;
     LongInput: r#""refuse", "truncate" or "chunk""#, |value| value.as_str()?.parse().ok();

@@ -34,6 +34,7 @@ mod prompt;
 mod recovery;
 mod request;
 mod results;
+mod schema_depth;
 mod sequence;
 mod service;
 mod settings;
