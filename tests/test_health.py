@@ -147,6 +147,15 @@ class TestOverload:
             statuses = pool.map(lambda _: server.post("/", body).status_code, range(8))
         assert set(statuses) == {200}
 
+    def test_on_sagemaker_a_stalled_upload_loses_its_turn(self, serve):
+        server = serve("--model", TINY, "--platform", "sagemaker", "--stall-timeout", "1h")
+        body = {"inputs": "a", "parameters": {"max_new_tokens": 1}, "padding": "x" * 70_000}
+        with server.connect() as stalled:
+            stalled.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 26214400\r\n\r\n{")
+            wait_for(lambda: server.metric("plimsoll_body_bytes"))
+            assert server.post("/", body).status_code == 200
+            assert not select.select([stalled], [], [], 0)[0], "the upload is still awaited"
+
     def test_a_stream_stops_when_its_reader_leaves(self, t5):
         with t5.post("/generate_stream", ENDLESS, stream=True) as response:
             next(events(response))

@@ -118,6 +118,17 @@ class TestDeaths:
         assert server.log.count("outlasted --step-timeout") == 5
         assert server.answer("/invocations", TEA) == [{"generated_text": TEA_ANSWER}]
 
+    def test_suspects_that_search_do_not_hold_others_up_to_their_end(self, serve):
+        server = serve("--model", T5)
+        search = ENDLESS | {"parameters": ENDLESS["parameters"] | {"num_beams": 2}}
+        with server.begin("/generate", search), server.begin("/generate", search):
+            for deaths in (1, 2):
+                wait_for(lambda: server.metric("tgi_batch_current_size") >= 2)
+                kill_engine(server)
+                wait_for(lambda count=deaths: server.log.count("the engine is process") > count)
+            assert server.answer("/invocations", TEA) == [{"generated_text": TEA_ANSWER}]
+            assert server.metric("tgi_request_success") == 1, "the searches are still running"
+
     def test_nan_fails_its_request_alone_and_is_no_death(self, serve, model):
         server = serve("--model", model)
         usual = server.post("/generate", SHORT).json()
@@ -158,6 +169,19 @@ class TestRestarts:
             tmp.rename(model / "model.safetensors")
             assert waiting.result().json() == usual
         assert ping(server) == 200
+
+    def test_other_weights_are_never_loaded_in_their_place(self, serve, model):
+        server = serve("--model", model)
+        usual, weights = server.post("/generate", SHORT).json(), model / "model.safetensors"
+        data = weights.read_bytes()
+        half = len(data) // 8 * 4
+        weights.write_bytes(data[:half] + bytes(len(data) - half))
+        kill_engine(server)
+        wait_for(lambda: ping(server) == 503)
+        assert re.search(r"model\.safetensors.*has changed", server.log)
+        weights.write_bytes(data)
+        wait_for(lambda: ping(server) == 200)
+        assert server.post("/generate", SHORT).json() == usual
 
     def test_ping_says_503_once_one_outlasts_the_deadline(self, serve, model):
         server = serve("--model", model, "--deadline", "2s")

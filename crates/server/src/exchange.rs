@@ -1,5 +1,6 @@
 //! The life of one request that has a body, the same for every protocol.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +14,9 @@ use serde_json::Value;
 use subtle::ConstantTimeEq;
 use tasks::{Dialect, Service};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::admission::{Lease, Slot};
+use crate::admission::{Lease, Slot, Uploads};
 use crate::app::{App, Phase, Ready};
 use crate::body::Upload;
 use crate::error::{ApiError, Kind};
@@ -149,12 +150,21 @@ async fn receive(
     let mut lease = ready.budget.lease();
     let header_bytes = headers.values().map(|value| HEADER_BYTES + value.len());
     lease.grow(REQUEST_BYTES + header_bytes.sum::<usize>())?;
-    let _turn = match &ready.uploads {
+    let mut turn = match &ready.uploads {
         Some(uploads) => deadline.limit(uploads.turn(upload.declared).map(Ok)).await?,
         None => None,
     };
     let read = upload.read(ready.payload_limit, app.config.stall_timeout, &mut lease);
-    let body = deadline.limit(read).await?;
+    let body = {
+        let mut read = pin!(deadline.limit(read));
+        match timeout(Uploads::PATIENCE, &mut read).await {
+            Ok(body) => body?,
+            Err(_) => {
+                turn = None;
+                read.await?
+            }
+        }
+    };
     let dialect = adapter.dialect(&ready.model.service);
     Ok(Exchange {
         app,
@@ -165,7 +175,7 @@ async fn receive(
         lease,
         deadline,
         dialect,
-        _turn,
+        _turn: turn,
     })
 }
 

@@ -133,6 +133,9 @@ impl Board {
                 }
                 Report::Step { load, took } => {
                     state.load = *load;
+                    if load.decode_rows > 0 {
+                        state.ledger.stepped();
+                    }
                     (state.on_step)(load, *took);
                 }
                 Report::Stopped(cause) => drop(self.supervisor.send(Signal::Died(cause.clone()))),

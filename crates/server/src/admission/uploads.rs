@@ -1,6 +1,7 @@
 //! Lets large bodies take turns, where a refusal would not be retried.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -15,6 +16,9 @@ pub struct Uploads {
 }
 
 impl Uploads {
+    /// A body that takes longer than this to arrive loses its turn, and holds nobody up.
+    pub const PATIENCE: Duration = Duration::from_secs(1);
+
     pub fn new(payload_limit: usize) -> Self {
         Self { blocks: Arc::new(Semaphore::new(payload_limit / BLOCK_BYTES)), payload_limit }
     }

@@ -3,6 +3,7 @@
 //! Nothing is mapped or held, so reading adds nothing to the process's resident memory.
 
 mod element;
+mod fingerprint;
 mod pickle;
 mod safetensors;
 mod stored;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::Repository;
 use crate::error::{Error, Result};
 use crate::repository::{read_json, stays_inside};
+use fingerprint::fingerprint;
 use stored::Stored;
 
 /// In transformers' order of preference. Each may instead be sharded, under `NAME.index.json`.
@@ -26,6 +28,8 @@ const FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     files: Vec<PathBuf>,
+    /// So that an engine that starts later cannot load other weights unnoticed.
+    fingerprints: Vec<u64>,
 }
 
 #[derive(Deserialize)]
@@ -37,7 +41,7 @@ impl Checkpoint {
     pub(crate) fn fetch(repository: &Repository) -> Result<Self> {
         for name in FILES {
             if let Some(file) = repository.file(name)? {
-                return Ok(Self { files: vec![file] });
+                return Self::new(vec![file]);
             }
             if let Some(index) = repository.file(&format!("{name}.index.json"))? {
                 return Self::fetch_shards(repository, &index);
@@ -63,7 +67,15 @@ impl Checkpoint {
             }
         }
         let files = shards.iter().map(|shard| repository.file(shard)?.ok_or_else(|| lacks(shard)));
-        Ok(Self { files: files.collect::<Result<_>>()? })
+        Self::new(files.collect::<Result<_>>()?)
+    }
+
+    fn new(files: Vec<PathBuf>) -> Result<Self> {
+        let fingerprints = files.iter().map(|path| {
+            let read = File::open(path).and_then(|file| fingerprint(&file));
+            read.map_err(|error| Error::file(path, error))
+        });
+        Ok(Self { fingerprints: fingerprints.collect::<Result<_>>()?, files })
     }
 
     pub fn files(&self) -> &[PathBuf] {
@@ -73,7 +85,7 @@ impl Checkpoint {
     /// Reads every header, and checks that each file is long enough for its tensors.
     pub fn open(&self) -> Result<Weights> {
         let mut weights = Weights::default();
-        for path in &self.files {
+        for (path, &known) in self.files.iter().zip(&self.fingerprints) {
             let file = File::open(path).map_err(|error| Error::file(path, error))?;
             let length = file.metadata().map_err(|error| Error::file(path, error))?.len();
             let tensors = match path.extension() {
@@ -83,6 +95,10 @@ impl Checkpoint {
             for tensor in tensors.map_err(|problem| Error::damaged(path, problem))? {
                 weights.ids.insert(tensor.name.clone(), TensorId(weights.tensors.len()));
                 weights.tensors.push((weights.shards.len(), tensor));
+            }
+            if fingerprint(&file).map_err(|error| Error::file(path, error))? != known {
+                let problem = "it has changed since it was first read; put it back, or start again";
+                return Err(Error::file(path, problem));
             }
             weights.shards.push(Shard { path: path.clone(), file });
         }

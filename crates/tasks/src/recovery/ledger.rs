@@ -40,7 +40,8 @@ pub struct Ledger<T> {
     entries: BTreeMap<Key, Entry<T>>,
     next_key: u64,
     has_engine: bool,
-    /// The suspect that has the engine, and the count of tokens that lets it off.
+    /// The suspect that has the engine, and the count of tokens that lets it off: for a search,
+    /// the steps that are left.
     trial: Option<(Key, usize)>,
     gather: Duration,
     commands: Vec<Command>,
@@ -132,16 +133,35 @@ impl<T> Ledger<T> {
             self.remove(key);
         } else if let Event::Token { .. } = event {
             (entry.mask, entry.record.deaths_in_place) = (None, 0);
-            let is_let_off = self.trial == Some((key, entry.transcript.tokens()));
-            if is_let_off && entry.transcript.ending().is_none() {
-                entry.record.suspicion = SUSPECT - PRESENT;
-                self.trial = None;
-                if self.suspect().is_some() {
-                    self.recall(key);
-                }
-                self.proceed();
+            if self.trial == Some((key, entry.transcript.tokens())) {
+                self.let_off(key);
             }
         }
+    }
+
+    /// Notes a step that decoded. A search tells no token until its end, so its steps count instead.
+    pub fn stepped(&mut self) {
+        let Some((key, steps_left)) = &mut self.trial else { return };
+        let is_searching =
+            |entry: &Entry<T>| entry.place == Place::Running && entry.transcript.is_search();
+        if self.entries.get(key).is_some_and(is_searching) {
+            *steps_left -= 1;
+            if let (key, 0) = (*key, *steps_left) {
+                self.let_off(key);
+            }
+        }
+    }
+
+    /// Ends a suspect's trial, unless the job is about to end anyway.
+    fn let_off(&mut self, key: Key) {
+        let entry = self.entries.get_mut(&key).filter(|entry| entry.transcript.ending().is_none());
+        let Some(entry) = entry else { return };
+        entry.record.suspicion = SUSPECT - PRESENT;
+        self.trial = None;
+        if self.suspect().is_some() {
+            self.recall(key);
+        }
+        self.proceed();
     }
 
     pub fn engine_ready(&mut self) {

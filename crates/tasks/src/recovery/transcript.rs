@@ -54,6 +54,10 @@ impl Transcript {
         }
     }
 
+    pub fn is_search(&self) -> bool {
+        self.job.beams.is_some()
+    }
+
     /// Tokens that no engine has to generate again.
     pub fn tokens(&self) -> usize {
         self.job.resumed.len()
