@@ -32,7 +32,7 @@ install_chromium() {
 } &
 installing=$!
 trap 'kill $installing 2>/dev/null || true' EXIT
-cargo test --workspace --locked --no-run
+cargo build --workspace --all-targets --locked
 wait $installing
 trap - EXIT
 

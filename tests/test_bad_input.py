@@ -56,24 +56,24 @@ def chain(length, link):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value", "statuses"),
+    ("kind", "value", "status"),
     [
-        ("json", chain(300, lambda link: link), {200}),
-        ("json", chain(2000, lambda link: link), {422}),
-        ("json", chain(1000, lambda link: {"allOf": [link, {"type": "null"}]}), {422}),
-        ("json", chain(190, lambda link: {"anyOf": [link, {"type": "null"}]}), {200}),
-        ("json", chain(240, lambda link: {"type": "array", "items": link}), {200}),
-        ("json", {"$ref": "#"}, {422}),
-        ("regex", "a" + "?" * 30_000, {200, 422}),
-        ("regex", "a?" * 2000, {200, 422}),
-        ("regex", "(" * 20_000 + ")" * 20_000, {422}),
+        ("json", chain(300, lambda link: link), 200),
+        ("json", chain(2000, lambda link: link), 422),
+        ("json", chain(1000, lambda link: {"allOf": [link, {"type": "null"}]}), 422),
+        ("json", chain(190, lambda link: {"anyOf": [link, {"type": "null"}]}), 200),
+        ("json", chain(240, lambda link: {"type": "array", "items": link}), 200),
+        ("json", {"$ref": "#"}, 422),
+        ("regex", "a?" * 30_000, 422),
+        ("json", {"type": "string", "pattern": "(a|)" * 15_000}, 422),
+        ("regex", "(" * 20_000 + ")" * 20_000, 422),
     ],
     ids=range(9),
 )
-def test_deep_grammars_are_answered_or_refused(smol, kind, value, statuses):
+def test_deep_grammars_are_answered_or_refused(smol, kind, value, status):
     parameters = {"max_new_tokens": 1, "grammar": {"type": kind, "value": value}}
     response = smol.post("/generate", {"inputs": TEA, "parameters": parameters})
-    assert response.status_code in statuses, response.text
+    assert response.status_code == status, response.text
 
 
 def test_empty_inputs(t5):

@@ -39,6 +39,7 @@ struct Shared {
     /// Points to a `Job` while the gate is open or a worker is inside.
     job: AtomicPtr<()>,
     shares: Vec<Share>,
+    started: AtomicUsize,
     sleepers: AtomicUsize,
     stopping: AtomicBool,
     panicked: AtomicBool,
@@ -113,6 +114,10 @@ impl Pool {
             let builder = thread::Builder::new().name(format!("kernel-{index}"));
             pool.workers.push(builder.stack_size(STACK_BYTES).spawn(move || shared.serve(index))?);
         }
+        // A thread allocates as it starts, which must not fall within a step.
+        while pool.shared.started.load(Acquire) < pool.workers.len() {
+            thread::yield_now();
+        }
         Ok(pool)
     }
 
@@ -178,6 +183,7 @@ impl Drop for Pool {
 
 impl Shared {
     fn serve(&self, thread: usize) {
+        self.started.fetch_add(1, Release);
         let mut round = 0;
         while self.await_round_after(round) {
             let enter = |gate| (gate & OPEN != 0).then_some(gate + WORKER);

@@ -1,5 +1,5 @@
-//! A step allocates nothing, on any thread. This is the only test in its process, so that every
-//! allocation that is counted is its own.
+//! A step allocates nothing, on any thread. This runs without the test harness, whose own thread
+//! would be counted too.
 
 use std::alloc::System;
 use std::cell::Cell;
@@ -86,8 +86,7 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
     last_load.get()
 }
 
-#[test]
-fn a_step_allocates_nothing() {
+fn main() {
     let precisions = [
         (Float::Float32, Quantize::Never),
         (Float::Bfloat16, Quantize::Never),
@@ -101,4 +100,5 @@ fn a_step_allocates_nothing() {
         }
     }
     assert!(preemptions > 0);
+    eprintln!("a step allocates nothing ... ok");
 }

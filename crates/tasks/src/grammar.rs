@@ -20,6 +20,8 @@ use crate::text::Text;
 use crate::workers::Workers;
 
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
+/// The lexer takes memory by the square of a run of parts that may be empty.
+const MAX_OPTIONAL_PARTS: usize = 2048;
 const MAX_SCHEMA_DEPTH: usize = 1024;
 /// The compiler recurses, and an overflow would end the process. Only what it uses is resident.
 const COMPILER_STACK_BYTES: usize = 128 << 20;
@@ -74,7 +76,7 @@ impl Vocabulary {
         let space = if self.hidden_space { r#"" " "# } else { "" };
         let lark = match grammar {
             Grammar::Regex(pattern) => {
-                check_size(pattern.len())?;
+                check_size(&pattern)?;
                 // The translation into a Lark literal would drop it in silence.
                 if pattern.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1 {
                     return Err(not_valid("the regex ends with a lone backslash"));
@@ -97,7 +99,7 @@ impl Vocabulary {
 
     fn schema(&self, mut schema: Value) -> Result<String, Error> {
         let text = schema.to_string();
-        check_size(text.len())?;
+        check_size(&text)?;
         let depth = schema_depth(&schema);
         if depth > MAX_SCHEMA_DEPTH {
             return Err(not_valid(format!(
@@ -142,10 +144,17 @@ fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Res
     })
 }
 
-fn check_size(bytes: usize) -> Result<(), Error> {
+fn check_size(text: &str) -> Result<(), Error> {
+    let (bytes, optional) =
+        (text.len(), text.matches(['?', '*', '(']).count() + text.matches("{0").count());
     if bytes > MAX_GRAMMAR_BYTES {
         return Err(not_valid(format!(
             "it must have at most {MAX_GRAMMAR_BYTES} bytes. Given: {bytes}"
+        )));
+    }
+    if optional > MAX_OPTIONAL_PARTS {
+        return Err(not_valid(format!(
+            "it must have at most {MAX_OPTIONAL_PARTS} of `?`, `*`, `(` and `{{0`. Given: {optional}"
         )));
     }
     Ok(())
