@@ -116,7 +116,8 @@ async fn bart_without_a_task_summarizes_and_in_tgi_keeps_only_its_forced_start()
     let choice = invoke(&service, body(text, regex)).await[0]["generated_text"].clone();
     assert!(choice == "Ferry!" || choice == "Bridge!", "{choice}");
 
-    let words = |tokens: usize| " the".repeat(tokens - 2);
+    // The start, the end, and the space that the model's `prefix` adds are a token each.
+    let words = |tokens: usize| " the".repeat(tokens - 3);
     let short = || json!({"max_new_tokens": 1, "num_beams": 1});
     invoke(&service, body(words(1024), short())).await;
     let error = answer(&service, Route::Invocations, body(words(1025), short())).await.unwrap_err();
