@@ -4,6 +4,7 @@
 //! the configuration, a [`Tokenizer`] and a [`Checkpoint`]. Nothing here writes into a model's
 //! folder or runs its code.
 
+mod account;
 mod chat;
 mod error;
 mod folder;
@@ -15,11 +16,13 @@ mod source;
 mod tokenizer;
 mod weights;
 
+pub use account::Account;
 pub use chat::{Chat, ChatTemplate};
 pub use error::{Error, Flaw, some_of};
 pub use folder::list as files_below;
 pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name};
 pub use progress::Progress;
+pub use reference::Major;
 pub use repository::Repository;
 pub use source::Source;
 pub use tokenizer::{Decoding, Encoding, PairFrame, Side, StreamDecoder, Tokenizer};

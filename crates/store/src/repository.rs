@@ -13,7 +13,7 @@ use crate::error::{Error, Flaw, Result};
 use crate::hub::Snapshot;
 use crate::packed::{self, Depth, outline};
 use crate::source::{Place, Source, Variables};
-use crate::{Checkpoint, Tokenizer, WeightFiles, folder};
+use crate::{Account, Checkpoint, Major, Tokenizer, WeightFiles, folder};
 
 pub(crate) const CONFIG: &str = "config.json";
 
@@ -25,6 +25,7 @@ pub struct Repository {
     config: Result<Value>,
     /// Holds the stand-ins for files that are not wanted whole.
     outlines: Option<TempDir>,
+    account: Account,
 }
 
 impl Repository {
@@ -95,7 +96,7 @@ impl Repository {
     ) -> Result<Self> {
         let (place, outlines) = source.locate(depth, variables, flaws)?;
         let (name, config) = (source.model.clone(), Ok(Value::Null));
-        let mut repository = Self { name, place, config, outlines };
+        let mut repository = Self { name, place, config, outlines, account: Account::default() };
         let config = repository.parse(CONFIG).transpose();
         repository.config =
             config.unwrap_or_else(|| Err(repository.lacks_config())).map(with_model_type);
@@ -134,6 +135,15 @@ impl Repository {
         self.config.as_ref().unwrap_or(&Value::Null)
     }
 
+    /// The version of transformers whose answers this model must give.
+    pub fn saved_by(&self) -> Major {
+        Major::of_config(self.config())
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.account
+    }
+
     /// A JSON file such as `generation_config.json`, if the model has it.
     pub fn json(&self, file: &str) -> Result<Option<Value>> {
         self.parse(file)
@@ -143,7 +153,7 @@ impl Repository {
     pub fn has(&self, file: &str) -> Result<bool> {
         self.check_name(file)?;
         match &self.place {
-            Place::Folder(_) => Ok(self.file(file)?.is_some()),
+            Place::Folder(_) => Ok(self.locate(file)?.is_some()),
             Place::Hub(snapshot) => snapshot.has(file),
         }
     }
@@ -151,6 +161,10 @@ impl Repository {
     /// Where a file is on this machine, once downloaded, if the model has it.
     pub fn file(&self, file: &str) -> Result<Option<PathBuf>> {
         self.check_name(file)?;
+        Ok(self.locate(file)?.inspect(|_| self.account.add_file(file)))
+    }
+
+    fn locate(&self, file: &str) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Folder(folder) => {
                 let path = folder.join(file);
