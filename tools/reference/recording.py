@@ -9,10 +9,13 @@ import transformers
 from layouts import Json
 
 ROOT = Path(__file__).resolve().parents[2]
-REFERENCE = "4.51.3"
+REFERENCES = {"4.51.3": 4, "5.27.1": 5}
 
-if transformers.__version__ != REFERENCE:
-    raise SystemExit(f"transformers is {transformers.__version__}, but must be {REFERENCE}")
+if transformers.__version__ not in REFERENCES:
+    raise SystemExit(
+        f"transformers is {transformers.__version__}, but must be {' or '.join(REFERENCES)}"
+    )
+MAJOR = REFERENCES[transformers.__version__]
 transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
 
