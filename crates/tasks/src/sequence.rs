@@ -65,6 +65,10 @@ struct Draft<'a> {
     decoder: Decoder,
     watch: Watch<'a>,
     tokens: Vec<Token>,
+    /// How many of the tokens have text that no later one can change.
+    settled: usize,
+    /// How many of them have been streamed.
+    reported: usize,
     /// The alternatives to the token that comes next.
     top: Vec<Token>,
     /// Set at the last token. A beam that has met a stop string has more, of no interest.
@@ -149,6 +153,8 @@ impl<'a> Draft<'a> {
             decoder: service.text().decoder(&prompt.start, options.clean_up),
             watch: Watch::new(stops, options.keep_stop),
             tokens: Vec::new(),
+            settled: 0,
+            reported: 0,
             top: Vec::new(),
             finish: None,
             lease: options.lease.sibling(),
@@ -164,7 +170,12 @@ impl<'a> Draft<'a> {
         } else if late || self.tokens.len() + 1 == self.prompt.max_new_tokens {
             self.finish = Some(Finish::Length);
         }
-        let mut piece = self.decoder.push(token.id, self.finish.is_some())?;
+        let (mut piece, replaced) = self.decoder.push(token.id, self.finish.is_some())?;
+        if replaced > 0 {
+            self.watch.retract(replaced);
+            let provisional = self.tokens[self.settled..].iter_mut();
+            provisional.filter(|token| !token.special).for_each(|token| token.text.clear());
+        }
         if self.watch.push(&mut piece) {
             self.finish = Some(Finish::StopSequence);
         }
@@ -172,6 +183,9 @@ impl<'a> Draft<'a> {
             token.text = piece;
         }
         self.tokens.push(Token { top: std::mem::take(&mut self.top), ..token });
+        if self.finish.is_some() || !self.decoder.is_provisional() {
+            self.settled = self.tokens.len();
+        }
         Ok(())
     }
 
@@ -194,11 +208,16 @@ impl<'a> Draft<'a> {
         Ok(Some(Sequence { text, tokens, finish, seed, _lease }))
     }
 
-    /// Streams the latest token, which is in `ended` if the sequence is over.
+    /// Streams the tokens that have settled, which are in `ended` if the sequence is over.
     fn report(&mut self, sink: Sink<'_>, ended: Option<&Sequence>) {
         let tokens = ended.map_or(&self.tokens, |sequence| &sequence.tokens);
-        if let Some(token) = tokens.last() {
-            sink.send(tokens.len(), token.clone(), self.watch.release(ended.is_some()), ended);
+        let Some((last, earlier)) = tokens[self.reported..self.settled].split_last() else {
+            return;
+        };
+        for (token, index) in earlier.iter().zip(self.reported + 1..) {
+            sink.send(index, token.clone(), String::new(), None);
         }
+        sink.send(self.settled, last.clone(), self.watch.release(ended.is_some()), ended);
+        self.reported = self.settled;
     }
 }

@@ -30,6 +30,11 @@ impl<'a> Watch<'a> {
         true
     }
 
+    /// Takes back the last bytes, which must not have been released.
+    pub fn retract(&mut self, bytes: usize) {
+        self.text.truncate(self.text.len() - bytes);
+    }
+
     /// The text that has become certain since the last call: all of it, once the sequence is over.
     pub fn release(&mut self, over: bool) -> String {
         let pending = &self.text[self.released..];

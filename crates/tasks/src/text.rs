@@ -291,7 +291,8 @@ fn decoding(clean_up: bool) -> Decoding {
 }
 
 /// Gives each token's text as soon as it is whole characters. Llama spells a newline as a byte,
-/// and the tokenizer would hold that back in case more bytes follow.
+/// and the tokenizer would hold that back in case more bytes follow. Such text is provisional: one
+/// bad byte turns its whole run into U+FFFD.
 pub struct Decoder {
     stream: StreamDecoder,
     clean_up: bool,
@@ -300,15 +301,24 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn push(&mut self, id: u32, last: bool) -> Result<String, Error> {
+    /// The token's text, and how many bytes of provisional text it replaces.
+    pub fn push(&mut self, id: u32, last: bool) -> Result<(String, usize), Error> {
         let (settled, held) = (self.stream.push(id)?, self.stream.rest()?);
         // Clean-up may yet take a space out of what is held.
         let ready = last || !(self.clean_up || held.ends_with(char::REPLACEMENT_CHARACTER));
         if settled.is_empty() && !ready {
-            return Ok(String::new());
+            return Ok((String::new(), 0));
         }
         let early = std::mem::replace(&mut self.early, if ready { held } else { String::new() });
         let known = settled + &self.early;
-        Ok(known.strip_prefix(&early).unwrap_or(&known).into())
+        Ok(match known.strip_prefix(&early) {
+            Some(new) => (new.into(), 0),
+            None => (known, early.len()),
+        })
+    }
+
+    /// Whether a later token may replace text that has been given out.
+    pub fn is_provisional(&self) -> bool {
+        !self.early.is_empty()
     }
 }
