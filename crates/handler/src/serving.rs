@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde_json::{Value, json};
-use store::Repository;
+use store::{Repository, Tokenizer};
 
 use crate::{Fallback, Files, Script, Settings, StartError, pipelines};
 
@@ -106,20 +106,22 @@ fn lack(
     };
     // The one setting that can rule out a task which the engine has.
     let plain = tasks::Settings { long_input: tasks::LongInput::Refuse, ..tasks.clone() };
-    match (tasks::choose_task(&plain, config, &model), &tasks.task) {
-        (Err(error), Some(task)) if !pipelines::exists(task, config) => Err(error.into()),
-        (Err(_), Some(task)) => Ok(Some(format!("the engine has no {task} for this model"))),
-        (Err(error), None) => Ok(Some(error.to_string())),
-        (Ok(_), _) if !model.reads() && tasks.has_handler => Ok(None),
+    let why = match (tasks::choose_task(&plain, config, &model), &tasks.task) {
+        (Err(error), Some(task)) if !pipelines::exists(task, config) => return Err(error.into()),
+        (Err(_), Some(task)) => Some(format!("the engine has no {task} for this model")),
+        (Err(error), None) => Some(error.to_string()),
+        (Ok(_), _) if !model.reads() && tasks.has_handler => None,
         (Ok(task), _) if !model.reads() => {
             task.check_parameters(&settings.parameters)?;
-            Ok(None)
+            None
         }
         (Ok(_), _) if settings.trust_remote_code && config["auto_map"].is_object() => {
-            Ok(Some("it has code of its own, which is trusted".into()))
+            Some("it has code of its own, which is trusted".into())
         }
-        (Ok(task), _) => Ok(tasks::lack(repository, &model, &task)),
-    }
+        (Ok(task), _) => tasks::lack(repository, &model, &task),
+    };
+    // A mistake in the tokenizer's files is left for the start to report.
+    Ok(why.or_else(|| Tokenizer::lack(repository, settings.trust_remote_code).ok().flatten()))
 }
 
 fn fall_back(

@@ -86,7 +86,9 @@ impl Service {
             None => None,
         };
         // Tidying spaces could take the text out of its grammar.
-        let tidy = *self.task() == Task::TextGeneration && dialect == Dialect::Toolkit;
+        let tidy = *self.task() == Task::TextGeneration
+            && dialect == Dialect::Toolkit
+            && self.text().tokenizer().cleans_up_generated_text();
         Ok(Options {
             dialect,
             language,

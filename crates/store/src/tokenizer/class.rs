@@ -46,7 +46,7 @@ impl Class {
             "Marian" | "marian" => Self::Marian,
             "MPNet" | "mpnet" | "Camembert" | "camembert" => Self::Fairseq,
             "Qwen2" | "qwen2" | "qwen3" => Self::Qwen,
-            "PreTrained" => Self::Plain,
+            "PreTrained" | "TokenizersBackend" => Self::Plain,
             _ => return given.map_or(Ok(Self::Plain), Err),
         })
     }

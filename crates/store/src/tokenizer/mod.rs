@@ -19,7 +19,7 @@ use std::sync::Arc;
 use tokenizers::{Decoder, Model};
 
 use crate::error::{Error, Result, contain};
-use crate::{ChatTemplate, Repository};
+use crate::{ChatTemplate, Major, Repository};
 use class::Class;
 use cleanup::Cleanup;
 pub use encoding::{Encoding, PairFrame, Side};
@@ -62,8 +62,11 @@ impl Tokenizer {
     }
 
     /// Why transformers alone can be trusted with this model's tokenizer, if so.
-    pub fn lack(repository: &Repository) -> Result<Option<String>> {
-        let config = repository.parse(settings::CONFIG)?.unwrap_or_default();
+    pub fn lack(repository: &Repository, trusts_code: bool) -> Result<Option<String>> {
+        let config: serde_json::Map<_, _> = repository.parse(settings::CONFIG)?.unwrap_or_default();
+        if trusts_code && config.contains_key("auto_map") {
+            return Ok(Some("its tokenizer has code of its own, which is trusted".into()));
+        }
         let has = |file| repository.has(file);
         Ok(match Class::of(&config, repository.config()) {
             // Such a class may split words in Python, whatever tokenizer.json says.
@@ -155,6 +158,11 @@ impl Tokenizer {
 
     pub fn clean_up_tokenization_spaces(&self) -> bool {
         self.0.settings.flag("clean_up_tokenization_spaces").unwrap_or(false)
+    }
+
+    /// What the text-generation pipeline takes `clean_up_tokenization_spaces` to be.
+    pub fn cleans_up_generated_text(&self) -> bool {
+        self.0.settings.major == Major::Four || self.clean_up_tokenization_spaces()
     }
 
     pub fn chat_template(&self) -> Option<&ChatTemplate> {

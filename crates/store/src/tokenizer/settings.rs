@@ -7,8 +7,8 @@ use tokenizers::AddedToken;
 
 use super::Side;
 use super::class::Class;
-use crate::Repository;
 use crate::error::{Error, Result};
+use crate::{Major, Repository};
 
 pub const CONFIG: &str = "tokenizer_config.json";
 const ADDITIONAL: &str = "additional_special_tokens";
@@ -27,6 +27,7 @@ struct Special {
 }
 
 pub struct Settings {
+    pub major: Major,
     pub class: Class,
     pub config: Map<String, Value>,
     /// Added tokens by the id they were saved with.
@@ -43,10 +44,17 @@ impl Settings {
             tracing::warn!("unknown tokenizer class {name}: using tokenizer.json as it is");
             Class::Plain
         });
+        let major = Major::of_tokenizer(repository.config(), &config.clone().into());
         let decoder = config.remove("added_tokens_decoder");
         let older_format = decoder.is_none();
-        let mut settings =
-            Self { class, config, declared: BTreeMap::new(), older_format, specials: Vec::new() };
+        let mut settings = Self {
+            major,
+            class,
+            config,
+            declared: BTreeMap::new(),
+            older_format,
+            specials: Vec::new(),
+        };
         let invalid =
             |problem| Error::Model(format!("{CONFIG} of {}: {problem}", repository.name()));
         match decoder {
@@ -186,7 +194,9 @@ impl Settings {
     pub fn has_segments(&self) -> bool {
         match self.config.get("model_input_names").and_then(Value::as_array) {
             Some(names) => names.iter().any(|name| name == "token_type_ids"),
-            None => matches!(self.class, Class::Bert | Class::Plain),
+            None => {
+                self.class == Class::Bert || (self.class, self.major) == (Class::Plain, Major::Four)
+            }
         }
     }
 

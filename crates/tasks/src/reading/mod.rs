@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use engine::{Blueprint, Model, Purpose};
 use serde_json::{Map, Value, json};
-use store::{PairFrame, Repository, Tokenizer};
+use store::{PairFrame, Repository};
 use tokio::sync::Semaphore;
 
 use self::arguments::Arguments;
@@ -97,7 +97,7 @@ pub fn lack(repository: &Repository, model: &Model, task: &Task) -> Option<Strin
     let pools = matches!(task, Task::Reading(Reading::Embeddings | Reading::Similarity));
     match pools.then(|| Pooling::read(repository, model.program.outputs())) {
         Some(Err(StartError::Lacking(why))) => Some(why),
-        _ => Tokenizer::lack(repository).ok().flatten(),
+        _ => None,
     }
 }
 
