@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Flaw, Result, some_of};
-use crate::repository::CONFIG;
+use crate::repository::{CONFIG, MODULES};
 
-/// What a model has at its root. A handler and diffusers find their weights in folders below it.
-const MARKS: [&str; 4] = [CONFIG, "code/inference.py", "handler.py", "model_index.json"];
+/// What a model has at its root. A handler, diffusers and sentence-transformers may find their
+/// weights in folders below it.
+const MARKS: [&str; 5] = [CONFIG, MODULES, "code/inference.py", "handler.py", "model_index.json"];
 /// How far, and among how many folders, a wrapped model is looked for.
 const MAX_WRAPPINGS: usize = 8;
 const MAX_FOLDERS: usize = 1000;

@@ -1,9 +1,11 @@
 //! A model's files, wherever they are.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -16,16 +18,25 @@ use crate::source::{Place, Source, Variables};
 use crate::{Account, Checkpoint, Major, Tokenizer, WeightFiles, folder};
 
 pub(crate) const CONFIG: &str = "config.json";
+/// sentence-transformers' list of a model's parts.
+pub(crate) const MODULES: &str = "modules.json";
 
 /// A folder, perhaps unpacked, or one commit of a Hub model. Its methods block while they download.
+#[derive(Clone)]
 pub struct Repository {
     name: String,
-    place: Place,
+    place: Arc<Place>,
+    /// The folder that names of files are relative to, with its slash. Empty for the root.
+    scope: String,
+    /// See [`Self::subfolder`].
+    subfolder: String,
+    /// Keys that replace those of `tokenizer_config.json`.
+    tokenizer_arguments: Map<String, Value>,
     /// Or why there is none.
     config: Result<Value>,
     /// Holds the stand-ins for files that are not wanted whole.
-    outlines: Option<TempDir>,
-    account: Account,
+    outlines: Option<Arc<TempDir>>,
+    account: Arc<Account>,
 }
 
 impl Repository {
@@ -60,6 +71,14 @@ impl Repository {
     }
 
     fn lacks_config(&self) -> Error {
+        if let Some(kind) = self.first_module()["type"].as_str()
+            && !kind.ends_with(".Transformer")
+        {
+            return self.lacks(format!(
+                "{CONFIG}: its {MODULES} begins with the module {kind:.80}, which the engine \
+                 lacks; load it in a handler's model_fn"
+            ));
+        }
         let names = self.names().unwrap_or_default();
         let hint = match names
             .iter()
@@ -95,17 +114,67 @@ impl Repository {
         flaws: &mut Vec<Flaw>,
     ) -> Result<Self> {
         let (place, outlines) = source.locate(depth, variables, flaws)?;
-        let (name, config) = (source.model.clone(), Ok(Value::Null));
-        let mut repository = Self { name, place, config, outlines, account: Account::default() };
-        let config = repository.parse(CONFIG).transpose();
+        let mut repository = Self {
+            name: source.model.clone(),
+            place: Arc::new(place),
+            scope: String::new(),
+            subfolder: String::new(),
+            tokenizer_arguments: Map::new(),
+            config: Ok(Value::Null),
+            outlines: outlines.map(Arc::new),
+            account: Arc::default(),
+        };
+        repository.subfolder = repository.find_subfolder();
+        let config = repository.transformer().parse(CONFIG).transpose();
         repository.config =
             config.unwrap_or_else(|| Err(repository.lacks_config())).map(with_model_type);
         Ok(repository)
     }
 
+    /// Empty unless `modules.json` puts the transformers model in a folder. A model at the root
+    /// that has a head is the one that its author means, so the Hub is asked no further.
+    fn find_subfolder(&self) -> String {
+        let config = self.peek(CONFIG);
+        if config["architectures"][0].as_str().is_some_and(|class| !class.ends_with("Model")) {
+            return String::new();
+        }
+        let module = self.first_module();
+        let is_transformer = module["type"].as_str().is_some_and(|it| it.ends_with(".Transformer"));
+        let folder = module["path"].as_str().unwrap_or_default().trim_matches('/');
+        let folder = format!("{}/", folder.trim_start_matches("./"));
+        let has_config = || self.has(&format!("{folder}{CONFIG}")).unwrap_or(false);
+        if is_transformer && has_config() { folder } else { String::new() }
+    }
+
+    fn first_module(&self) -> Value {
+        self.peek(MODULES)[0].clone()
+    }
+
+    /// A JSON file that is not thereby used. Null if it is missing or damaged, which is for the
+    /// reader that needs it to report.
+    fn peek(&self, file: &str) -> Value {
+        let path = self.locate(file).ok().flatten();
+        path.and_then(|path| read_json(&path).ok()).unwrap_or_default()
+    }
+
+    /// The folder, with its slash, that holds the configuration, the weights and the tokenizer.
+    /// It is empty but in sentence-transformers' old layout, where it is like `0_Transformer/`.
+    pub fn subfolder(&self) -> &str {
+        &self.subfolder
+    }
+
+    /// The files that transformers would load, under the names that it knows them by.
+    pub fn transformer(&self) -> Cow<'_, Self> {
+        if self.subfolder.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        self.account.add_file(MODULES);
+        Cow::Owned(Self { scope: self.subfolder.clone(), subfolder: String::new(), ..self.clone() })
+    }
+
     /// Where all its files are, unless it is on the Hub.
     pub fn folder(&self) -> Option<&Path> {
-        match &self.place {
+        match &*self.place {
             Place::Folder(path) => Some(path),
             Place::Hub(_) => None,
         }
@@ -151,8 +220,8 @@ impl Repository {
 
     /// Whether the model has a file. Downloads nothing.
     pub fn has(&self, file: &str) -> Result<bool> {
-        self.check_name(file)?;
-        match &self.place {
+        let file = &self.full_name(file)?;
+        match &*self.place {
             Place::Folder(_) => Ok(self.locate(file)?.is_some()),
             Place::Hub(snapshot) => snapshot.has(file),
         }
@@ -160,12 +229,12 @@ impl Repository {
 
     /// Where a file is on this machine, once downloaded, if the model has it.
     pub fn file(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.check_name(file)?;
+        let file = &self.full_name(file)?;
         Ok(self.locate(file)?.inspect(|_| self.account.add_file(file)))
     }
 
     fn locate(&self, file: &str) -> Result<Option<PathBuf>> {
-        match &self.place {
+        match &*self.place {
             Place::Folder(folder) => {
                 let path = folder.join(file);
                 match path.metadata() {
@@ -192,11 +261,11 @@ impl Repository {
 
     /// A file's length and its bytes, if the model has it. From the Hub they pass the cache by.
     pub fn stream(&self, file: &str) -> Result<Option<(u64, Box<dyn Read + '_>)>> {
-        self.check_name(file)?;
+        let name = &self.full_name(file)?;
         let path = match self.snapshot() {
-            Some(snapshot) => match snapshot.stream(file)? {
+            Some(snapshot) => match snapshot.stream(name)? {
                 Some((bytes, stream)) => return Ok(Some((bytes, Box::new(stream)))),
-                None => snapshot.fetch(file)?,
+                None => snapshot.fetch(name)?,
             },
             None => self.file(file)?,
         };
@@ -208,10 +277,12 @@ impl Repository {
 
     /// The names of its files, in order. For a Hub model they may be too few, or not all be had.
     pub fn names(&self) -> Result<Vec<String>> {
-        let mut names = match &self.place {
+        let names = match &*self.place {
             Place::Folder(path) => folder::list(path)?,
             Place::Hub(snapshot) => snapshot.names(),
         };
+        let in_scope = names.iter().filter_map(|name| name.strip_prefix(&self.scope));
+        let mut names: Vec<_> = in_scope.map(String::from).collect();
         names.sort();
         names.dedup();
         Ok(names)
@@ -219,16 +290,26 @@ impl Repository {
 
     /// Whether it has weights under a name that transformers would look for.
     pub fn has_weights(&self) -> Result<bool> {
-        WeightFiles::exist(self)
+        WeightFiles::exist(&self.transformer())
     }
 
     /// Finds the weights, and downloads no more than their index.
     pub fn weight_files(&self) -> Result<WeightFiles> {
-        WeightFiles::find(self)
+        let WeightFiles { index, shards } = WeightFiles::find(&self.transformer())?;
+        let placed = |name| format!("{}{name}", self.subfolder);
+        Ok(WeightFiles {
+            index: index.map(placed),
+            shards: shards.into_iter().map(placed).collect(),
+        })
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self)
+        Tokenizer::load(&self.transformer())
+    }
+
+    /// The tokenizer that `AutoTokenizer.from_pretrained` makes when given these arguments.
+    pub fn tokenizer_with(&self, tokenizer_arguments: Map<String, Value>) -> Result<Tokenizer> {
+        Tokenizer::load(&Self { tokenizer_arguments, ..self.transformer().into_owned() })
     }
 
     /// Finds the weights, and downloads them in one format only.
@@ -237,7 +318,13 @@ impl Repository {
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        self.file(file)?.map(|path| read_json(&path)).transpose()
+        let path = self.file(file)?;
+        if file != "tokenizer_config.json" || self.tokenizer_arguments.is_empty() {
+            return path.map(|path| read_json(&path)).transpose();
+        }
+        let mut keys: Map<_, _> = path.as_deref().map(read_json).transpose()?.unwrap_or_default();
+        keys.extend(self.tokenizer_arguments.clone());
+        serde_json::from_value(keys.into()).map_err(|error| Error::file(file.as_ref(), error))
     }
 
     pub(crate) fn lacks(&self, what: impl fmt::Display) -> Error {
@@ -267,15 +354,16 @@ impl Repository {
     }
 
     fn snapshot(&self) -> Option<&Snapshot> {
-        match &self.place {
+        match &*self.place {
             Place::Folder(_) => None,
             Place::Hub(snapshot) => Some(snapshot),
         }
     }
 
-    fn check_name(&self, file: &str) -> Result<()> {
+    /// A file's name from the root.
+    fn full_name(&self, file: &str) -> Result<String> {
         if stays_inside(file) {
-            return Ok(());
+            return Ok(format!("{}{file}", self.scope));
         }
         Err(Error::Model(format!("{file:?} lies outside the folder of {}", self.name)))
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use crate::Source;
 use crate::error::{Error, Result};
-use crate::repository::{CONFIG, stays_inside};
+use crate::repository::{CONFIG, MODULES, stays_inside};
 use cache::Cache;
 use client::{Client, Entry, Fault};
 pub(crate) use settings::Settings;
@@ -61,7 +61,9 @@ impl Snapshot {
         }
         let settings = Settings::new(source, variables)?;
         let cache = Cache::new(&settings.cache, &model);
-        let cached = cache.commit(revision).filter(|commit| cache.file(commit, CONFIG).is_some());
+        let is_begun =
+            |commit: &String| [CONFIG, MODULES].iter().any(|it| cache.file(commit, it).is_some());
+        let cached = cache.commit(revision).filter(is_begun);
         if settings.offline {
             let commit = cached.ok_or_else(|| {
                 Error::Model(format!(
@@ -76,12 +78,18 @@ impl Snapshot {
         let client = Client::new(&settings, &model)?;
         // Ask even about a cached commit, so as to learn now whether the Hub is in reach.
         let attempts = if cached.is_some() { ATTEMPTS_WITH_CACHE } else { ATTEMPTS };
-        match (client.entry(revision, CONFIG, attempts), cached) {
-            (Ok(entry), _) => {
+        let ask = |file| client.entry(revision, file, attempts).map(|entry| (file, entry));
+        // sentence-transformers may keep config.json in a module's folder.
+        let first = ask(CONFIG).or_else(|fault| match fault {
+            Fault::NoFile | Fault::NotFound => ask(MODULES).map_err(|_| fault),
+            fault => Err(fault),
+        });
+        match (first, cached) {
+            (Ok((file, entry)), _) => {
                 let commit = entry.commit.clone();
                 let snapshot = Self { model, commit, cache, client: Some(client) };
-                if let (None, Some(client)) = (snapshot.cached(CONFIG), &snapshot.client) {
-                    snapshot.download(client, CONFIG, &entry)?;
+                if let (None, Some(client)) = (snapshot.cached(file), &snapshot.client) {
+                    snapshot.download(client, file, &entry)?;
                 }
                 snapshot.cache.note_commit(revision, &snapshot.commit);
                 Ok(snapshot)
