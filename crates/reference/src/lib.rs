@@ -36,6 +36,20 @@ impl Major {
             false => Self::of_config(config),
         }
     }
+
+    /// The version for the sentence tasks: sentence-transformers 4 goes with transformers 4, and 6
+    /// with 5. `model` is `config_sentence_transformers.json`, and `transformer` the settings of
+    /// the first module. A release in between is like 6 if it writes a `modality_config`.
+    pub fn of_sentences(config: &Value, model: &Value, transformer: &Value) -> Self {
+        let version = model["__version__"]["sentence_transformers"].as_str();
+        match version.and_then(|version| version.split('.').next()?.parse::<u32>().ok()) {
+            _ if transformer["modality_config"].is_object() => Self::Five,
+            Some(6..) => Self::Five,
+            Some(_) => Self::Four,
+            None if transformer["max_seq_length"].is_number() => Self::Four,
+            None => Self::of_config(config),
+        }
+    }
 }
 
 impl fmt::Display for Major {
