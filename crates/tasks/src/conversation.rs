@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::json::FromJson;
 use crate::output::Generated;
 use crate::parameters::Parameters;
-use crate::request::{Input, Request};
+use crate::request::{Input, LongInput, Request};
 use crate::service::Service;
 
 const EXAMPLE: &str =
@@ -77,6 +77,7 @@ impl Service {
         let (tokenizer, defaults) = (self.text().tokenizer(), self.defaults().of(self.dialect()));
         let longest = p.max_length.or(defaults.max_length).filter(|_| p.max_new_tokens.is_none());
         let kept = longest.map(|length| length.saturating_sub(conversation.minimum_tokens));
+        let kept = kept.filter(|_| self.long_input(p) != LongInput::Refuse);
         p.truncate = p.truncate.or(kept.map(|kept| kept.clamp(1, self.limits().max_input_tokens)));
         p.clean_up_tokenization_spaces.get_or_insert(true);
         if tokenizer.chat_template().is_some() {

@@ -70,7 +70,7 @@ from_json! {
     Map<String, Value>: "an object of up to 1024 bytes", small_object;
     FrequencyPenalty: "a number", |value| f32::from_json(value).map(FrequencyPenalty::Share);
     EarlyStopping: r#"true, false or "never""#, early_stopping;
-    LongInput: r#""refuse", "truncate" or "chunk""#, |value| value.as_str()?.parse().ok();
+    LongInput: r#""auto", "refuse", "truncate" or "chunk""#, |value| value.as_str()?.parse().ok();
     Grammar: r#"{"type": "json", "value": SCHEMA} or {"type": "regex", "value": PATTERN}"#, grammar;
 }
 

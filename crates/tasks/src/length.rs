@@ -85,8 +85,7 @@ impl Service {
         } else {
             self.cut(asked, longest)
         };
-        let long_input = asked.long_input.unwrap_or(self.settings().long_input);
-        let chunk = cut.is_none() && long_input == LongInput::Chunk;
+        let chunk = cut.is_none() && self.long_input(asked) == LongInput::Chunk;
         match longest {
             // No cut could make room for this.
             Longest::Asked(new)
@@ -104,7 +103,13 @@ impl Service {
         *self.task() == Task::TextGeneration
             && asked.max_length.is_some()
             && (asked.max_new_tokens.is_some() || asked.prefix.is_some())
-            && asked.long_input.is_none()
+            && asked.long_input.is_none_or(|it| it == LongInput::Auto)
+            && self.long_input(asked) != LongInput::Refuse
+    }
+
+    /// What the request, or else the operator, chose for an input over the limit.
+    pub(crate) fn long_input(&self, asked: &Parameters) -> LongInput {
+        asked.long_input.unwrap_or(self.settings().long_input)
     }
 
     fn cut(&self, asked: &Parameters, longest: Longest) -> Option<Cut> {
@@ -118,7 +123,7 @@ impl Service {
             (length.unwrap_or(trained).min(room), self.text().kept_side())
         } else if asked.handle_long_generation.is_some() {
             (room, Keep::End)
-        } else if asked.long_input.unwrap_or(self.settings().long_input) == LongInput::Truncate {
+        } else if self.long_input(asked) == LongInput::Truncate {
             (room, if self.is_encoder_decoder() { Keep::Start } else { Keep::End })
         } else {
             return None;

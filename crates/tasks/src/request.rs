@@ -50,7 +50,9 @@ pub enum Grammar {
 /// What to do with an input that is over the limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LongInput {
+    /// The task's own way: most refuse, some read windows, and some cut as their library does.
     #[default]
+    Auto,
     Refuse,
     /// Keep the start of an encoder's input, or the end of a prompt.
     Truncate,
@@ -63,10 +65,11 @@ impl FromStr for LongInput {
 
     fn from_str(name: &str) -> Result<Self, String> {
         match name {
+            "auto" => Ok(Self::Auto),
             "refuse" => Ok(Self::Refuse),
             "truncate" => Ok(Self::Truncate),
             "chunk" => Ok(Self::Chunk),
-            _ => Err(format!("`{name}` is not one of refuse, truncate and chunk")),
+            _ => Err(format!("`{name}` is not one of auto, refuse, truncate and chunk")),
         }
     }
 }

@@ -45,7 +45,7 @@ impl Default for Settings {
             compat: Compat::Auto,
             tgi_variables: false,
             has_handler: false,
-            long_input: LongInput::Refuse,
+            long_input: LongInput::Auto,
             max_best_of: 2,
             max_stop_sequences: 4,
             max_top_n_tokens: 5,

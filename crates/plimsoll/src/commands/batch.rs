@@ -244,7 +244,8 @@ fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings
         "the precision": blueprint.plan.precision.to_string(),
         "--task": tasks.task,
         "the dialect": tasks.dialect(&blueprint.model).0.to_string(),
-        "--long-input": format!("{:?}", tasks.long_input).to_lowercase(),
+        // Stored progress of version 1 calls the default `refuse`.
+        "--long-input": format!("{:?}", tasks.long_input).to_lowercase().replace("auto", "refuse"),
         "--max-input-tokens": limits.max_input_tokens,
         "--max-total-tokens": limits.max_total_tokens,
         "--max-inputs": tasks.max_inputs,

@@ -93,8 +93,8 @@ declare! {
         /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi` or `auto`.
         compat: Compat = named::<Compat>("DIALECT"), "auto", [];
         /// What becomes of an input over the limit, unless its request says: `refuse`,
-        /// `truncate` or `chunk`.
-        long_input: LongInput = named::<LongInput>("POLICY"), "refuse", [];
+        /// `truncate`, `chunk`, or `auto` for the task's own way.
+        long_input: LongInput = named::<LongInput>("POLICY"), "auto", [];
         /// Parameters for inputs that cannot carry their own, such as CSV and plain text. In
         /// `batch`, for every record, under its own.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];

@@ -123,7 +123,7 @@ impl Arguments {
         match (asked, long_input) {
             (Some(fit), _) => Ok(fit),
             (None, LongInput::Truncate) => Ok(Fit::Cut(usize::MAX)),
-            (None, LongInput::Refuse) => Ok(Fit::Refuse),
+            (None, LongInput::Auto | LongInput::Refuse) => Ok(Fit::Refuse),
             (None, LongInput::Chunk) => {
                 Err(Error::invalid("`long_input` \"chunk\" is for summarization and translation")
                     .fix("Use \"truncate\"."))
