@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
-from conftest import TINY, wait_for
+from conftest import NOTICES, TINY, wait_for
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -23,7 +23,12 @@ def test_each_request_has_a_line_without_its_text(serve):
     server.post("/v1/chat/completions", {"messages": [PROMPT]})
     server.send(PROMPT, "application/json")
     server.post("/generate", {"inputs": "a", "parameters": {"prefix": [PROMPT]}})
-    wait_for(lambda: server.metric("tgi_request_count") == 6)
+    regex = {"type": "regex", "value": f"({PROMPT}"}
+    refused = server.post("/generate", {"inputs": "a", "parameters": {"grammar": regex}})
+    noticed = server.post("/generate", {"inputs": "a", "parameters": {PROMPT: 1, "max_length": 4}})
+    server.send("a", "text/private")
+    assert "private" in refused.text and "private" in noticed.headers[NOTICES]
+    wait_for(lambda: server.metric("tgi_request_count") == 9)
     entries = [json.loads(line) for line in server.log.splitlines()]
     lines = [entry for entry in entries if entry["target"] == "request"]
     assert [(line["route"], line["status"], line["outcome"]) for line in lines] == [
@@ -33,7 +38,11 @@ def test_each_request_has_a_line_without_its_text(serve):
         ("/v1/chat/completions", 422, "validation"),
         ("/invocations", 400, "validation"),
         ("/generate", 422, "validation"),
+        ("/generate", 422, "validation"),
+        ("/generate", 200, "ok"),
+        ("/invocations", 415, "validation"),
     ]
+    assert lines[6]["problem"] == "grammar is not valid"
     first = lines[0]
     assert (first["id"], first["response_bytes"]) == (
         whole.headers["x-request-id"],

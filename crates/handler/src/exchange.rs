@@ -38,7 +38,12 @@ pub struct Response {
 impl Request {
     pub fn json(body: &Value, seed: Option<u64>) -> Self {
         let headers = ["content-type", "accept"].map(|it| (it.into(), "application/json".into()));
-        Self { headers: headers.into(), body: body.to_string().into(), seed, ..Self::default() }
+        Self {
+            headers: headers.into(),
+            body: tasks::python_json::to_string(body).into(),
+            seed,
+            ..Self::default()
+        }
     }
 }
 
@@ -136,7 +141,7 @@ impl Pool {
         };
         let mut lease = service.budget().lease();
         lease.grow(tasks::parsing_cost(&body))?;
-        let mut body: Value = serde_json::from_slice(&body)
+        let mut body: Value = tasks::python_json::from_slice(&body)
             .map_err(|error| Error::invalid(format!("the model cannot read its input: {error}")))?;
         if let (Some(seed), Some(Value::Object(parameters))) = (seed, body.get_mut("parameters")) {
             parameters.entry("seed").or_insert(seed.into());

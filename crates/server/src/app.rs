@@ -104,6 +104,12 @@ impl App {
                 (config.allowance(config.unplanned_bytes(), 0)?, Budget::new(0), width.min(most))
             }
         };
+        let reads_body = model.workers.handler.as_ref().is_some_and(|it| it.reads_body());
+        if reads_body && !config.parameters.is_empty() {
+            tracing::warn!(
+                "--parameters has no effect on the bodies that the handler reads itself"
+            );
+        }
         self.open(Models::One(Arc::new(model)), metrics, allowance, budget, running);
         Ok(())
     }

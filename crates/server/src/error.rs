@@ -17,6 +17,8 @@ pub struct ApiError {
     pub kind: Kind,
     pub problem: String,
     fix: Option<Cow<'static, str>>,
+    /// What to log in place of `problem`, if that may quote the request anywhere.
+    pub summary: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,7 @@ pub enum Kind {
     TooLarge,
     SlowBody,
     Unauthorized,
+    Forbidden,
     NoRoute,
     NoModel,
     WrongMethod,
@@ -64,6 +67,7 @@ impl Kind {
             Self::TooLarge => (413, "validation", "PayloadTooLargeException"),
             Self::SlowBody => (408, "timeout", "RequestTimeoutException"),
             Self::Unauthorized => (401, "unauthorized", "UnauthorizedException"),
+            Self::Forbidden => (403, "forbidden", "AccessDeniedException"),
             Self::NoRoute => (404, "not_found", "ResourceNotFoundException"),
             Self::NoModel => (404, "not_found", "ModelNotFoundException"),
             Self::WrongMethod => (405, "method_not_allowed", "MethodNotAllowedException"),
@@ -100,7 +104,7 @@ impl Kind {
 impl ApiError {
     /// The problem has no full stop.
     pub fn new(kind: Kind, problem: impl Into<String>) -> Self {
-        Self { kind, problem: problem.into(), fix: None }
+        Self { kind, problem: problem.into(), fix: None, summary: None }
     }
 
     pub fn invalid(problem: impl Into<String>) -> Self {
@@ -110,6 +114,10 @@ impl ApiError {
     /// Adds what to do about it, as a sentence.
     pub fn fix(self, fix: impl Into<Cow<'static, str>>) -> Self {
         Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn logged_as(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
     }
 
     pub fn at_line(self, line: usize) -> Self {
@@ -180,15 +188,27 @@ impl From<tasks::Error> for ApiError {
             ErrorKind::Deadline => Kind::Deadline,
             ErrorKind::Unavailable => Kind::Unavailable,
         };
-        Self { kind, problem: error.problem, fix: error.fix.map(Cow::Owned) }
+        Self {
+            kind,
+            problem: error.problem,
+            fix: error.fix.map(Cow::Owned),
+            summary: error.summary,
+        }
     }
 }
 
 impl From<Fault> for ApiError {
     fn from(fault: Fault) -> Self {
         match fault {
-            Fault::Raised(text) | Fault::OutOfMemory(text) => Self::new(Kind::Generation, text),
-            Fault::Died(_) => Self::new(Kind::WorkerDied, fault.to_string()),
+            Fault::Raised(text) => {
+                Self::new(Kind::Generation, text).logged_as("Python raised an exception")
+            }
+            Fault::OutOfMemory(text) => {
+                Self::new(Kind::Generation, text).logged_as("Python ran out of memory")
+            }
+            Fault::Died(_) => {
+                Self::new(Kind::WorkerDied, fault.to_string()).logged_as("the Python worker died")
+            }
             Fault::Model(error) => error.into(),
         }
     }

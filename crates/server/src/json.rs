@@ -11,7 +11,7 @@ const INLINE_BYTES: usize = 64 << 10;
 pub fn parse_under(lease: &mut Lease, text: &[u8]) -> Result<Value, ApiError> {
     off_thread_if_long(text.len(), || {
         lease.grow(tasks::parsing_cost(text))?;
-        serde_json::from_slice(text).map_err(|error| {
+        tasks::python_json::from_slice(text).map_err(|error| {
             let problem = format!("Failed to parse the request body as JSON: {error}");
             ApiError::new(Kind::Malformed, problem)
         })

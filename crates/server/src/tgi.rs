@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use tasks::{Call, Dialect, Input, Notices, Request, Route, TextToken, Usage};
+use tasks::{Call, Dialect, Input, Notices, Request, Route, TextToken, Usage, with_defaults};
 
 use crate::app::App;
 use crate::error::ApiError;
@@ -26,7 +26,7 @@ pub struct Generate {
 
 impl Adapter for Generate {
     async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
-        let body = exchange.json()?;
+        let body = with_defaults(exchange.json()?, &exchange.app.config.parameters);
         let mut call = exchange.service()?.parse(body, Route::Generate)?;
         if call.stream && !self.stream {
             call.request.notices.ignored("stream", "streams come from /generate_stream");
@@ -50,7 +50,7 @@ pub struct Tokenize;
 
 impl Adapter for Tokenize {
     async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
-        let body = exchange.json()?;
+        let body = with_defaults(exchange.json()?, &exchange.app.config.parameters);
         let request = exchange.service()?.parse(body, Route::Generate)?.request;
         tokenize(exchange, request, |_, tokens| serde_json::to_string(tokens)).await
     }
@@ -112,7 +112,10 @@ impl Adapter for Vertex {
         let runs = instances.into_iter().map(|instance| async move {
             let request = match Api::of(&instance) {
                 Some(api) => api.read(instance, config)?.request,
-                None => service.parse(instance, Route::Generate)?.request,
+                None => {
+                    let body = with_defaults(instance, &config.parameters);
+                    service.parse(body, Route::Generate)?.request
+                }
             };
             Ok::<_, ApiError>(service.generate(request).await?)
         });

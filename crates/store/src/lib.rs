@@ -11,6 +11,7 @@ mod folder;
 mod hub;
 mod packed;
 mod progress;
+pub mod python_json;
 mod repository;
 mod source;
 mod tokenizer;

@@ -152,7 +152,8 @@ impl Service {
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("every key is a string")
+    // A chat that is echoed may hold a `NaN` of the caller's.
+    store::python_json::to_string(value)
 }
 
 /// TGI tests the length before anything else.

@@ -69,7 +69,7 @@ impl Service {
         let Some(inputs) = body.shift_remove("inputs") else {
             return Err(Error::invalid("`inputs` is missing").fix(example));
         };
-        let mut reader = Reader::new(dialect);
+        let mut reader = Reader::new(dialect, self.settings().ignores_as_tgi());
         task.flag_strays(&inputs, &mut reader.notices);
         let ((mut inputs, listed), form) = match task {
             Task::Conversational => {
@@ -114,7 +114,7 @@ impl Task {
                 Self::Conversational => _ = conversation::minimum_tokens(&mut parameters)?,
                 _ => {}
             }
-            let mut reader = Reader::new(Dialect::Toolkit);
+            let mut reader = Reader::new(Dialect::Toolkit, false);
             reader.read_all("parameters", &parameters)?;
             check_ranges(&reader.parameters)
         };
@@ -125,6 +125,16 @@ impl Task {
         StartError::Setting(format!(
             "--parameters (PLIMSOLL_PARAMETERS) does not suit {self}: {error}"
         ))
+    }
+}
+
+impl Parameters {
+    /// The generation parameters among the operator's, which were checked at the start.
+    pub fn among(parameters: &Map<String, Value>) -> Self {
+        let mut reader = Reader::new(Dialect::Tgi, true);
+        // Any other is meant for a handler, or for a task that generates nothing.
+        parameters.iter().for_each(|(name, value)| _ = reader.read(name, value));
+        reader.parameters
     }
 }
 
@@ -154,7 +164,7 @@ pub(crate) fn kind(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
-        Value::Number(_) => "a number",
+        Value::Number(_) => store::python_json::word(value).unwrap_or("a number"),
         Value::String(_) => "a string",
         Value::Array(_) => "a list",
         Value::Object(_) => "an object",
@@ -163,13 +173,19 @@ pub(crate) fn kind(value: &Value) -> &'static str {
 
 struct Reader {
     dialect: Dialect,
+    ignores_as_tgi: bool,
     parameters: Parameters,
     notices: Notices,
 }
 
 impl Reader {
-    fn new(dialect: Dialect) -> Self {
-        Self { dialect, parameters: Parameters::default(), notices: Notices::default() }
+    fn new(dialect: Dialect, ignores_as_tgi: bool) -> Self {
+        Self {
+            dialect,
+            ignores_as_tgi,
+            parameters: Parameters::default(),
+            notices: Notices::default(),
+        }
     }
 
     fn read_all(&mut self, key: &str, value: &Value) -> Result<(), Error> {
@@ -185,18 +201,18 @@ impl Reader {
         if NESTS.contains(&name) {
             return self.read_all(name, value);
         }
-        if self.parameters.set(if name == "stop_strings" { "stop" } else { name }, value)? {
+        if self.parameters.set(name, value)? {
             return Ok(());
         }
-        let strict = self.dialect == Dialect::Toolkit;
+        let may_ignore = self.ignores_as_tgi && !foreign::OF_TGI.contains(&name);
         let reason = match foreign::treatment(name, value) {
             Some(Treatment::Harmless) => return Ok(()),
             Some(Treatment::Idle(reason)) => reason.into(),
-            Some(Treatment::Unsupported(what)) if strict || foreign::OF_TGI.contains(&name) => {
+            Some(Treatment::Unsupported(what)) if !may_ignore => {
                 return Err(unsupported(name, what));
             }
             Some(Treatment::Unsupported(what)) => format!("{what} is not supported"),
-            None if strict => {
+            None if self.dialect == Dialect::Toolkit => {
                 let problem = format!("`{}` is not a parameter", shorten(name));
                 return Err(Error::invalid(problem).fix(match suggestion(name) {
                     Some(near) => format!("Did you mean {near}?"),
@@ -235,7 +251,7 @@ pub(crate) fn unsupported(name: &str, what: &str) -> Error {
 fn suggestion(name: &str) -> Option<String> {
     let nearest = match name {
         "stream" => return Some("`stream` beside `parameters`, not inside".into()),
-        "stop_sequences" | "stop_words" => "stop",
+        "stop_words" => "stop",
         "max_tokens" => "max_new_tokens",
         "n" => "num_return_sequences",
         _ => nearest(name, foreign::known_names())?,

@@ -11,6 +11,7 @@ use crate::service::Service;
 
 /// The longest `prefix`, stop string or `stop_sequence`.
 const MAX_PHRASE_BYTES: usize = 8192;
+const MAX_STOP_TOKENS: usize = 256;
 
 /// Refuses a value that is set and not `valid`.
 fn rule<T: Copy + Display>(
@@ -91,7 +92,9 @@ impl Service {
             ("decoder_start_token_id", p.decoder_start_token_id),
         ];
         let biased = p.logit_bias.as_ref().and_then(|biases| biases.keys().max().copied());
-        for (field, token) in lone.into_iter().chain([("logit_bias", biased)]) {
+        let stopping = p.stop_token_ids.iter().flatten().max().copied();
+        let highest = [("logit_bias", biased), ("stop_token_ids", stopping)];
+        for (field, token) in lone.into_iter().chain(highest) {
             if let Some(token) = token.filter(|&token| token as usize >= vocabulary) {
                 return Err(engine::Refusal::UnknownToken { field, token, vocabulary }.into());
             }
@@ -141,6 +144,9 @@ fn check_numbers(p: &Parameters) -> Result<(), Error> {
     rule("top_k", p.top_k, |k| k >= 0, POSITIVE)?;
     rule("max_new_tokens", p.max_new_tokens, |n| n > 0, POSITIVE)?;
     rule("max_time", p.max_time, |seconds| seconds > 0.0, POSITIVE)?;
+    let stop_tokens = p.stop_token_ids.as_ref().map(Vec::len);
+    let range = format!("a list of at most {MAX_STOP_TOKENS} ids");
+    rule("stop_token_ids", stop_tokens, |count| count <= MAX_STOP_TOKENS, &range)?;
     let range = format!("from 1 to {MAX_BEAMS}");
     rule("num_beams", p.num_beams, |n| (1..=MAX_BEAMS).contains(&n), &range)?;
     let is_count = |n| (1..=MAX_SEQUENCES).contains(&n);

@@ -12,6 +12,9 @@ pub struct Error {
     pub problem: String,
     /// What to do about it, as a sentence, unless `problem` says so.
     pub fix: Option<String>,
+    /// What to log in place of `problem`, if that holds a library's words, which may quote the
+    /// request.
+    pub summary: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +49,7 @@ impl ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, problem: impl Into<String>) -> Self {
-        Self { kind, problem: problem.into(), fix: None }
+        Self { kind, problem: problem.into(), fix: None, summary: None }
     }
 
     pub fn invalid(problem: impl Into<String>) -> Self {
@@ -55,6 +58,10 @@ impl Error {
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn logged_as(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
     }
 
     /// Exactly what TGI puts under `error`: its prefix and the problem, without the fix.
@@ -111,7 +118,7 @@ impl From<Failure> for Error {
 /// Once loaded, the tokenizer fails only on an input.
 impl From<store::Error> for Error {
     fn from(error: store::Error) -> Self {
-        Self::invalid(error.to_string())
+        Self::invalid(error.to_string()).logged_as("the tokenizer failed on the input")
     }
 }
 
@@ -119,6 +126,7 @@ impl From<store::Error> for Error {
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::new(ErrorKind::Generation, format!("this input could not be processed: {error}"))
+            .logged_as("this input could not be processed")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::parameters::Parameters;
+use crate::parameters::{Parameters, STOP_NAMES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Treatment {
@@ -17,6 +17,7 @@ pub enum Treatment {
 use Treatment::{Harmless, Idle, Unsupported};
 
 const NOT_RETURNED: Treatment = Idle("the answer has no place for it; `details` gives scores");
+const PYTHON_OBJECT: Treatment = Unsupported("a Python object");
 
 const FOREIGN: &[(&str, Treatment)] = &[
     ("batch_size", Harmless),
@@ -40,6 +41,12 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("assistant_early_exit", Harmless),
     ("assistant_lookbehind", Harmless),
     ("target_lookbehind", Harmless),
+    ("assistant_ensemble_weight", Unsupported("mixing in a draft model's scores")),
+    ("speculation_type", Harmless),
+    ("use_mtp", Harmless),
+    ("is_assistant", Harmless),
+    ("max_cache_len", Harmless),
+    ("continuous_batching_config", Harmless),
     ("output_scores", NOT_RETURNED),
     ("output_logits", NOT_RETURNED),
     ("output_attentions", NOT_RETURNED),
@@ -47,6 +54,18 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("return_dict_in_generate", NOT_RETURNED),
     ("remove_invalid_values", Idle("a request whose scores are not finite fails instead")),
     ("return_type", Unsupported("a Python enumeration (use `return_full_text`)")),
+    ("generation_config", PYTHON_OBJECT),
+    ("logits_processor", PYTHON_OBJECT),
+    ("stopping_criteria", PYTHON_OBJECT),
+    ("prefix_allowed_tokens_fn", PYTHON_OBJECT),
+    ("custom_generate", Unsupported("a decoding loop in Python")),
+    ("negative_prompt_ids", Unsupported("classifier-free guidance")),
+    ("decoder_input_ids", Unsupported("forcing a decoder prefix")),
+    ("top_h", Unsupported("top-H sampling")),
+    ("skip_special_tokens", Unsupported("special tokens in the text (use `details`)")),
+    ("tokenizer_encode_kwargs", Unsupported("a Python tokenizer's options")),
+    ("tools", Unsupported("tool calling")),
+    ("documents", Unsupported("documents in a chat template")),
     ("force_words_ids", Unsupported("constrained beam search")),
     ("constraints", Unsupported("constrained beam search")),
     ("forced_decoder_ids", Unsupported("forcing a decoder prefix")),
@@ -58,14 +77,16 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("adapter_id", Unsupported("a LoRA adapter")),
 ];
 
-/// The unsupported parameters that TGI acts on. It ignores the others, so its dialect must too.
+/// The unsupported parameters that TGI acts on. It ignores the others, as does `--compat tgi`.
 pub const OF_TGI: [&str; 2] = ["watermark", "adapter_id"];
 
 /// `None` if the name is not foreign.
 pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {
     let &(_, treatment) = FOREIGN.iter().find(|(known, _)| *known == name)?;
     let off = match value {
-        Value::Null | Value::Bool(false) => true,
+        Value::Null => true,
+        Value::Bool(on) => *on == (name == "skip_special_tokens"),
+        Value::Object(entries) => entries.is_empty() && name != "watermarking_config",
         Value::Array(items) => items.is_empty(),
         Value::String(text) => text.is_empty(),
         _ => name == "guidance_scale" && value.as_f64() == Some(1.0),
@@ -75,5 +96,5 @@ pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {
 
 /// Every name that a request may use.
 pub fn known_names() -> impl Iterator<Item = &'static str> {
-    Parameters::NAMES.iter().copied().chain(FOREIGN.iter().map(|&(name, _)| name))
+    Parameters::NAMES.iter().copied().chain(STOP_NAMES).chain(FOREIGN.iter().map(|&(name, _)| name))
 }

@@ -163,6 +163,7 @@ fn check_size(text: &str) -> Result<(), Error> {
 
 fn not_valid(cause: impl ToString) -> Error {
     Error::invalid(format!("grammar is not valid: {}", summary(&cause.to_string())))
+        .logged_as("grammar is not valid")
 }
 
 /// llguidance's messages point into the grammar that we generated, and quote it at length.
@@ -250,6 +251,7 @@ impl Guide<'_> {
                 ErrorKind::Generation,
                 format!("the grammar cannot continue: {}", summary(&cause)),
             )
+            .logged_as("the grammar cannot continue")
             .fix("Simplify it, and check that the model's tokens can spell what it asks for.")
         };
         let token = token.filter(|_| !std::mem::take(&mut self.forced_next));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use engine::{EarlyStopping, FrequencyPenalty};
 use serde_json::{Map, Value, json};
+use store::python_json;
 
 use crate::request::{Grammar, LongInput};
 
@@ -18,7 +19,7 @@ pub fn excerpt(value: &Value) -> String {
     const BYTES: usize = 60;
     let mut start = [0; BYTES];
     let mut rest = &mut start[..];
-    let whole = serde_json::to_writer(&mut rest, value).is_ok();
+    let whole = python_json::to_writer(&mut rest, value).is_ok();
     let written = BYTES - rest.len();
     let text = start[..written].utf8_chunks().next().map_or("", |chunk| chunk.valid());
     if whole { text.into() } else { format!("{text}...") }
@@ -57,7 +58,7 @@ from_json! {
     u64: "a whole number from 0 to 2^64 - 1", whole;
     i64: "a whole number below 2^63", whole;
     u32: "a token id", whole;
-    f64: "a number", Value::as_f64;
+    f64: "a number", |value| value.as_f64().filter(|_| python_json::is_finite(value));
     f32: "a number below 3e38", |value| value.as_f64().map(|f| f as f32).filter(|f| f.is_finite());
     String: "a string", |value| value.as_str().map(String::from);
     Vec<String>: "a string or a list of strings", one_or_list;

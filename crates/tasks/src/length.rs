@@ -148,7 +148,6 @@ impl Service {
         &self,
         job: &mut Job,
         lengths: &Lengths,
-        dialect: Dialect,
         notices: &mut Notices,
     ) -> Result<(), Error> {
         let limits = self.limits();
@@ -160,7 +159,7 @@ impl Service {
             Longest::Asked(new) | Longest::UpTo(new) => new,
             Longest::Total { length, .. } if length > start => length - start,
             // TGI answers this, having ignored `max_length`.
-            Longest::Total { .. } if dialect == Dialect::Tgi => {
+            Longest::Total { .. } if self.settings().ignores_as_tgi() => {
                 notices.ignored("max_length", "the prompt is already that long");
                 room
             }

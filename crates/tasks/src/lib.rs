@@ -26,6 +26,7 @@ mod foreign;
 mod generate;
 mod grammar;
 mod json;
+mod layering;
 mod length;
 mod options;
 mod output;
@@ -52,6 +53,8 @@ pub use budget::{Budget, Lease, Shortage};
 pub use dispatch::Isolation;
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
 pub use error::{Error, ErrorKind, StartError};
+pub use foreign::known_names;
+pub use layering::{layered, with_defaults};
 pub use output::{
     End, Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, TextToken, Token,
     Update, Usage,
@@ -63,4 +66,5 @@ pub use request::{Grammar, Input, LongInput, MAX_SEQUENCES, Notices, Request};
 pub use results::{cell, is_formula, result_text, results};
 pub use service::{Service, choose_task, rehearse};
 pub use settings::{Compat, Dialect, Settings};
+pub use store::python_json;
 pub use task::{Reading, Task};

@@ -69,7 +69,7 @@ impl Service {
         let sampling = sampling(&p, dialect);
         let beams = beams(&p);
         let (draws, returned) = counts(&p, dialect, sampling.is_some(), beams.is_some())?;
-        check_search(&asked, &p, dialect, notices)?;
+        check_search(&asked, &p, dialect, self.settings().ignores_as_tgi(), notices)?;
         let end_tokens = self.end_tokens(&p)?;
         let job = Job {
             rules: rules(&p, &end_tokens),
@@ -230,6 +230,7 @@ fn check_search(
     asked: &Parameters,
     p: &Parameters,
     dialect: Dialect,
+    ignores_as_tgi: bool,
     notices: &mut Notices,
 ) -> Result<(), Error> {
     let (searches, samples) = (p.num_beams > Some(1), p.do_sample == Some(true));
@@ -242,13 +243,16 @@ fn check_search(
         ]
     };
     let refused = lacking(asked).into_iter().find(|&(_, set, applies, _)| set && applies);
-    if let (Dialect::Toolkit, Some((name, .., what))) = (dialect, refused) {
+    if let Some((name, .., what)) = refused.filter(|_| !ignores_as_tgi) {
         return Err(unsupported(name, what));
     }
     for (name, .., what) in lacking(p).into_iter().filter(|&(_, set, ..)| set) {
         notices.ignored(name, &format!("{what} is not supported"));
     }
     if searches && asked.max_time.is_some() {
+        if dialect == Dialect::Tgi && !ignores_as_tgi {
+            return Err(engine::Refusal::NotWithBeams("`max_time`").into());
+        }
         notices.ignored("max_time", "a beam search has no result until it ends");
     }
     let tuned = asked.temperature.is_some_and(|t| t >= GREEDY_BELOW && t != 1.0)

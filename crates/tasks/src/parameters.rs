@@ -7,6 +7,9 @@ use crate::error::Error;
 use crate::json::{FromJson, excerpt};
 use crate::request::{Grammar, LongInput};
 
+/// TGI's name, transformers' and `InferenceClient`'s.
+pub const STOP_NAMES: [&str; 3] = ["stop", "stop_strings", "stop_sequences"];
+
 macro_rules! parameters {
     ($($(#[$doc:meta])* $name:ident: $kind:ty,)*) => {
         /// The parameters of both containers, and ours. `None` is unset. `docs/parameters.md`
@@ -19,9 +22,7 @@ macro_rules! parameters {
         impl Parameters {
             pub const NAMES: &[&str] = &[$(stringify!($name)),*];
 
-            /// Reads one parameter from JSON, where null is unset. False if the name is not one
-            /// of [`Self::NAMES`].
-            pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
+            fn assign(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
                 match name {
                     $(stringify!($name) => self.$name = read(name, value)?,)*
                     _ => return Ok(false),
@@ -30,7 +31,7 @@ macro_rules! parameters {
             }
 
             /// Fills what is unset from `defaults`.
-            pub(crate) fn or(self, defaults: &Self) -> Self {
+            pub fn or(self, defaults: &Self) -> Self {
                 Self { $($name: self.$name.or_else(|| defaults.$name.clone()),)* }
             }
         }
@@ -45,6 +46,8 @@ parameters! {
     max_time: f64,
     /// In JSON, a string or a list.
     stop: Vec<String>,
+    /// Each stops a sequence as a stop string does. The end tokens stay in force.
+    stop_token_ids: Vec<u32>,
     /// The toolkit's: its tokens replace the end token.
     stop_sequence: String,
 
@@ -119,6 +122,22 @@ parameters! {
     confidence: bool,
 }
 
+impl Parameters {
+    /// Reads one parameter from JSON, where null is unset. False if the name is not one of
+    /// [`Self::NAMES`], nor another name of `stop`.
+    pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
+        if !STOP_NAMES.contains(&name) {
+            return self.assign(name, value);
+        }
+        // Some clients send the strings under two of the names, or an empty list under one.
+        let given: Option<Vec<String>> = read(name, value)?;
+        if let Some(mut given) = given.filter(|given| Some(given) != self.stop.as_ref()) {
+            self.stop.get_or_insert_default().append(&mut given);
+        }
+        Ok(true)
+    }
+}
+
 fn read<T: FromJson>(name: &str, value: &Value) -> Result<Option<T>, Error> {
     // The toolkit takes the name of a strategy too, and for one text they are all the same.
     let value = match (name, value.as_str()) {
@@ -129,7 +148,7 @@ fn read<T: FromJson>(name: &str, value: &Value) -> Result<Option<T>, Error> {
     if value.is_null() {
         return Ok(None);
     }
-    T::from_json(value).map(Some).ok_or_else(|| {
-        Error::invalid(format!("`{name}` must be {}. Given: {}", T::expected(), excerpt(value)))
-    })
+    T::from_json(value).filter(|_| store::python_json::is_finite(value)).map(Some).ok_or_else(
+        || Error::invalid(format!("`{name}` must be {}. Given: {}", T::expected(), excerpt(value))),
+    )
 }

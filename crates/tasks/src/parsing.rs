@@ -12,11 +12,14 @@ pub fn parsing_cost(text: &[u8]) -> usize {
     let mut structure = VALUE_BYTES;
     // The parser unescapes each string in a scratch buffer.
     let mut scratch = 0;
+    // A text with `NaN` or `Infinity` is copied, with numbers in their places.
+    let mut copy = 0;
     let mut bytes = text.iter().enumerate();
     while let Some((start, byte)) = bytes.next() {
         match byte {
             b',' | b':' => structure += VALUE_BYTES,
             b'[' | b'{' => structure += CONTAINER_BYTES,
+            b'N' | b'I' => copy = text.len(),
             b'"' => {
                 let mut escaped = false;
                 while let Some((at, byte)) = bytes.next().filter(|(_, byte)| **byte != b'"') {
@@ -30,7 +33,7 @@ pub fn parsing_cost(text: &[u8]) -> usize {
             _ => {}
         }
     }
-    text.len() + structure + scratch
+    text.len() + structure + scratch + copy
 }
 
 #[cfg(test)]

@@ -138,7 +138,7 @@ impl Service {
             return Err(Error::invalid("`inputs` cannot be empty"));
         }
         let mut job = Job { source, prompt, ..options.job.clone() };
-        self.fit(&mut job, &options.lengths, options.dialect, notices)?;
+        self.fit(&mut job, &options.lengths, notices)?;
         self.bounds().check(&job)?;
         let Job { mut source, prompt: mut start, max_new_tokens, min_new_tokens, .. } = job;
         // An input that was cut still has room for a whole window's tokens.

@@ -28,7 +28,7 @@ pub fn result_text(result: &Map<String, Value>) -> String {
 
 /// Text as it is, and anything else as JSON.
 pub fn cell(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value.as_str().map_or_else(|| store::python_json::to_string(value), str::to_owned)
 }
 
 /// Whether a spreadsheet would run this cell.

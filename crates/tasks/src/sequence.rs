@@ -87,7 +87,8 @@ impl Service {
     ) -> Result<Drawn, Error> {
         let (mut lease, length) = (options.lease.sibling(), prompt.input_tokens());
         lease.extend(cost::job(&options.job, length))?;
-        let has_stops = options.parameters.stop.as_ref().is_some_and(|stops| !stops.is_empty());
+        let has_stops = options.parameters.stop.iter().flatten().next().is_some()
+            || options.parameters.stop_token_ids.iter().flatten().next().is_some();
         let may_intervene = has_stops || options.max_time.is_some() || options.job.masked;
         let listening = if sink.is_some() || may_intervene {
             Listening::EachToken
@@ -170,16 +171,29 @@ impl<'a> Draft<'a> {
         } else if late || self.tokens.len() + 1 == self.prompt.max_new_tokens {
             self.finish = Some(Finish::Length);
         }
-        let (mut piece, replaced) = self.decoder.push(token.id, self.finish.is_some())?;
+        let may_stop = self.finish != Some(Finish::EosToken);
+        let stop_tokens = self.options.parameters.stop_token_ids.as_deref().unwrap_or_default();
+        let is_stop_token = may_stop && stop_tokens.contains(&token.id);
+        // The text has no special tokens, but a stop string may name one.
+        let tokenizer = self.service.text().tokenizer();
+        let name = (may_stop && token.special).then(|| tokenizer.id_to_token(token.id)).flatten();
+        let name = name.filter(|name| self.watch.awaits(name));
+        let drops_text = is_stop_token && !self.options.keep_stop;
+        let may_be_last = self.finish.is_some() || is_stop_token || name.is_some();
+        let (mut piece, replaced) =
+            self.decoder.push((!drops_text).then_some(token.id), may_be_last)?;
         if replaced > 0 {
             self.watch.retract(replaced);
             let provisional = self.tokens[self.settled..].iter_mut();
             provisional.filter(|token| !token.special).for_each(|token| token.text.clear());
         }
-        if self.watch.push(&mut piece) {
+        if self.watch.push(&mut piece)
+            || name.is_some_and(|name| self.watch.push_hidden(name))
+            || is_stop_token
+        {
             self.finish = Some(Finish::StopSequence);
         }
-        if !token.special {
+        if !token.special && !drops_text {
             token.text = piece;
         }
         self.tokens.push(Token { top: std::mem::take(&mut self.top), ..token });
@@ -201,7 +215,7 @@ impl<'a> Draft<'a> {
             let clean_up = options.clean_up;
             service.work(move |text| text.continuation(&ids, known, clean_up)).await?
         } else {
-            self.watch.text().into()
+            self.watch.text()
         };
         let seed = options.job.sampling.map(|_| seed);
         let _lease = Arc::new(std::mem::replace(&mut self.lease, options.lease.sibling()));

@@ -75,6 +75,12 @@ impl Settings {
         }
     }
 
+    /// Whether a parameter that cannot be obeyed is ignored, as TGI would, instead of refused.
+    /// A guess at the dialect is no reason to: the caller may mean what transformers means.
+    pub(crate) fn ignores_as_tgi(&self) -> bool {
+        self.compat == Compat::Tgi
+    }
+
     /// The head that the task needs, if the engine has that task. TGI ignores a task, so in its
     /// dialect a model that generates goes on doing so.
     pub fn purpose(&self, config: &Value) -> Option<Purpose> {

@@ -1,17 +1,21 @@
 //! Watches growing text for stop strings, wherever they fall among the tokens.
 
+use std::ops::Range;
+
 /// A sequence's text so far.
 pub struct Watch<'a> {
     stops: &'a [String],
     keep_stop: bool,
     text: String,
+    /// The special tokens in `text`, in order. Stop strings match them, but nobody is given them.
+    hidden: Vec<Range<usize>>,
     /// How much of `text` has been given out.
     released: usize,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(stops: &'a [String], keep_stop: bool) -> Self {
-        Self { stops, keep_stop, text: String::new(), released: 0 }
+        Self { stops, keep_stop, text: String::new(), hidden: Vec::new(), released: 0 }
     }
 
     /// Appends a token's text. If that completes a stop string, cuts `piece` at its end and
@@ -30,9 +34,25 @@ impl<'a> Watch<'a> {
         true
     }
 
-    /// Takes back the last bytes, which must not have been released.
+    /// Takes back the last bytes that are shown, which must not have been released.
     pub fn retract(&mut self, bytes: usize) {
-        self.text.truncate(self.text.len() - bytes);
+        let mut end = self.text.len() - bytes;
+        while let Some(hidden) = self.hidden.pop_if(|hidden| hidden.end > end) {
+            end -= hidden.len();
+        }
+        self.text.truncate(end);
+    }
+
+    /// Whether a stop string holds the whole name of this special token. A part is not enough,
+    /// or `s` would stop every text of BART's at its first token, `<s>`.
+    pub fn awaits(&self, name: &str) -> bool {
+        self.stops.iter().any(|stop| stop.contains(name))
+    }
+
+    /// As [`Self::push`], for the name of a special token.
+    pub fn push_hidden(&mut self, mut name: String) -> bool {
+        self.hidden.push(self.text.len()..self.text.len() + name.len());
+        self.push(&mut name)
     }
 
     /// The text that has become certain since the last call: all of it, once the sequence is over.
@@ -45,11 +65,20 @@ impl<'a> Watch<'a> {
             pending.char_indices().map(|(at, _)| at).find(may_be_stop).unwrap_or(pending.len())
         };
         self.released += certain;
-        pending[..certain].into()
+        self.shown(self.released - certain..self.released)
     }
 
-    pub fn text(&self) -> &str {
-        &self.text
+    pub fn text(&self) -> String {
+        self.shown(0..self.text.len())
+    }
+
+    fn shown(&self, Range { mut start, end }: Range<usize>) -> String {
+        let mut shown = String::new();
+        for hidden in &self.hidden[self.hidden.partition_point(|hidden| hidden.end <= start)..] {
+            shown += &self.text[start..hidden.start.clamp(start, end)];
+            start = hidden.end.min(end);
+        }
+        shown + &self.text[start..end]
     }
 }
 
@@ -66,6 +95,31 @@ mod tests {
             }
         }
         text.into()
+    }
+
+    #[test]
+    fn a_special_token_is_matched_and_never_shown() {
+        for (stop, keep_stop, expected) in [
+            ("<x>", true, "a"),
+            ("<x>", false, "a"),
+            ("b<x>c", true, "abc"),
+            ("b<x>c", false, "a"),
+            ("<x>d", false, "abcd"),
+        ] {
+            let stops = [stop.to_owned()];
+            let (mut watch, mut streamed) = (Watch::new(&stops, keep_stop), String::new());
+            for piece in ["a", "<x>", "b", "<x>", "cd"] {
+                let stopped = match piece == "<x>" {
+                    true => watch.push_hidden(piece.into()),
+                    false => watch.push(&mut piece.into()),
+                };
+                streamed += &watch.release(stopped || piece == "cd");
+                if stopped {
+                    break;
+                }
+            }
+            assert_eq!((&*watch.text(), &*streamed), (expected, expected), "{stop}");
+        }
     }
 
     #[test]
@@ -88,7 +142,7 @@ mod tests {
                 }
             }
             let expected = expected(&pieces.concat(), &stops, keep_stop);
-            assert_eq!((watch.text(), &streamed), (&*expected, &expected), "{pieces:?} {stops:?}");
+            assert_eq!((&watch.text(), &streamed), (&expected, &expected), "{pieces:?} {stops:?}");
         }
     }
 }

@@ -253,7 +253,10 @@ impl Text {
             variables,
             ..Chat::default()
         };
-        template.render(&chat).map_err(|error| Error::new(ErrorKind::Template, error.to_string()))
+        template.render(&chat).map_err(|error| {
+            Error::new(ErrorKind::Template, error.to_string())
+                .logged_as("the chat template refused the messages")
+        })
     }
 
     pub fn is_special(&self, id: u32) -> bool {
@@ -301,9 +304,11 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// The token's text, and how many bytes of provisional text it replaces.
-    pub fn push(&mut self, id: u32, last: bool) -> Result<(String, usize), Error> {
-        let (settled, held) = (self.stream.push(id)?, self.stream.rest()?);
+    /// The token's text, and how many bytes of provisional text it replaces. With `last`, nothing
+    /// is held back.
+    pub fn push(&mut self, id: Option<u32>, last: bool) -> Result<(String, usize), Error> {
+        let settled = id.map(|id| self.stream.push(id)).transpose()?.unwrap_or_default();
+        let held = self.stream.rest()?;
         // Clean-up may yet take a space out of what is held.
         let ready = last || !(self.clean_up || held.ends_with(char::REPLACEMENT_CHARACTER));
         if settled.is_empty() && !ready {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, Read};
 
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tasks::python_json;
 
 use super::text::{Line, Text, utf8};
 use super::{MAX_RECORD_BYTES, Row, too_large};
@@ -24,8 +24,7 @@ pub fn starts(sample: &[Line]) -> bool {
 }
 
 fn is_value(line: &Line) -> bool {
-    matches!(line.bytes.first(), Some(b'{' | b'[' | b'"'))
-        && serde_json::from_slice::<IgnoredAny>(&line.bytes).is_ok()
+    matches!(line.bytes.first(), Some(b'{' | b'[' | b'"')) && python_json::is_valid(&line.bytes)
 }
 
 pub fn mostly_values(sample: &[Line]) -> bool {
@@ -57,12 +56,14 @@ fn parse(line: usize, text: &str) -> Result<Row, String> {
         ));
     }
     let not_json = |error| format!("not JSON: {error}").replace("line 1 column", "column");
-    match serde_json::from_str(text).map_err(not_json)? {
+    match python_json::from_slice(text.as_bytes()).map_err(not_json)? {
         Value::String(text) => Ok(Row::text(line, text)),
         Value::Object(fields) => {
             // As a float, an id of over 64 bits would come out as another number.
-            let exact_id = fields.get("id").filter(|id| id.is_f64()).and_then(|_| {
-                let raw: HashMap<String, &RawValue> = serde_json::from_str(text).ok()?;
+            let is_float = |id: &&Value| id.is_f64() && python_json::is_finite(id);
+            let exact_id = fields.get("id").filter(is_float).and_then(|_| {
+                let raw: HashMap<String, Box<RawValue>> =
+                    python_json::from_slice(text.as_bytes()).ok()?;
                 Some(raw.get("id")?.get().to_owned())
             });
             Ok(Row { exact_id, ..Row::new(line, fields, weight) })

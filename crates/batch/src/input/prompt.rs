@@ -117,7 +117,10 @@ pub fn parts(task: &tasks::Task, fields: &Map<String, Value>) -> Option<Value> {
 fn required<'a>(fields: &'a Map<String, Value>, name: &str) -> Result<&'a Value, String> {
     match field(fields, name) {
         Some(Value::Null) => Err(format!("`{name}` is null")),
-        Some(value) => Ok(value),
+        Some(value) => match tasks::python_json::word(value) {
+            Some(word) => Err(format!("`{name}` is {word}")),
+            None => Ok(value),
+        },
         None => Err(format!("the record has no `{name}`, only {}", list(fields.keys()))),
     }
 }

@@ -87,11 +87,7 @@ impl Record {
     ) -> Entry {
         let Row { fields, weight, notice, exact_id, .. } = row;
         let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
-            let (mut parameters, mut own) = (defaults.parameters.clone(), own_parameters(fields)?);
-            // A classifier takes a `top_k` of null for every label.
-            let means_all = |name: &String| name == "top_k" && !parameters.contains_key(name);
-            own.retain(|name, value| !value.is_null() || means_all(name));
-            parameters.extend(own);
+            let parameters = tasks::layered(&defaults.parameters, own_parameters(fields)?);
             let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
             let gathered = defaults.task.as_ref().and_then(|task| prompt::parts(task, fields));
             let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok)?;
@@ -99,6 +95,8 @@ impl Record {
         });
         let fields = fields.unwrap_or_default();
         let id = prompt::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
+        // pandas writes an empty cell as `NaN`, which the output's JSON cannot hold.
+        let id = id.filter(|id| tasks::python_json::is_finite(id));
         let id = exact_id.or_else(|| id.map(Value::to_string));
         let mut notices = Vec::from_iter(notice);
         if let Prompt::Obvious = prompt {

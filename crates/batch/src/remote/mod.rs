@@ -83,7 +83,7 @@ impl Remote {
             request.seed = request.seed.filter(|_| self.takes_seeds.load(Relaxed));
             let (cause, retry_after) = match self
                 .wire
-                .post(request.clone().into_body().to_string())
+                .post(tasks::python_json::to_string(&request.clone().into_body()))
                 .await
             {
                 Reply::Answer(answer) => {

@@ -67,10 +67,10 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
     let Some(task) = task.filter(|task| task.part_names().next().is_some()) else {
         return Ok(json!({"inputs": text, "parameters": parameters}));
     };
-    let inputs = match serde_json::from_str(&text) {
+    let inputs = match tasks::python_json::from_slice(text.as_bytes()) {
         Ok(Value::Object(mut whole)) if whole.contains_key("inputs") => {
             if let Some(Value::Object(own)) = whole.shift_remove("parameters") {
-                parameters.extend(own);
+                parameters = tasks::layered(&parameters, own);
             }
             whole["inputs"].take()
         }

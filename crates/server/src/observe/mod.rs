@@ -3,6 +3,7 @@
 mod metrics;
 mod otlp;
 mod record;
+mod redact;
 
 pub use metrics::{Metrics, OnStep};
 pub use otlp::{Collector, Exporter};

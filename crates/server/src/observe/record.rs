@@ -11,13 +11,12 @@ use axum::response::Response;
 use tasks::{Dialect, Notices, Usage};
 
 use super::otlp::{self, Attribute, Span};
+use super::redact::redact;
 use crate::app::App;
 use crate::error::{ApiError, Kind};
 
 /// nginx's status for a client that left.
 const CLIENT_LEFT: u16 = 499;
-/// The most of an error's text that is logged.
-const PROBLEM_BYTES: usize = 300;
 
 pub struct Record {
     app: Arc<App>,
@@ -104,12 +103,12 @@ impl Record {
         let millis = |time: Duration| time.as_micros() as f64 / 1000.0;
         let (status, outcome) = self.verdict();
         let problem = match &self.outcome {
-            // A template may quote the messages that it refuses.
-            Outcome::Failed(_, ApiError { kind, problem, .. }) if *kind != Kind::Template => {
-                Some(loggable(problem))
+            Outcome::Failed(_, ApiError { summary, problem, .. }) => {
+                Some(summary.map_or_else(|| redact(problem), String::from))
             }
             _ => None,
         };
+        let notices: Vec<_> = self.notices.iter().map(|notice| redact(notice)).collect();
         tracing::info!(
             target: "request",
             route = self.route(),
@@ -125,7 +124,7 @@ impl Record {
             inference_ms = millis(self.usage.inference),
             id = %format_args!("{:032x}", self.id),
             problem,
-            notices = (!self.notices.is_empty()).then(|| self.notices.join("; ")),
+            notices = (!notices.is_empty()).then(|| notices.join("; ")),
             "request",
         );
     }
@@ -174,15 +173,6 @@ impl Record {
             status: (status >= 500).then_some(otlp::FAILED),
         }
     }
-}
-
-/// A problem's start, less any text, list or object that it quotes: that may be a misplaced prompt.
-fn loggable(problem: &str) -> &str {
-    let problem = match problem.split_once(". Given: ") {
-        Some((rule, given)) if given.starts_with(['"', '[', '{']) => rule,
-        _ => problem,
-    };
-    &problem[..problem.floor_char_boundary(PROBLEM_BYTES)]
 }
 
 impl Drop for Record {

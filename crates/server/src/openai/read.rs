@@ -23,6 +23,9 @@ pub const SAME_NAME: &[&str] = &[
     "presence_penalty",
     "logit_bias",
     "stop",
+    "stop_strings",
+    "stop_sequences",
+    "stop_token_ids",
     "seed",
     "best_of",
     "top_k",
@@ -68,15 +71,19 @@ impl Api {
             Self::Chat => vec![messages(body.shift_remove("messages"))?],
             Self::Completions => prompts(body.shift_remove("prompt"), config)?,
         };
-        let parameters = Parameters { do_sample: Some(true), ..Parameters::default() };
-        let request =
-            Request { keep_stop: false, ..Request::new(Dialect::Tgi, inputs, parameters) };
+        let request = Request::new(Dialect::Tgi, inputs, Parameters::default());
+        let request = Request { keep_stop: false, ..request };
         let mut ask =
             Ask { request, stream: false, include_usage: false, logprobs: false, echo: false };
         for (name, value) in &body {
             ask.set(self, name, value)?;
         }
+        let mut defaults = Parameters::among(&config.parameters);
+        defaults.do_sample.get_or_insert(true);
+        defaults.top_n_tokens.take_if(|_| !ask.logprobs);
+        defaults.grammar.take_if(|_| body.contains_key("response_format"));
         let parameters = &mut ask.request.parameters;
+        *parameters = std::mem::take(parameters).or(&defaults);
         if let Some(FrequencyPenalty::Share(amount)) = parameters.frequency_penalty {
             parameters.frequency_penalty = Some(FrequencyPenalty::Count(amount));
         }

@@ -85,7 +85,9 @@ pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), 
     }
     let unknown = |problem: &str, fix: &str| {
         let problem = format!("Content type {} {problem}", excerpt(&given));
-        ApiError::new(Kind::UnknownContentType, problem).fix(fix.to_owned())
+        ApiError::new(Kind::UnknownContentType, problem)
+            .fix(fix.to_owned())
+            .logged_as("the content type is not supported")
     };
     let unsupported = || unknown("is not supported", &format!("Send {OFFERED}."));
     let mime: Mime = given.parse().map_err(|_| unsupported())?;
@@ -118,7 +120,9 @@ pub fn wanted(headers: &HeaderMap, dialect: Dialect) -> Result<Option<Media>, Ap
     }
     if best.is_none() && !any {
         let problem = format!("Accept type {} is not supported", excerpt(&accept));
-        return Err(ApiError::new(Kind::NotAcceptable, problem).fix(format!("Ask for {OFFERED}.")));
+        return Err(ApiError::new(Kind::NotAcceptable, problem)
+            .fix(format!("Ask for {OFFERED}."))
+            .logged_as("no type in `Accept` is supported"));
     }
     Ok(best.map(|(_, media)| media))
 }

@@ -3,7 +3,7 @@
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use handler::{Fault, Handler, Request, Response};
 use serde_json::Value;
-use tasks::{Answer, ErrorKind, Usage};
+use tasks::{Answer, ErrorKind, Usage, python_json};
 
 use super::each::{answer_records, failures_notice, reserve};
 use super::format::{self, Format};
@@ -18,8 +18,8 @@ use crate::reply::{Content, Reply};
 const NOT_THE_HANDLERS: [HeaderName; 4] =
     [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::UPGRADE];
 
-/// The hooks get the body as it came. But where the default `input_fn` would refuse JSON Lines,
-/// each line is a request.
+/// A script that reads bodies itself gets them as they came. For the default `input_fn`, each line
+/// of JSON Lines is a request, and JSON has `--parameters` beneath its own.
 pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply, ApiError> {
     let body = std::mem::take(&mut exchange.body);
     let is_job = exchange.app.config.platform == Platform::BatchTransform;
@@ -27,7 +27,8 @@ pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply,
     let given = format::content_type(&exchange.headers).ok().map(|(format, _)| format);
     let wanted = format::wanted(&exchange.headers, exchange.dialect).ok();
     let wanted = wanted.filter(|wanted| wanted.is_none_or(|media| is_json(media.format)));
-    let wanted = wanted.filter(|_| given.is_some_and(is_json) && !handler.reads_body());
+    let is_ours_to_read = given.is_some_and(is_json) && !handler.reads_body();
+    let wanted = wanted.filter(|_| is_ours_to_read);
     let has_lines = || {
         given == Some(Format::JsonLines)
             || off_thread_if_long(body.len(), || records::holds_json_lines(&body, is_job))
@@ -39,11 +40,16 @@ pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply,
         let records = off_thread_if_long(body.len(), read)?;
         return answer_records(exchange, &records, wanted).await;
     }
+    let body = if is_ours_to_read { with_defaults(exchange, body)? } else { body };
     let request = Request { body: body.into(), ..heading(exchange) };
     let is_one_of_several = exchange.ready.models.only().is_err();
     let refusal = |fault| match fault {
         // SageMaker then unloads an idle model.
-        Fault::OutOfMemory(text) if is_one_of_several => ApiError::new(Kind::NoRoom, text),
+        Fault::OutOfMemory(_) if is_one_of_several => {
+            let mut error = ApiError::from(fault);
+            error.kind = Kind::NoRoom;
+            error
+        }
         fault => fault.into(),
     };
     match handler.answer(&request).await.map_err(refusal) {
@@ -55,6 +61,20 @@ pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply,
         }
         Err(error) => Err(error),
     }
+}
+
+/// A body that does not parse stays as it is, for Python to read or refuse.
+fn with_defaults(exchange: &mut Exchange, body: Vec<u8>) -> Result<Vec<u8>, ApiError> {
+    let Exchange { app, lease, .. } = exchange;
+    if app.config.parameters.is_empty() {
+        return Ok(body);
+    }
+    off_thread_if_long(body.len(), || {
+        lease.grow(tasks::parsing_cost(&body) + body.len())?;
+        let parsed = python_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body));
+        let layered = parsed.map(|parsed| tasks::with_defaults(parsed, &app.config.parameters));
+        Ok(layered.map_or(body, |layered| python_json::to_string(&layered).into()))
+    })
 }
 
 /// The request, less its body and the server's own key.

@@ -136,6 +136,7 @@ async fn answer_as(exchange: &mut Exchange, body: Value, wanted: Media) -> Resul
             Embeddings::answer_body(exchange, body).await?
         }
         None => {
+            let body = tasks::with_defaults(body, &exchange.app.config.parameters);
             let call = exchange.service()?.parse(body, Route::Invocations)?;
             tgi::answer(exchange, call).await?
         }

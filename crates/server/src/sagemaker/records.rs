@@ -1,7 +1,7 @@
 //! Bodies that hold a record on each line.
 
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
+use tasks::python_json;
 
 use crate::error::{ApiError, Kind};
 
@@ -57,10 +57,9 @@ fn each_line<'a>(
 /// and in a `job` they are taken for lines even if none of them is whole.
 pub fn holds_json_lines(body: &[u8], job: bool) -> bool {
     // In a document with a mistake in it, a line with a whole object would be indented.
-    let is_object =
-        |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
+    let is_object = |line: &[u8]| line.starts_with(b"{") && python_json::is_valid(line);
     lines(body).nth(1).is_some()
-        && serde_json::from_slice::<IgnoredAny>(body).is_err()
+        && !python_json::is_valid(body)
         && (job || lines(body).any(is_object))
 }
 
@@ -70,9 +69,9 @@ pub fn body(
     parameters: &Map<String, Value>,
 ) -> Option<Result<Value, tasks::Error>> {
     Some(match content {
-        Content::Json(line) => match serde_json::from_slice(line) {
+        Content::Json(line) => match python_json::from_slice(line) {
             Ok(Value::String(text)) => Ok(plain_body(text, parameters)),
-            Ok(body) => Ok(body),
+            Ok(body) => Ok(tasks::with_defaults(body, parameters)),
             Err(error) => {
                 let problem = format!("not JSON: {error}").replace("line 1 column", "column");
                 Err(tasks::Error::invalid(problem))

@@ -100,7 +100,8 @@ fn column_names(outcomes: &[Outcome]) -> Vec<String> {
 
 /// A chat that is echoed can be nested too deeply to read back, and is then shown as JSON.
 fn parse(json: &str) -> Value {
-    serde_json::from_str(json).unwrap_or_else(|_| serde_json::json!({"output": json}))
+    tasks::python_json::from_slice(json.as_bytes())
+        .unwrap_or_else(|_| serde_json::json!({"output": json}))
 }
 
 /// Bare numbers, such as features, make one cell.

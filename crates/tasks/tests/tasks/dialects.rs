@@ -69,16 +69,39 @@ async fn what_has_no_effect_is_named() {
         ["`max_new_tokens` was ignored: it belongs inside `parameters`"]
     );
 
-    for (name, value) in
-        [("temprature", json!(1)), ("penalty_alpha", json!(0.6)), ("dola_layers", json!("high"))]
-    {
-        let request = body(GERMAN, json!({name: value}));
-        let error = answer(&FLAN, Route::Invocations, request.clone()).await.unwrap_err();
-        assert_mentions(error, &[name]);
-        assert_mentions(
-            &answer(&FLAN, Route::Generate, request).await.unwrap().notices[0],
-            &[name],
-        );
+    let request = body(GERMAN, json!({"temprature": 1}));
+    let error = answer(&FLAN, Route::Invocations, request.clone()).await.unwrap_err();
+    assert_mentions(error, &["temprature"]);
+    let answered = answer(&FLAN, Route::Generate, request).await.unwrap();
+    assert_mentions(&answered.notices[0], &["temprature"]);
+}
+
+#[tokio::test]
+async fn only_a_chosen_tgi_dialect_ignores_what_it_cannot_obey() {
+    let serve = |compat| {
+        let wishes = engine::Wishes { max_total_tokens: Some(32), ..Default::default() };
+        start(&tiny("llama-2"), Settings { compat, ..Settings::default() }, wishes)
+    };
+    let [guessed, toolkit, chosen] = [Compat::Auto, Compat::Toolkit, Compat::Tgi].map(serve);
+    for (name, parameters) in [
+        ("max_length", json!({"max_length": 3})),
+        ("force_words_ids", json!({"force_words_ids": [[5]]})),
+        ("dola_layers", json!({"dola_layers": "high"})),
+        ("top_h", json!({"top_h": 0.4})),
+        ("skip_special_tokens", json!({"skip_special_tokens": false})),
+        ("penalty_alpha", json!({"penalty_alpha": 0.6})),
+        ("num_beam_groups", json!({"num_beams": 2, "num_beam_groups": 2})),
+    ] {
+        for route in [Route::Invocations, Route::Generate] {
+            let request = body("a long prompt", parameters.clone());
+            for service in [&guessed, &toolkit] {
+                assert_mentions(
+                    answer(service, route, request.clone()).await.unwrap_err(),
+                    &[name],
+                );
+            }
+            assert_mentions(&answer(&chosen, route, request).await.unwrap().notices[0], &[name]);
+        }
     }
 }
 
