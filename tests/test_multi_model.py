@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -14,7 +15,8 @@ from watched import MIB, children, resident
 
 @pytest.fixture
 def several(serve):
-    return lambda *flags, **variables: serve(*flags, SAGEMAKER_MULTI_MODEL="true", **variables)
+    usual = {"SAGEMAKER_MULTI_MODEL": "true", "PLIMSOLL_MODELS_DIR": "/"}
+    return lambda *flags, **variables: serve(*flags, **usual | variables)
 
 
 def load(server, name, url, **options):
@@ -72,6 +74,20 @@ def test_a_load_that_fails_leaves_nothing_behind(several, tmp_path):
         refusal(server.post("/models", body), 400)
     assert (children(server.process.pid), memory(server)) == ([], before)
     assert server.get("/ping").status_code == load(server, "a", TINY).status_code == 200
+
+
+def test_only_the_models_folder_is_loaded_from(several, tmp_path):
+    folder, ran = tmp_path / "models", tmp_path / "ran"
+    inside = model_with(folder / "0a1b/model")
+    outside = model_with(tmp_path / "outside", f"open({str(ran)!r}, 'w')")
+    archive = shutil.make_archive(tmp_path / "outside", "gztar", outside)
+    (folder / "link").symlink_to(outside)
+    server = several(PLIMSOLL_MODELS_DIR="", SAGEMAKER_BASE_DIR=tmp_path)
+    for url in outside, archive, folder / "../outside", folder / "link", folder, "s3://a/b":
+        assert "--models-dir" in refusal(load(server, "a", url), 403)
+    assert not ran.exists()
+    assert load(server, "a", inside).status_code == 200
+    assert load(server, "b", "0a1b/model").status_code == 200
 
 
 def test_the_memory_that_a_507_asks_for_is_enough(several):

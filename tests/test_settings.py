@@ -81,6 +81,23 @@ def test_secrets_are_never_shown():
         assert "--api-key" in result.stdout and "hush" not in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["settings", "--url", "http://127.0.0.1:1/?token=hush"],
+        ["settings", "--json", "--otlp-endpoint", "127.0.0.1:1?token=hush"],
+        ["settings", "--otlp-endpoint", "ftp://me:hush@127.0.0.1:1"],
+        ["settings", "--input", "https://127.0.0.1:1/a.csv?signature=hush"],
+        ["check", "--json", "--model", "https://me:hush@127.0.0.1:1/model"],
+        ["serve", "http://me:hush@127.0.0.1:1"],
+    ],
+)
+def test_an_address_is_shown_without_its_password_and_query(arguments):
+    result = plimsoll(*arguments)
+    shown = result.stdout + result.stderr
+    assert "127.0.0.1:1" in shown and "***" in shown and "hush" not in shown
+
+
 def test_a_near_miss_gets_a_suggestion(serve):
     assert "did you mean MAX_TOTAL_TOKENS?" in serve("--model", TINY, MAX_TOTAL_TOKEN=64).log
     result = plimsoll("serve", "--max-total-token", 64)

@@ -174,17 +174,3 @@ def test_the_api_key_guards_every_route_that_reads_a_body(serve):
     assert server.post("/", body, headers={"Authorization": "bearer open-sesame"}).ok
     assert server.get("/health").ok
     assert "open-sesame" not in server.log + json.dumps(server.get("/info").json())
-
-
-def test_cors(serve, t5):
-    def allowed(server, origin):
-        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-        headers["Access-Control-Request-Headers"] = "content-type,authorization"
-        answer = requests.options(server.url + "/generate", headers=headers, timeout=60).headers
-        assert "authorization" in answer["Access-Control-Allow-Headers"]
-        return answer.get("Access-Control-Allow-Origin")
-
-    assert allowed(t5, "https://a.example") == "*"
-    server = serve("--model", TINY, CORS_ALLOW_ORIGIN="https://a.example,https://b.example")
-    assert allowed(server, "https://b.example") == "https://b.example"
-    assert allowed(server, "https://c.example") is None

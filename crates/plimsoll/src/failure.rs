@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use tasks::StartError;
 
 use crate::logs;
+use crate::secrets::mask_urls;
 use crate::settings::Usage;
 
 const FAILED: u8 = 1;
@@ -48,7 +49,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     if logs::is_json() && tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{cause}");
     } else {
-        let _ = writeln!(std::io::stderr(), "error: {cause}");
+        let _ = writeln!(std::io::stderr(), "error: {}", mask_urls(&cause));
     }
     code.into()
 }

@@ -1,10 +1,12 @@
 //! The log, on standard error: plain lines or JSON.
 
-use std::io::{IsTerminal, Write, stderr};
+use std::io::{self, IsTerminal, Write, stderr};
 use std::sync::OnceLock;
 
 use tracing::Level;
 use tracing_subscriber::EnvFilter;
+
+use crate::secrets::mask_urls;
 
 /// Libraries that chatter at `info`, or that would log requests' text or tokens below it.
 const QUIET: &[&str] =
@@ -19,7 +21,7 @@ pub fn start(level: &str, json: bool) {
         let has_level = level.split(',').any(|directive| !directive.contains('='));
         let usual = if has_level { "" } else { "info," };
         let filter = EnvFilter::new(format!("{usual}{quiet}{level}"));
-        let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
+        let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Masked);
         // A closed standard error must not stop the server.
         let log = log.log_internal_errors(false);
         if json {
@@ -29,6 +31,20 @@ pub fn start(level: &str, json: bool) {
         }
         json
     });
+}
+
+/// Standard error, with the secrets in URLs masked. The log writes each line in one piece.
+struct Masked;
+
+impl Write for Masked {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        stderr().write_all(mask_urls(&String::from_utf8_lossy(line)).as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        stderr().flush()
+    }
 }
 
 pub fn is_json() -> bool {

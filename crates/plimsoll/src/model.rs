@@ -60,6 +60,16 @@ pub fn source(settings: &Settings, given: &Given) -> Result<Source> {
             format!("no model is given, and {model} does not exist; set --model or HF_MODEL_ID");
         return Err(crate::settings::Usage(problem).into());
     }
+    // No such address can be loaded, and a model's name goes into every report.
+    let masked = crate::secrets::mask_value(model);
+    if masked != *model && !Path::new(model).exists() {
+        return Err(crate::settings::Usage(format!(
+            "{} cannot be `{masked}`: it takes a Hub id, a path or s3://BUCKET/KEY, with no \
+             password or query; give a token as HF_TOKEN",
+            given.origin("model")
+        ))
+        .into());
+    }
     Ok(Source {
         model: model.clone(),
         revision: settings.revision.clone(),

@@ -3,7 +3,6 @@
 //! A model is planned as if it were alone, so its limits and its answers do not depend on what was
 //! loaded before it. Then either that plan fits in what is left, or the load is refused.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -15,6 +14,7 @@ use tokio::runtime::Handle;
 
 use crate::logs;
 use crate::model::{Edge, Order};
+use crate::models_dir::ModelsDir;
 use crate::start::{self, Prepared};
 
 /// The front's stacks and heap, beyond what it holds before any model or request.
@@ -26,6 +26,7 @@ const NO_BODIES: Edge = Edge { wanted: 0, least: 0 };
 
 pub struct Several<F> {
     order: Order,
+    folder: ModelsDir,
     isolation: Isolation,
     on_step: F,
     runtime: Handle,
@@ -39,7 +40,13 @@ pub struct Several<F> {
 struct NoRoom(String);
 
 impl<F: OnStep> Several<F> {
-    pub fn new(mut order: Order, edge: usize, isolation: Isolation, on_step: F) -> Result<Self> {
+    pub fn new(
+        mut order: Order,
+        folder: ModelsDir,
+        edge: usize,
+        isolation: Isolation,
+        on_step: F,
+    ) -> Result<Self> {
         let capacity = order.options.machine()?.memory.bytes;
         let front = engine::os::resident_bytes(std::process::id()).unwrap_or(0);
         let reserved = edge + front + FRONT_SLACK_BYTES;
@@ -55,7 +62,15 @@ impl<F: OnStep> Several<F> {
         (order.options.memory, order.options.wishes.edge_bytes) = (Some(for_models), None);
         // The front's size is measured, and differs a little from one start to the next.
         order.options.wishes.withheld_bytes = reserved + FRONT_SLACK_BYTES;
-        Ok(Self { order, isolation, on_step, runtime: Handle::current(), capacity, reserved })
+        Ok(Self {
+            order,
+            folder,
+            isolation,
+            on_step,
+            runtime: Handle::current(),
+            capacity,
+            reserved,
+        })
     }
 
     fn host_left(&self, loaded: &[Arc<Model>]) -> usize {
@@ -101,13 +116,11 @@ impl<F: OnStep> Several<F> {
 
 impl<F: OnStep> Loader for Several<F> {
     fn load(&self, url: &str, loaded: &[Arc<Model>]) -> Result<Model, LoadError> {
-        if !Path::new(url).exists() {
-            let problem = format!("{url:?} is not a folder or an archive on this machine");
-            return Err(LoadError::Missing(problem));
-        }
-        let model = self.start(url, loaded).map_err(|error| classify(&error, url));
+        let path = self.folder.resolve(url)?;
+        let path = path.to_string_lossy();
+        let model = self.start(&path, loaded).map_err(|error| classify(&error, &path));
         engine::os::release_free_memory();
-        model
+        model.map(|model| Model { id: url.to_owned(), ..model })
     }
 
     fn memory(&self, loaded: &[Arc<Model>]) -> Value {

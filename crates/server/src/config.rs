@@ -1,13 +1,12 @@
 //! What the operator chooses for the server, and the memory that those choices take.
 
 use std::net::SocketAddr;
-use std::str::FromStr;
 use std::time::Duration;
 
-use axum::http::HeaderValue;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::cross_site::{Hosts, Origins};
 use crate::net::CONNECTION_BYTES;
 use crate::observe::Collector;
 
@@ -22,6 +21,7 @@ pub struct Config {
     pub platform: Platform,
     pub api_key: Option<String>,
     pub origins: Origins,
+    pub hosts: Hosts,
     /// `None` takes SageMaker's limit, or less if the edge is short of memory.
     pub payload_limit: Option<usize>,
     /// `--edge-memory`, for a server that has no one plan to take it from.
@@ -36,7 +36,7 @@ pub struct Config {
     pub stall_timeout: Duration,
     pub batch_strategy: Option<BatchStrategy>,
     pub max_concurrent_transforms: Option<usize>,
-    /// For inputs in formats that have no place for parameters.
+    /// They go beneath each request's own.
     pub parameters: Map<String, Value>,
     pub compute_type: Option<String>,
     pub collector: Option<Collector>,
@@ -55,10 +55,6 @@ pub enum BatchStrategy {
     SingleRecord,
     MultiRecord,
 }
-
-/// The origins that CORS allows. `None` is any.
-#[derive(Clone, Debug)]
-pub struct Origins(pub(crate) Option<Vec<HeaderValue>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -129,22 +125,4 @@ impl Config {
 /// A body is held twice while it is parsed, and must leave room for small requests.
 fn body_bytes_for(payload_limit: usize) -> usize {
     payload_limit * 5 / 2
-}
-
-impl FromStr for Origins {
-    type Err = &'static str;
-
-    fn from_str(list: &str) -> Result<Self, Self::Err> {
-        let origins: Vec<_> = list.split([',', ' ']).filter(|origin| !origin.is_empty()).collect();
-        if origins.contains(&"*") {
-            return Ok(Self(None));
-        }
-        let read = |origin: &str| {
-            let value = HeaderValue::from_str(origin.trim_end_matches('/')).ok();
-            value.filter(|_| origin.contains("://"))
-        };
-        let origins = origins.into_iter().map(read).collect::<Option<Vec<_>>>();
-        let hint = "it takes * or origins such as https://example.com";
-        origins.map(|origins| Self(Some(origins))).ok_or(hint)
-    }
 }

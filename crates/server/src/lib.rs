@@ -6,6 +6,7 @@
 //! | Stage | Module | Bounds |
 //! |---|---|---|
 //! | Connection | `net` | How many, how long idle, how slow a reader |
+//! | Headers | `cross_site` | Which web pages may call |
 //! | Body | `body` | How large, how slow, and the bytes that all requests hold |
 //! | Queue | `admission` | How many requests run, and how many wait |
 //! | Adapter | `sagemaker`, `tgi`, `openai` | |
@@ -15,6 +16,7 @@ mod admission;
 mod app;
 mod body;
 mod config;
+mod cross_site;
 mod error;
 mod exchange;
 mod info;
@@ -41,7 +43,8 @@ use tasks::Budget;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-pub use config::{BatchStrategy, Config, Origins, Platform, TooLittleMemory};
+pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
+pub use cross_site::{Hosts, Origins};
 pub use model::{Footprint, Model, Workers};
 pub use observe::{Collector, Metrics, OnStep};
 pub use reqwest::Url;

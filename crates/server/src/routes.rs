@@ -4,18 +4,16 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::Method;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::app::App;
 use crate::body::discard;
-use crate::config::Origins;
 use crate::error::{ApiError, Kind};
 use crate::exchange::{Adapter, handle};
 use crate::sagemaker::{self, Invocations, runtime};
-use crate::{info, openai, openapi, tgi, toolkit, ui};
+use crate::{cross_site, info, openai, openapi, tgi, toolkit, ui};
 
 pub fn router(app: &Arc<App>) -> Router {
     Router::new()
@@ -49,7 +47,8 @@ pub fn router(app: &Arc<App>) -> Router {
         .route("/ui", get(ui::page))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(cors(&app.config.origins))
+        .layer(app.config.origins.cors())
+        .layer(from_fn_with_state(Arc::clone(app), cross_site::guard))
         .with_state(Arc::clone(app))
 }
 
@@ -60,19 +59,11 @@ fn openai_routes() -> Router<Arc<App>> {
         .route("/embeddings", to(openai::Embeddings))
         .route("/models", get(openai::models))
         .route("/models/{*name}", get(openai::model))
-        .route_layer(axum::middleware::from_fn(openai::restate_errors))
+        .route_layer(from_fn(openai::restate_errors))
 }
 
 fn to(adapter: impl Adapter + Copy) -> MethodRouter<Arc<App>> {
     post(move |State(app), request| handle(app, request, adapter))
-}
-
-fn cors(origins: &Origins) -> CorsLayer {
-    CorsLayer::new()
-        .allow_origin(origins.0.clone().map_or(AllowOrigin::any(), AllowOrigin::list))
-        .allow_methods([Method::GET, Method::POST])
-        .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers(Any)
 }
 
 async fn no_route(request: Request) -> Response {

@@ -22,10 +22,15 @@ pub trait Loader: Send + Sync + 'static {
     fn memory(&self, loaded: &[Arc<Model>]) -> Value;
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum LoadError {
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     Missing(String),
+    #[error("{0}")]
     NoRoom(String),
+    #[error("{0}")]
     Refused(String),
 }
 
@@ -81,9 +86,7 @@ impl Shelf {
         let load = tokio::task::spawn_blocking(move || {
             let _change = change;
             let model = shelf.loader.load(&url, &shelf.all()).inspect_err(|error| {
-                let (LoadError::Missing(why) | LoadError::NoRoom(why) | LoadError::Refused(why)) =
-                    error;
-                tracing::warn!("the model {name:?} was not loaded: {why}");
+                tracing::warn!("the model {name:?} was not loaded: {error}");
             })?;
             tracing::info!("loaded {name:?}, which takes {}", engine::Bytes(model.host_bytes()));
             let model = Arc::new(model);
@@ -93,6 +96,7 @@ impl Shelf {
         });
         let panicked = |_| Err(LoadError::Refused("loading the model panicked".into()));
         load.await.unwrap_or_else(panicked).map_err(|error| match error {
+            LoadError::Forbidden(why) => ApiError::new(Kind::Forbidden, why),
             LoadError::Missing(why) => ApiError::new(Kind::NoModel, why),
             LoadError::NoRoom(why) => ApiError::new(Kind::NoRoom, why),
             LoadError::Refused(why) => ApiError::invalid(why),

@@ -17,8 +17,10 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
 use clap::ArgMatches;
+use clap::error::{ContextKind, ContextValue};
 
 use crate::logs;
+use crate::secrets::mask_value;
 use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
 
 const COMMANDS: &[Command] = &[
@@ -75,11 +77,23 @@ impl Invocation {
 
 /// Runs the command that the process's arguments name. On wrong usage, clap exits with 2.
 pub fn dispatch() -> anyhow::Result<()> {
-    let matches = interface().get_matches_from(arguments()).remove_subcommand();
+    let parsed = interface().try_get_matches_from(arguments());
+    let matches = parsed.unwrap_or_else(|error| masked(error).exit()).remove_subcommand();
     let (name, matches) = matches.expect("a command is required");
     let command = COMMANDS.iter().find(|command| command.name == name).expect("it was offered");
     let given = Given::new(command.groups, &matches, environment());
     (command.run)(Invocation { matches, given })
+}
+
+/// clap quotes the argument that it cannot take.
+fn masked(mut error: clap::Error) -> clap::Error {
+    for part in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand]
+    {
+        if let Some(ContextValue::String(text)) = error.get(part) {
+            error.insert(part, ContextValue::String(mask_value(text)));
+        }
+    }
+    error
 }
 
 fn interface() -> clap::Command {

@@ -15,6 +15,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::{Command, Invocation};
 use crate::logs;
 use crate::model::{Edge, Order};
+use crate::models_dir::ModelsDir;
 use crate::settings::{Given, Group, Settings, Usage};
 use crate::several::Several;
 use crate::start::{self, Prepared};
@@ -44,8 +45,12 @@ fn run(invocation: Invocation) -> Result<()> {
     if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
         tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");
     }
+    if let Some(choice) = invocation.given.choice("models_dir").filter(|_| !settings.multi_model) {
+        tracing::warn!("{} has no effect without --multi-model", choice.origin);
+    }
+    let models = settings.multi_model.then(|| models_dir(&settings, &invocation.given));
     let runtime = runtime(&settings)?;
-    let result = runtime.block_on(serve(order, config, &settings));
+    let result = runtime.block_on(serve(order, models, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
     result
@@ -62,7 +67,13 @@ pub fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     builder.worker_threads(workers).enable_all().build()
 }
 
-async fn serve(order: Order, config: Config, settings: &Settings) -> Result<()> {
+/// With `models`, it is a multi-model server.
+async fn serve(
+    order: Order,
+    models: Option<ModelsDir>,
+    config: Config,
+    settings: &Settings,
+) -> Result<()> {
     let grace = settings.graceful_termination_timeout;
     let isolation = Isolation::Process { step_timeout: settings.step_timeout };
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
@@ -71,9 +82,11 @@ async fn serve(order: Order, config: Config, settings: &Settings) -> Result<()> 
     })?;
     tracing::info!("listening on http://{}; /ping says 503 until ready", server.address());
     let opening = async {
-        match settings.multi_model {
-            true => open_shelf(&server, order, &config, isolation, grace).map(|()| None),
-            false => open(&server, order, config.clone(), isolation).await.map(Some),
+        match models {
+            Some(models) => {
+                open_shelf(&server, order, models, &config, isolation, grace).map(|()| None)
+            }
+            None => open(&server, order, config.clone(), isolation).await.map(Some),
         }
     };
     let opened = tokio::select! {
@@ -150,14 +163,22 @@ async fn open(
 fn open_shelf(
     server: &Server,
     mut order: Order,
+    models: ModelsDir,
     config: &Config,
     isolation: Isolation,
     grace: Duration,
 ) -> Result<()> {
     let (budget, (metrics, on_step)) = (Budget::new(0), Metrics::new(None));
     order.tasks.budget = Some(Arc::clone(&budget));
-    let loader = Several::new(order, config.unplanned_bytes(), isolation, on_step)?;
+    let loader = Several::new(order, models, config.unplanned_bytes(), isolation, on_step)?;
     Ok(server.open_shelf(loader, budget, grace, metrics)?)
+}
+
+fn models_dir(settings: &Settings, given: &Given) -> ModelsDir {
+    let base = given.environment.get("SAGEMAKER_BASE_DIR").map_or("/opt/ml", String::as_str);
+    let folder = settings.models_dir.clone().unwrap_or_else(|| Path::new(base).join("models"));
+    tracing::info!("POST /models loads from {}; --models-dir sets another", folder.display());
+    ModelsDir(folder)
 }
 
 pub fn edge(config: &Config) -> Edge {
@@ -191,6 +212,7 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
         platform,
         api_key: settings.api_key.clone(),
         origins: settings.cors_allow_origin.clone(),
+        hosts: settings.allow_host.clone(),
         payload_limit: settings.payload_limit,
         edge_bytes: settings.edge_memory,
         max_concurrent_requests: running,

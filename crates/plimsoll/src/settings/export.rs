@@ -31,7 +31,7 @@ impl Given {
 }
 
 fn is_secret(setting: &Declaration, value: &str) -> bool {
-    setting.placeholder == SECRET || (setting.placeholder == "URL" && value.contains(['@', '?']))
+    setting.placeholder == SECRET || crate::secrets::mask_value(value) != value
 }
 
 /// The field that a variable sets.

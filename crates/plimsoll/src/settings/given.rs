@@ -7,6 +7,7 @@ use clap::{Arg, ArgMatches};
 use super::declaration::{Declaration, Field, Group, Kind, SECRET, SWITCH, flag_for};
 use super::foreign;
 use super::table::DECLARATIONS;
+use crate::secrets::mask_value;
 
 /// A mistake in the command line or the environment.
 #[derive(Debug, thiserror::Error)]
@@ -74,8 +75,12 @@ impl Given {
         let Some(Choice { origin, text }) = self.choice(field) else {
             return Ok(F::unset(default, kind));
         };
-        let shown = if kind.placeholder == SECRET { "this" } else { &format!("`{text}`") };
-        let invalid = |reason| Usage(format!("{origin} cannot be {shown}: {reason}"));
+        let shown =
+            if kind.placeholder == SECRET { "this" } else { &format!("`{}`", mask_value(text)) };
+        let invalid = |reason: String| {
+            let reason = reason.replace(text, &mask_value(text));
+            Usage(format!("{origin} cannot be {shown}: {reason}"))
+        };
         (kind.parse)(text).map(F::given).map_err(invalid)
     }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::declaration::{Declaration, Group, SECRET, SWITCH};
 use super::foreign::{self, Foreign, Treatment};
 use super::given::{Given, declarations};
+use crate::secrets::mask_value;
 
 const INTRODUCTION: &str = "\
 Every setting is a flag and a variable: `--max-total-tokens` is also `PLIMSOLL_MAX_TOTAL_TOKENS`.
@@ -91,11 +92,10 @@ fn usage(setting: &Declaration) -> String {
 }
 
 /// A setting's text as it may be shown, and where it came from.
-fn value<'a>(setting: &Declaration, given: &'a Given) -> Option<(&'a str, &'a str)> {
+fn value<'a>(setting: &Declaration, given: &'a Given) -> Option<(String, &'a str)> {
     let choice = given.choice(setting.field)?;
-    let has_password = setting.placeholder == "URL" && choice.text.contains('@');
-    let hidden = setting.placeholder == SECRET || has_password;
-    Some((if hidden { "(hidden)" } else { &choice.text }, &choice.origin))
+    let hidden = setting.placeholder == SECRET;
+    Some((if hidden { "(hidden)".into() } else { mask_value(&choice.text) }, &choice.origin))
 }
 
 fn fate(foreign: &Foreign) -> String {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use batch::{Encoding, Format, Location, OutputFormat, Shard, Template};
 use handler::Fallback;
 use serde_json::{Map, Value};
-use server::{BatchStrategy, Origins, Platform, Url};
+use server::{BatchStrategy, Hosts, Origins, Platform, Url};
 use tasks::{Compat, LongInput};
 
 use super::declaration::{Declaration, Group, Variable, declare};
@@ -95,8 +95,7 @@ declare! {
         /// What becomes of an input over the limit, unless its request says: `refuse`,
         /// `truncate`, `chunk`, or `auto` for the task's own way.
         long_input: LongInput = named::<LongInput>("POLICY"), "auto", [];
-        /// Parameters for inputs that cannot carry their own, such as CSV and plain text. In
-        /// `batch`, for every record, under its own.
+        /// Parameters for every request and record, beneath its own.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];
         /// The longest list of inputs in one request.
         max_inputs: usize = COUNT, "16384", [];
@@ -140,6 +139,9 @@ declare! {
     Server {
         /// Start with no model, and load and unload them through `/models`.
         multi_model: bool = BOOL, "false", [SAGEMAKER_MULTI_MODEL];
+        /// The only folder from which `/models` loads.
+        models_dir: Option<PathBuf> = FOLDER,
+            "/opt/ml/models, or models below SAGEMAKER_BASE_DIR", [];
         /// The address to listen on; `0.0.0.0` is every interface. `HOSTNAME` counts only if it
         /// is an IP address.
         host: IpAddr = ADDRESS, "127.0.0.1", [HOSTNAME via if_address];
@@ -149,9 +151,12 @@ declare! {
         platform: Option<Platform> = PLATFORM,
             "sagemaker if /opt/ml exists or a SAGEMAKER_ variable is set",
             [SAGEMAKER_BATCH via if_batch];
-        /// The origins whose pages may call the server, separated by commas.
-        cors_allow_origin: Origins = named::<Origins>("ORIGINS"), "*",
+        /// The other origins whose pages may call the server, separated by commas, or `*` for all.
+        cors_allow_origin: Origins = named::<Origins>("ORIGINS"), "none",
             [CORS_ALLOW_ORIGIN, MMS_CORS_ALLOWED_ORIGIN];
+        /// The public names that `Host` may hold when `--host` is a loopback address, as behind a
+        /// proxy on the same machine. Separated by commas, or `*` for all.
+        allow_host: Hosts = named::<Hosts>("NAMES"), "none", [];
         /// The largest request body. `SAGEMAKER_MAX_PAYLOAD_IN_MB` counts MiB, and its 0 means
         /// 100.
         payload_limit: Option<usize> = SIZE, "25MiB, or what the edge's memory can parse",

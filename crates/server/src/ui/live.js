@@ -53,7 +53,8 @@ async function* events(response) {
 }
 
 async function generate(signal) {
-  const headers = { "Content-Type": "application/json" };
+  // The second shows that this is the server's own page, even through a proxy that renames it.
+  const headers = { "Content-Type": "application/json", "X-Plimsoll-Page": "ui" };
   if (element("key")) headers.Authorization = `Bearer ${element("key").value}`;
   const parameters = { max_new_tokens: Number(element("tokens").value) };
   const body = JSON.stringify({ inputs: element("prompt").value, parameters });
