@@ -1,7 +1,9 @@
 """What the tests of handlers, the fallback and multi-model servers share."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -64,3 +66,14 @@ def configured(folder, config):
 
 def last_line(result):
     return result.stderr.splitlines()[-1]
+
+
+def python_with_transformers(major):
+    """The one that PLIMSOLL_TEST_PYTHON_4 or _5 names, or else one that is set up here."""
+    if given := os.environ.get(f"PLIMSOLL_TEST_PYTHON_{major}"):
+        return given
+    folder = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / f"fallback-venv-{major}"
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--requirement"]
+    subprocess.run([*pip, ROOT / f"tests/fallback/requirements-{major}.txt"], check=True)
+    return folder / "bin/python"

@@ -9,6 +9,7 @@ import tarfile
 import pytest
 from buckets import Bucket
 from conftest import TINY, TINY_T5, plimsoll
+from handlers import STAND_IN
 from packing import (
     POINTER,
     WEIGHTS,
@@ -159,9 +160,17 @@ def test_the_configuration_and_the_task(model):
 def test_the_fallback_is_a_note(model):
     edit(model / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
     edit(model / "config.json", time_step_limit=[0.0, float("inf")])
-    report = check(model, "--instance", "ml.g5.xlarge")
+    report = check(model, "--instance", "ml.g5.xlarge", **STAND_IN)
     assert "outside the memory guarantee" in notes(report) and "has Python" in notes(report)
     assert (report["serving"]["mode"], report["plan"]) == ("fallback", None)
+
+
+def test_the_fallback_needs_a_python_that_can_load_the_model(model):
+    edit(model / "config.json", model_type="gpt_oss", architectures=["GptOssForCausalLM"])
+    assert_finds(model, ["does not know the model_type 'gpt_oss'"], **STAND_IN)
+    assert_finds(
+        model, ["lacks torch or transformers"], PLIMSOLL_PYTHON=STAND_IN["PLIMSOLL_PYTHON"]
+    )
 
 
 def test_a_handler_is_compiled_and_never_run(model, tmp_path):

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -12,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy
 import pytest
 from conftest import ROOT, TINY_T5, Server, plimsoll, refusal
-from handlers import STAND_IN, VIT, configured, last_line, model_with
+from handlers import STAND_IN, VIT, configured, last_line, model_with, python_with_transformers
 from PIL import Image
 
 SPEECH = (ROOT / "tests/fixtures/fallback/speech.wav").read_bytes()
@@ -179,14 +178,7 @@ def test_only_what_the_engine_lacks_falls_back(tmp_path, changes, flags, code, w
 
 @pytest.fixture(scope="session")
 def real_python():
-    """One with torch and transformers: PLIMSOLL_TEST_PYTHON, or else one that is set up here."""
-    if given := os.environ.get("PLIMSOLL_TEST_PYTHON"):
-        return given
-    folder = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "fallback-venv"
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--requirement"]
-    subprocess.run([*pip, ROOT / "tests/fallback/requirements.txt"], check=True)
-    return folder / "bin/python"
+    return python_with_transformers(4)
 
 
 @pytest.mark.full

@@ -16,6 +16,7 @@ import numpy
 import openai
 import pytest
 from conftest import NOTICES, ROOT, TINY, plimsoll, refusal, wait_for
+from handlers import STAND_IN
 
 FIXTURES = ROOT / "tests/fixtures/tasks"
 BERT = FIXTURES / "bert"
@@ -402,7 +403,8 @@ def test_every_answer_has_a_form_in_text_and_in_lines(serve):
 def test_what_only_transformers_has_goes_to_the_fallback(tmp_path, file, changes, flags, why):
     folder = shutil.copytree(BERT, tmp_path / "model")
     (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
-    result = plimsoll("check", "--json", "--model", folder, "--task", "sentence-embeddings", *flags)
+    flags = ["--model", folder, "--task", "sentence-embeddings", *flags]
+    result = plimsoll("check", "--json", *flags, **STAND_IN)
     serving = json.loads(result.stdout)["serving"]
     assert (result.returncode, serving["mode"]) == (0, "fallback" if why else "native")
     assert (why or "engine") in serving["summary"]

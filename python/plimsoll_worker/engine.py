@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from functools import cached_property
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from . import versions
+from .fallback import config_of
 from .formats import need, to_json
 from .turns import Turns
 
@@ -15,10 +16,10 @@ from .turns import Turns
 class Engine:
     """Is called like a transformers pipeline, and gives what /invocations would."""
 
-    def __init__(self, turns: Turns, task: str, folder: str) -> None:
+    def __init__(self, turns: Turns, task: str, order: dict[str, Any]) -> None:
         self.task = task
         self._turns = turns
-        self._folder = folder
+        self._order = order
 
     def __call__(self, inputs: Any = None, /, *more: Any, **parameters: Any) -> Any:
         if inputs is None:
@@ -37,11 +38,13 @@ class Engine:
     @cached_property
     def tokenizer(self) -> Any:
         transformers = need("transformers", "transformers", "model.tokenizer")
-        return transformers.AutoTokenizer.from_pretrained(self._folder)
+        folder, trust = self._order["transformer_dir"], self._order["trust_remote_code"]
+        versions.require(transformers, self._order["saved_by"]["transformers"], "transformers")
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
 
     @cached_property
     def model(self) -> Weightless:
-        return Weightless(json.loads(Path(self._folder, "config.json").read_bytes()))
+        return Weightless(config_of(self._order))
 
 
 def take_inputs(parameters: dict[str, Any]) -> Any:

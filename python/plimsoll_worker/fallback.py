@@ -2,34 +2,58 @@
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
+from . import versions
 from .errors import Refusal
 from .formats import need
 from .media import Guarded, medium_of
-
-PURPOSE = "the fallback"
+from .seq2seq import Seq2Seq, is_seq2seq
 
 
 def load(order: dict[str, Any], task: str) -> Any:
-    folder, gpu = order["model_dir"], order["gpu_id"]
-    transformers = need_transformers()
-    torch = sys.modules["torch"]
+    transformers = versions.need_transformers(order)
+    with only_tensors_unpickled(order):
+        model = build(transformers, order, task)
+    ban_custom_generate()
+    return model
+
+
+def build(transformers: Any, order: dict[str, Any], task: str) -> Any:
+    folder, gpu, torch = order["model_dir"], order["gpu_id"], sys.modules["torch"]
     options = {"torch_dtype": getattr(torch, order["dtype"])} if order["dtype"] else {}
     device = f"cuda:{gpu}" if gpu is not None and torch.cuda.is_available() else "cpu"
     trust = {"trust_remote_code": order["trust_remote_code"]}
-    if task.startswith("sentence-"):
-        return Sentences(task, folder, device=device, model_kwargs=options, **trust)
     if task == "text-to-image":
         diffusers = need("diffusers", "diffusers", task)
+        options |= trust if order["trust_remote_code"] else {}
         painter = diffusers.AutoPipelineForText2Image.from_pretrained(folder, **options).to(device)
         return lambda prompt, **parameters: painter(prompt, **parameters).images[0]
+    is_version_5 = versions.major(transformers) >= 5
+    if is_version_5:
+        # Unlike 4, it would take the checkpoint's precision. A quantizer has a choice of its own.
+        usual = "auto" if config_of(order).get("quantization_config") else "float32"
+        options = {"dtype": order["dtype"] or usual}
+    if task.startswith("sentence-"):
+        return Sentences(task, folder, device=device, model_kwargs=options, **trust)
+    folder = order["transformer_dir"]
 
     def pipeline(name: str) -> Any:
-        return transformers.pipeline(task=name, model=folder, device=device, **trust, **options)
+        if is_version_5 and is_seq2seq(name):
+            made: Any = Seq2Seq(transformers, name, folder, device, **trust, **options)
+        else:
+            made = transformers.pipeline(task=name, model=folder, device=device, **trust, **options)
+        if is_version_5 and order["saved_by"]["transformers"] == 4:
+            stand_in_for_4(transformers, made, config_of(order))
+        return made
 
     if task == "conversational":
         has_encoder = transformers.AutoConfig.from_pretrained(folder, **trust).is_encoder_decoder
@@ -39,15 +63,54 @@ def load(order: dict[str, Any], task: str) -> Any:
     return Guarded.of(pipeline(task), order)
 
 
-def need_transformers() -> Any:
+def config_of(order: dict[str, Any]) -> Any:
+    file = Path(order["transformer_dir"], "config.json")
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def stand_in_for_4(transformers: Any, pipeline: Any, config: dict[str, Any]) -> None:
+    """Version 5 reads what 4 saved. Where it is known to answer otherwise, it must not."""
+    print(f"the model was saved by transformers 4, and {transformers.__version__} serves it")
+    # Its pipelines sample, and choose a length, where the model's own settings are silent.
+    defaults = getattr(pipeline, "_generation_defaults", {})
+    for name in defaults.keys() - {"pad_token_id"}:
+        del defaults[name]
+    model: Any = getattr(pipeline, "model", None)
+    head = model and model.get_output_embeddings()
+    is_tied = head and getattr(model.config, "tie_word_embeddings", False)
+    if is_tied and config.get("tie_word_embeddings", True):
+        embeddings = model.get_input_embeddings().weight
+        if head.weight.shape == embeddings.shape and not head.weight.equal(embeddings):
+            problem = "uses the stored head where 4 ties it to the embeddings"
+            raise versions.mismatch(transformers, 4, "transformers", problem)
+
+
+@contextmanager
+def only_tensors_unpickled(order: dict[str, Any]) -> Iterator[None]:
+    """Makes every `torch.load` refuse a pickle's code, whatever a library or a config asks."""
+    name = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+    is_chosen = name in os.environ or "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD" in os.environ
+    if order["trust_remote_code"] or is_chosen:
+        yield
+        return
+    os.environ[name] = "1"
     try:
-        need("torch", "torch", PURPOSE)
-        return need("transformers", "transformers", PURPOSE)
-    except Refusal:
-        raise Refusal(
-            f"{sys.executable} lacks torch or transformers; run `pip install torch "
-            "transformers==4.51.3 pillow`, or name a Python that has them with --python"
-        ) from None
+        yield
+    finally:
+        del os.environ[name]
+
+
+def ban_custom_generate() -> None:
+    """A request's parameters reach `generate`, which would fetch and run any code that they name.
+
+    A trusted model's own function is in place once the model is loaded.
+    """
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise Refusal("`custom_generate` and the decoding modes built on it would run remote code")
+
+    if generation := sys.modules.get("transformers.generation.utils"):
+        generation.GenerationMixin.load_custom_generate = refuse
 
 
 def seed(number: int) -> None:

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import errors, fallback, formats
+from . import errors, fallback, formats, versions
 from .context import Context
 from .engine import Engine
+from .probe import probe
 from .script import Script
 from .turns import ABANDONED, Job, Turns
 from .wire import Wire
@@ -29,15 +30,16 @@ def main(order: dict[str, Any]) -> None:
 
             install(Path(order["requirements"]), Path(order["environment"]))
             return wire.send("ready")
+        if not order["has_own_model"]:
+            choose_libraries(order)
         if order["script"]:
             # As the toolkit's server does, so a script's `logger.info` is seen.
             logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
-        else:
-            # Before the parent downloads any weights.
-            fallback.need_transformers()
         script = Script(order | {"gpu_id": choose_gpu(order["worker"])})
         wire.send("imported", hooks=script.defined())
-        model, _ = wire.receive()
+        while (model := wire.receive()[0])["type"] == "probe":
+            probe(order | model, model["task"])
+            wire.send("ready")
         load(script, model, turns)
     except BaseException as error:
         errors.log(error)
@@ -56,6 +58,14 @@ def main(order: dict[str, Any]) -> None:
             threads.submit(answer, script, turns, jobs.get())
 
 
+def choose_libraries(order: dict[str, Any]) -> None:
+    """Before a script imports them."""
+    versions.prefer(order["saved_by"]["transformers"])
+    if not order["trust_remote_code"]:
+        # Or transformers would fetch kernels from the Hub for some architectures.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
 def choose_gpu(worker: int) -> int | None:
     count = len(glob.glob("/dev/nvidia[0-9]*"))
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -66,8 +76,10 @@ def choose_gpu(worker: int) -> int | None:
 def load(script: Script, model: dict[str, Any], turns: Turns) -> None:
     if model["by"] == "script":
         script.load()
+        if not script.hooks.keys() & {"predict_fn", "transform_fn"} and not script.endpoint:
+            fallback.ban_custom_generate()
     elif model["by"] == "engine":
-        script.model = Engine(turns, model["task"], script.order["model_dir"])
+        script.model = Engine(turns, model["task"], script.order)
     else:
         script.model = fallback.load(script.order, model["task"])
 

@@ -5,10 +5,14 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use store::{Depth, Repository, Source};
 
+use crate::Settings;
+
 /// Weights for other frameworks, which a Hub model often holds beside PyTorch's.
 const OTHER_WEIGHTS: &[&str] = &[".h5", ".msgpack", ".ot", ".tflite", ".gguf", ".mlmodel"];
 /// Exports for other runtimes, which only a script could want.
 const EXPORTS: &[&str] = &["onnx", "openvino", "coreml", "original/"];
+/// What Python could import or install.
+const CODE: &[&str] = &[".py", ".pyc", ".so", ".whl", ".egg", "requirements.txt"];
 
 /// It may have no `config.json`, and a script or diffusers still load it.
 pub struct Files(pub Repository);
@@ -43,14 +47,18 @@ impl Files {
 
     /// For a Hub model, it holds only what has been downloaded.
     pub(crate) fn folder(&self) -> PathBuf {
-        let of_config = || Some(self.file("config.json").ok()??.parent()?.to_owned());
+        let of_config = || {
+            let config = self.0.transformer().file("config.json").ok()??;
+            Some(config.ancestors().nth(1 + self.0.subfolder().matches('/').count())?.to_owned())
+        };
         self.0.folder().map(Path::to_owned).or_else(of_config).unwrap_or_default()
     }
 
-    /// Every file of a Hub model, but for further copies of its weights.
-    pub fn download(&self, for_script: bool) -> Result<(), store::Error> {
+    /// Every file of a Hub model, but for further copies of its weights and untrusted code.
+    pub fn download(&self, for_script: bool, settings: &Settings) -> Result<(), store::Error> {
         let names = self.0.files_to_download()?;
-        let mut wanted = names.iter().filter(|name| is_wanted(name, &names, for_script));
+        let allowed = names.iter().filter(|name| settings.trust_remote_code || !is_code(name));
+        let mut wanted = allowed.filter(|name| is_wanted(name, &names, for_script));
         wanted.try_for_each(|name| self.file(name).map(drop))
     }
 
@@ -65,6 +73,10 @@ impl Files {
         let sizes = self.weights()?.into_iter().filter_map(|path| path.metadata().ok());
         Ok(sizes.map(|file| file.len() as usize).sum())
     }
+}
+
+fn is_code(name: &str) -> bool {
+    CODE.iter().any(|ending| name.ends_with(ending))
 }
 
 fn is_wanted(name: &str, all: &[String], for_script: bool) -> bool {

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::process::Process;
 use crate::wire::{FromWorker, ToWorker};
-use crate::{Files, Handler, Script, Settings, StartError};
+use crate::{Files, Handler, Script, Settings, StartError, probe, trust};
 
 const MOST_WORKERS: usize = 256;
 
@@ -49,12 +49,16 @@ impl Imported {
             return Err(StartError::Setting(format!("{problem}, but the most is {MOST_WORKERS}")));
         }
         let folder = files.folder();
-        let requirements = folder.join(Script::requirements(script.as_ref()));
+        let listing = Script::requirements(script.as_ref());
+        let requirements = folder.join(listing);
         let order = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "model_name": files.commit().map_or("model".into(), |_| files.name().replace('/', "__")),
             "model_dir": folder.to_string_lossy(),
+            "transformer_dir": folder.join(files.0.subfolder()).to_string_lossy(),
             "script": script.as_ref().map(|script| script.path(files).display().to_string()),
+            "has_own_model": script.as_ref().is_some_and(|script| script.loader().is_some()),
+            "saved_by": probe::saved_by(files),
             "trust_remote_code": settings.trust_remote_code,
             "allow_urls": settings.allow_urls,
             "allow_paths": settings.allow_paths,
@@ -63,9 +67,9 @@ impl Imported {
         });
         let mut launch = Launch { settings, script, order, environment: None };
         let started = async {
-            if requirements.is_file() && files.commit().is_some() {
+            if files.commit().is_some() && files.0.has(listing).unwrap_or(false) {
                 tracing::warn!("the requirements.txt of a Hub download is not installed");
-            } else if requirements.is_file() {
+            } else if files.commit().is_none() && requirements.is_file() {
                 launch.environment = Some(launch.install(&requirements).await?);
             }
             launch.import(0).await
@@ -77,6 +81,15 @@ impl Imported {
         })?;
         launch.script.iter_mut().for_each(|script| script.hooks.clone_from(&hooks));
         Ok(Self { launch, process })
+    }
+
+    /// Fails if this Python could not load the model for the fallback. No weight is needed.
+    pub async fn probe(&mut self, files: &Files, task: &str) -> Result<(), StartError> {
+        let own_module = trust::own_module(files, task)?;
+        // If it has ended, reading will say why.
+        let _ = ToWorker::Probe { task, own_module }.alone().write(&mut self.process.writer).await;
+        let outcome = self.process.outcome().await;
+        outcome.map(drop).map_err(|error| error.during("the fallback cannot load the model"))
     }
 
     /// With the hooks that it turned out to define.

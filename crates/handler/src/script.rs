@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Files, Settings, StartError};
+use crate::{Files, Settings, StartError, trust};
 
 const TOOLKITS: &str = "inference";
 const ENDPOINTS: &str = "handler";
@@ -22,7 +22,11 @@ pub struct Script {
 
 impl Script {
     fn among(files: &Files, settings: &Settings) -> Result<Option<Self>, StartError> {
-        let read = |name: &str| files.file(name)?.as_deref().map(text_of).transpose();
+        let read = |name: &str| match trust::covers(files, settings) {
+            true => files.file(name)?.as_deref().map(text_of).transpose(),
+            // It is not even fetched, so it is taken for what its name suggests.
+            false => Ok(files.0.has(name)?.then(|| ENDPOINT_CLASS.to_owned())),
+        };
         let given = settings.script.as_deref();
         if given.is_some_and(|name| name.eq_ignore_ascii_case("none")) {
             return Ok(None);
@@ -56,7 +60,7 @@ impl Script {
     /// The script that would run. It is an error if that is from the Hub, and not trusted.
     pub fn find(files: &Files, settings: &Settings) -> Result<Option<Self>, StartError> {
         let Some(script) = Self::among(files, settings)? else { return Ok(None) };
-        if files.commit().is_none() || script.outside.is_some() || settings.trust_remote_code {
+        if trust::covers(files, settings) || script.outside.is_some() {
             return Ok(Some(script));
         }
         let (model, name) = (files.name(), &script.name);

@@ -5,7 +5,7 @@ use std::fmt;
 use serde_json::{Value, json};
 use store::{Repository, Tokenizer};
 
-use crate::{Fallback, Files, Script, Settings, StartError, pipelines};
+use crate::{Fallback, Files, Script, Settings, StartError, pipelines, trust};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Serving {
@@ -38,6 +38,17 @@ impl Serving {
     }
 
     pub fn with_script(
+        files: &Files,
+        script: Option<Script>,
+        settings: &Settings,
+        tasks: &tasks::Settings,
+    ) -> Result<Self, StartError> {
+        let serving = Self::choose(files, script, settings, tasks)?;
+        trust::require(files, &serving.runner, settings)?;
+        Ok(serving)
+    }
+
+    fn choose(
         files: &Files,
         script: Option<Script>,
         settings: &Settings,

@@ -12,6 +12,12 @@ const MOST_BODY_BYTES: usize = 256 << 20;
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ToWorker<'a> {
+    /// Whether the fallback could load the model.
+    Probe {
+        task: &'a str,
+        /// A clause that names a sentence-transformers module which is not the library's.
+        own_module: Option<String>,
+    },
     Load {
         by: &'a str,
         task: Option<String>,

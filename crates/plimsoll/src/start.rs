@@ -33,7 +33,7 @@ impl Prepared {
         // Only importing a script shows for certain whether it loads its own model.
         let mut python = None;
         if let Some(script) = Script::find(&files, &order.python)? {
-            files.download(true)?;
+            files.download(true, &order.python)?;
             let name = &script.name;
             let purpose = format!("{name} needs it, and --handler none would leave that out");
             python = Some(import(Some(script), &purpose)?);
@@ -53,7 +53,10 @@ impl Prepared {
                 format!("the fallback needs it, with torch and transformers, since {why}");
             tracing::info!("starting Python for the fallback, because {why}");
             python = Some(import(None, &purpose)?);
-            files.download(false)?;
+        }
+        if let (Runner::Fallback { task, .. }, Some(python)) = (&serving.runner, &mut python) {
+            runtime.block_on(python.probe(&files, task))?;
+            files.download(false, &order.python)?;
         }
         match (serving.is_planned(), serving.needs_python()) {
             (false, _) => tracing::warn!("{serving}"),

@@ -47,7 +47,7 @@ fn run(invocation: Invocation) -> Result<()> {
     let instance =
         matches.get_one::<String>("instance").map(|name| plan::find(name)).transpose()?;
     let order = Order::for_any_machine(&settings, &invocation.given)?;
-    let Examined { mut report, repository, serving, served_as } = examine(&order);
+    let Examined { mut report, repository, serving, served_as } = inspect(&order, true);
     report.expect("settings", invocation.review_variables(), "unset it");
 
     let is_sized = instance.is_some() || settings.memory.is_some() || settings.gpu_memory.is_some();
@@ -87,8 +87,13 @@ fn run(invocation: Invocation) -> Result<()> {
     }
 }
 
-/// Does all that a start would, short of reading tensors and running Python.
+/// Does all that a start on another machine would, short of reading tensors and running Python.
 pub fn examine(order: &Order) -> Examined {
+    inspect(order, false)
+}
+
+/// Only if the model `is_for_here` does it matter what this machine's Python has.
+fn inspect(order: &Order, is_for_here: bool) -> Examined {
     let mut report = Report::default();
     let Some(files) = report.open(&order.source).map(Files) else {
         return Examined { report, repository: None, serving: None, served_as: None };
@@ -125,6 +130,10 @@ pub fn examine(order: &Order) -> Examined {
     };
     if let Some(serving) = serving.as_ref().filter(|serving| serving.needs_python()) {
         notes_on_python(serving, repository, &mut report);
+        if is_for_here {
+            let probed = handler::probe_fallback(&files, serving, python);
+            report.expect("python", probed, "name a Python that can load it with --python");
+        }
     }
     report.rename(repository);
     Examined { report, repository: served_as.is_some().then_some(files.0), serving, served_as }
