@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import requests
 from conftest import (
     CASES,
     NOTICES,

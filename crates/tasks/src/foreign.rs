@@ -98,3 +98,8 @@ pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {
 pub fn known_names() -> impl Iterator<Item = &'static str> {
     Parameters::NAMES.iter().copied().chain(STOP_NAMES).chain(FOREIGN.iter().map(|&(name, _)| name))
 }
+
+/// Whether a name is a known one or a slip of the pen for one, and so says nothing private.
+pub fn resembles_parameter(name: &str) -> bool {
+    known_names().any(|known| strsim::osa_distance(known, name) <= (known.len() / 5).min(2))
+}

@@ -53,7 +53,7 @@ pub use budget::{Budget, Lease, Shortage};
 pub use dispatch::Isolation;
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
 pub use error::{Error, ErrorKind, StartError};
-pub use foreign::known_names;
+pub use foreign::resembles_parameter;
 pub use layering::{layered, with_defaults};
 pub use output::{
     End, Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, TextToken, Token,

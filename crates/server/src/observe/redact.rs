@@ -14,7 +14,7 @@ pub fn redact(message: &str) -> String {
     };
     let name_end = AFTER_NAME.iter().filter_map(|words| message.rfind(words)).max();
     let name = name_end.and_then(|end| message[..end].strip_prefix('`'));
-    let mut kept = match name.filter(|&name| tasks::known_names().all(|known| known != name)) {
+    let mut kept = match name.filter(|name| !tasks::resembles_parameter(name)) {
         Some(name) => format!("a key{}", &message[name.len() + 2..]),
         None => message.to_owned(),
     };
@@ -36,7 +36,7 @@ mod tests {
                 "`` was ignored: hush` was ignored: it is unknown",
                 "a key was ignored: it is unknown",
             ),
-            ("`max_time` was ignored: beams", "`max_time` was ignored: beams"),
+            ("`num_beam` was ignored: unknown", "`num_beam` was ignored: unknown"),
         ] {
             assert_eq!(redact(message), logged);
         }
