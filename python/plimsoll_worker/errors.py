@@ -53,6 +53,17 @@ def log(error: BaseException) -> None:
         traceback.print_exception(type(error), error, error.__traceback__)
 
 
+def log_without_text(error: BaseException | None) -> None:
+    """Where a request's exception arose, and its type. Its text may quote the request."""
+    if error is None or isinstance(error, Refusal):
+        return
+    lines = []
+    for cause in reversed(list(causes(error))):
+        lines += ["Traceback (most recent call last):\n", *traceback.format_tb(cause.__traceback__)]
+        lines.append(f"{type(cause).__name__} (its text is not logged)\n")
+    sys.stderr.write("".join(lines))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     is_plain = any(isinstance(cause, MemoryError) for cause in causes(error))
     return is_plain or is_reported(NO_MEMORY, error)

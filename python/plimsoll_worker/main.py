@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import errors, fallback, formats, versions
+from . import errors, fallback, forking, formats, versions
 from .context import Context
 from .engine import Engine
 from .probe import probe
@@ -35,11 +35,10 @@ def main(order: dict[str, Any]) -> None:
         if order["script"]:
             # As the toolkit's server does, so a script's `logger.info` is seen.
             logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)
+        files = forking.open_files()
         script = Script(order | {"gpu_id": choose_gpu(order["worker"])})
         wire.send("imported", hooks=script.defined())
-        while (model := wire.receive()[0])["type"] == "probe":
-            probe(order | model, model["task"])
-            wire.send("ready")
+        model = await_model(wire, script, files)
         load(script, model, turns)
     except BaseException as error:
         errors.log(error)
@@ -47,6 +46,7 @@ def main(order: dict[str, Any]) -> None:
         return wire.send("failed", cause=cause, out_of_memory=is_short)
     wire.send("ready")
 
+    threading.excepthook = lambda failure: errors.log_without_text(failure.exc_value)
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(turns, jobs), daemon=True).start()
     threads = ThreadPoolExecutor(model["width"])
@@ -56,6 +56,21 @@ def main(order: dict[str, Any]) -> None:
             answer(script, turns, jobs.get())
         else:
             threads.submit(answer, script, turns, jobs.get())
+
+
+def await_model(wire: Wire, script: Script, files_before: set[str]) -> dict[str, Any]:
+    """Does as the parent says until it orders a load. Only a template's copies ever get one."""
+    while (head := wire.receive()[0])["type"] != "load":
+        if head["type"] == "probe":
+            probe(script.order | head, head["task"])
+            wire.send("ready")
+        elif head["type"] == "try_fork":
+            wire.send("forkable", is_safe=forking.is_safe(files_before))
+        elif head["type"] == "reap":
+            forking.reap(wire, head["process"])
+        elif forking.fork(wire, head["address"]):
+            script.order["gpu_id"] = choose_gpu(head["worker"])
+    return head
 
 
 def choose_libraries(order: dict[str, Any]) -> None:
@@ -114,7 +129,7 @@ def answer(script: Script, turns: Turns, job: Job) -> None:
             is_broken = errors.device_is_broken(None)
             turns.wire.send("done", body, id=number, outcome=outcome, broken=is_broken)
         except BaseException as error:
-            errors.log(error)
+            errors.log_without_text(error)
             kind = "out_of_memory" if errors.is_out_of_memory(error) else "raised"
             failure = {kind: errors.describe(error)}
             is_broken = errors.device_is_broken(error)

@@ -1,8 +1,8 @@
 """Requests in progress, which take turns.
 
-Hooks are written for a process that has one request at a time. So only one request runs Python at
-any moment, and it gives up its turn only while it waits for the engine. The parent hears of each
-turn, and so knows whom to blame for a crash or a hang.
+A worker holds one request, unless --handler-concurrency gives it more. Even then only one runs
+Python at any moment, and it gives up its turn only while it waits for the engine. The parent hears
+of each turn, and so knows whom to blame for a crash or a hang.
 """
 
 from __future__ import annotations

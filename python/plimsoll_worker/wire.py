@@ -24,6 +24,11 @@ class Wire:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
 
+    def move_to(self, descriptor: int) -> None:
+        """Goes on with another socket. Nothing of the old one may be left unread."""
+        for file in self._reader, self._writer:
+            os.dup2(descriptor, file.fileno(), inheritable=False)
+
     def receive(self) -> tuple[dict[str, Any], bytes]:
         head, body = LENGTHS.unpack(self._read(LENGTHS.size))
         return json.loads(self._read(head)), self._read(body)

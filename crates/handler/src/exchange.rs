@@ -114,6 +114,7 @@ impl Pool {
             if let Some(seat) = self.try_seat(request) {
                 return seat;
             }
+            self.demand.notify_one();
             self.vacancy.notified().await;
         }
     }
@@ -125,7 +126,7 @@ impl Pool {
         let links = state.workers.iter_mut().enumerate();
         let links = links.filter_map(|(index, worker)| Some((index, worker.link()?)));
         let (worker, link) = links.min_by_key(|(_, link)| link.requests.len())?;
-        if link.requests.len() >= self.backing.width() {
+        if link.requests.len() >= self.launch.width(&self.backing) {
             return None;
         }
         let (sender, events) = mpsc::unbounded_channel();

@@ -7,6 +7,7 @@ use tasks::Service;
 use tempfile::TempDir;
 
 use crate::process::Process;
+use crate::template::Template;
 use crate::wire::{FromWorker, ToWorker};
 use crate::{Files, Handler, Script, Settings, StartError, probe, trust};
 
@@ -30,6 +31,7 @@ pub struct Imported {
 pub(crate) struct Launch {
     pub settings: Settings,
     pub script: Option<Script>,
+    pub template: Option<Template>,
     order: Value,
     /// Holds what `requirements.txt` asked for.
     environment: Option<TempDir>,
@@ -65,7 +67,7 @@ impl Imported {
             "parameters": settings.parameters,
             "dtype": settings.dtype,
         });
-        let mut launch = Launch { settings, script, order, environment: None };
+        let mut launch = Launch { settings, script, template: None, order, environment: None };
         let started = async {
             if files.commit().is_some() && files.0.has(listing).unwrap_or(false) {
                 tracing::warn!("the requirements.txt of a Hub download is not installed");
@@ -86,9 +88,7 @@ impl Imported {
     /// Fails if this Python could not load the model for the fallback. No weight is needed.
     pub async fn probe(&mut self, files: &Files, task: &str) -> Result<(), StartError> {
         let own_module = trust::own_module(files, task)?;
-        // If it has ended, reading will say why.
-        let _ = ToWorker::Probe { task, own_module }.alone().write(&mut self.process.writer).await;
-        let outcome = self.process.outcome().await;
+        let outcome = self.process.ask(ToWorker::Probe { task, own_module }).await;
         outcome.map(drop).map_err(|error| error.during("the fallback cannot load the model"))
     }
 
@@ -97,43 +97,88 @@ impl Imported {
         self.launch.script.as_ref()
     }
 
-    /// What all workers will have taken by the time that they have imported the script.
+    /// What the first workers will have taken by the time that they have imported the script, and
+    /// what is set aside for more.
     pub fn resident_bytes(&self) -> usize {
-        engine::os::resident_bytes(self.process.life.id).unwrap_or(0) * self.launch.settings.workers
+        let Settings { workers, spare_bytes, .. } = self.launch.settings;
+        let may_grow = self.script().is_some_and(|script| script.loader().is_none());
+        let each = engine::os::resident_bytes(self.process.life.id).unwrap_or(0);
+        workers * each + if may_grow { spare_bytes } else { 0 }
     }
 
     /// Returns when every worker can answer.
     pub async fn load(self, backing: Backing) -> Result<Handler, StartError> {
-        let Self { launch, mut process } = self;
-        launch.load(&mut process, &backing).await?;
-        let mut processes = vec![process];
+        let Self { mut launch, mut process } = self;
+        let mut processes = Vec::new();
+        if launch.grows(&backing) && is_forkable(&mut process).await? {
+            launch.template = Some(Template::new(process));
+        } else {
+            launch.load(&mut process, &backing).await?;
+            processes.push(process);
+        }
         // One at a time, since loading takes more memory than a model keeps.
-        for worker in 1..launch.settings.workers {
+        for worker in processes.len()..launch.settings.workers {
             processes.push(launch.start(worker, &backing).await?);
         }
         Ok(Handler::new(launch, backing, processes))
     }
 }
 
-impl Backing {
-    /// The requests that one worker has in progress.
-    pub(crate) fn width(&self) -> usize {
-        match self {
-            Self::Engine(service) => service.limits().max_concurrent_requests,
-            Self::Script | Self::Fallback { .. } => 1,
-        }
+async fn is_forkable(process: &mut Process) -> Result<bool, StartError> {
+    let is_safe =
+        matches!(process.ask(ToWorker::TryFork).await?, FromWorker::Forkable { is_safe: true });
+    if !is_safe {
+        tracing::info!(
+            "each Python worker imports the handler itself: forking is not safe here, as when an \
+             import opens a file or starts a thread"
+        );
     }
+    Ok(is_safe)
 }
 
 impl Launch {
+    /// The requests that one worker has in progress.
+    pub fn width(&self, backing: &Backing) -> usize {
+        match backing {
+            Backing::Engine(service) => {
+                self.settings.concurrency.min(service.limits().max_concurrent_requests)
+            }
+            Backing::Script | Backing::Fallback { .. } => 1,
+        }
+    }
+
+    /// Whether workers are added while requests wait.
+    pub fn grows(&self, backing: &Backing) -> bool {
+        self.most_workers(backing) > self.settings.workers
+    }
+
+    pub fn most_workers(&self, backing: &Backing) -> usize {
+        match backing {
+            Backing::Engine(service) if self.settings.spare_bytes > 0 => {
+                let limits = service.limits();
+                limits.max_batch_size.min(limits.max_concurrent_requests).min(MOST_WORKERS)
+            }
+            _ => self.settings.workers,
+        }
+    }
+
     pub async fn start(&self, worker: usize, backing: &Backing) -> Result<Process, StartError> {
-        let (mut process, _) = self.import(worker).await?;
+        let mut process = if let Some(template) = &self.template
+            && let Some(forked) = template.fork(worker).await
+        {
+            forked
+        } else {
+            self.import(worker).await?.0
+        };
         self.load(&mut process, backing).await?;
         Ok(process)
     }
 
     /// For a process that is about to exit, in which not everything is dropped.
-    pub fn clean_up(&self) {
+    pub async fn clean_up(&self) {
+        if let Some(template) = &self.template {
+            template.end().await;
+        }
         if let Some(environment) = &self.environment {
             let _ = std::fs::remove_dir_all(environment);
         }
@@ -170,11 +215,9 @@ impl Launch {
             Backing::Script => ("script", None, self.subject()),
             Backing::Fallback { task } => ("fallback", Some(task.clone()), "the fallback".into()),
         };
-        let order = ToWorker::Load { by, task, width: backing.width() };
-        // If it has ended, reading will say why.
-        let _ = order.alone().write(&mut process.writer).await;
+        let order = ToWorker::Load { by, task, width: self.width(backing) };
         let context = format!("{subject} cannot load the model");
-        process.outcome().await.map(drop).map_err(|error| error.during(&context))
+        process.ask(order).await.map(drop).map_err(|error| error.during(&context))
     }
 
     async fn spawn(&self, order: Value) -> Result<Process, StartError> {

@@ -7,6 +7,7 @@
 mod error;
 mod exchange;
 mod files;
+mod growth;
 mod launch;
 mod pipelines;
 mod pool;
@@ -16,6 +17,7 @@ mod script;
 mod serving;
 mod settings;
 mod supervisor;
+mod template;
 mod trust;
 mod wire;
 

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::Backing;
+use crate::growth::{grow, private_bytes};
 use crate::launch::Launch;
 use crate::process::Process;
 use crate::supervisor::Supervisor;
@@ -23,11 +24,14 @@ pub struct Handler {
 pub(crate) struct Pool {
     pub launch: Launch,
     pub backing: Backing,
+    pub most_workers: usize,
     state: Mutex<State>,
     /// Requests queue for this, and its holder waits for a place.
     pub door: tokio::sync::Mutex<()>,
     /// A place may have come free.
     pub vacancy: Notify,
+    /// A request has found no place.
+    pub demand: Notify,
     /// Why there will be no more workers.
     pub stopped: watch::Sender<Option<String>>,
 }
@@ -36,6 +40,8 @@ pub(crate) struct State {
     pub workers: Vec<Worker>,
     pub requests: u64,
     pub deaths: usize,
+    /// Whether a request has reached the engine or its end, and so taken the memory that one does.
+    pub has_run_hooks: bool,
 }
 
 pub(crate) enum Worker {
@@ -76,23 +82,26 @@ impl Handler {
         let starting = |_| Worker::Restarting { since: Instant::now(), failing: false };
         let workers = processes.iter().map(starting).collect();
         let pool = Arc::new(Pool {
+            most_workers: launch.most_workers(&backing),
             launch,
             backing,
-            state: Mutex::new(State { workers, requests: 0, deaths: 0 }),
+            state: Mutex::new(State { workers, requests: 0, deaths: 0, has_run_hooks: false }),
             door: tokio::sync::Mutex::new(()),
             vacancy: Notify::new(),
+            demand: Notify::new(),
             stopped: watch::Sender::new(None),
         });
         let mut supervisors = JoinSet::new();
         for (index, process) in processes.into_iter().enumerate() {
             supervisors.spawn(Supervisor { pool: Arc::clone(&pool), index }.run(process));
         }
+        supervisors.spawn(grow(Arc::clone(&pool)));
         Self { pool, supervisors: Arc::new(supervisors.into()) }
     }
 
     /// How many requests can be in progress at once.
     pub fn width(&self) -> usize {
-        self.pool.launch.settings.workers * self.pool.backing.width()
+        self.pool.most_workers * self.pool.launch.width(&self.pool.backing)
     }
 
     /// Whether a hook reads the body, which then may be in any format.
@@ -126,10 +135,17 @@ impl Handler {
         self.pool.state().deaths
     }
 
+    /// With the memory that is set aside for more workers.
     pub fn resident_bytes(&self) -> usize {
         let id = |worker: &mut Worker| Some(worker.link()?.process_id);
         let ids: Vec<_> = self.pool.state().workers.iter_mut().filter_map(id).collect();
-        ids.into_iter().filter_map(engine::os::resident_bytes).sum()
+        let Pool { launch, backing, .. } = &*self.pool;
+        if !launch.grows(backing) {
+            return ids.into_iter().filter_map(engine::os::resident_bytes).sum();
+        }
+        let mut ids = launch.template.iter().map(|template| template.process_id).chain(ids);
+        let first = ids.next().and_then(engine::os::resident_bytes).unwrap_or(0);
+        first + ids.map(private_bytes).sum::<usize>().max(launch.settings.spare_bytes)
     }
 
     /// Waits until the workers stop for good, and gives the cause.
@@ -142,7 +158,7 @@ impl Handler {
         self.pool.stop("it was shut down".into());
         let mut supervisors = self.supervisors.lock().await;
         while supervisors.join_next().await.is_some() {}
-        self.pool.launch.clean_up();
+        self.pool.launch.clean_up().await;
     }
 }
 

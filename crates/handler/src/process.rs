@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use serde_json::{Map, Value, json};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::StartError;
-use crate::wire::{self, FromWorker};
+use crate::wire::{self, FromWorker, ToWorker};
 
 macro_rules! sources {
     ($($name:literal)*) => {
@@ -27,8 +27,8 @@ macro_rules! sources {
 }
 
 const SOURCES: &[(&str, &str)] = sources!(
-    "boot" "context" "engine" "errors" "fallback" "formats" "main" "media" "probe" "requirements"
-    "script" "seq2seq" "turns" "versions" "wire"
+    "boot" "context" "engine" "errors" "fallback" "forking" "formats" "main" "media" "probe"
+    "requirements" "script" "seq2seq" "turns" "versions" "wire"
 );
 /// Reads those and the order from one line. Nothing is imported from the working folder.
 const FIRST_WORDS: &str = "import sys; sys.path[:] = filter(None, sys.path); import json; \
@@ -51,6 +51,8 @@ pub struct Life {
     pub id: u32,
     /// Set once the process is gone and its output logged.
     status: watch::Receiver<Option<ExitStatus>>,
+    /// Only for a forked process, which is not our child: its status is fetched once it is killed.
+    killed: Option<Arc<Notify>>,
 }
 
 impl Process {
@@ -75,6 +77,30 @@ impl Process {
         // If it has ended already, reading will say why.
         let _ = writer.write_all(format!("{}\n", json!([sources, order])).as_bytes()).await;
         Ok(Self { life, reader: BufReader::new(reader), writer })
+    }
+
+    /// One that a template has forked. `reap` gives its status, and frees its id for another.
+    pub fn forked(
+        id: u32,
+        socket: UnixStream,
+        reap: impl Future<Output = ExitStatus> + Send + 'static,
+    ) -> Self {
+        let (ended, status) = watch::channel(None);
+        let killed = Arc::new(Notify::new());
+        let life = Life { id, status, killed: Some(Arc::clone(&killed)) };
+        tokio::spawn(async move {
+            killed.notified().await;
+            ended.send_replace(Some(reap.await));
+        });
+        let (reader, writer) = socket.into_split();
+        Self { life, reader: BufReader::new(reader), writer }
+    }
+
+    /// Orders a step of starting.
+    pub async fn ask(&mut self, order: ToWorker<'_>) -> Result<FromWorker, StartError> {
+        // If it has ended, reading will say why.
+        let _ = order.alone().write(&mut self.writer).await;
+        self.outcome().await
     }
 
     /// The outcome of a step of starting.
@@ -109,6 +135,10 @@ impl Life {
 
     /// Why it has fallen silent. It is gone when this returns.
     pub async fn cause(&self) -> String {
+        if self.killed.is_some() {
+            // One that has ended keeps its own status.
+            self.kill();
+        }
         let Ok(status) = tokio::time::timeout(2 * LAST_WORDS, self.ended()).await else {
             self.end().await;
             return "it stopped speaking to the server".into();
@@ -136,6 +166,7 @@ impl Life {
     fn kill(&self) {
         if self.status.borrow().is_none() {
             kill_group(self.id);
+            self.killed.iter().for_each(|killed| killed.notify_one());
         }
     }
 }
@@ -175,7 +206,7 @@ fn spawn(mut command: Command, output: PipeReader) -> io::Result<Life> {
         let _ = logged.recv_timeout(LAST_WORDS);
         ended.send_replace(Some(status));
     })?;
-    Ok(Life { id: start.recv().map_err(io::Error::other)??, status })
+    Ok(Life { id: start.recv().map_err(io::Error::other)??, status, killed: None })
 }
 
 /// With whatever the handler has started.

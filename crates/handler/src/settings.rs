@@ -14,7 +14,12 @@ pub struct Settings {
     pub script_is_optional: bool,
     pub trust_remote_code: bool,
     pub fallback: Fallback,
+    /// Those that are started at first.
     pub workers: usize,
+    /// The memory for more, which hooks on the engine get while requests wait. With 0, none.
+    pub spare_bytes: usize,
+    /// The requests that one worker holds at once, for hooks on the engine.
+    pub concurrency: usize,
     /// How long Python may run for one request without a break.
     pub timeout: Duration,
     pub allow_urls: bool,
@@ -36,6 +41,8 @@ impl Default for Settings {
             trust_remote_code: false,
             fallback: Fallback::Auto,
             workers: 1,
+            spare_bytes: 0,
+            concurrency: 1,
             timeout: Duration::from_secs(3600),
             allow_urls: false,
             allow_paths: false,

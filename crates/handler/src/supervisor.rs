@@ -111,6 +111,11 @@ impl Supervisor {
     /// False if the worker must go.
     fn hear(&self, message: FromWorker, body: Vec<u8>) -> bool {
         let mut state = self.pool.state();
+        if !state.has_run_hooks && !matches!(message, FromWorker::Turn { .. }) {
+            state.has_run_hooks = true;
+            // So that a request which waits asks for another worker again.
+            self.pool.vacancy.notify_one();
+        }
         let Some(link) = state.workers[self.index].link() else { return false };
         match message {
             FromWorker::Turn { id } => {
@@ -132,7 +137,8 @@ impl Supervisor {
                 self.pool.vacancy.notify_one();
                 return !broken;
             }
-            FromWorker::Imported { .. } | FromWorker::Ready | FromWorker::Failed { .. } => {}
+            // The rest are steps of starting.
+            _ => {}
         }
         true
     }

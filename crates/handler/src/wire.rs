@@ -18,6 +18,17 @@ pub enum ToWorker<'a> {
         /// A clause that names a sentence-transformers module which is not the library's.
         own_module: Option<String>,
     },
+    /// Whether it could be a template.
+    TryFork,
+    /// To a template. The copy talks on a connection to `address`.
+    Fork {
+        address: &'a str,
+        worker: usize,
+    },
+    /// To a template, about a copy that has been killed.
+    Reap {
+        process: u32,
+    },
     Load {
         by: &'a str,
         task: Option<String>,
@@ -47,6 +58,15 @@ pub enum FromWorker {
         hooks: Vec<String>,
     },
     Ready,
+    Forkable {
+        is_safe: bool,
+    },
+    Forked {
+        process: u32,
+    },
+    Reaped {
+        status: i32,
+    },
     Failed {
         cause: String,
         out_of_memory: bool,

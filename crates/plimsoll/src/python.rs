@@ -25,7 +25,9 @@ pub fn settings(settings: &Settings, given: &Given) -> handler::Settings {
         }),
         trust_remote_code: settings.trust_remote_code,
         fallback: settings.fallback,
-        workers: settings.handler_workers,
+        workers: settings.handler_workers.unwrap_or(1),
+        spare_bytes: spare_bytes(settings),
+        concurrency: settings.handler_concurrency,
         timeout: settings.handler_timeout.unwrap_or(usual.timeout),
         allow_urls: settings.allow_input_urls,
         allow_paths: settings.allow_input_paths,
@@ -33,6 +35,20 @@ pub fn settings(settings: &Settings, given: &Given) -> handler::Settings {
         dtype: settings.dtype.0.map(|float| float.to_string()),
         variables: variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
     }
+}
+
+/// The memory for workers that are added while requests wait, unless their number is settled.
+fn spare_bytes(settings: &Settings) -> usize {
+    const SHARE: usize = 16;
+    const MOST_BYTES: usize = 2 << 30;
+    const MOST_BYTES_AMONG_SEVERAL: usize = 32 << 20;
+    if settings.handler_workers.is_some() || settings.handler_concurrency > 1 {
+        return 0;
+    }
+    // The plan reports a machine that cannot be measured.
+    let machine = engine::Options { memory: settings.memory, ..Default::default() }.machine();
+    let most = if settings.multi_model { MOST_BYTES_AMONG_SEVERAL } else { MOST_BYTES };
+    machine.map_or(0, |machine| machine.memory.bytes / SHARE).min(most)
 }
 
 /// `--device` counts among the GPUs that are visible already.
@@ -75,8 +91,12 @@ impl Conditional {
                 tracing::warn!("{origin} has no effect: it is the engine's, which is not used");
             }
         }
-        for (field, origin) in self.of_python.iter().filter(|_| !serving.needs_python()) {
+        for (field, origin) in &self.of_python {
             let reason = match *field {
+                "handler_concurrency" if !serving.is_planned() => {
+                    "a worker that holds its own model takes one request at a time"
+                }
+                _ if serving.needs_python() => continue,
                 "handler_workers" => "one copy of the model serves all requests, in batches",
                 _ => "the engine serves this model, and no Python is run",
             };

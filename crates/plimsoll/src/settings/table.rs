@@ -125,10 +125,13 @@ declare! {
         /// The interpreter for handlers and the fallback.
         python: String = text("PROGRAM"), "python3", [];
         /// Python processes. Each loads its own model, unless the engine has it.
-        handler_workers: usize = COUNT, "1", [
+        handler_workers: Option<usize> = COUNT, "1; for hooks on the engine, more as needed", [
             SAGEMAKER_MODEL_SERVER_WORKERS via unless_zero,
             MMS_DEFAULT_WORKERS_PER_MODEL via unless_zero
         ];
+        /// Requests that share one of those processes while they wait for the engine. Above 1,
+        /// hooks must keep nothing of a request in a global.
+        handler_concurrency: usize = COUNT, "1", [];
         /// How long Python may run for one request before it counts as hung, and is replaced.
         handler_timeout: Option<Duration> = TIME, "the server's deadline, else 1h", [];
         /// Let a pipeline fetch an image, audio or video that a request gives as a URL.
@@ -242,7 +245,7 @@ declare! {
     }
     Access {
         /// Require `Authorization: Bearer KEY` on every route that reads a body. `batch --url`
-        /// sends it.
+        /// sends it, unless it comes from `API_KEY`.
         api_key: Option<String> = SECRET_TEXT, "none", [API_KEY];
     }
     Logs {
