@@ -210,8 +210,21 @@ def test_a_profile_may_name_a_process_whose_credentials_are_renewed(tmp_path):
 def test_a_wrong_key_or_name_stops_the_job_at_once(serve):
     server = serve("--model", TINY_T5, API_KEY="open-sesame")
     assert "status 401" in cause(batch("-", "-", "--url", server.url, stdin="a", code=1))
-    assert texts(batch("-", "-", "--url", server.url, stdin="a", API_KEY="open-sesame"))
+    assert texts(batch("-", "-", "--url", server.url, stdin="a", PLIMSOLL_API_KEY="open-sesame"))
     unknown = 400, {"Message": "Endpoint e not found"}, ("x-amzn-ErrorType", "ValidationError")
     with mock(lambda *_: unknown) as url:
         result = batch("-", "-", "--endpoint", "e", stdin="a", code=1, **endpoint(url))
     assert "Endpoint e not found" in cause(result)
+
+
+def test_only_a_key_that_is_meant_for_it_is_sent():
+    def reply(_, request):
+        return 200, [{"generated_text": request.headers.get("Authorization", "none")}]
+
+    foreign = {"API_KEY": "other", "HF_TOKEN": "hub", "OPENAI_API_KEY": "third"}
+    with mock(reply) as url:
+        job = ["-", "-", "--url", url]
+        result = batch(*job, stdin="a", **foreign)
+        assert texts(result) == ["none"] and "API_KEY is not sent" in result.stderr
+        assert texts(batch(*job, "--api-key", "k", stdin="a", **foreign)) == ["Bearer k"]
+        assert texts(batch(*job, stdin="a", PLIMSOLL_API_KEY="k", **foreign)) == ["Bearer k"]

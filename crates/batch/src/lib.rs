@@ -23,7 +23,7 @@ pub use input::{Defaults, Format, Input, Prompt, Reading, Template};
 pub use location::Location;
 pub use merge::merge;
 pub use output::{Destination, Output, OutputFormat, Totals};
-pub use remote::{Address, Remote};
+pub use remote::{Address, Description, Remote};
 pub use run::{WORKING_BYTES, run};
 pub use shard::Shard;
 pub use target::Target;

@@ -25,6 +25,9 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     }
     let mut output =
         Output::resume(into, Progress::new(job, Shard::WHOLE, style.clone(), records))?;
+    if let Some(details) = shards.iter().find_map(|shard| shard.progress.details.clone()) {
+        output.pin(details)?;
+    }
 
     let mut readers = Vec::new();
     for shard in &shards {
@@ -65,7 +68,9 @@ fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
         shards = outputs.map(Finished::open).collect::<Result<_>>()?;
     }
     shards.sort_by_key(|shard| shard.progress.shard.index);
-    let first = shards.first().ok_or(Error::Usage("name the shards' outputs".into()))?;
+    // Progress without details agrees with any, so it cannot be the measure of the others.
+    let first = shards.iter().find(|shard| shard.progress.details.is_some()).or(shards.first());
+    let first = first.ok_or(Error::Usage("name the shards' outputs".into()))?;
     let count = first.progress.shard.count;
     for (position, Finished { location, progress, .. }) in (0..).zip(&shards) {
         let (shard, other) = (progress.shard, &first.location);

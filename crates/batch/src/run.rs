@@ -130,7 +130,8 @@ impl<'a> Pool<'a> {
             return Err(Error::Failed("the input has fewer records than it had at first".into()));
         }
         self.waiting.sort_by_key(|(record, request)| {
-            let length = request.inputs.as_str().map_or(record.weight, str::len);
+            let text = request.body.get("inputs").and_then(|inputs| inputs.as_str());
+            let length = text.map_or(record.weight, str::len);
             (length, std::cmp::Reverse(record.index))
         });
         Ok(())

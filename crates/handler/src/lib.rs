@@ -4,6 +4,7 @@
 //! [`Imported::start`] imports the script, which settles what it defines, and [`Imported::load`]
 //! gives the hooks their model. The worker's own source is in `python/plimsoll_worker`.
 
+mod companions;
 mod error;
 mod exchange;
 mod files;

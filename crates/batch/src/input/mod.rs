@@ -64,7 +64,7 @@ pub struct Input {
     /// Whether a line's number needs its file's name.
     is_folder: bool,
     reading: Reading,
-    pub(crate) defaults: Defaults,
+    pub defaults: Defaults,
     fingerprint: String,
     pub(crate) survey: Survey,
 }
@@ -147,7 +147,8 @@ impl Input {
             }
             match request {
                 Ok(Request { parameters, .. }) => {
-                    survey.asks_for_confidence |= parameters.contains_key("confidence");
+                    survey.asks_for_confidence |=
+                        parameters.is_some_and(|it| it.contains_key("confidence"));
                 }
                 Err(problem) => {
                     bad += 1;

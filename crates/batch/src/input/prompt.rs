@@ -9,7 +9,7 @@ use crate::error::excerpt;
 /// The one field of a record that is only text.
 pub const TEXT: &str = "text";
 /// Wins over every other name, as it makes the record a request.
-const INPUTS: &str = "inputs";
+pub const INPUTS: &str = "inputs";
 const OBVIOUS: &[&str] = &[
     "prompt",
     "prompts",

@@ -1,11 +1,12 @@
 //! From a row of any format to the request that it stands for.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::prompt::{self, ID, Prompt, TEXT};
+use super::prompt::{self, ID, INPUTS, Prompt, TEXT};
 
 /// What a row and its request take besides their text.
 const ROW_BYTES: usize = 1 << 10;
+const PARAMETERS: &str = "parameters";
 
 /// A record as its file has it.
 pub struct Row {
@@ -17,16 +18,26 @@ pub struct Row {
     pub notice: Option<String>,
     /// The id as it was written, if `fields` could not keep it.
     pub exact_id: Option<String>,
+    /// Whether it is a bare text, whose one field has a name of our making.
+    pub is_text: bool,
 }
 
 impl Row {
     pub fn new(line: usize, fields: Map<String, Value>, weight: usize) -> Self {
-        Self { line, fields: Ok(fields), weight: ROW_BYTES + weight, notice: None, exact_id: None }
+        Self {
+            line,
+            fields: Ok(fields),
+            weight: ROW_BYTES + weight,
+            notice: None,
+            exact_id: None,
+            is_text: false,
+        }
     }
 
     pub fn text(line: usize, text: String) -> Self {
         let weight = text.len();
-        Self::new(line, Map::from_iter([(TEXT.to_owned(), text.into())]), weight)
+        let fields = Map::from_iter([(TEXT.to_owned(), text.into())]);
+        Self { is_text: true, ..Self::new(line, fields, weight) }
     }
 
     pub fn bad(line: usize, problem: String) -> Self {
@@ -49,19 +60,21 @@ pub struct Record {
 
 #[derive(Clone)]
 pub struct Request {
-    pub inputs: Value,
-    /// The record's, over the job's.
-    pub parameters: Map<String, Value>,
+    /// `inputs`, and for a handler the record's other keys.
+    pub body: Map<String, Value>,
+    /// The record's, over the job's. `None` leaves the key out.
+    pub parameters: Option<Map<String, Value>>,
     /// For a record that has none of its own.
     pub seed: Option<u64>,
 }
 
 impl Request {
     pub fn into_body(mut self) -> Value {
-        self.parameters.extend(self.seed.map(|seed| ("seed".to_owned(), seed.into())));
-        let mut body = json!({"inputs": null});
-        (body["inputs"], body["parameters"]) = (self.inputs, self.parameters.into());
-        body
+        if let Some(seed) = self.seed {
+            self.parameters.get_or_insert_default().insert("seed".into(), seed.into());
+        }
+        self.body.extend(self.parameters.map(|all| (PARAMETERS.to_owned(), all.into())));
+        self.body.into()
     }
 }
 
@@ -75,6 +88,8 @@ pub struct Defaults {
     pub seed: u64,
     /// Whose inputs may have several parts, unless the user has said what the prompt is.
     pub task: Option<tasks::Task>,
+    /// A handler gets the whole record.
+    pub has_handler: bool,
 }
 
 impl Record {
@@ -85,13 +100,26 @@ impl Record {
         prompt: &Prompt,
         defaults: &Defaults,
     ) -> Entry {
-        let Row { fields, weight, notice, exact_id, .. } = row;
+        let Row { fields, weight, notice, exact_id, is_text, .. } = row;
         let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
             let parameters = tasks::layered(&defaults.parameters, own_parameters(fields)?);
             let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
             let gathered = defaults.task.as_ref().and_then(|task| prompt::parts(task, fields));
-            let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok)?;
-            Ok(Request { inputs, parameters, seed })
+            let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);
+            let is_whole = defaults.has_handler && !is_text;
+            let mut body = if is_whole { fields.clone() } else { Map::new() };
+            // A request, or a record that only the handler understands, goes as to a server.
+            let is_chosen = matches!(prompt, Prompt::Column(_) | Prompt::Template(_));
+            if is_whole && !is_chosen && (fields.contains_key(INPUTS) || inputs.is_err()) {
+                let has_parameters = fields.contains_key(PARAMETERS) || !parameters.is_empty();
+                return Ok(Request {
+                    body,
+                    parameters: has_parameters.then_some(parameters),
+                    seed,
+                });
+            }
+            body.insert(INPUTS.into(), inputs?);
+            Ok(Request { body, parameters: Some(parameters), seed })
         });
         let fields = fields.unwrap_or_default();
         let id = prompt::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
@@ -99,7 +127,7 @@ impl Record {
         let id = id.filter(|id| tasks::python_json::is_finite(id));
         let id = exact_id.or_else(|| id.map(Value::to_string));
         let mut notices = Vec::from_iter(notice);
-        if let Prompt::Obvious = prompt {
+        if matches!(prompt, Prompt::Obvious) && !defaults.has_handler {
             notices.extend(strays(&fields));
         }
         (Self { index, place, id, fields, notices, weight }, request)
@@ -108,7 +136,7 @@ impl Record {
 
 fn own_parameters(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
     const PROBLEM: &str = "`parameters` must be a JSON object";
-    match prompt::field(fields, "parameters") {
+    match prompt::field(fields, PARAMETERS) {
         None | Some(Value::Null) => Ok(Map::new()),
         Some(Value::Object(parameters)) => Ok(parameters.clone()),
         Some(Value::String(cell)) if cell.is_empty() => Ok(Map::new()),

@@ -80,6 +80,7 @@ impl Destination {
 }
 
 pub struct Output {
+    location: Location,
     store: Box<dyn Store>,
     progress: Progress,
     /// Lines in order that the store does not have yet.
@@ -116,8 +117,14 @@ impl Output {
             }
         };
         let held_bytes = progress.held.values().map(String::len).sum();
-        let mut output =
-            Self { store, progress, unsaved: Vec::new(), held_bytes, saved_at: Instant::now() };
+        let mut output = Self {
+            location: location.clone(),
+            store,
+            progress,
+            unsaved: Vec::new(),
+            held_bytes,
+            saved_at: Instant::now(),
+        };
         if output.progress.bytes == 0 {
             output.append(&output.progress.style.header());
         }
@@ -125,6 +132,11 @@ impl Output {
             tracing::info!("{location} has {} of its {} records", output.done(), output.share());
         }
         Ok(output)
+    }
+
+    /// Adds to what decides the answers, before the first is put. Fails if they had other details.
+    pub fn pin(&mut self, details: Map<String, Value>) -> Result<()> {
+        self.progress.pin(details, &self.location)
     }
 
     pub fn is_complete(&self) -> bool {

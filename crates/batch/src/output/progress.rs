@@ -20,6 +20,10 @@ pub struct Progress {
     version: u64,
     /// All that decides the output, under names for a message.
     pub job: Map<String, Value>,
+    /// More of the same, such as each file that the model read. Progress may lack it: a job pins
+    /// it only once its model has loaded, and the first release saved none.
+    #[serde(default)]
+    pub details: Option<Map<String, Value>>,
     pub shard: Shard,
     pub style: Style,
     /// Of the whole input.
@@ -55,7 +59,19 @@ impl std::ops::AddAssign for Totals {
 impl Progress {
     pub fn new(job: Map<String, Value>, shard: Shard, style: Style, records: u64) -> Self {
         let (written, bytes, crc32, totals, held) = Default::default();
-        Self { version: VERSION, job, shard, style, records, written, bytes, crc32, totals, held }
+        Self {
+            version: VERSION,
+            job,
+            details: None,
+            shard,
+            style,
+            records,
+            written,
+            bytes,
+            crc32,
+            totals,
+            held,
+        }
     }
 
     /// `output` is what the progress is of.
@@ -87,27 +103,21 @@ impl Progress {
 
     /// How another's job differs from this one's, if it does.
     pub fn difference(&self, other: &Self) -> Option<String> {
-        let show = |value: Option<&Value>| match value {
-            None | Some(Value::Null) => "unset".to_owned(),
-            Some(value) => excerpt(&value.to_string(), 200),
-        };
-        let mut names = self.job.keys().chain(other.job.keys());
-        let name = names.find(|name| self.job.get(*name) != other.job.get(*name))?;
-        let [here, there] = [self, other].map(|progress| show(progress.job.get(name)));
-        Some(format!("{name} has changed, from {here} to {there}"))
+        let details = || difference(self.details.as_ref()?, other.details.as_ref()?);
+        difference(&self.job, &other.job).or_else(details)
     }
 
     /// Fails unless this saved progress is of the job that is `wanted`.
     pub fn check_job(&self, wanted: &Self, output: &Location) -> Result<()> {
         let (was, now) = (self.shard, wanted.shard);
         let shard = (was != now).then(|| format!("--shard has changed, from {was} to {now}"));
-        match self.difference(wanted).or(shard) {
-            None => Ok(()),
-            Some(difference) => Err(Error::Failed(format!(
-                "{output} belongs to another job: {difference}. Undo that, choose another \
-                 --output, or to start again delete {output} and {output}{SUFFIX}"
-            ))),
-        }
+        self.difference(wanted).or(shard).map_or(Ok(()), |it| Err(another_job(output, &it)))
+    }
+
+    /// Fails if other details were saved.
+    pub fn pin(&mut self, details: Map<String, Value>, output: &Location) -> Result<()> {
+        let saved = self.details.get_or_insert_with(|| details.clone());
+        difference(saved, &details).map_or(Ok(()), |it| Err(another_job(output, &it)))
     }
 
     /// Whether `text` starts with the bytes that this counts.
@@ -128,6 +138,22 @@ impl Progress {
         checksum.update(text);
         (self.crc32, self.bytes) = (checksum.finalize(), self.bytes + text.len() as u64);
     }
+}
+
+fn difference(old: &Map<String, Value>, new: &Map<String, Value>) -> Option<String> {
+    let show = |value: Option<&Value>| match value {
+        None | Some(Value::Null) => "unset".to_owned(),
+        Some(value) => excerpt(&value.to_string(), 200),
+    };
+    let name = old.keys().chain(new.keys()).find(|name| old.get(*name) != new.get(*name))?;
+    Some(format!("{name} has changed, from {} to {}", show(old.get(name)), show(new.get(name))))
+}
+
+fn another_job(output: &Location, difference: &str) -> Error {
+    Error::Failed(format!(
+        "{output} belongs to another job: {difference}. Undo that, choose another --output, or to \
+         start again delete {output} and {output}{SUFFIX}"
+    ))
 }
 
 pub fn unrelated(output: &Location) -> Error {

@@ -39,6 +39,13 @@ pub struct Remote {
     is_reported_down: AtomicBool,
 }
 
+/// What a server tells of itself.
+pub struct Description {
+    /// All that decides its answers.
+    pub identity: Value,
+    pub has_handler: bool,
+}
+
 impl Remote {
     /// `most` requests are in progress at once, if the server keeps up with them.
     pub fn new(address: Address, most: usize, patience: Duration) -> Result<Self> {
@@ -50,8 +57,8 @@ impl Remote {
         self.pace.most()
     }
 
-    /// What decides the answers. A server that says which model it has may move to a new address.
-    pub async fn identity(&self) -> Result<Value> {
+    /// A server that says which model it has may move to a new address.
+    pub async fn describe(&self) -> Result<Description> {
         while !self.wire.is_endpoint() {
             let turn = self.pace.turn().await;
             let info: Value = match self.wire.info().await {
@@ -65,14 +72,18 @@ impl Remote {
             if !info["model_id"].is_string() {
                 break;
             }
-            return Ok(json!({
+            let identity = json!({
                 "the server's model": [info["model_id"], info["model_sha"]],
                 "the server's precision": info["plan"]["precision"],
                 "the server's task": info["task"],
                 "the server's dialect": info["dialect"],
-            }));
+            });
+            return Ok(Description {
+                identity,
+                has_handler: info["serving"]["handler"].is_string(),
+            });
         }
-        Ok(json!({"the server": self.wire.name()}))
+        Ok(Description { identity: json!({"the server": self.wire.name()}), has_handler: false })
     }
 
     pub(crate) async fn answer(&self, mut request: Request) -> std::result::Result<Answer, Fault> {

@@ -1,15 +1,17 @@
 //! `plimsoll batch`.
 
+mod identity;
+
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use batch::{
     Address, Defaults, Destination, Input, Location, Output, Prompt, Reading, Remote, Shard,
     Target, Totals,
 };
 use clap::{Arg, ArgMatches, value_parser};
-use engine::Blueprint;
-use serde_json::{Value, json};
+use handler::Files;
+use serde_json::Value;
 use tasks::{Isolation, Task};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -41,20 +43,6 @@ pub const COMMAND: Command = Command {
 
 /// Sent when a file passes the size that a process may write.
 const SIGXFSZ: i32 = 25;
-/// Beside its weights, the files of a model's folder that decide its answers.
-const MODEL_FILES: &[&str] = &[
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "spiece.model",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-];
 
 fn arguments(command: clap::Command) -> clap::Command {
     let location = |name, help| Arg::new(name).value_parser(value_parser!(Location)).help(help);
@@ -95,7 +83,8 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     };
     let destination = Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
     let (mut reading, mut defaults) = (reading(settings)?, defaults(settings)?);
-    let open = |task: Option<Task>| {
+    let open = |task: Option<Task>, has_handler: bool| {
+        defaults.has_handler = has_handler;
         match (&reading.prompt, task) {
             (Prompt::Obvious, Some(task)) if task.answers_questions() => {
                 reading.prompt = Prompt::Question;
@@ -106,30 +95,48 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         Input::open(from, reading, defaults)
     };
     if let Some(remote) = remote(settings, given)? {
-        let input = open(named_task(settings))?;
-        let output = Output::open(destination, &input, runtime.block_on(remote.identity())?)?;
+        let mut input = open(named_task(settings), false)?;
+        let server = runtime.block_on(remote.describe())?;
+        input.defaults.has_handler = server.has_handler;
+        let output = Output::open(destination, &input, server.identity)?;
         return Ok(batch::run(&input, output, Target::Remote(Arc::new(remote)), runtime)?);
     }
 
     invocation.review_variables()?;
     let order = Order::new(settings, given)?;
     let prepared = Prepared::new(&order, runtime.handle())?;
-    let input = open(prepared.task())?;
+    let input = open(prepared.task(), prepared.serving.script.is_some())?;
     let edge = Edge { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
     let blueprint = prepared.plan(&order.options, &edge)?;
-    let output =
-        Output::open(destination, &input, identity(&prepared, blueprint.as_ref(), settings)?)?;
-    if output.is_complete() {
-        return Ok(output.finish()?);
+    let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
+    let mut output = Output::open(destination, &input, model)?;
+    let files = Files(prepared.files.0.clone());
+    let serving = prepared.serving.clone();
+    let details = || identity::details(&files, &serving, &order.tasks);
+    let needs_start = identity::needs_start(&files, &serving);
+    if !needs_start {
+        output.pin(details()?)?;
+        if output.is_complete() {
+            return Ok(output.finish()?);
+        }
     }
     blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
     let isolation = Isolation::Process { step_timeout: settings.step_timeout };
     let workers = prepared.start(blueprint.as_ref(), isolation, |_, _| {})?.workers;
-    let target = workers.handler.clone().map(Target::Handler);
-    let target = target.or(workers.service.clone().map(Target::Engine));
-    let totals = batch::run(&input, output, target.expect("a model has one or both"), runtime);
+    let run = || {
+        if needs_start {
+            output.pin(details()?)?;
+        }
+        if output.is_complete() {
+            return Ok(output.finish()?);
+        }
+        let target = workers.handler.clone().map(Target::Handler);
+        let target = target.or(workers.service.clone().map(Target::Engine));
+        Ok(batch::run(&input, output, target.expect("a model has one or both"), runtime)?)
+    };
+    let totals = run();
     runtime.block_on(workers.stop());
-    Ok(totals?)
+    totals
 }
 
 /// A server's task is known only if the user names it.
@@ -180,7 +187,7 @@ fn defaults(settings: &Settings) -> Result<Defaults, Usage> {
     match (settings.seed, listed) {
         (Some(_), Some(_)) => Err(both("--seed", "`seed` in --parameters")),
         (seed, listed) => {
-            Ok(Defaults { parameters, seed: seed.or(listed).unwrap_or(0), task: None })
+            Ok(Defaults { parameters, seed: seed.or(listed).unwrap_or(0), ..Defaults::default() })
         }
     }
 }
@@ -189,7 +196,7 @@ fn remote(settings: &Settings, given: &Given) -> Result<Option<Remote>> {
     let address = match (settings.url.clone(), settings.endpoint.clone()) {
         (None, None) => return Ok(None),
         (Some(_), Some(_)) => return Err(both("--url", "--endpoint").into()),
-        (Some(url), None) => Address::Server { url, api_key: settings.api_key.clone() },
+        (Some(url), None) => Address::Server { url, api_key: api_key(settings, given) },
         (None, Some(name)) => Address::Endpoint(name),
     };
     let servers = [Group::Model, Group::Hardware, Group::Limits, Group::Requests, Group::Python];
@@ -204,54 +211,12 @@ fn remote(settings: &Settings, given: &Given) -> Result<Option<Remote>> {
     Ok(Some(Remote::new(address, most, settings.patience)?))
 }
 
-/// All about the model that decides its answers, under names for a message.
-fn identity(
-    prepared: &Prepared,
-    blueprint: Option<&Blueprint>,
-    settings: &Settings,
-) -> Result<Value> {
-    let Prepared { files, serving, tasks, .. } = prepared;
-    let model = match (files.commit(), blueprint) {
-        (Some(commit), _) => format!("{}@{commit}", files.name()),
-        (None, Some(_)) => {
-            let repository = files.repository()?;
-            let mut paths = repository.checkpoint()?.files().to_vec();
-            for name in MODEL_FILES {
-                paths.extend(repository.file(name)?);
-            }
-            batch::fingerprint(&paths).context("cannot read the model")?
-        }
-        (None, None) => batch::fingerprint(&files.weights()?).context("cannot read the model")?,
-    };
-    let mut identity = match blueprint {
-        Some(blueprint) => engine_identity(model, blueprint, tasks),
-        None => {
-            let dtype = settings.dtype.0.map(|float| float.to_string());
-            json!({"the model": model, "--task": tasks.task, "--dtype": dtype})
-        }
-    };
-    if let Some(script) = &serving.script {
-        let sources = batch::fingerprint(&script.sources(files)?);
-        identity["the handler"] = sources.context("cannot read the handler")?.into();
+/// A server takes TGI's `API_KEY`. In a caller's shell, that may well be another service's secret.
+fn api_key(settings: &Settings, given: &Given) -> Option<String> {
+    let origin = &given.choice("api_key")?.origin;
+    if origin.starts_with("--") || origin.starts_with("PLIMSOLL_") {
+        return settings.api_key.clone();
     }
-    Ok(identity)
-}
-
-fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings) -> Value {
-    let limits = &blueprint.plan.limits;
-    json!({
-        "the model": model,
-        "the precision": blueprint.plan.precision.to_string(),
-        "--task": tasks.task,
-        "the dialect": tasks.dialect(&blueprint.model).0.to_string(),
-        // Stored progress of version 1 calls the default `refuse`.
-        "--long-input": format!("{:?}", tasks.long_input).to_lowercase().replace("auto", "refuse"),
-        "--max-input-tokens": limits.max_input_tokens,
-        "--max-total-tokens": limits.max_total_tokens,
-        "--max-inputs": tasks.max_inputs,
-        "--max-best-of": tasks.max_best_of,
-        "--max-stop-sequences": tasks.max_stop_sequences,
-        "--max-top-n-tokens": tasks.max_top_n_tokens,
-        "--disable-grammar-support": !tasks.grammar,
-    })
+    tracing::warn!("{origin} is not sent; if the server needs a key, set PLIMSOLL_API_KEY");
+    None
 }
