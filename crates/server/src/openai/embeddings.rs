@@ -1,15 +1,16 @@
 //! OpenAI's embeddings.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value, json};
-use tasks::Task;
+use serde_json::{Map, Value, json};
+use tasks::{LongInput, Task};
 
 use crate::error::ApiError;
 use crate::exchange::{Adapter, Exchange};
 use crate::json::off_thread_if_long;
 use crate::reply::Reply;
 
-const KEYS: [&str; 5] = ["input", "encoding_format", "dimensions", "model", "user"];
+const KEYS: [&str; 7] =
+    ["input", "encoding_format", "dimensions", "model", "user", "long_input", "truncate"];
 /// The most that a float32 takes, in base64 and as text with its comma.
 const PACKED_BYTES: usize = 6;
 const TEXT_BYTES: usize = 17;
@@ -48,7 +49,9 @@ impl Embeddings {
             body.get("dimensions").map(|it| whole(it).ok_or_else(refusal)).transpose()?;
         let texts = texts(body.shift_remove("input"))?;
         let number_bytes = if is_packed { PACKED_BYTES } else { TEXT_BYTES };
-        let mut embedded = exchange.service()?.embed(texts, dimensions, number_bytes).await?;
+        let long_input = long_input(&body)?;
+        let mut embedded =
+            exchange.service()?.embed(texts, dimensions, long_input, number_bytes).await?;
         for name in body.keys().filter(|name| !KEYS.contains(&name.as_str())) {
             embedded.notices.ignored(&name[..name.floor_char_boundary(40)], "it is unknown");
         }
@@ -73,6 +76,21 @@ impl Embeddings {
         let json =
             format!(r#"{{"object":"list","data":[{data}],"model":{model},"usage":{usage}}}"#);
         Ok(Reply::json(json, embedded.usage, embedded.notices))
+    }
+}
+
+/// Whether to cut a text that is over the limit, in our words or in TEI's.
+fn long_input(body: &Map<String, Value>) -> Result<Option<LongInput>, ApiError> {
+    match (body.get("long_input"), body.get("truncate")) {
+        (Some(policy), _) => {
+            let policy = policy.as_str().and_then(|name| name.parse().ok());
+            let refusal = || ApiError::invalid("`long_input` must be \"refuse\" or \"truncate\"");
+            policy.map(Some).ok_or_else(refusal)
+        }
+        (None, Some(Value::Bool(true))) => Ok(Some(LongInput::Truncate)),
+        (None, Some(Value::Bool(false))) => Ok(Some(LongInput::Refuse)),
+        (None, Some(_)) => Err(ApiError::invalid("`truncate` must be true or false")),
+        (None, None) => Ok(None),
     }
 }
 

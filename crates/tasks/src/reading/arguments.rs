@@ -12,7 +12,7 @@ use crate::task::Reading;
 /// They cannot change an answer. A batch job gives every record a seed.
 const HARMLESS: [&str; 5] = ["batch_size", "num_workers", "padding", "return_tensors", "seed"];
 /// Sent to every task by habit. The pipelines that have no use for them ignore them.
-const HABITUAL: [&str; 3] = ["truncation", "max_length", "long_input"];
+const HABITUAL: [&str; 2] = ["truncation", "max_length"];
 
 pub struct Arguments {
     given: Map<String, Value>,
@@ -95,11 +95,28 @@ impl Arguments {
         Ok(())
     }
 
+    /// What the request, or else the operator, chose for an input over the limit.
+    pub fn long_input(&mut self, pass: &Pass) -> Result<LongInput, Error> {
+        Ok(self.take("long_input")?.unwrap_or(pass.service.settings().long_input))
+    }
+
+    /// The same for a task that can read windows, given whether the request sizes them. One that
+    /// does has asked for windows, whatever the operator chose.
+    pub fn long_input_or_windows(
+        &mut self,
+        pass: &Pass,
+        sizes_windows: bool,
+    ) -> Result<LongInput, Error> {
+        let usual =
+            if sizes_windows { LongInput::Auto } else { pass.service.settings().long_input };
+        Ok(self.take("long_input")?.unwrap_or(usual))
+    }
+
     /// What the tokenizer's parameters say to do with a long input.
     pub fn fit(&mut self, pass: &Pass) -> Result<Fit, Error> {
         let length = self.count("max_length", usize::MAX)?;
         let cut = length.unwrap_or(pass.service.text().trained_length());
-        let long_input = self.take("long_input")?.unwrap_or(pass.service.settings().long_input);
+        let long_input = self.long_input(pass)?;
         if self.take("add_special_tokens")? == Some(false) {
             return Err(crate::body::unsupported(
                 "add_special_tokens",
@@ -120,15 +137,7 @@ impl Arguments {
                 length.is_some() && self.given.get("padding").is_none_or(|it| it == false);
             self.take("truncation")?.unwrap_or(implied).then_some(Fit::Cut(cut))
         };
-        match (asked, long_input) {
-            (Some(fit), _) => Ok(fit),
-            (None, LongInput::Truncate) => Ok(Fit::Cut(usize::MAX)),
-            (None, LongInput::Auto | LongInput::Refuse) => Ok(Fit::Refuse),
-            (None, LongInput::Chunk) => {
-                Err(Error::invalid("`long_input` \"chunk\" is for summarization and translation")
-                    .fix("Use \"truncate\"."))
-            }
-        }
+        asked.map_or_else(|| Fit::choose(long_input, Fit::Refuse(usize::MAX)), Ok)
     }
 
     /// Refuses a name that is left if the pipeline would, and suggests the nearest that it has.
@@ -136,9 +145,7 @@ impl Arguments {
         let is_strict = matches!(pass.task, Reading::Classes | Reading::Entities | Reading::Masks);
         for (name, value) in &self.given {
             if HABITUAL.contains(&name.as_str()) {
-                pass.notice(format!(
-                    "`{name}` was ignored: this task has its own way with a long input"
-                ));
+                pass.notice(format!("`{name}` was ignored: this task takes `long_input` instead"));
             } else if !(value.is_null() || HARMLESS.contains(&name.as_str())) {
                 let (name, task) = (shorten(name), pass.service.task());
                 let fix = match crate::body::nearest(name, self.known.iter().copied()) {

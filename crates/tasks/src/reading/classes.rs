@@ -1,6 +1,7 @@
 //! `text-classification`.
 
 use serde_json::{Value, json};
+use store::Major;
 
 use super::arguments::Arguments;
 use super::numbers::{best, ranked, sigmoid, softmax};
@@ -24,7 +25,8 @@ pub async fn answer(
     mut arguments: Arguments,
 ) -> Result<String, Error> {
     let (config, labels) = (&pass.reader.config, &pass.reader.labels);
-    let all = arguments.take("return_all_scores")?.or(config["return_all_scores"].as_bool());
+    let usual = config["return_all_scores"].as_bool().filter(|_| pass.reader.major == Major::Four);
+    let all = arguments.take("return_all_scores")?.or(usual);
     let shown = match (arguments.has("top_k"), arguments.take("top_k")?) {
         (true, count) => Shown::Top(count.unwrap_or(usize::MAX)),
         _ if all == Some(true) => Shown::AllInOrder,

@@ -10,12 +10,16 @@ use store::Tokenizer;
 use super::arguments::Arguments;
 use super::numbers::{best, softmax};
 use super::pass::Pass;
-use super::tokens::Characters;
+use super::tokens::{Characters, Fit};
 use crate::error::Error;
+use crate::json::excerpt;
+use crate::request::LongInput;
 use crate::text::Piece;
 
 /// An entity besides its word, as it is kept and then as text.
 const ENTITY_BYTES: usize = 512;
+/// The tokens that windows share unless `stride` says, as in question answering.
+const USUAL_STRIDE: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Strategy {
@@ -36,6 +40,13 @@ const STRATEGIES: [(&str, Strategy); 5] = [
     ("max", Strategy::Max),
 ];
 
+struct Options {
+    strategy: Strategy,
+    stride: Option<usize>,
+    long_input: LongInput,
+    ignored: Arc<[Value]>,
+}
+
 struct Token<'a> {
     spelling: String,
     continues_word: bool,
@@ -46,10 +57,10 @@ struct Token<'a> {
 
 /// A token, a word or a group.
 struct Entity {
-    label: String,
+    label: Value,
     score: f32,
     word: String,
-    /// Of its first token, among the window's.
+    /// The position of its first token, as if the whole text were one input.
     index: usize,
     bytes: Range<usize>,
 }
@@ -66,43 +77,45 @@ pub async fn answer(
         (Some(true), _) => Strategy::Simple,
         _ => Strategy::None,
     };
-    let ignored =
-        Arc::new(arguments.take("ignore_labels")?.unwrap_or_else(|| vec![String::from("O")]));
+    let ignored = match arguments.value("ignore_labels").unwrap_or("O".into()) {
+        Value::Array(labels) => labels,
+        label => vec![label],
+    };
+    if let Some(odd) = ignored.iter().find(|label| label.is_array() || label.is_object()) {
+        let problem = format!("`ignore_labels` must be a list of labels. Given: {}", excerpt(odd));
+        return Err(Error::invalid(problem));
+    }
     let stride = arguments.take("stride")?;
+    let long_input = arguments.long_input_or_windows(pass, stride.is_some())?;
+    let options = &Options { strategy, stride, long_input, ignored: ignored.into() };
     arguments.finish(pass)?;
-    pass.one_or_list(inputs, |input| find(pass, input, strategy, stride, &ignored)).await
+    pass.one_or_list(inputs, |input| find(pass, input, options)).await
 }
 
-async fn find(
-    pass: &Pass<'_>,
-    input: Value,
-    strategy: Strategy,
-    stride: Option<usize>,
-    ignored: &Arc<Vec<String>>,
-) -> Result<String, Error> {
-    let room = pass.usual_length().saturating_sub(pass.special_tokens(false));
-    let tokens = &Arc::new(
-        pass.tokens(pass.text("inputs", input)?, stride.map_or(room, |_| usize::MAX)).await?,
-    );
+async fn find(pass: &Pass<'_>, input: Value, options: &Options) -> Result<String, Error> {
+    let &Options { strategy, stride, long_input, ref ignored } = options;
+    let length = pass.usual_length();
+    let room = length.saturating_sub(pass.special_tokens(false));
+    let reads_all = matches!(long_input, LongInput::Auto | LongInput::Chunk);
+    let enough = if reads_all { usize::MAX } else { room };
+    let tokens = &Arc::new(pass.tokens(pass.text("inputs", input)?, enough).await?);
     let count = tokens.pieces.len();
-    let windows = &match stride {
-        Some(stride) => pass.windows(count, room, ("stride", stride))?,
-        None => vec![pass.kept(count, room)],
+    let windows = &if reads_all {
+        pass.windows(count, room, ("stride", stride.unwrap_or(USUAL_STRIDE.min(room / 2))))?
+    } else {
+        // This refuses the input, or gives notice of its cut.
+        pass.fit(tokens, None, Fit::choose(long_input, Fit::Cut(length))?)?;
+        vec![pass.kept(count, room)]
     };
-    if stride.is_none() && count > room {
-        pass.notice(format!(
-            "input was truncated to {} tokens; set `stride` to have all of it read",
-            pass.usual_length()
-        ));
-    }
     let label = |index: usize| async move {
         let (tokens, window, ignored) =
             (Arc::clone(tokens), windows[index].clone(), Arc::clone(ignored));
         let (laid, mut lease) = (pass.frame(&tokens.pieces[window.clone()], None), pass.borrow(0)?);
+        let first = if reads_all { window.start } else { 0 };
         let labelled = pass.digest(laid, Rows::All, move |service, laid, mut scores| {
             let (tokenizer, labels) = (service.text().tokenizer(), &service.reader()?.labels);
             scores.chunks_mut(labels.len()).for_each(softmax);
-            let rows = scores.chunks(labels.len()).enumerate().skip(laid.start);
+            let rows = (first..).zip(scores.chunks(labels.len())).skip(laid.start);
             let tokens = tokens.pieces[window]
                 .iter()
                 .zip(rows)
@@ -119,7 +132,11 @@ async fn find(
     let (found, _leases): (Vec<_>, Vec<_>) =
         pass.parts(windows.len(), label).await?.into_iter().unzip();
     let mut entities: Vec<Entity> = found.into_iter().flatten().collect();
-    if windows.len() > 1 {
+    if windows.len() > 1 && strategy == Strategy::None {
+        // Of a token that two windows share, the likelier label wins.
+        entities.sort_by(|a, b| a.index.cmp(&b.index).then(b.score.total_cmp(&a.score)));
+        entities.dedup_by_key(|entity| entity.index);
+    } else if windows.len() > 1 {
         entities = without_overlaps(&tokens.text, entities);
     }
     Ok(write(&tokens.text, &entities, strategy))
@@ -150,7 +167,7 @@ impl<'a> Token<'a> {
 
 fn aggregate(
     tokenizer: &Tokenizer,
-    labels: &[String],
+    labels: &[Value],
     strategy: Strategy,
     tokens: Vec<Token>,
 ) -> Result<Vec<Entity>, Error> {
@@ -181,22 +198,26 @@ fn aggregate(
     }
     let join = |group: &[Entity]| {
         let first = &group[0];
+        let tagged = first.label.as_str().and_then(|label| label.split_once('-'));
         Ok(Entity {
-            label: first.label.split_once('-').map_or(&*first.label, |it| it.1).into(),
+            label: tagged.map_or_else(|| first.label.clone(), |it| it.1.into()),
             score: group.iter().map(|it| it.score).sum::<f32>() / group.len() as f32,
             word: tokenizer.join(group.iter().map(|it| it.word.clone()).collect())?,
             index: first.index,
             bytes: first.bytes.start..group[group.len() - 1].bytes.end,
         })
     };
-    words
-        .chunk_by(|last, next| !next.label.starts_with("B-") && kind(last) == kind(next))
-        .map(join)
-        .collect()
+    words.chunk_by(continues).map(join).collect()
 }
 
-fn kind(entity: &Entity) -> &str {
-    let label = &entity.label;
+fn continues(last: &Entity, next: &Entity) -> bool {
+    match last.label.as_str().zip(next.label.as_str()) {
+        Some((last, next)) => !next.starts_with("B-") && kind(last) == kind(next),
+        None => last.label == next.label,
+    }
+}
+
+fn kind(label: &str) -> &str {
     label.strip_prefix("B-").or(label.strip_prefix("I-")).unwrap_or(label)
 }
 

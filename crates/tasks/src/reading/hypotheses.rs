@@ -25,6 +25,8 @@ pub async fn answer(
     let template = &Template::parse(template.as_deref().unwrap_or("This example is {}."))?;
     let each_alone = arguments.take("multi_class")?.or(arguments.take("multi_label")?);
     let each_alone = each_alone == Some(true) || labels.len() == 1;
+    let length = pass.usual_length();
+    let fit = Fit::choose(arguments.long_input(pass)?, Fit::CutFirst(length))?;
     arguments.finish(pass)?;
     let (entailment, contradiction) = verdicts(pass);
 
@@ -33,16 +35,14 @@ pub async fn answer(
         if text.is_empty() {
             return Err(Error::invalid("`inputs` cannot be empty"));
         }
-        let length = pass.usual_length();
         let premise = &pass.tokens(text, length).await?;
         let judge = |label: usize| async move {
             let hypothesis = pass.tokens(template.0.join(&labels[label]), length).await?;
-            let laid = pass.fit(premise, Some(&hypothesis), Fit::CutFirst(length));
-            let scores = pass
-                .summary(
-                    laid.map_err(|error| error.fix("Shorten the label or `hypothesis_template`."))?,
-                )
-                .await?;
+            let laid = pass.fit(premise, Some(&hypothesis), fit).map_err(|error| match fit {
+                Fit::Refuse(_) => error,
+                _ => error.fix("Shorten the label or `hypothesis_template`."),
+            });
+            let scores = pass.summary(laid?).await?;
             let mut pair = [scores[entailment], scores[contradiction]];
             if each_alone {
                 softmax(&mut pair);
@@ -86,12 +86,16 @@ fn labels(given: Option<Value>) -> Result<Vec<String>, Error> {
     )))
 }
 
-/// The labels that mean entailment and contradiction.
+/// The labels that mean entailment and contradiction. The pipeline looks only in `label2id`, which
+/// training often leaves out or leaves as `LABEL_0` and so on.
 fn verdicts(pass: &Pass) -> (usize, usize) {
-    let last = pass.reader.labels.len() - 1;
-    let mut named = pass.reader.config["label2id"].as_object().into_iter().flatten();
-    let entailment = named.find(|(name, _)| name.to_lowercase().starts_with("entail"));
-    match entailment.and_then(|(_, id)| usize::from_json(id)).filter(|&id| id <= last) {
+    let labels = &pass.reader.labels;
+    let last = labels.len() - 1;
+    let entails = |name: &str| name.to_lowercase().starts_with("entail");
+    let mut ids = pass.reader.config["label2id"].as_object().into_iter().flatten();
+    let id = ids.find(|(name, _)| entails(name)).and_then(|(_, id)| usize::from_json(id));
+    let by_name = || labels.iter().position(|name| name.as_str().is_some_and(entails));
+    match id.filter(|&id| id <= last).or_else(by_name) {
         Some(0) => (0, last),
         other => (other.unwrap_or(last), 0),
     }

@@ -7,9 +7,9 @@ mod entities;
 mod features;
 mod hypotheses;
 mod masks;
+mod modules;
 mod numbers;
 mod pass;
-mod pooling;
 mod questions;
 mod sentences;
 mod tokens;
@@ -19,12 +19,12 @@ use std::sync::Arc;
 
 use engine::{Blueprint, Model, Purpose};
 use serde_json::{Map, Value, json};
-use store::{PairFrame, Repository};
+use store::{Major, PairFrame, Repository};
 use tokio::sync::Semaphore;
 
 use self::arguments::Arguments;
+use self::modules::Modules;
 use self::pass::Pass;
-use self::pooling::Pooling;
 pub use self::sentences::Embeddings;
 use crate::answer::Answer;
 use crate::budget::Lease;
@@ -38,12 +38,14 @@ use crate::text::Text;
 /// What the model's files say about its numbers.
 pub struct Reader {
     config: Value,
-    labels: Vec<String>,
+    major: Major,
+    /// As `id2label` has them, which may be numbers.
+    labels: Vec<Value>,
     pair: PairFrame,
     /// The token before the decoder's input, if the model is an encoder-decoder.
     decoder_start: Option<u32>,
     /// Or why the model gives no embeddings.
-    pooling: Result<Pooling, String>,
+    modules: Result<Modules, String>,
     /// Bytes of numbers that are on their way from the engine.
     room: Arc<Semaphore>,
 }
@@ -57,22 +59,19 @@ impl Reader {
     ) -> Result<Self, StartError> {
         let (model, config) = (&blueprint.model, repository.config());
         let width = model.program.outputs();
-        let label = |id: usize| match &config["id2label"][id.to_string()] {
-            Value::Null => format!("LABEL_{id}"),
-            name => crate::cell(name),
+        let label = |id: usize| {
+            let named = config["id2label"].get(id.to_string());
+            named.cloned().unwrap_or_else(|| format!("LABEL_{id}").into())
         };
-        let pooling = match model.purpose {
-            Purpose::Features => Pooling::read(repository, width),
-            _ => Err(StartError::Setting(format!(
-                "a model that is served for {task} gives no embeddings; set --task (HF_TASK) to \
-                 sentence-embeddings"
-            ))),
+        let load = |task| {
+            let modules = Modules::read(repository, task, width)?;
+            modules.with_tokenizer(repository, text, &blueprint.plan.limits)
         };
-        let pooling = match (task, pooling) {
-            (Task::Reading(Reading::Embeddings | Reading::Similarity), Err(error)) => {
-                return Err(error);
-            }
-            (_, pooling) => pooling.map_err(|error| error.to_string()),
+        let modules = match *task {
+            Task::Reading(task) if uses_modules(task) => Ok(load(task)?),
+            // Only /v1/embeddings needs them then.
+            Task::Reading(task @ Reading::Features) => load(task).map_err(|it| it.to_string()),
+            _ => Err(no_embeddings(task)),
         };
         if model.purpose == Purpose::Masks && text.tokenizer().named("mask_token").is_none() {
             return Err(StartError::Model(
@@ -82,10 +81,11 @@ impl Reader {
         let start = config["decoder_start_token_id"].as_u64().and_then(|id| id.try_into().ok());
         Ok(Self {
             config: config.clone(),
+            major: repository.saved_by(),
             labels: (0..if model.purpose.has_labels() { width } else { 0 }).map(label).collect(),
             pair: text.tokenizer().pair_frame()?,
             decoder_start: start.or(text.end_token()).filter(|_| model.is_encoder_decoder()),
-            pooling,
+            modules,
             room: Arc::new(Semaphore::new(pass::ROOM_BYTES)),
         })
     }
@@ -94,11 +94,23 @@ impl Reader {
 /// What a model that reads asks for beyond `config.json`, and only transformers has. Any mistake
 /// in those files is left for the start to report.
 pub fn lack(repository: &Repository, model: &Model, task: &Task) -> Option<String> {
-    let pools = matches!(task, Task::Reading(Reading::Embeddings | Reading::Similarity));
-    match pools.then(|| Pooling::read(repository, model.program.outputs())) {
+    let Task::Reading(task) = *task else { return None };
+    match uses_modules(task).then(|| Modules::read(repository, task, model.program.outputs())) {
         Some(Err(StartError::Lacking(why))) => Some(why),
         _ => None,
     }
+}
+
+/// Whether sentence-transformers is the reference for a task, and not a pipeline.
+fn uses_modules(task: Reading) -> bool {
+    matches!(task, Reading::Embeddings | Reading::Similarity | Reading::Ranking)
+}
+
+fn no_embeddings(task: &Task) -> String {
+    format!(
+        "a model that is served for {task} gives no embeddings; set --task (HF_TASK) to \
+         sentence-embeddings"
+    )
 }
 
 /// A body for one of these tasks, which the task itself checks.

@@ -10,8 +10,9 @@ use super::arguments::Arguments;
 use super::masks::unwrapped;
 use super::numbers::softmax;
 use super::pass::Pass;
-use super::tokens::{Characters, Laid, Tokens};
+use super::tokens::{Characters, Fit, Laid, Tokens};
 use crate::error::Error;
+use crate::request::LongInput;
 use crate::text::Piece;
 
 const MAX_ANSWERS: usize = 1024;
@@ -28,6 +29,8 @@ struct Options {
     overlap: usize,
     allows_none: bool,
     whole_words: bool,
+    /// Whether a question and context that the model cannot take at once are refused.
+    refuses_long: bool,
 }
 
 struct Span {
@@ -40,6 +43,8 @@ pub async fn answer(
     inputs: Value,
     mut arguments: Arguments,
 ) -> Result<String, Error> {
+    let sizes_windows = arguments.has("max_seq_len") || arguments.has("doc_stride");
+    let long_input = arguments.long_input_or_windows(pass, sizes_windows)?;
     let asked = arguments.count("max_seq_len", usize::MAX)?.unwrap_or(pass.usual_length().min(384));
     let window_tokens = asked.min(pass.service.limits().max_input_tokens);
     if window_tokens < asked {
@@ -55,6 +60,7 @@ pub async fn answer(
         overlap: arguments.take("doc_stride")?.unwrap_or((window_tokens / 2).min(128)),
         allows_none: arguments.take("handle_impossible_answer")?.unwrap_or(false),
         whole_words: arguments.take("align_to_words")?.unwrap_or(true),
+        refuses_long: long_input == LongInput::Refuse,
     };
     if arguments.take::<usize>("max_question_len")?.is_some() {
         pass.notice("`max_question_len` was ignored: as in transformers, a question is never cut");
@@ -92,7 +98,8 @@ async fn ask(pass: &Pass<'_>, mut input: Value, options: Options) -> Result<Stri
         text => Ok(text),
     };
     let (question, context) = (field("question")?, field("context")?);
-    let question = &pass.tokens(question, options.window_tokens).await?.pieces;
+    let asked = pass.tokens(question, options.window_tokens).await?;
+    let question = &asked.pieces;
     let taken = pass.special_tokens(true) + question.len();
     let Some(room @ 1..) = options.window_tokens.checked_sub(taken) else {
         return Err(Error::invalid(format!(
@@ -103,6 +110,9 @@ async fn ask(pass: &Pass<'_>, mut input: Value, options: Options) -> Result<Stri
         .fix("Shorten it, or raise `max_seq_len`."));
     };
     let context = &Arc::new(pass.tokens(context, usize::MAX).await?);
+    if options.refuses_long {
+        pass.fit(&asked, Some(context), Fit::Refuse(pass.usual_length()))?;
+    }
     let windows = &pass.windows(context.pieces.len(), room, ("doc_stride", options.overlap))?;
     let _spans = pass.borrow(2 * windows.len() * (options.answers + 2) * size_of::<Span>())?;
     let class_token = pass.service.text().tokenizer().named("cls_token");

@@ -5,16 +5,16 @@ use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::classes::pair;
-use super::numbers::{Doubles, JSON_BYTES, dot, normalize, ranked, sigmoid};
+use super::modules::Modules;
+use super::numbers::{Doubles, JSON_BYTES, dot, normalize, ranked};
 use super::pass::Pass;
-use super::pooling::Pooling;
-use super::tokens::Fit;
+use super::tokens::{Fit, Laid, Tokens};
 use crate::answer::to_json;
 use crate::budget::Lease;
 use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::output::Usage;
-use crate::request::Notices;
+use crate::request::{LongInput, Notices};
 use crate::service::Service;
 use crate::task::Reading;
 
@@ -28,31 +28,38 @@ pub struct Embeddings {
 
 impl Service {
     /// A vector for each text, cut to its first `dimensions` if those are given. The caller will
-    /// write a number in at most `number_bytes`.
+    /// write a number in at most `number_bytes`. As in OpenAI's API, a text over the limit is
+    /// refused, unless `long_input` or else the operator says to cut it.
     pub async fn embed(
         &self,
         texts: Vec<String>,
         dimensions: Option<usize>,
+        long_input: Option<LongInput>,
         number_bytes: usize,
     ) -> Result<Embeddings, Error> {
         let owned = Pass::new(self, Reading::Embeddings, Notices::default(), Lane::Single)?;
         let pass = &owned;
-        let pooling = pooling(self)?;
-        let width = dimensions.unwrap_or(pooling.width);
-        if !(1..=pooling.width).contains(&width) {
+        if !self.task().embeds() {
+            return Err(Error::invalid(super::no_embeddings(self.task())));
+        }
+        let modules = modules(self)?;
+        let long_input = long_input.unwrap_or(self.settings().long_input);
+        let fit = Fit::choose(long_input, Fit::Refuse(max_length(pass)?))?;
+        let width = dimensions.unwrap_or(modules.width);
+        if !(1..=modules.width).contains(&width) {
             return Err(Error::invalid(format!(
                 "`dimensions` must be from 1 to {}. Given: {width}",
-                pooling.width
+                modules.width
             )));
         }
         let bytes = texts.len() * width * number_bytes;
         pass.check_answer(bytes)?;
         pass.hold(3 * bytes)?;
         let cut = |text| async move {
-            let mut vector = embed(pass, text).await?;
+            let mut vector = embed(pass, text, fit).await?;
             if width < vector.len() {
                 vector = vector[..width].into();
-                if pooling.normalizes() {
+                if modules.normalizes() {
                     normalize(&mut vector);
                 }
             }
@@ -64,26 +71,49 @@ impl Service {
     }
 }
 
-fn pooling(service: &Service) -> Result<&Pooling, Error> {
-    service.reader()?.pooling.as_ref().map_err(Error::invalid)
+fn modules(service: &Service) -> Result<&Modules, Error> {
+    service.reader()?.modules.as_ref().map_err(Error::invalid)
 }
 
-async fn embed(pass: &Pass<'_>, mut text: String) -> Result<Vec<f32>, Error> {
-    let (pooling, _copy) = (pooling(pass.service)?, pass.borrow(text.len())?);
-    text.insert_str(0, &pooling.prompt);
-    let text = if pooling.lowercases { text.trim().to_lowercase() } else { text.trim().into() };
-    let laid =
-        pass.lay_out(text, None, Fit::Cut(pooling.longest.unwrap_or(pass.usual_length()))).await?;
-    let (rows, width) =
-        (pooling.rows(laid.ids.len()), pass.service.bounds().capacity.numbers.unwrap_or(1));
-    if pooling.is_slow() {
-        return pass
-            .digest(laid, rows, move |service, _, rows| {
-                Ok(self::pooling(service)?.finish(&rows, width))
-            })
-            .await;
+/// The most tokens that sentence-transformers would give the model.
+fn max_length(pass: &Pass) -> Result<usize, Error> {
+    Ok(modules(pass.service)?.preprocessing.max_length.unwrap_or(pass.usual_length()))
+}
+
+/// These tasks take only `long_input`. Without it they cut, as sentence-transformers does.
+fn fit(pass: &Pass, mut arguments: Arguments) -> Result<Fit, Error> {
+    let long_input = arguments.long_input(pass)?;
+    arguments.finish(pass)?;
+    Fit::choose(long_input, Fit::Cut(max_length(pass)?))
+}
+
+/// `is_first` is false for the second text of a pair.
+async fn tokens(pass: &Pass<'_>, text: String, is_first: bool) -> Result<Tokens, Error> {
+    let _copy = pass.borrow(text.len())?;
+    let text = modules(pass.service)?.preprocessing.apply(text, is_first);
+    pass.tokens(text, pass.service.limits().max_input_tokens).await
+}
+
+async fn embed(pass: &Pass<'_>, text: String, fit: Fit) -> Result<Vec<f32>, Error> {
+    let modules = modules(pass.service)?;
+    let laid = pass.fit(&tokens(pass, text, true).await?, None, fit)?;
+    let rows = modules.rows(laid.ids.len());
+    if modules.is_slow() {
+        let finish =
+            |service: &Service, _: &Laid, rows: Vec<f32>| Ok(self::modules(service)?.finish(&rows));
+        return pass.digest(laid, rows, finish).await;
     }
-    Ok(pooling.finish(&pass.numbers(&laid, rows).await?.0, width))
+    Ok(modules.finish(&pass.numbers(&laid, rows).await?.0))
+}
+
+async fn score(
+    pass: &Pass<'_>,
+    first: &Tokens,
+    second: String,
+    fit: Fit,
+) -> Result<Vec<f32>, Error> {
+    let laid = pass.fit(first, Some(&tokens(pass, second, false).await?), fit)?;
+    Ok(modules(pass.service)?.finish(&pass.summary(laid).await?))
 }
 
 pub async fn embeddings(
@@ -91,9 +121,9 @@ pub async fn embeddings(
     inputs: Value,
     arguments: Arguments,
 ) -> Result<String, Error> {
-    arguments.finish(pass)?;
+    let fit = fit(pass, arguments)?;
     let write = |input| async move {
-        Ok(to_json(&Doubles(&embed(pass, pass.text("inputs", input)?).await?)))
+        Ok(to_json(&Doubles(&embed(pass, pass.text("inputs", input)?, fit).await?)))
     };
     Ok(format!(r#"{{"embeddings":{}}}"#, pass.one_or_list(inputs, write).await?))
 }
@@ -103,13 +133,13 @@ pub async fn similarity(
     mut inputs: Value,
     arguments: Arguments,
 ) -> Result<String, Error> {
-    arguments.finish(pass)?;
+    let fit = fit(pass, arguments)?;
     if !inputs.is_object() {
         return Err(pass.misshapen("inputs", r#"{"source_sentence", "sentences"}"#, &inputs));
     }
     let sentences = pass.texts("sentences", inputs["sentences"].take())?;
     let direction = |text| async move {
-        let mut vector = embed(pass, text).await?;
+        let mut vector = embed(pass, text, fit).await?;
         normalize(&mut vector);
         Ok::<_, Error>(vector)
     };
@@ -124,33 +154,32 @@ pub async fn ranking(
     mut inputs: Value,
     arguments: Arguments,
 ) -> Result<String, Error> {
-    arguments.finish(pass)?;
+    let fit = fit(pass, arguments)?;
     if inputs.get("query").is_some() {
-        return rank(pass, inputs).await;
+        return rank(pass, inputs, fit).await;
     }
     let pairs = inputs.get_mut("sentences").map(Value::take).unwrap_or(inputs);
-    let score = |input: Value| async move {
-        let (first, second @ Some(_)) = pair(pass, input)? else {
+    let write = |input: Value| async move {
+        let (first, Some(second)) = pair(pass, input)? else {
             return Err(
                 Error::invalid("each input must be a pair of texts").fix(pass.task.example())
             );
         };
-        let laid = pass.lay_out(first, second, Fit::Cut(pass.usual_length())).await?;
-        Ok(match &scaled(pass, pass.summary(laid).await?)[..] {
+        Ok(match &score(pass, &tokens(pass, first, true).await?, second, fit).await?[..] {
             &[score] => json!(score).to_string(),
             scores => to_json(&Doubles(scores)),
         })
     };
     let scores = if pairs[0].is_string() {
-        score(pairs).await
+        write(pairs).await
     } else {
-        pass.one_or_list(pairs, score).await
+        pass.one_or_list(pairs, write).await
     };
     Ok(format!(r#"{{"scores":{}}}"#, scores?))
 }
 
 /// Texts in the order of how well they answer a query.
-async fn rank(pass: &Pass<'_>, mut inputs: Value) -> Result<String, Error> {
+async fn rank(pass: &Pass<'_>, mut inputs: Value, fit: Fit) -> Result<String, Error> {
     if let labels @ 2.. = pass.reader.labels.len() {
         return Err(Error::invalid(format!(
             "ranking needs a model with one score, and this has {labels}"
@@ -163,14 +192,12 @@ async fn rank(pass: &Pass<'_>, mut inputs: Value) -> Result<String, Error> {
             flag.as_bool().ok_or_else(|| pass.misshapen("return_documents", "a boolean", flag))?
         }
     };
-    let (texts, length) = (&pass.texts("texts", inputs["texts"].take())?, pass.usual_length());
-    let query = &pass.tokens(pass.text("query", inputs["query"].take())?, length).await?;
-    let score = |index: usize| async move {
-        let text = pass.tokens(texts[index].clone(), length).await?;
-        Ok(scaled(pass, pass.summary(pass.fit(query, Some(&text), Fit::Cut(length))?).await?)[0])
-    };
+    let texts = &pass.texts("texts", inputs["texts"].take())?;
+    let query = &tokens(pass, pass.text("query", inputs["query"].take())?, true).await?;
+    let judge =
+        |index: usize| async move { Ok(score(pass, query, texts[index].clone(), fit).await?[0]) };
     pass.hold(texts.iter().map(|text| 3 * (text.len() + 2 * JSON_BYTES)).sum())?;
-    let scores = pass.each((0..texts.len()).collect(), score, |_| Ok(())).await?;
+    let scores = pass.each((0..texts.len()).collect(), judge, |_| Ok(())).await?;
     let entry = |index: usize| {
         let mut entry = json!({"index": index, "score": scores[index]});
         if shows_texts {
@@ -182,16 +209,4 @@ async fn rank(pass: &Pass<'_>, mut inputs: Value) -> Result<String, Error> {
         "[{}]",
         ranked(&scores, usize::MAX).into_iter().map(entry).collect::<Vec<_>>().join(",")
     ))
-}
-
-/// A cross-encoder's one score goes through a sigmoid, unless its configuration names another way.
-fn scaled(pass: &Pass, mut scores: Vec<f32>) -> Vec<f32> {
-    let config = &pass.reader.config;
-    let named = config["sentence_transformers"]["activation_fn"]
-        .as_str()
-        .or(config["sbert_ce_default_activation_function"].as_str());
-    if named.map_or(scores.len() == 1, |name| name.ends_with("Sigmoid")) {
-        sigmoid(&mut scores);
-    }
-    scores
 }

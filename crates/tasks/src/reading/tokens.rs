@@ -4,21 +4,48 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use store::PairFrame;
+
 use super::pass::Pass;
 use crate::budget::Lease;
 use crate::error::Error;
 use crate::output::Usage;
-use crate::text::{Count, Keep, Piece};
+use crate::request::LongInput;
+use crate::task::Reading;
+use crate::text::{Count, Keep, Piece, Text};
 
 /// What to do with an input that has too many tokens. Each length counts the special ones, and
 /// is lowered to the server's limit.
 #[derive(Clone, Copy, Debug)]
 pub enum Fit {
-    Refuse,
+    Refuse(usize),
     /// Takes from the longer text of a pair.
     Cut(usize),
     CutFirst(usize),
     CutSecond(usize),
+}
+
+impl Fit {
+    /// Obeys `long_input` at the length of `usual`, which is the task's own way.
+    pub fn choose(long_input: LongInput, usual: Self) -> Result<Self, Error> {
+        match (long_input, usual) {
+            (LongInput::Refuse, _) => Ok(Self::Refuse(usual.length())),
+            (LongInput::Truncate, Self::Refuse(length)) => Ok(Self::Cut(length)),
+            (LongInput::Auto | LongInput::Truncate, _) => Ok(usual),
+            (LongInput::Chunk, _) => {
+                Err(Error::invalid("`long_input` \"chunk\" is for summarization and translation")
+                    .fix("Use \"truncate\"."))
+            }
+        }
+    }
+
+    pub fn length(self) -> usize {
+        let (Self::Refuse(length)
+        | Self::Cut(length)
+        | Self::CutFirst(length)
+        | Self::CutSecond(length)) = self;
+        length
+    }
 }
 
 pub struct Tokens {
@@ -38,11 +65,21 @@ pub struct Laid {
 }
 
 impl Pass<'_> {
+    /// The tokenizer that a model's modules make for the sentence tasks, if it is another.
+    fn own_tokenizer(&self) -> Option<&(Arc<Text>, PairFrame)> {
+        let modules = self.reader.modules.as_ref().ok().filter(|_| super::uses_modules(self.task));
+        modules?.tokenizer.as_ref()
+    }
+
+    fn tokenizer(&self) -> &Text {
+        self.own_tokenizer().map_or(self.service.text(), |own| &own.0)
+    }
+
     /// All of a text's tokens, or at least `enough` of those at the end that a cut would keep.
     pub async fn tokens(&self, text: String, enough: usize) -> Result<Tokens, Error> {
         let (text, began) = (Arc::new(text), Instant::now());
-        let mut ranges: Vec<_> = self.service.text().windows(text.len()).collect();
-        let is_backward = self.service.text().kept_side() == Keep::End;
+        let mut ranges: Vec<_> = self.tokenizer().windows(text.len()).collect();
+        let is_backward = self.tokenizer().kept_side() == Keep::End;
         if !is_backward {
             ranges.reverse();
         }
@@ -51,8 +88,11 @@ impl Pass<'_> {
             && let Some(range) = ranges.pop()
         {
             let text = Arc::clone(&text);
-            let more =
-                self.service.work_on(range.len(), move |it| it.pieces_in(&text, range)).await?;
+            let own = self.own_tokenizer().map(|own| Arc::clone(&own.0));
+            let more = self.service.work_on(range.len(), move |usual| {
+                own.as_deref().unwrap_or(usual).pieces_in(&text, range)
+            });
+            let more = more.await?;
             lease.grow(2 * size_of_val(&more[..]))?;
             let at = if is_backward { 0 } else { pieces.len() };
             pieces.splice(at..at, more);
@@ -64,7 +104,7 @@ impl Pass<'_> {
 
     /// The longest input that both the tokenizer and the server take.
     pub fn usual_length(&self) -> usize {
-        self.service.text().trained_length().min(self.service.limits().max_input_tokens)
+        self.tokenizer().trained_length().min(self.service.limits().max_input_tokens)
     }
 
     pub async fn lay_out(
@@ -85,13 +125,10 @@ impl Pass<'_> {
         let (most, special) =
             (self.service.limits().max_input_tokens, self.special_tokens(second.is_some()));
         let (a, b) = (first.pieces.len(), second.map_or(0, |it| it.pieces.len()));
-        let length = match fit {
-            Fit::Refuse => most,
-            Fit::Cut(length) | Fit::CutFirst(length) | Fit::CutSecond(length) => length.min(most),
-        };
+        let length = fit.length().min(most);
         let kept = length.checked_sub(special).and_then(|room| match fit {
             _ if a + b <= room => Some((a, b)),
-            Fit::Refuse => None,
+            Fit::Refuse(_) => None,
             Fit::CutFirst(_) => (b < room).then(|| (room - b, b)),
             Fit::CutSecond(_) => (a < room).then(|| (a, room - a)),
             Fit::Cut(_) if a <= b => Some((a.min(room / 2), room - a.min(room / 2))),
@@ -103,8 +140,14 @@ impl Pass<'_> {
             let error = Error::invalid(format!(
                 "the input must have at most {length} tokens. Given: {count}"
             ));
-            return Err(error.fix(match fit {
-                Fit::Refuse => "Shorten it, or set the parameter `truncation` to true.",
+            return Err(error.fix(match (fit, self.task) {
+                (Fit::Refuse(_), Reading::Classes | Reading::Masks | Reading::Features) => {
+                    "Shorten it, or set the parameter `truncation` to true."
+                }
+                (Fit::Refuse(_), Reading::Entities | Reading::Questions) => {
+                    "Shorten it, or set `long_input` to \"auto\" to have it read in windows."
+                }
+                (Fit::Refuse(_), _) => "Shorten it, or set `long_input` to \"truncate\".",
                 _ => "Shorten the text that may not be cut, or raise `max_length`.",
             }));
         };
@@ -117,7 +160,7 @@ impl Pass<'_> {
 
     /// The `kept` of `count` tokens that a cut leaves.
     pub fn kept(&self, count: usize, kept: usize) -> Range<usize> {
-        match self.service.text().kept_side() {
+        match self.tokenizer().kept_side() {
             Keep::Start => 0..kept.min(count),
             Keep::End => count.saturating_sub(kept)..count,
         }
@@ -131,11 +174,11 @@ impl Pass<'_> {
     pub fn frame(&self, first: &[Piece], second: Option<&[Piece]>) -> Laid {
         let ids = |pieces: &[Piece]| pieces.iter().map(|piece| piece.id).collect::<Vec<_>>();
         let Some(second) = second else {
-            let (before, after) = self.service.text().frame(true);
+            let (before, after) = self.tokenizer().frame(true);
             let ids = [before, &ids(first), after].concat();
             return Laid { second_segment: ids.len(), ids, start: before.len() };
         };
-        let pair = &self.reader.pair;
+        let pair = self.own_tokenizer().map_or(&self.reader.pair, |own| &own.1);
         let start = pair.before.len() + first.len() + pair.between.len();
         let ids =
             [&pair.before[..], &ids(first), &pair.between, &ids(second), &pair.after].concat();
@@ -171,7 +214,7 @@ impl Pass<'_> {
         }
         let starts = (0..windows).map(|window| window * (room - overlap));
         let windows = starts.map(|start| start..count.min(start + room));
-        Ok(match self.service.text().kept_side() {
+        Ok(match self.tokenizer().kept_side() {
             Keep::Start => windows.collect(),
             Keep::End => windows.map(|it| count - it.end..count - it.start).collect(),
         })
