@@ -9,6 +9,7 @@ import re
 import shutil
 import signal
 import struct
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
@@ -68,7 +69,9 @@ def start(serve, model, task, *flags):
 
 @pytest.mark.parametrize(("model", "task", "cases"), GROUPS)
 def test_cases_alone_and_all_at_once(serve, model, task, cases):
-    server = start(serve, model, task)
+    # Without `stride` this pipeline cuts a long text, which we do only when asked.
+    flags = ["--long-input", "truncate"] if task == "token-classification" else []
+    server = start(serve, model, task, *flags)
 
     def send(case):
         return server.post("/invocations", case["request"])
@@ -221,12 +224,14 @@ def test_openais_embeddings(serve):
     server = start(serve, BERT, "feature-extraction")
     # The library asks for base64.
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0)
-    reply = client.embeddings.create(model="any", input=texts)
+    with pytest.raises(openai.APIStatusError, match="at most 20 tokens"):
+        client.embeddings.create(model="any", input=texts)
+    reply = client.embeddings.create(model="any", input=texts, extra_body={"truncate": True})
     assert [(it.index, it.embedding) for it in reply.data] == list(enumerate(near(expected)))
     assert reply.usage.prompt_tokens == reply.usage.total_tokens > len(texts)
 
     def embed(**body):
-        return server.post("/v1/embeddings", {"input": texts[0]} | body)
+        return server.post("/v1/embeddings", {"input": texts[0], "long_input": "truncate"} | body)
 
     assert embed().json()["data"][0]["embedding"] == near(expected[0])
     short = base64.b64decode(
@@ -234,6 +239,8 @@ def test_openais_embeddings(serve):
     )
     length = abs(complex(*expected[0][:2]))
     assert list(struct.unpack("<2f", short)) == near([it / length for it in expected[0][:2]], 1e-3)
+    assert "truncated to 20" in embed(input=LONG).headers[NOTICES]
+    assert "`long_input`" in refusal(embed(long_input="cut"), 422)
     assert "from 1 to 7" in refusal(embed(dimensions=8), 422)
     assert "check_embedding_ctx_length" in refusal(embed(input=[[1, 2]]), 422)
     generator = serve("--model", TINY)
@@ -247,6 +254,22 @@ def test_a_module_that_we_lack_stops_only_embeddings(serve, tmp_path):
     assert result.returncode == 1 and "custom.Whitening" in result.stderr
     server = start(serve, folder, "feature-extraction")
     assert "custom.Whitening" in refusal(server.post("/v1/embeddings", {"input": "a"}), 422)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "float32"]])
+def test_the_old_layout_is_packed_whole(tmp_path, flags):
+    saved, archive = ROOT / "crates/tasks/tests/fixtures/4", tmp_path / "model.tar.gz"
+    cases = map(json.loads, (saved / "cases.jsonl").read_text(encoding="utf-8").splitlines())
+    case = next(case for case in cases if case["model"] == "st-old-layout")
+    folder = shutil.copytree(saved / case["model"], tmp_path / "model")
+    result = plimsoll("pack", "--model", folder, "--output", archive, *flags)
+    assert result.returncode == 0, result.stderr
+    with tarfile.open(archive) as packed:
+        files = {str(it.relative_to(folder)) for it in folder.rglob("*") if it.is_file()}
+        assert {it.name for it in packed if it.isfile()} == files
+    served = ["--model", archive, "--task", case["task"], "--dtype", "float32"]
+    result = plimsoll("run", *served, case["request"]["inputs"][1])
+    assert json.loads(result.stdout)["embeddings"] == near(case["response"]["embeddings"][1])
 
 
 def test_questions_as_csv_from_the_command_line_and_in_a_batch(serve, tmp_path):
@@ -397,7 +420,7 @@ def test_every_answer_has_a_form_in_text_and_in_lines(serve):
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, [], None),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, ["--trust-remote-code"], "code"),
         ("tokenizer_config.json", {"tokenizer_class": "BertweetTokenizer"}, [], "Bertweet"),
-        ("1_Pooling/config.json", {"pooling_mode": "median"}, [], "a pooling mode"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, [], "median"),
     ],
 )
 def test_what_only_transformers_has_goes_to_the_fallback(tmp_path, file, changes, flags, why):

@@ -26,6 +26,7 @@ from unittest.mock import patch
 import stand_ins
 import torch
 import transformers
+from recording import MAJOR
 
 Json = dict[str, Any]
 MIN_MARGIN = 0.01
@@ -34,7 +35,8 @@ GENERATING = ("text-generation", "text2text", "summarization", "translation")
 
 @lru_cache(maxsize=1)
 def load(model: str, task: str) -> Any:
-    if task.startswith("sentence-") or task == "conversational":
+    dropped = ["conversational", "question-answering"] if MAJOR == 5 else ["conversational"]
+    if task.startswith("sentence-") or task in dropped:
         return stand_ins.load(model, task)
     return transformers.pipeline(task, model=model, device=-1, torch_dtype=torch.float32)
 

@@ -1,4 +1,4 @@
-"""Tasks that transformers 4.51.3 has no pipeline for, in the shape of a pipeline."""
+"""Tasks that transformers has no pipeline for, in the shape of a pipeline."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +29,26 @@ def ranking(model: Any, inputs: Any) -> Any:
     return [{"index": entry.pop("corpus_id")} | entry for entry in ranked]
 
 
+def question(tokenizer: Any, model: Any, inputs: Json, *, align_to_words: bool) -> Json:
+    """The best span of one window, as version 4's pipeline scores it. Version 5 has none."""
+    if align_to_words:
+        raise NotImplementedError("align_to_words")
+    texts = inputs["question"], inputs["context"]
+    batch = tokenizer(*texts, return_offsets_mapping=True, return_tensors="pt")
+    offsets = batch.pop("offset_mapping")[0].tolist()
+    context = [at for at, text in enumerate(batch.sequence_ids()) if text == 1]
+    output = model(**batch)
+    # The class token takes its share of the probability, but is no answer.
+    starts, ends = (
+        logits[0, [0, *context]].softmax(0)[1:]
+        for logits in (output.start_logits, output.end_logits)
+    )
+    scores = torch.outer(starts, ends).triu().tril(14)
+    first, last = divmod(int(scores.argmax()), len(context))
+    start, end = offsets[context[first]][0], offsets[context[last]][1]
+    return {"score": scores.max(), "start": start, "end": end, "answer": texts[1][start:end]}
+
+
 def conversation(pipe: Any, inputs: Json, minimum_tokens: int = 10, **parameters: Any) -> Json:
     asked = [*inputs.get("past_user_inputs", []), inputs["text"]]
     answered = inputs.get("generated_responses", [])
@@ -54,6 +74,9 @@ def load(model: str, task: str) -> Callable[..., Any]:
     if task == "conversational":
         pipe = transformers.pipeline("text-generation", model=model, torch_dtype=torch.float32)
         return partial(conversation, pipe)
+    if task == "question-answering":
+        reader = transformers.AutoModelForQuestionAnswering.from_pretrained(model)
+        return partial(question, transformers.AutoTokenizer.from_pretrained(model), reader)
     if task == "sentence-ranking":
         return partial(ranking, sentence_transformers.CrossEncoder(model, device="cpu"))
     answer: Callable[..., Json] = embeddings if task == "sentence-embeddings" else similarity

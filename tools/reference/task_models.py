@@ -1,6 +1,8 @@
-"""Build the tiny random checkpoints that tests/cases/tiny-tasks.jsonl is recorded from.
+"""Build the tiny random checkpoints of the tasks that generate nothing, and of the translators.
 
-Each has its family's own kind of tokenizer. An encoder has several heads at once.
+Run it under each version of transformers. Both save and record those of `saved_encoders.py`.
+Version 4 also builds the ones here, which tests/cases/tiny-tasks.jsonl is recorded from. Each has
+its family's own kind of tokenizer, with no tokenizer.json. An encoder has several heads at once.
 
 Usage: python tools/reference/task_models.py
 """
@@ -10,11 +12,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import saved_encoders
 import sentencepiece
 import torch
 import transformers
 from layouts import BART, Json
-from recording import ROOT
+from recording import MAJOR, ROOT
 from safetensors.torch import save_file
 from tiny import random_tensor
 from tokenizer_cases import BYTES, FAIRSEQ, T5, WORDS
@@ -135,4 +138,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main()
+        saved_encoders.main()
+        if MAJOR == 4:
+            main()

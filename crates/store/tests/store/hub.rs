@@ -256,3 +256,22 @@ fn it_may_be_called_inside_a_runtime() {
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     runtime.block_on(async { assert_eq!(world.open().unwrap().config()["n"], 1) });
 }
+
+#[test]
+fn a_model_may_be_in_the_folder_of_its_first_module() {
+    let modules = r#"[{"path": "0_T", "type": "sentence_transformers.models.Transformer"}]"#;
+    let files =
+        [("modules.json", modules), ("0_T/config.json", CONFIG.1), ("0_T/model.safetensors", "01")];
+    let version = ("config.json", r#"{"__version__": "1.2.1"}"#);
+    for at_root in [&[][..], &[version]] {
+        let world = World::new(&[&files[..], at_root].concat());
+        for offline in [false, true] {
+            let repository = world.open_with(&Source { offline, ..source(MODEL) }, &[]).unwrap();
+            assert_eq!(repository.config()["n"], 1);
+            assert_eq!(weights(&repository).unwrap(), "01");
+            assert_eq!(repository.weight_files().unwrap().shards, ["0_T/model.safetensors"]);
+        }
+    }
+    let router = r#"[{"path": "", "type": "sentence_transformers.models.Router"}]"#;
+    fails(World::new(&[("modules.json", router)]).open(), &["config.json", "models.Router"]);
+}

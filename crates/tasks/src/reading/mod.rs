@@ -70,7 +70,9 @@ impl Reader {
         let modules = match *task {
             Task::Reading(task) if uses_modules(task) => Ok(load(task)?),
             // Only /v1/embeddings needs them then.
-            Task::Reading(task @ Reading::Features) => load(task).map_err(|it| it.to_string()),
+            Task::Reading(task @ Reading::Features) => load(task)
+                .map_err(|error| error.to_string())
+                .inspect_err(|why| tracing::warn!("/v1/embeddings will refuse every text: {why}")),
             _ => Err(no_embeddings(task)),
         };
         if model.purpose == Purpose::Masks && text.tokenizer().named("mask_token").is_none() {

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod dialects;
+mod encoders;
 mod grammar;
 mod long_input;
 mod recorded;

@@ -119,7 +119,10 @@ impl Modules {
             let layer = match class.rsplit('.').next().unwrap_or_default() {
                 "Transformer" if index == 0 && folder == repository.subfolder() => continue,
                 "Transformer" if index == 0 => {
-                    return Err(lacking(LIST, format!("a second model, in {folder:.80}")));
+                    return Err(lacking(
+                        LIST,
+                        format!("a Transformer in {folder:.80}, apart from the model"),
+                    ));
                 }
                 "Pooling" if index == 1 && kind == Kind::Embedder => {
                     self.pooling = Pooling::read(Keys::of_module(repository, folder)?, major)?;
