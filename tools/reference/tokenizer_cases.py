@@ -1,14 +1,17 @@
 """Record what AutoTokenizer does with tiny vocabularies and Hub models.
 
-Usage: python tools/reference/tokenizer_cases.py
+Usage: python tools/reference/tokenizer_cases.py, with transformers 4 and then with 5
+
+Each class is recorded from files written by hand, and as save_pretrained leaves it. 5 also loads
+what 4 saved, since it rebuilds a tokenizer whenever the model beside it is its own.
 """
 
-import io
+import gzip
 import json
 import random
 import shutil
-import string
 import tempfile
+import unicodedata
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,12 +19,13 @@ from typing import Any
 import sentencepiece
 import transformers
 from huggingface_hub import hf_hub_download
-from recording import ROOT
-from tokenizers import ByteLevelBPETokenizer
+from recording import MAJOR
+from tokenizer_vocabularies import MARKED, train
+from tokenizer_vocabularies import OUT as OUT
 
-OUT = ROOT / "crates/store/tests/fixtures/tokenizers"
-CORPUS = ROOT / "LICENSE"
 TRUNCATE_TO = 5
+GAP = "<FILL_ME>"
+CLEAN_UP_ANYWAY = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 TEXTS = [
     "",
@@ -36,7 +40,10 @@ TEXTS = [
     "------- 1111111 .......",
     "<extra_id_0> or <extra_id_1>x <pad> <mask> y",
     "<|endoftext|> a <|im_start|>b <new> c<tool>d [PAD] <user>e<user>",
+    "の\u3000<mask> " + unicodedata.normalize("NFD", MARKED),
+    ">>fra<< of a >> b << [MASK] </s>",
 ]
+GAPS = [f"a = {GAP}\nb = 2", f"{GAP} the", f"the {GAP}", f" the <s>{GAP}the"]
 
 
 @dataclass
@@ -44,52 +51,14 @@ class Case:
     name: str
     # Files to copy, by name: a fixture, or "OWNER/MODEL:FILE" from the Hub.
     copy: dict[str, str]
-    # JSON files to write, by name.
+    # Files to write, by name: text, or JSON. A "model" that is text is that of such a source.
     write: dict[str, Any] = field(default_factory=dict)
 
 
-def train() -> None:
-    lines = [line.rstrip() for line in CORPUS.read_text().splitlines() if line.strip()]
-
-    def train_pieces(name: str, **options: Any) -> None:
-        model = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines), model_writer=model, minloglevel=2, **options
-        )
-        (OUT / name).write_bytes(model.getvalue())
-
-    train_pieces(
-        "unigram.model",
-        vocab_size=200,
-        normalization_rule_name="identity",
-        pad_id=0,
-        eos_id=1,
-        unk_id=2,
-        bos_id=-1,
-    )
-    train_pieces(
-        "bpe.model",
-        model_type="bpe",
-        vocab_size=560,
-        normalization_rule_name="identity",
-        byte_fallback=True,
-        split_digits=True,
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        user_defined_symbols=["<user>"],
-    )
-    train_pieces("fairseq.model", vocab_size=200, normalization_rule_name="identity")
-    words = sorted({word for line in lines[:30] for word in line.split() if word.isalpha()})
-    letters = [mark + letter for mark in ("", "##") for letter in string.printable[:94]]
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *words, "##ing", "##ed"]
-    (OUT / "vocab.txt").write_text("".join(f"{piece}\n" for piece in dict.fromkeys(pieces)))
-    byte_level = ByteLevelBPETokenizer()
-    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>"]
-    byte_level.train_from_iterator(lines, 400, special_tokens=specials, show_progress=False)
-    byte_level.save_model(str(OUT))
-
-
 def tiny(name: str, kind: str, files: dict[str, str], **config: Any) -> Case:
+    if kind == "llama":
+        # 5 does not assume it.
+        config.setdefault("tokenizer_class", "LlamaTokenizer")
     return Case(name, files, {"config.json": {"model_type": kind}, "tokenizer_config.json": config})
 
 
@@ -104,7 +73,7 @@ def with_files(case: Case, **files: Any) -> Case:
     return case
 
 
-def token(content: str, **flags: bool) -> dict[str, Any]:
+def token(content: str, **flags: bool | str) -> dict[str, Any]:
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {"content": content, **plain, **flags}
 
@@ -116,6 +85,39 @@ WORDS = {"vocab.txt": "vocab.txt"}
 FAIRSEQ = {"sentencepiece.bpe.model": "fairseq.model"}
 LLAMA_JSON = {"tokenizer.json": "llama.json"}
 PADDED_JSON = {"tokenizer.json": "padded.json"}
+MARKS = {"sentencepiece.bpe.model": "marks.model"}
+
+# The cases that are also recorded as save_pretrained leaves them.
+SAVED = [
+    *["t5 few sentinels", "byt5", "llama", "llama no prefix", "llama companions", "code llama"],
+    *["gemma", "mistral", "gpt2", "gpt2 prefix", "gpt-neox", "qwen2", "falcon", "bart prefix"],
+    *["roberta", "bert added", "distilbert", "mpnet", "plain encoder", "xlm-roberta marks"],
+    *["camembert", "mbart", "mbart-50", "pegasus", "marian", "marian separate"],
+]
+PUBLISHED = [
+    "google/flan-t5-small",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "facebook/bart-large-cnn",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+]
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def marian(name: str, source: str, **config: Any) -> Case:
+    """Its vocabulary lacks some of the source's pieces, and numbers the rest anew."""
+    model = sentencepiece.SentencePieceProcessor(str(OUT / source))
+    pieces = sorted({model.id_to_piece(id) for id in range(3, len(model))} - {"▁of", "y"})
+    case = tiny(name, "marian", {"source.spm": source, "target.spm": source}, **config)
+    orders = {"vocab": pieces} | ({"target_vocab": pieces[::-1]} if config else {})
+    for file, order in orders.items():
+        vocabulary = ["</s>", "<unk>", ">>fra<<", *order, "<pad>"]
+        case.write[f"{file}.json"] = {piece: id for id, piece in enumerate(vocabulary)}
+    return case
+
+
+def of_class(name: str, kind: str, files: dict[str, str], prefix: str, **config: Any) -> Case:
+    return tiny(name, kind, files, tokenizer_class=f"{prefix}Tokenizer", **config)
 
 
 def save_fast_tokenizers() -> None:
@@ -142,7 +144,14 @@ def cases() -> list[Case]:
     special_map = {"pad_token": "[PAD]", "additional_special_tokens": ["<tool>"]}
     fast = "PreTrainedTokenizerFast"
     saved = ("tokenizer.json", "tokenizer_config.json")
-    return [
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    aliases = [
+        *(of_class(name, "bert", WORDS, name) for name in ["ConvBert", "Electra", "MobileBert"]),
+        *(of_class(name, "bart", BYTES, name) for name in ["LED", "Longformer"]),
+        of_class("MT5", "mt5", T5, "MT5", extra_ids=0),
+        of_class("CodeGen", "gpt2", BYTES, "CodeGen"),
+    ]
+    tiny_cases = [
         tiny("t5", "t5", T5),
         tiny("t5 few sentinels", "t5", T5, extra_ids=2, legacy=False, model_max_length=512),
         tiny("t5 no prefix", "t5", T5, add_prefix_space=False, truncation_side="left"),
@@ -181,6 +190,59 @@ def cases() -> list[Case]:
         tiny("mbart", "mbart", FAIRSEQ, src_lang="de_DE"),
         tiny("mbart-50", "mbart", FAIRSEQ, tokenizer_class="MBart50Tokenizer"),
         tiny("pegasus", "pegasus", T5),
+        tiny(
+            "pegasus offset",
+            "pegasus",
+            T5,
+            offset=5,
+            mask_token="<mask_2>",
+            mask_token_sent="<mask_1>",
+        ),
+        tiny("t5 marks", "t5", {"spiece.model": "marks.model"}, extra_ids=2),
+        tiny("xlm-roberta marks", "xlm-roberta", MARKS),
+        tiny("xlm-roberta no prefix", "xlm-roberta", MARKS, add_prefix_space=False),
+        tiny("mbart marks", "mbart", MARKS),
+        of_class("mbart-50 marks", "mbart", MARKS, "MBart50"),
+        tiny("camembert", "camembert", MARKS),
+        tiny("llama from slow", "llama", LLAMA | LLAMA_JSON, from_slow=True, legacy=False),
+        tiny(
+            "llama own roles", "llama", LLAMA_JSON, tool_token="<tool>", split_special_tokens=True
+        ),
+        tiny("llama of no class", "llama", LLAMA_JSON, tokenizer_class=None, add_bos_token=False),
+        of_class("llama in name only", "llama", PADDED_JSON, "Llama", **roles),
+        of_class("code llama", "llama", LLAMA, "CodeLlama"),
+        of_class("code llama json", "llama", LLAMA_JSON, "CodeLlama", add_eos_token=True),
+        of_class("gemma", "llama", LLAMA_JSON, "Gemma"),
+        of_class("mistral", "mistral", LLAMA_JSON, "Llama", add_bos_token=False, **roles),
+        of_class("gpt-neox", "llama", PADDED_JSON, "GPTNeoX", add_bos_token=True),
+        tiny("qwen2", "qwen2", BYTES, additional_special_tokens=["<|im_start|>"]),
+        tiny("qwen2 called plain", "qwen2", PADDED_JSON, tokenizer_class=fast),
+        tiny(
+            "qwen3",
+            "qwen3",
+            PADDED_JSON,
+            eos_token=token("<tool>", lstrip=True, __type="AddedToken"),
+        ),
+        tiny("gpt2 tidy", "gpt2", BYTES, **{CLEAN_UP_ANYWAY: True}),
+        tiny("roberta prefix", "roberta", BYTES, add_prefix_space=True),
+        with_files(tiny("bert added", "bert", WORDS), added_tokens={"License": 400, "<new>": 401}),
+        of_class("distilbert", "bert", WORDS, "DistilBert"),
+        tiny("mpnet", "mpnet", WORDS),
+        tiny("plain encoder", "bert", LLAMA_JSON, tokenizer_class=fast, **roles),
+        of_class("byt5", "t5", {}, "ByT5", extra_ids=3),
+        with_files(
+            of_class("byt5 added", "t5", {}, "ByT5", extra_ids=0), added_tokens={"<new>": 259}
+        ),
+        marian("marian", "marks.model"),
+        marian("marian bpe", "bpe.model"),
+        marian("marian separate", "marks.model", separate_vocabs=True),
+        *aliases,
+    ]
+    if MAJOR == 5:
+        # 5 has no MT5Tokenizer.
+        return [case for case in tiny_cases if case.name != "MT5"]
+    return [
+        *tiny_cases,
         hub("distilbert/distilbert-base-cased-distilled-squad", *saved),
         hub("dslim/bert-base-NER", "vocab.txt", "tokenizer_config.json", "special_tokens_map.json"),
         hub("FacebookAI/xlm-roberta-base", *saved),
@@ -196,25 +258,83 @@ def cases() -> list[Case]:
     ]
 
 
+def saved_cases(given: list[Case]) -> list[Case]:
+    """Every class as this version saves it, and the published models that users save most."""
+    cases = [save(case) for case in given if case.name in SAVED]
+    if MAJOR == 4:
+        # One of the classes that we read only from a tokenizer.json that 4 saved.
+        return [*cases, save(of_class("barthez", "mbart", MARKS, "Barthez"))]
+    older = [json.loads(line) for line in gzip.decompress(recorded(4).read_bytes()).splitlines()]
+    cases += [
+        Case(f"{case['name']} by 4", case["copy"], case["write"])
+        for case in older
+        if case["name"].removesuffix(" saved") in SAVED and case["name"] not in SAVED
+    ]
+    cases.append(save(of_class("MT5", "mt5", T5, "T5", extra_ids=2)))
+    cases[-1].write["tokenizer_config.json"]["tokenizer_class"] = "MT5Tokenizer"
+    return cases + [save(Case(model, {}), model) for model in PUBLISHED]
+
+
+def recorded(major: int) -> Path:
+    return OUT / f"cases-{major}.jsonl.gz"
+
+
 def load(case: Case) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, source in case.copy.items():
-            model, _, file = source.rpartition(":")
-            shutil.copy(hf_hub_download(model, file) if model else OUT / file, Path(folder, name))
-        for name, content in case.write.items():
-            Path(folder, name).write_text(json.dumps(content))
-        return transformers.AutoTokenizer.from_pretrained(folder)
+    def locate(source: str) -> Path:
+        model, _, file = source.rpartition(":")
+        return Path(hf_hub_download(model, file)) if model else OUT / file
+
+    config = case.write.get("config.json") or json.loads(
+        locate(case.copy["config.json"]).read_text()
+    )
+    if MAJOR == 5:
+        case.copy.pop("config.json", None)
+        version = {"transformers_version": transformers.__version__}
+        case.write["config.json"] = {"model_type": config["model_type"]} | version
+    # The folder outlives this call, since saving copies a SentencePiece model from it.
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    for name, source in case.copy.items():
+        shutil.copy(locate(source), folder / name)
+    for name, content in case.write.items():
+        if name == "tokenizer.json" and isinstance(content["model"], str):
+            content = content | {"model": json.loads(locate(content["model"]).read_text())["model"]}
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def save(case: Case, model: str | None = None) -> Case:
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model) if model else load(case)
+    tokenizer.save_pretrained(folder)
+    saved = Case(f"{case.name} saved", {})
+    for path in sorted(folder.iterdir()):
+        if path.name in case.copy and path.name != "tokenizer.json":
+            saved.copy[path.name] = case.copy[path.name]
+        else:
+            text = path.read_text()
+            saved.write[path.name] = json.loads(text) if path.suffix == ".json" else text
+    if model:
+        # Too large to keep, and 5 takes nothing from it but the vocabulary, which is the Hub's.
+        saved.write["tokenizer.json"]["model"] = f"{model}:tokenizer.json"
+        saved.copy["config.json"] = f"{model}:config.json"
+    else:
+        saved.write["config.json"] = case.write["config.json"]
+    return saved
 
 
 def encoding(tokenizer: Any, text: str) -> dict[str, Any]:
+    found = {"text": text, "ids": tokenizer(text)["input_ids"]}
+    found["bare"] = tokenizer.encode(text, add_special_tokens=False)
+    # Around a gap, offsets count from the start of each half.
+    if GAP in text:
+        return found
+    found["truncated"] = tokenizer.encode(text, truncation=True, max_length=TRUNCATE_TO)
+    if not tokenizer.is_fast:
+        return found
     full = tokenizer(text, return_offsets_mapping=True, return_special_tokens_mask=True)
-    return {
-        "text": text,
-        "ids": full["input_ids"],
+    return found | {
         "offsets": [[len(text[:at].encode()) for at in span] for span in full["offset_mapping"]],
         "added": [at for at, added in enumerate(full["special_tokens_mask"]) if added],
-        "bare": tokenizer.encode(text, add_special_tokens=False),
-        "truncated": tokenizer.encode(text, truncation=True, max_length=TRUNCATE_TO),
     }
 
 
@@ -222,7 +342,9 @@ def decoding(tokenizer: Any, ids: list[int]) -> dict[str, Any]:
     def decode(skip: bool, clean: bool) -> Any:
         return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=clean)
 
-    return {"ids": ids, "whole": decode(False, False), "tidy": decode(True, True)}
+    found = {"ids": ids, "plain": decode(True, False), "tidy": decode(True, True)}
+    # No answer shows Marian's special tokens.
+    return found if hasattr(tokenizer, "spm_source") else found | {"whole": decode(False, False)}
 
 
 def record(case: Case) -> dict[str, Any]:
@@ -231,32 +353,54 @@ def record(case: Case) -> dict[str, Any]:
     size = max(tokenizer.get_vocab().values()) + 1
     chance = random.Random(case.name)
     sequences = [one["ids"] for one in encodings[3:]]
-    sequences += [[chance.randrange(size) for _ in range(9)] + [size + 5, 7] for _ in range(2)]
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    beyond = [size + 5] if tokenizer.is_fast else []
+    sequences += [[chance.randrange(size) for _ in range(9)] + [*beyond, 7] for _ in range(2)]
     longest = tokenizer.model_max_length
+    pair = tokenizer("a", "b")
+    facts = {
+        "size": size,
+        "bos": tokenizer.bos_token_id,
+        "eos": tokenizer.eos_token_id,
+        "pad": tokenizer.pad_token_id,
+        "special": [
+            at for at in sorted(tokenizer.added_tokens_decoder) if is_skipped(tokenizer, at)
+        ],
+        "model_max_length": int(longest) if longest < 1e20 else None,
+        "truncates_left": tokenizer.truncation_side == "left",
+        "cleans_up": tokenizer.clean_up_tokenization_spaces,
+        "pair": pair["input_ids"],
+        "second_segment": sum(pair.get("token_type_ids", [])),
+    }
+    if hasattr(tokenizer, "fill_token"):
+        # It takes a pair for the two sides of a gap, but no task gives it one.
+        del facts["pair"], facts["second_segment"]
+        # Filling a gap leaves transformers' tokenizer changed, so each text gets a new one.
+        encodings += [
+            encoding(load(case), text) | {"bare": load(case).encode(text, add_special_tokens=False)}
+            for text in GAPS
+        ]
     return asdict(case) | {
-        "facts": {
-            "size": size,
-            "bos": tokenizer.bos_token_id,
-            "eos": tokenizer.eos_token_id,
-            "pad": tokenizer.pad_token_id,
-            "special": [at for at in sorted(added) if not tokenizer.decode(at, True)],
-            "model_max_length": int(longest) if longest < 1e20 else None,
-            "truncates_left": tokenizer.truncation_side == "left",
-            "cleans_up": tokenizer.clean_up_tokenization_spaces,
-        },
+        "facts": facts,
         "truncate_to": TRUNCATE_TO,
         "encodings": encodings,
         "decodings": [decoding(tokenizer, ids) for ids in sequences],
     }
 
 
+def is_skipped(tokenizer: Any, id: int) -> bool:
+    return not tokenizer.decode([id], skip_special_tokens=True)
+
+
 def main() -> None:
-    OUT.mkdir(parents=True, exist_ok=True)
-    train()
-    save_fast_tokenizers()
-    lines = (json.dumps(record(case), separators=(",", ":")) + "\n" for case in cases())
-    (OUT / "cases.jsonl").write_text("".join(lines))
+    if MAJOR == 4:
+        OUT.mkdir(parents=True, exist_ok=True)
+        train()
+        save_fast_tokenizers()
+    given = cases()
+    records = [record(case) for case in given + saved_cases(given)]
+    lines = "".join(json.dumps(one, separators=(",", ":")) + "\n" for one in records)
+    recorded(MAJOR).write_bytes(gzip.compress(lines.encode(), mtime=0))
+    print(recorded(MAJOR).name, len(records))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Record what apply_chat_template renders.
 
-Usage: python tools/reference/tokenizer_chats.py, after tokenizer_cases.py
+Usage: python tools/reference/tokenizer_chats.py, after tokenizer_cases.py, with each version
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from recording import ROOT
+from recording import MAJOR, ROOT
 
 FIXTURES = ROOT / "crates/store/tests/fixtures/tokenizers"
 
@@ -91,7 +91,15 @@ def cases() -> list[dict[str, Any]]:
 
     parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}, {"type": "image"}]
     reopen = {"continue_final_message": True}
+    thought = {"role": "assistant", "content": "So", "reasoning": "Hm", "tool_calls": None}
+    files = {"jinja": "plain", "tool_use": "tools"}
     return [
+        # 4.51.3 neither writes nor reads that folder.
+        *([case(None) | files, case(None, tools=TOOLS) | files] if MAJOR == 5 else []),
+        case("{{ messages }} {{ image_token }}", [thought]),
+        case(
+            "{{ messages[0].content }} {{ messages[0].content | length }} So", said("So"), **reopen
+        ),
         case(TURNS, said("Hi {{ 1 }}", "Hello", "Bye")),
         case(TURNS, add_generation_prompt=True),
         case(TURNS, said("Hi", "Hello")[::-1]),
@@ -113,12 +121,17 @@ def render(case: dict[str, Any]) -> str | None:
     """The prompt, or None where transformers raises."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        model = {"model_type": "llama", "transformers_version": transformers.__version__}
         shutil.copy(FIXTURES / "llama.json", folder / "tokenizer.json")
-        (folder / "config.json").write_text('{"model_type": "llama"}')
+        (folder / "config.json").write_text(json.dumps(model))
         config = {"chat_template": case["template"], "additional_special_tokens": ["<tool>"]}
+        config |= {"image_token": "<image>", "tokenizer_class": "LlamaTokenizer"}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         if "jinja" in case:
             (folder / "chat_template.jinja").write_text(case["jinja"])
+        if "tool_use" in case:
+            (folder / "additional_chat_templates").mkdir()
+            (folder / "additional_chat_templates/tool_use.jinja").write_text(case["tool_use"])
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     try:
         return str(
@@ -135,7 +148,8 @@ def main() -> None:
     messages, options = said("Hi", "Hello", "Why?"), {"add_generation_prompt": True}
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, **options)
     recorded.append({"model": model, "messages": messages, "options": options, "prompt": prompt})
-    (FIXTURES / "chats.jsonl").write_text("".join(json.dumps(case) + "\n" for case in recorded))
+    lines = "".join(json.dumps(case) + "\n" for case in recorded)
+    (FIXTURES / f"chats-{MAJOR}.jsonl").write_text(lines)
 
 
 if __name__ == "__main__":

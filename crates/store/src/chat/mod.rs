@@ -1,6 +1,7 @@
 //! Chat templates, rendered as transformers' `apply_chat_template` renders them.
 
 mod json;
+mod messages;
 mod methods;
 mod python;
 
@@ -11,14 +12,15 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
-use crate::Repository;
 use crate::error::{Error, Result, contain};
 use crate::repository::read_text;
+use crate::{Major, Repository};
 
 /// Instructions that one rendering may take. A message takes some tens.
 const FUEL: u64 = 2_000_000;
 const MAX_RECURSION: usize = 200;
 const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
 
 /// A conversation, and how to render it.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +56,7 @@ pub struct ChatTemplate {
     /// Why a template did not compile. Only a request that needs it fails.
     broken: BTreeMap<String, String>,
     special_tokens: Map<String, Value>,
+    major: Major,
 }
 
 impl ChatTemplate {
@@ -61,9 +64,18 @@ impl ChatTemplate {
         repository: &Repository,
         config: &Map<String, Value>,
         special_tokens: Map<String, Value>,
+        major: Major,
     ) -> Result<Option<Self>> {
         let saved = match (repository.file("chat_template.jinja")?, config.get("chat_template")) {
-            (Some(path), _) => read_text(&path)?.into(),
+            (Some(path), _) => {
+                let mut named = Map::from_iter([(DEFAULT.into(), read_text(&path)?.into())]);
+                // Of the other named templates, no request can choose any but this one.
+                let tool_use = format!("additional_chat_templates/{TOOL_USE}.jinja");
+                if let Some(path) = repository.file(&tool_use)? {
+                    named.insert(TOOL_USE.into(), read_text(&path)?.into());
+                }
+                named.into()
+            }
             (None, Some(saved)) if !saved.is_null() => saved.clone(),
             _ => {
                 repository.json("chat_template.json")?.unwrap_or_default()["chat_template"].clone()
@@ -88,7 +100,7 @@ impl ChatTemplate {
                 broken.insert(name.to_owned(), problem);
             }
         }
-        Ok(Some(Self { environment, broken, special_tokens }))
+        Ok(Some(Self { environment, broken, special_tokens, major }))
     }
 
     /// The prompt. It holds its special tokens already, so encode it without adding any.
@@ -101,6 +113,8 @@ impl ChatTemplate {
             return Err(Error::Input(problem.into()));
         }
         let template = self.select(chat.tools.is_some())?;
+        let messages = messages::prepare(chat, self.major);
+        let chat = &Chat { messages: &messages, ..*chat };
         let mut output = Bounded { bytes: Vec::new(), limit: chat.max_bytes };
         contain(|| match template.render_captured_to(self.context(chat), &mut output) {
             Ok(_) => Ok(()),
@@ -114,11 +128,14 @@ impl ChatTemplate {
         })
         .map_err(|problem| Error::Input(format!("the chat template failed: {problem}")))?;
         let prompt = String::from_utf8(output.bytes).expect("templates write text");
-        if chat.continue_final_message { reopen(prompt, last) } else { Ok(prompt) }
+        match chat.continue_final_message {
+            true => messages::reopen(prompt, last, self.major),
+            false => Ok(prompt),
+        }
     }
 
     fn select(&self, has_tools: bool) -> Result<minijinja::Template<'_, '_>> {
-        for name in has_tools.then_some("tool_use").into_iter().chain([DEFAULT]) {
+        for name in has_tools.then_some(TOOL_USE).into_iter().chain([DEFAULT]) {
             if let Some(problem) = self.broken.get(name) {
                 return Err(Error::Model(format!("the chat template does not compile: {problem}")));
             }
@@ -153,23 +170,6 @@ fn sources(saved: &Value) -> Option<Vec<(&str, &str)>> {
         }
         _ => Some(vec![(DEFAULT, saved.as_str()?)]),
     }
-}
-
-/// Cuts off whatever the template put after the last message's text.
-fn reopen(mut prompt: String, last: &Value) -> Result<String> {
-    let content = &last["content"];
-    let text = match content.as_array() {
-        Some(parts) => parts.iter().rev().find_map(|part| part["text"].as_str()),
-        None => content.as_str(),
-    };
-    let Some((text, start)) = text.and_then(|text| Some((text, prompt.rfind(text.trim())?))) else {
-        let problem = "continue_final_message is set, but the prompt shows no text of that message";
-        return Err(Error::Input(problem.into()));
-    };
-    // Trailing space stays if the template kept it.
-    let intact = text == text.trim_start() && prompt[start..].starts_with(text);
-    prompt.truncate(start + if intact { text.len() } else { text.trim().len() });
-    Ok(prompt)
 }
 
 struct Bounded {

@@ -1,19 +1,19 @@
-//! GPT-2's and BART's tokenizers, from `vocab.json` and `merges.txt`.
+//! Vocabularies that are spelled in bytes: GPT-2's, from `vocab.json` and `merges.txt`, and ByT5's.
 
 use std::collections::HashSet;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::class::Class;
-use super::pipeline::{Pipeline, Stages, surround};
 use super::settings::Settings;
 use super::splitter::Splitter;
-use crate::Repository;
 use crate::error::{Error, Result, contain};
 use crate::repository::{read_json, read_text};
+use crate::{Major, Repository};
 
-pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Pipeline>> {
+pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Splitter>> {
     let (Some(vocab_path), Some(merges_path)) =
         (repository.file("vocab.json")?, repository.file("merges.txt")?)
     else {
@@ -23,41 +23,36 @@ pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Pi
     let id = |id: Value| u32::try_from(id.as_u64()?).ok();
     let vocab: Option<Vocab> = ids.into_iter().map(|(token, n)| Some((token, id(n)?))).collect();
     let vocab = vocab.ok_or_else(|| Error::file(&vocab_path, "it must map tokens to ids"))?;
-    let merges = merges(&read_text(&merges_path)?);
-
-    let token = |role| {
-        let token = settings.special(role).and_then(|text| Some((text, *vocab.get(text)?)));
-        token.ok_or_else(|| Error::file(&vocab_path, format!("it lacks the tokenizer's {role}")))
-    };
-    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": false});
-    let post_processor = if settings.class == Class::Bart {
-        let (sep, cls) = (token("sep_token")?, token("cls_token")?);
-        json!({"type": "RobertaProcessing", "sep": sep, "cls": cls,
-               "add_prefix_space": false, "trim_offsets": true})
-    } else if settings.flag("add_bos_token") == Some(true) {
-        surround(Some(token("bos_token")?), None)
-    } else {
-        byte_level.clone()
-    };
-    let model = merges
+    let model = merges(&read_text(&merges_path)?, settings)
         .and_then(|merges| contain(|| BPE::builder().vocab_and_merges(vocab, merges).build()))
         .map_err(|problem| Error::damaged(&merges_path, problem))?;
-    let (pre_tokenizer, decoder) = (byte_level.clone(), byte_level);
-    let stages = Stages { pre_tokenizer, post_processor, decoder, ..Stages::default() };
-    Ok(Some(Pipeline { model: Splitter::library(model), stages }))
+    Ok(Some(Splitter::library(model)))
 }
 
-/// Like transformers, takes the first line for a header and ignores an unfinished last one.
-fn merges(text: &str) -> Result<Merges, String> {
-    let (finished, _) = text.rsplit_once('\n').unwrap_or_default();
+fn merges(text: &str, settings: &Settings) -> Result<Merges, String> {
+    // GPT-2's slow tokenizer takes any first line for a header, and ignores an unfinished last one.
+    let is_slow = settings.major == Major::Four && settings.class != Class::Qwen;
+    let text = if is_slow { text.rsplit_once('\n').unwrap_or_default().0 } else { text };
+    let has_header = is_slow || text.starts_with("#version");
     let mut seen = HashSet::new();
-    let lines = finished.lines().zip(1..).skip(1).filter(|(line, _)| seen.insert(*line));
+    let lines = text.lines().zip(1..).skip(has_header.into());
     lines
+        .filter(|(line, _)| !line.is_empty() && seen.insert(*line))
         .map(|(line, number)| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [left, right] => Ok((left.into(), right.into())),
             _ => Err(format!("line {number} is not a pair of tokens")),
         })
         .collect()
+}
+
+/// ByT5's vocabulary, which no file holds: three special tokens, and then the bytes.
+pub fn byt5(settings: &Settings) -> Splitter {
+    let roles = ["pad_token", "eos_token", "unk_token"];
+    let specials = roles.map(|role| settings.token(role).unwrap_or(role).to_owned());
+    let mut letters: Vec<_> = ByteLevel::alphabet().into_iter().map(String::from).collect();
+    letters.sort_by_key(|letter| bytes(letter));
+    let vocab = specials.into_iter().chain(letters).zip(0..).collect();
+    Splitter::library(BPE::new(vocab, Vec::new()))
 }
 
 /// None if the token is not written in the byte alphabet, as an added token may not be.

@@ -2,24 +2,45 @@
 
 use serde_json::{Map, Value};
 
+use crate::Major;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     T5,
+    Byt5,
     Llama,
-    Bart,
+    CodeLlama,
+    Gemma,
     Gpt2,
+    GptNeox,
+    Qwen,
+    /// BART's too.
+    Roberta,
     Bert,
+    DistilBert,
+    Mpnet,
     XlmRoberta,
+    Camembert,
     Mbart,
     Mbart50,
     Pegasus,
     Marian,
-    /// These two are read only from `tokenizer.json`.
-    Fairseq,
-    Qwen,
-    /// `PreTrainedTokenizerFast`: `tokenizer.json` as it stands.
+    /// `PreTrainedTokenizerFast`, which 5 calls `TokenizersBackend`: `tokenizer.json` as it stands.
     Plain,
 }
+
+/// The roles of special tokens that every class has, in the order in which new tokens get ids.
+pub const ROLES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// Code Llama's own roles, each with its usual token.
+pub const INFILLING: [(&str, &str); 5] = [
+    ("prefix_token", "▁<PRE>"),
+    ("middle_token", "▁<MID>"),
+    ("suffix_token", "▁<SUF>"),
+    ("eot_token", "▁<EOT>"),
+    ("fill_token", "<FILL_ME>"),
+];
 
 /// In the order of their ids. mBART has the first 25.
 const LANGUAGES: &str = "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX \
@@ -28,58 +49,93 @@ const LANGUAGES: &str = "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN h
     sw_KE ta_IN te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI";
 
 impl Class {
-    /// Or the name that is given, if it is unknown.
-    pub fn of<'a>(config: &'a Map<String, Value>, model: &'a Value) -> Result<Self, &'a str> {
+    /// The class that `AutoTokenizer` chooses, or its name if it is not one of these.
+    pub fn of<'a>(
+        config: &'a Map<String, Value>,
+        model: &'a Value,
+        major: Major,
+    ) -> Result<Self, &'a str> {
         let given = config.get("tokenizer_class").and_then(Value::as_str);
         let given = given.or(model["tokenizer_class"].as_str());
+        let model_type = model["model_type"].as_str().unwrap_or_default();
+        // 5 distrusts the class that these two families state.
+        if major == Major::Five && (given.is_none() || !config.contains_key("auto_map")) {
+            match model_type {
+                "mistral" => return Ok(Self::Plain),
+                "qwen2" => return Ok(Self::Qwen),
+                _ => {}
+            }
+        }
         let name = given.map(|name| name.trim_end_matches("Fast").trim_end_matches("Tokenizer"));
-        Ok(match name.or(model["model_type"].as_str()).unwrap_or_default() {
+        Ok(match name.unwrap_or(model_type) {
+            // 5 has no class for mT5, and assumes none for Llama.
+            "MT5" | "llama" if major == Major::Five => Self::Plain,
             "T5" | "t5" | "MT5" | "mt5" => Self::T5,
-            "Llama" | "llama" | "CodeLlama" | "mistral" => Self::Llama,
-            "Bart" | "bart" | "Roberta" | "roberta" => Self::Bart,
-            "GPT2" | "gpt2" => Self::Gpt2,
-            "Bert" | "bert" | "DistilBert" | "distilbert" | "Electra" => Self::Bert,
+            "ByT5" => Self::Byt5,
+            "Llama" | "llama" | "mistral" => Self::Llama,
+            "CodeLlama" => Self::CodeLlama,
+            "Gemma" => Self::Gemma,
+            "GPT2" | "gpt2" | "CodeGen" => Self::Gpt2,
+            "GPTNeoX" => Self::GptNeox,
+            "Qwen2" | "qwen2" | "qwen3" => Self::Qwen,
+            "Bart" | "bart" | "Roberta" | "roberta" | "LED" | "Longformer" => Self::Roberta,
+            "distilbert" if major == Major::Five => Self::Bert,
+            "DistilBert" | "distilbert" => Self::DistilBert,
+            "Bert" | "bert" | "ConvBert" | "Electra" | "MobileBert" => Self::Bert,
+            "MPNet" | "mpnet" => Self::Mpnet,
             "XLMRoberta" | "xlm-roberta" => Self::XlmRoberta,
+            "Camembert" | "camembert" => Self::Camembert,
             "MBart" | "mbart" => Self::Mbart,
             "MBart50" => Self::Mbart50,
             "Pegasus" | "pegasus" => Self::Pegasus,
             "Marian" | "marian" => Self::Marian,
-            "MPNet" | "mpnet" | "Camembert" | "camembert" => Self::Fairseq,
-            "Qwen2" | "qwen2" | "qwen3" => Self::Qwen,
-            "PreTrained" | "TokenizersBackend" => Self::Plain,
+            "PreTrained" | "TokenizersBackend" | "Bloom" => Self::Plain,
+            "Albert" | "Barthez" | "DebertaV2" | "XGLM" if major == Major::Four => Self::Plain,
             _ => return given.map_or(Ok(Self::Plain), Err),
         })
     }
 
-    /// The tokens for beginning, end, unknown, separator, padding, class and mask, or nothing.
-    pub fn default_tokens(self) -> [&'static str; 7] {
+    /// The token that has a role unless the settings say otherwise.
+    pub fn default_token(self, role: &str, major: Major) -> Option<&'static str> {
         const END: &str = "<|endoftext|>";
-        match self {
-            Self::T5 | Self::Marian => ["", "</s>", "<unk>", "", "<pad>", "", ""],
-            Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
-            Self::Bart | Self::XlmRoberta | Self::Mbart => {
+        let tokens = match self {
+            Self::T5 | Self::Byt5 | Self::Marian => ["", "</s>", "<unk>", "", "<pad>", "", ""],
+            Self::Llama | Self::CodeLlama => ["<s>", "</s>", "<unk>", "", "", "", ""],
+            Self::Gemma if major == Major::Four => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", ""],
+            Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
+            Self::Roberta | Self::XlmRoberta | Self::Camembert | Self::Mbart => {
                 ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"]
             }
             Self::Mbart50 => ["", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"],
-            Self::Fairseq => ["<s>", "</s>", "", "</s>", "<pad>", "<s>", "<mask>"],
-            Self::Gpt2 => [END, END, END, "", "", "", ""],
+            Self::Mpnet => ["<s>", "</s>", "[UNK]", "</s>", "<pad>", "<s>", "<mask>"],
+            Self::GptNeox if major == Major::Five => [END, END, END, "", "<|padding|>", "", ""],
+            Self::Gpt2 | Self::GptNeox => [END, END, END, "", "", "", ""],
             Self::Qwen => ["", END, END, "", END, "", ""],
-            Self::Bert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Bert | Self::DistilBert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
             Self::Pegasus => ["", "</s>", "<unk>", "", "<pad>", "", "<mask_2>"],
             Self::Plain => [""; 7],
-        }
+        };
+        let own: &[_] = match self {
+            Self::CodeLlama => &INFILLING,
+            Self::Pegasus => &[("mask_token_sent", "<mask_1>")],
+            _ => &[],
+        };
+        let mut defaults = ROLES.into_iter().zip(tokens).chain(own.iter().copied());
+        Some(defaults.find(|(name, _)| *name == role)?.1).filter(|token| !token.is_empty())
     }
 
-    /// Whether the mask takes in the space before it, as fairseq's does.
-    pub fn mask_takes_space(self) -> bool {
-        self.default_tokens()[6] == "<mask>"
+    /// Whether transformers runs it in Python, and never reads the stages of `tokenizer.json`.
+    pub fn is_slow(self) -> bool {
+        matches!(self, Self::Byt5 | Self::Marian)
     }
 
     pub fn sentencepiece_file(self) -> Option<&'static str> {
         match self {
             Self::T5 | Self::Pegasus => Some("spiece.model"),
-            Self::Llama => Some("tokenizer.model"),
-            Self::XlmRoberta | Self::Mbart | Self::Mbart50 => Some("sentencepiece.bpe.model"),
+            Self::Llama | Self::CodeLlama => Some("tokenizer.model"),
+            Self::XlmRoberta | Self::Camembert | Self::Mbart | Self::Mbart50 => {
+                Some("sentencepiece.bpe.model")
+            }
             _ => None,
         }
     }

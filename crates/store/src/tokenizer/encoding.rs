@@ -59,6 +59,10 @@ impl Encoding {
             Side::Left => start..start + excess,
             Side::Right => end - excess..end,
         };
+        self.remove(cut);
+    }
+
+    pub(super) fn remove(&mut self, cut: Range<usize>) {
         self.ids.drain(cut.clone());
         self.offsets.drain(cut.clone());
         self.word_starts.drain(cut.clone());

@@ -1,53 +1,134 @@
-//! Marian's tokenizer: `source.spm` splits a text, and `vocab.json` numbers the pieces of both
-//! languages.
+//! Marian's tokenizer: `source.spm` splits a text, and `vocab.json` numbers the pieces.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use serde_json::json;
-use tokenizers::models::wordlevel::WordLevel;
+use sentencepiece_model::Type;
+use tokenizers::{Model, Token};
 
-use super::pipeline::{Pipeline, Stages, surround};
-use super::sentencepiece::{self, normalizer, pieces};
+use super::normalizer::{Normalized, Normalizer};
+use super::sentencepiece;
+use super::settings::Settings;
 use super::splitter::Splitter;
-use super::unigram::Unigram;
-use crate::Repository;
 use crate::error::{Error, Result};
 use crate::repository::read_json;
+use crate::{Major, Repository};
 
-pub fn convert(repository: &Repository) -> Result<Option<Pipeline>> {
+pub struct Marian {
+    major: Major,
+    normalizer: Normalizer,
+    splitter: Splitter,
+    /// The user-defined pieces, which a BPE model's merges would not put together.
+    symbols: Vec<String>,
+    /// Of the input's pieces.
+    pub ids: HashMap<String, u32>,
+    unknown: u32,
+    /// Of the output, which with `separate_vocabs` has ids of its own.
+    pub pieces: HashMap<u32, String>,
+}
+
+pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Splitter>> {
     let (Some(source), Some(path)) =
         (repository.file("source.spm")?, repository.file("vocab.json")?)
     else {
         return Ok(None);
     };
-    let vocab: HashMap<String, u32> = read_json(&path)?;
-    let end = *vocab.get("</s>").ok_or_else(|| Error::file(&path, "it has no </s>"))?;
-    // A model of several target languages is told which by a first token such as `>>fra<<`.
-    let codes = vocab.keys().filter(|piece| piece.starts_with(">>") && piece.ends_with("<<"));
-    let added_tokens = codes.map(|code| json!({"content": code, "normalized": false})).collect();
-    let metaspace =
-        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true});
-    let trim = json!({"type": "Replace", "pattern": {"Regex": r"\A\s+|\s+\z"}, "content": ""});
-    let spaces =
-        [trim.clone(), json!({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "})];
+    let ids: HashMap<String, u32> = read_json(&path)?;
+    let unknown = settings.token("unk_token").and_then(|token| ids.get(token).copied());
+    let unknown =
+        unknown.ok_or_else(|| Error::file(&path, "it lacks the tokenizer's unk_token"))?;
+    let target = match settings.flag("separate_vocabs") {
+        Some(true) => repository
+            .parse("target_vocab.json")?
+            .ok_or_else(|| repository.lacks("target_vocab.json, which `separate_vocabs` needs"))?,
+        _ => ids.clone(),
+    };
+    let pieces = target.into_iter().map(|(piece, id)| (id, piece)).collect();
     sentencepiece::read(&source, |proto| {
-        let unknown = proto.trainer().and_then(|it| usize::try_from(it.unk_id()).ok());
-        let vocabulary = WordLevel::builder()
-            .vocab(vocab.into_iter().collect())
-            .unk_token("<unk>".into())
-            .build()?;
-        let model = Splitter::Renumbered(
-            Unigram::new(pieces(proto), unknown, false)?,
-            Box::new(vocabulary.into()),
-        );
-        let stages = Stages {
-            added_tokens,
-            normalizer: normalizer(proto, spaces),
-            decoder: json!({"type": "Sequence", "decoders": [metaspace, {"type": "Fuse"}, trim]}),
-            pre_tokenizer: metaspace,
-            post_processor: surround(None, Some(("</s>", end))),
-            ..Stages::default()
-        };
-        Ok(Some(Pipeline { model, stages }))
+        let mut scored = sentencepiece::pieces(proto);
+        // No text spells a control piece, such as `<s>`.
+        for (piece, saved) in scored.iter_mut().zip(proto.pieces()) {
+            if matches!(saved.r#type(), Type::Control | Type::Unused) {
+                piece.0.clear();
+            }
+        }
+        let byte_fallback = proto.trainer().is_some_and(|trainer| trainer.byte_fallback());
+        let mut splitter = sentencepiece::model(proto, scored, byte_fallback, 0)?;
+        let mut symbols = Vec::new();
+        match &mut splitter {
+            Splitter::Unigram(model) => model.sums_in_float32 = true,
+            _ => {
+                let defined = proto.pieces().iter().filter(|it| it.r#type() == Type::UserDefined);
+                symbols.extend(defined.map(|it| it.piece().to_owned()).filter(|it| !it.is_empty()));
+            }
+        }
+        let normalizer = Normalizer::new(proto.normalizer().ok_or("it is cut short")?)?;
+        let marian =
+            Marian { major: settings.major, normalizer, splitter, symbols, ids, unknown, pieces };
+        Ok(Some(Splitter::Marian(Box::new(marian))))
     })
+}
+
+impl Marian {
+    pub fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        let token = |piece: String, offsets| {
+            Token::new(self.ids.get(&piece).copied().unwrap_or(self.unknown), piece, offsets)
+        };
+        let mut tokens = Vec::new();
+        // The text without its codes, and for each of its bytes the place in the whole.
+        let (mut rest, mut places) = (String::new(), Vec::new());
+        let mut from = 0;
+        for code in self.language_codes(text).into_iter().chain([text.len()..text.len()]) {
+            if code.start == 0 && !code.is_empty() {
+                tokens.push(token(text[code.clone()].into(), (0, code.end)));
+            }
+            rest.push_str(&text[from..code.start]);
+            places.extend(from..code.start);
+            from = code.end;
+        }
+        places.push(text.len());
+
+        let Normalized { text, origins } = self.normalizer.normalize(&rest);
+        for Token { value, offsets: (start, end), .. } in self.split(&text)? {
+            // BPE spells a piece that it lacks as `<unk>`, and SentencePiece as it is written.
+            let is_unknown = self.ids.get(&value) == Some(&self.unknown);
+            let value = text.get(start..end).filter(|_| is_unknown).map_or(value, String::from);
+            tokens.push(token(value, (places[origins[start]], places[origins[end]])));
+        }
+        Ok(tokens)
+    }
+
+    fn split(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        let (mut tokens, mut from) = (Vec::new(), 0);
+        loop {
+            let symbol = text[from..].char_indices().find_map(|(at, _)| {
+                let found = self.symbols.iter().filter(|it| text[from + at..].starts_with(*it));
+                Some((from + at, found.max_by_key(|it| it.len())?))
+            });
+            let mut plain =
+                self.splitter.tokenize(&text[from..symbol.map_or(text.len(), |it| it.0)])?;
+            plain.iter_mut().for_each(|it| it.offsets = (from + it.offsets.0, from + it.offsets.1));
+            tokens.append(&mut plain);
+            let Some((at, symbol)) = symbol else { return Ok(tokens) };
+            from = at + symbol.len();
+            tokens.push(Token::new(0, symbol.clone(), (at, from)));
+        }
+    }
+
+    /// A model of several target languages is told which by a first token such as `>>fra<<`.
+    /// 4 takes the longest stretch of that shape in each line for a code, and drops later ones.
+    fn language_codes(&self, text: &str) -> Vec<Range<usize>> {
+        if self.major == Major::Five {
+            let end = text.find("<<").filter(|_| text.starts_with(">>"));
+            return Vec::from_iter(end.map(|end| 0..end + 2));
+        }
+        let mut next_line = 0;
+        let code = |line: &str| {
+            let at = next_line;
+            next_line += line.len();
+            let (start, end) = line.find(">>").zip(line.rfind("<<"))?;
+            (end > start + 2).then_some(at + start..at + end + 2)
+        };
+        text.split_inclusive('\n').filter_map(code).collect()
+    }
 }

@@ -1,15 +1,23 @@
-//! Text to token ids and back, as `AutoTokenizer` of transformers 4.51.3 does it.
+//! Text to token ids and back, as `AutoTokenizer` does it in the major version of transformers
+//! that saved the tokenizer.
 
 mod byte_level;
 mod class;
 mod cleanup;
 mod encoding;
+mod frame;
+mod infilling;
+mod keys;
 mod marian;
+mod normalizer;
 mod pipeline;
 mod saved_model;
 mod sentencepiece;
 mod settings;
+mod specials;
+mod spelling;
 mod splitter;
+mod stages;
 mod stream;
 mod unigram;
 mod word_piece;
@@ -23,8 +31,9 @@ use crate::{ChatTemplate, Major, Repository};
 use class::Class;
 use cleanup::Cleanup;
 pub use encoding::{Encoding, PairFrame, Side};
-use pipeline::{Pipeline, Spelling};
+use pipeline::{Assembled, Pipeline};
 use settings::Settings;
+use spelling::Spelling;
 pub use stream::StreamDecoder;
 
 /// The arguments of transformers' `decode`.
@@ -42,6 +51,7 @@ pub struct Tokenizer(Arc<Parts>);
 struct Parts {
     backend: splitter::Backend,
     spelling: Spelling,
+    trims_offsets: bool,
     size: usize,
     settings: Settings,
     chat_template: Option<ChatTemplate>,
@@ -51,40 +61,68 @@ impl Tokenizer {
     pub(crate) fn load(repository: &Repository) -> Result<Self> {
         let mut settings = Settings::read(repository)?;
         let pipeline = Pipeline::read(repository, &mut settings)?;
-        let spelling = pipeline.spelling();
-        let backend = contain(|| pipeline.assemble(&settings)).map_err(|problem| {
-            Error::Model(format!("cannot build the tokenizer of {}: {problem}", repository.name()))
-        })?;
+        let spelling = Spelling::of(&pipeline.stages.decoder);
+        let Assembled { backend, trims_offsets, template_variables } =
+            contain(|| pipeline.assemble(&settings)).map_err(|problem| {
+                let name = repository.name();
+                Error::Model(format!("cannot build the tokenizer of {name}: {problem}"))
+            })?;
         let size = backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
         let chat_template =
-            ChatTemplate::load(repository, &settings.config, settings.template_variables())?;
-        Ok(Self(Arc::new(Parts { backend, spelling, size, settings, chat_template })))
+            ChatTemplate::load(repository, &settings.config, template_variables, settings.major)?;
+        Ok(Self(Arc::new(Parts {
+            backend,
+            spelling,
+            trims_offsets,
+            size,
+            settings,
+            chat_template,
+        })))
     }
 
     /// Why transformers alone can be trusted with this model's tokenizer, if so.
     pub fn lack(repository: &Repository, trusts_code: bool) -> Result<Option<String>> {
-        let config: serde_json::Map<_, _> = repository.parse(settings::CONFIG)?.unwrap_or_default();
-        if trusts_code && config.contains_key("auto_map") {
+        let config = repository.parse(keys::CONFIG)?.unwrap_or_default();
+        if trusts_code && keys::has_code(repository, &config) {
             return Ok(Some("its tokenizer has code of its own, which is trusted".into()));
         }
-        let has = |file| repository.has(file);
-        Ok(match Class::of(&config, repository.config()) {
-            // Such a class may split words in Python, whatever tokenizer.json says.
-            Err(name) if !name.ends_with("Fast") => Some(format!("its tokenizer is a {name}")),
-            Ok(Class::Fairseq | Class::Qwen) if !has("tokenizer.json")? => {
-                let is_slow =
-                    has("vocab.txt")? || has("vocab.json")? || has("sentencepiece.bpe.model")?;
-                is_slow.then(|| "it has no tokenizer.json".into())
-            }
-            _ => None,
-        })
+        Ok(keys::judge(repository, &config)?.err())
     }
 
     /// Never pads or truncates: see [`Encoding::truncate`].
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Encoding> {
-        contain(|| self.0.backend.encode(text, add_special_tokens))
-            .map(|encoding| Encoding::from(&encoding))
-            .map_err(|problem| Error::Input(format!("the text cannot be tokenized: {problem}")))
+        let Parts { backend, settings, .. } = &*self.0;
+        contain(|| match infilling::gap(settings, text)? {
+            Some(gap) if gap.end < text.len() => {
+                infilling::encode(settings, backend, text, gap, add_special_tokens)
+            }
+            Some(gap) => self.encode_whole(&text[..gap.start], add_special_tokens),
+            None => self.encode_whole(text, add_special_tokens),
+        })
+        .map_err(|problem| Error::Input(format!("the text cannot be tokenized: {problem}")))
+    }
+
+    fn encode_whole(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
+        let backend = &self.0.backend;
+        // The library trims one unit for each space, and transformers' unit is the character.
+        if self.0.trims_offsets && !text.is_ascii() {
+            let mut encoding =
+                Encoding::from(&backend.encode_char_offsets(text, add_special_tokens)?);
+            let starts: Vec<_> = text.char_indices().map(|(at, _)| at).collect();
+            let byte = |character| starts.get(character).copied().unwrap_or(text.len());
+            encoding.offsets.iter_mut().for_each(|it| *it = byte(it.start)..byte(it.end));
+            return Ok(encoding);
+        }
+        let mut encoding = Encoding::from(&backend.encode(text, add_special_tokens)?);
+        // ByT5 adds no end token to a text that ends with one.
+        if let [.., written, added] = encoding.ids[..]
+            && self.0.settings.class == Class::Byt5
+            && add_special_tokens
+            && written == added
+        {
+            encoding.remove(encoding.ids.len() - 2..encoding.ids.len() - 1);
+        }
+        Ok(encoding)
     }
 
     pub fn pair_frame(&self) -> Result<PairFrame> {
@@ -98,7 +136,8 @@ impl Tokenizer {
     /// Ids that the tokenizer does not have decode to nothing.
     pub fn decode(&self, ids: &[u32], how: Decoding) -> Result<String> {
         let text = self.join(ids.iter().filter_map(|&id| self.shown(id, how)).collect())?;
-        Ok(if how.clean_up_tokenization_spaces { Cleanup::default().finish(text) } else { text })
+        let cleans_up = how.clean_up_tokenization_spaces && self.can_clean_up();
+        Ok(if cleans_up { Cleanup::default().finish(text) } else { text })
     }
 
     /// Decodes a token at a time. Given the `prompt` that the tokens continue, the first of them
@@ -118,9 +157,12 @@ impl Tokenizer {
 
     /// The token as the vocabulary spells it, such as `▁the` or `Ġthe`.
     pub fn id_to_token(&self, id: u32) -> Option<String> {
-        // The library's own lookup gives an added token normalized; the reference does not.
-        let added = self.added(id).map(|token| token.content.clone());
-        added.or_else(|| self.0.backend.get_model().id_to_token(id))
+        // The library gives an added token normalized, and the older one under 4 does not.
+        let added = self.0.backend.get_added_vocabulary().get_added_tokens_decoder().get(&id);
+        match added.filter(|_| self.0.settings.major == Major::Four) {
+            Some(token) => Some(token.content.clone()),
+            None => self.0.backend.id_to_token(id),
+        }
     }
 
     /// What a token adds in the middle of a text, which may be part of a character. A special
@@ -132,7 +174,8 @@ impl Tokenizer {
     /// Whether `skip_special_tokens` drops it.
     pub fn is_special(&self, id: u32) -> bool {
         let added = self.0.backend.get_added_vocabulary();
-        self.added(id).is_some_and(|token| added.is_special_token(&token.content))
+        added.get_added_tokens_decoder().contains_key(&id)
+            && self.id_to_token(id).is_some_and(|token| added.is_special_token(&token))
     }
 
     pub fn bos_token_id(&self) -> Option<u32> {
@@ -186,11 +229,18 @@ impl Tokenizer {
 
     /// The token that has a role, such as `mask_token`.
     pub fn named(&self, role: &str) -> Option<u32> {
-        self.token_to_id(self.0.settings.special(role)?)
+        self.token_to_id(self.0.settings.token(role)?)
     }
 
-    fn added(&self, id: u32) -> Option<&tokenizers::AddedToken> {
-        self.0.backend.get_added_vocabulary().get_added_tokens_decoder().get(&id)
+    /// Whether `clean_up_tokenization_spaces` is obeyed. 5 holds that it spoils BPE's text.
+    fn can_clean_up(&self) -> bool {
+        const ANYWAY: &str =
+            "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
+        let Parts { backend, settings, .. } = &*self.0;
+        settings.major == Major::Four
+            || settings.class.is_slow()
+            || !backend.get_model().is_bpe()
+            || settings.flag(ANYWAY) == Some(true)
     }
 
     /// The token, unless decoding passes over it.
@@ -200,6 +250,42 @@ impl Tokenizer {
 
     /// The text of tokens that are given as the vocabulary spells them.
     pub fn join(&self, tokens: Vec<String>) -> Result<String> {
+        let Parts { backend, settings, .. } = &*self.0;
+        if !(settings.class.is_slow() && settings.major == Major::Four) {
+            return self.join_run(tokens);
+        }
+        // In 4, a slow tokenizer puts spaces around the tokens that were added to its vocabulary.
+        let added = backend.get_added_vocabulary();
+        let stands_apart = |token: &String| {
+            let is_new = || backend.get_model().token_to_id(token).is_none();
+            added.get_vocab().contains_key(token) && (!added.is_special_token(token) || is_new())
+        };
+        let runs = tokens.chunk_by(|left, right| !stands_apart(left) && !stands_apart(right));
+        let mut texts = runs.map(|run| self.join_run(run.into())).collect::<Result<Vec<_>>>()?;
+        // An empty run takes no space, unless it is the last.
+        let last = texts.pop();
+        texts.retain(|text| !text.is_empty());
+        texts.extend(last);
+        Ok(texts.join(" "))
+    }
+
+    fn join_run(&self, tokens: Vec<String>) -> Result<String> {
+        let class = self.0.settings.class;
+        if class.is_slow() {
+            // Of each byte that is not UTF-8, ByT5 shows nothing and Marian U+FFFD.
+            let shown = if class == Class::Marian { "\u{fffd}" } else { "" };
+            let bytes: Vec<_> = tokens.iter().flat_map(|it| self.0.spelling.bytes(it)).collect();
+            let text: String = (bytes.utf8_chunks())
+                .map(|chunk| chunk.valid().to_owned() + &shown.repeat(chunk.invalid().len()))
+                .collect();
+            // To Python, these four separators are white space too.
+            let is_space = |it: char| it.is_whitespace() || ('\x1c'..='\x1f').contains(&it);
+            return Ok(if class == Class::Marian {
+                text.trim_matches(is_space).into()
+            } else {
+                text
+            });
+        }
         match self.0.backend.get_decoder() {
             Some(decoder) if !tokens.is_empty() => {
                 contain(|| decoder.decode(tokens)).map_err(|problem| {

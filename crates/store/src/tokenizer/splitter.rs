@@ -10,6 +10,7 @@ use tokenizers::{
     PreTokenizerWrapper, Result, Token, TokenizerImpl,
 };
 
+use super::marian::Marian;
 use super::unigram::Unigram;
 
 pub type Backend = TokenizerImpl<
@@ -23,8 +24,7 @@ pub type Backend = TokenizerImpl<
 pub enum Splitter {
     Unigram(Unigram),
     Library(Box<ModelWrapper>),
-    /// The first splits, and the second, which is a plain vocabulary, numbers the pieces.
-    Renumbered(Unigram, Box<ModelWrapper>),
+    Marian(Box<Marian>),
 }
 
 impl Splitter {
@@ -35,6 +35,10 @@ impl Splitter {
             model.resize_cache(0);
         }
         Self::Library(Box::new(model))
+    }
+
+    pub fn is_bpe(&self) -> bool {
+        matches!(self, Self::Library(model) if matches!(**model, ModelWrapper::BPE(_)))
     }
 
     /// Whether a piece that continues a word is spelled with a mark, as `##ing` is.
@@ -57,40 +61,39 @@ impl Model for Splitter {
         match self {
             Self::Unigram(model) => model.tokenize(text),
             Self::Library(model) => model.tokenize(text),
-            Self::Renumbered(model, vocabulary) => {
-                let renumber = |piece: Token| {
-                    Ok(Token { id: vocabulary.tokenize(&piece.value)?[0].id, ..piece })
-                };
-                model.tokenize(text)?.into_iter().map(renumber).collect()
-            }
+            Self::Marian(model) => model.tokenize(text),
         }
     }
 
     fn token_to_id(&self, token: &str) -> Option<u32> {
         match self {
             Self::Unigram(model) => model.id(token),
-            Self::Library(model) | Self::Renumbered(_, model) => model.token_to_id(token),
+            Self::Library(model) => model.token_to_id(token),
+            Self::Marian(model) => model.ids.get(token).copied(),
         }
     }
 
     fn id_to_token(&self, id: u32) -> Option<String> {
         match self {
             Self::Unigram(model) => model.piece(id).map(String::from),
-            Self::Library(model) | Self::Renumbered(_, model) => model.id_to_token(id),
+            Self::Library(model) => model.id_to_token(id),
+            Self::Marian(model) => model.pieces.get(&id).cloned(),
         }
     }
 
     fn get_vocab(&self) -> HashMap<String, u32> {
         match self {
             Self::Unigram(_) => (0..).map_while(|id| Some((self.id_to_token(id)?, id))).collect(),
-            Self::Library(model) | Self::Renumbered(_, model) => model.get_vocab(),
+            Self::Library(model) => model.get_vocab(),
+            Self::Marian(model) => model.ids.clone(),
         }
     }
 
     fn get_vocab_size(&self) -> usize {
         match self {
             Self::Unigram(model) => model.len(),
-            Self::Library(model) | Self::Renumbered(_, model) => model.get_vocab_size(),
+            Self::Library(model) => model.get_vocab_size(),
+            Self::Marian(model) => model.ids.len(),
         }
     }
 
@@ -100,8 +103,8 @@ impl Model for Splitter {
 
     fn get_trainer(&self) -> TrainerWrapper {
         match self {
-            Self::Unigram(_) => UnigramTrainer::default().into(),
-            Self::Library(model) | Self::Renumbered(_, model) => model.get_trainer(),
+            Self::Unigram(_) | Self::Marian(_) => UnigramTrainer::default().into(),
+            Self::Library(model) => model.get_trainer(),
         }
     }
 }

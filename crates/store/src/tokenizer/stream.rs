@@ -18,7 +18,8 @@ pub struct StreamDecoder {
 }
 
 impl StreamDecoder {
-    pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32], how: Decoding) -> Self {
+    pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32], mut how: Decoding) -> Self {
+        how.clean_up_tokenization_spaces &= tokenizer.can_clean_up();
         let mut context = Vec::new();
         for token in prompt.iter().rev().filter_map(|&id| tokenizer.shown(id, how)) {
             // A whole token is best, as a byte would join the run of bytes that may follow.
@@ -42,7 +43,8 @@ impl StreamDecoder {
             return Ok(String::new());
         }
         let text = self.open_text()?;
-        if text.ends_with(char::REPLACEMENT_CHARACTER) {
+        // ByT5 shows nothing of half a character, and Marian nothing of a space at the end.
+        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
         self.context = std::mem::take(&mut self.open);

@@ -17,6 +17,8 @@ pub struct Unigram {
     unknown: Option<u32>,
     unknown_score: f64,
     byte_fallback: bool,
+    /// As SentencePiece does, and the library does not. It decides between splits that tie.
+    pub sums_in_float32: bool,
 }
 
 /// The last piece of the best split of the text up to some point.
@@ -41,7 +43,7 @@ impl Unigram {
         sorted.dedup_by_key(|&mut id| &pieces[id as usize].0);
         let rarest = pieces.iter().map(|&(_, score)| score).fold(f64::INFINITY, f64::min);
         let (unknown, unknown_score) = (unknown.map(|id| id as u32), rarest - UNKNOWN_PENALTY);
-        Ok(Self { pieces, sorted, unknown, unknown_score, byte_fallback })
+        Ok(Self { pieces, sorted, unknown, unknown_score, byte_fallback, sums_in_float32: false })
     }
 
     pub fn len(&self) -> usize {
@@ -83,7 +85,9 @@ impl Unigram {
             let (before, width) =
                 (best[start].map_or(0.0, |link| link.score), character.len_utf8());
             let mut offer = |length: usize, id: Option<u32>, score: f64| -> Result<()> {
-                let (end, score) = (&mut best[start + length], score + before);
+                let sum = score + before;
+                let score = if self.sums_in_float32 { (sum as f32).into() } else { sum };
+                let end = &mut best[start + length];
                 if end.is_none_or(|rival| score > rival.score) {
                     *end = Some(Link { start, id: id.ok_or(NO_UNKNOWN)?, score });
                 }

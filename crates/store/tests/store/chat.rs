@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 use crate::{Folder, cases, fails, source};
 
 fn folder(template: &Value) -> Folder {
-    let config = json!({"chat_template": template, "additional_special_tokens": ["<tool>"]});
+    let config = json!({
+        "chat_template": template, "additional_special_tokens": ["<tool>"], "image_token": "<image>",
+        "tokenizer_class": "LlamaTokenizer",
+    });
     let folder = Folder::new("llama").copy("tokenizer.json", "tokenizers/llama.json");
     folder.json("tokenizer_config.json", &config)
 }
@@ -19,12 +22,28 @@ fn greet(folder: &Folder) -> Result<String, Error> {
 }
 
 #[test]
-fn templates_equal_the_reference() {
-    let (cases, mut differences) = (cases("tokenizers/chats.jsonl"), Vec::new());
+fn templates_equal_version_4() {
+    compare(4);
+}
+
+#[test]
+fn templates_equal_version_5() {
+    compare(5);
+}
+
+fn compare(major: u32) {
+    let cases = cases(&format!("tokenizers/chats-{major}.jsonl"));
+    let config = json!({"model_type": "llama", "transformers_version": format!("{major}.0.0")});
+    let mut differences = Vec::new();
     for case in &cases {
-        let mut folder = folder(&case["template"]);
-        if let Some(text) = case["jinja"].as_str() {
-            folder = folder.write("chat_template.jinja", text);
+        let mut folder = folder(&case["template"]).json("config.json", &config);
+        for (key, file) in [
+            ("jinja", "chat_template.jinja"),
+            ("tool_use", "additional_chat_templates/tool_use.jinja"),
+        ] {
+            if let Some(text) = case[key].as_str() {
+                folder = folder.write(file, text);
+            }
         }
         let repository = match case["model"].as_str() {
             Some(model) => Repository::open(&source(model)).unwrap(),

@@ -8,8 +8,8 @@ mod tokenizer;
 mod weights;
 
 use std::fmt::Display;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use plimsoll_store::{Repository, Source};
 use serde_json::{Value, json};
@@ -20,7 +20,12 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 fn cases(name: &str) -> Vec<Value> {
-    let text = fs::read_to_string(fixture(name)).unwrap();
+    let file = fs::File::open(fixture(name)).unwrap();
+    let text = match name.ends_with(".gz") {
+        true => io::read_to_string(flate2::read::GzDecoder::new(file)),
+        false => io::read_to_string(file),
+    };
+    let text = text.unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -46,7 +51,9 @@ impl Folder {
     }
 
     fn write(self, name: &str, bytes: impl AsRef<[u8]>) -> Self {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
         self
     }
 

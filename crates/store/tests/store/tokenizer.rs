@@ -1,34 +1,66 @@
+use std::collections::HashMap;
 use std::fs;
+use std::sync::OnceLock;
 
 use plimsoll_store::{Decoding, Repository, Side, Tokenizer};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::{Folder, LFS_POINTER, cases, fails, fixture, source};
 
 const TIDY: Decoding = Decoding { skip_special_tokens: true, clean_up_tokenization_spaces: true };
 
-fn load(case: &Value) -> Tokenizer {
+/// By the major version of transformers that they were recorded from.
+fn recorded(major: u32) -> &'static [Value] {
+    static CASES: [OnceLock<Vec<Value>>; 2] = [OnceLock::new(), OnceLock::new()];
+    CASES[major as usize - 4].get_or_init(|| cases(&format!("tokenizers/cases-{major}.jsonl.gz")))
+}
+
+/// A fixture, or `OWNER/MODEL:FILE` from the Hub.
+fn read(from: &Value) -> Vec<u8> {
+    let path = match from.as_str().unwrap().split_once(':') {
+        Some((model, file)) => Repository::open(&source(model)).unwrap().file(file).unwrap(),
+        None => Some(fixture("tokenizers").join(from.as_str().unwrap())),
+    };
+    fs::read(path.unwrap()).unwrap()
+}
+
+fn folder(case: &Value) -> Folder {
     let mut folder = Folder::new("");
     for (name, from) in case["copy"].as_object().unwrap() {
-        let path = match from.as_str().unwrap().split_once(':') {
-            Some((model, file)) => Repository::open(&source(model)).unwrap().file(file).unwrap(),
-            None => Some(fixture("tokenizers").join(from.as_str().unwrap())),
-        };
-        folder = folder.write(name, fs::read(path.unwrap()).unwrap());
+        folder = folder.write(name, read(from));
     }
     for (name, content) in case["write"].as_object().unwrap() {
-        folder = folder.json(name, content);
+        let text = match content {
+            Value::String(text) => text.clone(),
+            _ if name == "tokenizer.json" && content["model"].is_string() => {
+                let whole = read(&content["model"]);
+                let parts: HashMap<&str, &RawValue> = serde_json::from_slice(&whole).unwrap();
+                content.to_string().replace(&content["model"].to_string(), parts["model"].get())
+            }
+            _ => content.to_string(),
+        };
+        folder = folder.write(name, text);
     }
-    folder.open().tokenizer().unwrap()
+    folder
+}
+
+fn case(major: u32, name: &str) -> Folder {
+    folder(recorded(major).iter().find(|case| case["name"] == name).unwrap())
 }
 
 fn named(name: &str) -> Tokenizer {
-    load(cases("tokenizers/cases.jsonl").iter().find(|case| case["name"] == name).unwrap())
+    case(4, name).open().tokenizer().unwrap()
 }
 
 fn facts(tokenizer: &Tokenizer) -> Value {
     let ids = 0..tokenizer.vocab_size() as u32 + 2;
+    let frame = tokenizer.pair_frame().unwrap();
+    let [first, second] = ["a", "b"].map(|text| tokenizer.encode(text, false).unwrap().ids);
+    let second_segment = frame.second_segment.map(|more| more + second.len() + frame.after.len());
     json!({
+        "pair": ([frame.before, first, frame.between, second, frame.after].concat()),
+        "second_segment": second_segment.unwrap_or(0),
         "size": tokenizer.vocab_size(),
         "bos": tokenizer.bos_token_id(),
         "eos": tokenizer.eos_token_id(),
@@ -57,16 +89,25 @@ fn encoding(tokenizer: &Tokenizer, text: &str, truncate_to: usize) -> Value {
 fn decoding(tokenizer: &Tokenizer, ids: &Value) -> Value {
     let ids: Vec<u32> = serde_json::from_value(ids.clone()).unwrap();
     let decode = |how| tokenizer.decode(&ids, how).unwrap();
-    json!({"ids": ids, "whole": decode(Decoding::default()), "tidy": decode(TIDY)})
+    json!({
+        "ids": ids,
+        "whole": decode(Decoding::default()),
+        "plain": decode(Decoding { skip_special_tokens: true, ..Decoding::default() }),
+        "tidy": decode(TIDY),
+    })
 }
 
-fn compare(from_hub: bool) {
+fn compare(major: u32, from_hub: bool) {
     let (mut differences, mut compared) = (Vec::new(), 0);
-    for case in cases("tokenizers/cases.jsonl") {
+    for case in recorded(major) {
         if case["name"].as_str().unwrap().contains('/') != from_hub {
             continue;
         }
-        let tokenizer = load(&case);
+        let folder = folder(case);
+        let repository = folder.open();
+        let tokenizer = repository.tokenizer();
+        let tokenizer = tokenizer.unwrap_or_else(|error| panic!("{}: {error}", case["name"]));
+        differences.extend(repository.account().unused());
         let mut check = |ours: Value, theirs: &Value| {
             compared += 1;
             for (key, value) in theirs.as_object().unwrap() {
@@ -90,13 +131,23 @@ fn compare(from_hub: bool) {
 }
 
 #[test]
-fn tiny_vocabularies_equal_the_reference() {
-    compare(false);
+fn tiny_vocabularies_equal_version_4() {
+    compare(4, false);
 }
 
 #[test]
-fn hub_models_equal_the_reference() {
-    compare(true);
+fn tiny_vocabularies_equal_version_5() {
+    compare(5, false);
+}
+
+#[test]
+fn hub_models_equal_version_4() {
+    compare(4, true);
+}
+
+#[test]
+fn hub_models_saved_again_equal_version_5() {
+    compare(5, true);
 }
 
 fn streamed(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32], how: Decoding) -> Vec<String> {
@@ -109,10 +160,12 @@ fn streamed(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32], how: Decoding) -
 #[test]
 fn a_stream_joins_to_the_whole_text() {
     let mut random = fastrand::Rng::with_seed(1);
-    for name in ["t5", "llama declared", "llama no prefix", "gpt2", "bart"] {
-        let tokenizer = named(name);
+    let older = ["t5", "llama declared", "llama no prefix", "gpt2", "bart", "marian", "byt5 added"];
+    let newer = ["gpt2", "llama", "byt5"];
+    for (major, name) in older.map(|it| (4, it)).into_iter().chain(newer.map(|it| (5, it))) {
+        let tokenizer = case(major, name).open().tokenizer().unwrap();
         let text = tokenizer.encode("🙂 é日 it 's , n't ' \u{fffd}\n </s> x", true).unwrap().ids;
-        for _ in 0..500 {
+        for _ in 0..250 {
             let mut ids = Vec::new();
             for _ in 0..4 {
                 ids.extend(text.iter().skip(random.usize(..text.len())).take(random.usize(..9)));
@@ -178,6 +231,73 @@ fn a_panic_in_the_library_fails_one_text() {
         Folder::new("falcon").json("tokenizer.json", &saved).open().tokenizer().unwrap();
     fails(tokenizer.encode("a", true), &["cannot be tokenized", "out of bounds"]);
     assert_eq!(tokenizer.encode("</s>", true).unwrap().ids, [2]);
+}
+
+#[test]
+fn a_text_may_have_one_gap() {
+    fails(named("code llama").encode("a<FILL_ME>b<FILL_ME>", true), &["<FILL_ME> 2 times"]);
+}
+
+fn configured(config: Value) -> Folder {
+    let folder = Folder::new("llama").copy("tokenizer.json", "tokenizers/llama.json");
+    folder.json("tokenizer_config.json", &config)
+}
+
+#[test]
+fn what_only_transformers_can_do_is_refused_by_name() {
+    let sampled = json!({"enable_sampling": true});
+    let plain = json!({"tokenizer_class": "TokenizersBackend"});
+    for (folder, name) in [
+        (configured(json!({"tokenizer_class": "BertweetTokenizer"})), "BertweetTokenizer"),
+        (configured(json!({"tokenizer_class": "NllbTokenizerFast"})), "NllbTokenizerFast"),
+        (configured(json!({"fast_tokenizer_files": ["tokenizer.4.0.json"]})), "fast_tokenizer"),
+        (configured(json!({"backend": "tokenizers", "sanitize_control_tokens": true})), "sanitize"),
+        (
+            configured(json!({"tokenizer_class": "MarianTokenizer", "sp_model_kwargs": sampled})),
+            "sp_model_kwargs",
+        ),
+        (
+            Folder::new("mistral").json("tokenizer_config.json", &plain).write("tekken.json", "{}"),
+            "tekken.json",
+        ),
+    ] {
+        let repository = folder.open();
+        assert!(Tokenizer::lack(&repository, false).unwrap().unwrap().contains(name));
+        fails(repository.tokenizer(), &[name, "fallback"]);
+    }
+}
+
+#[test]
+fn a_tokenizers_own_code_is_run_if_trusted_and_else_reported() {
+    let folder = configured(json!({"auto_map": {"AutoTokenizer": ["own.Tokenizer", null]}}));
+    let repository = folder.open();
+    assert!(Tokenizer::lack(&repository, true).unwrap().unwrap().contains("code of its own"));
+    assert_eq!(Tokenizer::lack(&repository, false).unwrap(), None);
+    repository.tokenizer().unwrap();
+    assert_eq!(repository.account().unused(), ["nothing uses `auto_map` in tokenizer_config.json"]);
+}
+
+#[test]
+fn every_file_and_unknown_key_is_accounted_for() {
+    let mut saved = cases("tokenizers/llama.json").remove(0);
+    saved["notes"] = json!("");
+    let folder = configured(json!({"add_bos": true, "padding_side": "left"}))
+        .json("tokenizer.json", &saved)
+        .json("special_tokens_map.json", &json!({"eos": "</s>"}))
+        .json("added_tokens.json", &json!({}))
+        .write("chat_template.jinja", "")
+        .write("additional_chat_templates/tool_use.jinja", "");
+    let repository = folder.open();
+    repository.tokenizer().unwrap();
+    assert_eq!(repository.account().files(), repository.names().unwrap());
+    assert_eq!(
+        repository.account().unused(),
+        [
+            "nothing uses `eos` in special_tokens_map.json",
+            "nothing uses `notes` in tokenizer.json",
+            "nothing uses `add_bos` in tokenizer_config.json",
+        ]
+    );
 }
 
 #[test]
