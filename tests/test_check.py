@@ -73,13 +73,12 @@ def test_every_problem_is_reported_at_once(model):
         f"model.tar.gz/flan/{shards[0]}: this is a Git LFS pointer",
         f"{shards[2]}: the file is truncated",
         "has no tokenizer",
-        "text-generation does not suit t5",
     ]
     archive = tar(model, "flan")
-    assert_finds(archive, words, "--task", "text-generation")
-    result = plimsoll("check", "--model", archive, "--task", "text-generation")
+    assert_finds(archive, words)
+    result = plimsoll("check", "--model", archive)
     assert result.stdout.count("problem: ") == result.stdout.count("\n  fix: ") == len(words)
-    assert "6 problems" in failure(result)
+    assert "5 problems" in failure(result)
 
 
 def test_the_archive_itself(model):
@@ -145,7 +144,7 @@ def test_a_pytorch_file_is_judged_as_it_streams_by(model):
 
 def test_the_configuration_and_the_task(model):
     assert_finds(model, ["summarisation"], "--task", "summarisation")
-    assert_finds(TINY, ["summarization does not suit llama"], "--task", "summarization")
+    assert "summarization does not suit llama" in notes(check(TINY, "--task", "summarization"))
     assert_finds(model, ["LORA_ADAPTERS"], LORA_ADAPTERS="some/adapter")
     assert check(model, HF_TASK="summarization")["served_as"] == "t5 for summarization"
     write(model, {"generation_config.json": "{"})
@@ -190,7 +189,7 @@ def test_a_handler_is_compiled_and_never_run(model, tmp_path):
         ({"code/inference.py": b"\xff\0"}, "does not compile"),
     ]:
         assert_finds(write(model, files), [word])
-    assert "was not compiled: python3 is not installed" in notes(check(model, PATH=tmp_path))
+    assert_finds(model, ["was not compiled: python3 is not installed"], PATH=tmp_path)
 
 
 def test_the_plan_is_that_of_plan(model):

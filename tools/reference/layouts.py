@@ -20,6 +20,10 @@ class Layout:
     renormalizes: bool = False
     # Changes to the saved config.json, for spellings that the reference cannot read. None deletes.
     respelled: Json = field(default_factory=dict)
+    # Tied tables that the file holds again, with other values, as after training them untied.
+    apart: tuple[str, ...] = ()
+    # The versions of transformers that can save it.
+    majors: tuple[int, ...] = (4, 5)
 
 
 T5: Json = {
@@ -87,6 +91,9 @@ REFINED_WEB: Json = {"architectures": ["RWForCausalLM"], "n_layer": 2} | dict.fr
     ]
 )
 GPT2: Json = {"n_embd": 27, "n_head": 3, "n_layer": 2, "n_positions": 320}
+ONE_LAYER: Json = {"num_layers": 1}
+SHALLOW_BART: Json = BART | {"encoder_layers": 1, "decoder_layers": 1}
+HEAD = ("lm_head.weight",)
 
 LAYOUTS = {
     "t5": Layout("t5", T5, dtype="float32"),
@@ -145,7 +152,10 @@ LAYOUTS = {
     ),
     "falcon-7b": Layout("falcon", FALCON_7B),
     "falcon-7b-old": Layout(
-        "falcon", FALCON_7B, respelled=REFINED_WEB | {"model_type": "RefinedWebModel", "n_head": 5}
+        "falcon",
+        FALCON_7B,
+        respelled=REFINED_WEB | {"model_type": "RefinedWebModel", "n_head": 5},
+        majors=(4,),
     ),
     "falcon-40b": Layout("falcon", FALCON_40B),
     "falcon-40b-old": Layout(
@@ -153,6 +163,7 @@ LAYOUTS = {
         FALCON_40B,
         respelled=REFINED_WEB
         | {"model_type": "RefinedWeb", "n_head": 6, "n_head_kv": 2, "multi_query": None},
+        majors=(4,),
     ),
     "falcon-11b": Layout(
         "falcon",
@@ -160,10 +171,44 @@ LAYOUTS = {
         | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 53, "rope_theta": 500042.0}
         | {"tie_word_embeddings": False},
     ),
-    "falcon-rw": Layout("falcon", FALCON_RW),
+    "falcon-rw": Layout("falcon", FALCON_RW, majors=(4,)),
+    # Version 5 wants heads of an even size, even where nothing rotates.
+    "falcon-rw-even": Layout("falcon", FALCON_RW | {"hidden_size": 30}, majors=(5,)),
     "falcon-alibi": Layout("falcon", FALCON_40B | {"alibi": True, "bias": True}),
     "gpt2": Layout("gpt2", GPT2, dtype="float32", headless=True, generations=50),
     "gpt2-untied": Layout(
         "gpt2", GPT2 | {"n_inner": 35, "activation_function": "gelu", "tie_word_embeddings": False}
+    ),
+    "gpt2-scaled": Layout(
+        "gpt2",
+        GPT2 | {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+        majors=(5,),
+    ),
+    # What the two versions read differently.
+    "t5-head-apart": Layout("t5", FLAN | ONE_LAYER, apart=HEAD, majors=(5,)),
+    "t5-all-apart": Layout(
+        "t5",
+        T5 | ONE_LAYER,
+        generations=2,
+        apart=(*HEAD, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    ),
+    "mt5-head-apart": Layout("mt5", T5 | ONE_LAYER, apart=HEAD, majors=(5,)),
+    "mt5-tied": Layout("mt5", T5 | ONE_LAYER | {"tie_word_embeddings": True}, generations=2),
+    "bart-head-apart": Layout("bart", SHALLOW_BART, generations=2, apart=HEAD),
+    # Version 4 cannot load this back: it leaves both stacks' embeddings random.
+    "bart-untied": Layout(
+        "bart", SHALLOW_BART | {"tie_word_embeddings": False}, generations=2, majors=(5,)
+    ),
+    # Its sinusoids are saved, and so rounded.
+    "pegasus-untied": Layout(
+        "pegasus", SHALLOW_BART | {"tie_word_embeddings": False}, generations=2
+    ),
+    "llama-head-apart": Layout(
+        "llama",
+        LLAMA
+        | {"num_hidden_layers": 1, "tie_word_embeddings": True}
+        | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 70.0}},
+        generations=2,
+        apart=HEAD,
     ),
 }

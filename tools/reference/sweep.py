@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import transformers
 from layouts import Json, Layout
-from recording import rounded
+from recording import MAJOR, rounded
 
 # Rankings closer than this could fall either way with another order of summation.
 GREEDY_MARGIN = 1e-3
@@ -18,13 +18,17 @@ RULED_OUT = -1e7
 
 
 def generations(model: Any, tokenizer: Any, rng: random.Random, layout: Layout) -> list[Json]:
-    start = [model.config.decoder_start_token_id]
+    start = [getattr(model.config, "decoder_start_token_id", None)]
     # Every option comes from the case, and none from the checkpoint.
     model.generation_config = transformers.GenerationConfig(
         pad_token_id=0, decoder_start_token_id=start[0]
     )
+    # Version 5 sizes a T5's cache by its encoder, and fails on a deeper decoder.
+    if MAJOR == 5 and model.config.model_type == "t5":
+        model.generation_config.use_cache = False
     cases: list[Json] = []
-    while len(cases) < layout.generations:
+    # The versions search alike, so fewer cases do for the second.
+    while len(cases) < (layout.generations if MAJOR == 4 else max(2, layout.generations // 4)):
         text = "".join(rng.choices(string.ascii_letters, k=rng.choice([1, 2, 5, 14, 16, 23, 40])))
         ids = tokenizer(text).input_ids
         source, prompt = (ids, start) if model.config.is_encoder_decoder else ([], ids)
@@ -32,6 +36,9 @@ def generations(model: Any, tokenizer: Any, rng: random.Random, layout: Layout) 
         options = lengths(rng, len(prompt)) | beams(rng) | rules(rng, unruled)
         if layout.renormalizes:
             options["renormalize_logits"] = True
+        forced = {options.get("forced_bos_token_id"), options.get("forced_eos_token_id")}
+        if MAJOR == 5 and forced & set(options.get("suppress_tokens", ())):
+            continue  # Version 5 refuses to force a token that it must suppress.
         if sequences := generate(model, ids, len(prompt), options):
             case = {"inputs": text, "source": source, "prompt": prompt, "options": options}
             cases.append(case | {"sequences": sequences})

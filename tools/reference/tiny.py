@@ -1,8 +1,11 @@
 """Build tiny random checkpoints, and record what transformers computes from each in float32.
 
+Each major version of transformers saves and records a set of its own.
+
 Usage: python tools/reference/tiny.py [NAME ...]
 """
 
+import copy
 import json
 import random
 import shutil
@@ -15,9 +18,11 @@ import tokenizers
 import torch
 import transformers
 from layouts import LAYOUTS, Json, Layout
-from recording import ROOT, rounded, write
+from recording import MAJOR, ROOT, rounded, write
+from safetensors.torch import load_file, save_file
 from sweep import generations
 
+OUT = ROOT / "tests/fixtures" / {4: "tiny", 5: "tiny-5"}[MAJOR]
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "bos_token": "<s>"}
 TOKENS = [*SPECIAL.values(), *string.ascii_letters, *string.digits, *string.punctuation, *" \n\t"]
 TEMPLATES = {"t5": "$A </s>", "bart": "<s> $A </s>", "llama": "<s> $A"}
@@ -57,7 +62,8 @@ def random_tensor(name: str, shape: Any, config: Any) -> Any:
     if "relative_attention_bias" in name:
         return normal
     if shape[0] == len(TOKENS):
-        is_scaled_down = config.model_type == "t5" and config.tie_word_embeddings
+        scales = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+        is_scaled_down = config.model_type == "t5" and scales
         return 2 * normal if is_scaled_down else 2 * normal / shape[1] ** 0.5
     if name.endswith("Attention.q.weight"):
         normal /= config.d_kv**0.5
@@ -73,7 +79,8 @@ def auto_class(config: Any) -> Any:
 def build_checkpoint(layout: Layout, folder: Path) -> Any:
     """Save a checkpoint, and return it as transformers loads it."""
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3, "vocab_size": len(TOKENS)}
-    config = transformers.AutoConfig.for_model(layout.model_type, **ids, **layout.config)
+    keys = ids | copy.deepcopy(layout.config)
+    config = transformers.AutoConfig.for_model(layout.model_type, **keys)
     model = auto_class(config).from_config(config)
     logits_bias = [pair for pair in model.named_buffers() if pair[0] == "final_logits_bias"]
     # Sinusoids are parameters too, which are never trained.
@@ -84,6 +91,11 @@ def build_checkpoint(layout: Layout, folder: Path) -> Any:
             tensor *= 60_000
     model.to(getattr(torch, layout.dtype))
     (model.base_model if layout.headless else model).save_pretrained(folder)
+    if layout.apart:
+        tensors, like = load_file(folder / "model.safetensors"), model.get_input_embeddings().weight
+        for name in layout.apart:
+            tensors[name] = random_tensor(name, like.shape, config).to(like.dtype)
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     loaded = auto_class(config).from_pretrained(folder, torch_dtype=torch.float32)
 
     path = folder / "config.json"
@@ -98,7 +110,8 @@ def scored(model: Any, rng: random.Random, source_length: int, prompt_length: in
     source = rng.choices(range(len(TOKENS)), k=source_length * model.config.is_encoder_decoder)
     prompt = rng.choices(range(len(TOKENS)), k=prompt_length)
     inputs = {"input_ids": source, "decoder_input_ids": prompt} if source else {"input_ids": prompt}
-    logits = model(**{key: torch.tensor([ids]) for key, ids in inputs.items()}).logits[0]
+    tensors = {key: torch.tensor([ids]) for key, ids in inputs.items()}
+    logits = model(**tensors, use_cache=False).logits[0]
     logprobs = logits.log_softmax(-1)
     return {
         "source": source,
@@ -116,13 +129,13 @@ def check_overflow(model: Any) -> None:
 
 
 def record(name: str) -> None:
-    layout, folder = LAYOUTS[name], ROOT / "tests/fixtures/tiny" / name
+    layout, folder = LAYOUTS[name], OUT / name
     rng = random.Random(name)
     torch.manual_seed(rng.getrandbits(32))
     shutil.rmtree(folder, ignore_errors=True)
     tokenizer = build_tokenizer(layout.model_type)
     tokenizer.save_pretrained(folder)
-    (folder / "special_tokens_map.json").unlink()
+    (folder / "special_tokens_map.json").unlink(missing_ok=True)
     (folder / "tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str())
     model = build_checkpoint(layout, folder)
     if layout.overflowing:
@@ -137,4 +150,5 @@ def record(name: str) -> None:
 if __name__ == "__main__":
     with torch.no_grad():
         for layout_name in sys.argv[1:] or LAYOUTS:
-            record(layout_name)
+            if MAJOR in LAYOUTS[layout_name].majors:
+                record(layout_name)

@@ -1,12 +1,15 @@
 //! From `config.json` and the settings to a plan, and from the plan to a loaded back end.
 
+use std::collections::BTreeSet;
+
 use cpu::Isa;
 use ir::TensorSource;
-use models::{Model, Purpose};
+use models::{Model, Purpose, Saved};
 use plan::{Edge, Machine, Plan, Question, Room, Subject, Wishes};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use store::{Major, Repository};
 
 use crate::device::Recipe;
 use crate::{Device, Error, Gpus, host};
@@ -16,6 +19,7 @@ use crate::{Device, Error, Gpus, host};
 pub struct Options {
     /// Which of its heads the model runs with. `None` is the one that it was saved with.
     pub purpose: Option<Purpose>,
+    pub facts: Facts,
     pub memory: Option<usize>,
     pub threads: Option<usize>,
     /// The name of an [`Isa`].
@@ -25,10 +29,39 @@ pub struct Options {
     pub wishes: Wishes,
 }
 
+/// What a model's other files add to `config.json`, as far as that bears on its memory.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    /// As in [`Saved::tensors`].
+    pub tensors: Option<BTreeSet<String>>,
+    /// The cache that the beams of `generation_config.json` take.
+    beam_tokens: usize,
+}
+
+impl Facts {
+    pub fn read(repository: &Repository) -> Result<Self, store::Error> {
+        let needs_names = repository.saved_by() == Major::Five;
+        let tensors = needs_names.then(|| repository.tensor_names()).transpose()?;
+        Ok(Self { tensors, ..Self::without_tensors(repository) })
+    }
+
+    /// For a plan, which needs no weights.
+    pub fn at_hand(repository: &Repository) -> Self {
+        Self::read(repository).unwrap_or_else(|_| Self::without_tensors(repository))
+    }
+
+    /// A start reports a broken file when it reads the model's defaults.
+    fn without_tensors(repository: &Repository) -> Self {
+        let generation = repository.json("generation_config.json").ok().flatten();
+        Self { tensors: None, beam_tokens: generation.as_ref().map_or(0, beam_tokens) }
+    }
+}
+
 /// All that is decided before a weight is read.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
     pub model: Model,
+    pub facts: Facts,
     pub plan: Plan,
     pub threads: usize,
     pub isa: Isa,
@@ -41,6 +74,11 @@ pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
 }
 
 impl Options {
+    /// The model that would run.
+    pub fn model(&self, config: &Value) -> Result<Model, models::Error> {
+        models::describe_for(Saved { config, tensors: self.facts.tensors.as_ref() }, self.purpose)
+    }
+
     pub fn threads(&self) -> Result<usize, Error> {
         host::threads(self.threads)
     }
@@ -59,12 +97,13 @@ impl Options {
         machine: Machine,
         edge: Edge<'a>,
     ) -> Question<'a> {
+        let beam_tokens = beam_tokens(config).max(self.facts.beam_tokens);
         let subject = Subject {
             program: &model.program,
             positions: model.positions,
             float: model.float,
             reads: model.reads(),
-            beam_tokens: if model.reads() { 0 } else { beam_tokens(config) },
+            beam_tokens: if model.reads() { 0 } else { beam_tokens },
         };
         Question { subject, wishes: self.wishes.clone(), machine, edge }
     }
@@ -81,14 +120,21 @@ fn beam_tokens(config: &Value) -> usize {
 impl Blueprint {
     /// Fails with the shortfall and its fixes if the model does not fit.
     pub fn new(config: &Value, options: &Options, edge: Edge) -> Result<Self, Error> {
-        let model = models::describe_for(config, options.purpose)?;
+        let model = options.model(config)?;
         let (machine, isa) = (options.machine()?, host::isa(options.cpu_kernels.as_deref())?);
         let threads = machine.threads;
         let plan = options.question(config, &model, machine, edge).plan()?;
         if !plan.fits {
             return Err(Error::DoesNotFit(Box::new(plan)));
         }
-        Ok(Self { model, plan, threads, isa, gpus: options.gpus.clone() })
+        Ok(Self {
+            model,
+            facts: options.facts.clone(),
+            plan,
+            threads,
+            isa,
+            gpus: options.gpus.clone(),
+        })
     }
 
     /// Takes the memory of the plan's first replica, and fills it from `source`.

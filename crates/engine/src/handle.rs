@@ -8,7 +8,8 @@ use store::Checkpoint;
 
 use crate::device::Recipe;
 use crate::process::{Launch, Process};
-use crate::{Blueprint, Command, Error, Report, Runner, Tensors, replicas};
+use crate::rehearsal::Placeholder;
+use crate::{Blueprint, Bounds, Command, Error, Report, Runner, Tensors, replicas};
 
 /// Dropping it stops a thread after its current step, and a process at once.
 pub struct Engine {
@@ -40,7 +41,19 @@ impl Engine {
         Ok(Self { commands, process: None })
     }
 
-    /// The same in a child process. However that ends, [`Report::Stopped`] gives the cause, and
+    /// Starts one that schedules as ever, but has no weights, and whose answers mean nothing.
+    pub fn rehearse(
+        bounds: Bounds,
+        listener: impl FnMut(&[Report]) + Send + 'static,
+    ) -> Result<Self, Error> {
+        let runner = Runner::new(Placeholder::new(&bounds.capacity), bounds, listener);
+        let (commands, inbox) = mpsc::channel();
+        let thread = thread::Builder::new().name("engine".into());
+        thread.spawn(move || runner.serve(&inbox)).map_err(Error::Spawn)?;
+        Ok(Self { commands, process: None })
+    }
+
+    /// Starts one in a child process. However that ends, [`Report::Stopped`] gives the cause, and
     /// comes only when its memory is free for the next one.
     pub fn spawn(
         launch: &Launch,

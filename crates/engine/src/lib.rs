@@ -1,6 +1,6 @@
 //! Loads a plan and runs steps, speaking only in messages.
 //!
-//! [`prepare`] makes a [`Blueprint`] from `config.json` alone. An [`Engine`] loads it, on a thread
+//! [`prepare`] makes a [`Blueprint`] from `config.json` and a few [`Facts`]. An [`Engine`] loads it, on a thread
 //! or in a child process, and from then on takes [`Command`]s and gives [`Report`]s, which hold
 //! token ids and numbers but no text.
 
@@ -13,11 +13,12 @@ mod host;
 mod message;
 pub mod os;
 mod process;
+mod rehearsal;
 mod replicas;
 mod runner;
 mod weights;
 
-pub use blueprint::{Blueprint, Options, prepare};
+pub use blueprint::{Blueprint, Facts, Options, prepare};
 pub use cpu::Isa;
 pub use device::{Device, Gpus};
 pub use error::Error;
@@ -32,4 +33,4 @@ pub use sched::{
     Beams, Bounds, EVENT_NUMBERS, EarlyStopping, Event, Failure, Finish, FrequencyPenalty, Job,
     JobId, Load, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Reading, Refusal, Rows, Rules,
 };
-pub use weights::Tensors;
+pub use weights::{Tensors, audit};

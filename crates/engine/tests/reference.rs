@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use plimsoll_engine::{
-    Beams, Command, EarlyStopping, Engine, Event, Finish, Float, Job, JobId, Options, Quantization,
-    Quantize, Report, Rules, Wishes, prepare,
+    Beams, Command, EarlyStopping, Engine, Event, Facts, Finish, Float, Job, JobId, Options,
+    Quantization, Quantize, Report, Rules, Wishes, prepare,
 };
 use serde::Deserialize;
 use store::{Repository, Source};
@@ -36,6 +36,8 @@ struct Generated {
     prompt: Vec<u32>,
     options: GenerateOptions,
     sequences: Vec<Sequence>,
+    #[serde(skip)]
+    is_of_version_5: bool,
 }
 
 /// The arguments of transformers' `generate`.
@@ -129,6 +131,7 @@ impl Generated {
             rules: Rules {
                 sequence_bias: options.sequence_bias,
                 encoder_repetition_penalty: options.encoder_repetition_penalty,
+                penalizes_every_beam: self.is_of_version_5,
                 repetition_penalty: options.repetition_penalty,
                 no_repeat_ngram_size: options.no_repeat_ngram_size,
                 encoder_no_repeat_ngram_size: options.encoder_no_repeat_ngram_size,
@@ -159,7 +162,12 @@ impl Generated {
 
 impl Expected {
     fn read(folder: &Path) -> Self {
-        serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap()
+        let text = fs::read(folder.join("expected.json")).unwrap();
+        let mut expected: Self = serde_json::from_slice(&text).unwrap();
+        for case in &mut expected.generated {
+            case.is_of_version_5 = folder.parent().unwrap().ends_with("tiny-5");
+        }
+        expected
     }
 
     fn jobs(&self) -> Vec<Job> {
@@ -172,7 +180,8 @@ impl Fixture {
     fn start(folder: &Path, threads: usize, wishes: Wishes) -> Self {
         let source = Source { model: folder.to_str().unwrap().to_owned(), ..Source::default() };
         let repository = Repository::open(&source).unwrap();
-        let options = Options { threads: Some(threads), wishes, ..Options::default() };
+        let facts = Facts::read(&repository).unwrap();
+        let options = Options { threads: Some(threads), wishes, facts, ..Options::default() };
         let blueprint = prepare(repository.config(), &options).unwrap();
         let (sender, reports) = mpsc::channel();
         let listener = move |reports: &[Report]| {
@@ -242,8 +251,10 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/tiny")
 }
 
-fn folders() -> Vec<PathBuf> {
-    let folders: Vec<_> = fs::read_dir(fixtures()).unwrap().map(|e| e.unwrap().path()).collect();
+/// The checkpoints that one version of transformers saved.
+fn folders(set: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(fixtures().with_file_name(set)).unwrap();
+    let folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     assert!(folders.len() >= 20);
     folders
 }
@@ -266,8 +277,8 @@ fn lengthened(jobs: &[Job]) -> Vec<Job> {
 #[test]
 fn float32_gives_the_answers_of_transformers() {
     let mut faults = Vec::new();
-    for folder in folders() {
-        let (name, expected) = (folder.file_name().unwrap().display(), Expected::read(&folder));
+    for folder in [folders("tiny"), folders("tiny-5")].concat() {
+        let (name, expected) = (folder.display(), Expected::read(&folder));
         let answers =
             Fixture::start(&folder, 1, precision(Float::Float32)).run_alone(&expected.jobs());
         let (scored, generated) = answers.split_at(expected.scored.len());
@@ -304,7 +315,7 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
             ..roomy.clone()
         };
         let mut preemptions = 0;
-        for folder in folders() {
+        for folder in folders("tiny") {
             let mut jobs = Expected::read(&folder).jobs();
             jobs.extend(lengthened(&jobs));
             let unshared = Wishes { prefix_caching: Some(false), ..roomy.clone() };

@@ -64,6 +64,7 @@ impl Serving {
             return Ok(Self { script, runner });
         }
         let repository = files.repository()?;
+        repository.refuse_adapter()?;
         let tasks = tasks::Settings { has_handler: script.is_some(), ..tasks.clone() };
         let runner = match lack(repository, settings, &tasks)? {
             Some(why) => fall_back(config, tasks.task.as_deref(), why, settings)?,
@@ -121,18 +122,32 @@ fn lack(
         (Err(error), Some(task)) if !pipelines::exists(task, config) => return Err(error.into()),
         (Err(_), Some(task)) => Some(format!("the engine has no {task} for this model")),
         (Err(error), None) => Some(error.to_string()),
-        (Ok(_), _) if !model.reads() && tasks.has_handler => None,
-        (Ok(task), _) if !model.reads() => {
-            task.check_parameters(&settings.parameters)?;
-            None
-        }
-        (Ok(_), _) if settings.trust_remote_code && config["auto_map"].is_object() => {
+        (Ok(_), _) if settings.trust_remote_code && has_own_code(repository, &model, tasks)? => {
             Some("it has code of its own, which is trusted".into())
         }
-        (Ok(task), _) => tasks::lack(repository, &model, &task),
+        (Ok(task), _) => {
+            if !model.reads() && !tasks.has_handler {
+                task.check_parameters(&settings.parameters)?;
+            }
+            tasks::lack(repository, &model, &task, tasks)
+        }
     };
     // A mistake in the tokenizer's files is left for the start to report.
     Ok(why.or_else(|| Tokenizer::lack(repository, settings.trust_remote_code).ok().flatten()))
+}
+
+/// Whether trusting the model's code would replace transformers' own.
+fn has_own_code(
+    repository: &Repository,
+    model: &models::Model,
+    tasks: &tasks::Settings,
+) -> Result<bool, StartError> {
+    // TGI runs its own code for these families, whatever is trusted.
+    if !model.reads() && (tasks.compat == tasks::Compat::Tgi || tasks.tgi_variables) {
+        return Ok(false);
+    }
+    let has_classes = model.unused_keys.iter().any(|key| key == "auto_map");
+    Ok(has_classes || repository.has("custom_generate/generate.py")?)
 }
 
 fn fall_back(

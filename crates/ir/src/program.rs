@@ -279,4 +279,15 @@ impl Program {
         let stored = pieces.filter(|piece| piece.origin != Origin::Sinusoids);
         stored.map(|piece| &piece.tensor).chain(self.vectors.iter().flat_map(Vector::tensors))
     }
+
+    /// The tensors that are read only if a checkpoint has them.
+    pub fn optional_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let pieces = self.matrices.iter().flat_map(Matrix::pieces);
+        let computed = pieces.filter(|piece| piece.origin == Origin::Sinusoids);
+        let vectors = self.vectors.iter().filter_map(|vector| match vector {
+            Vector::Optional(tensor) => Some(tensor),
+            _ => None,
+        });
+        computed.map(|piece| &piece.tensor).chain(vectors)
+    }
 }

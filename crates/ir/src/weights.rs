@@ -27,7 +27,7 @@ pub enum Origin {
     Stored,
     /// It has it as `[inputs, outputs]`, as GPT-2's do.
     Transposed,
-    /// It need not have it: each position's sines and then its cosines (Vaswani et al., 2017).
+    /// As `Stored` if it has it. Else each position's sines and cosines (Vaswani et al., 2017).
     Sinusoids,
 }
 
@@ -87,7 +87,7 @@ impl Piece {
     ) -> Result<(), ReadError> {
         let (stride, width) = (self.tensor.shape[1], self.inputs.len());
         let first = self.outputs.start + outputs.start;
-        if self.origin == Origin::Sinusoids {
+        if self.origin == Origin::Sinusoids && !source.contains(&self.tensor) {
             for (row, position) in out.chunks_mut(width).zip(first..) {
                 let columns = row.iter_mut().zip(self.inputs.clone());
                 columns.for_each(|(weight, column)| *weight = sinusoid(position, column, stride));

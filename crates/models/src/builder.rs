@@ -87,30 +87,20 @@ impl Builder {
         MatrixId(self.matrices.len() - 1)
     }
 
+    /// A table that was asked for before, as a tied one is, is not made again.
     pub fn table(&mut self, module: Module, entries: usize, width: usize) -> MatrixId {
-        let id = self.matrix(&[module.outputs(entries)], width, false);
+        let projection = [module.outputs(entries)];
+        let sections = [projection[0].pieces(width)];
+        if let Some(index) = self.matrices.iter().position(|matrix| matrix.sections == sections) {
+            return MatrixId(index);
+        }
+        let id = self.matrix(&projection, width, false);
         self.matrices[id.0].coarsest = Some(Quantization::Int8);
         id
     }
 
     pub fn never_quantize(&mut self, matrix: MatrixId) {
         self.matrices[matrix.0].coarsest = None;
-    }
-
-    /// The table of token embeddings and the matrix of the head, which are one if they are tied.
-    pub fn vocabulary(
-        &mut self,
-        embeddings: Module,
-        [tokens, width]: [usize; 2],
-        tied: bool,
-    ) -> (MatrixId, MatrixId) {
-        let head = Module::top().at("lm_head");
-        if tied {
-            let table = self.table(embeddings.or(&head), tokens, width);
-            (table, table)
-        } else {
-            (self.table(embeddings, tokens, width), self.table(head, tokens, width))
-        }
     }
 
     pub fn embed(&mut self, table: MatrixId, scale: f32) -> Value {

@@ -1,9 +1,12 @@
 //! Reading `config.json`. Every value is checked as it is read, and every size has a limit.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use ir::{Activation, Heads};
 use serde_json::Value;
 
-use crate::Error;
+use crate::{Error, Major, Saved};
 
 /// The limits lie beyond every published model, and keep programs small and arithmetic exact.
 pub mod most {
@@ -56,14 +59,43 @@ pub struct Config<'a> {
     json: &'a Value,
     /// What errors put before a key.
     path: String,
+    saved: Saved<'a>,
+    /// The keys that have been asked for.
+    asked: RefCell<BTreeSet<&'static str>>,
 }
 
 impl<'a> Config<'a> {
-    pub fn new(json: &'a Value) -> Self {
-        Self { json, path: String::new() }
+    pub fn new(saved: Saved<'a>) -> Self {
+        Self { json: saved.config, path: String::new(), saved, asked: RefCell::default() }
+    }
+
+    pub fn saved_by(&self) -> Major {
+        Major::of_config(self.saved.config)
+    }
+
+    /// The names of the checkpoint's tensors, if they are known.
+    pub fn tensors(&self) -> Option<&'a BTreeSet<String>> {
+        self.saved.tensors
+    }
+
+    /// The keys that are present, and that nothing has asked for so far.
+    pub fn unread(&self) -> impl Iterator<Item = &'a str> {
+        let entries = self.json.as_object().into_iter().flatten();
+        let present = entries.filter(|(_, value)| !value.is_null()).map(|(key, _)| key.as_str());
+        present.filter(|key| !self.asked.borrow().contains(key))
+    }
+
+    /// Counts keys as read that the rest of the configuration makes idle.
+    pub fn pass_over(&self, key: impl Key) {
+        self.find(key);
+    }
+
+    pub fn has(&self, key: impl Key) -> bool {
+        self.find(key).is_some()
     }
 
     fn find(&self, key: impl Key) -> Option<(&'static str, &'a Value)> {
+        self.asked.borrow_mut().extend(key.spellings());
         let entries = key.spellings().iter().map(|&name| (name, &self.json[name]));
         entries.into_iter().find(|(_, value)| !value.is_null())
     }
@@ -97,9 +129,11 @@ impl<'a> Config<'a> {
         self.find(key).map(parse).transpose()
     }
 
-    pub fn object(&self, key: impl Key) -> Result<Option<Self>, Error> {
-        self.read(key, "an object", Value::as_object)?;
-        Ok(self.find(key).map(|(name, json)| Self { json, path: format!("{}{name}.", self.path) }))
+    /// `None` for an empty one too.
+    pub fn object(&self, key: &'static str) -> Result<Option<Self>, Error> {
+        let object = self.read(key, "an object", Value::as_object)?.filter(|it| !it.is_empty());
+        let path = format!("{}{key}.", self.path);
+        Ok(object.map(|_| Self { json: &self.json[key], path, ..Self::new(self.saved) }))
     }
 
     /// Whether the key is there and null, which for a few is not the same as its default.
@@ -108,11 +142,11 @@ impl<'a> Config<'a> {
     }
 
     /// How many classes a classifier has.
-    pub fn labels(&self) -> Result<usize, Error> {
+    pub fn labels(&self, default: usize) -> Result<usize, Error> {
         match self.read("id2label", "an object", Value::as_object)? {
             Some(labels) if (1..=most::LABELS).contains(&labels.len()) => Ok(labels.len()),
             Some(_) => Err(self.refuse("id2label", format!("from 1 to {} labels", most::LABELS))),
-            None => self.size("num_labels", 2, most::LABELS),
+            None => self.size("num_labels", default, most::LABELS),
         }
     }
 

@@ -45,3 +45,15 @@ pub struct Family {
     pub readings: &'static [Purpose],
     pub describe: fn(&Config, Purpose) -> Described,
 }
+
+impl Family {
+    /// Whether a class's checkpoints can generate text. A trainer may have wrapped or renamed the
+    /// class, as FSDP does, and transformers goes by `model_type` all the same.
+    pub fn generates_as(&self, class: &str) -> bool {
+        const CAUSAL: &str = "ForCausalLM";
+        let is_alike = |known: &&str| {
+            class.ends_with(known) || (class.ends_with(CAUSAL) && known.ends_with(CAUSAL))
+        };
+        self.architectures.iter().any(is_alike)
+    }
+}

@@ -1,16 +1,22 @@
 //! Turns a model's configuration into a program.
 //!
-//! Each family is one file that says what transformers 4.51.3 computes, and under which names a
+//! Each family is one file that says what transformers computes, and under which names a
 //! checkpoint keeps the weights. None knows of devices, precisions or memory.
 
+mod account;
 mod builder;
 mod config;
 mod families;
 mod module;
 mod position;
 mod purpose;
+mod tying;
+
+use std::collections::BTreeSet;
 
 use ir::{Float, Program};
+use reference::Major;
+use serde_json::Value;
 
 use crate::config::Config;
 use crate::families::{FAMILIES, Family};
@@ -28,6 +34,23 @@ pub struct Model {
     pub float: Float,
     /// Token ids, such as `eos_token_id`, that apply where the configuration has no such key.
     pub token_defaults: Vec<(&'static str, u32)>,
+    /// Keys that the program does not depend on, less those that are known to change nothing.
+    pub unused_keys: Vec<String>,
+}
+
+/// A checkpoint, as far as it is known before its weights are read.
+#[derive(Clone, Copy)]
+pub struct Saved<'a> {
+    pub config: &'a Value,
+    /// The names of its tensors. Only they show which tables transformers 5 leaves untied, so
+    /// without them the program may serve for a plan, but not for answers.
+    pub tensors: Option<&'a BTreeSet<String>>,
+}
+
+impl<'a> From<&'a Value> for Saved<'a> {
+    fn from(config: &'a Value) -> Self {
+        Self { config, tensors: None }
+    }
 }
 
 impl Model {
@@ -53,40 +76,46 @@ pub struct Error {
 }
 
 /// Describes the model whose `config.json` this is, with the head that it was saved with.
-pub fn describe(config: &serde_json::Value) -> Result<Model, Error> {
+pub fn describe(config: &Value) -> Result<Model, Error> {
     describe_for(config, None)
 }
 
-pub fn describe_for(config: &serde_json::Value, purpose: Option<Purpose>) -> Result<Model, Error> {
-    let config = Config::new(config);
+pub fn describe_for<'a>(
+    saved: impl Into<Saved<'a>>,
+    purpose: Option<Purpose>,
+) -> Result<Model, Error> {
+    let config = Config::new(saved.into());
     let family = family(&config)?;
     let purpose = Purpose::choose(&config, family, purpose)?;
-    config.require_unset(
-        "quantization_config",
-        "load the original checkpoint instead, with --quantize to round it while it loads",
-    )?;
-    for key in ["add_cross_attention", "tie_encoder_decoder", "pruned_heads"] {
-        config.require_unset(key, "it is not supported")?;
-    }
-    let float = config.choice(
-        ["torch_dtype", "dtype"],
-        &[
-            ("float32", Float::Float32),
-            ("bfloat16", Float::Bfloat16),
-            ("float16", Float::Float16),
-            ("float64", Float::Float32),
-        ],
-    );
-    let float = float.map_err(|error| Error { is_lacking: false, ..error })?;
+    account::refuse_unsupported(&config)?;
     let (program, positions) = (family.describe)(&config, purpose)?;
-    Ok(Model {
+    let model = Model {
         family: family.name,
         purpose,
         program,
         positions,
-        float: float.unwrap_or(Float::Float32),
+        float: float(&config)?,
         token_defaults: family.token_defaults.to_vec(),
-    })
+        unused_keys: Vec::new(),
+    };
+    account::refuse_other_masks(&config, &model)?;
+    Ok(Model { unused_keys: account::unused_keys(&config), ..model })
+}
+
+fn float(config: &Config) -> Result<Float, Error> {
+    let key = match config.saved_by() {
+        Major::Four => ["torch_dtype", "dtype"],
+        Major::Five => ["dtype", "torch_dtype"],
+    };
+    let floats = [
+        ("float32", Float::Float32),
+        ("bfloat16", Float::Bfloat16),
+        ("float16", Float::Float16),
+        ("float64", Float::Float32),
+    ];
+    let float =
+        config.choice(key, &floats).map_err(|error| Error { is_lacking: false, ..error })?;
+    Ok(float.unwrap_or(Float::Float32))
 }
 
 fn family(config: &Config) -> Result<&'static Family, Error> {

@@ -54,7 +54,7 @@ impl Module {
         Self { origin: Origin::Transposed, ..self }
     }
 
-    /// A table of positions that is computed, whether or not it was saved.
+    /// A table of positions that is computed, unless it was saved.
     pub fn sinusoidal(self) -> Self {
         Self { origin: Origin::Sinusoids, ..self }
     }

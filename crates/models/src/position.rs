@@ -8,10 +8,10 @@ use std::f32::consts::TAU;
 use half::bf16;
 use ir::{Bias, Memory, Vector};
 
-use crate::Error;
 use crate::builder::Builder;
 use crate::config::{Config, Key, most};
 use crate::module::Module;
+use crate::{Error, Major};
 
 /// Rotary embeddings (Su et al., 2021).
 pub struct Rope {
@@ -30,6 +30,9 @@ enum Scaling {
 const SCALINGS: &[(&str, Scaling)] =
     &[("default", Scaling::None), ("linear", Scaling::Linear), ("llama3", Scaling::Llama3)];
 
+/// The longest sequence that the model was trained on before it was stretched.
+const ORIGINAL: &str = "original_max_position_embeddings";
+
 impl Rope {
     /// `size_key` is the key that decides `head_size`.
     pub fn read(
@@ -42,10 +45,14 @@ impl Rope {
             let expected = format!("such that heads have an even size, not {head_size}");
             return Err(config.refuse(size_key, expected));
         }
-        // transformers 5 saves the base and the scaling together, as `rope_parameters`.
-        let parameters = config.object(["rope_scaling", "rope_parameters"])?;
+        // transformers 5 saves the base and the scaling together, under a key that 4 passes over.
+        let is_five = config.saved_by() == Major::Five;
+        let parameters = match config.object("rope_scaling")? {
+            None if is_five => config.object("rope_parameters")?,
+            scaling => scaling,
+        };
         let mut base = 10_000.0;
-        for object in [config].into_iter().chain(&parameters) {
+        for object in [config].into_iter().chain(parameters.as_ref().filter(|_| is_five)) {
             base = object.number("rope_theta", base)?;
             if object.number("partial_rotary_factor", 1.0)? != 1.0 {
                 return Err(object.lacking("partial_rotary_factor", "1"));
@@ -54,12 +61,16 @@ impl Rope {
         let exponents = (0..head_size).step_by(2).map(|index| index as f32 / head_size as f32);
         let frequencies = exponents.map(|exponent| power(base as f32, exponent).recip()).collect();
         let mut rope = Self { frequencies, positions };
-        if let Some(parameters) = parameters {
-            match parameters.required_choice(["type", "rope_type"], SCALINGS)? {
-                Scaling::None => {}
-                Scaling::Linear => rope.stretch(&parameters)?,
-                Scaling::Llama3 => rope.stretch_long_waves(&parameters)?,
-            }
+        let Some(parameters) = parameters else { return Ok(rope) };
+        parameters.require_unset("full_attention", "every layer must rotate alike")?;
+        let scaling = match is_five {
+            true => parameters.choice(["rope_type", "type"], SCALINGS)?.unwrap_or(Scaling::None),
+            false => parameters.required_choice(["type", "rope_type"], SCALINGS)?,
+        };
+        match scaling {
+            Scaling::None => {}
+            Scaling::Linear => rope.stretch(&parameters)?,
+            Scaling::Llama3 => rope.stretch_long_waves(config, &parameters)?,
         }
         Ok(rope)
     }
@@ -67,8 +78,7 @@ impl Rope {
     /// Position interpolation (Chen et al., 2023). The stated limit is the one before scaling.
     fn stretch(&mut self, parameters: &Config) -> Result<(), Error> {
         let factor = parameters.number("factor", None)?;
-        let original =
-            parameters.size("original_max_position_embeddings", self.positions, most::POSITIONS)?;
+        let original = parameters.size(ORIGINAL, self.positions, most::POSITIONS)?;
         self.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
         let stretched = (original as f64 * factor) as usize;
         self.positions = stretched.clamp(self.positions, most::POSITIONS);
@@ -77,11 +87,16 @@ impl Rope {
 
     /// Llama 3.1 stretches long waves, keeps short ones, and blends those between. The stated
     /// limit is the one after scaling.
-    fn stretch_long_waves(&mut self, parameters: &Config) -> Result<(), Error> {
+    fn stretch_long_waves(&mut self, config: &Config, parameters: &Config) -> Result<(), Error> {
         let factor = parameters.number("factor", None)? as f32;
         let low = parameters.number("low_freq_factor", None)?;
         let high = parameters.number("high_freq_factor", None)?;
-        let original = parameters.number("original_max_position_embeddings", None)?;
+        let original = match config.saved_by() {
+            Major::Four => parameters.number(ORIGINAL, None)?,
+            Major::Five => {
+                config.number(ORIGINAL, parameters.number(ORIGINAL, self.positions as f64)?)?
+            }
+        };
         if high < low {
             return Err(parameters.refuse("high_freq_factor", "at least `low_freq_factor`"));
         }
@@ -133,11 +148,14 @@ pub struct Buckets {
 }
 
 impl Buckets {
+    /// MPNet's, whatever its configuration says.
+    pub const USUAL: Self = Self { count: 32, reach: 128 };
+
     pub fn read(config: &Config) -> Result<Self, Error> {
         let (count_key, reach_key) =
             ("relative_attention_num_buckets", "relative_attention_max_distance");
-        let count = config.size(count_key, 32, most::DISTANCE)?;
-        let reach = config.size(reach_key, 128, most::DISTANCE)?;
+        let count = config.size(count_key, Self::USUAL.count, most::DISTANCE)?;
+        let reach = config.size(reach_key, Self::USUAL.reach, most::DISTANCE)?;
         if count < 4 {
             Err(config.refuse(count_key, "at least 4"))
         } else if reach <= count / 2 {

@@ -37,11 +37,19 @@ impl Purpose {
         HEADS.iter().find(|(ending, _)| name.ends_with(ending)).map(|&(_, purpose)| purpose)
     }
 
+    /// How the names of the classes that have this head end.
+    pub fn class_ending(self) -> Option<&'static str> {
+        HEADS.iter().find(|head| head.1 == self).map(|head| head.0)
+    }
+
     pub fn has_labels(self) -> bool {
         matches!(self, Self::Sequences | Self::Tokens)
     }
 
-    /// The one that is `wanted`, if the checkpoint has its head, or else the checkpoint's own.
+    /// The one that is `wanted`, or else that of the class that the checkpoint was saved from.
+    ///
+    /// transformers loads whatever head a task needs, whichever class is named. So only the tensors
+    /// can show that a head is missing.
     pub(crate) fn choose(
         config: &Config,
         family: &Family,
@@ -52,39 +60,29 @@ impl Purpose {
         let saved = classes.first().copied().and_then(Self::of_class);
         let usual = if generates { Self::Generation } else { Self::Features };
         let purpose = wanted.or(saved).unwrap_or(usual);
-        if purpose == Self::Generation && generates {
-            if classes.is_empty() || classes.iter().any(|it| family.architectures.contains(it)) {
-                return Ok(purpose);
+        let other_class =
+            || config.lacking("architectures", one_of(family.architectures.iter().copied()));
+        match purpose {
+            Self::Generation if !generates => {
+                Err(config
+                    .refuse("model_type", "one that generates text, to suit the task (HF_TASK)"))
             }
-            return Err(
-                config.lacking("architectures", one_of(family.architectures.iter().copied()))
-            );
-        }
-        if purpose == Self::Generation {
-            return Err(
-                config.refuse("model_type", "one that generates text, to suit the task (HF_TASK)")
-            );
-        }
-        // Any checkpoint has features, and a class of the user's own may have any head.
-        let is_known = saved.is_some()
-            || classes
-                .iter()
-                .any(|name| name.ends_with("Model") || family.architectures.contains(name));
-        let head = HEADS
-            .iter()
-            .find(|head| head.1 == purpose)
-            .filter(|_| is_known && saved != Some(purpose));
-        let is_run = family.readings.contains(&purpose);
-        match head {
-            Some((ending, _)) if is_run => Err(config.refuse(
-                "architectures",
-                format!("a class that ends in {ending}, to suit the task (HF_TASK)"),
-            )),
-            _ if is_run => Ok(purpose),
-            _ if wanted.is_some() => {
+            Self::Generation if classes.is_empty() => Ok(purpose),
+            Self::Generation if classes.iter().any(|it| family.generates_as(it)) => Ok(purpose),
+            Self::Generation => Err(other_class()),
+            _ if !family.readings.contains(&purpose) && wanted.is_none() => Err(other_class()),
+            _ if !family.readings.contains(&purpose) => {
                 Err(config.lacking("model_type", "an encoder such as bert, for this task"))
             }
-            _ => Err(config.lacking("architectures", one_of(family.architectures.iter().copied()))),
+            // These two heads have the same tensors, so there the class is all that can tell.
+            _ if purpose.has_labels()
+                && saved.is_some_and(|it| it.has_labels() && it != purpose) =>
+            {
+                let ending = purpose.class_ending().unwrap_or_default();
+                let expected = format!("a class that ends in {ending}, to suit the task (HF_TASK)");
+                Err(config.refuse("architectures", expected))
+            }
+            _ => Ok(purpose),
         }
     }
 }

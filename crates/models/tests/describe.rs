@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use ir::{Bias, Float, Matrix, Op, Program, Stage, Vector};
-use plimsoll_models::{Model, describe};
+use plimsoll_models::{Model, Saved, describe, describe_for};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -116,8 +116,50 @@ fn the_spellings_of_transformers_5_mean_the_same() {
         "dtype": "float16"});
     assert_eq!(model("llama", new.clone()), model("llama", old));
     assert_eq!(model("llama", new).float, Float::Float16);
-    let new = json!({"tie_word_embeddings": true, "scale_decoder_outputs": false});
-    assert_eq!(model("t5", new), model("t5", json!({"tie_word_embeddings": false})));
+}
+
+#[test]
+fn a_head_takes_memory_of_its_own_only_where_its_version_keeps_it_apart() {
+    let tables = |model_type, version: &str, mut keys: Value, stored: Option<&[&str]>| {
+        keys["transformers_version"] = version.into();
+        let config = &config(model_type, keys);
+        let tensors = stored.map(|names| names.iter().map(|it| format!("{it}.weight")).collect());
+        let model = describe_for(Saved { config, tensors: tensors.as_ref() }, None).unwrap();
+        let tokens = model.program.outputs();
+        model.program.matrices.iter().filter(|matrix| matrix.outputs() == tokens).count()
+    };
+    let tied = || json!({"tie_word_embeddings": true});
+    let both = ["model.embed_tokens", "lm_head"];
+    assert_eq!(tables("llama", "4.51.3", tied(), Some(&both)), 1);
+    assert_eq!(tables("llama", "5.0.0", tied(), Some(&both)), 2);
+    assert_eq!(tables("llama", "5.0.0", tied(), Some(&both[..1])), 1);
+    assert_eq!(tables("llama", "5.0.0", tied(), Some(&both[1..])), 1);
+    assert_eq!(tables("llama", "5.0.0", tied(), None), 1);
+    let flan = || json!({"tie_word_embeddings": true, "scale_decoder_outputs": false});
+    assert_eq!(tables("t5", "5.0.0", flan(), Some(&["shared"])), 1);
+    assert_eq!(tables("t5", "5.0.0", flan(), None), 2);
+}
+
+#[test]
+fn keys_that_change_nothing_are_told_from_those_that_may() {
+    let keys = json!({"attention_dropout": 0.1, "_name_or_path": "a", "is_causal": true,
+        "layer_types": ["full_attention"], "mine": 1, "unset": null, "embedding_multiplier": 12});
+    assert_eq!(model("llama", keys).unused_keys, ["mine", "embedding_multiplier"]);
+    let keys = json!({"layer_norm_eps": 0.1});
+    assert_eq!(model("distilbert", keys.clone()).program, model("distilbert", json!({})).program);
+    assert_eq!(model("distilbert", keys).unused_keys, ["layer_norm_eps"]);
+}
+
+#[test]
+fn a_class_that_a_trainer_renamed_is_the_same_model() {
+    for (model_type, class) in [
+        ("llama", "FSDPLlamaForCausalLM"),
+        ("qwen2", "MyForCausalLM"),
+        ("t5", "FSDPT5ForConditionalGeneration"),
+    ] {
+        let renamed = model(model_type, json!({"architectures": [class]}));
+        assert_eq!(renamed, model(model_type, json!({})));
+    }
 }
 
 #[test]
@@ -172,6 +214,14 @@ fn what_is_not_supported_is_refused_by_name() {
         ("bart", "decoder_attention_heads", json!(7), "divisor of 1024"),
         ("gpt2", "add_cross_attention", json!(true), "not supported"),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true), "false"),
+        ("bart", "architectures", json!(["BartForCausalLM"]), "BartForCausalLM"),
+        ("llama", "is_causal", json!(false), "mask"),
+        ("bert", "is_causal", json!(true), "mask"),
+        ("qwen3", "layer_types", json!(["full_attention", "sliding_attention"]), "every layer"),
+        ("mistral", "layer_types", json!(["full_attention"]), "sliding_attention"),
+        ("llama", "per_layer_config", json!({"0": {"head_dim": 2}}), "not supported"),
+        ("llama", "rope_parameters", json!({"full_attention": {"rope_theta": 2}}), "alike"),
+        ("mpnet", "relative_attention_num_buckets", json!(64), "32"),
         ("gpt2", "pruned_heads", json!({"0": [1]}), "not supported"),
         ("falcon", "num_ln_in_parallel_attn", json!(2), "new_decoder_architecture"),
     ] {
@@ -188,7 +238,9 @@ fn any_value_of_any_key_gives_an_error_or_a_program_that_holds_together() {
     let odd = json!([null, true, -1, 0, 1, 3, 0.5, 1e300, u64::MAX, 1 << 18, "", "x", [], [0], {}]);
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
     let mut accepted = 0;
-    for folder in ["tiny", "tasks"].iter().flat_map(|it| fs::read_dir(fixtures.join(it)).unwrap()) {
+    for folder in
+        ["tiny", "tiny-5", "tasks"].iter().flat_map(|it| fs::read_dir(fixtures.join(it)).unwrap())
+    {
         let text = fs::read(folder.unwrap().path().join("config.json")).unwrap();
         let original: Value = serde_json::from_slice(&text).unwrap();
         for key in original.as_object().unwrap().keys() {

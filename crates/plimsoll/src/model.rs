@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use engine::{Gpus, Limits, Options, Quantization, Quantize, Wishes};
+use engine::{Facts, Gpus, Limits, Options, Quantization, Quantize, Wishes};
 use store::Source;
 
 use crate::gpus::{self, GpuChoice};
@@ -100,6 +100,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
     }
     Ok(Options {
         purpose: None,
+        facts: Facts::default(),
         memory: settings.memory,
         threads: settings.threads,
         cpu_kernels: settings.cpu_kernels.clone(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use engine::{Blueprint, Load, Options};
+use engine::{Blueprint, Facts, Load, Options};
 use handler::{Backing, Files, Imported, Runner, Script, Serving};
 use serde_json::{Map, Value};
 use server::{Footprint, Model, Workers};
@@ -68,6 +68,14 @@ impl Prepared {
         Ok(Self { files, serving, tasks, parameters, python, runtime: runtime.clone() })
     }
 
+    /// For `check`, which reads a script and never runs it. Start it as [`Isolation::Rehearsal`].
+    pub fn without_python(order: &Order, files: Files, serving: Serving, runtime: &Handle) -> Self {
+        let tasks =
+            tasks::Settings { has_handler: serving.script.is_some(), ..order.tasks.clone() };
+        let parameters = order.python.parameters.clone();
+        Self { files, serving, tasks, parameters, python: None, runtime: runtime.clone() }
+    }
+
     /// That of the engine, if there is to be one, or else the one that was asked for.
     pub fn task(&self) -> Option<Task> {
         let config = self.files.config();
@@ -87,7 +95,8 @@ impl Prepared {
             return Ok(None);
         }
         let purpose = self.tasks.purpose(self.files.config());
-        let mut options = Options { purpose, ..options.clone() };
+        let facts = Facts::read(&self.files.0)?;
+        let mut options = Options { purpose, facts, ..options.clone() };
         if let python @ 1.. = self.python_bytes() {
             options.memory = Some(options.machine()?.memory.bytes.saturating_sub(python));
             options.wishes.withheld_bytes += python;
@@ -115,8 +124,11 @@ impl Prepared {
             )?)
         };
         let service = blueprint.map(start).transpose()?;
+        if service.is_some() && !matches!(isolation, Isolation::Rehearsal) {
+            files.0.account().unused().iter().for_each(|unused| tracing::warn!("{unused}"));
+        }
         // A handler's hooks may take any.
-        if let (Some(service), None) = (&service, &python) {
+        if let (Some(service), None) = (&service, &serving.script) {
             runtime.block_on(service.try_parameters(&parameters))?;
         }
         let backing = match (&service, &serving.runner) {

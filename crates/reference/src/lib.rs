@@ -21,10 +21,15 @@ impl Major {
     pub fn of_config(config: &Value) -> Self {
         let version = config["transformers_version"].as_str();
         let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        match major.map_or(config["rope_parameters"].is_object(), |major| major >= 5) {
-            true => Self::Five,
-            false => Self::Four,
-        }
+        let has_newer_keys =
+            config["rope_parameters"].is_object() || config["scale_decoder_outputs"].is_boolean();
+        let is_five = match major {
+            Some(5..) => true,
+            // Every release of 4 writes `rope_theta`. Early builds of 5 still called themselves 4.
+            Some(_) => config["rope_parameters"].is_object() && config["rope_theta"].is_null(),
+            None => has_newer_keys,
+        };
+        if is_five { Self::Five } else { Self::Four }
     }
 
     /// The version for a model's tokenizer, given its `tokenizer_config.json` too. That file names
@@ -70,7 +75,9 @@ mod tests {
     #[test]
     fn the_stated_version_decides_and_then_the_keys() {
         for (config, major) in [
-            (json!({"transformers_version": "4.57.1", "rope_parameters": {}}), Four),
+            (json!({"transformers_version": "4.57.1", "scale_decoder_outputs": false}), Four),
+            (json!({"transformers_version": "4.1", "rope_parameters": {}, "rope_theta": 1}), Four),
+            (json!({"transformers_version": "4.57.0.dev0", "rope_parameters": {}}), Five),
             (json!({"transformers_version": "5.0.0.dev0"}), Five),
             (json!({"transformers_version": "10.1"}), Five),
             (json!({"transformers_version": null, "rope_parameters": {}}), Five),

@@ -70,9 +70,8 @@ impl Position<'_> {
         let mut penalize = |tokens, factor| {
             tally.count(tokens).for_each(|(token, _)| emit(Edit::Penalize { token, factor }));
         };
-        // transformers does not repeat the input for each beam, so this reaches only the first.
         if let Some(penalty) = self.job.rules.encoder_repetition_penalty
-            && self.beam == 0
+            && (self.beam == 0 || self.job.rules.penalizes_every_beam)
         {
             penalize(self.input(), penalty.recip());
         }

@@ -91,6 +91,8 @@ pub struct Rules {
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
     /// Applies to the source, or without one to the prompt.
     pub encoder_repetition_penalty: Option<f32>,
+    /// Whether that reaches every beam, as in transformers 5. In 4 it reaches only the first.
+    pub penalizes_every_beam: bool,
     pub repetition_penalty: Option<f32>,
     pub frequency_penalty: Option<FrequencyPenalty>,
     /// OpenAI's: subtracted from every token generated so far.

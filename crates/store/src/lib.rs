@@ -5,6 +5,7 @@
 //! folder or runs its code.
 
 mod account;
+mod adapter;
 mod chat;
 mod error;
 mod folder;

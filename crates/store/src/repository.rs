@@ -71,6 +71,9 @@ impl Repository {
     }
 
     fn lacks_config(&self) -> Error {
+        if let Err(adapter) = self.refuse_adapter() {
+            return adapter;
+        }
         if let Some(kind) = self.first_module()["type"].as_str()
             && !kind.ends_with(".Transformer")
         {

@@ -35,6 +35,8 @@ pub enum Isolation {
     /// In a child, which is replaced if it dies or hangs. The program must answer
     /// [`engine::CHILD_COMMAND`].
     Process { step_timeout: Option<Duration> },
+    /// Nowhere. All else starts as ever, so that `check` makes the very decisions of `serve`.
+    Rehearsal,
 }
 
 pub struct Dispatch {
@@ -87,10 +89,14 @@ impl Dispatch {
         on_step: OnStep,
     ) -> Result<Self, engine::Error> {
         let (bounds, checkpoint) = (&blueprint.plan.bounds, repository.checkpoint()?);
+        if let Some(fault) = engine::audit(repository, &blueprint.model).into_iter().next() {
+            return Err(fault.into());
+        }
         let (supervisor, signals) = std::sync::mpsc::channel();
         let board = Board::new(bounds.capacity.pages, on_step, supervisor);
         let (engine, launch) = match isolation {
             Isolation::Thread => (Engine::start(blueprint, &checkpoint, board.listener())?, None),
+            Isolation::Rehearsal => (Engine::rehearse(*bounds, board.listener())?, None),
             Isolation::Process { step_timeout } => {
                 let launch = Launch::new(repository.config(), blueprint, checkpoint, step_timeout);
                 (Engine::spawn(&launch, board.listener())?, Some(launch))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{Beams, EarlyStopping, FrequencyPenalty, Job, MAX_END_TOKENS, Rules, Sampling};
+use store::Major;
 
 use crate::body::unsupported;
 use crate::budget::Lease;
@@ -72,7 +73,7 @@ impl Service {
         check_search(&asked, &p, dialect, self.settings().ignores_as_tgi(), notices)?;
         let end_tokens = self.end_tokens(&p)?;
         let job = Job {
-            rules: rules(&p, &end_tokens),
+            rules: rules(&p, &end_tokens, self.defaults().saved_by),
             end_tokens,
             sampling,
             beams,
@@ -264,7 +265,7 @@ fn check_search(
     Ok(())
 }
 
-fn rules(p: &Parameters, end_tokens: &[u32]) -> Rules {
+fn rules(p: &Parameters, end_tokens: &[u32], saved_by: Major) -> Rules {
     let factor = |factor: Option<f32>| factor.filter(|&factor| factor != 1.0);
     let mut sequence_bias = p.sequence_bias.clone().unwrap_or_default();
     sequence_bias.extend(p.logit_bias.iter().flatten().map(|(&token, &bias)| (vec![token], bias)));
@@ -274,6 +275,7 @@ fn rules(p: &Parameters, end_tokens: &[u32]) -> Rules {
     Rules {
         sequence_bias,
         encoder_repetition_penalty: factor(p.encoder_repetition_penalty),
+        penalizes_every_beam: saved_by == Major::Five,
         repetition_penalty: factor(p.repetition_penalty),
         frequency_penalty: p.frequency_penalty.filter(|&penalty| {
             !matches!(penalty, FrequencyPenalty::Share(0.0) | FrequencyPenalty::Count(0.0))

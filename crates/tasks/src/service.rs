@@ -13,7 +13,7 @@ use crate::dispatch::{Dispatch, Isolation};
 use crate::error::{Error, StartError};
 use crate::grammar::Grammars;
 use crate::parameters::Parameters;
-use crate::reading::Reader;
+use crate::reading::{self, Reader};
 use crate::recovery::Health;
 use crate::request::{Input, LongInput, Request};
 use crate::settings::{Dialect, Settings};
@@ -102,7 +102,7 @@ impl Service {
         })))
     }
 
-    /// Takes a short text through tokenizer, engine and decoder.
+    /// Takes a short text through tokenizer, engine and decoder, under the model's own defaults.
     pub async fn warm_up(&self) -> Result<(), Error> {
         if let Task::Reading(task) = *self.task() {
             return self.warm_up_reader(task).await;
@@ -114,7 +114,9 @@ impl Service {
             truncate: Some(max_input_tokens.min(max_total_tokens - new_tokens)),
             ..Parameters::default()
         };
-        let request = Request::new(Dialect::Tgi, vec![Input::Text("Hello".into())], parameters);
+        // A handler may replace any default.
+        let dialect = if self.settings().has_handler { Dialect::Tgi } else { self.dialect() };
+        let request = Request::new(dialect, vec![Input::Text("Hello".into())], parameters);
         self.generate(request).await.map(drop)
     }
 
@@ -263,14 +265,21 @@ impl Service {
     }
 }
 
-/// Fails as a start would on anything but the weights.
-pub fn rehearse(
+/// What the model's files ask of this task that only transformers has, if anything. A mistake in
+/// them is left for the start to report.
+pub fn lack(
     repository: &Repository,
-    blueprint: &Blueprint,
-    settings: &Settings,
+    model: &Model,
     task: &Task,
-) -> Result<(), StartError> {
-    read_text(repository, blueprint, task, settings.dialect(&blueprint.model).0).map(drop)
+    settings: &Settings,
+) -> Option<String> {
+    if model.reads() {
+        return reading::lack(repository, model, task);
+    }
+    match Defaults::read(repository, model, task, settings.dialect(model).0, None) {
+        Err(StartError::Lacking(why)) => Some(why),
+        _ => None,
+    }
 }
 
 /// The tokenizer, what depends on it, and the Hub's tag, which may take a round trip.
@@ -283,8 +292,7 @@ fn read_text(
     let text = Text::new(repository.tokenizer()?, &blueprint.plan.limits)?;
     // Building a tokenizer takes more than it keeps, and the weights need that room.
     engine::os::release_free_memory();
-    let (config, file) = (repository.config(), repository.json("generation_config.json")?);
-    let defaults = Defaults::new(config, file.as_ref(), blueprint, task, text.end_token());
+    let defaults = Defaults::read(repository, &blueprint.model, task, dialect, text.end_token())?;
     let tokens = defaults.of(dialect);
     let start_token = tokens.decoder_start_token_id.or(tokens.bos_token_id);
     if blueprint.model.is_encoder_decoder() && !blueprint.model.reads() && start_token.is_none() {

@@ -1,8 +1,9 @@
 //! What a parent tells its child to load.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use models::Purpose;
+use models::{Purpose, Saved};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::Checkpoint;
@@ -17,6 +18,7 @@ pub struct Order {
     /// As JSON.
     config: String,
     purpose: Purpose,
+    tensors: Option<BTreeSet<String>>,
     checkpoint: Checkpoint,
     pub recipe: Recipe,
     pub step_timeout: Duration,
@@ -35,13 +37,15 @@ impl Order {
     ) -> Self {
         let (config, recipe) = (config.to_string(), Recipe::new(blueprint));
         let purpose = blueprint.model.purpose;
-        Self { config, purpose, checkpoint, recipe, step_timeout, rehearse: false }
+        let tensors = blueprint.facts.tensors.clone();
+        Self { config, purpose, tensors, checkpoint, recipe, step_timeout, rehearse: false }
     }
 
     /// One for each replica.
     pub fn load(self) -> Result<Vec<Device>, Error> {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
-        let program = models::describe_for(&config, Some(self.purpose))?.program;
+        let saved = Saved { config: &config, tensors: self.tensors.as_ref() };
+        let program = models::describe_for(saved, Some(self.purpose))?.program;
         self.recipe.load_all(&program, &Tensors::open(&self.checkpoint, &program)?)
     }
 }

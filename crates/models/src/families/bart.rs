@@ -8,6 +8,7 @@ use crate::Purpose;
 use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
+use crate::tying::Vocabulary;
 
 pub const FAMILY: Family = Family {
     name: "bart",
@@ -102,11 +103,13 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     if !config.flag("share_encoder_decoder_embeddings", true)? {
         return Err(config.lacking("share_encoder_decoder_embeddings", "true"));
     }
-    let tokens = config.size("vocab_size", 50_265, most::VOCABULARY)?;
+    let is_marian = !variant.learns_positions && !variant.norms_first;
+    let tokens =
+        config.size("vocab_size", if is_marian { 58_101 } else { 50_265 }, most::VOCABULARY)?;
     let width = config.size(["hidden_size", "d_model"], 1024, most::WIDTH)?;
     let scaled = config.flag("scale_embedding", false)?;
     let tied = config.flag("tie_word_embeddings", true)?;
-    let labels = (purpose == Purpose::Sequences).then(|| config.labels()).transpose()?;
+    let labels = (purpose == Purpose::Sequences).then(|| config.labels(3)).transpose()?;
     let model = Module::base("model").biased(true);
     let encoder = Stack {
         variant,
@@ -128,16 +131,13 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     let cross = Attend::scaled(decoder.heads, Memory::Source);
 
     let mut net = Builder::new(NormKind::Layer, 1e-5);
-    let shared = model.at("shared");
     let [source, target] = [&encoder, &decoder].map(|stack| stack.module.at("embed_tokens"));
-    let (source, (target, matrix)) = if tied {
-        let tables = net.vocabulary(shared.or(&source).or(&target), [tokens, width], true);
-        (tables.0, tables)
-    } else {
-        let source = net.table(source.or(&shared), tokens, width);
-        // A classifier has no head over the vocabulary, tied or not.
-        (source, net.vocabulary(target.or(&shared), [tokens, width], labels.is_some()))
-    };
+    let shared = model.at("shared").or(&source).or(&target);
+    let head = Module::top().at("lm_head");
+    let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
+    let [source, target] = [source, target].map(|own| vocabulary.of_stack(&mut net, &own));
+    // A classifier has no head over the vocabulary, tied or not.
+    let matrix = if labels.is_some() { target } else { vocabulary.head(&mut net, &head) };
 
     let mut x = encoder.embed(&mut net, source);
     for layer in 0..encoder.layers {

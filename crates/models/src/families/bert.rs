@@ -5,11 +5,12 @@
 use ir::{Activation, Memory, NormKind, Vector};
 
 use super::{Described, Family};
-use crate::Purpose;
 use crate::builder::{Attend, Builder};
 use crate::config::{Config, most};
 use crate::module::Module;
 use crate::position::Buckets;
+use crate::tying::Vocabulary;
+use crate::{Major, Purpose};
 
 pub const FAMILY: Family = Family {
     name: "bert",
@@ -53,6 +54,8 @@ struct Variant {
     skips_positions: bool,
     has_segments: bool,
     has_relative_bias: bool,
+    /// Whether `layer_norm_eps` counts.
+    has_epsilon: bool,
     usual_layers: usize,
     /// Of the feed-forward layer's width, and of its activation.
     keys: [&'static str; 2],
@@ -73,6 +76,7 @@ const BERT: Variant = Variant {
     skips_positions: false,
     has_segments: true,
     has_relative_bias: false,
+    has_epsilon: true,
     usual_layers: 12,
     keys: ["intermediate_size", "hidden_act"],
     blocks: "encoder.layer",
@@ -100,6 +104,7 @@ const FAIRSEQ: Variant = Variant {
 const DISTILLED: Variant = Variant {
     base: "distilbert",
     has_segments: false,
+    has_epsilon: false,
     usual_layers: 6,
     keys: ["hidden_dim", "activation"],
     blocks: "transformer.layer",
@@ -123,8 +128,16 @@ const PERMUTED: Variant = Variant {
 
 fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
     config.require_unset("is_decoder", "it is not supported")?;
-    config.choice("position_embedding_type", &[("absolute", ())])?;
-    let tokens = config.size("vocab_size", 30_522, most::VOCABULARY)?;
+    // transformers 5 has dropped the other kinds, and passes over the key.
+    if config.saved_by() == Major::Four {
+        config.choice("position_embedding_type", &[("absolute", ())])?;
+    }
+    let usual_tokens = match config.text("model_type")? {
+        Some("roberta") => 50_265,
+        Some("mpnet") => 30_527,
+        _ => 30_522,
+    };
+    let tokens = config.size("vocab_size", usual_tokens, most::VOCABULARY)?;
     let width = config.size(["hidden_size", "dim"], 768, most::WIDTH)?;
     let inner = config.size(variant.keys[0], 3072, most::WIDTH)?;
     let layers =
@@ -145,16 +158,21 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
 
     let (top, model) = (Module::top().biased(true), Module::base(variant.base).biased(true));
     let [transform, norm, output, output_bias] = variant.predictor.map(|name| top.at(name));
-    let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_eps", 1e-12)?);
+    let epsilon = if variant.has_epsilon { config.number("layer_norm_eps", 1e-12)? } else { 1e-12 };
+    let mut net = Builder::new(NormKind::Layer, epsilon);
     let mut attend = Attend::scaled(heads, Memory::Source);
     if variant.has_relative_bias {
         let table = model.at("encoder.relative_attention_bias");
-        attend.bias = Buckets::read(config)?.bias(&mut net, table, heads.query, Memory::Source);
+        if config.size("relative_attention_num_buckets", 32, most::DISTANCE)? != 32 {
+            return Err(config.lacking("relative_attention_num_buckets", "32"));
+        }
+        attend.bias = Buckets::USUAL.bias(&mut net, table, heads.query, Memory::Source);
     }
 
     let embeddings = model.at("embeddings");
     let words = embeddings.at("word_embeddings");
-    let words = net.table(if tied { words.or(&output) } else { words }, tokens, width);
+    let vocabulary = Vocabulary::new(config, [tokens, width], tied, words, &output);
+    let words = vocabulary.embeddings(&mut net);
     let mut x = net.embed(words, 1.0);
     if variant.has_segments {
         let types = config.size("type_vocab_size", 2, most::VOCABULARY)?;
@@ -179,7 +197,7 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
         x = net.norm(x, block.at(variant.feed_forward[1]));
     }
 
-    let labels = if purpose.has_labels() { config.labels()? } else { 0 };
+    let labels = if purpose.has_labels() { config.labels(2)? } else { 0 };
     let program = net.finish_with(x, |net, x| match purpose {
         Purpose::Generation | Purpose::Features => x,
         Purpose::Sequences => {
@@ -193,8 +211,13 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
             let activation = if variant.skips_positions { Activation::Gelu } else { activation };
             let h = net.activate(x, transform.outputs(width), activation);
             let h = net.norm(h, norm);
-            let matrix = if tied { words } else { net.table(output.clone(), tokens, width) };
-            let bias = output_bias.or(&output).tensor("bias", &[tokens]);
+            let matrix = vocabulary.head(net, &output);
+            // The two biases are one in transformers 4. In 5 they may differ, and this one counts.
+            let bias = match config.saved_by() {
+                Major::Four => output_bias.or(&output),
+                Major::Five => output.clone().or(&output_bias),
+            };
+            let bias = bias.tensor("bias", &[tokens]);
             net.logits(h, matrix, Some(Vector::Stored(vec![(bias, 0..tokens)])))
         }
     });

@@ -11,6 +11,7 @@ use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
 use crate::position::{Rope, alibi};
+use crate::tying::embeddings_and_head;
 
 pub const FAMILY: Family = Family {
     name: "falcon",
@@ -35,6 +36,8 @@ enum Block {
 }
 
 fn describe(config: &Config) -> Described {
+    // Its uploads still carry the code that became transformers' class.
+    config.pass_over("auto_map");
     let tokens = config.size("vocab_size", 65_024, most::VOCABULARY)?;
     let width = config.size(["n_embed", "hidden_size"], 4544, most::WIDTH)?;
     let inner = config.size("ffn_hidden_size", 4 * width, most::WIDTH)?;
@@ -48,9 +51,12 @@ fn describe(config: &Config) -> Described {
 
     let model = Module::base("transformer");
     let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5)?);
-    let (embeddings, head) = net.vocabulary(model.at("word_embeddings"), [tokens, width], tied);
+    let (embeddings, head) =
+        embeddings_and_head(&mut net, config, model.at("word_embeddings"), [tokens, width], tied);
     let x = net.embed(embeddings, 1.0);
     let angles = if config.flag("alibi", false)? {
+        // Every Falcon is saved with these.
+        config.pass_over(["rope_theta", "rope_parameters"]);
         attend.bias = alibi(&mut net, heads.query);
         None
     } else {
@@ -109,6 +115,7 @@ fn layout(config: &Config, width: usize) -> Result<(Block, Heads), Error> {
 
     let heads = config.heads(HEADS, 71, width)?;
     if multi_query && !grouped {
+        config.pass_over(KEY_VALUE_HEADS);
         return Ok((block, Heads { key_value: 1, ..heads }));
     }
     let key_value = config.divisor(KEY_VALUE_HEADS, heads.query, heads.query)?;

@@ -3,9 +3,11 @@
 use ir::{Activation, Memory, NormKind};
 
 use super::{Described, Family};
+use crate::Major;
 use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
+use crate::tying::embeddings_and_head;
 
 pub const FAMILY: Family = Family {
     name: "gpt2",
@@ -28,16 +30,20 @@ fn describe(config: &Config) -> Described {
     let tied = config.flag("tie_word_embeddings", true)?;
     let attend = Attend::scaled(heads, Memory::Own);
     // transformers 4.51.3 ignores these on its default attention path and obeys them on another,
-    // so no answer is both the reference's and the one that the model was trained to give.
-    for (key, usual) in [("scale_attn_weights", true), ("scale_attn_by_inverse_layer_idx", false)] {
-        if config.flag(key, usual)? != usual {
-            return Err(config.lacking(key, format!("{usual}: no other scaling is supported")));
+    // so no answer is both that reference's and the one that the model was trained to give.
+    let scaling = |key, usual| match config.flag(key, usual)? {
+        flag if flag == usual || config.saved_by() == Major::Five => Ok(flag),
+        _ => {
+            Err(config.lacking(key, format!("{usual}, in a checkpoint that transformers 4 saved")))
         }
-    }
+    };
+    let scale = if scaling("scale_attn_weights", true)? { attend.scale } else { 1.0 };
+    let by_depth = scaling("scale_attn_by_inverse_layer_idx", false)?;
 
     let model = Module::base("transformer");
     let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5)?);
-    let (embeddings, head) = net.vocabulary(model.at("wte"), [tokens, width], tied);
+    let (embeddings, head) =
+        embeddings_and_head(&mut net, config, model.at("wte"), [tokens, width], tied);
     // A few of the last norm's outputs are in the hundreds, and would magnify any rounding here.
     net.never_quantize(head);
     let x = net.embed(embeddings, 1.0);
@@ -47,7 +53,8 @@ fn describe(config: &Config) -> Described {
 
         let h = net.norm(x, block.at("ln_1"));
         let h = net.linear(h, &block.at("attn.c_attn").interleaved(1, [width; 3]));
-        let h = net.self_attention(h, attend, layer);
+        let scale = if by_depth { scale / (layer + 1) as f32 } else { scale };
+        let h = net.self_attention(h, Attend { scale, ..attend }, layer);
         net.add(x, h, block.at("attn.c_proj"));
 
         let h = net.norm(x, block.at("ln_2"));

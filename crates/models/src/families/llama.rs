@@ -8,6 +8,7 @@ use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
 use crate::position::{self, Rope};
+use crate::tying::embeddings_and_head;
 
 pub const FAMILY: Family = Family {
     name: "llama",
@@ -55,19 +56,30 @@ enum Variant {
 }
 
 fn describe(config: &Config, variant: Variant) -> Described {
-    config.require_unset("use_sliding_window", "a window on some layers is not supported")?;
-    let tokens = config.size("vocab_size", 32_000, most::VOCABULARY)?;
+    let is_qwen = matches!(variant, Variant::Qwen2 | Variant::Qwen3);
+    // Where `layer_types` is given, that says which layers have a window.
+    if config.flag("use_sliding_window", false)? && is_qwen && !config.has("layer_types") {
+        config.require_unset("use_sliding_window", "a window on some layers is not supported")?;
+    }
+    // What each class takes for a key that is absent.
+    let (tokens, inner, positions, key_value) = match variant {
+        Variant::Llama => (32_000, 11_008, 2048, None),
+        Variant::Mistral => (32_000, 14_336, 131_072, Some(8)),
+        Variant::Qwen2 | Variant::Qwen3 => (151_936, 22_016, 32_768, Some(32)),
+    };
+    let tokens = config.size("vocab_size", tokens, most::VOCABULARY)?;
     let width = config.size("hidden_size", 4096, most::WIDTH)?;
-    let inner = config.size("intermediate_size", 11_008, most::WIDTH)?;
+    let inner = config.size("intermediate_size", inner, most::WIDTH)?;
     let layers = config.size("num_hidden_layers", 32, most::LAYERS)?;
     let query = config.size("num_attention_heads", 32, most::HEADS)?;
-    let key_value = config.divisor("num_key_value_heads", query, query)?;
+    let key_value = key_value.filter(|_| !config.is_null("num_key_value_heads")).unwrap_or(query);
+    let key_value = config.divisor("num_key_value_heads", key_value, query)?;
     let size = config.size(
         "head_dim",
         if variant == Variant::Qwen3 { 128 } else { width / query },
         most::HEAD_SIZE,
     )?;
-    let positions = config.size("max_position_embeddings", 2048, most::POSITIONS)?;
+    let positions = config.size("max_position_embeddings", positions, most::POSITIONS)?;
     let rope = Rope::read(config, size, ["head_dim", "num_attention_heads"], positions)?;
     let activation = config.activation("hidden_act", Activation::Silu)?;
     let attention_bias = matches!(variant, Variant::Llama | Variant::Qwen3)
@@ -78,7 +90,8 @@ fn describe(config: &Config, variant: Variant) -> Described {
 
     let model = Module::base("model");
     let mut net = Builder::new(NormKind::Rms, config.number("rms_norm_eps", 1e-6)?);
-    let (embeddings, head) = net.vocabulary(model.at("embed_tokens"), [tokens, width], tied);
+    let (embeddings, head) =
+        embeddings_and_head(&mut net, config, model.at("embed_tokens"), [tokens, width], tied);
     let mut positions = rope.positions;
     if variant == Variant::Mistral && !config.is_null("sliding_window") {
         match config.size("sliding_window", 4096, most::POSITIONS)? {

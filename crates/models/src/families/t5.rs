@@ -4,11 +4,12 @@
 use ir::{Activation, Bias, Heads, Memory, NormKind, Value};
 
 use super::{Described, Family};
-use crate::Error;
 use crate::builder::{Attend, Builder, Head};
 use crate::config::{ACTIVATIONS, Config, look_up, most, names};
 use crate::module::Module;
 use crate::position::Buckets;
+use crate::tying::Vocabulary;
+use crate::{Error, Major};
 
 pub const FAMILY: Family = Family {
     name: "t5",
@@ -62,8 +63,14 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     let size = config.size(["head_dim", "d_kv"], 64, most::HEAD_SIZE)?;
     let buckets = Buckets::read(config)?;
     let feed_forward = FeedForward::read(config, &usual)?;
-    // transformers 5 saves every T5 as tied, and keeps the difference under the first of these.
-    let tied = config.flag(["scale_decoder_outputs", "tie_word_embeddings"], usual.tied)?;
+    let says_tied = config.flag("tie_word_embeddings", usual.tied)?;
+    // In transformers 4, a T5 scales its last output exactly if it is tied. In 5 every T5 is tied,
+    // unless its head was saved apart. There the scale has a key of its own, and mT5 has none.
+    let (tied, scaled) = match config.saved_by() {
+        Major::Four => (says_tied, says_tied),
+        Major::Five if usual.tied => (true, config.flag("scale_decoder_outputs", says_tied)?),
+        Major::Five => (true, false),
+    };
     let heads = Heads { query: count, key_value: count, size };
     let cross = Attend { heads, memory: Memory::Source, scale: 1.0, bias: Bias::None };
 
@@ -77,10 +84,20 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     };
     let mut net = Builder::new(NormKind::Rms, config.number("layer_norm_epsilon", 1e-6)?);
     let shared = model.at("shared").or(&encoder.at("embed_tokens")).or(&decoder.at("embed_tokens"));
-    let (embeddings, matrix) = net.vocabulary(shared, [tokens, width], tied);
+    let head = Module::top().at("lm_head");
+    let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
+    let [source, target] = [&encoder, &decoder].map(|stack| match tied {
+        true => vocabulary.of_stack(&mut net, &stack.at("embed_tokens")),
+        false => vocabulary.embeddings(&mut net),
+    });
+    // An unscaled T5 nearly always has a head of its own, so a plan must leave room for one.
+    let matrix = match tied && !scaled && config.tensors().is_none() {
+        true => vocabulary.apart(&mut net, &head),
+        false => vocabulary.head(&mut net, &head),
+    };
 
     let attend = relative(&mut net, &encoder, Memory::Source);
-    let x = net.embed(embeddings, 1.0);
+    let x = net.embed(source, 1.0);
     for layer in 0..encoder_layers {
         self_attention(&mut net, x, sublayer(&encoder, layer, 0), attend, layer);
         feed_forward.add(&mut net, x, sublayer(&encoder, layer, 1));
@@ -94,13 +111,13 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     net.end_encoder(encoded);
 
     let attend = relative(&mut net, &decoder, Memory::Own);
-    let x = net.embed(embeddings, 1.0);
+    let x = net.embed(target, 1.0);
     for layer in 0..decoder_layers {
         self_attention(&mut net, x, sublayer(&decoder, layer, 0), attend, layer);
         cross_attention(&mut net, x, sublayer(&decoder, layer, 1), cross, layer);
         feed_forward.add(&mut net, x, sublayer(&decoder, layer, 2));
     }
-    let gain = if tied { (width as f64).powf(-0.5) as f32 } else { 1.0 };
+    let gain = if scaled { (width as f64).powf(-0.5) as f32 } else { 1.0 };
     let norm = Some((decoder.at("final_layer_norm"), gain));
     Ok((net.finish(x, Head { norm, matrix, bias: None }), None))
 }

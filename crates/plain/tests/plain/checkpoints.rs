@@ -65,9 +65,11 @@ fn fixtures() -> PathBuf {
 fn load(folder: &Path) -> (Program, Interpreter, Vec<Scored>) {
     let read = |name| fs::read(folder.join(name)).unwrap();
     let json = |name| serde_json::from_slice::<Value>(&read(name)).unwrap();
-    let program = models::describe(&json("config.json")).unwrap().program;
     let bytes = read("model.safetensors");
     let checkpoint = Checkpoint(SafeTensors::deserialize(&bytes).unwrap());
+    let tensors = checkpoint.0.names().into_iter().map(String::from).collect();
+    let saved = models::Saved { config: &json("config.json"), tensors: Some(&tensors) };
+    let program = models::describe_for(saved, None).unwrap().program;
     let interpreter = Interpreter::new(&program, &CAPACITY, &checkpoint).unwrap();
     (program, interpreter, Deserialize::deserialize(&json("expected.json")["scored"]).unwrap())
 }
@@ -108,11 +110,13 @@ fn step(case: &Scored, encoder_ops: Range<usize>, slice: Range<usize>) -> Step {
 
 #[test]
 fn every_layout_matches_transformers() {
-    let folders: Vec<_> = fs::read_dir(fixtures()).unwrap().map(|e| e.unwrap().path()).collect();
-    assert!(folders.len() >= 20);
+    let sets = [fixtures(), fixtures().with_file_name("tiny-5")];
+    let entries = sets.iter().flat_map(|set| fs::read_dir(set).unwrap());
+    let folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    assert!(folders.len() >= 60);
     for folder in folders {
         let (program, mut interpreter, cases) = load(&folder);
-        let name = folder.file_name().unwrap().to_str().unwrap();
+        let name = folder.to_str().unwrap();
         for case in cases {
             let last = case.prompt.len() - 1;
             interpreter.run(&step(&case, 0..encoder_ops(&program), 0..last + 1)).unwrap();

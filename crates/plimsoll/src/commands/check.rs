@@ -2,17 +2,19 @@
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction};
-use engine::{Blueprint, Options, Purpose, Wishes};
+use engine::{Facts, Model, Options, Purpose, Wishes};
 use handler::{Files, Runner, Script, Serving};
 use serde_json::json;
+use server::Config;
 use ship::Report;
 use store::Repository;
-use tasks::{Dialect, Task};
+use tasks::{Dialect, Isolation, Task};
 
-use super::{Command, Invocation, plan, print};
+use super::{Command, Invocation, plan, print, serve};
 use crate::failure::DoesNotFit;
 use crate::model::Order;
 use crate::settings::Group;
+use crate::start::{self, Prepared};
 
 pub const COMMAND: Command = Command {
     name: "check",
@@ -47,7 +49,8 @@ fn run(invocation: Invocation) -> Result<()> {
     let instance =
         matches.get_one::<String>("instance").map(|name| plan::find(name)).transpose()?;
     let order = Order::for_any_machine(&settings, &invocation.given)?;
-    let Examined { mut report, repository, serving, served_as } = inspect(&order, true);
+    let config = serve::config(&settings, &invocation.given)?;
+    let Examined { mut report, repository, serving, served_as } = inspect(&order, &config, true);
     report.expect("settings", invocation.review_variables(), "unset it");
 
     let is_sized = instance.is_some() || settings.memory.is_some() || settings.gpu_memory.is_some();
@@ -63,7 +66,7 @@ fn run(invocation: Invocation) -> Result<()> {
 
     let (model, count) = (&order.source.model, report.problems.len());
     print(&if matches.get_flag("json") {
-        let Report { problems, notes } = &report;
+        let Report { problems, notes, .. } = &report;
         let found = json!({
             "model": model, "ok": count == 0, "served_as": served_as,
             "serving": serving.as_ref().map(Serving::json),
@@ -88,13 +91,13 @@ fn run(invocation: Invocation) -> Result<()> {
 }
 
 /// Does all that a start on another machine would, short of reading tensors and running Python.
-pub fn examine(order: &Order) -> Examined {
-    inspect(order, false)
+pub fn examine(order: &Order, config: &Config) -> Examined {
+    inspect(order, config, false)
 }
 
 /// Only if the model `is_for_here` does it matter what this machine's Python has.
-fn inspect(order: &Order, is_for_here: bool) -> Examined {
-    let mut report = Report::default();
+fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
+    let mut report = Report { is_for_here, ..Report::default() };
     let Some(files) = report.open(&order.source).map(Files) else {
         return Examined { report, repository: None, serving: None, served_as: None };
     };
@@ -110,9 +113,8 @@ fn inspect(order: &Order, is_for_here: bool) -> Examined {
     let serving = Serving::with_script(&files, script, python, &order.tasks);
     let serving = report.expect("config", serving, "mend config.json, or use another model");
     let served_as = match &serving {
-        Some(Serving { runner: Runner::Engine, script }) => {
-            let tasks = tasks::Settings { has_handler: script.is_some(), ..order.tasks.clone() };
-            engine(&order.options, &tasks, repository, &mut report)
+        Some(serving) if serving.is_planned() => {
+            engine(order, config, serving, repository, &mut report)
         }
         other => {
             // A handler or diffusers may keep its weights anywhere.
@@ -120,7 +122,7 @@ fn inspect(order: &Order, is_for_here: bool) -> Examined {
             if repository.has_weights().unwrap_or(true)
                 || !(is_own || repository.config().is_null())
             {
-                report.weights(repository, None);
+                report.weights(repository);
             }
             if let Some(Serving { runner: Runner::Fallback { task, .. }, .. }) = other {
                 fallback(task, repository, &mut report);
@@ -171,46 +173,56 @@ fn fallback(name: &str, repository: &Repository, report: &mut Report) {
     }
 }
 
-/// The model as our engine would load it.
+/// Starts the model as `serve` does, on an engine that has no weights. Only that decides whether
+/// it passes. A start ends at its first problem, so after one the readers are asked for more.
 fn engine(
-    options: &Options,
-    settings: &tasks::Settings,
+    order: &Order,
+    config: &Config,
+    serving: &Serving,
     repository: &Repository,
     report: &mut Report,
 ) -> Option<String> {
-    let wishes = Wishes { shards: None, ..options.wishes.clone() };
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = report.expect("settings", runtime, "try again")?;
+    let files = Files(repository.clone());
+    let prepared = Prepared::without_python(order, files, serving.clone(), runtime.handle());
+    let (task, settings) = (prepared.task(), prepared.tasks.clone());
+    let wishes = Wishes { shards: None, ..order.options.wishes.clone() };
+    let options = Options { memory: Some(AMPLE_BYTES), wishes, ..order.options.clone() };
+
+    let rehearsed = serve::blueprint(&prepared, &options, config).and_then(|blueprint| {
+        let model = prepared.start(blueprint.as_ref(), Isolation::Rehearsal, |_, _| {})?;
+        start::warm_up(&model, runtime.handle())
+    });
     let purpose = settings.purpose(repository.config());
-    let options = Options { purpose, memory: Some(AMPLE_BYTES), wishes, ..options.clone() };
-    let blueprint = engine::prepare(repository.config(), &options);
-    let blueprint =
-        report.expect("config", blueprint, "use a model and settings that docs/models.md lists");
-    report.weights(repository, blueprint.as_ref().map(|it| &it.model.program));
-    let has_tokenizer =
-        report.expect("tokenizer", repository.tokenizer(), SAVE_TOKENIZER).is_some();
-    let blueprint = blueprint?;
-    let task = task(settings, repository, &blueprint, report)?;
-    if has_tokenizer {
-        let rehearsed = tasks::rehearse(repository, &blueprint, settings, &task);
-        report.expect("config", rehearsed, "mend the file");
+    let model = models::describe_for(repository.config(), purpose).ok()?;
+    if let Err(error) = rehearsed {
+        if report.weights(repository) {
+            let options = Options { purpose, facts: Facts::at_hand(repository), ..options };
+            let model = options.model(repository.config());
+            report.tensors(model.map_or(Vec::new(), |model| engine::audit(repository, &model)));
+        }
+        report.expect("tokenizer", repository.tokenizer(), SAVE_TOKENIZER);
+        report.problem("config", format!("{error:#}"), "mend the file, or change the settings");
     }
-    Some(format!("{} for {task}", blueprint.model.family))
+    repository
+        .account()
+        .unused()
+        .into_iter()
+        .for_each(|unused| report.note("unused", unused, None));
+    let task = task?;
+    note_other_layout(&settings, &model, &task, report);
+    Some(format!("{} for {task}", model.family))
 }
 
 const OTHER_TASK: &str = "leave out --task (HF_TASK), or set another";
 const SAVE_TOKENIZER: &str = "save it beside config.json, with tokenizer.save_pretrained";
 
-fn task(
-    settings: &tasks::Settings,
-    repository: &Repository,
-    blueprint: &Blueprint,
-    report: &mut Report,
-) -> Option<Task> {
-    let (model, fix) = (&blueprint.model, OTHER_TASK);
-    let task =
-        report.expect("task", tasks::choose_task(settings, repository.config(), model), fix)?;
-    // The toolkit starts all the same, and then answers nonsense or errors.
+/// Such a model is served, as the toolkit serves it, but seldom as its owner meant.
+fn note_other_layout(settings: &tasks::Settings, model: &Model, task: &Task, report: &mut Report) {
     let (is_suited, kind, suited) = match model.is_encoder_decoder() {
-        true => (task != Task::TextGeneration, "an encoder-decoder", Task::Text2Text),
+        true => (*task != Task::TextGeneration, "an encoder-decoder", Task::Text2Text),
         false => (
             !matches!(task, Task::Text2Text | Task::Summarization | Task::Translation(_)),
             "not an encoder-decoder",
@@ -218,8 +230,7 @@ fn task(
         ),
     };
     if !is_suited && settings.dialect(model).0 == Dialect::Toolkit {
-        let problem = format!("the task {task} does not suit {}, which is {kind}", model.family);
-        report.problem("task", problem, &format!("set --task (HF_TASK) to {suited}"));
+        let message = format!("the task {task} does not suit {}, which is {kind}", model.family);
+        report.note("task", message, Some(&format!("set --task (HF_TASK) to {suited}")));
     }
-    Some(task)
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use engine::{Blueprint, Options};
 use futures::future::{OptionFuture, join_all};
 use server::{Collector, Config, Metrics, Platform, Server, Workers};
 use tasks::{Budget, Isolation};
@@ -139,14 +140,9 @@ async fn open(
     let runtime = Handle::current();
     let load = move || {
         let prepared = Prepared::new(&order, &runtime)?;
-        let blueprint = prepared.plan(&order.options, &edge(&config))?;
-        let limits = blueprint.as_ref().map(|blueprint| &blueprint.plan.limits);
-        match limits {
-            Some(it) => config.check_memory(it.edge_bytes, order.tasks.tokenizing_bytes(it))?,
-            None => config.check_memory(config.unplanned_bytes(), 0)?,
-        }
+        let blueprint = blueprint(&prepared, &order.options, &config)?;
         blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
-        let (metrics, on_step) = Metrics::new(limits);
+        let (metrics, on_step) = Metrics::new(blueprint.as_ref().map(|it| &it.plan.limits));
         let model = prepared.start(blueprint.as_ref(), isolation, on_step)?;
         start::warm_up(&model, &runtime)?;
         anyhow::Ok((model, metrics))
@@ -158,6 +154,20 @@ async fn open(
     let workers = model.workers.clone();
     server.open(model, metrics)?;
     Ok(workers)
+}
+
+/// The plan, if there is to be an engine, once it is known to leave the server enough memory.
+pub fn blueprint(
+    prepared: &Prepared,
+    options: &Options,
+    config: &Config,
+) -> Result<Option<Blueprint>> {
+    let blueprint = prepared.plan(options, &edge(config))?;
+    match blueprint.as_ref().map(|blueprint| &blueprint.plan.limits) {
+        Some(it) => config.check_memory(it.edge_bytes, prepared.tasks.tokenizing_bytes(it))?,
+        None => config.check_memory(config.unplanned_bytes(), 0)?,
+    }
+    Ok(blueprint)
 }
 
 fn open_shelf(

@@ -87,7 +87,9 @@ pub fn process(model: &Model, job: &Job, history: &[u32], beam: usize, scores: &
     let input = if job.source.is_empty() { &job.prompt } else { &job.source };
 
     add_biases(scores, history, &rules.sequence_bias);
-    if let (Some(penalty), 0) = (rules.encoder_repetition_penalty, beam) {
+    if let Some(penalty) = rules.encoder_repetition_penalty
+        && (beam == 0 || rules.penalizes_every_beam)
+    {
         penalize(scores, input, (1.0 / f64::from(penalty)) as f32);
     }
     if let Some(penalty) = rules.repetition_penalty {

@@ -148,6 +148,7 @@ impl Dice {
         Rules {
             sequence_bias: self.sometimes(|dice| dice.list(1..=20, bias)).unwrap_or_default(),
             encoder_repetition_penalty: self.sometimes(|dice| dice.among(&[0.7, 1.3])),
+            penalizes_every_beam: self.rng.bool(),
             repetition_penalty: self.sometimes(|dice| dice.among(&[0.8, 1.2, 2.5])),
             frequency_penalty: self.sometimes(|dice| dice.among(&[Share(1.7), Count(0.3)])),
             presence_penalty: self.sometimes(|dice| dice.among(&[-0.4, 1.1])),

@@ -6,7 +6,6 @@ mod python;
 use std::fmt;
 use std::path::Path;
 
-use ir::Program;
 use serde::Serialize;
 use store::{Checkpoint, Depth, Repository, Source};
 
@@ -36,6 +35,9 @@ pub struct Report {
     /// Each would stop it serving.
     pub problems: Vec<Finding>,
     pub notes: Vec<Finding>,
+    /// The model is to be served on this machine, so it matters what Python is installed.
+    #[serde(skip)]
+    pub is_for_here: bool,
 }
 
 impl Report {
@@ -126,21 +128,15 @@ impl Report {
         failed.count() == 0
     }
 
-    /// Checks the files of weights, and that they hold every tensor of the program, if it is known.
-    pub fn weights(&mut self, repository: &Repository, program: Option<&Program>) {
+    /// Whether every file of the weights is there, and can be read.
+    pub fn weights(&mut self, repository: &Repository) -> bool {
         let fix = "copy every file of the weights beside config.json";
-        let Some(files) = self.expect("weights", repository.weight_files(), fix) else { return };
-        let are_whole = self.shards(repository, &files.shards);
-        let Some(program) = program.filter(|_| are_whole) else { return };
-        let weights = repository.checkpoint().and_then(|checkpoint| checkpoint.open());
-        let Some(weights) = self.expect("weights", weights, COPY_AGAIN) else { return };
+        let files = self.expect("weights", repository.weight_files(), fix);
+        files.is_some_and(|files| self.shards(repository, &files.shards))
+    }
 
-        let tensors = program.tensors();
-        let faults = tensors.into_iter().filter_map(|it| weights.find(&it.names, &it.shape).err());
-        let mut faults: Vec<_> = faults.map(|fault| fault.to_string()).collect();
-        // A tensor may be used in many places.
-        let mut seen = std::collections::HashSet::new();
-        faults.retain(|fault| seen.insert(fault.clone()));
+    /// The first few faults in a checkpoint's tensors, and a count of the rest.
+    pub fn tensors(&mut self, faults: Vec<store::Error>) {
         let fix = "check that these weights belong with this config.json";
         faults.iter().take(TENSORS_SHOWN).for_each(|fault| self.problem("tensors", fault, fix));
         if let more @ 1.. = faults.len().saturating_sub(TENSORS_SHOWN) {

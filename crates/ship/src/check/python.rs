@@ -18,7 +18,11 @@ impl Report {
             }
             Err(cause) => {
                 let message = format!("{name} was not compiled: {python} {cause}");
-                self.note("handler", message, Some("check it where Python is installed"));
+                let fix = "check it where Python is installed, or name one with --python";
+                match self.is_for_here {
+                    true => self.problem("handler", message, fix),
+                    false => self.note("handler", message, Some(fix)),
+                }
             }
         }
     }

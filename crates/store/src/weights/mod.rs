@@ -4,6 +4,7 @@
 
 mod element;
 mod fingerprint;
+mod names;
 mod pickle;
 mod safetensors;
 mod stored;
@@ -15,14 +16,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Repository;
 use crate::error::{Error, Result};
 use crate::repository::{read_json, stays_inside};
+use crate::{Repository, adapter};
 use fingerprint::fingerprint;
 use stored::Stored;
 
 /// In transformers' order of preference. Each may instead be sharded, under `NAME.index.json`.
 const FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
+const INDEX: &str = ".index.json";
 
 /// The files that hold a model's weights.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,9 +47,19 @@ pub struct WeightFiles {
 }
 
 impl WeightFiles {
+    /// The files to look for, in order. `config.json` may name one.
+    fn candidates(repository: &Repository) -> Vec<String> {
+        match repository.config()["transformers_weights"].as_str() {
+            Some(name) => vec![name.into()],
+            None => {
+                FILES.iter().flat_map(|name| [name.to_string(), format!("{name}{INDEX}")]).collect()
+            }
+        }
+    }
+
     pub(crate) fn exist(repository: &Repository) -> Result<bool> {
-        for name in FILES {
-            if repository.has(name)? || repository.has(&format!("{name}.index.json"))? {
+        for name in Self::candidates(repository) {
+            if repository.has(&name)? {
                 return Ok(true);
             }
         }
@@ -55,18 +67,34 @@ impl WeightFiles {
     }
 
     pub(crate) fn find(repository: &Repository) -> Result<Self> {
-        for name in FILES {
-            if repository.has(name)? {
-                return Ok(Self { index: None, shards: vec![name.into()] });
+        let candidates = Self::candidates(repository);
+        for name in candidates.iter().cloned() {
+            if !name.ends_with(INDEX) && repository.has(&name)? {
+                return Ok(Self { index: None, shards: vec![name] });
             }
-            let index = format!("{name}.index.json");
-            if let Some(path) = repository.file(&index)? {
-                return Ok(Self { shards: shards(repository, &path)?, index: Some(index) });
+            if name.ends_with(INDEX)
+                && let Some(path) = repository.file(&name)?
+            {
+                return Ok(Self { shards: shards(repository, &path)?, index: Some(name) });
             }
         }
         let [first, second] = FILES;
-        Err(repository.lacks(format!("weights ({first}, {second}, or the .index.json of either)")))
+        Err(repository.lacks(match &candidates[..] {
+            [named] => format!("weights in {named}, which `transformers_weights` names"),
+            _ => format!("weights ({first}, {second}, or the {INDEX} of either)"),
+        }))
     }
+}
+
+/// Opens a file of weights, and reads its header.
+fn list(path: &Path) -> Result<(File, Vec<Stored>)> {
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    let length = file.metadata().map_err(|error| Error::file(path, error))?.len();
+    let tensors = match path.extension() {
+        Some(extension) if extension == "safetensors" => safetensors::list(&file, length),
+        _ => torch::list(&file, length),
+    };
+    Ok((file, tensors.map_err(|problem| Error::damaged(path, problem))?))
 }
 
 /// Finds out that all are there before the first download, which may take an hour.
@@ -122,14 +150,9 @@ impl Checkpoint {
     pub fn open(&self) -> Result<Weights> {
         let mut weights = Weights::default();
         for (path, &known) in self.files.iter().zip(&self.fingerprints) {
-            let file = File::open(path).map_err(|error| Error::file(path, error))?;
-            let length = file.metadata().map_err(|error| Error::file(path, error))?.len();
-            let tensors = match path.extension() {
-                Some(extension) if extension == "safetensors" => safetensors::list(&file, length),
-                _ => torch::list(&file, length),
-            };
-            for tensor in tensors.map_err(|problem| Error::damaged(path, problem))? {
-                weights.ids.insert(tensor.name.clone(), TensorId(weights.tensors.len()));
+            let (file, tensors) = list(path)?;
+            for tensor in tensors {
+                weights.ids.insert(names::unwrapped(&tensor.name), TensorId(weights.tensors.len()));
                 weights.tensors.push((weights.shards.len(), tensor));
             }
             if fingerprint(&file).map_err(|error| Error::file(path, error))? != known {
@@ -152,7 +175,8 @@ pub struct Weights {
     shards: Vec<Shard>,
     /// Each with the index of its shard.
     tensors: Vec<(usize, Stored)>,
-    ids: HashMap<String, TensorId>,
+    /// By the names that tensors have once they are unwrapped.
+    ids: BTreeMap<String, TensorId>,
 }
 
 #[derive(Debug)]
@@ -185,6 +209,20 @@ impl Weights {
         listed
     }
 
+    /// The names that [`Self::find`] knows, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.ids.keys().map(String::as_str)
+    }
+
+    /// Fails if the model was saved with an adapter in it.
+    pub fn refuse_adapter(&self) -> Result<()> {
+        let Some((name, &id)) = self.ids.iter().find(|(name, _)| adapter::owns(name)) else {
+            return Ok(());
+        };
+        let problem = format!("tensor {name} is of a PEFT adapter, and adapters are not supported");
+        Err(Error::file(&self.get(id).0.path, format!("{problem}; {}", adapter::MERGE)))
+    }
+
     pub fn contains(&self, names: &[String]) -> bool {
         names.iter().any(|name| self.ids.contains_key(name))
     }
@@ -197,7 +235,7 @@ impl Weights {
         let name = &tensor.name;
         let problem = if let Err(kind) = &tensor.element {
             format!("tensor {name} holds {kind}, not floats; {UNQUANTIZED}")
-        } else if let Some(scale) = self.quantization_of(name) {
+        } else if let Some(scale) = self.quantization_of(&names::unwrapped(name)) {
             format!("tensor {name} is quantized, with {scale}; {UNQUANTIZED}")
         } else if tensor.shape != shape {
             format!("tensor {name} has shape {:?}, but config.json implies {shape:?}", tensor.shape)
@@ -234,9 +272,18 @@ impl Weights {
             [only] => only.path.display().to_string(),
             [first, rest @ ..] => format!("{} and {} more", first.path.display(), rest.len()),
         };
-        let advice = match names.iter().find_map(|name| self.quantization_of(name)) {
-            Some(packed) => format!("it is quantized, as {packed}; {UNQUANTIZED}"),
-            None => "check that these weights belong with this config.json".into(),
+        let prefix = |name: &String| {
+            self.names()
+                .find_map(|it| it.strip_suffix(name.as_str()).filter(|it| it.ends_with('.')))
+        };
+        let advice = if let Some(packed) = names.iter().find_map(|it| self.quantization_of(it)) {
+            format!("it is quantized, as {packed}; {UNQUANTIZED}")
+        } else if let Some(prefix) = names.iter().find_map(prefix) {
+            format!(
+                "it is there under the prefix `{prefix}`, so save the module of that name alone"
+            )
+        } else {
+            "check that these weights belong with this config.json".into()
         };
         let names = names.join(" or ");
         Error::Model(format!("{place}: no tensor {names}, of shape {shape:?}; {advice}"))

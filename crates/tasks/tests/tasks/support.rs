@@ -38,7 +38,8 @@ pub fn try_start(
     let start = move || {
         let repository = Repository::open(&source)?;
         let wishes = Wishes { dtype: Some(Float::Float32), ..wishes };
-        let options = Options { threads: Some(1), wishes, ..Options::default() };
+        let facts = engine::Facts::read(&repository)?;
+        let options = Options { threads: Some(1), wishes, facts, ..Options::default() };
         let blueprint = engine::prepare(repository.config(), &options)?;
         Service::start(&repository, &blueprint, settings, on_step)
     };

@@ -14,7 +14,7 @@ use ship::{Output, Package, Packing};
 use store::{Depth, Progress, Repository, Source};
 
 use crate::commands::check::{Examined, examine};
-use crate::commands::{Invocation, pack, plan as planner};
+use crate::commands::{Invocation, pack, plan as planner, serve};
 use crate::failure::DoesNotFit;
 use crate::logs;
 use crate::model::Order;
@@ -49,7 +49,7 @@ impl Subject {
         let is_packed = model.starts_with("s3://") || Path::new(model).is_file();
         // An archive shows its handler only when it is read to its end, which is done once.
         let (repository, serving) = if is_packed && checks {
-            let Examined { repository, serving, .. } = check(&order)?;
+            let Examined { repository, serving, .. } = check(invocation, &order)?;
             (repository, serving.context("nothing would serve the model")?)
         } else {
             let files = Files(Repository::open_to(Depth::Config, &order.source)?);
@@ -80,7 +80,7 @@ impl Subject {
             return Err(DoesNotFit(plan.refusal()).into());
         }
         if checks {
-            check(&order)?;
+            check(invocation, &order)?;
         }
         Ok(Self { order, place, serving, plan, bytes })
     }
@@ -127,8 +127,8 @@ fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
     }
 }
 
-fn check(order: &Order) -> Result<Examined> {
-    let examined = examine(order);
+fn check(invocation: &Invocation, order: &Order) -> Result<Examined> {
+    let examined = examine(order, &serve::config(&invocation.settings()?, &invocation.given)?);
     let (model, problems) = (&order.source.model, &examined.report.problems);
     problems.iter().skip(1).for_each(|problem| tracing::error!("{problem}"));
     match problems.first() {

@@ -140,8 +140,9 @@ impl Planner {
         let serving = Serving::of(&files, &order.python, &order.tasks)?;
         // A script's own model is planned as the engine would hold it, to show what deleting the
         // script gains.
-        let purpose = order.tasks.purpose(files.config());
-        let model = match (&serving.runner, models::describe_for(files.config(), purpose)) {
+        order.options.purpose = order.tasks.purpose(files.config());
+        order.options.facts = engine::Facts::at_hand(&files.0);
+        let model = match (&serving.runner, order.options.model(files.config())) {
             (Runner::Engine, model) => model?,
             (Runner::Script, Ok(model)) => model,
             _ => return Err(Unplanned(serving).into()),

@@ -1,0 +1,29 @@
+//! A back end with no model in it, so that a start can be rehearsed without reading a tensor.
+
+use ir::{Backend, Candidate, Capacity, Fault, Picked, Step};
+
+use crate::Pipeline;
+
+/// Picks token 0 every time, and gives an encoder's rows as ones.
+pub struct Placeholder {
+    numbers: Vec<f32>,
+}
+
+impl Placeholder {
+    pub fn new(capacity: &Capacity) -> Self {
+        Self { numbers: vec![1.0; capacity.numbers.unwrap_or(0)] }
+    }
+}
+
+impl Backend for Placeholder {
+    fn run(&mut self, _: &Step) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn picked(&self, _: usize) -> Picked<'_> {
+        let candidates = &[Candidate { token: 0, logprob: 0.0, key: 0.0 }];
+        Picked { broken: false, numbers: &self.numbers, candidates, alternatives: &[], scored: 0.0 }
+    }
+}
+
+impl Pipeline for Placeholder {}

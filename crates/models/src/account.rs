@@ -1,0 +1,111 @@
+//! The keys and tensors that a program leaves unused, and which of them matter.
+
+use std::collections::BTreeSet;
+
+use ir::Tensor;
+
+use crate::config::{Config, most};
+use crate::{Error, Major, Model};
+
+/// Keys that change no answer of a model that is being served, or that `tasks` reads. A `*` at
+/// one end stands for anything.
+const HARMLESS_KEYS: &str = "
+    _* *_version *_token_id *_token_ids custom_pipelines transformers_weights
+    *dropout *dropout_prob *dropout_rate *_pdrop *_layerdrop initializer_* init_std
+    gradient_checkpointing pretraining_tp chunk_size_feed_forward reorder_and_upcast_attn
+    attn_implementation fusion_config output_* return_dict torchscript use_bfloat16 summary_*
+    id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class
+    sentence_transformers sbert_ce_* is_encoder_decoder is_decoder tie_word_embeddings
+    num_hidden_layers num_key_value_heads decoder_vocab_size sinusoidal_pos_embds
+    sliding_window max_window_layers position_embedding_type";
+
+/// Keys of well-known checkpoints that no version of transformers reads any more, or ever did.
+const DEAD_KEYS: &str = "
+    n_ctx n_positions n_special predict_special_tokens tie_weights_ directionality pooler_*
+    add_bias_logits add_final_layer_norm normalize_* static_position_embeddings
+    extra_pos_embeddings apply_residual_connection_post_layernorm is_llama_config
+    rope_interleaved use_mrope transformers.js_config";
+
+/// Constants that the program computes for itself, and leftovers that transformers drops.
+const HARMLESS_TENSORS: &str = "
+    *.position_ids *.token_type_ids *.inv_freq *.attn.bias *.attn.masked_bias *.version
+    *.EncDecAttention.relative_attention_bias.weight";
+
+/// An encoder's checkpoint may hold heads for other tasks than the one that is served.
+const HEAD_TENSORS: &str = "
+    cls.* lm_head.* vocab_* classifier.* pre_classifier.* qa_outputs.* classification_head.*
+    final_logits_bias *pooler.dense.weight *pooler.dense.bias";
+
+fn is_among(patterns: &str, name: &str) -> bool {
+    patterns.split_whitespace().any(|it| match (it.strip_prefix('*'), it.strip_suffix('*')) {
+        (Some(end), _) => name.ends_with(end),
+        (_, Some(start)) => name.starts_with(start),
+        _ => name == it,
+    })
+}
+
+/// Refuses the keys that transformers obeys in any family, and that no program here does.
+pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
+    let advice = "load the original checkpoint instead, with --quantize to round it while it loads";
+    config.require_unset("quantization_config", advice)?;
+    for key in [
+        "add_cross_attention",
+        "tie_encoder_decoder",
+        "pruned_heads",
+        "configuration_files",
+        "per_layer_config",
+        "attention_chunk_size",
+        "kv_sharing_modes",
+    ] {
+        config.require_unset(key, "it is not supported")?;
+    }
+    Ok(())
+}
+
+/// Refuses the keys that would make a token attend to others than it does in the program.
+pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
+    // The key turns a decoder's causal mask off, or gives an encoder one.
+    let is_causal = !model.reads();
+    let is_plain = !model.is_encoder_decoder();
+    if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
+        return Err(config.lacking("is_causal", "left out: no other mask is supported"));
+    }
+    // Mistral's program has its window. To others, version 5 gives one through their cache.
+    let has_window = model.family == "mistral" && !config.is_null("sliding_window");
+    let usual = if has_window { "sliding_attention" } else { "full_attention" };
+    let kinds = config.texts("layer_types")?;
+    if kinds.iter().any(|&kind| kind != usual) {
+        return Err(config.lacking("layer_types", format!("{usual} for every layer")));
+    }
+    let is_cached = config.saved_by() == Major::Five && !model.reads() && kinds.is_empty();
+    if is_cached && !matches!(model.family, "mistral" | "qwen2" | "qwen3") {
+        let positions = model.positions.unwrap_or(most::POSITIONS);
+        if config.size("sliding_window", positions, usize::MAX)? < positions {
+            return Err(config.lacking("sliding_window", "left out: only Mistral has a window"));
+        }
+    }
+    Ok(())
+}
+
+/// Call this once the program is built, since it is building that reads the keys.
+pub fn unused_keys(config: &Config) -> Vec<String> {
+    let matters = |key: &&str| !is_among(HARMLESS_KEYS, key) && !is_among(DEAD_KEYS, key);
+    config.unread().filter(matters).map(String::from).collect()
+}
+
+impl Model {
+    /// Whether a tensor belongs to the head that an encoder has for its task.
+    pub fn is_of_head(&self, tensor: &Tensor) -> bool {
+        self.reads() && is_among(HEAD_TENSORS, &tensor.names[0])
+    }
+
+    /// Those of a checkpoint's tensors that are neither used nor known to change nothing.
+    pub fn unused_tensors<'a>(&self, stored: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+        let tensors = self.program.tensors().chain(self.program.optional_tensors());
+        let used: BTreeSet<_> = tensors.flat_map(|it| &it.names).map(String::as_str).collect();
+        let is_harmless = |name| {
+            is_among(HARMLESS_TENSORS, name) || (self.reads() && is_among(HEAD_TENSORS, name))
+        };
+        stored.into_iter().filter(|name| !used.contains(name) && !is_harmless(name)).collect()
+    }
+}
