@@ -66,6 +66,8 @@ pub struct Transform {
     pub by_line: bool,
     pub gzipped: bool,
     pub request_seconds: u64,
+    /// Whether it may write over the answers of an earlier job.
+    pub replaces: bool,
 }
 
 impl Deployment {

@@ -9,7 +9,7 @@ use crate::api::Api;
 use crate::calls::calls;
 use crate::resource::{Kind, Resource};
 use crate::wait::watch;
-use crate::{Deployment, Error, Interrupts, Result, Target, Transform, container_log};
+use crate::{Deployment, Error, Interrupts, Result, Target, container_log, job_files};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
@@ -39,7 +39,8 @@ pub fn launch(
     let resource = |kind| Resource { api, kind, name: &deployment.name };
     calls.iter().rev().try_for_each(|&(kind, _)| check_free(resource(kind)))?;
     if let Target::Transform(job) = &deployment.target {
-        check_input(job, deployment.host.count)?;
+        job_files::check_input(job, deployment.host.count)?;
+        job_files::check_output(job)?;
     }
 
     let interrupts = &Interrupts::catch().map_err(|cause| Error(cause.to_string()))?;
@@ -84,27 +85,6 @@ fn check_free(resource: Resource) -> Result<()> {
         _ => format!(", or remove it with `plimsoll undeploy {name}`"),
     };
     Err(Error(format!("{resource} already exists in {region}; give another --name{other_fix}")))
-}
-
-/// SageMaker finds this out only once the instances have started.
-fn check_input(job: &Transform, instances: u32) -> Result<()> {
-    let Url { bucket, key } = &job.input;
-    let count = || {
-        let bucket = Bucket::open(bucket)?;
-        let is_file = !job.input.is_folder() && bucket.head(key)?.is_some();
-        Ok::<_, aws::Error>(if is_file { 1 } else { bucket.list(key, instances as usize)?.len() })
-    };
-    match count() {
-        Ok(0) => return Err(Error(format!("--input is {}, which holds no file", job.input))),
-        Ok(files) if files < instances as usize => tracing::warn!(
-            "each file goes to one instance, and there are {files} for {instances}; split them, \
-             or lower --count"
-        ),
-        Ok(_) => {}
-        // The job's role may read what its user may not.
-        Err(cause) => tracing::warn!("the input is not checked: {cause}"),
-    }
-    Ok(())
 }
 
 impl<'a> Launch<'a> {

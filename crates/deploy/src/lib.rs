@@ -8,6 +8,7 @@ mod calls;
 mod container_log;
 mod deployment;
 mod interrupts;
+mod job_files;
 mod launch;
 mod preview;
 mod resource;

@@ -33,6 +33,7 @@ pub fn declare(command: clap::Command) -> clap::Command {
         flag("content-type", "TYPE", "That of the input [default: from its name, else JSON Lines]")
             .requires("input"),
         flag("accept", "TYPE", "That of the answers [default: JSON Lines]").requires("input"),
+        switch("force", "Replace the answers of an earlier job").requires("input"),
     ];
     command
         .args([
@@ -48,7 +49,7 @@ pub fn declare(command: clap::Command) -> clap::Command {
             flag(
                 "keep",
                 "NAME",
-                "A file or folder to upload although it seems spare. May be repeated",
+                "A file or folder to upload although serving does not read it. May be repeated",
             )
             .action(ArgAction::Append),
             flag("name", "NAME", "Of all that is created [default: from the model]")

@@ -162,6 +162,7 @@ fn transform(
             .into(),
         by_line,
         gzipped: plain != name,
+        replaces: matches.get_flag("force"),
         request_seconds: seconds.unwrap_or(USUAL_TRANSFORM_SECONDS).min(LONGEST_TIMEOUT),
     }
 }
