@@ -6,8 +6,9 @@ use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
 
-use super::target::{Fault, Target};
-use crate::error::{Error, Flaw, LFS_POINTER, Result, some_of};
+use super::links::Links;
+use super::target::{Fault, PRIVATE, Target};
+use crate::error::{Error, Flaw, LFS_POINTER, Result};
 
 /// The gzip comment of the archives that we write. It ends with the format's version.
 pub const ARCHIVE_LABEL: &str = "plimsoll archive 1";
@@ -16,8 +17,7 @@ const GZIP: &[u8] = b"\x1f\x8b";
 const BLOCK_BYTES: usize = 512;
 /// What may lie between two files. The library holds long names in memory, however long.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-const MAX_LINK_BYTES: usize = 1024;
-const PACK: &str = "pack the model's folder with `plimsoll pack`";
+pub const PACK: &str = "pack the model's folder with `plimsoll pack`";
 const OTHER_FORMATS: [(&[u8], &str); 6] = [
     (b"PK\x03\x04", "in the zip format"),
     (b"BZh", "compressed with bzip2"),
@@ -31,42 +31,71 @@ pub fn is_archive_name(name: &str) -> bool {
     [".tar.gz", ".tgz", ".tar"].iter().any(|ending| name.to_lowercase().ends_with(ending))
 }
 
-struct Link {
-    name: String,
-    /// From the archive's root.
-    original: String,
-    is_symbolic: bool,
+/// Of several entries with one name, the last counts, as it does when tar extracts them.
+pub fn unpack(archive: impl Read, target: &mut Target, flaws: &mut Vec<Flaw>) -> Result<()> {
+    let (stream, is_ours) = decompress(target.model, archive, flaws)?;
+    let mut reached = Reached::default();
+    match extract(stream, is_ours, target, &mut reached) {
+        // The start of an archive, without its weights, is enough for a plan.
+        Err(error) if reached.has_enough => flaws.push(Flaw {
+            problem: format!("only the entries before the weights were read, because {error}"),
+            fix: "`plimsoll check` reads them all".into(),
+            is_fatal: false,
+        }),
+        other => other?,
+    }
+    reached.links.resolve(target, flaws)
 }
 
-pub fn unpack(archive: impl Read, target: &mut Target, flaws: &mut Vec<Flaw>) -> Result<()> {
+/// What the entries so far have shown.
+#[derive(Default)]
+struct Reached {
+    links: Links,
+    /// Only the configuration is wanted, and the weights that follow it have begun.
+    has_enough: bool,
+}
+
+fn extract(
+    stream: impl Read,
+    is_ours: bool,
+    target: &mut Target,
+    Reached { links, has_enough }: &mut Reached,
+) -> Result<()> {
     let model = target.model;
     let gauge = Gauge { allowed: Cell::new(MAX_HEADER_BYTES), has_ended: Cell::new(false) };
-    let mut archive = tar::Archive::new(Gauged(decompress(model, archive, flaws)?, &gauge));
-    let (mut links, mut last) = (Vec::new(), None::<String>);
+    let mut archive = tar::Archive::new(Gauged(stream, &gauge));
+    let mut last = None::<String>;
     for entry in archive.entries().map_err(|error| broken(model, None, &error))? {
         let mut entry = entry.map_err(|error| gauge.broken(model, last.as_deref(), error))?;
         let (name, bytes) = (tidy(&entry.path_bytes()), entry.size());
-        if target.has_enough_before(&name) {
+        *has_enough |= is_checkpoint(&name) && target.has_enough_before(&name);
+        // Ours end with the weights. In any other, a later entry may replace the configuration.
+        if *has_enough && is_ours {
             return Ok(());
         }
         target.admit(&name, bytes)?;
         gauge.allowed.set(bytes);
         let broken = |error| gauge.broken(model, Some(&name), error);
-        match entry.header().entry_type() {
-            // Old programs mark a folder by its name alone.
-            _ if name.is_empty() || entry.path_bytes().ends_with(b"/") => {}
+        let original = entry.link_name_bytes().unwrap_or_default().into_owned();
+        // Old programs mark a folder by its name alone.
+        let is_folder = entry.path_bytes().ends_with(b"/");
+        match if is_folder { EntryType::Directory } else { entry.header().entry_type() } {
+            _ if name.is_empty() => {}
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let is_program = entry.header().mode().is_ok_and(|mode| mode & 0o100 != 0);
-                target.write(&name, bytes, is_program, &mut entry).map_err(
-                    |fault| match fault {
-                        Fault::Source(error) => broken(error),
-                        Fault::Target(error) => error,
-                    },
-                )?;
+                links.forget(&name);
+                let mode = entry.header().mode().unwrap_or(PRIVATE);
+                target.write(&name, bytes, mode, &mut entry).map_err(|fault| match fault {
+                    Fault::Source(error) => broken(error),
+                    Fault::Target(error) => error,
+                })?;
             }
-            kind @ (EntryType::Symlink | EntryType::Link) => {
-                let original = entry.link_name_bytes().unwrap_or_default();
-                links.push(Link::new(&name, &original, kind.is_symlink()));
+            EntryType::Link => links.add_hard(&name, &tidy(&original), target)?,
+            EntryType::Symlink => {
+                links.add_symbolic(&name, &String::from_utf8_lossy(&original), target)?;
+            }
+            EntryType::Directory | EntryType::Fifo | EntryType::Char | EntryType::Block => {
+                links.forget(&name);
+                target.remove(&name)?;
             }
             _ => {}
         }
@@ -82,17 +111,24 @@ pub fn unpack(archive: impl Read, target: &mut Target, flaws: &mut Vec<Flaw>) ->
         Err(error) if !error.to_string().contains("gzip header") => {
             Err(broken(model, None, &error))
         }
-        _ => resolve(links, target, flaws),
+        _ => Ok(()),
     }
 }
 
-/// The tar stream within.
+/// Whether a file of weights is the model's own, and not such as an adapter's.
+fn is_checkpoint(name: &str) -> bool {
+    let name = name.trim_start_matches("pytorch_");
+    name.starts_with("model-") || ["model.safetensors", "model.bin"].contains(&name)
+}
+
+/// The tar stream within, and whether `pack` wrote it.
 fn decompress<'a>(
     model: &str,
     archive: impl Read + 'a,
     flaws: &mut Vec<Flaw>,
-) -> Result<Box<dyn Read + 'a>> {
+) -> Result<(Box<dyn Read + 'a>, bool)> {
     let (mut stream, mut layers) = (Box::new(archive) as Box<dyn Read>, 0);
+    let mut is_ours = false;
     loop {
         let mut start = Vec::new();
         let read = (&mut stream).take(BLOCK_BYTES as u64).read_to_end(&mut start);
@@ -100,7 +136,9 @@ fn decompress<'a>(
         let whole = BufReader::with_capacity(1 << 20, Cursor::new(start.clone()).chain(stream));
         if start.starts_with(GZIP) && layers < 2 {
             let decoder = MultiGzDecoder::new(whole);
-            check_version(model, decoder.header().and_then(|header| header.comment()))?;
+            let comment = decoder.header().and_then(|header| header.comment());
+            check_version(model, comment)?;
+            is_ours = comment == Some(ARCHIVE_LABEL.as_bytes());
             (stream, layers) = (Box::new(decoder), layers + 1);
             continue;
         }
@@ -116,7 +154,7 @@ fn decompress<'a>(
                 "run gunzip on it once, and name the result model.tar.gz",
             )),
         });
-        return Ok(Box::new(whole));
+        return Ok((Box::new(whole), is_ours));
     }
 }
 
@@ -164,47 +202,6 @@ fn broken(model: &str, near: Option<&str>, error: &io::Error) -> Error {
 fn tidy(name: &[u8]) -> String {
     let name = String::from_utf8_lossy(name);
     name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/")
-}
-
-impl Link {
-    fn new(name: &str, original: &[u8], is_symbolic: bool) -> Self {
-        let mut parts: Vec<_> = name.split('/').filter(|_| is_symbolic).collect();
-        parts.pop();
-        let relative = tidy(original);
-        let mut is_inside = original.len() <= MAX_LINK_BYTES && !original.starts_with(b"/");
-        for part in relative.split('/') {
-            match part {
-                ".." => is_inside &= parts.pop().is_some(),
-                _ => parts.push(part),
-            }
-        }
-        let name = name[..name.floor_char_boundary(4 * MAX_LINK_BYTES)].into();
-        Self { name, original: if is_inside { parts.join("/") } else { "..".into() }, is_symbolic }
-    }
-}
-
-/// Gives each link's name to the archive's own file, if that is what it leads to.
-fn resolve(links: Vec<Link>, target: &Target, flaws: &mut Vec<Flaw>) -> Result<()> {
-    let (mut symbolic, mut dead) = (Vec::new(), Vec::new());
-    for link in links {
-        if !target.link(&link.name, &link.original)? {
-            dead.push(link.name);
-        } else if link.is_symbolic {
-            symbolic.push(link.name);
-        }
-    }
-    let (model, fix) =
-        (target.model, format!("{PACK} or `tar -h`, which store the files themselves"));
-    if !dead.is_empty() {
-        let problem = format!("{model} has links in place of files: {}", some_of(dead));
-        flaws.push(Flaw::fatal(problem, &fix));
-    }
-    if !symbolic.is_empty() {
-        let links = some_of(symbolic);
-        let problem = format!("{model} has symbolic links, which SageMaker refuses: {links}");
-        flaws.push(Flaw::tolerated(problem, &fix));
-    }
-    Ok(())
 }
 
 /// What the library may still read, and whether it has met the end of the stream.

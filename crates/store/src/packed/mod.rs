@@ -1,6 +1,7 @@
 //! A model that must be copied before it can be read: an archive, or objects on S3.
 
 mod archive;
+mod links;
 pub(crate) mod outline;
 mod prefix;
 mod shelf;

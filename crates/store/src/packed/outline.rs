@@ -3,9 +3,9 @@
 //!
 //! The loader's own readers can then judge a checkpoint that went by as a stream.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use tempfile::TempDir;
 
@@ -24,7 +24,8 @@ pub fn is_weights(name: &str) -> bool {
 }
 
 pub fn folder() -> Result<TempDir> {
-    TempDir::with_prefix("plimsoll-").map_err(|error| {
+    let private = Permissions::from_mode(0o700);
+    tempfile::Builder::new().prefix("plimsoll-").permissions(private).tempdir().map_err(|error| {
         Error::file(&std::env::temp_dir(), format!("{error}; set TMPDIR to a writable folder"))
     })
 }

@@ -39,7 +39,7 @@ pub fn download(
             continue;
         }
         let reader = progress.watch(bucket.read(&object.key)?);
-        target.write(&name, object.bytes, false, reader).map_err(|fault| match fault {
+        target.write(&name, object.bytes, 0o644, reader).map_err(|fault| match fault {
             Fault::Target(error) => error,
             Fault::Source(error) => {
                 Error::Model(format!("cannot read {}: {error}", bucket.url(&object.key)))

@@ -7,15 +7,19 @@
 //! ```
 //!
 //! PLACE and VERSION are hashes. A new version displaces those of its place that nobody uses.
+//! Only its owner may enter a copy, since the archive or the bucket may have been private.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 
 const LAYOUT: &str = "unpacked-1";
+/// Part of VERSION. Raised when an archive would unpack differently, to displace earlier copies.
+const RULES: u32 = 2;
 
 pub fn find_or_fill(
     shelf: &Path,
@@ -28,16 +32,19 @@ pub fn find_or_fill(
         Error::file(shelf, format!("cannot unpack a model here: {error}; {fix}"))
     };
     let place = std::path::absolute(shelf).map_err(unwritable)?.join(LAYOUT).join(hash(place));
-    let (whole, partial) = (place.join(hash(version)), place.join("partial"));
+    let whole = place.join(hash(&format!("{RULES} {version}")));
+    let partial = place.join("partial");
+    let is_usable = || whole.read_dir().is_ok();
     // A cache that was filled earlier may be read-only now.
-    let _lock = lock(&place).map(Some).or_else(|error| match whole.is_dir() {
+    let _lock = lock(&place).map(Some).or_else(|error| match is_usable() {
         true => Ok(None),
         false => Err(unwritable(error)),
     })?;
-    if whole.is_dir() {
+    if is_usable() {
         tracing::info!("using the copy that was unpacked earlier, in {}", whole.display());
     } else {
-        clear(&place).and_then(|()| fs::create_dir(&partial)).map_err(unwritable)?;
+        clear(&place).map_err(unwritable)?;
+        DirBuilder::new().mode(0o700).create(&partial).map_err(unwritable)?;
         let filled = fill(&partial).and_then(|()| fs::rename(&partial, &whole).map_err(unwritable));
         filled.inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
     }
@@ -80,4 +87,20 @@ fn clear(place: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_was_unpacked_by_other_rules_is_displaced() {
+        let shelf = tempfile::tempdir().unwrap();
+        let earlier = shelf.path().join(LAYOUT).join(hash("place")).join(hash("version"));
+        fs::create_dir_all(&earlier).unwrap();
+        let fill =
+            |folder: &Path| fs::write(folder.join("new"), "").map_err(|e| Error::file(folder, e));
+        let copy = find_or_fill(shelf.path(), "place", "version", fill).unwrap();
+        assert!(copy.join("new").is_file() && !earlier.exists());
+    }
 }

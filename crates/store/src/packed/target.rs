@@ -14,6 +14,8 @@ use super::{Depth, outline};
 use crate::error::{Error, Result};
 use crate::repository::{CONFIG, stays_inside};
 
+/// The mode of a file that only its owner may read and write.
+pub const PRIVATE: u32 = 0o600;
 pub const MAX_FILES: usize = 100_000;
 const MAX_FOLDERS_DEEP: usize = 64;
 /// Unless a limit is set, a model may unpack to this many times its size, or to a gigabyte.
@@ -86,24 +88,17 @@ impl<'a> Target<'a> {
         Err(Error::Model(format!("{} {problem}", self.model)))
     }
 
-    /// Copies a file that was admitted. An outline may leave `from` partly read.
-    pub fn write(
-        &self,
-        name: &str,
-        bytes: u64,
-        is_program: bool,
-        from: impl Read,
-    ) -> Result<(), Fault> {
+    /// Copies a file that was admitted, in place of any of that name. An outline may leave `from`
+    /// partly read.
+    pub fn write(&self, name: &str, bytes: u64, mode: u32, from: impl Read) -> Result<(), Fault> {
         let unwritable = |error| self.unwritable(name, error);
+        // Writing into the earlier file would change it under its other names too.
+        self.remove(name)?;
         if self.depth == Depth::Whole {
             self.check_room(name, bytes)?;
         }
         let mut options = File::options();
-        options.write(true).create(true).truncate(true).mode(if is_program {
-            0o755
-        } else {
-            0o644
-        });
+        options.write(true).create_new(true).mode((mode & 0o755) | PRIVATE);
         let file = options.open(self.prepare(name)?).map_err(unwritable)?;
         let mut from = Exact { from, left: bytes, fault: None };
         let copied = match self.depth {
@@ -129,10 +124,19 @@ impl<'a> Target<'a> {
         }
         let path = self.prepare(name)?;
         if path != original {
-            let _ = fs::remove_file(&path);
+            self.remove(name)?;
             fs::hard_link(original, path).map_err(|error| self.unwritable(name, error))?;
         }
         Ok(true)
+    }
+
+    /// Frees a name, if a file has it.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let path = self.folder.join(name);
+        match path.is_file() {
+            true => fs::remove_file(path).map_err(|error| self.unwritable(name, error)),
+            false => Ok(()),
+        }
     }
 
     fn prepare(&self, name: &str) -> Result<std::path::PathBuf> {
