@@ -144,6 +144,21 @@ def failure(result, code=1):
     return result.stderr.splitlines()[-1]
 
 
+def pack(model, output, *flags, **variables):
+    return plimsoll("pack", "--model", model, "--output", output, *flags, **variables)
+
+
+def packed(model, output, *flags, **variables):
+    result = pack(model, output, "--force", *flags, **variables)
+    assert (result.returncode, result.stdout) == (0, f"{output}\n"), result.stderr
+    return output
+
+
+def files_in(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
 @contextmanager
 def hub(folder, lists=True, on_get=lambda name, body: body):
     """A Hub that holds `folder` as any model. `on_get` may shorten what is sent."""

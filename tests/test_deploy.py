@@ -217,25 +217,6 @@ class TestRefusals:
         assert "no AWS credentials" in last_line(aws.deploy(code=1, **keyless))
         assert aws.changes() == []
 
-    def test_a_gated_model_that_only_a_saved_login_opens(self, aws, tmp_path):
-        def hub(request):
-            if request.headers.get("Authorization") != "Bearer hush":
-                return Response(status=401, headers={"X-Error-Code": "GatedRepo"})
-            file = TINY_T5 / request.path.rsplit("/", 1)[1]
-            if not file.is_file():
-                return Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
-            return Response(
-                file.read_bytes(), headers={"ETag": file.name, "X-Repo-Commit": "a" * 40}
-            )
-
-        aws.instead["s3"] = lambda request: "/some/gated" in request.path and hub(request)
-        (tmp_path / "token").write_text("hush")
-        login = {"HF_HOME": tmp_path, "HF_ENDPOINT": aws.url}
-        flags = ["--model", "some/gated", "--instance", CPU, "--image", IMAGE, "--role", ROLE]
-        assert "--hf-token" in last_line(aws.run("deploy", *flags, code=2, **login))
-        aws.deploy(*flags, **login)
-        assert "ModelDataUrl" in aws.container() and "hush" not in json.dumps(aws.calls)
-
     def test_a_name_that_is_taken(self, aws):
         aws.sagemaker.create_model(ModelName="t5", ExecutionRoleArn=ROLE)
         assert "the model t5 already exists" in last_line(aws.deploy(code=1))
@@ -328,7 +309,7 @@ class TestFailures:
     def test_secrets_reach_the_container_and_no_output(self, aws):
         flags = ["deploy", "--model", T5, "--instance", CPU, "--image", IMAGE, "--role", ROLE]
         flags += ["--env", "KEY=hush-1", "--env", "BARE", "--log-level", "trace", "--offline"]
-        flags += ["--no-check"]
+        flags += ["--no-check", "--env", "HF_TOKEN", "--env", "OTLP_ENDPOINT"]
         secrets = {"BARE": "hush-2", "HF_TOKEN": "hush-3", "OTLP_ENDPOINT": "http://a:hush@b"}
         plimsoll("plan", "--model", T5)
         aws.instead["CreateModel"] = lambda body, _: error("ValidationException", f"Bad: {body}")
@@ -354,7 +335,77 @@ def test_a_handler_gets_the_files_and_the_token_that_are_named(aws, tmp_path):
         assert "model.onnx" in archive.getnames()
 
 
+def test_a_training_folder_is_not_uploaded_whole(aws, tmp_path):
+    model = with_handler(tmp_path, "def output_fn(answer, accept): pass")
+    (model / "credentials.json").write_text("hush")
+    for flags in [["--dry-run"], []]:
+        assert "credentials.json" in aws.deploy("--model", model, *flags).stderr
+    [upload] = aws.bucket.objects.all()
+    with tarfile.open(fileobj=io.BytesIO(upload.get()["Body"].read())) as archive:
+        assert "credentials.json" not in archive.getnames()
+
+
+class TestSecrets:
+    @pytest.fixture
+    def deploy(self, aws, tmp_path):
+        """From a Hub where some/gated needs a token, and some/public does not."""
+
+        def hub(request):
+            if "gated" in request.path and request.headers.get("Authorization") != "Bearer hush":
+                return Response(status=401, headers={"X-Error-Code": "GatedRepo"})
+            file = TINY_T5 / request.path.rsplit("/", 1)[1]
+            if not file.is_file():
+                return Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+            return Response(
+                file.read_bytes(), headers={"ETag": file.name, "X-Repo-Commit": "a" * 40}
+            )
+
+        def deploy(name, *flags, **variables):
+            account = ["--instance", CPU, "--image", IMAGE, "--role", ROLE]
+            here = {"HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path, "HF_ENDPOINT": aws.url}
+            return aws.run(
+                "deploy", "--model", f"some/{name}", *account, *flags, **here | variables
+            )
+
+        aws.instead["s3"] = lambda request: "/some/" in request.path and hub(request)
+        return deploy
+
+    def test_those_that_are_merely_exported_stay_here(self, aws, deploy):
+        secrets = dict.fromkeys(["HF_TOKEN", "HF_API_TOKEN", "PLIMSOLL_HF_TOKEN"], "hush")
+        secrets["HF_ENDPOINT"] = aws.url.replace("//", "//me:hush@")
+        secrets["OTLP_ENDPOINT"] = f"{aws.url}/?key=hush"
+        log = deploy("public", **secrets).stderr
+        assert "hush" not in json.dumps(aws.calls) + log and "--env OTLP_ENDPOINT" in log
+        assert aws.container()["Environment"]["HF_ENDPOINT"] == aws.url
+
+    def test_a_gated_model_says_how_its_token_can_go(self, aws, deploy):
+        line = last_line(deploy("gated", code=2, HF_TOKEN="hush"))
+        assert "--bucket" in line and "--env HF_TOKEN" in line and aws.calls == []
+        for name, flags in [("a", ["--env", "HF_TOKEN"]), ("b", ["--hf-token", "hush"])]:
+            deploy("gated", "--name", name, *flags, HF_TOKEN="hush")
+            assert aws.container()["Environment"]["HF_TOKEN"] == "hush"
+
+    def test_a_gated_model_that_only_a_saved_login_opens(self, aws, deploy, tmp_path):
+        (tmp_path / "token").write_text("hush")
+        assert "--hf-token" in last_line(deploy("gated", code=2))
+        deploy("gated", "--bucket", aws.bucket.name)
+        assert "ModelDataUrl" in aws.container() and "hush" not in json.dumps(aws.calls)
+
+
 class TestTransform:
+    def test_earlier_answers_are_replaced_only_by_force(self, aws, job):
+        aws.put("in/more/b.jsonl", "{}")
+        aws.put("out/other.jsonl.out", "earlier")
+        folder = [*job, "--input", f"s3://{aws.bucket.name}/in"]
+        aws.deploy(*folder)
+        for flags, key in [(folder, "out/more/b.jsonl.out"), (job, "out/prompts.jsonl.out")]:
+            earlier = aws.put(key, "earlier")
+            aws.calls.clear()
+            line = last_line(aws.deploy(*flags, code=1))
+            assert f"{earlier} already exists" in line and "--force" in line and not aws.changes()
+        aws.deploy(*job, "--force")
+        assert aws.sent("CreateTransformJob")
+
     def test_a_job_runs_and_leaves_only_its_answers(self, aws, job):
         name = aws.deploy(*job, "--instance", GPU, "--parameters", '{"max_length": 9}').stdout
         [request] = aws.sent("CreateTransformJob")

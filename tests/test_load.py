@@ -1,22 +1,26 @@
 """Every form that a model comes in, and the ways in which loading has failed elsewhere."""
 
 import gzip
+import io
 import json
 import os
 import socket
+import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from buckets import Bucket
-from conftest import TINY_T5, plimsoll
+from conftest import ROOT, TINY_T5, plimsoll
 from packing import (
     WEIGHTS,
     answer,
     copy_model,
     edit,
     failure,
+    files_in,
     noise,
+    packed,
     safetensors,
     shard,
     take_tensors,
@@ -73,11 +77,79 @@ def test_every_command_takes_an_archive(model, home, serve):
     assert server.get("/info").json()["model_id"] == str(archive)
 
 
-def test_plan_reads_no_further_than_the_configuration(model, home):
+def test_plan_needs_no_more_than_the_configuration(model, home, tmp_path):
     write(model, {WEIGHTS: safetensors(take_tensors(model) | noise(4))})
-    archive = tar(model)
-    os.truncate(archive, 3 << 20)
-    assert plimsoll("plan", "--model", archive, **home).returncode == 0
+    ours = packed(model, tmp_path / "ours.tar.gz")
+    for archive in [tar(model), ours]:
+        os.truncate(archive, 3 << 20)
+        result = plimsoll("plan", "--model", archive, **home)
+        assert result.returncode == 0
+        assert ("is truncated" in result.stderr) == (archive != ours)
+
+
+def test_an_archive_of_the_first_format_opens(home, tmp_path):
+    packed(ROOT / "tests/fixtures/packed/archive-1.tgz", f"{tmp_path}/files/", **home)
+    assert files_in(tmp_path / "files") == {
+        "code/inference.py": b"def model_fn(folder): ...\n",
+        "model.onnx": b"x",
+    }
+
+
+def append(archive, *entries):
+    """Adds to a plain tar each name with its bytes, or with its type and where it leads."""
+    with tarfile.open(archive, "a") as file:
+        for name, content, *original in entries:
+            entry = tarfile.TarInfo(name)
+            if original:
+                entry.type, entry.linkname = content, original[0]
+            else:
+                entry.size = len(content)
+            file.addfile(entry, io.BytesIO(content))
+    return archive
+
+
+def test_the_last_entry_of_a_name_counts_as_it_does_for_tar(model, home, tmp_path):
+    hard, symbolic = tarfile.LNKTYPE, tarfile.SYMTYPE
+    archive = append(
+        tar(model, mode="w"),
+        *[("a", b"1"), ("over-hard", hard, "a"), ("./over-hard", b"2")],
+        *[("b", b"1"), ("under-hard", hard, "./b"), ("b", b"2"), ("b", hard, "b")],
+        *[("over-soft", symbolic, "a"), ("over-soft", b"2")],
+        *[("under-soft", b"3"), ("under-soft", symbolic, "chain"), ("chain", symbolic, "c")],
+        *[("c", b"1"), ("hard-to-soft", hard, "chain"), ("/c", b"4")],
+        *[("relinked", b"5"), ("relinked", hard, "a")],
+        *[("d", b"1"), ("d", tarfile.DIRTYPE, ""), ("d/e", b"6")],
+    )
+    (expected := tmp_path / "expected").mkdir()
+    subprocess.run(["tar", "-xf", archive, "-C", expected], check=True)
+    packed(archive, f"{tmp_path}/found/", "--keep", ".", **home)
+    assert files_in(tmp_path / "found") == files_in(expected)
+
+
+def test_every_command_reads_the_last_configuration_and_weights(model, home, tmp_path, usual):
+    right = files_in(model)
+    edit(model / "config.json", d_model=4096)
+    write(model, {"a.safetensors": safetensors(noise(1))})
+    (model / WEIGHTS).unlink()
+    os.link(model / "a.safetensors", model / WEIGHTS)
+    archive = append(tar(model, mode="w"), *[(it, right[it]) for it in [WEIGHTS, "config.json"]])
+    archive.write_bytes(gzip.compress(archive.read_bytes(), 1))
+    assert answer(archive, **home) == usual
+    flags = ["--memory", "1GiB", "--json"]
+    plan = json.loads(plimsoll("plan", "--model", TINY_T5, *flags).stdout)
+    assert json.loads(plimsoll("plan", "--model", archive, *flags).stdout) == plan
+    assert json.loads(plimsoll("check", "--model", archive, *flags).stdout)["plan"] == plan
+    flags = ["--instance", "ml.m5.xlarge", "--memory", "1GiB", "--dry-run", "--no-check"]
+    assert plimsoll("deploy", "--model", archive, *flags).returncode == 0
+
+
+def test_what_was_private_is_unpacked_so(model, home):
+    (model / "config.json").chmod(0o600)
+    (model / WEIGHTS).chmod(0o666)
+    answer(tar(model), **home)
+    [config] = unpacked(home)
+    assert [it.stat().st_mode & 0o777 for it in [config, config.parent]] == [0o600, 0o700]
+    assert not config.with_name(WEIGHTS).stat().st_mode & 0o022
 
 
 def test_a_wrapping_folder_is_found_with_a_warning(model, home, serve, tmp_path, usual):

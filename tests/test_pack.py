@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 from buckets import Bucket
-from conftest import BINARY, environment, plimsoll, wait_for
+from conftest import BINARY, environment, wait_for
 from packing import (
     FILES,
     INDEX,
@@ -20,9 +20,13 @@ from packing import (
     answer,
     contents,
     copy_model,
+    edit,
     failure,
+    files_in,
     hub,
     noise,
+    pack,
+    packed,
     pytorch,
     read_tensors,
     safetensors,
@@ -53,26 +57,11 @@ def out(tmp_path):
     return tmp_path / "out/model.tar.gz"
 
 
-def pack(model, output, *flags, **variables):
-    return plimsoll("pack", "--model", model, "--output", output, *flags, **variables)
-
-
-def packed(model, output, *flags, **variables):
-    result = pack(model, output, *flags, **variables)
-    assert (result.returncode, result.stdout) == (0, f"{output}\n"), result.stderr
-    return output
-
-
-def files_in(folder):
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-
-
 def test_plain_tar_gets_plain_files_at_the_root(large, out, tmp_path):
     write(large, {"empty": "", "é/" + "long" * 40: "name", "vocab.txt": "word\n" * 300_000})
     expected = files_in(large)
-    (large / WEIGHTS).symlink_to((large / WEIGHTS).rename(tmp_path / "blob"))
-    packed(large, out)
+    (large / WEIGHTS).symlink_to((large / WEIGHTS).rename(large / ".blob"))
+    packed(large, out, "--keep", ".")
     with tarfile.open(out) as archive:
         assert all(entry.isreg() for entry in archive) and archive.getnames()[-1] == WEIGHTS
     assert b"plimsoll archive 1\0" in out.read_bytes()[:40]
@@ -107,7 +96,7 @@ def test_what_serving_needs_is_kept_and_no_more(model, out):
 def test_what_a_handler_may_read_can_be_kept(model, out):
     write(model, dict.fromkeys([".cfg", ".data/a", "scaler.pkl", "scaler.pt"], "x"))
     found = contents(packed(model, out, "--keep", "./.cfg", "--keep", ".data/"))
-    assert set(found) == {*FILES, WEIGHTS, ".cfg", ".data/a", "scaler.pkl"}
+    assert set(found) == {*FILES, WEIGHTS, ".cfg", ".data/a"}
 
 
 @pytest.mark.parametrize("name", ["code/inference.py", "code/inference/__init__.py", "handler.py"])
@@ -145,14 +134,6 @@ def test_code_replaces_the_models_own(model, out, tmp_path):
 def test_a_handler_needs_no_transformers_model(tmp_path, out):
     files = {"code/inference.py": b"def model_fn(folder): pass", "model.onnx": b"x"}
     assert contents(packed(write(tmp_path / "own", files), out)) == files
-
-
-def test_code_from_the_hub_is_not_passed_off_as_the_users(model, out):
-    with hub(write(model, {"code/inference.py": "", "modeling.py": ""})) as variables:
-        assert "--trust-remote-code" in pack("owner/model", out, **variables).stderr
-        assert set(contents(out)) == {*FILES, WEIGHTS}
-        trusted = contents(packed("owner/model", out, "--trust-remote-code", **variables))
-        assert set(trusted) == {*FILES, WEIGHTS, "code/inference.py", "modeling.py"}
 
 
 def as_bfloat16(array):
@@ -199,6 +180,37 @@ def test_a_tied_tensor_is_converted_once(model, out):
     assert list(read_tensors(found[WEIGHTS])) == list(tensors)
 
 
+def test_a_head_of_its_own_is_converted_too(model, out):
+    tensors = take_tensors(model)
+    head = tensors["shared.weight"] + 1
+    write(model, {"pytorch_model.bin": pytorch(tensors | {"lm_head.weight": head})})
+    for version in ["4.51.3", "5.5.4"]:
+        edit(model / "config.json", transformers_version=version, tie_word_embeddings=True)
+        found = contents(packed(model, out, "--dtype", "float32"))
+        assert np.array_equal(read_tensors(found[WEIGHTS])["lm_head.weight"], head)
+
+
+@pytest.mark.parametrize(
+    ("version", "stated", "written"),
+    [
+        ("5.5.4", ["dtype"], ["dtype"]),
+        ("4.57.1", ["dtype"], ["dtype"]),
+        ("5.5.4", ["torch_dtype"], ["torch_dtype"]),
+        ("5.5.4", [], ["dtype"]),
+        ("4.51.3", [], ["torch_dtype"]),
+    ],
+)
+def test_dtype_changes_only_the_key_that_the_file_uses(model, out, version, stated, written):
+    def config(keys, inner_keys, dtype):
+        inner = {"model_type": "t5"} | dict.fromkeys(inner_keys, dtype)
+        own = {"transformers_version": version, "text_config": inner}
+        return {"architectures": ["BertModel"]} | own | dict.fromkeys(keys, dtype)
+
+    write(model, {"config.json": json.dumps(config(stated, stated, "float32"))})
+    found = contents(packed(model, out, "--dtype", "float16"))
+    assert json.loads(found["config.json"]) == config(written, stated, "float16")
+
+
 def test_the_uncompressed_layout(model, tmp_path):
     assert packed(model, f"{tmp_path}/files/") and files_in(tmp_path / "files") == files_in(model)
     assert "is not empty" in failure(pack(model, f"{tmp_path}/files/"))
@@ -230,13 +242,13 @@ def test_a_failure_leaves_what_was_there(large, tmp_path, name):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
-    command = [BINARY, "pack", "--model", large, "--output", output]
+    command = [BINARY, "pack", "--model", large, "--output", output, "--force"]
     options = {"env": environment({}), "capture_output": True, "text": True}
     assert f"cannot write {output}" in failure(
         subprocess.run(command, preexec_fn=fill_the_disk, **options)
     )
     write(large, {WEIGHTS: safetensors(take_tensors(large) | {"big": np.float32([1e6])})})
-    assert "use --dtype bfloat16" in failure(pack(large, output, "--dtype", "float16"))
+    assert "use --dtype bfloat16" in failure(pack(large, output, "--force", "--dtype", "float16"))
     assert list(before.iterdir()) == [before / "model.tar.gz"]
     assert (before / "model.tar.gz").read_text() == "earlier"
 
@@ -251,7 +263,7 @@ def test_an_interruption_leaves_nothing(large, out):
     with hub(large, on_get=hold) as variables:
         command = [BINARY, "pack", "--model", "owner/model", "--output", out]
         with subprocess.Popen(command, env=environment(variables)) as process:
-            wait_for(partial.exists)
+            wait_for((partial / ".new").exists)
             assert "another run is writing" in failure(pack(large, out))
             process.send_signal(signal.SIGINT)
             interrupted.set()

@@ -31,3 +31,4 @@ pub use probe::probe_fallback;
 pub use script::Script;
 pub use serving::{Runner, Serving};
 pub use settings::{Fallback, Settings};
+pub use trust::own_module;

@@ -72,7 +72,7 @@ pub(crate) fn require(
 }
 
 /// A clause that names the first sentence-transformers module that is not the library's.
-pub(crate) fn own_module(files: &Files, task: &str) -> Result<Option<String>, StartError> {
+pub fn own_module(files: &Files, task: &str) -> Result<Option<String>, StartError> {
     Ok(for_task(files, task)?.iter().find(|it| it.is_module).map(Reference::describe))
 }
 

@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, value_parser};
 use engine::Float;
+use handler::{Files, StartError};
 use ship::{Output, Package, Packing};
+use store::Source;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Command, Invocation, print};
@@ -31,9 +33,12 @@ fn arguments(command: clap::Command) -> clap::Command {
     let output = "A file or s3://BUCKET/KEY. One that ends in / gets the files uncompressed";
     let code = "A handler's folder, or its one file, to become code/";
     let dtype = "Convert the weights, into safetensors [default: leave them as they are]";
-    let keep = "A file or folder of the model to pack although it seems spare. May be repeated";
+    let keep =
+        "A file or folder of the model to pack although serving does not read it. May be repeated";
     let threads = "Threads that compress [default: the CPUs that the container may use]";
     let trust = "Pack the Python that a Hub model comes with, which will then run as your own";
+    let handler = "With none, leave out the handler that the model comes with";
+    let force = "Replace an output that exists, unless it is an input";
     let floats = PossibleValuesParser::new(FLOATS.map(|float| float.to_string()));
     command.args([
         flag("output", "FILE")
@@ -45,6 +50,8 @@ fn arguments(command: clap::Command) -> clap::Command {
         flag("dtype", "DTYPE").value_parser(floats).help(dtype),
         flag("keep", "NAME").action(ArgAction::Append).help(keep),
         Arg::new("trust").long("trust-remote-code").action(ArgAction::SetTrue).help(trust),
+        flag("handler", "none").value_parser(["none"]).help(handler),
+        Arg::new("force").long("force").action(ArgAction::SetTrue).help(force),
         flag("threads", "N").value_parser(value_parser!(usize)).help(threads),
     ])
 }
@@ -62,16 +69,36 @@ fn run(invocation: Invocation) -> Result<()> {
         dtype: FLOATS.into_iter().find(|float| Some(&float.to_string()) == dtype),
         keep: matches.get_many("keep").into_iter().flatten().cloned().collect(),
         trusts_remote_code: matches.get_flag("trust"),
+        omits_handler: matches.contains_id("handler"),
     };
     let output: &Output = matches.get_one("output").expect("it has a default");
     let source = crate::model::source(&settings, &invocation.given)?;
-    let package = Package::new(&source, &packing).map_err(classify)?;
+    let package = package(&source, &packing)?;
     stop_on_signals()?;
-    package.write(output, threads, &STOP).map_err(classify)?;
+    package.write(output, matches.get_flag("force"), threads, &STOP).map_err(classify)?;
     print(&format!("{output}\n"))
 }
 
-pub fn classify(error: ship::Error) -> anyhow::Error {
+pub fn package(source: &Source, packing: &Packing) -> Result<Package> {
+    let package = Package::new(source, packing).map_err(classify)?;
+    let files = Files(package.repository().clone());
+    if files.commit().is_none() || packing.trusts_remote_code {
+        return Ok(package);
+    }
+    // From a folder of this machine, sentence-transformers would import it without trust.
+    match handler::own_module(&files, "sentence-embeddings") {
+        Ok(Some(module)) => bail!(
+            "{} has code of its own: {module}, which once packed would run as yours; read it and \
+             give --trust-remote-code",
+            files.name()
+        ),
+        // A file that does not parse is for `check` and `serve` to refuse.
+        Ok(None) | Err(StartError::Store(store::Error::File { .. })) => Ok(package),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn classify(error: ship::Error) -> anyhow::Error {
     match error {
         ship::Error::Usage(problem) => Usage(problem).into(),
         other => other.into(),

@@ -1,41 +1,18 @@
-//! Which of a model's files are packed.
+//! Which of a model's files are packed: those that serving reads, and those that are asked for.
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
 use store::{Repository, WeightFiles};
 
+use super::names::{self, USUAL};
+use super::python::{self, HANDLERS};
 use crate::{Error, Result};
 
-/// Asked for by name, since a mirror of the Hub need not list files.
-const USUAL: &str = "config.json generation_config.json tokenizer.json tokenizer_config.json \
-    special_tokens_map.json added_tokens.json chat_template.jinja chat_template.json vocab.json \
-    vocab.txt merges.txt spiece.model tokenizer.model sentencepiece.bpe.model spm.model source.spm \
-    target.spm target_vocab.json preprocessor_config.json processor_config.json normalizer.json \
-    modules.json sentence_bert_config.json config_sentence_transformers.json LICENSE";
-/// The same for each folder that sentence-transformers' `modules.json` names.
-const OF_MODULES: [&str; 3] = ["config.json", "model.safetensors", "pytorch_model.bin"];
-const MAX_MODULES: usize = 32;
-
-const OTHER_FOLDERS: [&str; 7] =
-    ["onnx", "openvino", "coreml", "original", "runs", "logs", "wandb"];
-const OTHER_ENDINGS: [&str; 7] =
-    [".onnx", ".onnx_data", ".gguf", ".tflite", ".ot", ".mlmodel", ".partial"];
-const OTHER_STARTS: [&str; 12] = [
-    "tf_model",
-    "flax_model",
-    "openvino_",
-    "consolidated.",
-    "optimizer.pt",
-    "optimizer.bin",
-    "scheduler.pt",
-    "scaler.pt",
-    "rng_state",
-    "trainer_state.",
-    "training_args.",
-    "events.out.tfevents",
-];
-/// What a Hub repository holds for its page.
-const PAGE_ENDINGS: [&str; 8] = [".md", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".ipynb"];
+/// All that a module has, unless it has a tokenizer too.
+const OF_MODULES: &str = "config.json router_config.json model.safetensors pytorch_model.bin";
+const MAX_MODULES: usize = 256;
+const EVERYTHING: &str = ".";
 
 /// A model's files other than its weights.
 #[derive(Default)]
@@ -44,6 +21,8 @@ pub struct Choice {
     pub left_out: Vec<String>,
     /// Python that came from the Hub.
     pub untrusted: Vec<String>,
+    /// The Python that its configuration names.
+    pub classes: Vec<String>,
 }
 
 /// `keep` names files and folders that are wanted whatever they look like.
@@ -54,83 +33,140 @@ pub fn choose(
     trusts_code: bool,
 ) -> Result<Choice> {
     let is_hub = repository.commit().is_some();
-    let mut names: BTreeSet<_> = repository.names()?.into_iter().collect();
     let keep: Vec<_> =
-        keep.iter().map(|name| name.trim_start_matches("./").trim_end_matches('/')).collect();
-    for name in if is_hub { usual(repository)? } else { Vec::new() } {
-        if repository.has(&name)? {
-            names.insert(name);
-        }
-    }
-    // No listing has what is hidden.
-    for &name in &keep {
-        let folder = repository.folder().map(|root| root.join(name));
-        if repository.has(name)? {
-            names.insert(name.into());
-        } else if let Some(folder) = folder.filter(|folder| folder.is_dir()) {
-            names.extend(store::files_below(&folder)?.iter().map(|it| format!("{name}/{it}")));
-        }
-    }
-    let covers = |kept: &str, name: &str| {
-        let rest = name.strip_prefix(kept);
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-    };
-    if let Some(absent) = keep.iter().find(|kept| !names.iter().any(|name| covers(kept, name))) {
-        let model = repository.name();
-        return Err(Error::Usage(format!(
-            "--keep is {absent}, but {model} has no such file or folder"
-        )));
+        keep.iter().map(|name| name.trim_end_matches('/').trim_start_matches("./")).collect();
+    let modules = Modules::of(repository);
+    let classes = python::classes(repository, &modules.types);
+    let mut names = listed(repository, &modules, &classes)?;
+    names.extend(weights.iter().flat_map(|weights| weights.shards.clone()));
+    for name in keep.iter().filter(|&&name| name != EVERYTHING) {
+        add_kept(repository, name, &mut names)?;
     }
 
     let mut choice = Choice::default();
     for name in &names {
-        let is_code = name.starts_with("code/") || name.ends_with(".py");
-        let is_for_page =
-            PAGE_ENDINGS.iter().any(|end| name.ends_with(end)) && !name.contains("LICENSE");
+        let is_asked_for = keep.iter().any(|kept| covers(kept, name));
         let list = match weights {
+            // In an archive it would count as the user's own, and be run.
+            _ if is_hub && python::is_code(name) && !trusts_code => &mut choice.untrusted,
             Some(used) if used.index.iter().chain(&used.shards).any(|used| used == name) => {
                 continue;
             }
-            // In an archive it would count as the user's own, and be run.
-            _ if is_hub && is_code && !trusts_code => &mut choice.untrusted,
-            _ if is_code || keep.iter().any(|kept| covers(kept, name)) => &mut choice.kept,
-            _ if is_hub && (is_for_page || name.starts_with('.')) => continue,
-            // With no weights of the usual kind, a handler may load anything.
-            Some(_) if is_spare(name, &names) => &mut choice.left_out,
-            _ => &mut choice.kept,
+            _ if is_asked_for || name.starts_with("code/") => &mut choice.kept,
+            _ if classes.contains(name) || (is_hub && python::is_code(name)) => &mut choice.kept,
+            _ if names::is_read(name) || modules.read(name, &names) => &mut choice.kept,
+            // With this key, transformers loads another file than the usual.
+            _ if repository.config()["transformers_weights"] == **name => &mut choice.kept,
+            _ if name.starts_with('.') => continue,
+            _ => &mut choice.left_out,
         };
         list.push(name.clone());
     }
+    // Neither --keep nor an index of shards is a way around trust.
+    let shards = weights.iter().flat_map(|weights| &weights.shards).map(String::as_str);
+    let wanted: Vec<_> = keep.iter().copied().chain(shards).collect();
+    let is_wanted = |name: &&String| wanted.iter().any(|wanted| covers(wanted, name));
+    if let Some(name) = choice.untrusted.iter().find(is_wanted) {
+        return Err(python::untrusted(repository, &format!("the code {name}"), ""));
+    }
+    choice.classes = classes.into_iter().filter(|name| choice.kept.contains(name)).collect();
     Ok(choice)
 }
 
-fn usual(repository: &Repository) -> Result<Vec<String>> {
-    let mut names: Vec<_> = USUAL.split_whitespace().map(String::from).collect();
-    let modules = repository.json("modules.json")?.unwrap_or_default();
-    for module in modules.as_array().into_iter().flatten().take(MAX_MODULES) {
-        if let Some(folder) = module["path"].as_str().filter(|folder| !folder.is_empty()) {
-            names.extend(OF_MODULES.map(|name| format!("{folder}/{name}")));
+fn covers(folder_or_file: &str, name: &str) -> bool {
+    let rest = name.strip_prefix(folder_or_file);
+    folder_or_file == EVERYTHING
+        || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// A mirror of the Hub need not list all its files, so the usual ones are asked for by name.
+fn listed(
+    repository: &Repository,
+    modules: &Modules,
+    classes: &[String],
+) -> Result<BTreeSet<String>> {
+    let mut names: BTreeSet<_> = repository.names()?.into_iter().collect();
+    if repository.commit().is_none() {
+        return Ok(names);
+    }
+    let mut guesses: Vec<_> = USUAL.split(' ').chain(HANDLERS).map(String::from).collect();
+    guesses.extend(classes.iter().cloned().chain(["code/requirements.txt".into()]));
+    for folder in &modules.folders {
+        let has_tokenizer = repository.has(&format!("{folder}tokenizer_config.json"))?;
+        let files = OF_MODULES.split(' ').chain(USUAL.split(' ').filter(|_| has_tokenizer));
+        guesses.extend(files.map(|file| format!("{folder}{file}")));
+    }
+    for name in guesses {
+        if !names.contains(&name) && repository.has(&name)? {
+            names.insert(name);
         }
     }
     Ok(names)
 }
 
-/// Whether it holds weights in another format, or was left by training.
-fn is_spare(name: &str, names: &BTreeSet<String>) -> bool {
-    let (folder, file) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
-    let top = folder.split('/').next().unwrap_or_default();
-    let stem = file.strip_suffix(".index.json").unwrap_or(file);
-    let is_pytorch = stem.starts_with("pytorch_model") && stem.ends_with(".bin");
-    let is_safetensors = stem.starts_with("model") && stem.ends_with(".safetensors");
-    let is_second_copy = match folder {
-        "" => is_pytorch || is_safetensors,
-        _ => is_pytorch && names.contains(&format!("{folder}model.safetensors")),
-    };
-    is_second_copy
-        || store::is_archive_name(name)
-        || OTHER_FOLDERS.contains(&top)
-        || top.starts_with("checkpoint-")
-        || top.ends_with(".partial")
-        || OTHER_STARTS.iter().any(|start| file.starts_with(start))
-        || OTHER_ENDINGS.iter().any(|ending| file.ends_with(ending))
+/// Adds what `--keep` names, since no listing has what is hidden.
+fn add_kept(repository: &Repository, kept: &str, names: &mut BTreeSet<String>) -> Result<()> {
+    let folder = repository.folder().map(|root| root.join(kept));
+    if repository.has(kept)? {
+        names.insert(kept.into());
+    } else if let Some(folder) = folder.filter(|folder| folder.is_dir()) {
+        names.extend(store::files_below(&folder)?.iter().map(|it| format!("{kept}/{it}")));
+    }
+    if names.iter().any(|name| covers(kept, name)) {
+        return Ok(());
+    }
+    let model = repository.name();
+    Err(Error::Usage(format!("--keep is {kept}, but {model} has no such file or folder")))
+}
+
+/// sentence-transformers' modules, and diffusers' components.
+#[derive(Default)]
+struct Modules {
+    /// Each ends in `/`. The root is not among them.
+    folders: Vec<String>,
+    /// The classes of sentence-transformers' modules, as `package.Class`.
+    types: Vec<String>,
+}
+
+impl Modules {
+    /// A file that cannot be parsed names none. It is packed, for `check` and `serve` to refuse.
+    fn of(repository: &Repository) -> Self {
+        let json = |file: &str| repository.json(file).ok().flatten().unwrap_or_default();
+        let mut modules = Self::default();
+        let mut unvisited = Vec::new();
+        for module in json("modules.json").as_array().into_iter().flatten() {
+            unvisited
+                .push((module["path"].as_str().unwrap_or("").to_owned(), module["type"].clone()));
+        }
+        for (name, class) in json("model_index.json").as_object().into_iter().flatten() {
+            unvisited.extend(class.is_array().then(|| (name.clone(), Value::Null)));
+        }
+        for _ in 0..MAX_MODULES {
+            let Some((path, class)) = unvisited.pop() else { break };
+            let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
+            let folder: String = parts.map(|part| format!("{part}/")).collect();
+            let class = class.as_str().unwrap_or_default();
+            // Such a module has modules of its own.
+            let is_router = class.ends_with(".Router") || class.ends_with(".Asym");
+            for file in ["router_config.json", "config.json"].iter().filter(|_| is_router) {
+                let config = json(&format!("{folder}{file}"));
+                let routes = config["types"].as_object().into_iter().flatten();
+                unvisited
+                    .extend(routes.map(|(name, class)| (format!("{folder}{name}"), class.clone())));
+            }
+            modules.types.extend((!class.is_empty()).then(|| class.to_owned()));
+            modules.folders.extend((!folder.is_empty()).then_some(folder));
+        }
+        modules
+    }
+
+    /// Whether one of them reads `name`, which is one of `all`.
+    fn read(&self, name: &str, all: &BTreeSet<String>) -> bool {
+        self.folders.iter().any(|folder| {
+            let Some(rest) = name.strip_prefix(folder) else { return false };
+            let has = |file: &str| all.contains(&format!("{folder}{file}"));
+            let is_own = names::is_weights(rest, has) || rest.ends_with(".py");
+            names::is_read(rest) || (is_own && !rest.contains('/'))
+        })
+    }
 }

@@ -1,10 +1,16 @@
 //! A model as SageMaker wants it: plain files at the root, in one format of weights.
 
 mod choice;
+mod contents;
 mod convert;
 mod gzip;
 mod input;
+mod inputs;
+mod names;
 mod output;
+mod partial;
+mod python;
+mod sinks;
 mod writers;
 
 use std::cell::RefCell;
@@ -18,18 +24,23 @@ use std::sync::atomic::AtomicBool;
 use indicatif::HumanBytes;
 use ir::Float;
 use serde_json::{Value, json};
-use store::{Checkpoint, Depth, Progress, Repository, Source, WeightFiles, some_of};
+use store::{Checkpoint, Depth, Major, Progress, Repository, Source, WeightFiles};
 
 use crate::{Error, Report, Result};
 pub(crate) use choice::choose;
+use contents::Files;
 use convert::Converted;
 use input::{Input, Watch};
+use inputs::Inputs;
 pub use output::Output;
-use output::{Entry, Sink};
+use python::HANDLERS;
+use sinks::{Entry, Sink};
 use writers::Named;
 
 const CONFIG: &str = "config.json";
-const HANDLERS: [&str; 3] = ["code/inference.py", "code/inference/__init__.py", "handler.py"];
+const MODULES: &str = "modules.json";
+/// Like one with a handler, a model that has one of these may keep its weights elsewhere than at its root, or have none.
+const LAYOUTS: [&str; 2] = ["code", "model_index.json"];
 
 /// What to pack, besides the model as it is.
 #[derive(Clone, Debug, Default)]
@@ -41,16 +52,20 @@ pub struct Packing {
     pub keep: Vec<String>,
     /// Whether Python that comes from the Hub is packed.
     pub trusts_remote_code: bool,
+    /// Leaves out the model's own handler.
+    pub omits_handler: bool,
 }
 
 /// The files have been chosen and their headers checked.
 pub struct Package {
     repository: Repository,
     dtype: Option<Float>,
-    /// All but the weights, by their names in the package, each with its path unless it is the
-    /// Hub's.
-    files: BTreeMap<String, Option<PathBuf>>,
+    /// All but the weights.
+    files: Files,
     weights: Option<WeightFiles>,
+    inputs: Inputs,
+    /// The mode of the archive that the model came in.
+    archive_mode: u32,
     bytes: u64,
 }
 
@@ -60,49 +75,72 @@ impl Package {
         let is_packed = source.model.starts_with("s3://") || Path::new(&source.model).is_file();
         let repository =
             Repository::open_to(if is_packed { Depth::Whole } else { Depth::Outline }, source)?;
-        let code = packing.code.as_deref().map(code_files).transpose()?;
-        // A handler or diffusers may load something else, or nothing.
-        let holds = |name: &&str| repository.folder().is_some_and(|it| it.join(name).exists());
-        let is_pythons =
-            code.is_some() || ["code", "handler.py", "model_index.json"].iter().any(holds);
-        if !is_pythons || packing.dtype.is_some() {
+        let holds = |name: &&str| match repository.folder() {
+            Some(folder) => folder.join(name).exists(),
+            None => repository.has(name).unwrap_or(false),
+        };
+        // Such as sentence-transformers' static embeddings, or a router.
+        let modules = repository.json(MODULES).ok().flatten().unwrap_or_default();
+        let has_no_transformer =
+            modules[0]["type"].as_str().is_some_and(|it| !it.ends_with(".Transformer"));
+        let is_free = packing.dtype.is_none()
+            && (packing.code.is_some()
+                || has_no_transformer
+                || LAYOUTS.iter().chain(&HANDLERS).any(holds));
+        if !is_free {
             repository.require_config()?;
         }
-        let is_optional = is_pythons && packing.dtype.is_none() && !repository.has_weights()?;
+        let is_optional = is_free && !repository.has_weights()?;
         let weights = (!is_optional).then(|| repository.weight_files()).transpose()?;
         if packing.dtype.is_some() && !repository.config()["quantization_config"].is_null() {
             let problem = "--dtype cannot convert a quantized checkpoint; leave it out";
             return Err(Error::Usage(problem.into()));
         }
 
-        let choice =
-            choose(&repository, weights.as_ref(), &packing.keep, packing.trusts_remote_code)?;
-        let left_out = format!("left out, unless --keep names them: {}", some_of(&choice.left_out));
-        match (choice.left_out.is_empty(), is_pythons) {
-            (true, _) => {}
-            (false, true) => tracing::warn!("{left_out}; the handler cannot read those"),
-            (false, false) => tracing::info!("{left_out}"),
-        }
-        if !choice.untrusted.is_empty() {
-            let names = some_of(&choice.untrusted);
-            tracing::warn!("code from the Hub is left out, without --trust-remote-code: {names}");
-        }
-        let mut package =
-            Self { repository, dtype: packing.dtype, files: BTreeMap::new(), weights, bytes: 0 };
-        for name in
-            choice.kept.into_iter().filter(|name| code.is_none() || !name.starts_with("code/"))
-        {
-            let path = package.repository.folder().map(|folder| folder.join(&name));
-            if package.repository.has(&name)? {
-                package.files.insert(name, path);
-            }
-        }
-        package.files.extend(code.into_iter().flatten());
+        let files = contents::gather(&repository, weights.as_ref(), packing)?;
+        let archive = Path::new(&source.model).metadata().ok().filter(|it| it.is_file());
+        let mut package = Self {
+            repository,
+            dtype: packing.dtype,
+            files,
+            weights,
+            inputs: Inputs::default(),
+            archive_mode: archive.map_or(u32::MAX, |it| it.permissions().mode()),
+            bytes: 0,
+        };
+        package.inputs = package.find_inputs(source, packing)?;
         package.verify()?;
-        let weights = package.weights.iter().flat_map(|it| it.index.iter().chain(&it.shards));
-        let sizes = package.files.keys().chain(weights).map(|name| Ok(package.open(name)?.0));
-        package.bytes = sizes.sum::<Result<_>>()?;
+        package.bytes = package.names().map(|name| Ok(package.open(name)?.0)).sum::<Result<_>>()?;
         Ok(package)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &String> {
+        let weights = self.weights.iter().flat_map(|it| it.index.iter().chain(&it.shards));
+        self.files.keys().chain(weights)
+    }
+
+    fn find_inputs(&self, source: &Source, packing: &Packing) -> Result<Inputs> {
+        let mut inputs = Inputs::default();
+        if source.model.starts_with("s3://") {
+            inputs.add_s3(&source.model.parse()?);
+        } else if self.repository.commit().is_none() {
+            inputs.add_root(source.model.as_ref());
+        } else if let Some(first) =
+            [CONFIG, MODULES].iter().find_map(|it| self.repository.file(it).ok()?)
+        {
+            // The model's folder in the cache, which holds `snapshots/COMMIT/FILE`.
+            inputs.add_root(first.ancestors().nth(3).unwrap_or(&first));
+        }
+        let folders = self.repository.folder().into_iter().chain(packing.code.as_deref());
+        folders.for_each(|folder| inputs.add_root(folder));
+        for name in self.names() {
+            self.path(name).map_or(Ok(()), |path| inputs.add_file(name, &path))?;
+        }
+        Ok(inputs)
+    }
+
+    pub fn repository(&self) -> &Repository {
+        &self.repository
     }
 
     /// Of the files as they are, before any is converted or compressed.
@@ -137,19 +175,24 @@ impl Package {
             return Ok(None);
         };
         let path = match self.path(name) {
-            Some(path) => Some(path.into()),
+            Some(path) => Some(path),
             None => self.repository.file(name)?,
         };
-        // Other servers have a handler.py too.
-        let is_ours = |path: &PathBuf| {
-            name.starts_with("code/")
-                || std::fs::read_to_string(path).is_ok_and(|it| it.contains("EndpointHandler"))
-        };
-        Ok(path.filter(is_ours).map(|path| (name, path)))
+        let text = || contents::text(&self.repository, path.as_deref(), name);
+        let is_handler = python::is_handler(name, text);
+        Ok(path.filter(|_| is_handler).map(|path| (name, path)))
     }
 
     /// Gives the bytes that were stored. If this fails or `stop` is set, nothing is left behind.
-    pub fn write(&self, output: &Output, threads: usize, stop: &AtomicBool) -> Result<u64> {
+    /// An output that exists is an error without `replaces`, and one that is an input always is.
+    pub fn write(
+        &self,
+        output: &Output,
+        replaces: bool,
+        threads: usize,
+        stop: &AtomicBool,
+    ) -> Result<u64> {
+        output.check(&self.inputs, replaces)?;
         if !output.is_folder()
             && ![".tar.gz", ".tgz"].iter().any(|it| output.to_string().ends_with(it))
         {
@@ -158,15 +201,15 @@ impl Package {
             );
         }
         let growth = if self.dtype == Some(Float::Float32) { 2 } else { 1 };
-        let mut sink = output::open(output, growth * self.bytes, threads.max(1))?;
+        let mut sink = sinks::open(output, replaces, growth * self.bytes, threads.max(1))?;
         let progress = Progress::start("packing", self.repository.name(), Some(self.bytes), true);
         let watch = Watch { progress: RefCell::new(progress), stop };
         // Weights go last, so that `plan` need not read them.
         for name in self.files.keys() {
             match self.dtype {
-                Some(float) if name == CONFIG => {
+                Some(float) if name.strip_prefix(self.weights_folder()) == Some(CONFIG) => {
                     watch.pass(self.open(name)?.0)?;
-                    add_json(&mut *sink, name, &self.config_in(float))?;
+                    add_json(&mut *sink, self.entry(name, 0), &self.config_in(name, float)?)?;
                 }
                 _ => self.copy(name, &mut *sink, &watch)?,
             }
@@ -185,8 +228,17 @@ impl Package {
         Ok(stored)
     }
 
-    fn path(&self, name: &str) -> Option<&Path> {
-        self.files.get(name)?.as_deref()
+    /// Where a file is on this machine, unless it is the Hub's.
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        self.files.get(name).cloned().unwrap_or_else(|| Some(self.repository.folder()?.join(name)))
+    }
+
+    fn entry<'a>(&self, name: &'a str, bytes: u64) -> Entry<'a> {
+        let file = self.path(name).and_then(|path| path.metadata().ok());
+        let mode = file.map_or(0o644, |file| file.permissions().mode());
+        // Some file systems call everything a program.
+        let is_program = name.starts_with("code/") && mode & 0o100 != 0;
+        Entry { name, bytes, is_program, readers: mode & self.archive_mode & 0o044 }
     }
 
     fn open(&self, name: &str) -> Result<(u64, Box<dyn Read + '_>)> {
@@ -202,21 +254,24 @@ impl Package {
 
     fn copy(&self, name: &str, sink: &mut dyn Sink, watch: &Watch) -> Result<()> {
         let (bytes, reader) = self.open(name)?;
-        let mode =
-            self.path(name).and_then(|path| path.metadata().ok()).map(|it| it.permissions().mode());
-        // Some file systems call everything a program.
-        let is_program = name.starts_with("code/") && mode.is_some_and(|mode| mode & 0o100 != 0);
         let mut input = Input { name, reader, watch };
-        sink.add(Entry { name, bytes, is_program }, &mut |output| input.copy(bytes, output))
+        sink.add(self.entry(name, bytes), &mut |output| input.copy(bytes, output))
     }
 
-    fn config_in(&self, float: Float) -> Value {
-        let mut config = self.repository.config().clone();
-        config["torch_dtype"] = float.to_string().into();
-        if let Some(newer) = config.get_mut("dtype") {
-            *newer = float.to_string().into();
+    /// Empty for the root, and else with its `/`.
+    fn weights_folder(&self) -> &str {
+        let first = self.weights.iter().flat_map(|it| it.index.iter().chain(&it.shards)).next();
+        first.map_or("", |name| names::split(name).0)
+    }
+
+    /// The file as it is, but for its dtype.
+    fn config_in(&self, name: &str, float: Float) -> Result<Value> {
+        let mut config = self.repository.json(name)?.unwrap_or_default();
+        if !set_dtype(&mut config, float) {
+            let is_newer = self.repository.saved_by() == Major::Five;
+            config[if is_newer { "dtype" } else { "torch_dtype" }] = float.to_string().into();
         }
-        config
+        Ok(config)
     }
 
     fn convert(
@@ -226,7 +281,9 @@ impl Package {
         sink: &mut dyn Sink,
         watch: &Watch,
     ) -> Result<()> {
-        let (mut map, mut total) = (BTreeMap::new(), 0);
+        let folder = self.weights_folder();
+        let mut map = BTreeMap::new();
+        let mut total = 0;
         for (shard, number) in weights.shards.iter().zip(1..) {
             let name = &match weights.index {
                 Some(_) => format!("model-{number:05}-of-{:05}.safetensors", weights.shards.len()),
@@ -236,17 +293,18 @@ impl Package {
             let (header, bytes) = converted.header();
             map.extend(converted.names().map(|tensor| (tensor.clone(), name.clone())));
             total += bytes;
-            let entry = Entry { name, bytes: header.len() as u64 + bytes, is_program: false };
+            let name = &format!("{folder}{name}");
+            let entry = Entry { name, ..self.entry(shard, header.len() as u64 + bytes) };
             sink.add(entry, &mut |output| {
                 output.write_all(&header)?;
                 converted.write(output, watch)
             })?;
         }
         let index = json!({"metadata": {"total_size": total}, "weight_map": map});
-        weights
-            .index
-            .iter()
-            .try_for_each(|_| add_json(sink, "model.safetensors.index.json", &index))
+        weights.index.iter().try_for_each(|old| {
+            let name = &format!("{folder}model.safetensors.index.json");
+            add_json(sink, Entry { name, ..self.entry(old, 0) }, &index)
+        })
     }
 
     fn converted<'a>(
@@ -272,27 +330,23 @@ impl Package {
     }
 }
 
-fn add_json(sink: &mut dyn Sink, name: &str, json: &Value) -> Result<()> {
-    let text = format!("{json:#}\n");
-    let entry = Entry { name, bytes: text.len() as u64, is_program: false };
-    sink.add(entry, &mut |output| Ok(output.write_all(text.as_bytes())?))
+/// Changes each key for the dtype that a configuration or those within it have. False if it has
+/// none itself.
+fn set_dtype(config: &mut Value, float: Float) -> bool {
+    let mut has_key = false;
+    for (key, value) in config.as_object_mut().into_iter().flatten() {
+        if key == "dtype" || key == "torch_dtype" {
+            *value = float.to_string().into();
+            has_key = true;
+        } else if value["model_type"].is_string() {
+            set_dtype(value, float);
+        }
+    }
+    has_key
 }
 
-fn code_files(code: &Path) -> Result<Vec<(String, Option<PathBuf>)>> {
-    let item = |name: &str, path| (format!("code/{name}"), Some(path));
-    if code.is_file() {
-        return Ok(vec![item("inference.py", code.into())]);
-    }
-    let names = if code.is_dir() { store::files_below(code)? } else { Vec::new() };
-    let is_usual = names.iter().any(|name| HANDLERS.contains(&&*format!("code/{name}")));
-    if !is_usual && !names.iter().any(|name| !name.contains('/') && name.ends_with(".py")) {
-        let problem = format!(
-            "--code is {}, which is neither a file nor a folder with inference.py",
-            code.display()
-        );
-        return Err(Error::Usage(format!("{problem}; give the handler's own folder")));
-    } else if !is_usual {
-        tracing::warn!("--code has no inference.py, so SAGEMAKER_PROGRAM must name the handler");
-    }
-    Ok(names.iter().map(|name| item(name, code.join(name))).collect())
+fn add_json(sink: &mut dyn Sink, entry: Entry, json: &Value) -> Result<()> {
+    let text = format!("{json:#}\n");
+    let entry = Entry { bytes: text.len() as u64, ..entry };
+    sink.add(entry, &mut |output| Ok(output.write_all(text.as_bytes())?))
 }

@@ -1,22 +1,20 @@
-//! Where a model is packed to. Whatever is not finished is removed.
+//! Where a model is packed to, and whether that may be written.
 
 use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use aws::{Bucket, Upload, Url};
+use aws::{Bucket, Url};
 
-use super::gzip::Gzip;
-use super::writers::{Counted, Named, Partial, unwritable};
+use super::inputs::{Inputs, address};
 use crate::{Error, Result};
 
-const CONNECTIONS: usize = 8;
-const TAR_BLOCK: u64 = 512;
-/// The start of 2000. GNU tar warns of a time of 0.
-const FIXED_TIME: u64 = 946_684_800;
+/// A folder on S3 with more objects is no model.
+const MAX_OBJECTS: usize = 100_000;
+/// A model has one of these at its root.
+const MARKS: [&str; 5] =
+    ["config.json", "modules.json", "model_index.json", "handler.py", "code/inference.py"];
 
 /// An archive, or if it ends in `/`, a folder of uncompressed files.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +26,81 @@ pub enum Output {
 impl Output {
     pub fn is_folder(&self) -> bool {
         self.to_string().ends_with('/')
+    }
+
+    /// Fails if it is one of the inputs, or if it exists and is not to be replaced.
+    pub(super) fn check(&self, inputs: &Inputs, replaces: bool) -> Result<()> {
+        inputs.protect_from(self, false)?;
+        self.check_kind()?;
+        if !self.is_folder() {
+            return if replaces { Ok(()) } else { self.require_absent() };
+        }
+        let held = self.held()?;
+        inputs.protect_from(self, !held.is_empty())?;
+        let has_folders = held.iter().any(|name| name.contains('/'));
+        let problem = if has_folders && !held.iter().any(|name| MARKS.contains(&name.as_str())) {
+            // Its user must have meant a new folder within it.
+            "is not empty, and holds other folders rather than a model, so not even --force \
+             replaces it; give --output a new folder"
+        } else if !held.is_empty() && !replaces {
+            "is not empty; give --output another folder, or --force to delete all that it holds"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Failed(format!("{self} {problem}")))
+    }
+
+    /// Renaming would replace a device such as /dev/null.
+    fn check_kind(&self) -> Result<()> {
+        let Self::Path(path) = self else { return Ok(()) };
+        let problem = match (address(path).metadata(), self.is_folder()) {
+            (Ok(found), true) if !found.is_dir() => "is not a folder; name another",
+            (Ok(found), false) if !found.is_file() => {
+                "is not a file; name one such as model.tar.gz, or end a folder's name with / for \
+                 uncompressed files"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Usage(format!("--output is {self}, which {problem}")))
+    }
+
+    /// Fails if an archive's name is taken.
+    pub(super) fn require_absent(&self) -> Result<()> {
+        let exists = match self {
+            Self::Path(path) => address(path).symlink_metadata().is_ok(),
+            Self::S3(url) => {
+                let found = Bucket::open(&url.bucket)?.head(&url.key);
+                let unknown =
+                    |cause| Error::Failed(format!("{cause}; --force writes without looking"));
+                found.map_err(unknown)?.is_some()
+            }
+        };
+        if exists {
+            let fix = "give another --output, or --force to replace it";
+            return Err(Error::Failed(format!("{self} already exists; {fix}")));
+        }
+        Ok(())
+    }
+
+    /// The names of what a folder holds. On this machine, a folder within it stands for its files.
+    fn held(&self) -> Result<Vec<String>> {
+        Ok(match self {
+            Self::Path(path) => {
+                let folder = address(path);
+                let name = |entry: fs::DirEntry| {
+                    let slash = if entry.path().is_dir() { "/" } else { "" };
+                    format!("{}{slash}", entry.file_name().to_string_lossy())
+                };
+                let entries = fs::read_dir(&folder).into_iter().flatten().flatten().map(name);
+                let marks = MARKS.into_iter().filter(|mark| folder.join(mark).is_file());
+                entries.chain(marks.map(String::from)).collect()
+            }
+            Self::S3(url) => {
+                let objects = Bucket::open(&url.bucket)?.list(&url.key, MAX_OBJECTS)?;
+                let start = url.key.trim_start_matches('/').len();
+                objects.iter().map(|object| object.key.get(start..).unwrap_or("").into()).collect()
+            }
+        })
     }
 }
 
@@ -50,177 +123,4 @@ impl fmt::Display for Output {
             Self::S3(url) => url.fmt(f),
         }
     }
-}
-
-pub struct Entry<'a> {
-    pub name: &'a str,
-    pub bytes: u64,
-    pub is_program: bool,
-}
-
-/// Writes exactly an entry's bytes.
-pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
-
-pub trait Sink {
-    fn add(&mut self, entry: Entry, fill: Fill) -> Result<()>;
-
-    /// Gives the bytes that were stored.
-    fn finish(self: Box<Self>) -> Result<u64>;
-}
-
-pub fn open(output: &Output, expected_bytes: u64, threads: usize) -> Result<Box<dyn Sink>> {
-    let target = match output {
-        Output::Path(path) if output.is_folder() => return Ok(Box::new(Folder::new(path)?)),
-        Output::S3(url) if output.is_folder() => return Ok(Box::new(Prefix::new(url)?)),
-        Output::Path(path) => Target::File(Partial::file(path)?),
-        Output::S3(url) => {
-            let upload = Bucket::open(&url.bucket)?.upload(&url.key, expected_bytes)?;
-            Target::Object(Box::new(upload.with_connections(CONNECTIONS)))
-        }
-    };
-    let gzip = Gzip::new(Counted::new(target), store::ARCHIVE_LABEL, threads)?;
-    Ok(Box::new(Archive(gzip)))
-}
-
-struct Archive(Gzip<Counted<Target>>);
-
-enum Target {
-    File(Partial),
-    Object(Box<Upload>),
-}
-
-impl Sink for Archive {
-    fn add(&mut self, entry: Entry, fill: Fill) -> Result<()> {
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(tar::EntryType::Regular);
-        header.set_size(entry.bytes);
-        header.set_mode(entry.mode());
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(FIXED_TIME);
-        // The library pulls an entry's bytes, and ours are pushed, so it makes the headers alone.
-        let mut headers = tar::Builder::new(Vec::new());
-        headers.append_data(&mut header, entry.name, io::empty())?;
-        self.0.write_all(headers.get_ref())?;
-        fill(&mut self.0)?;
-        let padding = entry.bytes.next_multiple_of(TAR_BLOCK) - entry.bytes;
-        Ok(self.0.write_all(&vec![0; padding as usize])?)
-    }
-
-    fn finish(mut self: Box<Self>) -> Result<u64> {
-        self.0.write_all(&[0; 2 * TAR_BLOCK as usize])?;
-        let Counted { inner, bytes } = self.0.finish()?;
-        match inner {
-            Target::File(partial) => partial.finish()?,
-            Target::Object(upload) => upload.finish()?,
-        }
-        Ok(bytes)
-    }
-}
-
-impl Entry<'_> {
-    fn mode(&self) -> u32 {
-        if self.is_program { 0o755 } else { 0o644 }
-    }
-}
-
-impl Write for Target {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::File(partial) => Named(&partial.lock, &partial.whole).write(bytes),
-            Self::Object(upload) => upload.write(bytes),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Folder {
-    partial: Partial,
-    bytes: u64,
-}
-
-impl Folder {
-    fn new(path: &Path) -> Result<Self> {
-        if fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(occupied(path.display()));
-        }
-        Ok(Self { partial: Partial::folder(path)?, bytes: 0 })
-    }
-}
-
-impl Sink for Folder {
-    fn add(&mut self, entry: Entry, fill: Fill) -> Result<()> {
-        let (path, shown) =
-            (self.partial.path.join(entry.name), self.partial.whole.join(entry.name));
-        let file =
-            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path));
-        let file = file.map_err(|cause| unwritable(&shown, cause))?;
-        fill(&mut Named(&file, &shown))?;
-        self.bytes += entry.bytes;
-        let _ = file.set_permissions(fs::Permissions::from_mode(entry.mode()));
-        Ok(file.sync_all().map_err(|cause| unwritable(&shown, cause))?)
-    }
-
-    fn finish(self: Box<Self>) -> Result<u64> {
-        self.partial.finish()?;
-        Ok(self.bytes)
-    }
-}
-
-/// S3 cannot rename, so `config.json` goes last: without it, what a killed run leaves is no model.
-struct Prefix {
-    bucket: Bucket,
-    url: Url,
-    config: Option<Vec<u8>>,
-    /// To be deleted, unless the rest follow.
-    keys: Vec<String>,
-    bytes: u64,
-}
-
-impl Prefix {
-    fn new(url: &Url) -> Result<Self> {
-        let bucket = Bucket::open(&url.bucket)?;
-        if !bucket.list(&url.key, 0)?.is_empty() {
-            return Err(occupied(url));
-        }
-        Ok(Self { bucket, url: url.clone(), config: None, keys: Vec::new(), bytes: 0 })
-    }
-}
-
-impl Sink for Prefix {
-    fn add(&mut self, entry: Entry, fill: Fill) -> Result<()> {
-        self.bytes += entry.bytes;
-        if entry.name == "config.json" {
-            return fill(self.config.insert(Vec::new()));
-        }
-        let key = self.url.join(entry.name).key;
-        let mut upload = self.bucket.upload(&key, entry.bytes)?.with_connections(CONNECTIONS);
-        fill(&mut upload)?;
-        self.keys.push(key);
-        Ok(upload.finish()?)
-    }
-
-    fn finish(mut self: Box<Self>) -> Result<u64> {
-        if let Some(config) = self.config.take() {
-            self.bucket.put(&self.url.join("config.json").key, config)?;
-        }
-        self.keys.clear();
-        Ok(self.bytes)
-    }
-}
-
-impl Drop for Prefix {
-    fn drop(&mut self) {
-        if let Err(error) = self.keys.iter().try_for_each(|key| self.bucket.delete(key)) {
-            tracing::warn!("part of the model remains below {}: {error}", self.url);
-        }
-    }
-}
-
-/// Old weights beside new ones might be loaded in their place.
-fn occupied(folder: impl fmt::Display) -> Error {
-    Error::Failed(format!("{folder} is not empty; empty it, or give --output another folder"))
 }

@@ -1,6 +1,7 @@
 //! `plimsoll deploy`.
 
 mod arguments;
+mod hub;
 mod subject;
 mod target;
 mod variables;
@@ -70,12 +71,20 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
 
     let mut variables = Variables::new(given, extra);
     if let (Place::Hub { commit }, None) = (&subject.place, &data) {
-        name_hub_model(&mut variables, &subject, commit, given)?;
+        hub::name_model(&mut variables, &subject, commit, given)?;
     }
     add_defaults(&mut variables, &settings, &subject, &target);
     let (Account { image, role, .. }, variables) = (account, variables.into_list());
     let deployment = Deployment { name, id, image, role, data, variables, tags, host, target };
     deployment.check_variables().map_err(Usage)?;
+    let keep: Vec<_> = matches.get_many("keep").into_iter().flatten().cloned().collect();
+    let is_upload = deployment.data.as_ref().is_some_and(|data| data.is_upload);
+    if !keep.is_empty() && (!is_upload || matches!(subject.place, Place::Archive)) {
+        tracing::warn!("--keep has no effect: the model is not packed here");
+    }
+    // A dry run with no check needs no more of a model than its configuration.
+    let is_packed = is_upload && !(is_dry_run && matches.get_flag("no-check"));
+    let package = if is_packed { subject.package(keep)? } else { None };
     announce(&deployment, &subject, &instance);
     if is_dry_run {
         return print(&deploy::preview(&deployment));
@@ -84,8 +93,7 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     let patience =
         if matches.get_flag("no-wait") { Patience::UntilCreated } else { Patience::UntilDone };
     deploy::launch(&deployment, patience, |url, stop| {
-        let keep = matches.get_many("keep").into_iter().flatten().cloned().collect();
-        subject.upload(url, keep, stop).map_err(|cause| deploy::Error(format!("{cause:#}")))
+        subject.upload(package, url, stop).map_err(|cause| deploy::Error(format!("{cause:#}")))
     })?;
     conclude(&deployment, patience);
     print(&format!("{}\n", deployment.name))
@@ -128,37 +136,6 @@ fn model_data(
     let is_archive = is_job || !is_large || matches!(subject.place, Place::Archive);
     let url = bucket.join(folder).join(if is_archive { "model.tar.gz" } else { "" });
     Ok(Some(ModelData { url, is_upload: true }))
-}
-
-/// The commit that was planned, so that an instance which starts later serves the same one.
-fn name_hub_model(
-    variables: &mut Variables,
-    subject: &Subject,
-    commit: &str,
-    given: &Given,
-) -> Result<()> {
-    let source = &subject.order.source;
-    variables.set("HF_MODEL_ID", &source.model);
-    variables.set("HF_MODEL_REVISION", commit);
-    if let Some(mirror) = given.environment.get("HF_ENDPOINT") {
-        variables.insert("HF_ENDPOINT", mirror, mirror.contains('@'));
-    }
-    if let Some(token) = &source.token {
-        variables.hide("HF_TOKEN", token);
-        tracing::warn!(
-            "whoever may describe the SageMaker model can read the token of {}; with --bucket it \
-             stays here",
-            given.origin("hf_token")
-        );
-    } else if !source.offline && !subject.is_public()? {
-        return Err(Usage(format!(
-            "the container could not download {}; give --bucket to upload it from here, or \
-             --hf-token to pass a token on",
-            source.model
-        ))
-        .into());
-    }
-    Ok(())
 }
 
 fn add_defaults(

@@ -54,11 +54,6 @@ impl Subject {
         } else {
             let files = Files(Repository::open_to(Depth::Config, &order.source)?);
             let serving = Serving::of(&files, &order.python, &order.tasks)?;
-            if is_packed && serving.script.is_none() {
-                tracing::warn!(
-                    "with --no-check, a handler that lies after the weights is not seen"
-                );
-            }
             (Some(files.0), serving)
         };
         let (place, stored) = locate(model, repository.as_ref())?;
@@ -85,13 +80,15 @@ impl Subject {
         Ok(Self { order, place, serving, plan, bytes })
     }
 
-    /// Whether the Hub serves it to a container that has no token. A saved login would hide that.
-    pub fn is_public(&self) -> Result<bool> {
+    /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
+    /// would hide that.
+    pub fn is_public(&self, mirror: Option<&str>) -> Result<bool> {
         let empty = tempfile::tempdir()?;
         let cache = Some(empty.path().into());
         let source = Source { token: None, cache, ..self.order.source.clone() };
         let variables = |name: &str| match name {
             "HF_HUB_DISABLE_IMPLICIT_TOKEN" => Some("1".into()),
+            "HF_ENDPOINT" => mirror.map(String::from),
             "TRANSFORMERS_CACHE" => None,
             _ => std::env::var(name).ok(),
         };
@@ -99,19 +96,30 @@ impl Subject {
         Ok(opened.inspect_err(|cause| tracing::warn!("with no token: {cause}")).is_ok())
     }
 
-    /// Leaves nothing at `url` if it fails, or `stop` is set.
-    pub fn upload(&self, url: &Url, keep: Vec<String>, stop: &AtomicBool) -> Result<()> {
+    /// The files to upload. `None` for an archive, which goes as it is.
+    pub fn package(&self, keep: Vec<String>) -> Result<Option<Package>> {
         let mut source = self.order.source.clone();
         match &self.place {
-            Place::Archive => return copy(Path::new(&source.model), url, stop),
+            Place::Archive | Place::S3(_) => return Ok(None),
             Place::Hub { commit } => source.revision = Some(commit.clone()),
-            Place::Folder | Place::S3(_) => {}
+            Place::Folder => {}
         }
         let trusts_remote_code = self.order.python.trust_remote_code;
-        let packing = Packing { keep, trusts_remote_code, ..Packing::default() };
-        let package = Package::new(&source, &packing).map_err(pack::classify)?;
+        // Had the container downloaded the model, it would not have run that handler either.
+        let omits_handler = matches!(self.place, Place::Hub { .. })
+            && !trusts_remote_code
+            && self.serving.script.is_none();
+        let packing = Packing { keep, trusts_remote_code, omits_handler, ..Packing::default() };
+        pack::package(&source, &packing).map(Some)
+    }
+
+    /// Leaves nothing at `url` if it fails, or `stop` is set.
+    pub fn upload(&self, package: Option<Package>, url: &Url, stop: &AtomicBool) -> Result<()> {
+        let Some(package) = package else {
+            return copy(Path::new(&self.order.source.model), url, stop);
+        };
         let threads = engine::Options::default().threads()?;
-        package.write(&Output::S3(url.clone()), threads, stop)?;
+        package.write(&Output::S3(url.clone()), false, threads, stop)?;
         Ok(())
     }
 }

@@ -43,17 +43,38 @@ impl Variables {
         for choice in DECIDED.iter().filter_map(|field| given.choice(field)) {
             tracing::warn!("{} is not passed on: SageMaker sees to that", choice.origin);
         }
-        for (name, value) in extra {
-            if field_of(&name).is_none_or(|field| LOCAL.contains(&field) || field == "hf_token") {
-                variables.hide(&name, &value);
+        for (name, value) in &extra {
+            if field_of(name).is_none_or(|field| LOCAL.contains(&field) || field == "hf_token") {
+                variables.hide(name, value);
             }
         }
         for it in given.export(Group::SERVING) {
-            if ![LOCAL, DECIDED, SOURCE].iter().any(|kept| kept.contains(&it.field)) {
+            if [LOCAL, DECIDED, SOURCE].iter().any(|kept| kept.contains(&it.field)) {
+                continue;
+            }
+            let flag = given.choice(it.field).filter(|choice| choice.origin.starts_with("--"));
+            let is_asked_for =
+                extra.contains_key(&it.name) || flag.is_some_and(|flag| flag.text == it.value);
+            // A URL among the parameters is only text, and they change the answers.
+            if it.is_secret && !is_asked_for && it.field != "parameters" {
+                let name = &it.name;
+                tracing::warn!(
+                    "{name} is not passed on, since it holds a secret that whoever may describe the \
+                     SageMaker model could read; --env {name} passes it"
+                );
+            } else {
                 variables.insert(&it.name, &it.value, it.is_secret);
             }
         }
         variables
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|variable| variable.value.as_str())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -64,7 +85,7 @@ impl Variables {
         self.insert(name, value, true);
     }
 
-    pub fn insert(&mut self, name: &str, value: &str, is_secret: bool) {
+    fn insert(&mut self, name: &str, value: &str, is_secret: bool) {
         self.0.insert(name.into(), Variable { name: name.into(), value: value.into(), is_secret });
     }
 
