@@ -86,6 +86,12 @@ RUN if [ -n "$TORCH" ] && [ "$DEVICE" = cpu ]; then \
         pip install --no-cache-dir --index-url "$CPU_TORCH_INDEX" $TORCH; \
     fi \
     && if [ -n "$TORCH$PACKAGES" ]; then pip install --no-cache-dir $TORCH $PACKAGES; fi
+# The worker imports this in place of the above for a checkpoint that version 5 saved.
+ARG PACKAGES_5=transformers==5.27.1
+RUN if [ -n "$PACKAGES" ] && [ -n "$PACKAGES_5" ]; then \
+        site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))') \
+        && pip install --no-cache-dir --target "$site/transformers-5" $PACKAGES_5; \
+    fi
 
 
 # The binary comes last, so that a new one leaves the large layers as they are.

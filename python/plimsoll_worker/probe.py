@@ -66,7 +66,7 @@ def probe_architecture(transformers: Any, folder: str, config: dict[str, Any]) -
     if known is None or kind is None:
         return
     if kind not in known:
-        fix = "name a Python that has a version that does with --python"
+        fix = "install a version that does, or name a Python that has one with --python"
         if config.get("auto_map"):
             fix = "the model has code of its own, so read that and set --trust-remote-code"
         writer = config.get("transformers_version")

@@ -15,17 +15,16 @@ pub fn probe_fallback(
     serving: &Serving,
     settings: &Settings,
 ) -> Result<(), StartError> {
-    let Runner::Fallback { task, why } = &serving.runner else { return Ok(()) };
+    let Runner::Fallback { task, .. } = &serving.runner else { return Ok(()) };
     if files.commit().is_none() && files.0.has(Script::requirements(serving.script.as_ref()))? {
         return Ok(());
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| StartError::Failed(error.to_string()))?;
-    let probed = runtime.block_on(async {
+    runtime.block_on(async {
         let purpose = "the fallback needs it, with torch and transformers";
         Imported::start(files, None, settings.clone(), purpose).await?.probe(files, task).await
-    });
-    probed.map_err(|error| error.during(&format!("Python is needed because {why}")))
+    })
 }
 
 /// The major version of each library that saved the model. The load reports a broken file.
