@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from conftest import TINY, TINY_T5, plimsoll
 from handlers import STAND_IN, configured, last_line, model_with, python_with_transformers
-from packing import hub, write
+from packing import hub, safetensors, take_tensors, write
 
 GEMMA = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
 BY_5 = GEMMA | {"transformers_version": "5.27.1"}
@@ -118,3 +118,18 @@ def test_a_quantization_that_cannot_be_read_is_refused(tmp_path, major, method):
     (model / "config.json").write_text(json.dumps(config))
     result = plimsoll("run", "--model", model, "a", "--python", python_with_transformers(major))
     assert result.returncode == 1 and f"quantized with {method}" in last_line(result)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("major", "part"), [(4, "_orig_mod."), (5, "_orig_mod."), (4, ".lora_A.")])
+def test_tensors_that_would_be_passed_over_are_refused(tmp_path, major, part):
+    model = shutil.copytree(TINY, tmp_path / "model")
+    tensors = take_tensors(model)
+    if part.startswith("_"):
+        tensors = {part + name: tensor for name, tensor in tensors.items()}
+    else:
+        tensors[f"lm_head{part}weight"] = tensors["model.norm.weight"]
+    write(model, {"model.safetensors": safetensors(tensors)})
+    flags = ["--fallback", "always", "--python", python_with_transformers(major)]
+    result = plimsoll("run", "--model", model, "a", *flags)
+    assert result.returncode == 1 and part in last_line(result)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import versions
+from . import tensors, versions
 from .errors import Refusal
 from .formats import need
 from .media import Guarded, medium_of
@@ -21,7 +21,7 @@ from .seq2seq import Seq2Seq, is_seq2seq
 
 def load(order: dict[str, Any], task: str) -> Any:
     transformers = versions.need_transformers(order)
-    with only_tensors_unpickled(order):
+    with only_tensors_unpickled(order), tensors.none_lost(transformers):
         model = build(transformers, order, task)
     ban_custom_generate()
     return model
