@@ -396,25 +396,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = finite(read_text(path)?);
-    crate::error::contain(|| serde_json::from_str(text.trim_start_matches('\u{feff}')))
+    let text = read_text(path)?;
+    let json = text.trim_start_matches('\u{feff}').as_bytes();
+    crate::error::contain(|| crate::python_json::from_slice(json))
         .map_err(|problem| Error::damaged(path, format!("not the JSON expected: {problem}")))
-}
-
-/// Python writes `Infinity`, as in Mamba's configuration, and JSON has no such word.
-fn finite(text: String) -> String {
-    if !text.contains("Infinity") {
-        return text;
-    }
-    let (mut mended, mut is_in_string, mut is_escaped) = (String::new(), false, false);
-    for character in text.chars() {
-        is_in_string ^= character == '"' && !is_escaped;
-        is_escaped = character == '\\' && !is_escaped;
-        mended.push(character);
-        if let Some(before) = mended.strip_suffix("Infinity").filter(|_| !is_in_string) {
-            mended.truncate(before.len());
-            mended.push_str("1e308");
-        }
-    }
-    mended
 }

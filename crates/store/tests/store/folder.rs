@@ -47,10 +47,11 @@ fn a_bad_configuration_is_named() {
 }
 
 #[test]
-fn pythons_infinity_is_a_large_number() {
-    let text = r#"{"a\\": -Infinity, "b": "\"Infinity", "c": [Infinity]}"#;
-    let expected = serde_json::json!({"a\\": -1e308, "b": "\"Infinity", "c": [1e308]});
-    assert_eq!(Folder::new("t5").write("config.json", text).open().config(), &expected);
+fn pythons_infinity_and_nan_are_read() {
+    let text = r#"{"a\\":-Infinity,"b":"\"Infinity","c":[Infinity,NaN]}"#;
+    let config = Folder::new("t5").write("config.json", text).open().config().clone();
+    assert_eq!(plimsoll_store::python_json::to_string(&config), text);
+    assert!(config["c"][0].as_f64() > Some(1e308));
 }
 
 #[test]
