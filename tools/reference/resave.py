@@ -39,9 +39,11 @@ def generator(name: str, task: str, folder: Path) -> list[Json]:
     parameters = {"max_new_tokens": NEW_TOKENS} | (
         {"return_full_text": False} if is_decoder else {}
     )
+    # Version 5 has no pipeline for these tasks. That of 4 put this before every input.
+    prefix = getattr(model.config, "prefix", None) or ""
     cases = []
     for prompt in PROMPTS:
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        ids = tokenizer(prefix + prompt, return_tensors="pt").input_ids
         output = model.generate(ids, max_new_tokens=NEW_TOKENS)[0, ids.shape[1] * is_decoder :]
         text = tokenizer.decode(
             output, skip_special_tokens=True, clean_up_tokenization_spaces=False

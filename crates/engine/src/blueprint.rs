@@ -39,9 +39,14 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// Whether it takes the names of a model's tensors to tell which of them are tied.
+    pub fn needs_tensors(repository: &Repository) -> bool {
+        repository.saved_by() == Major::Five && repository.config()["tie_word_embeddings"] != false
+    }
+
     pub fn read(repository: &Repository) -> Result<Self, store::Error> {
-        let needs_names = repository.saved_by() == Major::Five;
-        let tensors = needs_names.then(|| repository.tensor_names()).transpose()?;
+        let tensors = Self::needs_tensors(repository).then(|| repository.tensor_names());
+        let tensors = tensors.transpose()?;
         Ok(Self { tensors, ..Self::without_tensors(repository) })
     }
 

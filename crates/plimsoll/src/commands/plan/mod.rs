@@ -4,6 +4,8 @@ mod survey;
 
 use std::path::PathBuf;
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, value_parser};
 use engine::Model;
@@ -67,7 +69,6 @@ fn run(invocation: Invocation) -> Result<()> {
     }
     let instance = name.filter(|_| !is_survey).map(|name| find(name)).transpose()?;
 
-    let open = |source: &_| Repository::open_to(Depth::Config, source);
     let planner = Planner::new(&invocation, name.is_some(), open);
     if let Some(Unplanned(serving)) = planner.as_ref().err().and_then(|error| error.downcast_ref())
         && as_json
@@ -107,6 +108,17 @@ pub fn find(name: &str) -> Result<&'static Instance, Usage> {
             nearest.unwrap_or_default()
         ))
     })
+}
+
+/// Opens no more of a model than its plan depends on.
+pub fn open(source: &Source) -> Result<Repository, store::Error> {
+    let repository = Repository::open_to(Depth::Config, source)?;
+    // An archive was read only as far as its weights.
+    let is_cut_short = repository.commit().is_none() && !Path::new(&source.model).is_dir();
+    match is_cut_short && engine::Facts::needs_tensors(&repository) {
+        true => Repository::open_to(Depth::Outline, source),
+        false => Ok(repository),
+    }
 }
 
 /// The plan for a model that is open already: on an instance, or else on this machine.
