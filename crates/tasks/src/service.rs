@@ -71,7 +71,9 @@ impl Service {
         let (dialect, why) = settings.dialect(&blueprint.model);
         let task = choose_task(&settings, config, &blueprint.model)?;
         let how = if settings.task.is_some() { "" } else { ", inferred from config.json" };
-        tracing::info!("the task is {task}{how}; the dialect is {dialect}, because {why}");
+        if !matches!(isolation, Isolation::Rehearsal) {
+            tracing::info!("the task is {task}{how}; the dialect is {dialect}, because {why}");
+        }
 
         let read = || read_text(repository, blueprint, &task, dialect);
         let load = || Dispatch::start(repository, blueprint, isolation, Box::new(on_step));

@@ -11,7 +11,7 @@ use aws::{Bucket, Url};
 use handler::{Files, Serving};
 use plan::{Instance, Plan};
 use ship::{Output, Package, Packing};
-use store::{Depth, Progress, Repository, Source};
+use store::{Progress, Repository, Source};
 
 use crate::commands::check::{Examined, examine};
 use crate::commands::{Invocation, pack, plan as planner, serve};
@@ -52,7 +52,7 @@ impl Subject {
             let Examined { repository, serving, .. } = check(invocation, &order)?;
             (repository, serving.context("nothing would serve the model")?)
         } else {
-            let files = Files(Repository::open_to(Depth::Config, &order.source)?);
+            let files = Files(planner::open(&order.source)?);
             let serving = Serving::of(&files, &order.python, &order.tasks)?;
             (Some(files.0), serving)
         };
