@@ -102,6 +102,18 @@ def test_health_is_honest_while_restarts_fail(serve, model):
     assert ask(server, "a").json()["upper"] == "A"
 
 
+@pytest.mark.parametrize("name", ["head.pt", "code/inference.py"])
+def test_a_new_worker_loads_nothing_that_has_changed(serve, model, name):
+    (model / "head.pt").write_text("weights")
+    server, text = serve("--model", model), (model / name).read_text()
+    (model / name).write_text(text[:-1] + " ")
+    ask(server, "crash")
+    wait_for(lambda: f"{name}: it has changed" in server.log)
+    assert len(loads(model)) == 1
+    (model / name).write_text(text)
+    assert ask(server, "a").json()["upper"] == "A"
+
+
 def test_a_stopped_worker_counts_as_hung(serve, model):
     server = serve("--model", model, "--handler-timeout", "500ms")
     os.kill(loads(model)[0], signal.SIGSTOP)

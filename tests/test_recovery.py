@@ -174,8 +174,11 @@ class TestRestarts:
         server = serve("--model", model)
         usual, weights = server.post("/generate", SHORT).json(), model / "model.safetensors"
         data = weights.read_bytes()
-        half = len(data) // 8 * 4
-        weights.write_bytes(data[:half] + bytes(len(data) - half))
+        before = weights.stat()
+        with weights.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(bytes([data[-4] ^ 1]))
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
         kill_engine(server)
         wait_for(lambda: ping(server) == 503)
         assert re.search(r"model\.safetensors.*has changed", server.log)

@@ -32,6 +32,12 @@ impl Script {
         }
         Ok(search.found)
     }
+
+    /// Its own file, and those of its companions that are Python.
+    pub(crate) fn modules(&self, files: &Files) -> Result<Vec<PathBuf>, store::Error> {
+        let others = self.companions(files)?.into_iter().filter(|(name, _)| name.ends_with(".py"));
+        Ok(others.map(|(_, path)| path).chain([self.path(files)]).collect())
+    }
 }
 
 #[derive(Default)]

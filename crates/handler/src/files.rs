@@ -69,6 +69,12 @@ impl Files {
         names.iter().filter(is_data).filter_map(|name| self.file(name).transpose()).collect()
     }
 
+    /// Each file with its name, unless the model is on the Hub.
+    pub(crate) fn local(&self) -> Result<Vec<(String, PathBuf)>, store::Error> {
+        let Some(folder) = self.0.folder() else { return Ok(Vec::new()) };
+        Ok(self.0.names()?.into_iter().map(|name| (name.clone(), folder.join(name))).collect())
+    }
+
     pub fn weight_bytes(&self) -> Result<usize, store::Error> {
         let sizes = self.weights()?.into_iter().filter_map(|path| path.metadata().ok());
         Ok(sizes.map(|file| file.len() as usize).sum())

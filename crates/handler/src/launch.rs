@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use store::Checkpoint;
 use tasks::Service;
 use tempfile::TempDir;
 
@@ -25,6 +26,10 @@ pub enum Backing {
 pub struct Imported {
     launch: Launch,
     process: Process,
+    /// The script's modules.
+    code: Vec<PathBuf>,
+    /// All other files of a model in a local folder, by name. Those of a Hub's commit never change.
+    data: Vec<(String, PathBuf)>,
 }
 
 /// All that it takes to start a worker, any number of times.
@@ -32,6 +37,8 @@ pub(crate) struct Launch {
     pub settings: Settings,
     pub script: Option<Script>,
     pub template: Option<Template>,
+    /// The files that the first workers loaded, which a later one must find the same.
+    loaded: Option<Checkpoint>,
     order: Value,
     /// Holds what `requirements.txt` asked for.
     environment: Option<TempDir>,
@@ -67,7 +74,8 @@ impl Imported {
             "parameters": settings.parameters,
             "dtype": settings.dtype,
         });
-        let mut launch = Launch { settings, script, template: None, order, environment: None };
+        let mut launch =
+            Launch { settings, script, template: None, loaded: None, order, environment: None };
         let started = async {
             if files.commit().is_some() && files.0.has(listing).unwrap_or(false) {
                 tracing::warn!("the requirements.txt of a Hub download is not installed");
@@ -82,7 +90,10 @@ impl Imported {
             error => error,
         })?;
         launch.script.iter_mut().for_each(|script| script.hooks.clone_from(&hooks));
-        Ok(Self { launch, process })
+        // A folder that is too large to list can still be served.
+        let code = launch.script.as_ref().and_then(|script| script.modules(files).ok());
+        let data = files.local().unwrap_or_default();
+        Ok(Self { launch, process, code: code.unwrap_or_default(), data })
     }
 
     /// Fails if this Python could not load the model for the fallback. No weight is needed.
@@ -108,7 +119,7 @@ impl Imported {
 
     /// Returns when every worker can answer.
     pub async fn load(self, backing: Backing) -> Result<Handler, StartError> {
-        let Self { mut launch, mut process } = self;
+        let Self { mut launch, mut process, code, data } = self;
         let mut processes = Vec::new();
         if launch.grows(&backing) && is_forkable(&mut process).await? {
             launch.template = Some(Template::new(process));
@@ -120,7 +131,29 @@ impl Imported {
         for worker in processes.len()..launch.settings.workers {
             processes.push(launch.start(worker, &backing).await?);
         }
+        // Only now, since a `model_fn` may write files.
+        let data =
+            data.into_iter().filter(|(name, _)| backing.may_load(name)).map(|(_, path)| path);
+        let loaded = Checkpoint::new(data.chain(code).filter(|path| path.is_file()).collect())?;
+        loaded.take_checksums();
+        launch.loaded = Some(loaded);
         Ok(Handler::new(launch, backing, processes))
+    }
+}
+
+impl Backing {
+    /// Whether a file of the model decides what Python answers. The engine watches its own.
+    fn may_load(&self, name: &str) -> bool {
+        const WEIGHTS: &[&str] = &[".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx"];
+        const SETTINGS: &[&str] = &[".json", ".jinja", ".model", ".spm", "merges.txt", "vocab.txt"];
+        let is = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+        match self {
+            Self::Engine(_) => false,
+            // A trainer keeps replacing these.
+            _ if name.starts_with("checkpoint-") => false,
+            Self::Script => is(WEIGHTS),
+            Self::Fallback { .. } => is(WEIGHTS) || is(SETTINGS),
+        }
     }
 }
 
@@ -168,6 +201,7 @@ impl Launch {
         {
             forked
         } else {
+            self.verify_files().await?;
             self.import(worker).await?.0
         };
         self.load(&mut process, backing).await?;
@@ -182,6 +216,12 @@ impl Launch {
         if let Some(environment) = &self.environment {
             let _ = std::fs::remove_dir_all(environment);
         }
+    }
+
+    async fn verify_files(&self) -> Result<(), StartError> {
+        let Some(loaded) = self.loaded.clone() else { return Ok(()) };
+        let verified = tokio::task::spawn_blocking(move || loaded.verify()).await;
+        Ok(verified.map_err(|error| StartError::Failed(error.to_string()))??)
     }
 
     async fn install(&self, requirements: &Path) -> Result<TempDir, StartError> {

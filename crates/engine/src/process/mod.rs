@@ -40,6 +40,8 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 #[derive(Clone)]
 pub struct Launch {
     order: Order,
+    /// The order's, whose checksums are taken once an engine has loaded.
+    checkpoint: Checkpoint,
 }
 
 impl Launch {
@@ -52,7 +54,7 @@ impl Launch {
     ) -> Self {
         let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
         let step_timeout = step_timeout.unwrap_or(usual);
-        Self { order: Order::new(config, blueprint, checkpoint, step_timeout) }
+        Self { order: Order::new(config, blueprint, checkpoint.clone(), step_timeout), checkpoint }
     }
 
     /// The same, but the start fails unless the engine can run a job of its own. So no request
@@ -95,6 +97,7 @@ impl Process {
         };
         thread::Builder::new().name("reports".into()).spawn(attend).map_err(Error::Spawn)?;
         let shared = outcome.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
+        launch.checkpoint.take_checksums();
         Ok(Self { shared, watchdog: Watchdog::working(launch.order.step_timeout) })
     }
 

@@ -1,23 +1,171 @@
-//! Telling a file from another that has taken its place, without reading it all.
+//! Telling a file from another that has taken its place, without delaying the first start.
+//!
+//! Any write changes a file's stamp, since no program can set the time of the last change. So does
+//! putting the same bytes back, which a checksum tells apart. That is taken after the start.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-const SAMPLES: u64 = 32;
-const SAMPLE_BYTES: u64 = 4096;
+use serde::{Deserialize, Serialize};
 
-/// A hash of the length and of evenly spread samples. Training changes nearly every weight, so
-/// that is enough, and unlike a date it still knows a copy for the same file.
-pub fn fingerprint(file: &File) -> io::Result<u64> {
-    let (length, mut hasher) = (file.metadata()?.len(), DefaultHasher::new());
-    hasher.write_u64(length);
-    let mut sample = [0; SAMPLE_BYTES as usize];
-    for start in (0..length).step_by((length / SAMPLES).max(SAMPLE_BYTES) as usize) {
-        let sample = &mut sample[..SAMPLE_BYTES.min(length - start) as usize];
-        file.read_exact_at(sample, start)?;
-        hasher.write(sample);
+use super::Checkpoint;
+use crate::error::{Error, Result};
+
+const BLOCK_BYTES: usize = 128 << 10;
+/// A file this small may have been written twice within one tick of the clock, and is quick to read.
+const SMALL_BYTES: u64 = 64 << 20;
+
+/// Its clones share the checksum.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(Stamp, Option<u32>)", into = "(Stamp, Option<u32>)")]
+pub struct Fingerprint {
+    stamp: Stamp,
+    checksum: Arc<OnceLock<u32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    inode: u64,
+    length: u64,
+    /// Seconds and nanoseconds.
+    modified: (i64, i64),
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let it = file.metadata()?;
+        Ok(Self {
+            inode: it.ino(),
+            length: it.len(),
+            modified: (it.mtime(), it.mtime_nsec()),
+            changed: (it.ctime(), it.ctime_nsec()),
+        })
     }
-    Ok(hasher.finish())
+}
+
+impl Fingerprint {
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok((Stamp::of(file)?, None).into())
+    }
+
+    /// Fails unless `file` holds what it held at first.
+    pub fn verify(&self, path: &Path, file: &File) -> Result<()> {
+        if self.matches(file).map_err(|error| Error::file(path, error))? {
+            return Ok(());
+        }
+        Err(Error::file(
+            path,
+            "it has changed since it was first read; put it back, or start again",
+        ))
+    }
+
+    fn matches(&self, file: &File) -> io::Result<bool> {
+        let stamp = Stamp::of(file)?;
+        Ok(match self.checksum.get() {
+            Some(&known) if stamp != self.stamp || stamp.length <= SMALL_BYTES => {
+                stamp.length == self.stamp.length && checksum(file, || true)? == Some(known)
+            }
+            _ => stamp == self.stamp,
+        })
+    }
+
+    /// Gives up if the file has changed, or once this is the last clone.
+    fn take_checksum(&self, path: &Path) -> io::Result<()> {
+        let file = File::open(path)?;
+        let is_wanted = || Arc::strong_count(&self.checksum) > 1;
+        if self.checksum.get().is_none()
+            && let Some(checksum) = checksum(&file, is_wanted)?
+            && Stamp::of(&file)? == self.stamp
+        {
+            self.checksum.get_or_init(|| checksum);
+        }
+        Ok(())
+    }
+}
+
+fn checksum(file: &File, is_wanted: impl Fn() -> bool) -> io::Result<Option<u32>> {
+    let mut hasher = crc32fast::Hasher::new();
+    let mut block = vec![0; BLOCK_BYTES];
+    let mut position = 0;
+    while is_wanted() {
+        match file.read_at(&mut block, position)? {
+            0 => return Ok(Some(hasher.finalize())),
+            count => {
+                hasher.update(&block[..count]);
+                position += count as u64;
+            }
+        }
+    }
+    Ok(None)
+}
+
+impl Checkpoint {
+    /// Reads the files on a thread of its own. Until it has, one that is merely touched or copied
+    /// over counts as changed.
+    pub fn take_checksums(&self) {
+        let Self { files, fingerprints } = self.clone();
+        let take = move || {
+            for (path, fingerprint) in files.iter().zip(&fingerprints) {
+                // Without a checksum, the stamp decides.
+                let _ = fingerprint.take_checksum(path);
+            }
+        };
+        let _ = std::thread::Builder::new().name("checksums".into()).spawn(take);
+    }
+
+    /// Fails if a file has changed. [`Self::open`] does this too.
+    pub fn verify(&self) -> Result<()> {
+        self.files.iter().zip(&self.fingerprints).try_for_each(|(path, fingerprint)| {
+            fingerprint.verify(path, &File::open(path).map_err(|error| Error::file(path, error))?)
+        })
+    }
+}
+
+impl From<(Stamp, Option<u32>)> for Fingerprint {
+    fn from((stamp, checksum): (Stamp, Option<u32>)) -> Self {
+        Self { stamp, checksum: Arc::new(checksum.map_or_else(OnceLock::new, OnceLock::from)) }
+    }
+}
+
+impl From<Fingerprint> for (Stamp, Option<u32>) {
+    fn from(fingerprint: Fingerprint) -> Self {
+        (fingerprint.stamp, fingerprint.checksum.get().copied())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn one_changed_byte_is_noticed_and_the_same_bytes_are_known() {
+        for length in [1000, SMALL_BYTES + 1] {
+            let named = tempfile::NamedTempFile::new().unwrap();
+            let file = named.as_file();
+            file.set_len(length).unwrap();
+            let modified = file.metadata().unwrap().modified().unwrap();
+            let write = |byte| {
+                // Past the tick of the file system's clock.
+                std::thread::sleep(Duration::from_millis(20));
+                file.write_all_at(&[byte], length / 3).unwrap();
+                file.set_modified(modified).unwrap();
+            };
+            let stamped = Fingerprint::of(file).unwrap();
+            let summed = Fingerprint::of(file).unwrap();
+            summed.clone().take_checksum(named.path()).unwrap();
+            let matches = || [&stamped, &summed].map(|known| known.matches(file).unwrap());
+            assert_eq!(matches(), [true, true]);
+            write(1);
+            stamped.clone().take_checksum(named.path()).unwrap();
+            assert_eq!(matches(), [false, false]);
+            write(0);
+            assert_eq!(matches(), [false, true]);
+        }
+    }
 }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::repository::{read_json, stays_inside};
 use crate::{Repository, adapter};
-use fingerprint::fingerprint;
+use fingerprint::Fingerprint;
 use stored::Stored;
 
 /// In transformers' order of preference. Each may instead be sharded, under `NAME.index.json`.
@@ -31,7 +31,7 @@ const INDEX: &str = ".index.json";
 pub struct Checkpoint {
     files: Vec<PathBuf>,
     /// So that an engine that starts later cannot load other weights unnoticed.
-    fingerprints: Vec<u64>,
+    fingerprints: Vec<Fingerprint>,
 }
 
 #[derive(Deserialize)]
@@ -136,7 +136,7 @@ impl Checkpoint {
 
     pub fn new(files: Vec<PathBuf>) -> Result<Self> {
         let fingerprints = files.iter().map(|path| {
-            let read = File::open(path).and_then(|file| fingerprint(&file));
+            let read = File::open(path).and_then(|file| Fingerprint::of(&file));
             read.map_err(|error| Error::file(path, error))
         });
         Ok(Self { fingerprints: fingerprints.collect::<Result<_>>()?, files })
@@ -149,16 +149,13 @@ impl Checkpoint {
     /// Reads every header, and checks that each file is long enough for its tensors.
     pub fn open(&self) -> Result<Weights> {
         let mut weights = Weights::default();
-        for (path, &known) in self.files.iter().zip(&self.fingerprints) {
+        for (path, fingerprint) in self.files.iter().zip(&self.fingerprints) {
             let (file, tensors) = list(path)?;
             for tensor in tensors {
                 weights.ids.insert(names::unwrapped(&tensor.name), TensorId(weights.tensors.len()));
                 weights.tensors.push((weights.shards.len(), tensor));
             }
-            if fingerprint(&file).map_err(|error| Error::file(path, error))? != known {
-                let problem = "it has changed since it was first read; put it back, or start again";
-                return Err(Error::file(path, problem));
-            }
+            fingerprint.verify(path, &file)?;
             weights.shards.push(Shard { path: path.clone(), file });
         }
         Ok(weights)
