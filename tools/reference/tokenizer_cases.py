@@ -2,7 +2,7 @@
 
 Usage: python tools/reference/tokenizer_cases.py, with transformers 4 and then with 5
 
-Each class is recorded from files written by hand, and as save_pretrained leaves it. 5 also loads
+Each class is recorded from files written here, and as save_pretrained leaves it. 5 also loads
 what 4 saved, since it rebuilds a tokenizer whenever the model beside it is its own.
 """
 
@@ -116,6 +116,16 @@ def marian(name: str, source: str, **config: Any) -> Case:
     return case
 
 
+def marian_of(model: str) -> Case:
+    """With SentencePiece's full map of characters, and splits that tie in float32."""
+    source = sentencepiece.SentencePieceProcessor(hf_hub_download(model, "spiece.model"))
+    pieces = {piece for text in TEXTS for piece in source.encode(text, out_type=str)}
+    vocabulary = dict.fromkeys(["</s>", "<unk>", *sorted(pieces), "<pad>"])
+    files = dict.fromkeys(["source.spm", "target.spm"], f"{model}:spiece.model")
+    case = tiny(f"{model} as marian", "marian", files)
+    return with_files(case, vocab={piece: id for id, piece in enumerate(vocabulary)})
+
+
 def of_class(name: str, kind: str, files: dict[str, str], prefix: str, **config: Any) -> Case:
     return tiny(name, kind, files, tokenizer_class=f"{prefix}Tokenizer", **config)
 
@@ -151,7 +161,7 @@ def cases() -> list[Case]:
         of_class("MT5", "mt5", T5, "MT5", extra_ids=0),
         of_class("CodeGen", "gpt2", BYTES, "CodeGen"),
     ]
-    tiny_cases = [
+    shared = [
         tiny("t5", "t5", T5),
         tiny("t5 few sentinels", "t5", T5, extra_ids=2, legacy=False, model_max_length=512),
         tiny("t5 no prefix", "t5", T5, add_prefix_space=False, truncation_side="left"),
@@ -236,13 +246,14 @@ def cases() -> list[Case]:
         marian("marian", "marks.model"),
         marian("marian bpe", "bpe.model"),
         marian("marian separate", "marks.model", separate_vocabs=True),
+        marian_of("google/flan-t5-small"),
         *aliases,
     ]
     if MAJOR == 5:
         # 5 has no MT5Tokenizer.
-        return [case for case in tiny_cases if case.name != "MT5"]
+        return [case for case in shared if case.name != "MT5"]
     return [
-        *tiny_cases,
+        *shared,
         hub("distilbert/distilbert-base-cased-distilled-squad", *saved),
         hub("dslim/bert-base-NER", "vocab.txt", "tokenizer_config.json", "special_tokens_map.json"),
         hub("FacebookAI/xlm-roberta-base", *saved),

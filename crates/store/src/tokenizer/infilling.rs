@@ -52,7 +52,10 @@ pub fn encode(
 }
 
 /// The ids and offsets of one side of the gap, before which the normalizer must put no space.
-fn half(backend: &Backend, text: &str) -> Result<std::vec::IntoIter<(u32, Range<usize>)>> {
+fn half(
+    backend: &Backend,
+    text: &str,
+) -> Result<impl Iterator<Item = (u32, Range<usize>)> + use<>> {
     let normalizer = Replace::new(" ", "▁")?;
     let mut words = backend.get_added_vocabulary().extract_and_normalize(Some(&normalizer), text);
     if let Some(stage) = backend.get_pre_tokenizer() {
@@ -61,5 +64,5 @@ fn half(backend: &Backend, text: &str) -> Result<std::vec::IntoIter<(u32, Range<
     words.tokenize(|word| backend.get_model().tokenize(word.get()))?;
     let Encoding { ids, offsets, .. } =
         Encoding::from(&words.into_encoding(None, 0, OffsetType::Byte)?);
-    Ok(Vec::from_iter(ids.into_iter().zip(offsets)).into_iter())
+    Ok(ids.into_iter().zip(offsets))
 }

@@ -1,6 +1,7 @@
 //! Marian's tokenizer: `source.spm` splits a text, and `vocab.json` numbers the pieces.
 
 use std::collections::HashMap;
+use std::iter::once;
 use std::ops::Range;
 
 use sentencepiece_model::Type;
@@ -56,7 +57,7 @@ pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Sp
         let mut splitter = sentencepiece::model(proto, scored, byte_fallback, 0)?;
         let mut symbols = Vec::new();
         match &mut splitter {
-            Splitter::Unigram(model) => model.sums_in_float32 = true,
+            Splitter::Unigram(model) => model.sum_in_float32(),
             _ => {
                 let defined = proto.pieces().iter().filter(|it| it.r#type() == Type::UserDefined);
                 symbols.extend(defined.map(|it| it.piece().to_owned()).filter(|it| !it.is_empty()));
@@ -78,7 +79,7 @@ impl Marian {
         // The text without its codes, and for each of its bytes the place in the whole.
         let (mut rest, mut places) = (String::new(), Vec::new());
         let mut from = 0;
-        for code in self.language_codes(text).into_iter().chain([text.len()..text.len()]) {
+        for code in self.language_codes(text).into_iter().chain(once(text.len()..text.len())) {
             if code.start == 0 && !code.is_empty() {
                 tokens.push(token(text[code.clone()].into(), (0, code.end)));
             }

@@ -14,6 +14,7 @@ mod pipeline;
 mod saved_model;
 mod sentencepiece;
 mod settings;
+mod slow;
 mod specials;
 mod spelling;
 mod splitter;
@@ -24,7 +25,7 @@ mod word_piece;
 
 use std::sync::Arc;
 
-use tokenizers::{Decoder, Model};
+use tokenizers::Decoder;
 
 use crate::error::{Error, Result, contain};
 use crate::{ChatTemplate, Major, Repository};
@@ -250,41 +251,8 @@ impl Tokenizer {
 
     /// The text of tokens that are given as the vocabulary spells them.
     pub fn join(&self, tokens: Vec<String>) -> Result<String> {
-        let Parts { backend, settings, .. } = &*self.0;
-        if !(settings.class.is_slow() && settings.major == Major::Four) {
-            return self.join_run(tokens);
-        }
-        // In 4, a slow tokenizer puts spaces around the tokens that were added to its vocabulary.
-        let added = backend.get_added_vocabulary();
-        let stands_apart = |token: &String| {
-            let is_new = || backend.get_model().token_to_id(token).is_none();
-            added.get_vocab().contains_key(token) && (!added.is_special_token(token) || is_new())
-        };
-        let runs = tokens.chunk_by(|left, right| !stands_apart(left) && !stands_apart(right));
-        let mut texts = runs.map(|run| self.join_run(run.into())).collect::<Result<Vec<_>>>()?;
-        // An empty run takes no space, unless it is the last.
-        let last = texts.pop();
-        texts.retain(|text| !text.is_empty());
-        texts.extend(last);
-        Ok(texts.join(" "))
-    }
-
-    fn join_run(&self, tokens: Vec<String>) -> Result<String> {
-        let class = self.0.settings.class;
-        if class.is_slow() {
-            // Of each byte that is not UTF-8, ByT5 shows nothing and Marian U+FFFD.
-            let shown = if class == Class::Marian { "\u{fffd}" } else { "" };
-            let bytes: Vec<_> = tokens.iter().flat_map(|it| self.0.spelling.bytes(it)).collect();
-            let text: String = (bytes.utf8_chunks())
-                .map(|chunk| chunk.valid().to_owned() + &shown.repeat(chunk.invalid().len()))
-                .collect();
-            // To Python, these four separators are white space too.
-            let is_space = |it: char| it.is_whitespace() || ('\x1c'..='\x1f').contains(&it);
-            return Ok(if class == Class::Marian {
-                text.trim_matches(is_space).into()
-            } else {
-                text
-            });
+        if self.0.settings.class.is_slow() {
+            return Ok(slow::join(&self.0, &tokens));
         }
         match self.0.backend.get_decoder() {
             Some(decoder) if !tokens.is_empty() => {

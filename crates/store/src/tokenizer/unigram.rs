@@ -17,8 +17,7 @@ pub struct Unigram {
     unknown: Option<u32>,
     unknown_score: f64,
     byte_fallback: bool,
-    /// As SentencePiece does, and the library does not. It decides between splits that tie.
-    pub sums_in_float32: bool,
+    sums_in_float32: bool,
 }
 
 /// The last piece of the best split of the text up to some point.
@@ -44,6 +43,12 @@ impl Unigram {
         let rarest = pieces.iter().map(|&(_, score)| score).fold(f64::INFINITY, f64::min);
         let (unknown, unknown_score) = (unknown.map(|id| id as u32), rarest - UNKNOWN_PENALTY);
         Ok(Self { pieces, sorted, unknown, unknown_score, byte_fallback, sums_in_float32: false })
+    }
+
+    /// As SentencePiece does, and the library does not. It decides between splits that tie.
+    pub fn sum_in_float32(&mut self) {
+        self.sums_in_float32 = true;
+        self.unknown_score = (self.unknown_score as f32).into();
     }
 
     pub fn len(&self) -> usize {
