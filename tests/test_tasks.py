@@ -256,6 +256,14 @@ def test_a_module_that_we_lack_stops_only_embeddings(serve, tmp_path):
     assert "custom.Whitening" in refusal(server.post("/v1/embeddings", {"input": "a"}), 422)
 
 
+def test_a_model_that_begins_with_another_module_is_the_fallbacks(tmp_path):
+    module = {"path": "", "type": "sentence_transformers.models.StaticEmbedding"}
+    (tmp_path / "modules.json").write_text(json.dumps([module]))
+    result = plimsoll("run", "--model", tmp_path, "--fallback", "never", "a")
+    assert result.returncode == 1 and "--fallback is never" in result.stderr
+    assert "StaticEmbedding" in result.stderr
+
+
 @pytest.mark.parametrize("flags", [[], ["--dtype", "float32"]])
 def test_the_old_layout_is_packed_whole(tmp_path, flags):
     saved, archive = ROOT / "crates/tasks/tests/fixtures/4", tmp_path / "model.tar.gz"

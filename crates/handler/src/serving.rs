@@ -63,8 +63,16 @@ impl Serving {
             let runner = fall_back(config, task, "it is a diffusers model".into(), settings)?;
             return Ok(Self { script, runner });
         }
+        if config.is_null()
+            && let Some(class) = other_first_module(files)?
+        {
+            let task = tasks.task.as_deref();
+            let why = format!("modules.json begins with {class:.200}, which the engine lacks");
+            let runner = fall_back(config, task.or(Some("sentence-embeddings")), why, settings)?;
+            return Ok(Self { script, runner });
+        }
         let repository = files.repository()?;
-        repository.refuse_adapter()?;
+        repository.transformer().refuse_adapter()?;
         let tasks = tasks::Settings { has_handler: script.is_some(), ..tasks.clone() };
         let runner = match lack(repository, settings, &tasks)? {
             Some(why) => fall_back(config, tasks.task.as_deref(), why, settings)?,
@@ -97,6 +105,13 @@ impl Serving {
             "summary": self.to_string(),
         })
     }
+}
+
+/// The class that a sentence-transformers model begins with, unless it is `Transformer`. One such
+/// as `Router` or `StaticEmbedding` has no `config.json`.
+fn other_first_module(files: &Files) -> Result<Option<String>, StartError> {
+    let modules = files.0.json("modules.json")?.unwrap_or_default();
+    Ok(modules[0]["type"].as_str().filter(|it| !it.ends_with(".Transformer")).map(String::from))
 }
 
 /// Why the engine will not serve this model, if so. A mistake is an error, and never a reason.
@@ -133,7 +148,8 @@ fn lack(
         }
     };
     // A mistake in the tokenizer's files is left for the start to report.
-    Ok(why.or_else(|| Tokenizer::lack(repository, settings.trust_remote_code).ok().flatten()))
+    let files = repository.transformer();
+    Ok(why.or_else(|| Tokenizer::lack(&files, settings.trust_remote_code).ok().flatten()))
 }
 
 /// Whether trusting the model's code would replace transformers' own.

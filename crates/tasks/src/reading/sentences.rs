@@ -65,7 +65,9 @@ impl Service {
             }
             Ok(vector)
         };
-        let vectors = pass.each(texts, cut, |_| Ok(())).await?;
+        // OpenAI's name for the list.
+        let rename = |it: Error| Error { problem: it.problem.replace("`inputs[", "`input["), ..it };
+        let vectors = pass.each(texts, cut, |_| Ok(())).await.map_err(rename)?;
         let (usage, notices, _lease) = owned.finish();
         Ok(Embeddings { vectors, usage, notices, _lease })
     }

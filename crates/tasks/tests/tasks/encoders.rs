@@ -38,7 +38,8 @@ fn load(repository: &Repository, settings: Settings) -> Result<Service, StartErr
     let dtype = Some(Float::Float32);
     let wishes = Wishes { dtype, max_batch_total_tokens: Some(256), ..Wishes::default() };
     let purpose = settings.purpose(repository.config());
-    let options = Options { threads: Some(1), wishes, purpose, ..Options::default() };
+    let facts = engine::Facts::read(repository)?;
+    let options = Options { threads: Some(1), wishes, purpose, facts, ..Options::default() };
     Service::start(
         repository,
         &engine::prepare(repository.config(), &options)?,
@@ -227,7 +228,7 @@ async fn openais_embeddings_refuse_a_long_text_unless_asked_to_cut() {
     let repository = open(&fixture("5/st-tokenizer-args"));
     let usual = load(&repository, Settings::default()).unwrap();
     let error = usual.embed(texts[1..].into(), None, None, 1).await.err().unwrap();
-    assert_mentions(error, &["at most 12 tokens", "`long_input`"]);
+    assert_mentions(error, &["at most 12 tokens", "`input[0]`", "`long_input`"]);
 
     let cutting = Settings { long_input: LongInput::Truncate, ..Settings::default() };
     let cutting = load(&repository, cutting).unwrap();
