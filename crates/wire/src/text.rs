@@ -1,0 +1,97 @@
+//! Where bytes become text.
+//!
+//! A byte-order mark wins over any other encoding, and is dropped. What should be UTF-8 already is
+//! not checked here, so that a bad byte spoils only the record that holds it.
+
+use std::borrow::Cow;
+use std::io::{self, BufRead, BufReader, Read};
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+pub use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// The encoding of a file that names none. The detector is slow, so it gets lines only until it
+/// takes them for UTF-8, or has had a buffer of those that are not ASCII.
+pub fn detect(bytes: impl Read) -> io::Result<&'static Encoding> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    // The detector leans to the encoding of a site's country, and this one's is Windows-1252.
+    let guess = |detector: &EncodingDetector| detector.guess(Some(b"fr"), Utf8Detection::Allow);
+    let mut text = decoded(bytes, UTF_8);
+    let mut line = Vec::new();
+    let mut seen = 0;
+    while seen < BUFFER_BYTES && (seen == 0 || guess(&detector) != UTF_8) {
+        line.clear();
+        if text.by_ref().take(BUFFER_BYTES as u64).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        if !line.is_ascii() {
+            seen += line.len();
+            detector.feed(&line, false);
+        }
+    }
+    // A file's last line may lack its line break, without which a cut character would not show.
+    detector.feed(b"\n", seen < BUFFER_BYTES);
+    Ok(guess(&detector))
+}
+
+/// A stream as UTF-8.
+pub fn decoded<R: Read>(bytes: R, encoding: &'static Encoding) -> impl BufRead + use<R> {
+    let mut builder = DecodeReaderBytesBuilder::new();
+    builder.encoding(Some(encoding).filter(|&encoding| encoding != UTF_8));
+    builder.bom_override(true).strip_bom(true).utf8_passthru(true);
+    BufReader::with_capacity(BUFFER_BYTES, builder.build(bytes))
+}
+
+/// A body as UTF-8, or the encoding that it is not valid in.
+pub fn decode<'a>(
+    bytes: &'a [u8],
+    encoding: &'static Encoding,
+) -> Result<Cow<'a, [u8]>, &'static Encoding> {
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((encoding, 0));
+    if encoding == UTF_8 {
+        return Ok(bytes[mark..].into());
+    }
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+    Ok(text.ok_or(encoding)?.into_owned().into_bytes().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use encoding_rs::{SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> String {
+        io::read_to_string(decoded(bytes, detect(bytes).unwrap())).unwrap()
+    }
+
+    #[test]
+    fn what_excel_and_notepad_save_is_read_unasked() {
+        let texts =
+            "café|£5|naïve|It’s “fine” – ok…|Größe|mañana|São João|5 €|à la|20 °C|Ærø|½ cup";
+        for text in texts.split('|') {
+            let marked = format!("\u{feff}{text}");
+            for bytes in [
+                text.into(),
+                WINDOWS_1252.encode(text).0.into(),
+                marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+                marked.into_bytes(),
+            ] {
+                assert_eq!(read(&bytes), text);
+            }
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_detected_too() {
+        for (encoding, text) in [
+            (WINDOWS_1251, "Привет, как твои дела сегодня?"),
+            (SHIFT_JIS, "今日はいい天気ですね。"),
+        ] {
+            assert_eq!(read(&encoding.encode(text).0), text);
+        }
+    }
+}
