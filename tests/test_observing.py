@@ -3,11 +3,12 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
-from conftest import NOTICES, TINY, wait_for
+from conftest import NOTICES, TINY, plimsoll, wait_for
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -73,44 +74,98 @@ def test_metrics_have_tgis_names(serve):
     wait_for(lambda: server.metric('tgi_batch_inference_count{method="decode"}') >= steps + 2)
 
 
-@pytest.fixture(params=["http", "grpc"])
-def collector(request):
-    """The address of a collector that speaks one protocol, and the list of what it receives."""
+Request = trace_service_pb2.ExportTraceServiceRequest
+Reply = trace_service_pb2.ExportTraceServiceResponse
+PROTOCOL, TRACES_PROTOCOL = "OTEL_EXPORTER_OTLP_PROTOCOL", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
+
+
+@contextmanager
+def over_http(reply=lambda: Reply()):
+    """The address of a collector, and the list of what it receives."""
     received = []
 
-    class Http(BaseHTTPRequestHandler):
+    class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            if (self.path, self.headers["Content-Type"]) == (
-                "/v1/traces",
-                "application/x-protobuf",
-            ):
-                received.append(trace_service_pb2.ExportTraceServiceRequest.FromString(body))
+            if self.path == "/v1/traces" and self.headers["Content-Type"].endswith("/x-protobuf"):
+                received.append(Request.FromString(body))
             self.send_response(200)
             self.end_headers()
+            self.wfile.write(reply().SerializeToString())
 
-    class Grpc(trace_service_pb2_grpc.TraceServiceServicer):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}", received
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def over_grpc(reply=lambda context: Reply()):
+    received = []
+
+    class Service(trace_service_pb2_grpc.TraceServiceServicer):
         def Export(self, message, context):
             received.append(message)
-            return trace_service_pb2.ExportTraceServiceResponse()
+            return reply(context)
 
-    if request.param == "http":
-        with ThreadingHTTPServer(("127.0.0.1", 0), Http) as server:
-            threading.Thread(target=server.serve_forever).start()
-            yield f"http://127.0.0.1:{server.server_port}", received
-            server.shutdown()
-    else:
-        server = grpc.server(ThreadPoolExecutor(1))
-        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Grpc(), server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
         yield f"127.0.0.1:{port}", received
+    finally:
         server.stop(None)
 
 
+def fail_in_trailers(context):
+    context.send_initial_metadata([("begun", "yes")])
+    context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many")
+
+
+def reject(*_):
+    return Reply(partial_success={"rejected_spans": 1, "error_message": "too old"})
+
+
+@pytest.mark.parametrize(
+    ("collector", "variables", "words"),
+    [
+        (lambda: over_grpc(fail_in_trailers), {}, "gRPC status is 8: too many"),
+        (lambda: over_grpc(reject), {}, 'rejected 1 of them: "too old"'),
+        (lambda: over_http(reject), {PROTOCOL: "http/protobuf"}, "rejected 1 of them"),
+        (over_http, {}, f"set {PROTOCOL}=http/protobuf"),
+        (over_grpc, {PROTOCOL: "http/protobuf"}, f"set {PROTOCOL}=grpc"),
+    ],
+)
+def test_the_log_says_why_spans_are_lost(serve, collector, variables, words):
+    with collector() as (address, _):
+        server = serve("--model", TINY, OTLP_ENDPOINT=f"http://me:hush@{address}", **variables)
+        server.post("/generate", THREE_TOKENS)
+        wait_for(lambda: "traces are being dropped" in server.log)
+    assert words in server.log and "hush" not in server.log
+
+
+def test_an_unknown_protocol_is_refused_only_if_it_would_be_used():
+    check = ["check", "--model", TINY]
+    assert plimsoll(*check, **{PROTOCOL: "http/json"}).returncode == 0
+    result = plimsoll("serve", *check[1:], OTLP_ENDPOINT="127.0.0.1:1", **{PROTOCOL: "http/json"})
+    assert result.returncode == 2 and f"{PROTOCOL} cannot be `http/json`" in result.stderr
+
+
+@pytest.fixture(
+    params=[(over_grpc, {}), (over_http, {PROTOCOL: "grpc", TRACES_PROTOCOL: "http/protobuf"})]
+)
+def collector(request):
+    start, variables = request.param
+    with start() as (address, received):
+        yield variables | {"OTLP_ENDPOINT": address}, received
+
+
 def test_a_span_joins_the_callers_trace(serve, collector):
-    address, received = collector
-    server = serve("--model", TINY, OTLP_ENDPOINT=address, OTLP_SERVICE_NAME="summaries")
+    variables, received = collector
+    server = serve("--model", TINY, OTLP_SERVICE_NAME="summaries", **variables)
     trace, parent = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
     server.post("/generate", THREE_TOKENS, headers={"traceparent": f"00-{trace}-{parent}-01"})
     [resource] = wait_for(lambda: received)[0].resource_spans

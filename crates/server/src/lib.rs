@@ -46,7 +46,7 @@ use tokio::time::timeout;
 pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
 pub use cross_site::{Hosts, Origins};
 pub use model::{Footprint, Model, Workers};
-pub use observe::{Collector, Metrics, OnStep};
+pub use observe::{Collector, Metrics, OnStep, OtlpProtocol};
 pub use reqwest::Url;
 pub use shelf::{LoadError, Loader};
 pub use ui::picture;

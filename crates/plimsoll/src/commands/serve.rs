@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use engine::{Blueprint, Options};
 use futures::future::{OptionFuture, join_all};
-use server::{Collector, Config, Metrics, Platform, Server, Workers};
+use server::{Collector, Config, Metrics, OtlpProtocol, Platform, Server, Workers};
 use tasks::{Budget, Isolation};
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -216,7 +216,6 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
             given.origin("max_connections")
         )));
     }
-    let service_name = settings.otlp_service_name.clone();
     Ok(Config {
         address: SocketAddr::new(settings.host, settings.port),
         platform,
@@ -237,11 +236,23 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
         max_concurrent_transforms: settings.max_concurrent_transforms,
         parameters: settings.parameters.clone(),
         compute_type: settings.compute_type.clone(),
-        collector: settings
-            .otlp_endpoint
-            .clone()
-            .map(|endpoint| Collector { endpoint, service_name }),
+        collector: collector(settings, given)?,
     })
+}
+
+/// The protocol is checked only if it is used, since its variables may be meant for another program.
+fn collector(settings: &Settings, given: &Given) -> Result<Option<Collector>, Usage> {
+    let Some(endpoint) = settings.otlp_endpoint.clone() else { return Ok(None) };
+    let protocol = match settings.otlp_protocol.to_lowercase().as_str() {
+        "grpc" => OtlpProtocol::Grpc,
+        "http/protobuf" => OtlpProtocol::HttpProtobuf,
+        other => {
+            let origin = given.origin("otlp_protocol");
+            let problem = format!("{origin} cannot be `{other}`: it takes grpc or http/protobuf");
+            return Err(Usage(problem));
+        }
+    };
+    Ok(Some(Collector { endpoint, protocol, service_name: settings.otlp_service_name.clone() }))
 }
 
 fn detect_platform(given: &Given) -> Platform {

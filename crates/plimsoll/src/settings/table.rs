@@ -196,8 +196,11 @@ declare! {
             [SAGEMAKER_MAX_CONCURRENT_TRANSFORMS via unless_zero];
         /// The value of the `x-compute-type` header.
         compute_type: Option<String> = HEADER, "cpu+optimized or gpu+optimized", [COMPUTE_TYPE];
-        /// An OpenTelemetry collector, which gets a span for each request over gRPC or HTTP.
+        /// An OpenTelemetry collector, which gets a span for each request.
         otlp_endpoint: Option<Url> = URL, "none", [OTLP_ENDPOINT];
+        /// What that collector takes: `grpc` or `http/protobuf`.
+        otlp_protocol: String = text("PROTOCOL"), "grpc",
+            [OTEL_EXPORTER_OTLP_TRACES_PROTOCOL, OTEL_EXPORTER_OTLP_PROTOCOL];
         /// The service that those spans name.
         otlp_service_name: String = text("NAME"), "text-generation-inference.router",
             [OTLP_SERVICE_NAME];

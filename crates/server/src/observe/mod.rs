@@ -6,5 +6,5 @@ mod record;
 mod redact;
 
 pub use metrics::{Metrics, OnStep};
-pub use otlp::{Collector, Exporter};
+pub use otlp::{Collector, Exporter, OtlpProtocol};
 pub use record::Record;

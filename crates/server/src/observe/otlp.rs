@@ -1,26 +1,44 @@
 //! Sends spans to an OpenTelemetry collector, over gRPC as TGI does, or over HTTP.
 //!
-//! Either is one POST of the same message, so the Hub's HTTP client does for both, and the
-//! queue is ours to bound.
+//! Either is one POST of the same message, so reqwest does for both. `opentelemetry-otlp` would
+//! add tonic and a second queue.
 
+use std::error::Error;
 use std::time::{Duration, SystemTime};
 
 use bytes::BufMut;
+use http_body_util::{BodyExt, Limited};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
+use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value::Value};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span};
 use prost::Message;
-use reqwest::{Client, Url, header};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, TE};
+use reqwest::{Body, Client, RequestBuilder, Url};
 use tokio::sync::mpsc;
 
 /// Spans that wait to be sent. Further ones are dropped.
 const QUEUE: usize = 2048;
 const LINGER: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(5);
-const GRPC_PORT: u16 = 4317;
+const MAX_REPLY_BYTES: usize = 64 << 10;
+/// A gRPC message follows a byte that says whether it is compressed, and four of length.
+const GRPC_PREFIX_BYTES: usize = 5;
 const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 const HTTP_PATH: &str = "/v1/traces";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OtlpProtocol {
+    Grpc,
+    HttpProtobuf,
+}
 
 #[derive(Clone)]
 pub struct Collector {
     pub endpoint: Url,
+    pub protocol: OtlpProtocol,
     pub service_name: String,
 }
 
@@ -47,33 +65,24 @@ impl Exporter {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Protocol {
-    Grpc,
-    Http,
-}
-
 async fn export(collector: Collector, mut queue: mpsc::Receiver<Span>) -> reqwest::Result<()> {
-    let client = || Client::builder().timeout(TIMEOUT);
-    let mut routes = [
-        (Protocol::Http, client().build()?),
-        (Protocol::Grpc, client().http2_prior_knowledge().build()?),
-    ];
-    if collector.endpoint.port() == Some(GRPC_PORT) {
-        routes.reverse();
-    }
+    let client = Client::builder().timeout(TIMEOUT);
+    let (client, name, other) = match collector.protocol {
+        OtlpProtocol::Grpc => (client.http2_prior_knowledge().build()?, "grpc", "http/protobuf"),
+        OtlpProtocol::HttpProtobuf => (client.build()?, "http/protobuf", "grpc"),
+    };
     let mut failing = false;
     let mut spans = Vec::new();
     while queue.recv_many(&mut spans, QUEUE).await > 0 {
-        let message = Export::new(&collector, std::mem::take(&mut spans)).encode_to_vec();
-        let mut result = post(&routes[0], &collector.endpoint, &message).await;
-        // The address does not say which protocol it takes, so keep to the one that works.
-        if result.is_err() && post(&routes[1], &collector.endpoint, &message).await.is_ok() {
-            routes.reverse();
-            result = Ok(());
-        }
-        if let (Err(reason), false) = (&result, failing) {
-            tracing::warn!("traces are being dropped: {reason}");
+        let result = collector.send(&client, std::mem::take(&mut spans)).await;
+        match &result {
+            Err(_) if failing => {}
+            Err(Failure::Refused(reason)) => tracing::warn!("traces are being dropped: {reason}"),
+            Err(Failure::NoReply(reason)) => tracing::warn!(
+                "traces are being dropped: {reason}. They are sent as {name}; if the collector \
+                 takes {other}, set OTEL_EXPORTER_OTLP_PROTOCOL={other}"
+            ),
+            Ok(()) => {}
         }
         failing = result.is_err();
         tokio::time::sleep(LINGER).await;
@@ -81,33 +90,104 @@ async fn export(collector: Collector, mut queue: mpsc::Receiver<Span>) -> reqwes
     Ok(())
 }
 
-async fn post(route: &(Protocol, Client), endpoint: &Url, message: &[u8]) -> Result<(), String> {
-    let (protocol, client) = route;
-    let mut url = endpoint.clone();
-    let mut body = Vec::with_capacity(5 + message.len());
-    let content_type = match protocol {
-        Protocol::Grpc => {
-            url.set_path(GRPC_PATH);
-            body.put_u8(0);
-            body.put_u32(message.len() as u32);
-            "application/grpc"
+enum Failure {
+    /// Nothing came back in our protocol.
+    NoReply(String),
+    /// The collector understood the spans, and did not take them all.
+    Refused(String),
+}
+
+impl Failure {
+    /// Gives only the innermost cause. The outer ones hold the address, and so any password.
+    fn no_reply(error: &(dyn Error + 'static)) -> Self {
+        let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
+        Self::NoReply(root.map_or("the reply cannot be read".into(), ToString::to_string))
+    }
+}
+
+impl Collector {
+    async fn send(&self, client: &Client, spans: Vec<Span>) -> Result<(), Failure> {
+        let request = self.request(client, self.message(spans).encode_to_vec());
+        let response = request.send().await.map_err(|error| Failure::no_reply(&error))?;
+        if !response.status().is_success() {
+            return Err(Failure::NoReply(format!("the collector answered {}", response.status())));
         }
-        Protocol::Http => {
-            let base = endpoint.path().trim_end_matches('/').trim_end_matches(HTTP_PATH);
-            url.set_path(&format!("{base}{HTTP_PATH}"));
-            "application/x-protobuf"
+        let headers = response.headers().clone();
+        let reply = Limited::new(Body::from(response), MAX_REPLY_BYTES).collect().await;
+        let reply = reply.map_err(|error| Failure::no_reply(&*error))?;
+        let mut prefix = 0;
+        if self.protocol == OtlpProtocol::Grpc {
+            // A reply with no message has its status in the headers.
+            check_grpc_status(reply.trailers().unwrap_or(&headers))?;
+            prefix = GRPC_PREFIX_BYTES;
         }
-    };
-    body.put_slice(message);
-    let request = client.post(url).header(header::CONTENT_TYPE, content_type);
-    let sent = request.header(header::TE, "trailers").body(body).send().await;
-    // The address may hold a password.
-    let response = sent.and_then(|response| response.error_for_status());
-    let response = response.map_err(|error| error.without_url().to_string())?;
-    match response.headers().get("grpc-status") {
-        Some(status) if status != "0" => Err(format!("the collector's gRPC status is {status:?}")),
+        check_rejections(reply.to_bytes().get(prefix..).unwrap_or_default())
+    }
+
+    fn message(&self, spans: Vec<Span>) -> ExportTraceServiceRequest {
+        let attributes = vec![text("service.name", &self.service_name)];
+        let spans = ResourceSpans {
+            resource: Some(Resource { attributes, ..Default::default() }),
+            scope_spans: vec![ScopeSpans { spans, ..Default::default() }],
+            ..Default::default()
+        };
+        ExportTraceServiceRequest { resource_spans: vec![spans] }
+    }
+
+    fn request(&self, client: &Client, message: Vec<u8>) -> RequestBuilder {
+        let mut url = self.endpoint.clone();
+        match self.protocol {
+            OtlpProtocol::Grpc => {
+                url.set_path(GRPC_PATH);
+                let mut body = Vec::with_capacity(GRPC_PREFIX_BYTES + message.len());
+                body.put_u8(0);
+                body.put_u32(message.len() as u32);
+                body.put_slice(&message);
+                let request = client.post(url).header(CONTENT_TYPE, "application/grpc");
+                request.header(TE, "trailers").body(body)
+            }
+            OtlpProtocol::HttpProtobuf => {
+                let base = self.endpoint.path().trim_end_matches('/').trim_end_matches(HTTP_PATH);
+                url.set_path(&format!("{base}{HTTP_PATH}"));
+                client.post(url).header(CONTENT_TYPE, "application/x-protobuf").body(message)
+            }
+        }
+    }
+}
+
+fn check_grpc_status(trailers: &HeaderMap) -> Result<(), Failure> {
+    let field = |name| trailers.get(name).and_then(|value| value.to_str().ok());
+    match field("grpc-status") {
+        Some("0") => Ok(()),
+        Some(status) => {
+            let message = field("grpc-message").unwrap_or("it gave no reason");
+            Err(Failure::Refused(format!("the collector's gRPC status is {status}: {message}")))
+        }
+        None => Err(Failure::NoReply("the reply has no gRPC status".into())),
+    }
+}
+
+/// A collector may report success and still reject some of the spans.
+fn check_rejections(reply: &[u8]) -> Result<(), Failure> {
+    match ExportTraceServiceResponse::decode(reply).unwrap_or_default().partial_success {
+        Some(partial) if partial.rejected_spans > 0 => Err(Failure::Refused(format!(
+            "the collector rejected {} of them: {:?}",
+            partial.rejected_spans, partial.error_message
+        ))),
         _ => Ok(()),
     }
+}
+
+pub fn text(key: &str, text: &str) -> KeyValue {
+    attribute(key, Value::StringValue(text.into()))
+}
+
+pub fn integer(key: &str, integer: usize) -> KeyValue {
+    attribute(key, Value::IntValue(integer as i64))
+}
+
+fn attribute(key: &str, value: Value) -> KeyValue {
+    KeyValue { key: key.into(), value: Some(AnyValue { value: Some(value) }), ..Default::default() }
 }
 
 pub fn nanos(time: SystemTime) -> u64 {
@@ -121,97 +201,4 @@ pub fn parse_traceparent(header: &str) -> Option<(u128, u64)> {
     };
     let ids = (u128::from_str_radix(trace, 16).ok()?, u64::from_str_radix(parent, 16).ok()?);
     (trace.len() == 32 && parent.len() == 16 && ids.0 != 0 && ids.1 != 0).then_some(ids)
-}
-
-// The fields that we use of the messages in opentelemetry/proto/trace/v1.
-
-#[derive(Message)]
-struct Export {
-    #[prost(message, required, tag = "1")]
-    resource_spans: ResourceSpans,
-}
-
-#[derive(Message)]
-struct ResourceSpans {
-    #[prost(message, required, tag = "1")]
-    resource: Resource,
-    #[prost(message, required, tag = "2")]
-    scope_spans: ScopeSpans,
-}
-
-#[derive(Message)]
-struct Resource {
-    #[prost(message, repeated, tag = "1")]
-    attributes: Vec<Attribute>,
-}
-
-#[derive(Message)]
-struct ScopeSpans {
-    #[prost(message, repeated, tag = "2")]
-    spans: Vec<Span>,
-}
-
-#[derive(Message)]
-pub struct Span {
-    #[prost(bytes = "vec", tag = "1")]
-    pub trace_id: Vec<u8>,
-    #[prost(bytes = "vec", tag = "2")]
-    pub span_id: Vec<u8>,
-    #[prost(bytes = "vec", tag = "4")]
-    pub parent_span_id: Vec<u8>,
-    #[prost(string, tag = "5")]
-    pub name: String,
-    #[prost(int32, tag = "6")]
-    pub kind: i32,
-    #[prost(fixed64, tag = "7")]
-    pub start: u64,
-    #[prost(fixed64, tag = "8")]
-    pub end: u64,
-    #[prost(message, repeated, tag = "9")]
-    pub attributes: Vec<Attribute>,
-    #[prost(message, optional, tag = "15")]
-    pub status: Option<Status>,
-}
-
-pub const SERVER_SPAN: i32 = 2;
-pub const FAILED: Status = Status { code: 2 };
-
-#[derive(Message)]
-pub struct Status {
-    #[prost(int32, tag = "3")]
-    code: i32,
-}
-
-#[derive(Message)]
-pub struct Attribute {
-    #[prost(string, tag = "1")]
-    key: String,
-    #[prost(message, required, tag = "2")]
-    value: AnyValue,
-}
-
-#[derive(Message)]
-struct AnyValue {
-    #[prost(string, optional, tag = "1")]
-    text: Option<String>,
-    #[prost(int64, optional, tag = "3")]
-    integer: Option<i64>,
-}
-
-impl Export {
-    fn new(collector: &Collector, spans: Vec<Span>) -> Self {
-        let attributes = vec![Attribute::text("service.name", &collector.service_name)];
-        let (resource, scope_spans) = (Resource { attributes }, ScopeSpans { spans });
-        Self { resource_spans: ResourceSpans { resource, scope_spans } }
-    }
-}
-
-impl Attribute {
-    pub fn text(key: &str, text: &str) -> Self {
-        Self { key: key.into(), value: AnyValue { text: Some(text.into()), integer: None } }
-    }
-
-    pub fn integer(key: &str, integer: usize) -> Self {
-        Self { key: key.into(), value: AnyValue { text: None, integer: Some(integer as i64) } }
-    }
 }

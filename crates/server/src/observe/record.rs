@@ -8,9 +8,10 @@ use axum::extract::MatchedPath;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
+use opentelemetry_proto::tonic::trace::v1::{Span, Status, span::SpanKind, status};
 use tasks::{Dialect, Notices, Usage};
 
-use super::otlp::{self, Attribute, Span};
+use super::otlp;
 use super::redact::redact;
 use crate::app::App;
 use crate::error::{ApiError, Kind};
@@ -150,27 +151,29 @@ impl Record {
 
     fn span(&self, total: Duration) -> Span {
         let (status, outcome) = self.verdict();
-        let micros = |key, time: Duration| Attribute::integer(key, time.as_micros() as usize);
+        let micros = |key, time: Duration| otlp::integer(key, time.as_micros() as usize);
         let end = SystemTime::now();
+        let failed = Status { code: status::StatusCode::Error.into(), ..Status::default() };
         Span {
             trace_id: self.parent.map_or(self.id, |(trace, _)| trace).to_be_bytes().into(),
             span_id: fastrand::u64(1..).to_be_bytes().into(),
             parent_span_id: self.parent.map_or(vec![], |(_, span)| span.to_be_bytes().into()),
             name: format!("POST {}", self.route()),
-            kind: otlp::SERVER_SPAN,
-            start: otlp::nanos(end - total),
-            end: otlp::nanos(end),
+            kind: SpanKind::Server.into(),
+            start_time_unix_nano: otlp::nanos(end - total),
+            end_time_unix_nano: otlp::nanos(end),
             attributes: vec![
-                Attribute::text("http.route", self.route()),
-                Attribute::integer("http.response.status_code", status.into()),
-                Attribute::integer("gen_ai.usage.input_tokens", self.usage.input_tokens),
-                Attribute::integer("gen_ai.usage.output_tokens", self.usage.generated_tokens),
-                Attribute::text("plimsoll.outcome", outcome),
+                otlp::text("http.route", self.route()),
+                otlp::integer("http.response.status_code", status.into()),
+                otlp::integer("gen_ai.usage.input_tokens", self.usage.input_tokens),
+                otlp::integer("gen_ai.usage.output_tokens", self.usage.generated_tokens),
+                otlp::text("plimsoll.outcome", outcome),
                 micros("plimsoll.validation_us", self.usage.validation),
                 micros("plimsoll.queue_us", self.usage.queue),
                 micros("plimsoll.inference_us", self.usage.inference),
             ],
-            status: (status >= 500).then_some(otlp::FAILED),
+            status: (status >= 500).then_some(failed),
+            ..Span::default()
         }
     }
 }
