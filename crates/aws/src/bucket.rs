@@ -15,7 +15,7 @@ use object_store::{
 
 pub use object_store::UpdateVersion as Version;
 
-use crate::{Download, Error, Result, Upload, wait};
+use crate::{Download, Error, Result, Upload, config, wait};
 
 const USUAL_ATTEMPTS: usize = 11;
 
@@ -44,9 +44,8 @@ impl From<ObjectMeta> for Object {
 impl Bucket {
     /// Finds credentials, and asks the bucket nothing.
     pub fn open(name: &str) -> Result<Self> {
-        crate::credentials()?;
-        let attempts = std::env::var("AWS_MAX_ATTEMPTS").ok().and_then(|count| count.parse().ok());
-        let max_retries = attempts.unwrap_or(USUAL_ATTEMPTS).saturating_sub(1);
+        config::credentials()?;
+        let max_retries = config::max_retries(USUAL_ATTEMPTS);
         let retry_timeout = Duration::from_secs(600);
         // A large object takes as long as it takes, but it must keep coming.
         let mut builder = (AmazonS3Builder::from_env().with_bucket_name(name))
@@ -54,11 +53,13 @@ impl Bucket {
             .with_retry(RetryConfig { max_retries, retry_timeout, ..Default::default() })
             .with_config(Key::Client(ClientConfigKey::Timeout), "1day")
             .with_config(Key::Client(ClientConfigKey::ReadTimeout), "60s");
-        let region = crate::region().unwrap_or("us-east-1".into());
-        if let Some(address) = crate::address("S3") {
+        let region = config::region().unwrap_or("us-east-1".into());
+        if let Some(address) = config::address("S3") {
             builder = builder.with_allow_http(true).with_endpoint(address);
         } else if region.starts_with("cn-") {
-            builder = builder.with_endpoint(format!("https://s3.{region}.amazonaws.com.cn"));
+            // object_store knows only the usual domain.
+            let domain = config::domain(&region);
+            builder = builder.with_endpoint(format!("https://s3.{region}.{domain}"));
         }
         let store = builder.with_region(region).build();
         Ok(Self { name: name.into(), store: store.map_err(|cause| failed("reach", "S3", &cause))? })
@@ -187,7 +188,7 @@ impl CredentialProvider for Chain {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let found = crate::credentials_async().await;
+        let found = config::credentials_async().await;
         let found =
             found.map_err(|cause| Refusal::Generic { store: "S3", source: cause.into() })?;
         Ok(Arc::new(AwsCredential {

@@ -30,6 +30,27 @@ pub fn region() -> Option<String> {
     wait(config()).region().map(ToString::to_string).filter(|region| !region.is_empty())
 }
 
+/// The region, for a service that has no default one. It is safe as part of a host's name.
+pub fn required_region() -> Result<String> {
+    let missing = || Error("there is no AWS region; set AWS_REGION, or AWS_PROFILE".into());
+    let region = region().ok_or_else(missing)?;
+    if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return Err(Error(format!("the AWS region is {region:?}, not one such as us-east-1")));
+    }
+    Ok(region)
+}
+
+/// The domain below which a region's services are.
+pub fn domain(region: &str) -> &'static str {
+    if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" }
+}
+
+/// How often a call may be repeated: one less than `AWS_MAX_ATTEMPTS`, or than `usual_attempts`.
+pub fn max_retries(usual_attempts: usize) -> usize {
+    let attempts = std::env::var("AWS_MAX_ATTEMPTS").ok().and_then(|count| count.parse().ok());
+    attempts.unwrap_or(usual_attempts).saturating_sub(1)
+}
+
 /// The address that replaces a service's own, if there is one. `service` is as it stands in
 /// `AWS_ENDPOINT_URL_SERVICE`: `S3`, `SAGEMAKER`, `SAGEMAKER_RUNTIME`.
 pub fn address(service: &str) -> Option<String> {

@@ -3,8 +3,8 @@
 //! Nothing is read or contacted before the first call.
 
 mod bucket;
+mod client;
 mod config;
-mod signature;
 mod transfer;
 mod url;
 
@@ -12,10 +12,9 @@ use std::sync::LazyLock;
 
 use tokio::runtime::{Builder, Runtime};
 
-pub use aws_credential_types::Credentials;
 pub use bucket::{Bucket, Object, Version};
-pub use config::{address, credentials, credentials_async, region};
-pub use signature::Post;
+pub use client::{Client, Service};
+pub use config::{max_retries, required_region};
 pub use transfer::{Download, Upload};
 pub use url::Url;
 

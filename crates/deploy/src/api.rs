@@ -3,13 +3,14 @@
 use std::error::Error as _;
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use reqwest::{Client, redirect};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::{Error, Result};
 
-const USUAL_ATTEMPTS: u32 = 6;
+const USUAL_ATTEMPTS: usize = 6;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -18,26 +19,20 @@ const LONGEST_MESSAGE: usize = 2000;
 /// A shorter value would be found inside ordinary words.
 const SHORTEST_SECRET: usize = 4;
 
-pub struct Service {
-    /// As in `AWS_ENDPOINT_URL_SAGEMAKER`.
-    pub id: &'static str,
-    pub host: &'static str,
-    pub signing_name: &'static str,
+pub struct JsonService {
+    pub service: aws::Service,
+    /// What comes before the operation in `X-Amz-Target`.
     pub target: &'static str,
 }
 
-pub const SAGEMAKER: Service = Service {
-    id: "SAGEMAKER",
-    host: "api.sagemaker",
-    signing_name: "sagemaker",
-    target: "SageMaker",
-};
+const SAGEMAKER: JsonService =
+    JsonService { service: aws::Service::SAGEMAKER, target: "SageMaker" };
 
 pub struct Api {
     pub region: String,
     client: Client,
     runtime: Runtime,
-    attempts: u32,
+    backoff: ExponentialBuilder,
     secrets: Vec<String>,
 }
 
@@ -80,23 +75,23 @@ impl From<Refusal> for Error {
 impl Api {
     /// `secrets` are taken out of whatever a service says.
     pub fn new(mut secrets: Vec<String>) -> Result<Self> {
-        let region = aws::region().ok_or_else(|| {
-            Error("there is no AWS region; set AWS_REGION, or AWS_PROFILE".into())
-        })?;
-        if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
-            return Err(Error(format!("the AWS region is {region:?}, not one such as us-east-1")));
-        }
-        aws::credentials()?;
+        let region = aws::required_region()?;
         let cannot =
             |cause: &dyn std::error::Error| Error(format!("cannot make a client: {cause}"));
         let client = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
         // Nothing drives a connection between calls, so none is kept.
         let client = client.pool_max_idle_per_host(0).build().map_err(|e| cannot(&e))?;
         let runtime = Builder::new_current_thread().enable_all().build().map_err(|e| cannot(&e))?;
-        let attempts = std::env::var("AWS_MAX_ATTEMPTS").ok().and_then(|count| count.parse().ok());
+        // Missing credentials or a bad address should stop us before anything is uploaded.
+        aws::Client::new(client.clone(), SAGEMAKER.service, &region, "/")?;
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(FIRST_PAUSE)
+            .with_max_delay(LONGEST_PAUSE)
+            .with_max_times(aws::max_retries(USUAL_ATTEMPTS))
+            .with_jitter();
         secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        Ok(Self { region, client, runtime, attempts: attempts.unwrap_or(USUAL_ATTEMPTS), secrets })
+        Ok(Self { region, client, runtime, backoff, secrets })
     }
 
     pub fn sagemaker(
@@ -109,28 +104,25 @@ impl Api {
 
     pub fn call(
         &self,
-        service: &Service,
+        service: &JsonService,
         operation: &str,
         request: &Value,
     ) -> std::result::Result<Value, Refusal> {
-        let (mut attempt, mut pause, mut may_have_worked) = (1, FIRST_PAUSE, false);
-        loop {
-            let (cause, message) = match self.attempt(service, operation, request) {
-                Ok(reply) => return Ok(reply),
-                Err(failure) => failure,
-            };
-            may_have_worked |= cause == Cause::Outage;
-            let (operation, message) = (operation.to_owned(), self.quote(&message));
-            let refusal = Refusal { operation, message, cause, may_have_worked };
-            // What one call has created, the next may not see at once.
-            let is_early = cause == Cause::Missing && refusal.operation.starts_with("Create");
-            if attempt >= self.attempts || !(refusal.may_pass() || is_early) {
-                return Err(refusal);
-            }
-            tracing::debug!("{refusal}; trying again");
-            std::thread::sleep(pause.mul_f64(0.5 + fastrand::f64()));
-            (attempt, pause) = (attempt + 1, LONGEST_PAUSE.min(2 * pause));
-        }
+        let mut may_have_worked = false;
+        let attempt = || {
+            self.attempt(service, operation, request).map_err(|(cause, message)| {
+                may_have_worked |= cause == Cause::Outage;
+                let message = self.quote(&message);
+                Refusal { operation: operation.into(), message, cause, may_have_worked }
+            })
+        };
+        // What one call has created, the next may not see at once.
+        let is_early = |cause| cause == Cause::Missing && operation.starts_with("Create");
+        attempt
+            .retry(self.backoff)
+            .when(|refusal: &Refusal| refusal.may_pass() || is_early(refusal.cause))
+            .notify(|refusal: &Refusal, _| tracing::debug!("{refusal}; trying again"))
+            .call()
     }
 
     /// A service's text, fit for the log. SageMaker's complaints repeat the request.
@@ -145,24 +137,18 @@ impl Api {
 
     fn attempt(
         &self,
-        service: &Service,
+        service: &JsonService,
         operation: &str,
         request: &Value,
     ) -> std::result::Result<Value, (Cause, String)> {
-        let (url, body) = (self.address(service), request.to_string());
+        let unsent = |cause: aws::Error| (Cause::Other, cause.to_string());
+        let client = aws::Client::new(self.client.clone(), service.service, &self.region, "/");
+        let client = client.map_err(unsent)?;
         let target = format!("{}.{operation}", service.target);
-        let post = aws::Post {
-            service: service.signing_name,
-            region: &self.region,
-            url: &url,
-            headers: &[("content-type", "application/x-amz-json-1.1"), ("x-amz-target", &target)],
-            body: body.as_bytes(),
-        };
-        let headers = aws::credentials().and_then(|credentials| post.signed_headers(credentials));
-        let headers = headers.map_err(|cause| (Cause::Other, cause.to_string()))?;
+        let headers = [("content-type", "application/x-amz-json-1.1"), ("x-amz-target", &target)];
+        let post = self.runtime.block_on(client.post(&headers, request.to_string()));
+        let post = post.map_err(unsent)?;
         let exchange = async {
-            let post = self.client.post(&url).body(body);
-            let post = headers.into_iter().fold(post, |post, (name, it)| post.header(name, it));
             let (mut response, mut reply) = (post.send().await?, Vec::new());
             while reply.len() < MOST_REPLY_BYTES
                 && let Some(chunk) = response.chunk().await?
@@ -176,17 +162,11 @@ impl Api {
                 // The outermost text holds the address, which may hold a password.
                 let root = std::iter::successors(error.source(), |&error| error.source()).last();
                 let root = root.map_or("there was no reply".into(), ToString::to_string);
-                let host = error.url().and_then(|url| url.host_str()).unwrap_or(service.host);
+                let host = client.url().host_str().unwrap_or("AWS");
                 let cause = if error.is_builder() { Cause::Other } else { Cause::Outage };
                 (cause, format!("cannot reach {host}: {root}"))
             })?;
         read(status, &reply)
-    }
-
-    fn address(&self, service: &Service) -> String {
-        let country = if self.region.starts_with("cn-") { ".cn" } else { "" };
-        let usual = || format!("https://{}.{}.amazonaws.com{country}", service.host, self.region);
-        format!("{}/", aws::address(service.id).unwrap_or_else(usual).trim_end_matches('/'))
     }
 }
 

@@ -1,12 +1,12 @@
 //! The end of a container's log. SageMaker's own reason is seldom more than "it failed /ping".
 
+use aws::Service;
 use serde_json::json;
 
-use crate::api::{Api, Refusal, SAGEMAKER, Service};
+use crate::api::{Api, JsonService, Refusal};
 use crate::resource::{Kind, Resource};
 
-const LOGS: Service =
-    Service { id: "CLOUDWATCH_LOGS", host: "logs", signing_name: "logs", target: "Logs_20140328" };
+const LOGS: JsonService = JsonService { service: Service::LOGS, target: "Logs_20140328" };
 const LINES: usize = 20;
 
 pub fn group(resource: Resource) -> String {
@@ -19,7 +19,7 @@ pub fn group(resource: Resource) -> String {
 /// The last lines since `start`, in seconds of Unix time. None if they cannot be read.
 pub fn tail(resource: Resource, start: f64) -> Vec<String> {
     // A stand-in for SageMaker has no logs at AWS.
-    if aws::address(SAGEMAKER.id).is_some() && aws::address(LOGS.id).is_none() {
+    if Service::SAGEMAKER.has_custom_address() && !Service::LOGS.has_custom_address() {
         return Vec::new();
     }
     read(resource, start).unwrap_or_else(|refusal| {

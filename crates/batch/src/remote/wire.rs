@@ -12,6 +12,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a server's own longest deadline.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3700);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+const HEADERS: [(&str, &str); 2] =
+    [("content-type", "application/json"), ("accept", "application/json")];
 
 pub enum Address {
     /// A bare host stands for its `/invocations`.
@@ -28,11 +30,14 @@ pub struct Wire {
 
 enum Access {
     Key(Option<String>),
-    Aws { region: String },
+    Aws(aws::Client),
 }
 
 impl Wire {
     pub fn new(address: Address) -> Result<Self> {
+        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT);
+        let client = client.redirect(reqwest::redirect::Policy::none()).build();
+        let client = client.map_err(|cause| Error::cannot("make", "a client", cause))?;
         let (url, access) = match address {
             Address::Server { mut url, api_key } => {
                 if url.path() == "/" {
@@ -40,15 +45,12 @@ impl Wire {
                 }
                 (url, Access::Key(api_key))
             }
-            Address::Endpoint(name) => endpoint(&name)?,
+            Address::Endpoint(name) => {
+                let endpoint = endpoint(client.clone(), &name)?;
+                (endpoint.url().clone(), Access::Aws(endpoint))
+            }
         };
-        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT);
-        let client = client.redirect(reqwest::redirect::Policy::none()).build();
-        Ok(Self {
-            client: client.map_err(|cause| Error::cannot("make", "a client", cause))?,
-            url,
-            access,
-        })
+        Ok(Self { client, url, access })
     }
 
     /// The address without its password or query, which may be secrets.
@@ -57,7 +59,7 @@ impl Wire {
     }
 
     pub fn is_endpoint(&self) -> bool {
-        matches!(self.access, Access::Aws { .. })
+        matches!(self.access, Access::Aws(_))
     }
 
     /// Asks for the page `/info` beside the route.
@@ -68,22 +70,17 @@ impl Wire {
     }
 
     pub async fn post(&self, body: String) -> Reply {
-        let headers = match self.headers(&body).await {
-            Ok(headers) => headers.into_iter(),
-            Err(cause) => return Reply::Denial(cause.to_string()),
+        let request = match &self.access {
+            Access::Aws(endpoint) => match endpoint.post(&HEADERS, body).await {
+                Ok(signed) => signed,
+                Err(cause) => return Reply::Denial(cause.to_string()),
+            },
+            Access::Key(_) => {
+                let request = self.client.post(self.url.clone()).body(body);
+                HEADERS.iter().fold(request, |request, &(name, value)| request.header(name, value))
+            }
         };
-        let request = self.client.post(self.url.clone()).body(body);
-        self.send(headers.fold(request, |request, (name, value)| request.header(name, value))).await
-    }
-
-    async fn headers(&self, body: &str) -> aws::Result<Vec<(String, String)>> {
-        let headers = &[("content-type", "application/json"), ("accept", "application/json")];
-        let Access::Aws { region } = &self.access else {
-            return Ok(headers.map(|(name, value)| (name.into(), value.into())).into());
-        };
-        let (url, body) = (self.url.as_str(), body.as_bytes());
-        let post = aws::Post { service: "sagemaker", region, url, headers, body };
-        post.signed_headers(aws::credentials_async().await?)
+        self.send(request).await
     }
 
     async fn send(&self, mut request: RequestBuilder) -> Reply {
@@ -115,21 +112,14 @@ impl Wire {
     }
 }
 
-fn endpoint(name: &str) -> Result<(Url, Access)> {
-    let is_name =
-        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    if name.is_empty() || !is_name(name) {
+fn endpoint(http: Client, name: &str) -> Result<aws::Client> {
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         let fix =
             "it takes an endpoint's name, of letters, digits and hyphens; --url takes an address";
         return Err(Error::Usage(format!("--endpoint cannot be `{name}`: {fix}")));
     }
-    let region = aws::region().filter(|region| is_name(region));
-    let region = region.ok_or(Error::Usage("--endpoint needs a region; set AWS_REGION".into()))?;
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-    let base = aws::address("SAGEMAKER_RUNTIME");
-    let base = base.unwrap_or(format!("https://runtime.sagemaker.{region}.{domain}"));
-    let url = format!("{}/endpoints/{name}/invocations", base.trim_end_matches('/')).parse();
-    let url = url.map_err(|cause| Error::cannot("use", "AWS_ENDPOINT_URL", cause))?;
-    aws::credentials()?;
-    Ok((url, Access::Aws { region }))
+    let region = aws::required_region()
+        .map_err(|cause| Error::Usage(format!("--endpoint needs a region: {cause}")))?;
+    let path = format!("/endpoints/{name}/invocations");
+    Ok(aws::Client::new(http, aws::Service::SAGEMAKER_RUNTIME, &region, &path)?)
 }
