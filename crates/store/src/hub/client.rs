@@ -1,14 +1,15 @@
 //! The Hub's HTTP protocol, behind blocking calls.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use reqwest::header::{AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Method, Response, StatusCode, Url};
+use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use super::{ATTEMPTS, Settings, is_commit, is_plain};
+use super::{Settings, is_commit, is_plain};
 use crate::Progress;
 use crate::error::Error;
 
@@ -35,6 +36,8 @@ pub enum Fault {
     Transient { cause: String, pause: Option<Duration> },
     #[error("the Hub's answer makes no sense ({0}); check HF_ENDPOINT and any proxy")]
     Malformed(String),
+    #[error("the Hub sent more than the {0} bytes announced; check HF_ENDPOINT and any proxy")]
+    Oversized(u64),
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
@@ -42,6 +45,16 @@ pub enum Fault {
 impl Fault {
     pub fn transient(cause: impl Into<String>) -> Self {
         Self::Transient { cause: cause.into(), pause: None }
+    }
+
+    /// How long to wait before the next try, if there is to be one. `usual` is the backoff's pause.
+    pub fn pause(&self, usual: Option<Duration>) -> Option<Duration> {
+        let Self::Transient { pause, .. } = self else { return None };
+        usual.map(|usual| pause.unwrap_or(usual).min(LONGEST_PAUSE))
+    }
+
+    pub fn warn(&self, subject: &str, pause: Duration) {
+        tracing::warn!("{subject}: {self}; trying again in {pause:?}");
     }
 }
 
@@ -100,15 +113,10 @@ impl Client {
         })
     }
 
-    pub fn entry(&self, revision: &str, file: &str, attempts: u32) -> Result<Entry, Fault> {
-        let mut retries = Retries::new(attempts);
-        let response = loop {
-            let request = self.send(Method::HEAD, self.file_url(revision, file), 0);
-            match self.wait(within(self.head_timeout, request)) {
-                Ok(response) => break response,
-                Err(fault) => retries.pause(file, fault)?,
-            }
-        };
+    pub fn entry(&self, revision: &str, file: &str, attempts: usize) -> Result<Entry, Fault> {
+        let response = self.retry(file, attempts, || {
+            within(self.head_timeout, self.send(Method::HEAD, self.file_url(revision, file), 0))
+        })?;
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
@@ -120,66 +128,30 @@ impl Client {
         Ok(Entry { commit: commit.into(), etag: etag.into(), size })
     }
 
-    /// Appends to `partial` until it is the whole file.
-    pub fn download(
-        &self,
-        commit: &str,
-        file: &str,
-        size: Option<u64>,
-        partial: &mut File,
-    ) -> Result<(), Fault> {
-        let mut progress = Progress::start("downloading", file, size, self.progress_bars);
-        let mut retries = Retries::new(ATTEMPTS);
-        let mut furthest = 0;
-        loop {
-            let url = self.file_url(commit, file);
-            let Err(fault) = self.wait(self.resume(url, size, partial, &mut progress)) else {
-                return Ok(());
-            };
-            // A long download may break many times, so long as it keeps advancing.
-            let reached = partial.metadata()?.len();
-            if size.is_some() && reached > furthest {
-                (furthest, retries.failures) = (reached, 0);
-            }
-            retries.pause(file, fault)?;
-        }
-    }
-
-    /// The Hub's description of the model.
-    pub fn card(&self, commit: &str, patience: Duration) -> Result<serde_json::Value, Fault> {
+    /// The Hub's description of the model. Each attempt may take as long as `timeout`.
+    pub fn card(&self, commit: &str, timeout: Duration, attempts: usize) -> Result<Value, Fault> {
         let path = ["api", "models"].into_iter().chain(self.model.split('/'));
-        let url = self.url(path.chain(["revision", commit]));
-        self.wait(within(patience, async {
-            let body = self.send(Method::GET, url, 0).await?.bytes().await?;
-            serde_json::from_slice(&body).map_err(|error| Fault::Malformed(error.to_string()))
-        }))
+        let url = &self.url(path.chain(["revision", commit]));
+        self.retry(&self.model, attempts, || {
+            within(timeout, async move {
+                let body = self.send(Method::GET, url.clone(), 0).await?.bytes().await?;
+                serde_json::from_slice(&body).map_err(|error| Fault::Malformed(error.to_string()))
+            })
+        })
     }
 
-    async fn resume(
+    pub fn progress(&self, file: &str, size: Option<u64>) -> Progress {
+        Progress::start("downloading", file, size, self.progress_bars)
+    }
+
+    fn retry<T: Send, F: Future<Output = Result<T, Fault>> + Send>(
         &self,
-        url: Url,
-        size: Option<u64>,
-        partial: &mut File,
-        progress: &mut Progress,
-    ) -> Result<(), Fault> {
-        let held = partial.metadata()?.len();
-        let from = if size.is_some_and(|size| held < size) { held } else { 0 };
-        let mut response = self.send(Method::GET, url, from).await?;
-        let mut reached = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
-        partial.set_len(reached)?;
-        while let Some(chunk) = response.chunk().await? {
-            reached += chunk.len() as u64;
-            if let Some(size) = size.filter(|&size| reached > size) {
-                partial.set_len(0)?;
-                return Err(Fault::Malformed(format!("more than the {size} bytes announced")));
-            }
-            partial.write_all(&chunk)?;
-            progress.reach(reached);
-        }
-        match size.filter(|&size| reached < size) {
-            Some(size) => Err(Fault::transient(format!("got {reached} of {size} bytes"))),
-            None => Ok(()),
-        }
+        subject: &str,
+        attempts: usize,
+        request: impl FnMut() -> F + Send,
+    ) -> Result<T, Fault> {
+        let retrying = request.retry(backoff(attempts)).adjust(Fault::pause);
+        self.wait(retrying.notify(|fault: &Fault, pause| fault.warn(subject, pause)))
     }
 
     /// Follows redirects. The token goes to the Hub alone, never to the store it points at.
@@ -238,28 +210,9 @@ impl Drop for Client {
     }
 }
 
-pub struct Retries {
-    failures: u32,
-    attempts: u32,
-}
-
-impl Retries {
-    pub fn new(attempts: u32) -> Self {
-        Self { failures: 0, attempts }
-    }
-
-    /// Sleeps until the next try, or gives `fault` back if there is to be none.
-    pub fn pause(&mut self, file: &str, fault: Fault) -> Result<(), Fault> {
-        let Fault::Transient { pause, .. } = &fault else { return Err(fault) };
-        let pause = pause.unwrap_or(FIRST_PAUSE * (1 << self.failures)).min(LONGEST_PAUSE);
-        self.failures += 1;
-        if self.failures >= self.attempts {
-            return Err(fault);
-        }
-        tracing::warn!("{file}: {fault}; trying again in {pause:?}");
-        std::thread::sleep(pause);
-        Ok(())
-    }
+/// The pauses between `attempts` tries, each twice the last.
+pub fn backoff(attempts: usize) -> ExponentialBuilder {
+    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(attempts - 1)
 }
 
 fn bearer(token: &str) -> Result<HeaderValue, Error> {

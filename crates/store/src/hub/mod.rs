@@ -21,9 +21,9 @@ pub(crate) use settings::Settings;
 use stream::Stream;
 
 /// Tries in a row that may fail before we give up. The pauses between them add up to 15 s.
-const ATTEMPTS: u32 = 6;
+const ATTEMPTS: usize = 6;
 /// Fewer, when the cache can stand in for the Hub.
-const ATTEMPTS_WITH_CACHE: u32 = 2;
+const ATTEMPTS_WITH_CACHE: usize = 2;
 /// A model's task is a nicety, not worth a long wait. The list of its files is.
 const TAG_TIMEOUT: Duration = Duration::from_secs(3);
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -111,15 +111,13 @@ impl Snapshot {
     }
 
     pub fn pipeline_tag(&self) -> Option<String> {
-        let card = self.client.as_ref()?.card(&self.commit, TAG_TIMEOUT).ok()?;
+        let card = self.client.as_ref()?.card(&self.commit, TAG_TIMEOUT, 1).ok()?;
         card["pipeline_tag"].as_str().map(String::from)
     }
 
     pub fn files(&self) -> Result<Vec<String>> {
         let Some(client) = &self.client else { return Ok(Vec::new()) };
-        let mut cards = (0..ATTEMPTS).map(|_| client.card(&self.commit, LIST_TIMEOUT));
-        let is_final = |card: &Result<_, Fault>| !matches!(card, Err(Fault::Transient { .. }));
-        let card = cards.find(is_final).unwrap_or_else(|| client.card(&self.commit, LIST_TIMEOUT));
+        let card = client.card(&self.commit, LIST_TIMEOUT, ATTEMPTS);
         let card = card.map_err(|fault| self.failed("the list of files", &fault))?;
         let files = card["siblings"].as_array().into_iter().flatten();
         Ok(files.filter_map(|file| file["rfilename"].as_str().map(String::from)).collect())
@@ -152,7 +150,7 @@ impl Snapshot {
             return Ok(None);
         }
         let sized = self.entry(file)?.and_then(|(client, entry)| Some((client, entry.size?)));
-        Ok(sized.map(|(client, size)| (size, Stream::new(client, &self.commit, file, size))))
+        Ok(sized.map(|(client, size)| (size, Stream::new(client, &self.commit, file, Some(size)))))
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
@@ -182,9 +180,11 @@ impl Snapshot {
             Error::file(self.cache.folder(), format!("cannot store {file}: {error}; {fix}"))
         };
         self.cache.store(&self.commit, file, &entry.etag, unwritable, |partial| {
-            client.download(&self.commit, file, entry.size, partial).map_err(|fault| match fault {
-                Fault::Disk(error) => unwritable(error),
-                fault => self.failed(file, &fault),
+            Stream::new(client, &self.commit, file, entry.size).save(partial).map_err(|fault| {
+                match fault {
+                    Fault::Disk(error) => unwritable(error),
+                    fault => self.failed(file, &fault),
+                }
             })
         })
     }

@@ -1,82 +1,135 @@
-//! A file of the Hub that is read as it arrives, and kept nowhere.
+//! A file of the Hub as it arrives, resumed wherever the connection breaks.
 
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Write};
 
+use backon::{BackoffBuilder, ExponentialBackoff};
 use bytes::{Buf, Bytes};
 use reqwest::{Method, Response, StatusCode, Url};
 
 use super::ATTEMPTS;
-use super::client::{Client, Fault, Retries};
+use super::client::{Client, Fault, backoff};
+use crate::Progress;
 
 pub struct Stream<'a> {
     client: &'a Client,
     file: String,
     url: Url,
-    size: u64,
-    /// The bytes that have been given out.
+    size: Option<u64>,
+    /// How much of the file has arrived.
     reached: u64,
-    /// With the position in the file of its next chunk.
+    /// The open response, and the position in the file of its next chunk.
     response: Option<(Response, u64)>,
-    chunk: Bytes,
-    retries: Retries,
+    /// What has arrived and has not been read yet.
+    unread: Bytes,
+    pauses: ExponentialBackoff,
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(client: &'a Client, commit: &str, file: &str, size: u64) -> Self {
-        let (url, chunk) = (client.file_url(commit, file), Bytes::new());
-        let retries = Retries::new(ATTEMPTS);
-        Self { client, file: file.into(), url, size, reached: 0, response: None, chunk, retries }
+    pub fn new(client: &'a Client, commit: &str, file: &str, size: Option<u64>) -> Self {
+        Self {
+            client,
+            file: file.into(),
+            url: client.file_url(commit, file),
+            size,
+            reached: 0,
+            response: None,
+            unread: Bytes::new(),
+            pauses: backoff(ATTEMPTS).build(),
+        }
     }
 
-    async fn fill(&mut self, mut buffer: &mut [u8]) -> Result<(), Fault> {
-        while !buffer.is_empty() && self.reached < self.size {
-            if self.chunk.is_empty() {
-                self.chunk = self.next_chunk().await?;
+    /// Appends to `partial`, which may hold an earlier run's bytes, until it is the whole file.
+    pub fn save(mut self, partial: &mut File) -> Result<(), Fault> {
+        let held = partial.metadata()?.len();
+        self.reached = if self.size.is_some_and(|size| held < size) { held } else { 0 };
+        partial.set_len(self.reached)?;
+        let client = self.client;
+        let mut progress = client.progress(&self.file, self.size);
+        while let Err(fault) = client.wait(self.append(partial, &mut progress)) {
+            if matches!(fault, Fault::Oversized(_)) {
+                // It is some other file, which the next run must not resume.
+                partial.set_len(0)?;
             }
-            let count = buffer.len().min(self.chunk.len());
-            let (part, rest) = buffer.split_at_mut(count);
-            self.chunk.copy_to_slice(part);
-            (buffer, self.reached) = (rest, self.reached + count as u64);
+            self.pause(fault)?;
         }
         Ok(())
     }
 
-    async fn next_chunk(&mut self) -> Result<Bytes, Fault> {
-        let (reached, size) = (self.reached, self.size);
+    async fn append(&mut self, partial: &mut File, progress: &mut Progress) -> Result<(), Fault> {
+        while let Some(chunk) = self.next_chunk().await? {
+            partial.write_all(&chunk)?;
+            progress.reach(self.reached);
+        }
+        Ok(())
+    }
+
+    async fn fill(&mut self, buffer: &mut [u8], filled: &mut usize) -> Result<(), Fault> {
+        while *filled < buffer.len() {
+            if self.unread.is_empty() {
+                let Some(chunk) = self.next_chunk().await? else { break };
+                self.unread = chunk;
+            }
+            let count = self.unread.len().min(buffer.len() - *filled);
+            self.unread.copy_to_slice(&mut buffer[*filled..][..count]);
+            *filled += count;
+        }
+        Ok(())
+    }
+
+    /// `None` at the end of the file. After an error, the next call resumes.
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, Fault> {
+        let reached = self.reached;
         let (mut response, position) = match self.response.take() {
-            Some(begun) => begun,
+            Some(open) => open,
+            None if self.size == Some(reached) => return Ok(None),
             None => {
-                let response = self.client.send(Method::GET, self.url.clone(), reached).await?;
+                // With no size, `reached` may be the end, and a range from there is refused.
+                let from = if self.size.is_some() { reached } else { 0 };
+                let response = self.client.send(Method::GET, self.url.clone(), from).await?;
                 let is_resumed = response.status() == StatusCode::PARTIAL_CONTENT;
-                (response, if is_resumed { reached } else { 0 })
+                (response, if is_resumed { from } else { 0 })
             }
         };
-        let ended = || Fault::transient(format!("got {reached} of {size} bytes"));
-        let chunk = response.chunk().await?.ok_or_else(ended)?;
+        let Some(chunk) = response.chunk().await? else {
+            let size = self.size.unwrap_or(reached);
+            let short = Fault::transient(format!("got {position} of {size} bytes"));
+            return if position < size { Err(short) } else { Ok(None) };
+        };
         let end = position + chunk.len() as u64;
-        if end > size {
-            return Err(Fault::Malformed(format!("more than the {size} bytes announced")));
+        if let Some(size) = self.size.filter(|&size| end > size) {
+            return Err(Fault::Oversized(size));
+        }
+        if end > reached {
+            // A long download may break many times, so long as it keeps advancing.
+            self.pauses = backoff(ATTEMPTS).build();
+            self.reached = end;
         }
         self.response = Some((response, end));
-        // A server that cannot resume sends again what was given out already.
-        Ok(chunk.slice((reached.min(end) - position) as usize..))
+        // A server that cannot resume sends again what has arrived already.
+        Ok(Some(chunk.slice((reached.min(end) - position) as usize..)))
+    }
+
+    /// Sleeps until the next try, or gives `fault` back if there is to be none.
+    fn pause(&mut self, fault: Fault) -> Result<(), Fault> {
+        let Some(pause) = fault.pause(self.pauses.next()) else { return Err(fault) };
+        fault.warn(&self.file, pause);
+        std::thread::sleep(pause);
+        Ok(())
     }
 }
 
 impl Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (client, before) = (self.client, self.reached);
-        match client.wait(self.fill(buffer)) {
-            Err(fault) if self.reached == before => {
-                self.retries.pause(&self.file, fault).map_err(io::Error::other)?;
+        let client = self.client;
+        let mut filled = 0;
+        if let Err(fault) = client.wait(self.fill(buffer, &mut filled)) {
+            self.pause(fault).map_err(io::Error::other)?;
+            if filled == 0 {
                 // The caller tries again, unless it has been told to stop.
-                Err(io::ErrorKind::Interrupted.into())
-            }
-            // The next call resumes.
-            _ => {
-                self.retries = Retries::new(ATTEMPTS);
-                Ok((self.reached - before) as usize)
+                return Err(io::ErrorKind::Interrupted.into());
             }
         }
+        Ok(filled)
     }
 }
