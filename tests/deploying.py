@@ -181,7 +181,7 @@ def last_line(result):
 
 def previewed(result):
     """The requests of a dry run by their operations, and its script."""
-    calls, script = result.stdout.split("# The same with the SageMaker Python SDK")
+    calls, script = result.stdout.split("# The same in Python")
     found = re.findall(r"^# (Create\w+)\n(.*?^\})", calls, re.M | re.S)
     requests = {operation: json.loads(text) for operation, text in found}
     for operation, request in requests.items():

@@ -482,7 +482,7 @@ class TestDryRun:
         result = aws.deploy("--dry-run", "--instance", "ml.t2.medium", "--memory", "3GiB")
         assert variant(previewed(result)[0])["InstanceType"] == "ml.t2.medium"
 
-    def test_the_script_makes_the_same_requests(self, aws, job, tmp_path):
+    def test_the_script_makes_the_same_requests(self, aws, job):
         odd = ["--env", "KEY=hush", "--otlp-service-name", "a\"\\\n'é", "--tag", "a=b c"]
         kinds = [["--instance", GPU], ["--async-output", "s3://a/b", "--count", 2], job]
         results = [
@@ -490,28 +490,15 @@ class TestDryRun:
         ]
         previews = [previewed(result) for result in results]
         scripts = "".join(script for _, script in previews)
-        # The SDK's own waiting takes half a minute.
-        command = [
-            sys.executable,
-            "-c",
-            re.sub(r"\.(deploy|transform)\(", r"\g<0>wait=False,", scripts),
-        ]
-        opt_out = {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}}
-        (tmp_path / "config.yaml").write_text(
-            json.dumps({"SchemaVersion": "1.0", "SageMaker": opt_out})
-        )
-        variables = {"KEY": "(hidden)", "SAGEMAKER_USER_CONFIG_OVERRIDE": tmp_path}
-        subprocess.run(command, env=environment(aws.variables | variables), check=True)
-
-        def covers(whole, part):
-            if isinstance(part, dict):
-                return all(key in whole and covers(whole[key], part[key]) for key in part)
-            if isinstance(part, list):
-                return all(any(covers(one, item) for one in whole) for item in part)
-            return whole == part
-
-        for operation, request in [pair for requests, _ in previews for pair in requests.items()]:
-            assert covers(aws.sent(operation), [request]), (request, aws.sent(operation))
+        assert "hush" not in scripts
+        assert set(re.findall(r"^(?:import|from) (\w+)", scripts, re.M)) == {"os", "boto3"}
+        region = {"AWS_REGION": "us-east-1", "AWS_DEFAULT_REGION": "eu-west-1"}
+        variables = environment(aws.variables | region | {"KEY": "hush"})
+        subprocess.run([sys.executable, "-c", scripts], env=variables, check=True)
+        shown = [pair for requests, _ in previews for pair in requests.items()]
+        sent = [call for call in aws.calls if call[0].startswith("Create")]
+        assert json.dumps(sent) == json.dumps(shown).replace("(hidden)", "hush")
+        assert len(aws.sent("DescribeEndpoint") + aws.sent("DescribeTransformJob")) == 3
 
 
 class TestUndeploy:
