@@ -1,6 +1,7 @@
-//! The limits of the container that this process is in, under cgroups v1 or v2.
+//! The memory limit of the container that this process is in, under cgroups v1 or v2.
 //!
-//! A limit may be on the process's own group or on any above it, and the lowest one counts.
+//! A limit may be on the process's own group or on any above it, and the lowest one counts. The
+//! CPU quota is not read here, because `available_parallelism` allows for it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,7 +27,7 @@ impl Cgroups {
 
     /// In bytes. Past `memory.high` a process is not killed, but is all but stopped.
     pub fn memory(&self) -> Option<usize> {
-        let limits = self.folders("memory").into_iter().flat_map(|folder| {
+        let limits = self.folders().into_iter().flat_map(|folder| {
             // The last covers the groups above that a container cannot see.
             let [max, high, limit] = ["memory.max", "memory.high", "memory.limit_in_bytes"]
                 .map(|file| number_after("", &folder.join(file)));
@@ -40,21 +41,9 @@ impl Cgroups {
         limits.flatten().filter(|&bytes| bytes < UNLIMITED).min()
     }
 
-    /// Whole processors, rounded down, since a thread that is throttled holds up the others.
-    pub fn processors(&self) -> Option<usize> {
-        let quota = |folder: PathBuf| {
-            let read = |file| fs::read_to_string(folder.join(file)).ok();
-            let version_1 = || Some(read("cpu.cfs_quota_us")? + " " + &read("cpu.cfs_period_us")?);
-            let text = read("cpu.max").or_else(version_1)?;
-            let mut numbers = text.split_whitespace().map(|word| word.parse::<usize>().ok());
-            numbers.next()??.checked_div(numbers.next()??)
-        };
-        self.folders("cpu").into_iter().filter_map(quota).min().map(|count| count.max(1))
-    }
-
-    /// The folders of our group and of those above it, in the hierarchy that has `controller`.
-    fn folders(&self, controller: &str) -> Vec<PathBuf> {
-        let names = |list: &str| list.split(',').any(|name| name == controller);
+    /// The folders of our group and of those above it, in the hierarchy that controls memory.
+    fn folders(&self) -> Vec<PathBuf> {
+        let names = |list: &str| list.split(',').any(|name| name == "memory");
         let groups = self.groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let version_1 = groups.clone().find(|(controllers, _)| names(controllers));
         let version_2 = || groups.clone().find(|(controllers, _)| controllers.is_empty());
@@ -113,8 +102,8 @@ mod tests {
         format!("5:cpuset:/\n4:memory:{path}\n2:cpu,cpuacct:{path}\n0::/\n")
     }
 
-    /// The memory and the processors, given these files below /sys/fs/cgroup.
-    fn limits(groups: &str, mounts: &str, files: &[(&str, &str)]) -> [Option<usize>; 2] {
+    /// The memory limit, given these files below /sys/fs/cgroup.
+    fn limit(groups: &str, mounts: &str, files: &[(&str, &str)]) -> Option<usize> {
         let root = tempfile::tempdir().unwrap();
         let files = files.iter().map(|&(name, text)| (format!("sys/fs/cgroup/{name}"), text));
         let own = [("proc/self/cgroup".into(), groups), ("proc/self/mountinfo".into(), mounts)];
@@ -123,41 +112,33 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let cgroups = Cgroups::under(root.path());
-        [cgroups.memory(), cgroups.processors()]
+        Cgroups::under(root.path()).memory()
     }
 
     #[test]
     fn a_version_2_container() {
-        let files = [("memory.max", "700\n"), ("memory.high", "max\n"), ("cpu.max", "250 100\n")];
-        assert_eq!(limits("0::/\n", V2, &files), [Some(700), Some(2)]);
-        let files = [("memory.max", "700\n"), ("memory.high", "600\n"), ("cpu.max", "50 100\n")];
-        assert_eq!(limits("0::/\n", V2, &files), [Some(600), Some(1)]);
+        let files = [("memory.max", "700\n"), ("memory.high", "max\n")];
+        assert_eq!(limit("0::/\n", V2, &files), Some(700));
+        let files = [("memory.max", "700\n"), ("memory.high", "600\n")];
+        assert_eq!(limit("0::/\n", V2, &files), Some(600));
     }
 
     #[test]
     fn the_lowest_of_nested_version_2_groups() {
         let files = [
             ("pods/memory.max", "9000\n"),
-            ("pods/cpu.max", "300 100\n"),
             ("pods/ours/memory.max", "500\n"),
-            ("pods/ours/cpu.max", "max 100\n"),
             ("pods/ours/box:1/memory.max", "max\n"),
-            ("pods/ours/box:1/cpu.max", "800 100\n"),
             ("pods/other/memory.max", "1\n"),
         ];
-        assert_eq!(limits("0::/pods/ours/box:1\n", V2, &files), [Some(500), Some(3)]);
+        assert_eq!(limit("0::/pods/ours/box:1\n", V2, &files), Some(500));
     }
 
     #[test]
     fn a_version_1_container_that_sees_only_its_own_group() {
-        let files = [
-            ("memory/memory.limit_in_bytes", "700\n"),
-            ("cpu,cpuacct/cpu.cfs_quota_us", "400000\n"),
-            ("cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
-        ];
+        let files = [("memory/memory.limit_in_bytes", "700\n")];
         for (group, shown) in [("/docker/a1", "/docker/a1"), ("/", "/docker/a1"), ("/a1", "/")] {
-            assert_eq!(limits(&v1_groups(group), &v1(shown), &files), [Some(700), Some(4)]);
+            assert_eq!(limit(&v1_groups(group), &v1(shown), &files), Some(700));
         }
     }
 
@@ -167,14 +148,10 @@ mod tests {
             ("memory/memory.limit_in_bytes", NO_LIMIT),
             ("memory/task/memory.limit_in_bytes", "500\n"),
             ("memory/task/box/memory.limit_in_bytes", NO_LIMIT),
-            ("cpu,cpuacct/task/cpu.cfs_quota_us", "200\n"),
-            ("cpu,cpuacct/task/cpu.cfs_period_us", "100\n"),
-            ("cpu,cpuacct/task/box/cpu.cfs_quota_us", "-1\n"),
-            ("cpu,cpuacct/task/box/cpu.cfs_period_us", "100\n"),
         ];
-        assert_eq!(limits(&v1_groups("/task/box"), &v1("/"), &files), [Some(500), Some(2)]);
+        assert_eq!(limit(&v1_groups("/task/box"), &v1("/"), &files), Some(500));
         let (group, shown) = (r"/a\x2db/task/box", r"/a\134x2db");
-        assert_eq!(limits(&v1_groups(group), &v1(shown), &files), [Some(500), Some(2)]);
+        assert_eq!(limit(&v1_groups(group), &v1(shown), &files), Some(500));
     }
 
     #[test]
@@ -183,16 +160,16 @@ mod tests {
             ("memory/memory.limit_in_bytes", NO_LIMIT),
             ("memory/memory.stat", "cache 1\nhierarchical_memory_limit 800\ntotal_rss 2\n"),
         ];
-        assert_eq!(limits(&v1_groups("/ecs/a"), &v1("/ecs/a"), &files), [Some(800), None]);
+        assert_eq!(limit(&v1_groups("/ecs/a"), &v1("/ecs/a"), &files), Some(800));
     }
 
     #[test]
     fn no_limits() {
-        let files = [("memory.max", "max\n"), ("cpu.max", "max 100000\n")];
-        assert_eq!(limits("0::/\n", V2, &files), [None, None]);
+        let files = [("memory.max", "max\n")];
+        assert_eq!(limit("0::/\n", V2, &files), None);
         let files = [("memory/memory.limit_in_bytes", NO_LIMIT)];
-        assert_eq!(limits(&v1_groups("/"), &v1("/"), &files), [None, None]);
-        assert_eq!(limits("", "", &[]), [None, None]);
-        assert_eq!(limits("0::/\n", V2, &[("cpu.max", "5 0"), ("memory.max", "")]), [None, None]);
+        assert_eq!(limit(&v1_groups("/"), &v1("/"), &files), None);
+        assert_eq!(limit("", "", &[]), None);
+        assert_eq!(limit("0::/\n", V2, &[("memory.max", "")]), None);
     }
 }

@@ -29,8 +29,7 @@ pub fn threads(wanted: Option<usize>) -> Result<usize, Error> {
 
 /// Those of the affinity mask, within the container's quota.
 fn processors() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    Cgroups::under(Path::new("/")).processors().map_or(allowed, |quota| quota.min(allowed))
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn isa(wanted: Option<&str>) -> Result<Isa, Error> {
