@@ -222,7 +222,7 @@ fn answer(events: Vec<Event>) -> Answer {
     let (mut answer, mut sequence) = (Answer::default(), Sequence::default());
     for event in events {
         match event {
-            Event::Started => {}
+            Event::Started | Event::PromptAlternative { .. } => {}
             Event::PromptScore { logprob } => answer.prompt_scores.push(logprob),
             Event::Alternative { token, logprob } => answer.alternatives.push((token, logprob)),
             Event::Token { token, logprob } => {

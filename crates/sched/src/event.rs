@@ -13,6 +13,11 @@ pub const EVENT_NUMBERS: usize = 16;
 pub enum Event {
     /// The job has left the queue, for the first time.
     Started,
+    /// One of the likeliest tokens, best first, for the position of the `PromptScore` that follows.
+    PromptAlternative {
+        token: u32,
+        logprob: f32,
+    },
     /// The log-probability of the next prompt token, from the second on.
     PromptScore {
         logprob: f32,

@@ -35,7 +35,7 @@ pub struct Job {
     pub seed: u64,
     pub beams: Option<Beams>,
     pub rules: Rules,
-    /// How many likeliest tokens to report at each position. Zero with beams.
+    /// How many likeliest tokens to report at each position that has a score. Zero with beams.
     pub alternatives: usize,
     /// Report the log-probability of each prompt token after the first.
     pub score_prompt: bool,

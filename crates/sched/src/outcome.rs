@@ -26,7 +26,11 @@ impl Run {
     ) -> Result<Progress, Failure> {
         let mut picks = std::mem::take(&mut self.picks);
         while !picks.is_empty() && step.picks[picks.start].scored.is_some() {
-            report(Event::PromptScore { logprob: finite(picked(picks.start))?.scored });
+            let position = finite(picked(picks.start))?;
+            for &Candidate { token, logprob, .. } in position.alternatives {
+                report(Event::PromptAlternative { token, logprob });
+            }
+            report(Event::PromptScore { logprob: position.scored });
             self.scored += 1;
             picks.start += 1;
         }

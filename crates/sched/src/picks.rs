@@ -59,7 +59,12 @@ pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: 
     }
     for position in positions.start.max(run.scored)..positions.end.min(job.prompt.len() - 1) {
         let (row, scored) = (first_row + position - positions.start, job.prompt[position + 1]);
-        step.picks.push(Pick { row, scored: Some(scored), ..Pick::default() });
+        step.picks.push(Pick {
+            row,
+            alternatives: job.alternatives,
+            scored: Some(scored),
+            ..Pick::default()
+        });
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Config {
     pub max_concurrent_requests: usize,
     pub max_queued_requests: usize,
     pub max_connections: usize,
-    pub max_client_batch_size: usize,
+    pub max_client_batch_size: Option<usize>,
     pub deadline: Duration,
     pub stream_deadline: Duration,
     pub idle_timeout: Duration,
@@ -76,6 +76,11 @@ pub(crate) struct Allowance {
 }
 
 impl Config {
+    /// The most prompts in one request, under OpenAI's limits or TGI's.
+    pub(crate) fn most_prompts(&self, openai: bool) -> usize {
+        self.max_client_batch_size.unwrap_or(if openai { 2048 } else { 4 })
+    }
+
     /// The memory that connections and bodies should have. Tokenizing comes on top.
     pub fn wanted_bytes(&self) -> usize {
         let payload_limit = self.payload_limit.unwrap_or(DEFAULT_PAYLOAD_LIMIT);

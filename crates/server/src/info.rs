@@ -15,7 +15,7 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> 
     let (ready, config) = (app.loaded()?, &app.config);
     let mut info = json!({
         "max_concurrent_requests": ready.running,
-        "max_client_batch_size": config.max_client_batch_size,
+        "max_client_batch_size": config.most_prompts(false),
         "router": "plimsoll",
         "version": env!("CARGO_PKG_VERSION"),
         "sha": null,
@@ -48,7 +48,7 @@ fn describe(model: &Model) -> Value {
         "model_sha": model.commit,
         "model_pipeline_tag": service.and_then(|service| service.pipeline_tag()),
         "max_best_of": settings.map(|settings| settings.max_best_of),
-        "max_stop_sequences": settings.map(|settings| settings.max_stop_sequences),
+        "max_stop_sequences": settings.map(|settings| settings.most_stops(false)),
         "max_input_tokens": limits.map(|limits| limits.max_input_tokens),
         "max_total_tokens": limits.map(|limits| limits.max_total_tokens),
         "validation_workers": settings.map(|settings| settings.validation_workers),

@@ -18,6 +18,15 @@ use crate::reply::{Style, Updates};
 /// A stream that is silent this long gets a comment, so that proxies leave it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
+/// One event. JSON allows these characters raw, but Python's `splitlines` ends a line at each.
+fn data(json: &str) -> String {
+    let line = json
+        .replace('\u{85}', r"\u0085")
+        .replace('\u{2028}', r"\u2028")
+        .replace('\u{2029}', r"\u2029");
+    format!("data: {line}\n\n")
+}
+
 /// A stream in progress. Dropping it cancels the work and frees its place.
 pub struct Events {
     pub updates: Updates,
@@ -52,7 +61,7 @@ impl Events {
         };
         let ending = if self.style == Style::OpenAi { "data: [DONE]\n\n" } else { "" };
         match update {
-            Ok(Update::Event(event)) => (format!("data: {event}\n\n"), true),
+            Ok(Update::Event(event)) => (data(&event), true),
             Ok(Update::Done(usage)) => {
                 self.record.set_usage(usage);
                 self.record.succeed(StatusCode::OK);
@@ -65,7 +74,7 @@ impl Events {
                     body["error"] =
                         json!({"message": body["message"], "http_status_code": body["code"]});
                 }
-                (format!("data: {body}\n\n{ending}"), false)
+                (data(&body.to_string()) + ending, false)
             }
         }
     }

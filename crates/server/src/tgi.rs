@@ -100,7 +100,7 @@ impl Adapter for Vertex {
     async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
         let mut body = exchange.json()?;
         let (service, config) = (exchange.service()?, &exchange.app.config);
-        let most = config.max_client_batch_size;
+        let most = config.most_prompts(false);
         let instances = match body.get_mut("instances").map(Value::take) {
             Some(Value::Array(instances)) if (1..=most).contains(&instances.len()) => instances,
             _ => {

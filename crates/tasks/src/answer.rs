@@ -216,7 +216,7 @@ impl<'a> Shape<'a> {
 
     fn text(&self, sequence: &Sequence) -> Value {
         let messages = match self.echo {
-            None => return sequence.text.as_str().into(),
+            None | Some(Input::Tokens(_)) => return sequence.text.as_str().into(),
             Some(Input::Text(input)) => return format!("{input}{}", sequence.text).into(),
             Some(Input::Chat(messages)) => messages,
         };

@@ -37,10 +37,10 @@ fn limit(given: usize, most: usize, text: &str, flag: &str) -> Result<(), Error>
 }
 
 impl Service {
-    pub(crate) fn check(&self, parameters: &Parameters) -> Result<(), Error> {
+    pub(crate) fn check(&self, parameters: &Parameters, openai: bool) -> Result<(), Error> {
         self.check_generates()?;
         check_ranges(parameters)?;
-        self.check_limits(parameters)?;
+        self.check_limits(parameters, openai)?;
         self.check_features(parameters)
     }
 
@@ -55,7 +55,7 @@ impl Service {
         .fix("Send it as several requests."))
     }
 
-    fn check_limits(&self, p: &Parameters) -> Result<(), Error> {
+    fn check_limits(&self, p: &Parameters, openai: bool) -> Result<(), Error> {
         let settings = self.settings();
         let (best_of, most) = (p.best_of.unwrap_or(1), settings.max_best_of.min(MAX_SEQUENCES));
         if best_of != 1 && most == 1 {
@@ -68,11 +68,11 @@ impl Service {
         }
         limit(best_of, most.max(1), &text, "--max-best-of")?;
 
-        let most = settings.max_stop_sequences;
+        let most = settings.most_stops(openai);
         let text = format!("`stop` supports up to {most} stop sequences");
         limit(p.stop.as_ref().map_or(0, Vec::len), most, &text, "--max-stop-sequences")?;
 
-        let most = settings.max_top_n_tokens;
+        let most = settings.most_top_tokens(openai);
         let text = format!("`top_n_tokens` must be >= 0 and <= {most}");
         limit(p.top_n_tokens.unwrap_or(0), most, &text, "--max-top-n-tokens")?;
 

@@ -11,12 +11,12 @@ use crate::request::Input;
 const JOB: usize = 6 << 10;
 /// A vector or a string, apart from its contents.
 const SMALL_VECTOR: usize = 64;
-/// A token, its text, and that text again in the sequence's.
-const TOKEN: usize = 160;
+/// A token, its bytes, its text, and that text again in the sequence's.
+const TOKEN: usize = 208;
 /// The same token as JSON.
 const DETAIL: usize = 256;
 /// A token that waits for a stream's reader.
-const EVENT: usize = 288;
+const EVENT: usize = 336;
 /// A compiled grammar apart from its lexer, and the masks of its sequence.
 const GRAMMAR: usize = 96 << 10;
 /// The rows that a grammar's parser keeps for each token.
@@ -49,7 +49,9 @@ pub fn kept(event: &Event, options: &Options) -> usize {
             let has_details = options.parameters.details == Some(true);
             TOKEN + when(has_details, DETAIL) + when(options.job.masked, PARSED)
         }
-        Event::Alternative { .. } | Event::PromptScore { .. } => TOKEN + DETAIL,
+        Event::Alternative { .. } | Event::PromptAlternative { .. } | Event::PromptScore { .. } => {
+            TOKEN + DETAIL
+        }
         _ => 0,
     }
 }
@@ -73,6 +75,7 @@ pub fn item(json: &str) -> usize {
 pub fn input(input: &Input) -> usize {
     match input {
         Input::Text(text) => text.len(),
+        Input::Tokens(tokens) => ids(tokens.len()),
         Input::Chat(messages) => messages.iter().map(value).sum(),
     }
 }

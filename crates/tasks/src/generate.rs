@@ -9,7 +9,9 @@ use tokio::sync::mpsc;
 use crate::dispatch::{FEW_JOBS, Lane};
 use crate::error::Error;
 use crate::options::Options;
-use crate::output::{Event, Generated, Output, PromptToken, Sequence, Streamed, Update, Usage};
+use crate::output::{
+    Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, Token, Update, Usage,
+};
 use crate::prompt::{Prepared, Prompt};
 use crate::request::{Input, Notices, Request};
 use crate::sequence::Sink;
@@ -125,12 +127,13 @@ impl Service {
         let draws = seeds(options.parameters.seed).take(options.draws).enumerate();
         let draws =
             draws.map(|(n, seed)| self.draw(options, &prompt, seed, sink.map(|s| s.later(n))));
-        let drawn = try_join_all(draws).await?;
+        let mut drawn = try_join_all(draws).await?;
         let started = drawn.iter().map(|drawn| drawn.started).min().unwrap_or(began);
         let usage =
             Usage { queue: started - began, inference: started.elapsed(), ..Usage::default() };
-        let prefill = match drawn.first() {
-            Some(drawn) if options.job.score_prompt => self.prefill(&prompt, &drawn.prompt_scores),
+        let prefill = match drawn.first_mut().map(|drawn| std::mem::take(&mut drawn.prompt_scores))
+        {
+            Some(scores) if options.job.score_prompt => self.prefill(&prompt, scores),
             _ => Vec::new(),
         };
 
@@ -140,13 +143,22 @@ impl Service {
             sequences.sort_by(|a, b| mean(b).total_cmp(&mean(a)));
         }
         let runners_up = sequences.split_off(options.returned.min(sequences.len()));
+        for sequence in sequences.iter_mut().filter(|_| options.prompt_only) {
+            sequence.text.clear();
+            sequence.tokens.clear();
+            sequence.finish = Finish::Length;
+        }
         let prompt_ids = prompt.start;
         Ok(Output { sequences, runners_up, prompt_ids, prefill, usage, ..Output::default() })
     }
 
-    fn prefill(&self, prompt: &Prompt, scores: &[f32]) -> Vec<PromptToken> {
-        let scores = [None].into_iter().chain(scores.iter().copied().map(Some));
-        let token = |(&id, logprob)| PromptToken { id, text: self.text().piece(id), logprob };
+    fn prefill(&self, prompt: &Prompt, scores: Vec<(f32, Vec<Token>)>) -> Vec<PromptToken> {
+        let later = scores.into_iter().map(|(logprob, top)| (Some(logprob), top));
+        let scores = [(None, Vec::new())].into_iter().chain(later);
+        let token = |(&id, (logprob, top))| {
+            let Token { text, bytes, .. } = self.token(id, 0.0);
+            PromptToken { id, text, bytes, logprob, top }
+        };
         prompt.start.iter().zip(scores).map(token).collect()
     }
 }

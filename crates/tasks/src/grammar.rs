@@ -13,7 +13,7 @@ use crate::cost;
 use crate::error::{Error, ErrorKind};
 use crate::options::Options;
 use crate::prompt::Prompt;
-use crate::request::Grammar;
+use crate::request::{Grammar, Notices};
 use crate::schema_depth::schema_depth;
 use crate::service::Service;
 use crate::text::Text;
@@ -83,8 +83,8 @@ impl Vocabulary {
                 }
                 format!("start: TEXT\nTEXT: {space}/{}/", regex_to_lark(&pattern, "d"))
             }
-            Grammar::Json(schema) => {
-                format!("start: {space}text\ntext: %json {}", self.schema(schema)?)
+            Grammar::Json { schema, strict } => {
+                format!("start: {space}text\ntext: %json {}", self.schema(schema, strict)?)
             }
         };
         let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
@@ -97,7 +97,7 @@ impl Vocabulary {
         Ok(constraint)
     }
 
-    fn schema(&self, mut schema: Value) -> Result<String, Error> {
+    fn schema(&self, mut schema: Value, strict: bool) -> Result<String, Error> {
         let text = schema.to_string();
         check_size(&text)?;
         let depth = schema_depth(&schema);
@@ -124,8 +124,10 @@ impl Vocabulary {
             keywords.entry("type").or_insert("object".into());
         }
         // Left free, a small model can spend its whole length on white space.
-        keywords
-            .insert("x-guidance".into(), json!({"whitespace_pattern": " ", "coerce_one_of": true}));
+        keywords.insert(
+            "x-guidance".into(),
+            json!({"whitespace_pattern": " ", "coerce_one_of": true, "lenient": !strict}),
+        );
         Ok(schema.to_string())
     }
 }
@@ -193,7 +195,11 @@ struct Compiled {
 }
 
 impl Service {
-    pub(crate) async fn compile(&self, grammar: Grammar) -> Result<Constraint, Error> {
+    pub(crate) async fn compile(
+        &self,
+        grammar: Grammar,
+        notices: &mut Notices,
+    ) -> Result<Constraint, Error> {
         let (service, lease) = (self.clone(), self.budget().lease());
         let compile = move |text: &Text| {
             let size = service.bounds().capacity.vocabulary;
@@ -203,7 +209,11 @@ impl Service {
             on_deep_stack(|| vocabulary.compile(grammar, lease))
         };
         // What this takes shows only afterwards, so it borrows the memory for a long text.
-        self.work_on(usize::MAX, compile).await
+        let constraint = self.work_on(usize::MAX, compile).await?;
+        for warning in constraint.lock().parser.grammar_warnings() {
+            notices.push(format!("part of the schema is not enforced: {}", summary(&warning)));
+        }
+        Ok(constraint)
     }
 }
 

@@ -114,9 +114,15 @@ fn grammar(value: &Value) -> Option<Grammar> {
         ("json_schema", Some(named)) => named.get("schema")?,
         _ => return None,
     };
+    let strict = value["strict"] == true || inner.is_some_and(|it| it["strict"] == true);
+    json_grammar(schema, strict)
+}
+
+/// A schema may come as an object or as the text of one.
+pub fn json_grammar(schema: &Value, strict: bool) -> Option<Grammar> {
     let schema = match schema {
         Value::String(text) => serde_json::from_str(text).ok()?,
         _ => schema.clone(),
     };
-    schema.is_object().then_some(Grammar::Json(schema))
+    schema.is_object().then_some(Grammar::Json { schema, strict })
 }

@@ -25,6 +25,7 @@ mod error;
 mod foreign;
 mod generate;
 mod grammar;
+mod guided;
 mod json;
 mod layering;
 mod length;
@@ -54,6 +55,7 @@ pub use dispatch::Isolation;
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
 pub use error::{Error, ErrorKind, StartError};
 pub use foreign::resembles_parameter;
+pub use guided::is_guided;
 pub use layering::{layered, with_defaults};
 pub use output::{
     End, Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, TextToken, Token,

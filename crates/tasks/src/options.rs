@@ -40,6 +40,7 @@ pub struct Options {
     /// Sequences returned for each input.
     pub returned: usize,
     pub keep_stop: bool,
+    pub prompt_only: bool,
     pub clean_up: bool,
     pub max_time: Option<Duration>,
     pub constraint: Option<Constraint>,
@@ -57,7 +58,11 @@ impl Service {
     ) -> Result<Options, Error> {
         let (dialect, notices) = (request.dialect, &mut request.notices);
         let mut asked = std::mem::take(&mut request.parameters);
-        self.check(&asked)?;
+        if request.prompt_only {
+            // Every job of the engine's ends with a token, which is then dropped.
+            asked.max_new_tokens = Some(1);
+        }
+        self.check(&asked, request.openai)?;
         let is_text = |input| matches!(input, &Input::Text(_));
         if dialect == Dialect::Toolkit && request.inputs.iter().all(is_text) {
             asked.truncation = asked.truncation.or(Some(self.truncates_unasked(&asked)));
@@ -83,7 +88,7 @@ impl Service {
             ..Job::default()
         };
         let constraint = match p.grammar.take() {
-            Some(grammar) => Some(self.compile(grammar).await?),
+            Some(grammar) => Some(self.compile(grammar, notices).await?),
             None => None,
         };
         // Tidying spaces could take the text out of its grammar.
@@ -102,6 +107,7 @@ impl Service {
             lane: if request.inputs.len() * draws > FEW_JOBS { Lane::Bulk } else { lane },
             lease: Arc::new(self.budget().lease()),
             keep_stop: request.keep_stop,
+            prompt_only: request.prompt_only,
             parameters: p,
             job,
             draws,

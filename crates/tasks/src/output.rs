@@ -64,6 +64,9 @@ pub struct Token {
     pub id: u32,
     /// Empty while a character is incomplete, and cut at the end of a stop string.
     pub text: String,
+    /// Its own, which may be part of a character.
+    #[serde(skip)]
+    pub bytes: Box<[u8]>,
     pub logprob: f32,
     /// Its text is no part of the sequence's.
     pub special: bool,
@@ -76,8 +79,13 @@ pub struct Token {
 pub struct PromptToken {
     pub id: u32,
     pub text: String,
+    #[serde(skip)]
+    pub bytes: Box<[u8]>,
     /// `None` for the first.
     pub logprob: Option<f32>,
+    /// As [`Token::top`]. Empty for the first.
+    #[serde(skip)]
+    pub top: Vec<Token>,
 }
 
 /// An item of `/tokenize`'s answer. The offsets count bytes.

@@ -4,6 +4,7 @@ use engine::{EarlyStopping, FrequencyPenalty};
 use serde_json::{Map, Value};
 
 use crate::error::Error;
+use crate::guided;
 use crate::json::{FromJson, excerpt};
 use crate::request::{Grammar, LongInput};
 
@@ -124,8 +125,12 @@ parameters! {
 
 impl Parameters {
     /// Reads one parameter from JSON, where null is unset. False if the name is not one of
-    /// [`Self::NAMES`], nor another name of `stop`.
+    /// [`Self::NAMES`], nor another name of `stop` or `grammar`.
     pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
+        if guided::is_guided(name) {
+            self.grammar = guided::read(name, value)?.or(self.grammar.take());
+            return Ok(true);
+        }
         if !STOP_NAMES.contains(&name) {
             return self.assign(name, value);
         }

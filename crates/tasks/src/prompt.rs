@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use engine::Job;
 use serde_json::Value;
+use store::Decoding;
 
 use crate::budget::Lease;
 use crate::cost;
@@ -60,6 +61,9 @@ pub struct Prepared {
 
 impl Service {
     pub(crate) async fn prepare(&self, options: &Options, input: Input) -> Result<Prepared, Error> {
+        if let Input::Tokens(ids) = input {
+            return self.prepare_tokens(options, ids);
+        }
         let began = Instant::now();
         let passage = self.passage(input, &options.parameters).await?;
         if passage.text.is_empty() && options.dialect == crate::Dialect::Tgi {
@@ -75,10 +79,7 @@ impl Service {
         match encoded {
             Encoded::Fits { ids, kept } => {
                 if let Some(kept) = kept {
-                    let side = if kept == Keep::Start { "first" } else { "last" };
-                    prepared
-                        .notices
-                        .push(format!("input was truncated to its {side} {} tokens", ids.len()));
+                    prepared.notices.push(truncated(kept, ids.len()));
                 }
                 prepared.prompts = vec![self.prompt(options, ids, &mut prepared.notices)?];
                 prepared.usage.input_tokens = prepared.prompts[0].input_tokens();
@@ -96,6 +97,33 @@ impl Service {
         usage.max_new_tokens = prompts.iter().map(|prompt| prompt.max_new_tokens).sum();
         usage.validation = began.elapsed().saturating_sub(usage.queue + usage.inference);
         Ok(prepared)
+    }
+
+    fn prepare_tokens(&self, options: &Options, mut ids: Vec<u32>) -> Result<Prepared, Error> {
+        let mut notices = Notices::default();
+        if let Some(Cut { tokens, keep }) = options.lengths.cut.filter(|cut| ids.len() > cut.tokens)
+        {
+            ids.drain(if keep == Keep::Start { tokens..ids.len() } else { 0..ids.len() - tokens });
+            notices.push(truncated(keep, tokens));
+        }
+        let input_tokens = ids.len();
+        if input_tokens > self.limits().max_input_tokens {
+            return Err(self.too_long(
+                Count::Exactly(input_tokens),
+                &options.lengths,
+                options.dialect,
+            ));
+        }
+        let prompt = self.prompt(options, ids, &mut notices)?;
+        let usage =
+            Usage { input_tokens, max_new_tokens: prompt.max_new_tokens, ..Usage::default() };
+        Ok(Prepared { prompts: vec![prompt], usage, notices })
+    }
+
+    /// The text of an input as its sender sees it. Token ids are decoded, special ones too.
+    pub async fn spell(&self, input: Input) -> Result<String, Error> {
+        let passage = self.passage(input, &Parameters::default()).await?;
+        Ok(Arc::unwrap_or_clone(passage.text))
     }
 
     /// The tokens, and the number of characters.
@@ -158,6 +186,12 @@ impl Service {
                 text: Arc::new(text),
                 special_tokens: p.add_special_tokens.unwrap_or(true),
             }),
+            Input::Tokens(ids) => {
+                let how =
+                    Decoding { skip_special_tokens: false, clean_up_tokenization_spaces: false };
+                let text = self.work(move |text| Ok(text.tokenizer().decode(&ids, how)?)).await?;
+                Ok(Passage { prefix: "".into(), text: Arc::new(text), special_tokens: false })
+            }
             Input::Chat(messages) => {
                 let continued = continues(&messages, p);
                 let (mut lease, variables) =
@@ -217,6 +251,11 @@ impl Service {
         tokens.drain(before.len()..before.len() + tokens.len().saturating_sub(kept));
         Ok((Arc::unwrap_or_clone(passage.text), tokens))
     }
+}
+
+fn truncated(kept: Keep, tokens: usize) -> String {
+    let side = if kept == Keep::Start { "first" } else { "last" };
+    format!("input was truncated to its {side} {tokens} tokens")
 }
 
 /// Whether the answer continues a chat's last message rather than following it.

@@ -20,19 +20,33 @@ pub struct Request {
     pub dialect: Dialect,
     /// Whether the text ends with the stop string (both containers) or before it (OpenAI).
     pub keep_stop: bool,
+    /// Whether OpenAI's limits apply in place of TGI's.
+    pub openai: bool,
+    /// Whether no token is wanted, as when a prompt is only scored. Not for a stream.
+    pub prompt_only: bool,
     /// What the adapter has to tell the caller. The results carry these, and the service's own.
     pub notices: Notices,
 }
 
 impl Request {
     pub fn new(dialect: Dialect, inputs: Vec<Input>, parameters: Parameters) -> Self {
-        Self { inputs, parameters, dialect, keep_stop: true, notices: Notices::default() }
+        Self {
+            inputs,
+            parameters,
+            dialect,
+            keep_stop: true,
+            openai: false,
+            prompt_only: false,
+            notices: Notices::default(),
+        }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     Text(String),
+    /// The model gets these ids as they are, with no prefix or special token added.
+    Tokens(Vec<u32>),
     /// Objects with `role` and `content`, for the model's chat template. Content is a string or a
     /// list of `{"type": "text", "text": …}` parts. A last message from the assistant is
     /// continued unless `continue_final_message` is false.
@@ -42,8 +56,12 @@ pub enum Input {
 /// What every generated text must match.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grammar {
-    /// A JSON schema. `{"type": "object"}` is any object.
-    Json(Value),
+    /// A JSON schema. `{"type": "object"}` is any object. Unless `strict`, a keyword that cannot be
+    /// enforced draws a notice instead of a refusal.
+    Json {
+        schema: Value,
+        strict: bool,
+    },
     Regex(String),
 }
 

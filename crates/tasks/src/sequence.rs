@@ -51,8 +51,8 @@ impl Sink<'_> {
 /// What one job gave.
 pub struct Drawn {
     pub sequences: Vec<Sequence>,
-    /// Of the prompt's tokens, from the second on.
-    pub prompt_scores: Vec<f32>,
+    /// Of the prompt's tokens, from the second on, each with its alternatives.
+    pub prompt_scores: Vec<(f32, Vec<Token>)>,
     /// When the engine started on it.
     pub started: Instant,
 }
@@ -111,8 +111,11 @@ impl Service {
             match report {
                 Report::Numbers { .. } => {}
                 Report::Started => started = Instant::now(),
-                Report::PromptScore { logprob } => prompt_scores.push(logprob),
-                Report::Alternative { token, logprob } => {
+                Report::PromptScore { logprob } => {
+                    prompt_scores.push((logprob, std::mem::take(&mut draft.top)))
+                }
+                Report::Alternative { token, logprob }
+                | Report::PromptAlternative { token, logprob } => {
                     draft.top.push(self.token(token, logprob))
                 }
                 Report::Token { .. } if draft.finish.is_some() => {}
@@ -138,9 +141,11 @@ impl Service {
     }
 
     /// A token with the text that it has on its own.
-    fn token(&self, id: u32, logprob: f32) -> Token {
-        let (text, special) = (self.text().piece(id), self.text().is_special(id));
-        Token { id, text, logprob, special, top: Vec::new() }
+    pub(crate) fn token(&self, id: u32, logprob: f32) -> Token {
+        let bytes = self.text().tokenizer().token_bytes(id).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes).into();
+        let special = self.text().is_special(id);
+        Token { id, text, bytes: bytes.into(), logprob, special, top: Vec::new() }
     }
 }
 

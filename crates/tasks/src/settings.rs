@@ -24,8 +24,8 @@ pub struct Settings {
     /// For requests that do not say.
     pub long_input: LongInput,
     pub max_best_of: usize,
-    pub max_stop_sequences: usize,
-    pub max_top_n_tokens: usize,
+    pub max_stop_sequences: Option<usize>,
+    pub max_top_n_tokens: Option<usize>,
     /// Whether requests may carry a grammar.
     pub grammar: bool,
     /// Threads that tokenize at once.
@@ -47,8 +47,8 @@ impl Default for Settings {
             has_handler: false,
             long_input: LongInput::Auto,
             max_best_of: 2,
-            max_stop_sequences: 4,
-            max_top_n_tokens: 5,
+            max_stop_sequences: None,
+            max_top_n_tokens: None,
             grammar: true,
             validation_workers: 2,
             max_inputs: 16_384,
@@ -59,6 +59,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// OpenAI's own limit is TGI's, but its clients are written for vLLM too, which has none.
+    pub fn most_stops(&self, openai: bool) -> usize {
+        self.max_stop_sequences.unwrap_or(if openai { 32 } else { 4 })
+    }
+
+    pub fn most_top_tokens(&self, openai: bool) -> usize {
+        self.max_top_n_tokens.unwrap_or(if openai { 20 } else { 5 })
+    }
+
     /// The dialect of `/invocations`, and the reason as a clause to follow "because".
     pub fn dialect(&self, model: &Model) -> (Dialect, &'static str) {
         match self.compat {

@@ -263,11 +263,6 @@ impl Text {
         self.tokenizer.is_special(id)
     }
 
-    /// A token's text on its own.
-    pub fn piece(&self, id: u32) -> String {
-        String::from_utf8_lossy(&self.tokenizer.token_bytes(id).unwrap_or_default()).into()
-    }
-
     /// What a token adds to an answer, which for a special one is nothing.
     pub fn ordinary_bytes(&self, id: u32) -> Vec<u8> {
         self.tokenizer.token_bytes(id).filter(|_| !self.is_special(id)).unwrap_or_default()

@@ -106,6 +106,33 @@ const OTHERS: &[Foreign] = &[
     no_effect(&["TGI_WIGGLE_ROOM"], "memory is planned exactly; see --memory"),
     no_effect(&["MAX_IMAGE_FETCH_SIZE"], "only the fallback reads images; see --allow-input-urls"),
     no_effect(&["MESSAGES_API_ENABLED"], "/invocations always takes `messages`"),
+    // TEI's.
+    no_effect(&["POOLING"], "pooling comes from the model; set it in 1_Pooling/config.json"),
+    no_effect(&["DENSE_PATH"], "Dense modules come from the model's modules.json"),
+    no_effect(
+        &["DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME"],
+        "set `prompts` and `default_prompt_name` in the model's config_sentence_transformers.json",
+    ),
+    no_effect(&["AUTO_TRUNCATE"], "give --long-input as `truncate` or `refuse`"),
+    no_effect(&["MAX_BATCH_TOKENS"], "give it as --max-batch-prefill-tokens"),
+    no_effect(&["MAX_BATCH_REQUESTS"], "give it as --max-batch-size"),
+    no_effect(&["TOKENIZATION_WORKERS"], "give it as --validation-workers"),
+    // Those of AWS's LMI and vLLM containers.
+    refused(&["SM_VLLM_API_KEY"], "the server would be open to all; give the key as API_KEY"),
+    no_effect(&["OPTION_MODEL_ID", "SM_VLLM_MODEL"], "give the model as HF_MODEL_ID"),
+    no_effect(&["OPTION_MAX_MODEL_LEN", "SM_VLLM_MAX_MODEL_LEN"], "give it as MAX_TOTAL_TOKENS"),
+    no_effect(
+        &[
+            "OPTION_TENSOR_PARALLEL_DEGREE",
+            "TENSOR_PARALLEL_DEGREE",
+            "SM_VLLM_TENSOR_PARALLEL_SIZE",
+        ],
+        "give it as NUM_SHARD",
+    ),
+    no_effect(
+        &["OPTION_*", "SM_VLLM_*"],
+        "it is for the LMI or vLLM container; `plimsoll settings` lists this one's",
+    ),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Foreign> {

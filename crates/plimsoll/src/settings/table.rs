@@ -102,9 +102,10 @@ declare! {
         /// The largest `best_of`.
         max_best_of: usize = COUNT, "2", [MAX_BEST_OF];
         /// The most stop strings in one request.
-        max_stop_sequences: usize = COUNT_OR_ZERO, "4", [MAX_STOP_SEQUENCES];
+        max_stop_sequences: Option<usize> = COUNT_OR_ZERO, "4; 32 in OpenAI's API",
+            [MAX_STOP_SEQUENCES];
         /// The largest `top_n_tokens` or `top_logprobs`.
-        max_top_n_tokens: usize = COUNT_OR_ZERO, "5", [MAX_TOP_N_TOKENS];
+        max_top_n_tokens: Option<usize> = COUNT_OR_ZERO, "5; 20 in OpenAI's API", [MAX_TOP_N_TOKENS];
         /// Refuse `grammar` and `response_format`.
         disable_grammar_support: bool = BOOL, "false", [DISABLE_GRAMMAR_SUPPORT];
         /// Threads that tokenize.
@@ -169,8 +170,9 @@ declare! {
             "0; 512 on SageMaker unless --max-concurrent-requests is set", [MMS_JOB_QUEUE_SIZE];
         /// Open connections. At the limit, a new one replaces the one that has been idle longest.
         max_connections: Option<usize> = COUNT, "384 more than the requests that run or wait", [];
-        /// The most prompts in one request to `/v1/completions`.
-        max_client_batch_size: usize = COUNT, "4", [MAX_CLIENT_BATCH_SIZE];
+        /// The most prompts in one request to `/v1/completions`, or instances to `/vertex`.
+        max_client_batch_size: Option<usize> = COUNT, "2048 prompts; 4 instances",
+            [MAX_CLIENT_BATCH_SIZE];
         /// When a request ends with a 504: seconds, or such as `500ms`, `15m` or `1h`. Raise it
         /// for an asynchronous endpoint. The two variables that end in `TIMEOUT` count minutes.
         deadline: Option<Duration> = TIME, "58s on SageMaker, 590s in batch transform, else 1h", [

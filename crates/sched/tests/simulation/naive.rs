@@ -51,7 +51,12 @@ pub fn rank(job: &Job, scores: &[f32], position: usize, beam: usize, keep: u32) 
 
 fn score_prompt(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(), Failure> {
     for length in (1..job.prompt.len()).filter(|_| job.score_prompt) {
-        let logprobs = log_softmax(&forward(model, job, &job.prompt[..length])?);
+        let logits = forward(model, job, &job.prompt[..length])?;
+        let pick = Pick { alternatives: job.alternatives, ..Pick::default() };
+        for Candidate { token, logprob, .. } in plain::pick(&logits, &pick, &[], &[]).alternatives {
+            events.push(Event::PromptAlternative { token, logprob });
+        }
+        let logprobs = log_softmax(&logits);
         events.push(Event::PromptScore { logprob: logprobs[job.prompt[length] as usize] });
     }
     Ok(())

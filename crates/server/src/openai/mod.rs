@@ -2,6 +2,7 @@
 
 mod embeddings;
 mod read;
+mod scores;
 mod write;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::app::App;
@@ -26,6 +28,10 @@ use write::Writer;
 
 /// About what a token takes in an answer that has log-probabilities.
 const SCORE_BYTES: usize = 64;
+/// In the `User-Agent` of Hugging Face's `InferenceClient`, for Python and for JavaScript.
+const HUB_AGENTS: &[&str] = &["hf_hub/", "huggingface"];
+/// In that of TGI's `text_generation`, as of anything else on these libraries.
+const PLAIN_AGENTS: &[&str] = &["python-requests/", "aiohttp/"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -45,18 +51,27 @@ impl Api {
     }
 
     pub async fn answer_body(self, exchange: &Exchange, body: Value) -> Result<Reply, ApiError> {
+        let (service, client) = (exchange.service()?, Client::of(&exchange.headers, &body));
         let ask = self.read(body, &exchange.app.config)?;
-        // TGI names the role in every chunk, but OpenAI's own libraries would join the names.
-        let role_once = is_openais_library(&exchange.headers);
-        let writer = Writer::new(self, &ask, &exchange.model.id, role_once);
-        if ask.stream {
-            let streamed = exchange.service()?.stream(ask.request).await?;
+        let mut writer = Writer::new(self, &ask, &exchange.model.id, client);
+        let echoed = if ask.echo { ask.request.inputs.clone() } else { Vec::new() };
+        // Awaited once the prompts have passed validation.
+        let echoes = stream::iter(echoed).then(|input| service.spell(input)).try_collect();
+        // A prompt's scores come only with the whole answer.
+        if ask.stream && !ask.request.prompt_only && !(ask.echo && ask.logprobs) {
+            let streamed = service.stream(ask.request).await?;
+            writer.echoes = echoes.await?;
             return Ok(Reply::events(writer.chunks(streamed), Style::OpenAi));
         }
-        let generated = exchange.service()?.generate(ask.request).await?;
-        let scored = generated.usage.generated_tokens * SCORE_BYTES;
-        let json = off_thread_if_long(scored, || writer.whole(&generated));
-        Ok(Reply::json(json, generated.usage, generated.notices))
+        let generated = service.generate(ask.request).await?;
+        writer.echoes = echoes.await?;
+        let prompt_tokens = generated.outputs.iter().map(|output| output.prefill.len());
+        let scored =
+            (generated.usage.generated_tokens + prompt_tokens.sum::<usize>()) * SCORE_BYTES;
+        Ok(off_thread_if_long(scored, || match ask.stream {
+            true => Reply::events(writer.whole_as_chunks(generated), Style::OpenAi),
+            false => Reply::json(writer.whole(&generated), generated.usage, generated.notices),
+        }))
     }
 }
 
@@ -67,13 +82,36 @@ impl Adapter for Api {
     }
 }
 
-fn is_openais_library(headers: &HeaderMap) -> bool {
-    headers.contains_key("x-stainless-lang")
+/// Whose chunks a caller expects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Client {
+    OpenAi,
+    Tgi,
 }
 
-/// OpenAI's libraries show a reason only if `error` is an object, and TGI's only if it is text.
+impl Client {
+    /// `text_generation` has no agent of its own, but sends every field, set or not.
+    fn of(headers: &HeaderMap, body: &Value) -> Self {
+        let fields = ["repetition_penalty", "logit_bias", "top_logprobs", "tools", "tool_choice"];
+        let sends_all = fields.iter().all(|field| body.get(field).is_some());
+        match has_agent(headers, HUB_AGENTS) || (sends_all && has_agent(headers, PLAIN_AGENTS)) {
+            true => Self::Tgi,
+            false => Self::OpenAi,
+        }
+    }
+}
+
+/// OpenAI's own libraries never count, though they may run on the same HTTP library.
+fn has_agent(headers: &HeaderMap, names: &[&str]) -> bool {
+    let agent = headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
+    !headers.contains_key("x-stainless-lang")
+        && agent.is_some_and(|agent| names.iter().any(|name| agent.contains(name)))
+}
+
+/// OpenAI's clients show a reason only if `error` is an object, and TGI's only if it is text.
 pub async fn restate_errors(request: Request, next: Next) -> Response {
-    let restates = is_openais_library(request.headers());
+    let restates =
+        !has_agent(request.headers(), HUB_AGENTS) && !has_agent(request.headers(), PLAIN_AGENTS);
     let response = next.run(request).await;
     if !restates || response.status().is_success() {
         return response;

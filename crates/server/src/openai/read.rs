@@ -14,6 +14,8 @@ pub const RENAMED: &[(&str, &str)] = &[
     ("n", "num_return_sequences"),
     ("top_logprobs", "top_n_tokens"),
     ("response_format", "grammar"),
+    ("min_tokens", "min_new_tokens"),
+    ("truncate_prompt_tokens", "truncate"),
 ];
 /// OpenAI's others, and then those of ours that callers can add through `extra_body`.
 pub const SAME_NAME: &[&str] = &[
@@ -34,6 +36,7 @@ pub const SAME_NAME: &[&str] = &[
     "repetition_penalty",
     "truncate",
     "long_input",
+    "add_special_tokens",
     "continue_final_message",
     "chat_template_kwargs",
 ];
@@ -49,6 +52,10 @@ const HARMLESS: &[&str] = &[
     "parallel_tool_calls",
     "tool_prompt",
 ];
+
+/// vLLM's, which would change the answer.
+const UNSUPPORTED: &[&str] =
+    &["structural_tag", "allowed_token_ids", "bad_words", "use_beam_search"];
 
 /// A request, and how its answer is to be written.
 pub struct Ask {
@@ -72,7 +79,7 @@ impl Api {
             Self::Completions => prompts(body.shift_remove("prompt"), config)?,
         };
         let request = Request::new(Dialect::Tgi, inputs, Parameters::default());
-        let request = Request { keep_stop: false, ..request };
+        let request = Request { keep_stop: false, openai: true, ..request };
         let mut ask =
             Ask { request, stream: false, include_usage: false, logprobs: false, echo: false };
         for (name, value) in &body {
@@ -116,6 +123,17 @@ impl Ask {
             }
             ("logprobs", _) => self.logprobs = flag(name, value)?,
             ("response_format", _) if value["type"] == "text" => {}
+            ("response_format", _) => self.set_grammar(name, "grammar", value)?,
+            _ if tasks::is_guided(name) => self.set_grammar(name, name, value)?,
+            ("max_tokens", _) if api == Api::Completions && value == 0 => {
+                self.request.prompt_only = true
+            }
+            // vLLM's word for no limit.
+            ("top_k", _) if value == -1 => self.request.parameters.top_k = Some(0),
+            ("ignore_eos", _) => {
+                self.request.parameters.eos_token_id = flag(name, value)?.then(Vec::new)
+            }
+            ("include_stop_str_in_output", _) => self.request.keep_stop = flag(name, value)?,
             ("seed", Value::Number(seed)) if seed.is_i64() => {
                 self.request.parameters.seed = seed.as_i64().map(i64::cast_unsigned);
             }
@@ -132,6 +150,16 @@ impl Ask {
                     self.request.notices.ignored(name, "this route does not take it");
                 }
             },
+        }
+        Ok(())
+    }
+
+    fn set_grammar(&mut self, theirs: &str, ours: &str, value: &Value) -> Result<(), ApiError> {
+        let earlier = self.request.parameters.grammar.clone();
+        self.set_ours(theirs, ours, value)?;
+        if earlier.is_some() && earlier != self.request.parameters.grammar {
+            return Err(ApiError::invalid(format!("`{theirs}` is a second grammar"))
+                .fix("Send only one of `response_format`, `structured_outputs` and `guided_*`."));
         }
         Ok(())
     }
@@ -160,6 +188,12 @@ fn refuse_unsupported(body: &mut Map<String, Value>) -> Result<(), ApiError> {
                 .fix("For an answer in a fixed shape, use `response_format`."));
         }
     }
+    for name in UNSUPPORTED {
+        let value = take(name);
+        if !is_empty(&value) && value != false {
+            return Err(ApiError::invalid(format!("`{name}` is not supported")).fix("Remove it."));
+        }
+    }
     let suffix = take("suffix");
     if !suffix.is_null() && suffix != "" {
         let kind = Kind::Named("suffix not supported");
@@ -184,6 +218,11 @@ fn messages(messages: Option<Value>) -> Result<Input, ApiError> {
             let problem = "images, audio and files are not supported";
             return Err(ApiError::invalid(format!("message {index} is not all text; {problem}")));
         }
+        if message["content"].is_null()
+            && (message["role"] == "assistant" || message.get("content").is_some())
+        {
+            message["content"] = "".into();
+        }
         // OpenAI's newer name, which no chat template knows.
         if message["role"] == "developer" {
             message["role"] = "system".into();
@@ -194,17 +233,23 @@ fn messages(messages: Option<Value>) -> Result<Input, ApiError> {
 
 fn prompts(prompt: Option<Value>, config: &Config) -> Result<Vec<Input>, ApiError> {
     let prompts = match prompt {
-        Some(Value::Array(prompts)) if !prompts.is_empty() => prompts,
+        Some(Value::Array(prompts)) if prompts.first().is_some_and(|it| !it.is_number()) => prompts,
         other => vec![other.unwrap_or_default()],
     };
-    let text = |prompt| match prompt {
-        Value::String(text) => Ok(Input::Text(text)),
-        _ => Err(ApiError::invalid(
-            "`prompt` must be a string or a non-empty list of strings; token ids are not supported",
-        )),
+    let input = |prompt| match prompt {
+        Value::String(text) => Some(Input::Text(text)),
+        ids => serde_json::from_value(ids)
+            .ok()
+            .filter(|ids: &Vec<u32>| !ids.is_empty())
+            .map(Input::Tokens),
     };
-    let prompts = prompts.into_iter().map(text).collect::<Result<Vec<_>, _>>()?;
-    let (count, most) = (prompts.len(), config.max_client_batch_size);
+    let prompts: Vec<_> =
+        prompts.into_iter().map(input).collect::<Option<_>>().ok_or_else(|| {
+            ApiError::invalid(
+                "`prompt` must be a string, a non-empty list of token ids, or a list of either",
+            )
+        })?;
+    let (count, most) = (prompts.len(), config.most_prompts(true));
     if count > most {
         let problem = format!("`prompt` must have at most {most} items. Given: {count}");
         return Err(ApiError::new(Kind::Named("batch size exceeded"), problem)

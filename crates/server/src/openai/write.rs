@@ -1,16 +1,15 @@
 //! OpenAI's answers, whole or in chunks.
 
-use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
 use serde::Serialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use tasks::{Event, Finish, Generated, Input, PromptToken, Streamed, Token, Update, Usage};
+use tasks::{Event, Finish, Generated, PromptToken, Streamed, Token, Update, Usage};
 
-use super::Api;
 use super::read::Ask;
+use super::scores::{self, Scores};
+use super::{Api, Client};
 
 const FINGERPRINT: &str = concat!(env!("CARGO_PKG_VERSION"), "-native");
 
@@ -21,19 +20,15 @@ pub struct Writer {
     model: String,
     logprobs: bool,
     include_usage: bool,
-    role_once: bool,
+    client: Client,
     /// The prompts, if each choice starts with its own.
-    echoes: Vec<String>,
+    pub echoes: Vec<String>,
     choices_per_prompt: usize,
 }
 
 impl Writer {
-    pub fn new(api: Api, ask: &Ask, model: &str, role_once: bool) -> Self {
+    pub(super) fn new(api: Api, ask: &Ask, model: &str, client: Client) -> Self {
         let prefix = if api == Api::Chat { "chatcmpl" } else { "cmpl" };
-        let echoes = ask.request.inputs.iter().filter_map(|input| match input {
-            Input::Text(prompt) if ask.echo => Some(prompt.clone()),
-            _ => None,
-        });
         Self {
             api,
             id: format!("{prefix}-{:032x}", fastrand::u128(..)),
@@ -41,27 +36,46 @@ impl Writer {
             model: model.to_owned(),
             logprobs: ask.logprobs,
             include_usage: ask.include_usage,
-            role_once,
-            echoes: echoes.collect(),
+            client,
+            echoes: Vec::new(),
             choices_per_prompt: ask.request.parameters.num_return_sequences.unwrap_or(1).max(1),
         }
     }
 
     pub fn whole(&self, generated: &Generated) -> String {
+        let object = if self.api == Api::Chat { "chat.completion" } else { "text_completion" };
+        self.envelope(object, self.choices(generated).collect(), Some(&generated.usage))
+    }
+
+    /// Completions that are over, as a stream with one chunk for each.
+    pub fn whole_as_chunks(&self, generated: Generated) -> Streamed<String> {
+        let usage = generated.usage;
+        let unasked = (!self.include_usage).then_some(&usage);
+        let chunks = self.choices(&generated).map(|choice| self.chunk_of(vec![choice], unasked));
+        let summary = self.include_usage.then(|| self.chunk_of(vec![], Some(&usage)));
+        let updates: Vec<_> = chunks.chain(summary).map(Update::Event).collect();
+        let Generated { outputs, notices, .. } = generated;
+        // The outputs hold the memory that stands for these chunks.
+        let done = stream::once(async move {
+            drop(outputs);
+            Update::Done(usage)
+        });
+        Streamed { notices, usage, updates: stream::iter(updates).chain(done).map(Ok).boxed() }
+    }
+
+    fn choices(&self, generated: &Generated) -> impl Iterator<Item = Choice> {
         let sequences = generated.outputs.iter().flat_map(|output| {
             output.sequences.iter().map(|sequence| (&output.prefill[..], sequence))
         });
-        let choices = sequences.enumerate().map(|(index, (prefill, sequence))| {
+        sequences.enumerate().map(|(index, (prefill, sequence))| {
             let text = format!("{}{}", self.echo(index), sequence.text);
             let content = match self.api {
                 Api::Chat => json!({"message": {"role": "assistant", "content": text}}),
                 Api::Completions => json!({"text": text}),
             };
-            let logprobs = self.logprobs(prefill, &sequence.tokens, 0);
+            let logprobs = self.logprobs(index, prefill, &sequence.tokens, 0);
             Choice { index, content, logprobs, finish_reason: Some(finish_reason(sequence.finish)) }
-        });
-        let object = if self.api == Api::Chat { "chat.completion" } else { "text_completion" };
-        self.envelope(object, choices.collect(), Some(&generated.usage))
+        })
     }
 
     pub fn chunks(self, streamed: Streamed<Event>) -> Streamed<String> {
@@ -85,15 +99,19 @@ impl Writer {
         let first = event.index == 1;
         let text = format!("{}{}", if first { self.echo(event.choice) } else { "" }, event.text);
         let content = match self.api {
-            Api::Chat if self.role_once && !first => json!({"delta": {"content": text}}),
-            Api::Chat => json!({"delta": {"role": "assistant", "content": text}}),
+            // `text_generation` requires these keys in every chunk, but other clients join the roles.
+            Api::Chat if self.client == Client::Tgi => {
+                json!({"delta": {"role": "assistant", "content": text, "tool_calls": null}})
+            }
+            Api::Chat if first => json!({"delta": {"role": "assistant", "content": text}}),
+            Api::Chat => json!({"delta": {"content": text}}),
             Api::Completions => json!({"text": text}),
         };
         let offset = progress.advance(event);
         let choice = Choice {
             index: event.choice,
             content,
-            logprobs: self.logprobs(&[], std::slice::from_ref(&event.token), offset),
+            logprobs: self.logprobs(event.choice, &[], std::slice::from_ref(&event.token), offset),
             finish_reason: event.end.as_ref().map(|end| finish_reason(end.finish)),
         };
         // TGI's completions carry the usage on their last chunk unasked.
@@ -126,12 +144,19 @@ impl Writer {
         self.echoes.get(choice / self.choices_per_prompt).map_or("", String::as_str)
     }
 
-    /// `offset` is the number of characters before the first of these tokens.
-    fn logprobs(&self, prefill: &[PromptToken], tokens: &[Token], offset: usize) -> Option<Scores> {
-        let tokens = tokens.iter().filter(|token| !token.special);
+    /// `offset` is the number of characters that were generated before these tokens.
+    fn logprobs(
+        &self,
+        choice: usize,
+        prefill: &[PromptToken],
+        tokens: &[Token],
+        offset: usize,
+    ) -> Option<Scores> {
+        // Evaluation tools count on one score after an echo, even if it is the end token's.
+        let tokens = tokens.iter().filter(|token| !token.special || !self.echoes.is_empty());
         self.logprobs.then(|| match self.api {
-            Api::Chat => chat_scores(tokens),
-            Api::Completions => completion_scores(prefill, tokens, offset),
+            Api::Chat => scores::of_chat(tokens),
+            Api::Completions => scores::of_completion(self.echo(choice), prefill, tokens, offset),
         })
     }
 }
@@ -157,52 +182,6 @@ struct Choice {
     finish_reason: Option<&'static str>,
 }
 
-/// Lists that are text already. As values, a long answer's would take many megabytes.
-type Scores = BTreeMap<&'static str, Box<RawValue>>;
-
-fn list(items: impl Iterator<Item = Value>) -> Box<RawValue> {
-    let items: Vec<_> = items.map(|item| item.to_string()).collect();
-    RawValue::from_string(format!("[{}]", items.join(","))).expect("each item is JSON")
-}
-
-fn chat_scores<'a>(tokens: impl Iterator<Item = &'a Token>) -> Scores {
-    let entry = |Token { text, logprob, .. }: &Token| {
-        let bytes = text.as_bytes();
-        json!({"token": text, "logprob": logprob, "bytes": bytes})
-    };
-    let content = tokens.map(|token| {
-        let mut chosen = entry(token);
-        chosen["top_logprobs"] = token.top.iter().map(entry).collect();
-        chosen
-    });
-    Scores::from([("content", list(content))])
-}
-
-fn completion_scores<'a>(
-    prefill: &'a [PromptToken],
-    tokens: impl Iterator<Item = &'a Token> + Clone,
-    mut offset: usize,
-) -> Scores {
-    let prompt = prefill.iter().map(|token| (token.text.as_str(), token.logprob));
-    let all = prompt.chain(tokens.clone().map(|token| (token.text.as_str(), Some(token.logprob))));
-    let top = tokens.map(|token| {
-        // The chosen token is listed once, under the text that it has in the answer.
-        let top = token.top.iter().map(|other| if other.id == token.id { token } else { other });
-        top.chain([token]).map(|token| (token.text.as_str(), token.logprob)).collect()
-    });
-    let offsets = all.clone().map(|(text, _)| {
-        let start = offset;
-        offset += text.chars().count();
-        start.into()
-    });
-    Scores::from([
-        ("tokens", list(all.clone().map(|(text, _)| text.into()))),
-        ("token_logprobs", list(all.clone().map(|(_, logprob)| logprob.into()))),
-        ("top_logprobs", list(prefill.iter().map(|_| Value::Null).chain(top))),
-        ("text_offset", list(offsets)),
-    ])
-}
-
 /// What a stream has delivered so far.
 struct Progress {
     usage: Usage,
@@ -216,7 +195,7 @@ impl Progress {
         self.usage.generated_tokens += 1;
         self.characters.resize(self.characters.len().max(event.choice + 1), 0);
         let before = self.characters[event.choice];
-        self.characters[event.choice] += event.token.text.chars().count();
+        self.characters[event.choice] += scores::characters(&event.token);
         before
     }
 }

@@ -48,6 +48,8 @@ pub async fn answer(
     let is_wrapped = inputs.is_string() && !matches!(shown, Shown::Top(_));
     let classify = |input| async move {
         let (first, second) = pair(pass, input)?;
+        // To the pipeline's tokenizer, an empty second text is none.
+        let second = second.filter(|it| !it.is_empty());
         let mut scores = pass.summary(pass.lay_out(first, second, fit).await?).await?;
         squash(&mut scores);
         let entry = |label: usize| json!({"label": labels[label], "score": scores[label]});
@@ -69,8 +71,7 @@ pub fn pair(pass: &Pass, input: Value) -> Result<(String, Option<String>), Error
         Value::Object(mut fields) if fields.contains_key("text") => {
             let second = fields.shift_remove("text_pair").filter(|it| !it.is_null());
             let second = second.map(|it| pass.text("text_pair", it)).transpose()?;
-            // To the tokenizer, an empty second text is none.
-            Ok((pass.text("text", fields["text"].take())?, second.filter(|it| !it.is_empty())))
+            Ok((pass.text("text", fields["text"].take())?, second))
         }
         Value::Array(mut items) => match &mut items[..] {
             [only @ Value::Array(_)] => pair(pass, only.take()),

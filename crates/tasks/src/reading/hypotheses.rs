@@ -37,7 +37,8 @@ pub async fn answer(
         }
         let premise = &pass.tokens(text, length).await?;
         let judge = |label: usize| async move {
-            let hypothesis = pass.tokens(template.0.join(&labels[label]), length).await?;
+            let hypothesis =
+                pass.tokens(template.0.join(&spelling(&labels[label])), length).await?;
             let laid = pass.fit(premise, Some(&hypothesis), fit).map_err(|error| match fit {
                 Fit::Refuse(_) => error,
                 _ => error.fix("Shorten the label or `hypothesis_template`."),
@@ -61,29 +62,42 @@ pub async fn answer(
     pass.one_or_list(inputs, classify).await
 }
 
-fn labels(given: Option<Value>) -> Result<Vec<String>, Error> {
+fn labels(given: Option<Value>) -> Result<Vec<Value>, Error> {
     let given =
         given.ok_or_else(|| Error::invalid("the parameter `candidate_labels` is missing"))?;
-    let labels: Vec<String> = match &given {
+    let labels: Vec<Value> = match &given {
         Value::String(text) => text
             .split(',')
             .map(str::trim)
             .filter(|it| !it.is_empty())
             .take(MAX_LABELS + 1)
-            .map(String::from)
+            .map(Value::from)
             .collect(),
-        list => Vec::<String>::from_json(list).unwrap_or_default(),
+        Value::Array(items) => items.iter().take(MAX_LABELS + 1).cloned().collect(),
+        _ => Vec::new(),
     };
-    if (1..=MAX_LABELS).contains(&labels.len())
-        && labels.iter().all(|it| it.len() <= MAX_PHRASE_BYTES)
-    {
+    let is_label = |label: &Value| match label {
+        Value::String(text) => text.len() <= MAX_PHRASE_BYTES,
+        other => other.is_boolean() || f64::from_json(other).is_some(),
+    };
+    if (1..=MAX_LABELS).contains(&labels.len()) && labels.iter().all(is_label) {
         return Ok(labels);
     }
     Err(Error::invalid(format!(
         "`candidate_labels` must be 1 to {MAX_LABELS} strings of up to {MAX_PHRASE_BYTES} \
-         bytes. Given: {}",
+         bytes, or numbers. Given: {}",
         excerpt(&given)
     )))
+}
+
+/// A label as Python's `format` writes it.
+fn spelling(label: &Value) -> String {
+    match label {
+        Value::String(text) => text.clone(),
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
+        number => number.to_string(),
+    }
 }
 
 /// The labels that mean entailment and contradiction. The pipeline looks only in `label2id`, which

@@ -152,7 +152,8 @@ fn spans(
     });
     let widens =
         |at: usize| options.whole_words && context.get(at).is_some_and(|it| !it.starts_word);
-    let mut spans = Vec::new();
+    // The pipeline keeps the class token as a candidate, with its score set to zero.
+    let mut spans = vec![Span { score: 0.0, bytes: 0..0 }];
     for first in 0..context.len() {
         let start = (1..=first).rev().find(|&at| !widens(at)).unwrap_or(0);
         let mut end = first;

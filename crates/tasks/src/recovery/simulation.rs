@@ -13,7 +13,11 @@ const END: u32 = 0;
 fn events(job: &Job) -> Vec<Event> {
     let mut events = vec![Event::Started];
     let scores = if job.score_prompt { 1..job.prompt.len() } else { 0..0 };
-    events.extend(scores.map(|index| Event::PromptScore { logprob: index as f32 }));
+    for logprob in scores.map(|index| index as f32) {
+        let others = 0..job.alternatives as u32;
+        events.extend(others.map(|token| Event::PromptAlternative { token, logprob }));
+        events.push(Event::PromptScore { logprob });
+    }
     let sequences = job.beams.map_or(1, |beams| beams.returned);
     for sequence in 0..sequences {
         let mut reason = Finish::Length;

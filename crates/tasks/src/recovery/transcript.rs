@@ -44,7 +44,7 @@ impl Transcript {
     pub fn is_news(&mut self, event: &Event) -> bool {
         match *event {
             Event::Started => !std::mem::replace(&mut self.started, true),
-            Event::PromptScore { .. } => self.scores.is_news(),
+            Event::PromptAlternative { .. } | Event::PromptScore { .. } => self.scores.is_news(),
             Event::Token { token, .. } if self.job.beams.is_none() => {
                 self.job.resumed.push(token);
                 self.pending = Replay::default();

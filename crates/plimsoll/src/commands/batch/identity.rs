@@ -73,8 +73,8 @@ fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings
         "--max-total-tokens": limits.max_total_tokens,
         "--max-inputs": tasks.max_inputs,
         "--max-best-of": tasks.max_best_of,
-        "--max-stop-sequences": tasks.max_stop_sequences,
-        "--max-top-n-tokens": tasks.max_top_n_tokens,
+        "--max-stop-sequences": tasks.most_stops(false),
+        "--max-top-n-tokens": tasks.most_top_tokens(false),
         "--disable-grammar-support": !tasks.grammar,
     })
 }
