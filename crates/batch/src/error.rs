@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+pub(crate) use wire::text::excerpt;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The command needs another flag.
@@ -37,10 +39,4 @@ impl From<aws::Error> for Error {
     fn from(error: aws::Error) -> Self {
         Self::Failed(error.to_string())
     }
-}
-
-/// A user's text, short enough for a message.
-pub(crate) fn excerpt(text: &str, most_bytes: usize) -> String {
-    let end = text.floor_char_boundary(most_bytes);
-    format!("{}{}", &text[..end], if end < text.len() { "..." } else { "" })
 }

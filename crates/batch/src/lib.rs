@@ -17,9 +17,8 @@ mod shard;
 mod target;
 
 pub use digest::fingerprint;
-pub use encoding_rs::Encoding;
 pub use error::Error;
-pub use input::{Defaults, Format, Input, Prompt, Reading, Template};
+pub use input::{Defaults, Format, Input, Reading};
 pub use location::Location;
 pub use merge::merge;
 pub use output::{Destination, Output, OutputFormat, Totals};
@@ -27,3 +26,5 @@ pub use remote::{Address, Description, Remote};
 pub use run::{WORKING_BYTES, run};
 pub use shard::Shard;
 pub use target::Target;
+pub use wire::table::{Prompt, Template};
+pub use wire::text::Encoding;

@@ -19,12 +19,13 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     // Failing here only means fewer shards.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let shards = gather(shards)?;
-    let Progress { job, style, records, .. } = shards[0].progress.clone();
+    let Progress { job, style, records, edition, .. } = shards[0].progress.clone();
     if OutputFormat::promised_by(into)?.is_some_and(|format| format != style.format) {
         return Err(Error::Usage(format!("the shards are not in the format that {into} suggests")));
     }
-    let mut output =
-        Output::resume(into, Progress::new(job, Shard::WHOLE, style.clone(), records))?;
+    let mut fresh = Progress::new(job, Shard::WHOLE, style.clone(), records);
+    fresh.edition = edition;
+    let mut output = Output::resume(into, fresh)?;
     if let Some(details) = shards.iter().find_map(|shard| shard.progress.details.clone()) {
         output.pin(details)?;
     }

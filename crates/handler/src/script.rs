@@ -147,7 +147,9 @@ fn text_of(path: &Path) -> Result<String, StartError> {
 }
 
 fn without_strings_and_comments(text: &str) -> String {
-    let (mut code, mut rest) = (String::new(), text.trim_start_matches('\u{feff}'));
+    let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(text.as_bytes());
+    let mut code = String::new();
+    let mut rest = &*text;
     while let Some(start) = rest.find(['#', '"', '\'']) {
         code += &rest[..start];
         let opened =

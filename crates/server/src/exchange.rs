@@ -69,7 +69,8 @@ impl Exchange {
     /// The body as JSON, whatever type it claims.
     pub fn json(&mut self) -> Result<Value, ApiError> {
         let body = std::mem::take(&mut self.body);
-        json::parse_under(&mut self.lease, body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body))
+        let body = crate::sagemaker::decode(body, wire::text::UTF_8, &mut self.lease)?;
+        json::parse_under(&mut self.lease, &body)
     }
 }
 

@@ -65,7 +65,7 @@ pub use parameters::Parameters;
 pub use parsing::parsing_cost;
 pub use reading::Embeddings;
 pub use request::{Grammar, Input, LongInput, MAX_SEQUENCES, Notices, Request};
-pub use results::{cell, is_formula, result_text, results};
+pub use results::{cell, result_text, results};
 pub use service::{Service, choose_task, lack};
 pub use settings::{Compat, Dialect, Settings};
 pub use store::python_json;

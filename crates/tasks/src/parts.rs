@@ -28,11 +28,6 @@ impl Task {
         self.shapes().iter().copied().flatten().copied()
     }
 
-    /// The two columns of a table that together make one input.
-    pub fn pair(&self) -> Option<[&'static str; 2]> {
-        [QUESTION, TEXTS].into_iter().find(|pair| self.shapes().contains(&&pair[..]))
-    }
-
     /// The input that a record's fields make, if it has several parts.
     pub fn gather<'a>(&self, field: impl Fn(&str) -> Option<&'a Value>) -> Option<Value> {
         self.shapes().iter().find_map(|shape| {

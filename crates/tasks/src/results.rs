@@ -30,8 +30,3 @@ pub fn result_text(result: &Map<String, Value>) -> String {
 pub fn cell(value: &Value) -> String {
     value.as_str().map_or_else(|| store::python_json::to_string(value), str::to_owned)
 }
-
-/// Whether a spreadsheet would run this cell.
-pub fn is_formula(cell: &str) -> bool {
-    cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.trim().parse::<f64>().is_err()
-}

@@ -3,12 +3,15 @@
 //! A byte-order mark wins over any other encoding, and is dropped. What should be UTF-8 already is
 //! not checked here, so that a bad byte spoils only the record that holds it.
 
-use std::borrow::Cow;
+mod lines;
+
 use std::io::{self, BufRead, BufReader, Read};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 pub use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+
+pub use lines::{Line, Lines, MAX_RECORD_BYTES, Unreadable, utf8};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -45,16 +48,26 @@ pub fn decoded<R: Read>(bytes: R, encoding: &'static Encoding) -> impl BufRead +
 }
 
 /// A body as UTF-8, or the encoding that it is not valid in.
-pub fn decode<'a>(
-    bytes: &'a [u8],
-    encoding: &'static Encoding,
-) -> Result<Cow<'a, [u8]>, &'static Encoding> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((encoding, 0));
+pub fn decode(mut bytes: Vec<u8>, given: &'static Encoding) -> Result<Vec<u8>, &'static Encoding> {
+    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((given, 0));
+    bytes.drain(..mark);
     if encoding == UTF_8 {
-        return Ok(bytes[mark..].into());
+        return Ok(bytes);
     }
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    Ok(text.ok_or(encoding)?.into_owned().into_bytes().into())
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes);
+    Ok(text.ok_or(encoding)?.into_owned().into_bytes())
+}
+
+/// The memory that [`decode`] adds. One byte may become three.
+pub fn decoding_cost(bytes: &[u8], given: &'static Encoding) -> usize {
+    let encoding = Encoding::for_bom(bytes).map_or(given, |(marked, _)| marked);
+    if encoding == UTF_8 { 0 } else { 3 * bytes.len() }
+}
+
+/// A user's text, short enough for a message.
+pub fn excerpt(text: &str, most_bytes: usize) -> String {
+    let end = text.floor_char_boundary(most_bytes);
+    format!("{}{}", &text[..end], if end < text.len() { "..." } else { "" })
 }
 
 #[cfg(test)]

@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use flate2::read::MultiGzDecoder;
+
 use super::format::is_data;
 use crate::error::{Error, Result};
 use crate::location::Location;
@@ -17,6 +19,7 @@ use crate::location::Location;
 /// Deeper than this, a link must be leading in a circle.
 const MAX_DEPTH: usize = 32;
 pub const MAX_FILES: usize = 100_000;
+const GZIP: &[u8] = b"\x1f\x8b";
 
 #[derive(Clone)]
 pub struct InputFile {
@@ -43,6 +46,13 @@ impl InputFile {
         self.read_from(0)
     }
 
+    pub fn unpacked(&self) -> io::Result<Box<dyn Read>> {
+        if head(self.read()?, GZIP.len())? == GZIP {
+            return Ok(Box::new(MultiGzDecoder::new(self.read()?)));
+        }
+        Ok(Box::new(self.read()?))
+    }
+
     pub fn read_from(&self, offset: u64) -> io::Result<Reader> {
         let (file, start, stamp) = match &self.place {
             Place::Disk { path, stamp } => (Arc::new(File::open(path)?), 0, Some(*stamp)),
@@ -50,6 +60,13 @@ impl InputFile {
         };
         Ok(Reader { file, at: start + offset.min(self.length), end: start + self.length, stamp })
     }
+}
+
+/// The first bytes of something.
+pub fn head(reader: impl Read, most: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader.take(most as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 pub struct Reader {

@@ -1,19 +1,18 @@
 //! Tells how a file is laid out, from its name and its first lines.
 
-use std::io::Cursor;
 use std::str::FromStr;
 
-use encoding_rs::Encoding;
+use wire::table::{self, Edition, Header, NoHeader, Prompt};
+use wire::text::{self, Encoding, Line, Lines, UTF_8};
 
-use super::file::InputFile;
-use super::header::{self, Header};
-use super::text::{self, Line, Lines};
-use super::{Prompt, Reading, json};
+use super::file::{InputFile, head};
+use super::{Reading, first_edition, json, parquet};
 use crate::error::{Error, Result};
 use crate::location::extension;
 
-const SAMPLE_BYTES: usize = 256 << 10;
-const SAMPLE_LINES: usize = 64;
+/// What a data set comes with, under a name that could also be data's.
+const NOTES: &str =
+    "authors changelog citation copying copyright licence license makefile manifest notice readme";
 
 /// Files that people try, by their first bytes, with what to do instead.
 const FOREIGN: &[(&[u8], &str)] = &[
@@ -62,6 +61,16 @@ pub fn is_data(name: &str) -> bool {
     ["", "txt"].contains(&extension.as_str()) || extension.parse::<Format>().is_ok()
 }
 
+/// Whether this is `LICENSE`, `README.txt`, `LICENSE-MIT` or the like.
+pub fn is_note(name: &str) -> bool {
+    let base = name.rsplit('/').next().unwrap_or(name);
+    let stem = base.split(['.', '-', '_']).next().unwrap_or(base);
+    let is_whole = base.split('.').next() == Some(stem);
+    let is_named =
+        |note: &str| stem == note.to_uppercase() || is_whole && stem.eq_ignore_ascii_case(note);
+    inner_extension(name).parse::<Format>().is_err() && NOTES.split(' ').any(is_named)
+}
+
 pub enum Layout {
     Parquet,
     Text(&'static Encoding, TextLayout),
@@ -72,12 +81,15 @@ pub enum TextLayout {
     JsonLines,
     /// An array, or values that span lines.
     JsonValues,
-    Table(Header),
+    /// With a column or a template, never a guess.
+    Table(Header, Prompt),
 }
 
 impl Layout {
-    pub fn of(file: &InputFile, reading: &Reading) -> Result<Self> {
-        let start = text::head(text::unpacked(file)?, 2 * TAR_MARK_AT)?;
+    /// Also tells whether the first edition would read other records, as many as these.
+    pub fn of(file: &InputFile, reading: &Reading) -> Result<(Self, bool)> {
+        let is_first = reading.edition == Edition::First;
+        let start = head(file.unpacked()?, 2 * TAR_MARK_AT)?;
         let is_tar = start.get(TAR_MARK_AT..).is_some_and(|rest| rest.starts_with(b"ustar"));
         let foreign = FOREIGN.iter().find(|(mark, _)| start.starts_with(mark)).map(|kind| kind.1);
         if let Some(kind) = foreign.or(is_tar.then_some("a tar archive; unpack it")) {
@@ -85,21 +97,33 @@ impl Layout {
         }
         let named = reading.format.or(inner_extension(&file.name).parse().ok());
         if named == Some(Format::Parquet) || start.starts_with(PARQUET) && start.contains(&0) {
-            return Ok(Self::Parquet);
+            return Ok((Self::Parquet, !is_first && parquet::has_respelt_column(file)));
         }
 
-        let encoding = text::detect(file, reading.encoding)?;
-        let sample = sample(text::decoded(file, encoding)?, reading.header_line.unwrap_or(0))?;
-        let layout = match named.unwrap_or_else(|| sniff(&sample, reading)) {
+        let encoding = encoding(file, &start, reading)?;
+        let start = head(text::decoded(file.unpacked()?, encoding), table::SAMPLE_BYTES)?;
+        let sample = table::sample(Lines::new(&start[..]), reading.header_line);
+        let sniffed = named.unwrap_or_else(|| sniff(&sample, reading));
+        let is_txt = named.is_none() && inner_extension(&file.name) == "txt";
+        let is_overruled =
+            is_txt && !is_first && sniffed != Format::Lines && is_plain(&sample, reading);
+        if is_overruled {
+            let name = &file.name;
+            tracing::warn!("{name} is read as a prompt on each line; --input-format overrides");
+        }
+        let layout = match if is_overruled { Format::Lines } else { sniffed } {
             // Nothing but white space so far, which any reader of lines skips.
             Format::Json if sample.is_empty() => TextLayout::JsonLines,
             _ if sample.is_empty() => TextLayout::Lines,
             Format::Json if json::spans_lines(&sample) => TextLayout::JsonValues,
             Format::Json => TextLayout::JsonLines,
-            Format::Table => TextLayout::Table(Header::find(&sample, reading)?),
+            Format::Table => find_table(&sample, reading)?,
             Format::Lines | Format::Parquet => TextLayout::Lines,
         };
-        Ok(Self::Text(encoding, layout))
+        let is_recoded = reading.encoding.is_none()
+            && encoding != UTF_8
+            && first_edition::encoding(file)? != encoding;
+        Ok((Self::Text(encoding, layout), is_overruled || is_recoded))
     }
 
     /// As the log says it.
@@ -109,25 +133,67 @@ impl Layout {
             Self::Text(_, TextLayout::Lines) => "a prompt on each line".into(),
             Self::Text(_, TextLayout::JsonLines) => "JSON Lines".into(),
             Self::Text(_, TextLayout::JsonValues) => "JSON".into(),
-            Self::Text(_, TextLayout::Table(Header { prompt: Prompt::Column(name), .. })) => {
+            Self::Text(_, TextLayout::Table(_, Prompt::Column(name))) => {
                 format!("a table whose prompts are in `{name}`")
             }
-            Self::Text(_, TextLayout::Table(_)) => "a table".into(),
+            Self::Text(_, TextLayout::Table(..)) => "a table".into(),
         }
     }
 }
 
-/// The first lines that are not blank, and those up to `line`. The last may be incomplete.
-fn sample(text: text::Text, line: usize) -> Result<Vec<Line>> {
-    let lines = Lines::new(Box::new(Cursor::new(text::head(text, SAMPLE_BYTES)?)));
-    let lines = lines.flatten().filter(|line| !line.is_blank());
-    Ok(lines.take(SAMPLE_LINES + line).collect())
+fn encoding(file: &InputFile, start: &[u8], reading: &Reading) -> Result<&'static Encoding> {
+    let encoding = match reading.encoding {
+        Some(given) => return Ok(given),
+        None if reading.edition == Edition::First => return Ok(first_edition::encoding(file)?),
+        None => text::detect(file.unpacked()?)?,
+    };
+    if Encoding::for_bom(start).is_none() && start.contains(&0) {
+        let problem = "it has zero bytes, as UTF-16 has, but no byte-order mark";
+        return Err(Error::Usage(format!(
+            "{problem}; give --encoding utf-16le, or whichever it is"
+        )));
+    }
+    if encoding != UTF_8 {
+        let (name, read_as) = (&file.name, encoding.name());
+        tracing::warn!("{name} is not UTF-8, and is read as {read_as}; --encoding overrides");
+    }
+    Ok(encoding)
+}
+
+fn find_table(sample: &[Line], reading: &Reading) -> Result<TextLayout> {
+    let Reading { prompt, header_line, edition, .. } = reading;
+    let given = header_line.map(|number| {
+        let at = sample.iter().position(|line| line.number == number);
+        let missing = format!("--header-line is {number}, but that line is blank or absent");
+        at.map(|at| &sample[at..=at]).ok_or(Error::Usage(missing))
+    });
+    let header = Header::find(given.transpose()?.unwrap_or(sample), prompt, *edition);
+    let header = header.map_err(|why| {
+        let (problem, line) = match why {
+            NoHeader::Absent(problem) => (problem, ""),
+            NoHeader::Doubtful(problem) => {
+                (problem, ", say where the header is with --header-line")
+            }
+        };
+        let otherwise = "or if there is no header, give --input-format lines";
+        Error::Usage(format!("{problem}. {}{line}, {otherwise}", prompt.remedy()))
+    })?;
+    let settled = prompt.settle(&header.cells).map_err(Error::Usage)?;
+    prompt.doubt(&settled).into_iter().for_each(|doubt| tracing::warn!("{doubt}"));
+    Ok(TextLayout::Table(header, settled))
+}
+
+/// A `.txt` holds lines, unless a flag asks for more, or it is a sheet that Excel saved with tabs.
+fn is_plain(sample: &[Line], reading: &Reading) -> bool {
+    let header = Header::find(sample, &reading.prompt, reading.edition);
+    let is_sheet = header.is_ok_and(|header| header.delimiter == Some(b'\t'));
+    reading.header_line.is_none() && reading.prompt.suits_plain_text() && !is_sheet
 }
 
 fn sniff(sample: &[Line], reading: &Reading) -> Format {
     if json::starts(sample) {
         Format::Json
-    } else if reading.header_line.is_some() || header::is_table(sample, &reading.prompt) {
+    } else if reading.header_line.is_some() || table::is_table(sample, &reading.prompt) {
         Format::Table
     } else if json::mostly_values(sample) {
         Format::Json

@@ -6,9 +6,9 @@ use std::io::{self, BufRead, Read};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tasks::python_json;
+use wire::text::{Line, MAX_RECORD_BYTES, Unreadable, utf8};
 
-use super::text::{Line, Text, utf8};
-use super::{MAX_RECORD_BYTES, Row, too_large};
+use super::record::{Row, explain};
 
 /// What a record may take once parsed. A list of small numbers grows nearly a hundredfold.
 const MAX_PARSED_BYTES: usize = 3 * MAX_RECORD_BYTES;
@@ -43,8 +43,10 @@ pub fn spans_lines(sample: &[Line]) -> bool {
     }
 }
 
-pub fn row(line: usize, text: Result<&str, String>) -> Row {
-    text.and_then(|text| parse(line, text)).unwrap_or_else(|problem| Row::bad(line, problem))
+pub fn row(line: usize, text: Result<&str, Unreadable>) -> Row {
+    text.map_err(explain)
+        .and_then(|text| parse(line, text))
+        .unwrap_or_else(|problem| Row::bad(line, problem))
 }
 
 fn parse(line: usize, text: &str) -> Result<Row, String> {
@@ -75,7 +77,7 @@ fn parse(line: usize, text: &str) -> Result<Row, String> {
 /// Cuts an array into its items, or a run of values into those, without parsing them. So the file
 /// may be of any size, and a mistake inside one item spoils only that.
 pub struct Values {
-    text: Text,
+    text: Box<dyn BufRead>,
     line: usize,
     state: State,
 }
@@ -89,7 +91,7 @@ enum State {
 }
 
 impl Values {
-    pub fn new(text: Text) -> Self {
+    pub fn new(text: Box<dyn BufRead>) -> Self {
         Self { text, line: 1, state: State::Start }
     }
 
@@ -154,7 +156,10 @@ impl Values {
                 bytes.push(byte);
             }
         }
-        Ok(row(line, if bytes.len() > MAX_RECORD_BYTES { Err(too_large()) } else { utf8(&bytes) }))
+        Ok(row(
+            line,
+            if bytes.len() > MAX_RECORD_BYTES { Err(Unreadable::TooLarge) } else { utf8(&bytes) },
+        ))
     }
 }
 

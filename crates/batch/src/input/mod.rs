@@ -4,26 +4,24 @@
 //! ambiguous before a model is loaded. [`Input::records`] then reads it as the job goes.
 
 mod file;
+mod first_edition;
 mod format;
-mod header;
 mod json;
 mod parquet;
-mod prompt;
 mod record;
 mod s3;
-mod table;
 #[cfg(test)]
 mod tests;
-mod text;
 
+use std::collections::HashSet;
 use std::io;
 
-use encoding_rs::Encoding;
 use serde_json::{Value, json};
+use wire::table::{self, Edition, Prompt};
+use wire::text::{self, Encoding, Line, Lines};
 
 pub(crate) use file::{Found, InputFile, find};
 pub use format::Format;
-pub use prompt::{Prompt, Template};
 pub use record::Defaults;
 pub(crate) use record::{Entry, Record, Request};
 
@@ -32,22 +30,9 @@ use crate::error::{Error, Result};
 use crate::location::Location;
 use format::{Layout, TextLayout};
 use record::Row;
-use text::{Line, Lines};
 
-const MAX_RECORD_BYTES: usize = 4 << 20;
 /// The most columns that CSV output repeats.
 pub(crate) const MAX_COLUMNS: usize = 1024;
-
-fn too_large() -> String {
-    format!("the record is over the limit of {MAX_RECORD_BYTES} bytes. Split it.")
-}
-
-/// `name`, or if that is taken `name_2`, and so on.
-pub(crate) fn unused_name(name: &str, taken: &[String]) -> String {
-    let numbered = (2..).map(|number| format!("{name}_{number}"));
-    let mut names = [name.to_owned()].into_iter().chain(numbered);
-    names.find(|name| !taken.contains(name)).expect("there are more numbers than names")
-}
 
 /// How to read the input. What is unset is found out.
 #[derive(Clone, Default)]
@@ -57,13 +42,16 @@ pub struct Reading {
     pub encoding: Option<&'static Encoding>,
     /// From 1.
     pub header_line: Option<usize>,
+    pub edition: Edition,
 }
 
 pub struct Input {
     parts: Vec<Part>,
     /// Whether a line's number needs its file's name.
     is_folder: bool,
-    reading: Reading,
+    pub(crate) reading: Reading,
+    /// Whether the first edition would read it otherwise, so that their shards cannot be merged.
+    is_revised: bool,
     pub defaults: Defaults,
     fingerprint: String,
     pub(crate) survey: Survey,
@@ -86,18 +74,22 @@ pub(crate) struct Survey {
 type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
 
 impl Part {
-    fn rows(&self) -> io::Result<Rows<'_>> {
-        let Layout::Text(encoding, layout) = &self.layout else { return parquet::rows(&self.file) };
-        let text = text::decoded(&self.file, encoding)?;
+    fn rows(&self, edition: Edition) -> io::Result<Rows<'_>> {
+        let Layout::Text(encoding, layout) = &self.layout else {
+            return parquet::rows(&self.file, edition);
+        };
+        let text = text::decoded(self.file.unpacked()?, encoding);
         let read: fn(Line) -> Row = match layout {
-            TextLayout::JsonValues => return Ok(Box::new(json::Values::new(text))),
-            TextLayout::Table(header) => {
-                return Ok(Box::new(table::Rows::new(Lines::new(text), header)));
+            TextLayout::JsonValues => return Ok(Box::new(json::Values::new(Box::new(text)))),
+            TextLayout::Table(header, _) => {
+                let rows = table::Rows::new(Lines::new(text), header, edition);
+                let rows = rows.map(|row| Ok(Row::of_table(row?, header)));
+                return Ok(Box::new(rows.filter_map(io::Result::transpose)));
             }
             TextLayout::JsonLines => |line| json::row(line.number, line.text()),
             TextLayout::Lines => |line| match line.text() {
                 Ok(text) => Row::text(line.number, text.trim_end().into()),
-                Err(problem) => Row::bad(line.number, problem),
+                Err(problem) => Row::bad(line.number, record::explain(problem)),
             },
         };
         let lines = Lines::new(text).filter(|line| !line.as_ref().is_ok_and(Line::is_blank));
@@ -112,14 +104,20 @@ impl Input {
             Found::Folder(files) => (files, true),
         };
         let (mut parts, mut digest) = (Vec::new(), Digest::new());
+        let mut is_revised = false;
         for file in files {
+            if is_folder && reading.edition != Edition::First && format::is_note(&file.name) {
+                tracing::warn!("{} is skipped: its name is that of a note, not of data", file.name);
+                continue;
+            }
             let mut examine = || {
                 digest.add(if is_folder { file.name.as_bytes() } else { &[] })?;
                 digest.add(file.read()?)?;
                 Layout::of(&file, &reading)
             };
-            let layout = examine().map_err(|error| error.within(&file.name))?;
-            if let Layout::Text(_, TextLayout::Table(header)) = &layout
+            let (layout, revised) = examine().map_err(|error| error.within(&file.name))?;
+            is_revised |= revised;
+            if let Layout::Text(_, TextLayout::Table(header, _)) = &layout
                 && header.line > 1
             {
                 let (name, line) = (&file.name, header.line);
@@ -130,19 +128,22 @@ impl Input {
             parts.push(Part { file, layout });
         }
         let (fingerprint, survey) = (digest.finish(), Survey::default());
-        let mut input = Self { parts, is_folder, reading, defaults, fingerprint, survey };
+        let mut input =
+            Self { parts, is_folder, reading, is_revised, defaults, fingerprint, survey };
         input.survey = input.survey(location)?;
         Ok(input)
     }
 
     fn survey(&self, location: &Location) -> Result<Survey> {
         let (mut survey, mut bad, mut first_problem) = (Survey::default(), 0, None);
+        let mut seen = HashSet::new();
         for item in self.records(|_| true) {
             let (record, request) = item?;
             survey.records += 1;
-            for name in record.fields.keys() {
-                if survey.columns.len() <= MAX_COLUMNS && !survey.columns.contains(name) {
-                    survey.columns.push(name.clone());
+            for (name, _) in record.fields {
+                if survey.columns.len() <= MAX_COLUMNS && !seen.contains(&name) {
+                    seen.insert(name.clone());
+                    survey.columns.push(name);
                 }
             }
             match request {
@@ -181,7 +182,9 @@ impl Input {
         wanted: impl Fn(u64) -> bool + 'a,
     ) -> impl Iterator<Item = Result<Entry>> + 'a {
         let rows = self.parts.iter().flat_map(|part| {
-            let rows = part.rows().unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            let rows = part
+                .rows(self.reading.edition)
+                .unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
             rows.map(move |row| (part, row))
         });
         (0..).zip(rows).filter_map(move |(index, (part, row))| match row {
@@ -193,7 +196,7 @@ impl Input {
     fn record(&self, index: u64, part: &Part, row: Row) -> Entry {
         let (unit, prompt) = match &part.layout {
             Layout::Parquet => ("row", &self.reading.prompt),
-            Layout::Text(_, TextLayout::Table(header)) => ("line", &header.prompt),
+            Layout::Text(_, TextLayout::Table(_, prompt)) => ("line", prompt),
             Layout::Text(..) => ("line", &self.reading.prompt),
         };
         let file = if self.is_folder { format!(" of {}", part.file.name) } else { String::new() };
@@ -202,13 +205,13 @@ impl Input {
 
     /// All about the input that decides the output, under names for a message.
     pub(crate) fn identity(&self) -> Value {
-        let Reading { prompt, format, encoding, header_line } = &self.reading;
+        let Reading { prompt, format, encoding, header_line, edition } = &self.reading;
         let (column, template) = match prompt {
             Prompt::Obvious | Prompt::Question => (None, None),
             Prompt::Column(name) => (Some(name), None),
             Prompt::Template(template) => (None, Some(&template.source)),
         };
-        json!({
+        let mut identity = json!({
             "the input": self.fingerprint,
             "--input-format": format.map(|format| format!("{format:?}").to_lowercase()),
             "--encoding": encoding.map(Encoding::name),
@@ -218,6 +221,10 @@ impl Input {
             "--parameters": self.defaults.parameters,
             "--seed": self.defaults.seed,
             "the number of records": self.survey.records,
-        })
+        });
+        if self.is_revised {
+            identity["the edition of the rules that read the input"] = json!(edition);
+        }
+        identity
     }
 }

@@ -1,12 +1,11 @@
 //! From a row of any format to the request that it stands for.
 
 use serde_json::{Map, Value};
-
-use super::prompt::{self, ID, INPUTS, Prompt, TEXT};
+use wire::table::{self, CELL_BYTES, Header, ID, INPUTS, PARAMETERS, Prompt, TEXT, own_parameters};
+use wire::text::Unreadable;
 
 /// What a row and its request take besides their text.
 const ROW_BYTES: usize = 1 << 10;
-const PARAMETERS: &str = "parameters";
 
 /// A record as its file has it.
 pub struct Row {
@@ -40,9 +39,29 @@ impl Row {
         Self { is_text: true, ..Self::new(line, fields, weight) }
     }
 
+    /// `None` if it is blank.
+    pub fn of_table(row: table::Row, header: &Header) -> Option<Self> {
+        let cells = match row.cells {
+            Ok(cells) if cells.is_empty() => return None,
+            Ok(cells) => header.names.iter().cloned().zip(cells),
+            Err(problem) => return Some(Self::bad(row.line, explain(problem))),
+        };
+        let mut weight = 0;
+        let field = |(name, cell): (String, String)| {
+            weight += CELL_BYTES + name.len() + cell.len();
+            (name, cell.into())
+        };
+        let fields = cells.map(field).collect();
+        Some(Self { notice: row.notice, ..Self::new(row.line, fields, weight) })
+    }
+
     pub fn bad(line: usize, problem: String) -> Self {
         Self { fields: Err(problem), ..Self::new(line, Map::new(), 0) }
     }
+}
+
+pub fn explain(problem: Unreadable) -> String {
+    format!("{problem}. {}", problem.fix().unwrap_or("Name its encoding with --encoding."))
 }
 
 /// All that the output says of a record besides its answer.
@@ -104,7 +123,7 @@ impl Record {
         let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
             let parameters = tasks::layered(&defaults.parameters, own_parameters(fields)?);
             let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
-            let gathered = defaults.task.as_ref().and_then(|task| prompt::parts(task, fields));
+            let gathered = defaults.task.as_ref().and_then(|task| table::parts(task, fields));
             let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);
             let is_whole = defaults.has_handler && !is_text;
             let mut body = if is_whole { fields.clone() } else { Map::new() };
@@ -122,7 +141,7 @@ impl Record {
             Ok(Request { body, parameters: Some(parameters), seed })
         });
         let fields = fields.unwrap_or_default();
-        let id = prompt::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
+        let id = table::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
         // pandas writes an empty cell as `NaN`, which the output's JSON cannot hold.
         let id = id.filter(|id| tasks::python_json::is_finite(id));
         let id = exact_id.or_else(|| id.map(Value::to_string));
@@ -131,17 +150,6 @@ impl Record {
             notices.extend(strays(&fields));
         }
         (Self { index, place, id, fields, notices, weight }, request)
-    }
-}
-
-fn own_parameters(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
-    const PROBLEM: &str = "`parameters` must be a JSON object";
-    match prompt::field(fields, PARAMETERS) {
-        None | Some(Value::Null) => Ok(Map::new()),
-        Some(Value::Object(parameters)) => Ok(parameters.clone()),
-        Some(Value::String(cell)) if cell.is_empty() => Ok(Map::new()),
-        Some(Value::String(cell)) => serde_json::from_str(cell).map_err(|_| PROBLEM.into()),
-        Some(_) => Err(PROBLEM.into()),
     }
 }
 

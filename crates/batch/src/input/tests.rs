@@ -2,6 +2,9 @@
 
 use std::io::Write;
 
+use wire::table::Template;
+use wire::text::MAX_RECORD_BYTES;
+
 use super::*;
 
 const CLEAN: [&str; 2] = ["Café, s'il vous plaît", "second"];
@@ -46,7 +49,6 @@ fn savings(text: &str) -> Vec<Vec<u8>> {
         text.replace('\n', "\r").into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         encoding_rs::WINDOWS_1252.encode(text).0.into(),
         gzip.finish().unwrap(),
         marked.into(),
@@ -69,6 +71,7 @@ fn every_layout_in_every_saving_gives_the_same_records_with_or_without_its_name(
         ("a.csv", "ID;review\n1;@\n2;second\n"),
         ("a.csv", "Prompts for May\n\nn;TEXT;note\n1;@;a\n2;second;b\n"),
         ("a.csv", "sep=|\nn|question\n1|@\n2|second\n"),
+        ("a.txt", "n\tprompt\n1\t@\n2\tsecond\n"),
         ("a.tsv", "\tn\tinput\n0\t\t@\n1\t\tsecond\n"),
     ] {
         for bytes in savings(&text.replace('@', CLEAN[0])) {
@@ -85,6 +88,27 @@ fn prose_is_not_taken_for_a_table_or_for_json() {
     for text in ["Hello, text\nOne, two\n", "[INST] a\n[INST] b\n", "{name} is\n\"so\" he said\n"] {
         assert_eq!(read("a.txt", text), text.lines().collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn a_txt_is_lines_unless_a_flag_or_a_begun_job_says_otherwise() {
+    for (text, first_edition) in [
+        ("Question\nWhy?\n", &["Why?"][..]),
+        ("\"C:\\new\"\n\"D:\\table\"\n", &["C:\new", "D:\table"]),
+    ] {
+        assert_eq!(read("a.txt", text), text.lines().collect::<Vec<_>>());
+        let begun = Reading { edition: Edition::First, ..Reading::default() };
+        assert_eq!(read_as("a.txt", text, begun).unwrap(), first_edition);
+    }
+    let column = with_prompt(Prompt::Column("body".into()));
+    assert_eq!(read_as("a.txt", "n,body\n1,a\n", column).unwrap(), ["a"]);
+}
+
+#[test]
+fn a_data_sets_notes_are_known_by_name() {
+    let notes = ["LICENSE", "a/README.txt", "readme", "LICENSE-MIT", "License.txt"];
+    let data = ["license.csv", "notice_1.txt", "part-0", "readme/a.txt"];
+    assert!(notes.into_iter().all(format::is_note) && !data.into_iter().any(format::is_note));
 }
 
 #[test]
@@ -124,6 +148,7 @@ fn what_is_ambiguous_or_broken_is_refused_with_its_cause() {
         ("a.csv", "text,Text\na,b\n", "any of `text`, `Text`"),
         ("a.csv", "1,cat\n2,text\n3,dog\n", "--header-line"),
         ("a.csv", "Prompts\nid,text\n1,a\n", "--header-line"),
+        ("a.csv", ",body,type\n0,Where is it,question\n1,It broke,complaint\n", "--column"),
         ("a.jsonl", "{\"question\": \"a\", \"context\": \"b\"}\n", "--template"),
         ("a.json", "{\"data\": [\"a\"]}", "missing among `data`"),
         ("a.json", "[\"a\",\n\"b\"", "line 2: the JSON array is not closed"),
@@ -135,12 +160,12 @@ fn what_is_ambiguous_or_broken_is_refused_with_its_cause() {
         let message = refusal(name, text);
         assert!(message.contains(words), "{text:?}: {message}");
     }
-    let russian = encoding_rs::WINDOWS_1251.encode("Привет, как твои дела сегодня?\n").0;
-    assert!(refusal("a.txt", &russian).contains("--encoding"));
-    let reading = Reading { encoding: Some(encoding_rs::WINDOWS_1251), ..Reading::default() };
-    assert_eq!(read_as("a.txt", russian, reading).unwrap(), ["Привет, как твои дела сегодня?"]);
+    let unmarked: Vec<_> = "a\nb\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert!(refusal("a.txt", &unmarked).contains("--encoding"));
+    let reading = Reading { encoding: Some(encoding_rs::UTF_16LE), ..Reading::default() };
+    assert_eq!(read_as("a.txt", unmarked, reading).unwrap(), ["a", "b"]);
 
-    let gzip = savings(&"a\n".repeat(1000)).swap_remove(9);
+    let gzip = savings(&"a\n".repeat(1000)).swap_remove(8);
     assert!(refusal("a.gz", &gzip[..gzip.len() - 4]).contains("a.gz"));
 }
 

@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tasks::{cell, is_formula, result_text, results};
+use tasks::{cell, result_text, results};
+use wire::table::{distinct_names, write_row};
 
 use crate::error::{Error, Result};
-use crate::input::{MAX_COLUMNS, Record, Survey, unused_name};
+use crate::input::{MAX_COLUMNS, Record, Survey};
 use crate::location::{Location, extension};
 
 const JSON_OPENING: &str = r#"{"index":"#;
@@ -46,7 +47,7 @@ impl OutputFormat {
 pub struct Style {
     pub format: OutputFormat,
     /// The input's, which a table repeats.
-    columns: Vec<String>,
+    pub columns: Vec<String>,
     confidence: bool,
 }
 
@@ -66,11 +67,13 @@ impl Style {
         }
         let mut names = self.columns.clone();
         let ours = ["output"].into_iter().chain(self.confidence.then_some(CONFIDENCE));
-        for name in ours.chain(["error", "notices"]) {
-            names.push(unused_name(name, &names));
-        }
+        names.extend(ours.chain(["error", "notices"]).map(String::from));
+        // A JSON key may be empty, and stays so.
+        let names = names.iter().zip(distinct_names(&names));
+        let names =
+            names.map(|(name, distinct)| if name.is_empty() { name.clone() } else { distinct });
         // Without the mark, Excel would not read the file as UTF-8.
-        format!("\u{feff}{}", self.row(names))
+        format!("\u{feff}{}", self.row(names.collect()))
     }
 
     /// How any output in this style begins.
@@ -105,21 +108,8 @@ impl Style {
         self.format != OutputFormat::Jsonl || line.starts_with(&format!("{JSON_OPENING}{index},"))
     }
 
-    fn row(&self, mut cells: Vec<String>) -> String {
-        for cell in cells.iter_mut().filter(|cell| is_formula(cell)) {
-            cell.insert(0, '\'');
-        }
-        let delimiter = if self.format == OutputFormat::Tsv { b'\t' } else { b',' };
-        let mut builder = csv::WriterBuilder::new();
-        builder.delimiter(delimiter).terminator(csv::Terminator::CRLF);
-        // A spreadsheet that splits at semicolons must not find a formula after one.
-        if cells.iter().any(|cell| cell.split(';').skip(1).any(is_formula)) {
-            builder.quote_style(csv::QuoteStyle::Always);
-        }
-        let mut writer = builder.from_writer(Vec::new());
-        writer.write_record(&cells).expect("memory takes any row");
-        let bytes = writer.into_inner().expect("memory takes any row");
-        String::from_utf8(bytes).expect("cells are text")
+    fn row(&self, cells: Vec<String>) -> String {
+        write_row(cells, if self.format == OutputFormat::Tsv { b'\t' } else { b',' }, true)
     }
 }
 

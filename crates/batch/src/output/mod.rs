@@ -9,13 +9,14 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
+use wire::table::Edition;
 
 pub use lines::OutputFormat;
 pub use progress::Totals;
 pub(crate) use progress::{Progress, SUFFIX};
 
 use crate::error::{Error, Result};
-use crate::input::{Input, Record};
+use crate::input::{Found, Input, Record, find};
 use crate::{Location, Shard};
 use lines::Style;
 
@@ -77,6 +78,23 @@ impl Destination {
         let format = format.or(OutputFormat::promised_by(&location)?);
         Ok(Self { location, format: format.unwrap_or(OutputFormat::Jsonl), shard })
     }
+
+    /// Of the rules that a job begun here read its input by. Progress that cannot be read is
+    /// reported when the output is opened.
+    pub fn edition(&self) -> Edition {
+        let is_new = match &self.location {
+            Location::Standard => true,
+            Location::Path(path) => !path.exists(),
+            Location::S3 { .. } => false,
+        };
+        let saved = || {
+            let Found::One(file) = find(&self.location.with_suffix(SUFFIX)).ok()? else {
+                return None;
+            };
+            Progress::read::<Progress>(file.read().ok()?, &self.location).ok()
+        };
+        (!is_new).then(saved).flatten().map(|saved| saved.edition).unwrap_or_default()
+    }
 }
 
 pub struct Output {
@@ -101,7 +119,9 @@ impl Output {
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
         let style = Style::new(format, &input.survey)?;
-        Self::resume(&location, Progress::new(job, shard, style, input.survey.records))
+        let mut fresh = Progress::new(job, shard, style, input.survey.records);
+        fresh.edition = input.reading.edition;
+        Self::resume(&location, fresh)
     }
 
     pub(crate) fn resume(location: &Location, fresh: Progress) -> Result<Self> {

@@ -5,6 +5,7 @@ use std::io::Read;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use wire::table::Edition;
 
 use super::lines::Style;
 use crate::error::{Error, Result, excerpt};
@@ -24,6 +25,9 @@ pub struct Progress {
     /// it only once its model has loaded, and the first release saved none.
     #[serde(default)]
     pub details: Option<Map<String, Value>>,
+    /// Of the rules that read the input.
+    #[serde(default = "first_edition")]
+    pub edition: Edition,
     pub shard: Shard,
     pub style: Style,
     /// Of the whole input.
@@ -37,6 +41,10 @@ pub struct Progress {
     pub totals: Totals,
     /// Lines that wait for an earlier one, by their position in the shard.
     pub held: BTreeMap<u64, String>,
+}
+
+fn first_edition() -> Edition {
+    Edition::First
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -63,6 +71,7 @@ impl Progress {
             version: VERSION,
             job,
             details: None,
+            edition: Edition::default(),
             shard,
             style,
             records,
@@ -104,14 +113,21 @@ impl Progress {
     /// How another's job differs from this one's, if it does.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let details = || difference(self.details.as_ref()?, other.details.as_ref()?);
-        difference(&self.job, &other.job).or_else(details)
+        let columns = self.style.columns != other.style.columns;
+        let columns = columns.then(|| "the input is read into other columns".into());
+        difference(&self.job, &other.job).or_else(details).or(columns)
     }
 
     /// Fails unless this saved progress is of the job that is `wanted`.
     pub fn check_job(&self, wanted: &Self, output: &Location) -> Result<()> {
         let (was, now) = (self.shard, wanted.shard);
         let shard = (was != now).then(|| format!("--shard has changed, from {was} to {now}"));
-        self.difference(wanted).or(shard).map_or(Ok(()), |it| Err(another_job(output, &it)))
+        let edition =
+            (self.edition != wanted.edition).then(|| "its input was read by other rules".into());
+        self.difference(wanted)
+            .or(shard)
+            .or(edition)
+            .map_or(Ok(()), |it| Err(another_job(output, &it)))
     }
 
     /// Fails if other details were saved.

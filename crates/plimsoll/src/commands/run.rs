@@ -112,9 +112,10 @@ fn input(matches: &ArgMatches) -> Result<String> {
     let mut bytes = Vec::new();
     stdin().take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     anyhow::ensure!(bytes.len() <= MAX_INPUT_BYTES, "the input is over {MAX_INPUT_BYTES} bytes");
-    let text = String::from_utf8(bytes).context("standard input is not UTF-8")?;
-    // An editor's byte-order mark and echo's line break are no part of the text.
-    match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+    let text = std::io::read_to_string(wire::text::decoded(&bytes[..], wire::text::UTF_8));
+    let text = text.context("standard input is not UTF-8")?;
+    // The line break that echo adds is no part of the text.
+    match text.trim_end_matches(['\r', '\n']) {
         "" => {
             Err(Usage("there is no text; give it as an argument or on standard input".into())
                 .into())

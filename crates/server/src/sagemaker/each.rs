@@ -32,14 +32,27 @@ pub fn reserve(lease: &mut Lease, body: &[u8]) -> Result<(), ApiError> {
     Ok(lease.grow(count * RECORD_BYTES + total.min(most * WINDOW))?)
 }
 
-/// Records that the deadline cuts off fail, and the rest are kept.
 pub async fn answer_records(
     exchange: &mut Exchange,
     records: &[Record<'_>],
     wanted: Option<Media>,
 ) -> Result<Reply, ApiError> {
+    let (outcomes, usage, mut notices) = outcomes(exchange, records).await?;
+    let failed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Failure(_))).count();
+    notices.merge(failures_notice(failed, outcomes.len()));
+    let wanted = wanted.unwrap_or(Media::JSON_LINES);
+    let write = || sheet::lines(&outcomes, wanted.format, exchange.dialect, &mut notices);
+    let text = off_thread_if_long(outcomes.len() * RECORD_BYTES, write);
+    Ok(Reply::whole(text, wanted.name, usage, notices))
+}
+
+/// Records that the deadline cuts off fail, and the rest are kept.
+pub async fn outcomes(
+    exchange: &mut Exchange,
+    records: &[Record<'_>],
+) -> Result<(Vec<Outcome>, Usage, Notices), ApiError> {
     let heading = handled::heading(exchange);
-    let Exchange { app, model, lease, deadline, dialect, .. } = exchange;
+    let Exchange { app, model, lease, deadline, .. } = exchange;
     let bodies = (0..records.len()).filter_map(|index| {
         records::body(records[index].content.as_ref().ok()?, &app.config.parameters)
     });
@@ -69,13 +82,7 @@ pub async fn answer_records(
             tally.push(Outcome::Failure(late.clone().at_line(record.line)))?;
         }
     }
-    let Tally { outcomes, usage, mut notices, .. } = tally;
-    let failed = outcomes.iter().filter(|outcome| matches!(outcome, Outcome::Failure(_))).count();
-    notices.merge(failures_notice(failed, outcomes.len()));
-    let wanted = wanted.unwrap_or(Media::JSON_LINES);
-    let write = || sheet::lines(&outcomes, wanted.format, *dialect, &mut notices);
-    let text = off_thread_if_long(outcomes.len() * RECORD_BYTES, write);
-    Ok(Reply::whole(text, wanted.name, usage, notices))
+    Ok((tally.outcomes, tally.usage, tally.notices))
 }
 
 /// What has become of the records so far.

@@ -1,9 +1,9 @@
 //! The formats of bodies and answers, and how headers choose them.
 
 use axum::http::{HeaderMap, HeaderName, header};
-use encoding_rs::{Encoding, UTF_8};
 use mime::Mime;
 use tasks::Dialect;
+use wire::text::{Encoding, UTF_8};
 
 use crate::admission::Lease;
 use crate::error::{ApiError, Kind};
@@ -57,25 +57,26 @@ fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(80)]
 }
 
-/// The body's format, and its bytes as UTF-8 without a byte-order mark. Bytes that should have
-/// been UTF-8 already are not checked here, so that only the record that holds them fails.
+/// The body's format, and its text.
 pub fn read(
     headers: &HeaderMap,
-    mut body: Vec<u8>,
+    body: Vec<u8>,
     lease: &mut Lease,
 ) -> Result<(Format, Vec<u8>), ApiError> {
     let (format, declared) = content_type(headers)?;
-    let (encoding, mark) = Encoding::for_bom(&body).unwrap_or((declared, 0));
-    body.drain(..mark);
-    if encoding == UTF_8 {
-        return Ok((format, body));
-    }
-    lease.grow(3 * body.len())?;
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&body);
-    let text = text.ok_or_else(|| {
+    Ok((format, decode(body, declared, lease)?))
+}
+
+/// A body as UTF-8 without a byte-order mark.
+pub fn decode(
+    body: Vec<u8>,
+    declared: &'static Encoding,
+    lease: &mut Lease,
+) -> Result<Vec<u8>, ApiError> {
+    lease.grow(wire::text::decoding_cost(&body, declared))?;
+    wire::text::decode(body, declared).map_err(|encoding| {
         ApiError::new(Kind::Malformed, format!("the body is not valid {}", encoding.name()))
-    })?;
-    Ok((format, text.into_owned().into_bytes()))
+    })
 }
 
 pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), ApiError> {

@@ -21,7 +21,7 @@ const NOT_THE_HANDLERS: [HeaderName; 4] =
 /// A script that reads bodies itself gets them as they came. For the default `input_fn`, each line
 /// of JSON Lines is a request, and JSON has `--parameters` beneath its own.
 pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply, ApiError> {
-    let body = std::mem::take(&mut exchange.body);
+    let mut body = std::mem::take(&mut exchange.body);
     let is_job = exchange.app.config.platform == Platform::BatchTransform;
     let is_json = |format| matches!(format, Format::Json | Format::JsonLines);
     let given = format::content_type(&exchange.headers).ok().map(|(format, _)| format);
@@ -29,13 +29,16 @@ pub async fn answer(exchange: &mut Exchange, handler: &Handler) -> Result<Reply,
     let wanted = wanted.filter(|wanted| wanted.is_none_or(|media| is_json(media.format)));
     let is_ours_to_read = given.is_some_and(is_json) && !handler.reads_body();
     let wanted = wanted.filter(|_| is_ours_to_read);
+    if is_ours_to_read {
+        let Exchange { headers, lease, .. } = exchange;
+        (_, body) = off_thread_if_long(body.len(), || format::read(headers, body, lease))?;
+    }
     let has_lines = || {
         given == Some(Format::JsonLines)
             || off_thread_if_long(body.len(), || records::holds_json_lines(&body, is_job))
     };
     if let Some(wanted) = wanted.filter(|_| has_lines()) {
-        let body = body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body);
-        let body = if is_job { body } else { body.trim_ascii_end() };
+        let body = if is_job { &body } else { body.trim_ascii_end() };
         let read = || reserve(&mut exchange.lease, body).map(|()| records::json_lines(body));
         let records = off_thread_if_long(body.len(), read)?;
         return answer_records(exchange, &records, wanted).await;
@@ -71,7 +74,7 @@ fn with_defaults(exchange: &mut Exchange, body: Vec<u8>) -> Result<Vec<u8>, ApiE
     }
     off_thread_if_long(body.len(), || {
         lease.grow(tasks::parsing_cost(&body) + body.len())?;
-        let parsed = python_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body));
+        let parsed = python_json::from_slice(&body);
         let layered = parsed.map(|parsed| tasks::with_defaults(parsed, &app.config.parameters));
         Ok(layered.map_or(body, |layered| python_json::to_string(&layered).into()))
     })

@@ -1,9 +1,9 @@
 //! `POST /invocations`: one request, or a record on each line, in any of four formats.
 
-use serde_json::Value;
-use tasks::{Dialect, Notices, Route, Usage};
+use serde_json::{Value, json};
+use tasks::{Dialect, Route, Usage};
 
-use super::each::{answer_records, failures_notice, reserve};
+use super::each::{answer_records, failures_notice, outcomes, reserve};
 use super::format::{self, Format, Media};
 use super::records::{self, Content, Record};
 use super::sheet::{self, Outcome};
@@ -17,9 +17,6 @@ use crate::model::Model;
 use crate::openai::{Api, Embeddings};
 use crate::reply::{self, Reply};
 use crate::tgi;
-
-/// What a row's object takes besides its texts.
-const PAIR_BYTES: usize = 640;
 
 #[derive(Clone, Copy)]
 pub struct Invocations;
@@ -160,47 +157,78 @@ async fn answer_table(
     wanted: Option<Media>,
 ) -> Result<Reply, ApiError> {
     let batch = is_batch(exchange);
-    let pair = exchange.service()?.task().pair();
-    let Table { mut records, header_line } = off_thread_if_long(body.len(), || {
+    let task = exchange.service()?.task().clone();
+    let Table { records, has_header, notices } = off_thread_if_long(body.len(), || {
         reserve(&mut exchange.lease, body)?;
-        let objects = if pair.is_some() { records::lines(body).count() } else { 0 };
-        exchange.lease.grow(2 * body.len() + objects * PAIR_BYTES)?;
-        Ok::<_, ApiError>(table::read(body, batch, pair))
+        table::read(body, &task, batch, &mut exchange.lease)
     })?;
-    let mut notices = Notices::default();
-    if !batch {
-        let is_blank = |error: &ApiError| error.problem == records::blank().problem;
-        let first_line = header_line.unwrap_or(0) + 1;
-        records.retain(|row| row.line >= first_line && !row.content.as_ref().is_err_and(is_blank));
-        match header_line {
-            None => notices.push("no column is named `inputs`, so every line is an input"),
-            Some(2..) => notices.push("the lines above the header were skipped"),
-            Some(_) => {}
-        }
-    }
     // With a header this is a whole file, which the toolkit answers as one list.
     let as_list = match wanted.map_or(Format::Json, |media| media.format) {
-        Format::Json => header_line.is_some() || !batch,
-        Format::Csv => header_line.is_some() && !batch,
+        Format::Json => has_header || !batch,
+        Format::Csv => has_header && !batch,
         Format::JsonLines | Format::Text => false,
     };
-    let mut reply = if as_list {
-        let list = list_of(records);
-        let request = list.map(|list| records::plain_body(list, &exchange.app.config.parameters));
-        answer_document(exchange, request, wanted.unwrap_or(Media::JSON)).await?
-    } else {
+    let has_parameters = |record: &Record| match &record.content {
+        Ok(Content::Request(body)) => body.get("parameters").is_some(),
+        _ => false,
+    };
+    let list_media = wanted.unwrap_or(Media::JSON);
+    let mut reply = if !as_list {
         answer_records(exchange, &records, wanted).await?
+    } else if records.iter().any(has_parameters) {
+        answer_apart(exchange, records, list_media).await?
+    } else {
+        let inputs = |record| Some(request_of(record)?.map(|mut body| body["inputs"].take()));
+        let list: Result<Vec<_>, _> = records.into_iter().filter_map(inputs).collect();
+        let request = list.map(|list| records::plain_body(list, &exchange.app.config.parameters));
+        answer_document(exchange, request, list_media).await?
     };
     reply.notices.merge(notices);
     Ok(reply)
 }
 
-fn list_of(records: Vec<Record>) -> Result<Vec<Value>, ApiError> {
-    let input = |record: Record| match record.content {
-        Ok(Content::Text(text)) => Some(Ok(text.into())),
-        Ok(Content::Pair(parts)) => Some(Ok(Value::from_iter(parts))),
+fn request_of(record: Record) -> Option<Result<Value, ApiError>> {
+    match record.content {
+        Ok(Content::Text(text)) => Some(Ok(json!({"inputs": text}))),
+        Ok(Content::Request(body)) => Some(Ok(*body)),
         Ok(_) => None,
         Err(error) => Some(Err(error.at_line(record.line))),
-    };
-    records.into_iter().filter_map(input).collect()
+    }
+}
+
+/// Rows with parameters of their own cannot be one request. Each is sent as a list of one, and
+/// the answers are joined into the list that one request would have given.
+async fn answer_apart(
+    exchange: &mut Exchange,
+    mut records: Vec<Record<'_>>,
+    wanted: Media,
+) -> Result<Reply, ApiError> {
+    let task = exchange.service()?.task().clone();
+    let mut listed = Vec::new();
+    records.retain(|record| !matches!(record.content, Ok(Content::Header)));
+    for Record { content, .. } in &mut records {
+        let Ok(Content::Request(body)) = content else { continue };
+        body["inputs"] = json!([body["inputs"].take()]);
+        listed.push(task.lists(&body["inputs"]));
+    }
+    let (outcomes, usage, mut notices) = outcomes(exchange, &records).await?;
+    let mut items = Vec::new();
+    for (index, outcome) in outcomes.iter().enumerate() {
+        match outcome {
+            Outcome::Answer(json) => {
+                let inner = json.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+                items.push(inner.filter(|_| listed[index]).unwrap_or(json));
+            }
+            Outcome::Failure(error) => {
+                return answer_document(exchange, Err(error.clone()), wanted).await;
+            }
+            Outcome::Header => {}
+        }
+    }
+    let json = format!("[{}]", items.join(","));
+    let text = off_thread_if_long(json.len(), || {
+        exchange.lease.grow(tasks::parsing_cost(json.as_bytes()))?;
+        Ok::<_, ApiError>(sheet::document(json, wanted.format, true, &mut notices))
+    })?;
+    Ok(Reply::whole(text, wanted.name, usage, notices))
 }

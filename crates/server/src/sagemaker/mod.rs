@@ -19,6 +19,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tasks::Dialect;
 
+pub use format::decode;
 pub use invocations::Invocations;
 
 use crate::app::{App, Models};

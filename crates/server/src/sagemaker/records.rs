@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use tasks::python_json;
+use wire::text::Unreadable;
 
 use crate::error::{ApiError, Kind};
 
@@ -17,8 +18,8 @@ pub struct Record<'a> {
 pub enum Content<'a> {
     Json(&'a [u8]),
     Text(std::borrow::Cow<'a, str>),
-    /// Two cells of a table's row that make one input, each with its name.
-    Pair([(&'static str, String); 2]),
+    /// A table's row that is more than a text: it has several parts, or `parameters`.
+    Request(Box<Value>),
     /// A table's row of column names.
     Header,
 }
@@ -78,7 +79,7 @@ pub fn body(
             }
         },
         Content::Text(text) => Ok(plain_body(text.as_ref(), parameters)),
-        Content::Pair(parts) => Ok(plain_body(Value::from_iter(parts.clone()), parameters)),
+        Content::Request(body) => Ok(tasks::with_defaults(Value::clone(body), parameters)),
         Content::Header => return None,
     })
 }
@@ -91,10 +92,13 @@ pub fn plain_body(inputs: impl Into<Value>, parameters: &Map<String, Value>) -> 
 }
 
 pub fn utf8(bytes: &[u8]) -> Result<&str, ApiError> {
-    std::str::from_utf8(bytes).map_err(|_| {
-        ApiError::new(Kind::Malformed, "the text is not UTF-8")
-            .fix("Name its encoding in the content type, as in `; charset=windows-1252`.")
-    })
+    wire::text::utf8(bytes).map_err(unreadable)
+}
+
+pub fn unreadable(problem: Unreadable) -> ApiError {
+    let charset = "Name its encoding in the content type, as in `; charset=windows-1252`.";
+    let kind = if let Unreadable::Cells { .. } = problem { Kind::Invalid } else { Kind::Malformed };
+    ApiError::new(kind, problem.to_string()).fix(problem.fix().unwrap_or(charset))
 }
 
 pub fn blank() -> ApiError {

@@ -1,7 +1,8 @@
 //! Writes answers, which start as JSON, in the format that the caller wants.
 
 use serde_json::{Map, Value};
-use tasks::{Dialect, Notices, cell, is_formula, result_text, results};
+use tasks::{Dialect, Notices, cell, result_text, results};
+use wire::table::{is_formula, write_row};
 
 use super::format::Format;
 use crate::error::ApiError;
@@ -36,7 +37,8 @@ pub fn document(json: String, format: Format, listed: bool, notices: &mut Notice
         Format::Csv => {
             let names = results.first().into_iter().flat_map(|first| first.keys().cloned());
             let rows = results.iter().map(|result| result.values().map(cell).collect());
-            csv([names.collect()].into_iter().chain(rows), "\r\n", notices)
+            let rows = [names.collect()].into_iter().chain(rows);
+            csv(rows.filter(|row: &Vec<_>| !row.is_empty()), true, notices)
         }
         Format::Text => results.into_iter().map(result_text).collect::<Vec<_>>().join("\n"),
         _ => match &answer {
@@ -55,7 +57,7 @@ pub fn lines(
 ) -> String {
     let names = column_names(outcomes);
     if format == Format::Csv {
-        return csv(csv_rows(outcomes, names), "\n", notices);
+        return csv(csv_rows(outcomes, names), false, notices);
     }
     let line = |outcome: &Outcome| match (outcome, format) {
         (Outcome::Answer(json), Format::Text) => one_line(
@@ -119,19 +121,14 @@ fn one_line(text: &str) -> String {
     text.replace('\r', "\\r").replace('\n', "\\n")
 }
 
-fn csv(rows: impl Iterator<Item = Vec<String>>, ending: &str, notices: &mut Notices) -> String {
-    let terminator =
-        if ending == "\n" { csv::Terminator::Any(b'\n') } else { csv::Terminator::CRLF };
-    let mut writer =
-        csv::WriterBuilder::new().flexible(true).terminator(terminator).from_writer(vec![]);
-    for mut row in rows.filter(|row| ending == "\n" || !row.is_empty()) {
-        for cell in row.iter_mut().filter(|cell| is_formula(cell)) {
-            cell.insert(0, '\'');
+fn csv(rows: impl Iterator<Item = Vec<String>>, crlf: bool, notices: &mut Notices) -> String {
+    let write = |row: Vec<String>| {
+        if row.iter().any(|cell| is_formula(cell)) {
             notices.push("an apostrophe was put before text that a spreadsheet would run");
         }
-        writer.write_record(&row).expect("memory takes any row");
-    }
-    String::from_utf8(writer.into_inner().expect("memory takes any row")).expect("cells are text")
+        write_row(row, b',', crlf)
+    };
+    rows.map(write).collect()
 }
 
 #[cfg(test)]
@@ -158,6 +155,5 @@ mod tests {
         let expected = "generated_text,error\n\"a,\\nb\",\n,error: line 3: bad\\nline\n'=1+1,\n";
         assert_eq!(lines(&outcomes(), Format::Csv, Dialect::Toolkit, &mut notices), expected);
         assert_eq!(notices.len(), 1);
-        assert!(!is_formula("-5") && is_formula("-5+cmd"));
     }
 }

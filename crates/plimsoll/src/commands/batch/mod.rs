@@ -82,7 +82,8 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         return Err(Usage(problem.into()).into());
     };
     let destination = Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
-    let (mut reading, mut defaults) = (reading(settings)?, defaults(settings)?);
+    let mut reading = Reading { edition: destination.edition(), ..reading(settings)? };
+    let mut defaults = defaults(settings)?;
     let open = |task: Option<Task>, has_handler: bool| {
         defaults.has_handler = has_handler;
         match (&reading.prompt, task) {
@@ -175,7 +176,7 @@ fn reading(settings: &Settings) -> Result<Reading, Usage> {
         (None, None) => Prompt::Obvious,
     };
     let Settings { input_format: format, encoding, header_line, .. } = *settings;
-    Ok(Reading { prompt, format, encoding, header_line })
+    Ok(Reading { prompt, format, encoding, header_line, ..Reading::default() })
 }
 
 /// A `seed` among the parameters is the job's, since the same seed for every record would tie

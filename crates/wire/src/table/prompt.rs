@@ -4,17 +4,18 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value, json};
 
-use crate::error::excerpt;
+use crate::text::excerpt;
 
 /// The one field of a record that is only text.
 pub const TEXT: &str = "text";
 /// Wins over every other name, as it makes the record a request.
 pub const INPUTS: &str = "inputs";
+/// The likeliest first.
 const OBVIOUS: &[&str] = &[
-    "prompt",
-    "prompts",
     "input",
     TEXT,
+    "prompt",
+    "prompts",
     "messages",
     QUESTION,
     "query",
@@ -27,6 +28,7 @@ const QUESTION: &str = "question";
 /// Beside this, an obvious column is probably only a part of the prompt.
 const CONTEXT: &str = "context";
 pub const ID: &str = "id";
+pub const PARAMETERS: &str = "parameters";
 
 #[derive(Clone, Debug, Default)]
 pub enum Prompt {
@@ -41,7 +43,7 @@ pub enum Prompt {
 /// Text with `{column}` in it.
 #[derive(Clone, Debug)]
 pub struct Template {
-    pub(crate) source: String,
+    pub source: String,
     pieces: Vec<Piece>,
 }
 
@@ -100,7 +102,7 @@ pub fn same_name(a: &str, b: &str) -> bool {
     a.eq_ignore_ascii_case(b) || !a.is_ascii() && a.to_lowercase() == b.to_lowercase()
 }
 
-pub fn is_known(name: &str) -> bool {
+pub(super) fn is_known(name: &str) -> bool {
     OBVIOUS.iter().chain(&[INPUTS, ID]).any(|known| same_name(name, known))
 }
 
@@ -112,6 +114,18 @@ pub fn field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value
 /// The input that several fields make together, in a record that is no request.
 pub fn parts(task: &tasks::Task, fields: &Map<String, Value>) -> Option<Value> {
     task.gather(|name| field(fields, name)).filter(|_| field(fields, INPUTS).is_none())
+}
+
+/// A record's `parameters`: an object, or a cell of JSON.
+pub fn own_parameters(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
+    const PROBLEM: &str = "`parameters` must be a JSON object";
+    match field(fields, PARAMETERS) {
+        None | Some(Value::Null) => Ok(Map::new()),
+        Some(Value::Object(parameters)) => Ok(parameters.clone()),
+        Some(Value::String(cell)) if cell.is_empty() => Ok(Map::new()),
+        Some(Value::String(cell)) => serde_json::from_str(cell).map_err(|_| PROBLEM.into()),
+        Some(_) => Err(PROBLEM.into()),
+    }
 }
 
 fn required<'a>(fields: &'a Map<String, Value>, name: &str) -> Result<&'a Value, String> {
@@ -166,7 +180,7 @@ impl Prompt {
         }
     }
 
-    pub(super) fn suits_plain_text(&self) -> bool {
+    pub fn suits_plain_text(&self) -> bool {
         self.asked().iter().all(|name| same_name(name, TEXT))
     }
 
@@ -180,14 +194,14 @@ impl Prompt {
     }
 
     /// Why no header was found.
-    pub(super) fn absence(&self) -> String {
+    pub fn absence(&self) -> String {
         match self {
             Self::Obvious => "no column is obviously the prompt".into(),
             _ => format!("no header has {}", list(self.asked().iter())),
         }
     }
 
-    pub(super) fn remedy(&self) -> &'static str {
+    pub fn remedy(&self) -> &'static str {
         match self {
             Self::Question => "Rename the columns",
             Self::Template(_) => "Write the columns' own names in --template",
@@ -196,7 +210,7 @@ impl Prompt {
     }
 
     /// What this comes to for a table with these columns.
-    pub(super) fn settle(&self, names: &[String]) -> Result<Self, String> {
+    pub fn settle(&self, names: &[String]) -> Result<Self, String> {
         let repeated = |asked: &&str| {
             let alike = names.iter().filter(|name| same_name(name, asked)).count();
             alike > 1 && names.iter().filter(|name| name == asked).count() != 1
@@ -209,8 +223,21 @@ impl Prompt {
         Ok(Self::Column(name.into()))
     }
 
+    /// Of several columns that could be the prompt, the one for a caller who cannot choose.
+    pub fn likeliest(names: &[String]) -> Option<&String> {
+        let named = |known: &&str| names.iter().find(|name| same_name(name, known));
+        [INPUTS].iter().chain(OBVIOUS).find_map(named)
+    }
+
+    /// Says so if a column was settled on for want of another, and not for its name.
+    pub fn doubt(&self, settled: &Self) -> Option<String> {
+        let (Self::Obvious, Self::Column(name)) = (self, settled) else { return None };
+        let name = Some(excerpt(name, 80)).filter(|name| !is_known(name))?;
+        Some(format!("`{name}` is taken for the prompt, as the only column beside `id`"))
+    }
+
     /// The `inputs` of a record's request.
-    pub(super) fn inputs(&self, fields: &Map<String, Value>) -> Result<Value, String> {
+    pub fn inputs(&self, fields: &Map<String, Value>) -> Result<Value, String> {
         let name = match self {
             Self::Template(template) => return template.fill(fields).map(Value::from),
             Self::Column(name) => name,
