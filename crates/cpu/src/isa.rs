@@ -1,6 +1,7 @@
 //! The one place where an instruction set is chosen.
 
 use std::fmt;
+use std::iter::once;
 
 #[cfg(target_arch = "aarch64")]
 use crate::simd::neon::Neon;
@@ -19,7 +20,6 @@ pub struct Isa(pub(crate) Kind);
 pub(crate) enum Kind {
     Plain(Plain),
     /// The tiles and packed formats of AVX-512, on plain arithmetic.
-    #[cfg(test)]
     Emulated(Plain<true>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
@@ -36,12 +36,12 @@ pub(crate) enum Kind {
 impl Isa {
     /// Slowest first.
     pub fn available() -> Vec<Self> {
-        let kinds = [
-            Some(Kind::Plain(Plain)),
-            #[cfg(test)]
-            Some(Kind::Emulated(Plain)),
-        ];
-        kinds.into_iter().chain(detected()).flatten().map(Self).collect()
+        once(Kind::Plain(Plain)).chain(detected().into_iter().flatten()).map(Self).collect()
+    }
+
+    /// Slow, and never among those `available`: it lets tests reach AVX-512's paths on any machine.
+    pub fn emulated() -> Self {
+        Self(Kind::Emulated(Plain))
     }
 
     pub fn best() -> Self {
@@ -75,7 +75,6 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
             Kind::Plain(_) => "plain",
-            #[cfg(test)]
             Kind::Emulated(_) => "emulated",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
@@ -96,7 +95,6 @@ macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa.0 {
             $crate::isa::Kind::Plain($simd) => $body,
-            #[cfg(test)]
             $crate::isa::Kind::Emulated($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Kind::Avx2($simd) => $body,

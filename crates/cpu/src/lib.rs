@@ -17,8 +17,6 @@ mod simd;
 mod sizes;
 mod split;
 mod tail;
-#[cfg(test)]
-mod tests;
 mod workers;
 
 pub use backend::{Cpu, LoadError, Setup};

@@ -33,7 +33,6 @@ impl Format {
             Format::Int8Quads { offset: S::OFFSET }
         }
         let quads = match isa.0 {
-            #[cfg(test)]
             Kind::Emulated(simd) => Some(quads(simd)),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 { vnni, .. } => vnni.map(quads),

@@ -62,9 +62,7 @@ impl Linear<'_> {
             (Format::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => {
                 by!(product::Bf16Pairs(simd))
             }
-            #[cfg(test)]
             (Format::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
-            #[cfg(test)]
             (Format::Bf16Pairs, Kind::Emulated(simd)) => by!(product::Bf16Pairs(simd)),
             (Format::Bf16Pairs, _) => widened!([Lanes<u32>; LANES / 2]),
             (format, _) => unreachable!("{format:?} was not packed for {isa}"),

@@ -3,8 +3,9 @@ use std::ops::Range;
 use ir::{Attention, Backend, Bias, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Span, Step, Store};
 use plain::RandomWeights;
 
-use super::rig::{FLOAT32, PAGES, PRECISIONS, Poisoned, Rig, TOKENS, logits, pick_all};
-use crate::Isa;
+use crate::rig::{
+    FLOAT32, PAGES, PRECISIONS, Poisoned, Rig, TOKENS, instruction_sets, logits, pick_all,
+};
 
 struct Sequence {
     tokens: Vec<u32>,
@@ -91,7 +92,7 @@ fn a_row_has_the_same_bits_however_its_sequence_is_sliced() {
             }
         }
         for precision in PRECISIONS[..3].iter().copied() {
-            for isa in Isa::available() {
+            for isa in instruction_sets() {
                 let load = || rig.load(precision, isa, 2, &RandomWeights::new(seed));
                 let together = logits(&mut load(), &[whole(Memory::Own, &sequences)]);
                 assert!(
@@ -110,7 +111,7 @@ fn a_nan_reaches_only_the_rows_that_see_it() {
         let (rig, _) = layer(seed, Memory::Own);
         let tokens = (0..24).map(|position| u32::from(position != 17)).collect();
         let step = whole(Memory::Own, &[Sequence { tokens, pages: vec![5, 2] }]);
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let mut cpu = rig.load(FLOAT32, isa, 1, &Poisoned("table"));
             cpu.run(&step).unwrap();
             assert!((0..24).all(|row| cpu.picked(row).broken == (row >= 17)), "seed {seed}, {isa}");

@@ -1,8 +1,7 @@
 use ir::{Backend, Candidate, Edit, Embed, Op, Pick, Sampling, Step};
 use plain::RandomWeights;
 
-use super::rig::{FLOAT32, Rig, logits};
-use crate::Isa;
+use crate::rig::{FLOAT32, Rig, instruction_sets, logits};
 
 fn random_pick(rig: &mut Rig, row: usize, step: &mut Step) -> Pick {
     let vocabulary = rig.program.outputs() as u32;
@@ -67,7 +66,7 @@ fn picks_match_the_interpreter() {
         rig.end(output);
         let mut step = rig.rows(200);
         step.picks = (0..200).map(|row| random_pick(&mut rig, row, &mut step)).collect();
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let mut cpu = rig.load(FLOAT32, isa, 2, &RandomWeights::new(seed));
             let logits = logits(&mut cpu, std::slice::from_ref(&step));
             for (pick, logits) in step.picks.iter().zip(logits.chunks(vocabulary)) {

@@ -1,6 +1,6 @@
 use ir::{Embed, Heads, Index, Norm, NormHeads, NormKind, Op};
 
-use super::rig::{PRECISIONS, Rig, TOKENS};
+use crate::rig::{PRECISIONS, Rig, TOKENS};
 
 fn check(mut rig: Rig) {
     let rows = rig.any(&[1, 5, 40]);

@@ -8,12 +8,15 @@ use ir::{
     Program, Quantization, ReadError, Stage, Step, Tensor, TensorSource, Value, Vector, VectorId,
 };
 use plain::Interpreter;
-
-use crate::{Cpu, CpuSizes, Isa, Setup};
+use plimsoll_cpu::{Cpu, CpuSizes, Isa, Setup};
 
 pub const TOKENS: usize = 50;
 pub const PAGES: usize = 64;
 const ROWS: usize = 320;
+
+pub fn instruction_sets() -> impl Iterator<Item = Isa> {
+    Isa::available().into_iter().chain([Isa::emulated()])
+}
 
 pub const FLOAT32: Precision = Precision { float: Float::Float32, quantization: None };
 pub const PRECISIONS: [Precision; 5] = [
@@ -180,7 +183,7 @@ impl Rig {
             (0..step.picks.len()).for_each(|pick| expected.extend(interpreter.logits(pick)));
         }
         let largest = expected.iter().fold(1.0f32, |largest, x: &f32| largest.max(x.abs()));
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let run = |threads| logits(&mut self.load(precision, isa, threads, &source), steps);
             let (actual, context) =
                 (run(3), format!("{isa}, {precision}, {:?}", self.program.decoder));

@@ -1,8 +1,7 @@
 use ir::{Activation, Backend, Epilogue, Linear, Op, Step};
 use plain::RandomWeights;
 
-use super::rig::{PRECISIONS, Poisoned, Rig, logits, pick_all};
-use crate::Isa;
+use crate::rig::{PRECISIONS, Poisoned, Rig, instruction_sets, logits, pick_all};
 
 /// One linear layer of a random shape, and a step for it.
 fn layer(seed: u64) -> (Rig, Step) {
@@ -49,7 +48,7 @@ fn a_row_has_the_same_bits_in_any_batch() {
         });
         let (alone, together): (Vec<_>, _) = (alone.collect(), [together.clone()]);
         for precision in PRECISIONS {
-            for isa in Isa::available() {
+            for isa in instruction_sets() {
                 let mut cpu = rig.load(precision, isa, 2, &RandomWeights::new(seed));
                 let same = logits(&mut cpu, &alone) == logits(&mut cpu, &together);
                 assert!(same, "seed {seed}, {isa}, {precision}");
@@ -69,7 +68,7 @@ fn rounding_to_integers_hides_no_nan() {
     step.decoder.tokens = vec![0, 1];
     for (tensor, broken) in [("matrix", [true, true]), ("table", [true, false])] {
         for precision in PRECISIONS {
-            for isa in Isa::available() {
+            for isa in instruction_sets() {
                 let mut cpu = rig.load(precision, isa, 1, &Poisoned(tensor));
                 cpu.run(&step).unwrap();
                 assert_eq!(
