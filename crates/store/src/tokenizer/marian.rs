@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::iter::once;
 use std::ops::Range;
 
-use sentencepiece_model::Type;
 use tokenizers::{Model, Token};
 
 use super::normalizer::{Normalized, Normalizer};
+use super::proto::Type;
 use super::sentencepiece;
 use super::settings::Settings;
 use super::splitter::Splitter;
@@ -48,22 +48,22 @@ pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Sp
     sentencepiece::read(&source, |proto| {
         let mut scored = sentencepiece::pieces(proto);
         // No text spells a control piece, such as `<s>`.
-        for (piece, saved) in scored.iter_mut().zip(proto.pieces()) {
+        for (piece, saved) in scored.iter_mut().zip(&proto.pieces) {
             if matches!(saved.r#type(), Type::Control | Type::Unused) {
                 piece.0.clear();
             }
         }
-        let byte_fallback = proto.trainer().is_some_and(|trainer| trainer.byte_fallback());
+        let byte_fallback = proto.trainer.as_ref().is_some_and(|trainer| trainer.byte_fallback());
         let mut splitter = sentencepiece::model(proto, scored, byte_fallback, 0)?;
         let mut symbols = Vec::new();
         match &mut splitter {
             Splitter::Unigram(model) => model.sum_in_float32(),
             _ => {
-                let defined = proto.pieces().iter().filter(|it| it.r#type() == Type::UserDefined);
+                let defined = proto.pieces.iter().filter(|it| it.r#type() == Type::UserDefined);
                 symbols.extend(defined.map(|it| it.piece().to_owned()).filter(|it| !it.is_empty()));
             }
         }
-        let normalizer = Normalizer::new(proto.normalizer().ok_or("it is cut short")?)?;
+        let normalizer = Normalizer::new(proto.normalizer.as_ref().ok_or("it is cut short")?)?;
         let marian =
             Marian { major: settings.major, normalizer, splitter, symbols, ids, unknown, pieces };
         Ok(Some(Splitter::Marian(Box::new(marian))))

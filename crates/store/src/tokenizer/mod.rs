@@ -11,6 +11,7 @@ mod keys;
 mod marian;
 mod normalizer;
 mod pipeline;
+mod proto;
 mod saved_model;
 mod sentencepiece;
 mod settings;

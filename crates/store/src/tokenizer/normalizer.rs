@@ -3,7 +3,7 @@
 //! The library's `Precompiled` replaces a whole grapheme by the rule for its shortest prefix, and
 //! so drops the second of two combining marks. SentencePiece takes the longest rule that matches.
 
-use sentencepiece_model::NormalizerSpec;
+use super::proto::NormalizerSpec;
 
 pub struct Normalizer {
     /// A double-array trie of what the rules replace. A leaf is a place in `replacements`.

@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sentencepiece_model::{ModelType, SentencePieceModel, Type};
+use prost::Message;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
 use super::class::Class;
+use super::proto::{ModelType, SentencePieceModel, Type};
 use super::saved_model::{bpe_of_class, unigram_of_class};
 use super::settings::Settings;
 use super::splitter::Splitter;
@@ -37,9 +38,9 @@ pub fn read<T>(
 ) -> Result<T> {
     let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
     contain(|| {
-        let proto = SentencePieceModel::from_slice(bytes)?;
-        match proto.trainer() {
-            Some(_) if proto.pieces().len() >= 3 => build(&proto),
+        let proto = SentencePieceModel::decode(bytes.as_slice())?;
+        match proto.trainer {
+            Some(_) if proto.pieces.len() >= 3 => build(&proto),
             _ => Err("it is cut short".into()),
         }
     })
@@ -60,12 +61,12 @@ fn build(proto: &SentencePieceModel, settings: &Settings) -> tokenizers::Result<
         Major::Five => unigram_of_class(pieces, settings)?,
     };
     let keeps_user_defined = settings.major == Major::Four || is_llama;
-    let reserved = proto.pieces().iter().filter_map(|piece| {
+    let reserved = proto.pieces.iter().filter_map(|piece| {
         let special = piece.r#type() == Type::Control;
         (special || keeps_user_defined && piece.r#type() == Type::UserDefined)
             .then(|| AddedToken::from(piece.piece(), special).normalized(false))
     });
-    let charsmap = proto.normalizer().map(|spec| spec.precompiled_charsmap());
+    let charsmap = proto.normalizer.as_ref().map(|spec| spec.precompiled_charsmap());
     let charsmap = charsmap.filter(|map| !map.is_empty()).map(
         |map| json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(map)}),
     );
@@ -121,7 +122,7 @@ fn renumber(mut pieces: Pieces, settings: &Settings) -> (Pieces, usize) {
 }
 
 pub fn pieces(proto: &SentencePieceModel) -> Pieces {
-    proto.pieces().iter().map(|piece| (piece.piece().into(), piece.score().into())).collect()
+    proto.pieces.iter().map(|piece| (piece.piece().into(), piece.score().into())).collect()
 }
 
 /// A model of the type that the file states, whose unknown token has `moved` up.
@@ -131,7 +132,7 @@ pub fn model(
     byte_fallback: bool,
     moved: usize,
 ) -> tokenizers::Result<Splitter> {
-    let trainer = proto.trainer().ok_or("it is cut short")?;
+    let trainer = proto.trainer.as_ref().ok_or("it is cut short")?;
     match trainer.model_type() {
         ModelType::Unigram => {
             let unknown = usize::try_from(trainer.unk_id()).ok().map(|id| id + moved);
