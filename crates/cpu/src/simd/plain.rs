@@ -73,7 +73,8 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
     const REGISTERS: usize = if WIDE { 31 } else { 4 };
     const TILE_ROWS: usize = if WIDE { 12 } else { 3 };
 
-    #[inline(always)]
+    /// Inlined, every tile would land in one function, which takes very long to optimize.
+    #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
     }
