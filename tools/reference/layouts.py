@@ -127,6 +127,9 @@ LAYOUTS = {
         generations=24,
         renormalizes=True,
     ),
+    "marian-unshared": Layout(
+        "marian", SHALLOW_BART | {"share_encoder_decoder_embeddings": False}, generations=2
+    ),
     "pegasus": Layout(
         "pegasus",
         BART | {"d_model": 21, "encoder_attention_heads": 3, "decoder_attention_heads": 1},

@@ -100,12 +100,13 @@ struct Stack {
 }
 
 fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
-    if !config.flag("share_encoder_decoder_embeddings", true)? {
-        return Err(config.lacking("share_encoder_decoder_embeddings", "true"));
-    }
     let is_marian = !variant.learns_positions && !variant.norms_first;
     let tokens =
         config.size("vocab_size", if is_marian { 58_101 } else { 50_265 }, most::VOCABULARY)?;
+    let is_shared = !is_marian || config.flag("share_encoder_decoder_embeddings", true)?;
+    if !is_shared && config.size("decoder_vocab_size", tokens, most::VOCABULARY)? != tokens {
+        return Err(config.lacking("decoder_vocab_size", format!("{tokens}, as `vocab_size` is")));
+    }
     let width = config.size(["hidden_size", "d_model"], 1024, most::WIDTH)?;
     let scaled = config.flag("scale_embedding", false)?;
     let tied = config.flag("tie_word_embeddings", true)?;
@@ -132,10 +133,15 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
 
     let mut net = Builder::new(NormKind::Layer, 1e-5);
     let [source, target] = [&encoder, &decoder].map(|stack| stack.module.at("embed_tokens"));
-    let shared = model.at("shared").or(&source).or(&target);
+    let shared =
+        if is_shared { model.at("shared").or(&source).or(&target) } else { target.clone() };
     let head = Module::top().at("lm_head");
     let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
-    let [source, target] = [source, target].map(|own| vocabulary.of_stack(&mut net, &own));
+    let source = match is_shared {
+        true => vocabulary.of_stack(&mut net, &source),
+        false => net.table(source, tokens, width),
+    };
+    let target = vocabulary.of_stack(&mut net, &target);
     // A classifier has no head over the vocabulary, tied or not.
     let matrix = if labels.is_some() { target } else { vocabulary.head(&mut net, &head) };
 
