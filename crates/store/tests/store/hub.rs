@@ -179,6 +179,18 @@ fn a_failed_download_is_never_taken_for_the_file() {
 }
 
 #[test]
+fn bytes_of_a_file_that_overruns_its_size_are_not_resumed() {
+    let world = World::new(&[CONFIG, WEIGHTS]);
+    let repository = world.open().unwrap();
+    world.hub.expect("GET", Mishap::Cut(4));
+    world.hub.expect("GET", Mishap::Overrun);
+    fails(weights(&repository), &[WEIGHTS.0, "more than the 10 bytes"]);
+    world.hub.requests();
+    assert_eq!(weights(&repository).unwrap(), WEIGHTS.1);
+    assert!(world.hub.requests().iter().all(|request| !request.headers.contains_key("range")));
+}
+
+#[test]
 fn retries_end_and_a_fault_is_not_taken_for_an_absent_file() {
     let world = World::new(&[CONFIG, WEIGHTS]);
     let break_down = || (0..6).for_each(|_| world.hub.expect("HEAD", Mishap::Status(502, "")));

@@ -22,6 +22,8 @@ pub enum Mishap {
     /// The connection closes after this many bytes of the body.
     Cut(usize),
     IgnoreRange,
+    /// The body is longer than the size that was announced.
+    Overrun,
     Redirect(String),
 }
 
@@ -137,6 +139,9 @@ impl State {
                 let (path, size) = (&request.path, body.len());
                 let headers = format!("{facts}location: {to}{path}\r\nx-linked-size: {size}\r\n");
                 return head(302, &headers, 0);
+            }
+            Some(Mishap::Overrun) => {
+                return [&head(200, &facts, 2 * body.len())[..], body, body].concat();
             }
             _ if request.method == "HEAD" => 0,
             Some(Mishap::Cut(count)) => *count,
