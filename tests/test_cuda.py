@@ -66,14 +66,9 @@ def assert_near(answers, expected):
         assert found == [it | {"logprob": pytest.approx(it["logprob"], abs=2e-4)} for it in tokens]
 
 
-# Two GPUs take whole layers of a model whose heads they do not divide.
-FAMILIES = {
-    "bart": "tensor_parallel",
-    "llama-3": "tensor_parallel",
-    "falcon-7b": "layers",
-    "gpt2": "layers",
-    "t5-flan": "layers",
-}
+# The models whose heads divide between two GPUs. Of the others, each GPU takes whole layers.
+EVEN_HEADS = "bart bart-headless falcon-11b falcon-40b falcon-40b-old falcon-alibi llama-3 t5-ul2"
+FAMILIES = ["bart", "llama-3", "falcon-7b", "gpt2", "t5-flan"]
 VARIANTS = """bart-headless bart-uneven falcon-11b falcon-40b falcon-40b-old falcon-7b-old
 falcon-alibi falcon-rw gpt2-untied llama-2 llama-linear t5 t5-buckets t5-overflow t5-ul2"""
 
@@ -84,6 +79,7 @@ falcon-alibi falcon-rw gpt2-untied llama-2 llama-linear t5 t5-buckets t5-overflo
 def test_a_server_on_gpus_gives_the_cpus_answers(serve, model):
     flags = ["--model", FIXTURES / model, *SMALL, "--memory", "8GiB"]
     expected = answers(serve(*flags, "--device", "cpu"))
+    in_two = "tensor_parallel" if model in EVEN_HEADS.split() else "layers"
     # With three heads and one layer, that one cannot be split.
     for gpus, shards in [(1, 1), (4, 1), (2, 2), (4, 2)][: 2 if model == "t5-buckets" else None]:
         on_gpus = [*flags, "--device", f"emulated:{gpus}", "--num-shard", shards]
@@ -91,7 +87,7 @@ def test_a_server_on_gpus_gives_the_cpus_answers(serve, model):
             plan = server.ready().get("/info").json()["plan"]
             replicas, _, split = plan["placement"].values()
             assert replicas == gpus // shards
-            assert split == ("whole" if shards == 1 else FAMILIES.get(model, split))
+            assert split == ("whole" if shards == 1 else in_two)
             assert plan == json.loads(plimsoll("plan", "--json", *on_gpus).stdout)
             assert_near(answers(server), expected)
             server.wait_until_idle()

@@ -76,7 +76,8 @@ fn compare(exact: &[Vec<f32>], rounded: &[Vec<f32>]) -> (f64, f64) {
     (divergence / exact.len() as f64, agreed / exact.len() as f64)
 }
 
-fn check(model: &str) {
+/// `int4_bar` is about a quarter above the model's figure in docs/performance.md.
+fn check(model: &str, int4_bar: f64) {
     let repository =
         Repository::open(&Source { model: model.into(), ..Source::default() }).unwrap();
     let exact = distributions(&repository, Some(Float::Float32), Quantize::Never);
@@ -91,35 +92,37 @@ fn check(model: &str) {
     let cells =
         costs.map(|(divergence, agreed)| format!("{divergence:.4}, {:.1}%", 100.0 * agreed));
     println!("\n| {model} | {} | {} |", exact.len(), cells.join(" | "));
-    let [(bfloat16, _), (int8, _), _] = costs;
+    let [(bfloat16, _), (int8, _), (int4, _)] = costs;
     assert!(bfloat16 <= INT8_BAR && int8 <= INT8_BAR, "{costs:?}");
+    // A cost no higher than int8's would mean that the weights were not rounded to 4 bits.
+    assert!(int8 < int4 && int4 <= int4_bar, "{costs:?}");
 }
 
 #[test]
 fn smollm2() {
-    check("HuggingFaceTB/SmolLM2-135M-Instruct");
+    check("HuggingFaceTB/SmolLM2-135M-Instruct", 0.35);
 }
 
 #[test]
 #[ignore = "a large model: needs --full"]
 fn flan_t5_base() {
-    check("google/flan-t5-base");
+    check("google/flan-t5-base", 0.048);
 }
 
 #[test]
 #[ignore = "a large model: needs --full"]
 fn flan_t5_large() {
-    check("google/flan-t5-large");
+    check("google/flan-t5-large", 0.038);
 }
 
 #[test]
 #[ignore = "a large model: needs --full"]
 fn bart_large_cnn() {
-    check("facebook/bart-large-cnn");
+    check("facebook/bart-large-cnn", 0.165);
 }
 
 #[test]
 #[ignore = "a large model: needs --full"]
 fn gpt2() {
-    check("openai-community/gpt2");
+    check("openai-community/gpt2", 0.11);
 }

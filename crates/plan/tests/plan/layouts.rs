@@ -2,7 +2,7 @@
 
 use ir::{Layout, Leg, Region, Stage, Value};
 
-use crate::random::{self, for_seeds};
+use crate::random::{self, for_plans};
 
 fn overlap(a: Region, b: Region) -> bool {
     a.offset.max(b.offset) < a.end().min(b.end())
@@ -57,9 +57,9 @@ fn assert_apart(layout: &Layout) {
 #[test]
 fn regions_never_overlap_while_both_live() {
     let mut split = 0;
-    for_seeds(400, |rng| {
+    for_plans(400, |rng| {
         let model = random::model(rng);
-        let Ok(plan) = random::question(rng, &model).plan_without_fixes() else { return };
+        let plan = random::question(rng, &model).plan_without_fixes()?;
         split += usize::from(plan.layouts.len() > 1);
         for (device, (program, layout)) in
             plan.shards.programs.iter().zip(&plan.layouts).enumerate()
@@ -78,6 +78,7 @@ fn regions_never_overlap_while_both_live() {
             assert!(parts.weights + parts.cache + parts.activations >= layout.bytes);
             assert!(!plan.fits || memory.planned_bytes <= memory.capacity_bytes);
         }
+        Ok(())
     });
     assert!(split > 30, "only {split} plans were split");
 }

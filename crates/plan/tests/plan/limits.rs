@@ -5,7 +5,7 @@ use plimsoll_plan::{Gpu, Instance, Limits, Quantize, Question, Room};
 use sched::Job;
 use serde_json::json;
 
-use crate::random::{self, MIB, for_seeds, one_of, spread};
+use crate::random::{self, MIB, for_plans, for_seeds, one_of, spread};
 
 fn values(limits: &Limits) -> [usize; 6] {
     [
@@ -21,7 +21,7 @@ fn values(limits: &Limits) -> [usize; 6] {
 #[test]
 fn more_memory_never_lowers_a_limit() {
     let mut rises = 0;
-    for_seeds(150, |rng| {
+    for_plans(150, |rng| {
         let model = random::model(rng);
         let mut question = random::question(rng, &model);
         // A finer precision or fewer shards are other ways to spend memory.
@@ -31,7 +31,7 @@ fn more_memory_never_lowers_a_limit() {
         question.machine.gpus.truncate(1);
         question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = Room::of(1));
         question.machine.memory = Room::of(1);
-        let Ok(least) = question.plan_without_fixes() else { return };
+        let least = question.plan_without_fixes()?;
         let (mut before, mut spare) = (least.limits, [0, 0]);
         for _ in 0..12 {
             question.machine.memory = Room::of(least.host.planned_bytes + spare[0]);
@@ -46,16 +46,17 @@ fn more_memory_never_lowers_a_limit() {
             before = plan.limits;
             spare = spare.map(|bytes| bytes + spread(rng, 1000, 200 * MIB));
         }
+        Ok(())
     });
     assert!(rises > 300, "limits rose only {rises} times");
 }
 
 #[test]
 fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
-    for_seeds(600, |rng| {
+    for_plans(600, |rng| {
         let model = random::model(rng);
         let question = random::question(rng, &model);
-        let Ok(plan) = question.plan_without_fixes() else { return };
+        let plan = question.plan_without_fixes()?;
         let (wishes, limits) = (&question.wishes, plan.limits);
         assert!(wishes.max_input_tokens.is_none_or(|asked| asked == limits.max_input_tokens));
         // An encoder and a decoder together can use only so many positions, and a reading has no
@@ -79,20 +80,22 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
             let (source, prompt) = (vec![0; source], vec![0; prompt]);
             plan.bounds.check(&Job { source, prompt, max_new_tokens, ..Job::default() }).unwrap();
         }
+        Ok(())
     });
 }
 
 #[test]
 fn memory_equal_to_a_plan_gives_that_plan() {
-    for_seeds(200, |rng| {
+    for_plans(200, |rng| {
         let model = random::model(rng);
         let mut question = random::question(rng, &model);
         question.machine.gpus.clear();
-        let Ok(plan) = question.plan_without_fixes() else { return };
+        let plan = question.plan_without_fixes()?;
         question.machine.memory = Room::of(plan.host.planned_bytes);
         let again = question.plan_without_fixes().unwrap();
         assert!(again.fits);
         assert_eq!((again.limits, again.precision), (plan.limits, plan.precision));
+        Ok(())
     });
 }
 
@@ -126,10 +129,10 @@ fn apply(question: &mut Question, flags: &[String]) {
 #[test]
 fn the_flags_of_every_fix_make_it_fit() {
     let mut seen = std::collections::BTreeSet::new();
-    for_seeds(600, |rng| {
+    for_plans(600, |rng| {
         let model = random::model(rng);
         let question = random::question(rng, &model);
-        let Ok(plan) = question.plan() else { return };
+        let plan = question.plan()?;
         assert_eq!(plan.fits, plan.fixes.is_empty(), "{plan}");
         for fix in &plan.fixes {
             let mut fixed = question.clone();
@@ -137,6 +140,7 @@ fn the_flags_of_every_fix_make_it_fit() {
             assert!(fixed.plan_without_fixes().unwrap().fits, "{fix:?}");
             seen.extend(fix.flags.iter().step_by(2).cloned());
         }
+        Ok(())
     });
     assert_eq!(seen.len(), 9, "only {seen:?} were ever suggested");
 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use ir::{Float, Quantization};
 use models::Model;
-use plimsoll_plan::{Edge, Gpu, Machine, Quantize, Question, Room, Subject, Wishes};
+use plimsoll_plan::{Conflict, Edge, Gpu, Machine, Quantize, Question, Room, Subject, Wishes};
 use serde_json::json;
 
 pub const MIB: usize = 1 << 20;
@@ -14,6 +14,20 @@ pub fn for_seeds(count: u64, mut check: impl FnMut(&mut Rng)) {
         println!("seed {seed}");
         check(&mut Rng::with_seed(seed));
     }
+}
+
+/// As [`for_seeds`], for a check that needs a plan. Random settings may contradict the model, but
+/// nothing else may stop a plan, and most seeds must get one.
+pub fn for_plans(count: u64, mut check: impl FnMut(&mut Rng) -> Result<(), Conflict>) {
+    let mut refused = 0;
+    for_seeds(count, |rng| {
+        let Err(conflict) = check(rng) else { return };
+        let Conflict::Setting { given, least, most, .. } = conflict else { panic!("{conflict}") };
+        assert!(!(least..=most).contains(&given), "the fix allows what is refused: {conflict}");
+        refused += 1;
+    });
+    println!("{refused} of {count} seeds had no plan");
+    assert!(2 * refused < count, "too few seeds had a plan");
 }
 
 pub fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
