@@ -236,6 +236,15 @@ mod tests {
     }
 
     #[test]
+    fn other_containers_variables_are_reported() {
+        for name in ["OPTION_ROLLING_BATCH", "SM_VLLM_MODEL", "POOLING", "DEFAULT_PROMPT"] {
+            let remarks = remarks(&[(name, "1")]);
+            assert!(matches!(&remarks[..], [Remark::Warning(text)] if text.starts_with(name)));
+        }
+        assert!(matches!(remarks(&[("SM_VLLM_API_KEY", "key")])[..], [Remark::Refusal(_)]));
+    }
+
+    #[test]
     fn a_feature_that_is_switched_off_is_not_refused() {
         assert_eq!(remarks(&[("ROPE_SCALING", "false")]), []);
         assert!(matches!(remarks(&[("ROPE_SCALING", "true")])[..], [Remark::Refusal(_)]));

@@ -61,7 +61,7 @@ impl Api {
         if ask.stream && !ask.request.prompt_only && !(ask.echo && ask.logprobs) {
             let streamed = service.stream(ask.request).await?;
             writer.echoes = echoes.await?;
-            return Ok(Reply::events(writer.chunks(streamed), Style::OpenAi));
+            return Ok(Reply::events(writer.chunks(streamed), client.style()));
         }
         let generated = service.generate(ask.request).await?;
         writer.echoes = echoes.await?;
@@ -69,7 +69,7 @@ impl Api {
         let scored =
             (generated.usage.generated_tokens + prompt_tokens.sum::<usize>()) * SCORE_BYTES;
         Ok(off_thread_if_long(scored, || match ask.stream {
-            true => Reply::events(writer.whole_as_chunks(generated), Style::OpenAi),
+            true => Reply::events(writer.whole_as_chunks(generated), client.style()),
             false => Reply::json(writer.whole(&generated), generated.usage, generated.notices),
         }))
     }
@@ -86,6 +86,9 @@ impl Adapter for Api {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Client {
     OpenAi,
+    /// Hugging Face's `InferenceClient`.
+    Hub,
+    /// TGI's `text_generation`.
     Tgi,
 }
 
@@ -94,10 +97,18 @@ impl Client {
     fn of(headers: &HeaderMap, body: &Value) -> Self {
         let fields = ["repetition_penalty", "logit_bias", "top_logprobs", "tools", "tool_choice"];
         let sends_all = fields.iter().all(|field| body.get(field).is_some());
-        match has_agent(headers, HUB_AGENTS) || (sends_all && has_agent(headers, PLAIN_AGENTS)) {
-            true => Self::Tgi,
-            false => Self::OpenAi,
+        if has_agent(headers, HUB_AGENTS) {
+            Self::Hub
+        } else if sends_all && body["model"] == "tgi" && has_agent(headers, PLAIN_AGENTS) {
+            Self::Tgi
+        } else {
+            Self::OpenAi
         }
+    }
+
+    /// `text_generation` fails on OpenAI's `[DONE]`.
+    fn style(self) -> Style {
+        if self == Self::Tgi { Style::Tgi } else { Style::OpenAi }
     }
 }
 

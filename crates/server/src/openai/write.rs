@@ -99,8 +99,8 @@ impl Writer {
         let first = event.index == 1;
         let text = format!("{}{}", if first { self.echo(event.choice) } else { "" }, event.text);
         let content = match self.api {
-            // `text_generation` requires these keys in every chunk, but other clients join the roles.
-            Api::Chat if self.client == Client::Tgi => {
+            // TGI's clients expect these keys in every chunk, but OpenAI's would join the roles.
+            Api::Chat if self.client != Client::OpenAi => {
                 json!({"delta": {"role": "assistant", "content": text, "tool_calls": null}})
             }
             Api::Chat if first => json!({"delta": {"role": "assistant", "content": text}}),

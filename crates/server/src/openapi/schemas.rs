@@ -40,7 +40,7 @@ pub fn all() -> Value {
         })),
         "ChatRequest": openai("messages", json!({"messages": messages, "logprobs": of("boolean")})),
         "CompletionRequest": openai("prompt", json!({
-            "prompt": {"anyOf": [text, list(of("string"))]},
+            "prompt": {"anyOf": [text, list(of("string")), list(of("integer")), list(list(of("integer")))]},
             "logprobs": integer,
             "echo": of("boolean"),
         })),

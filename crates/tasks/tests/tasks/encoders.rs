@@ -328,3 +328,28 @@ async fn labels_that_are_numbers_stay_numbers() {
         assert_eq!(find(json!([0, 1, 2])).await, json!([]));
     }
 }
+
+/// The values are those of transformers 4.51.3's pipelines.
+#[tokio::test]
+async fn blank_and_tiny_inputs_are_answered_as_the_pipelines_do() {
+    let reader = served(&fixture("4/bert-qa"), "question-answering");
+    let nothing = json!({"score": 0.0, "start": 0, "end": 0, "answer": ""});
+    let word = json!({"score": 0.294164, "start": 0, "end": 1, "answer": "a"});
+    for (context, expected) in [("  ", nothing.clone()), ("a", json!([word, nothing]))] {
+        let inputs = json!({"question": "who?", "context": context});
+        let body = json!({"inputs": inputs, "parameters": {"top_k": 3}});
+        assert_near(&invoke(&reader, body).await, &expected);
+    }
+
+    let classifier = served(&fixture("4/roberta-nli"), "text-classification");
+    for inputs in [json!([[["a cat", ""]]]), json!([{"text": "a cat", "text_pair": ""}])] {
+        let expected = json!([{"label": "contradiction", "score": 0.696672}]);
+        assert_near(&invoke(&classifier, json!({"inputs": inputs})).await, &expected);
+    }
+
+    let judge = served(&fixture("4/roberta-nli"), "zero-shot-classification");
+    let body = json!({"inputs": "a cat", "parameters": {"candidate_labels": [1, 2.5, "a"]}});
+    let scores = [0.344270, 0.331926, 0.323804];
+    let expected = json!({"sequence": "a cat", "labels": [2.5, "a", 1], "scores": scores});
+    assert_near(&invoke(&judge, body).await, &expected);
+}
