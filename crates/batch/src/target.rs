@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use handler::Handler;
-use tasks::{ErrorKind, Route, Service};
+use handler::{Handler, Served};
+use tasks::{ErrorKind, Route};
 
 use crate::error::Error;
 use crate::input::Request;
@@ -11,8 +11,7 @@ use crate::remote::Remote;
 
 #[derive(Clone)]
 pub enum Target {
-    Engine(Service),
-    Handler(Handler),
+    Local(Served),
     Remote(Arc<Remote>),
 }
 
@@ -36,16 +35,18 @@ impl Target {
     pub(crate) fn width(&self) -> usize {
         match self {
             // One waits for each that runs, so that no place in a step is ever empty.
-            Self::Engine(service) => 2 * service.limits().max_batch_size,
-            Self::Handler(handler) => 2 * handler.width(),
+            Self::Local(Served::Engine(service)) => 2 * service.limits().max_batch_size,
+            Self::Local(Served::Hooks(_, handler) | Served::Python(handler)) => 2 * handler.width(),
             Self::Remote(remote) => remote.width(),
         }
     }
 
     pub(crate) async fn answer(&self, request: Request) -> Result<Answer, Fault> {
         let service = match self {
-            Self::Engine(service) => service,
-            Self::Handler(handler) => return through(handler, request).await,
+            Self::Local(Served::Engine(service)) => service,
+            Self::Local(Served::Hooks(_, handler) | Served::Python(handler)) => {
+                return through(handler, request).await;
+            }
             Self::Remote(remote) => return remote.answer(request).await,
         };
         let answer =

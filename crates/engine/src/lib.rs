@@ -6,6 +6,7 @@
 
 mod blueprint;
 mod cgroup;
+pub mod client;
 mod device;
 mod error;
 mod handle;

@@ -7,9 +7,10 @@ use serde_json::Value;
 use tasks::{Answer, Error, ErrorKind, Notices, Route, Usage};
 use tokio::sync::mpsc;
 
+use crate::Fault;
+use crate::frame::{Completion, Frame, ToWorker};
+use crate::launch::Backing;
 use crate::pool::{Event, Pool};
-use crate::wire::{Frame, Outcome, ToWorker};
-use crate::{Backing, Fault, Handler};
 
 /// A request that has seen this many workers die in other requests' turns fails too.
 const MOST_LOSSES: usize = 8;
@@ -70,7 +71,7 @@ impl Response {
     }
 }
 
-impl Handler {
+impl Pool {
     /// Waits for a worker, in order of arrival. Callers limit how many wait, and for how long:
     /// dropping the future cancels the request and its calls on the engine.
     pub async fn answer(&self, request: &Request) -> Result<Response, Fault> {
@@ -78,15 +79,15 @@ impl Handler {
         loop {
             let seat = tokio::select! {
                 biased;
-                cause = self.pool.until_stopped() => {
+                cause = self.until_stopped() => {
                     let problem = format!("the Python worker has stopped: {cause}");
                     return Err(Error::new(ErrorKind::Unavailable, problem).into());
                 }
-                seat = self.pool.seat(request) => seat,
+                seat = self.seat(request) => seat,
             };
             match seat.attend(request.seed).await {
                 Ok(result) => return result,
-                Err(_) if self.pool.stopped.borrow().is_some() => {}
+                Err(_) if self.stopped.borrow().is_some() => {}
                 Err(Loss { is_to_blame: false, .. }) if losses < MOST_LOSSES => losses += 1,
                 Err(Loss { cause, .. }) => return Err(Fault::Died(cause)),
             }
@@ -182,12 +183,14 @@ impl Seat<'_> {
             }
         };
         Ok(match (outcome, refusal) {
-            (Outcome::Answered { status, headers }, _) => {
+            (Completion::Answered { status, headers }, _) => {
                 Ok(Response { status, headers, body, usage, notices })
             }
-            (Outcome::Raised(text), Some(error)) if text == error.to_string() => Err(error.into()),
-            (Outcome::OutOfMemory(text), _) => Err(Fault::OutOfMemory(text)),
-            (Outcome::Raised(text), _) => Err(Fault::Raised(text)),
+            (Completion::Raised(text), Some(error)) if text == error.to_string() => {
+                Err(error.into())
+            }
+            (Completion::OutOfMemory(text), _) => Err(Fault::OutOfMemory(text)),
+            (Completion::Raised(text), _) => Err(Fault::Raised(text)),
         })
     }
 

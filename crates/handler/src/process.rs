@@ -18,7 +18,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Notify, watch};
 
 use crate::StartError;
-use crate::wire::{self, FromWorker, ToWorker};
+use crate::frame::{self, FromWorker, ToWorker};
 
 macro_rules! sources {
     ($($name:literal)*) => {
@@ -128,7 +128,7 @@ impl Life {
     ) -> Option<(FromWorker, Vec<u8>)> {
         tokio::select! {
             biased;
-            frame = wire::read(reader) => frame.ok(),
+            frame = frame::read(reader) => frame.ok(),
             _ = self.ended() => None,
         }
     }

@@ -5,26 +5,13 @@ use std::fmt;
 use serde_json::{Value, json};
 use store::{Repository, Tokenizer};
 
-use crate::{Fallback, Files, Script, Settings, StartError, pipelines, trust};
+use crate::{Fallback, Files, Runner, Script, Settings, StartError, pipelines, trust};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Serving {
     /// Through whose hooks requests go.
     pub script: Option<Script>,
     pub runner: Runner,
-}
-
-/// What holds the weights.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Runner {
-    Engine,
-    /// With its `model_fn` or its `EndpointHandler`.
-    Script,
-    Fallback {
-        task: String,
-        /// A clause to follow "because".
-        why: String,
-    },
 }
 
 impl Serving {

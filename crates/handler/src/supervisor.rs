@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
+use crate::frame::{Frame, FromWorker};
 use crate::pool::{Event, Link, Pool, Worker};
 use crate::process::Process;
-use crate::wire::{Frame, FromWorker};
 
 /// After this many failed starts in a row, nobody should count on the next,
 const DOUBTFUL: u32 = 2;

@@ -10,8 +10,8 @@ use tokio::net::UnixListener;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use crate::frame::{FromWorker, ToWorker};
 use crate::process::Process;
-use crate::wire::{FromWorker, ToWorker};
 
 /// It runs none of the script's code, so it answers at once.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -108,7 +108,7 @@ impl<F: OnStep> Several<F> {
         model.footprint.gpu_bytes = gpu_bytes;
         let outcome = start::warm_up(&model, &self.runtime).and(on_host(model.host_bytes()));
         if outcome.is_err() {
-            self.runtime.block_on(model.workers.stop());
+            self.runtime.block_on(model.served.stop());
         }
         outcome.map(|()| model)
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use engine::{Blueprint, Facts, Load, Options};
-use handler::{Backing, Files, Imported, Runner, Script, Serving};
+use handler::{Files, Imported, Runner, Script, Served, Serving};
 use serde_json::{Map, Value};
-use server::{Footprint, Model, Workers};
+use server::{Footprint, Model};
 use tasks::{Isolation, Service, Task};
 use tokio::runtime::Handle;
 
@@ -131,23 +131,18 @@ impl Prepared {
         if let (Some(service), None) = (&service, &serving.script) {
             runtime.block_on(service.try_parameters(&parameters))?;
         }
-        let backing = match (&service, &serving.runner) {
-            (Some(service), _) => Backing::Engine(service.clone()),
-            (None, Runner::Fallback { task, .. }) => Backing::Fallback { task: task.clone() },
-            (None, _) => Backing::Script,
-        };
-        let handler = python.map(|python| runtime.block_on(python.load(backing))).transpose()?;
+        let served = runtime.block_on(Served::new(&serving.runner, service, python))?;
         let footprint = Footprint {
             planned_bytes: blueprint.map_or(0, |blueprint| blueprint.plan.host.planned_bytes),
-            python_bytes: handler.as_ref().map_or(0, |handler| handler.resident_bytes()),
+            python_bytes: served.handler().map_or(0, |handler| handler.resident_bytes()),
             gpu_bytes: Vec::new(),
         };
         Ok(Model {
-            workers: Workers { service, handler },
+            served,
             serving,
             id: files.name(),
             commit: files.commit().map(str::to_owned),
-            plan: serde_json::to_value(blueprint.map(|blueprint| &blueprint.plan))?,
+            plan: blueprint.map(|blueprint| blueprint.plan.clone()),
             footprint,
         })
     }
@@ -155,6 +150,6 @@ impl Prepared {
 
 /// Shows that the engine, if there is one, can answer.
 pub fn warm_up(model: &Model, runtime: &Handle) -> Result<()> {
-    let Some(service) = &model.workers.service else { return Ok(()) };
+    let Some(service) = model.served.service() else { return Ok(()) };
     runtime.block_on(service.warm_up()).context("the model loaded, but cannot answer")
 }

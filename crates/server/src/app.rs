@@ -10,7 +10,7 @@ use crate::config::{Allowance, Config, TooLittleMemory};
 use crate::error::{ApiError, Kind};
 use crate::model::Model;
 use crate::observe::{Exporter, Metrics};
-use crate::shelf::Shelf;
+use crate::registry::Registry;
 
 pub struct App {
     pub config: Config,
@@ -35,7 +35,7 @@ pub struct Ready {
 
 pub enum Models {
     One(Arc<Model>),
-    Many(Arc<Shelf>),
+    Many(Arc<Registry>),
 }
 
 impl Models {
@@ -51,7 +51,7 @@ impl Models {
     pub fn all(&self) -> Vec<Arc<Model>> {
         match self {
             Self::One(model) => vec![Arc::clone(model)],
-            Self::Many(shelf) => shelf.all(),
+            Self::Many(registry) => registry.all(),
         }
     }
 }
@@ -68,9 +68,9 @@ pub enum Phase {
 /// The plan's allowances are estimates, and a tokenizer can be any size. What the idle server
 /// takes beyond them comes out of the edge, up to `most`, so that the plan still holds.
 fn overrun(model: &Model, service: &Service, most: usize) -> usize {
-    let planned = model.plan["host"]["planned_bytes"].as_u64().unwrap_or(u64::MAX) as usize;
+    let planned = model.footprint.planned_bytes;
     let fixed = planned - service.limits().edge_bytes;
-    let overrun = service.resident_bytes().unwrap_or(0).saturating_sub(fixed);
+    let overrun = service.engine().resident_bytes().unwrap_or(0).saturating_sub(fixed);
     if overrun > 0 {
         let taken = overrun.min(most);
         let outcome = if taken < overrun { "THE PLAN MAY BE EXCEEDED" } else { "the plan holds" };
@@ -91,7 +91,7 @@ impl App {
 
     pub fn open_one(&self, model: Model, metrics: Metrics) -> Result<(), TooLittleMemory> {
         let (config, most) = (&self.config, self.config.max_concurrent_requests);
-        let (allowance, budget, running) = match &model.workers.service {
+        let (allowance, budget, running) = match model.served.service() {
             Some(service) => {
                 let limits = service.limits();
                 let tokenizing = service.settings().tokenizing_bytes(limits);
@@ -100,11 +100,11 @@ impl App {
                 (allowance, Arc::clone(service.budget()), limits.max_concurrent_requests)
             }
             None => {
-                let width = model.workers.handler.as_ref().map_or(most, |handler| handler.width());
+                let width = model.served.handler().map_or(most, |handler| handler.width());
                 (config.allowance(config.unplanned_bytes(), 0)?, Budget::new(0), width.min(most))
             }
         };
-        let reads_body = model.workers.handler.as_ref().is_some_and(|it| it.reads_body());
+        let reads_body = model.served.handler().is_some_and(|it| it.reads_body());
         if reads_body && !config.parameters.is_empty() {
             tracing::warn!(
                 "--parameters has no effect on the bodies that the handler reads itself"
@@ -116,13 +116,13 @@ impl App {
 
     pub fn open_many(
         &self,
-        shelf: Arc<Shelf>,
+        registry: Arc<Registry>,
         budget: Arc<Budget>,
         metrics: Metrics,
     ) -> Result<(), TooLittleMemory> {
         let allowance = self.config.allowance(self.config.unplanned_bytes(), 0)?;
         let running = self.config.max_concurrent_requests;
-        self.open(Models::Many(shelf), metrics, allowance, budget, running);
+        self.open(Models::Many(registry), metrics, allowance, budget, running);
         Ok(())
     }
 
@@ -178,7 +178,7 @@ impl App {
     }
 
     pub fn check(&self, model: &Model) -> Result<(), ApiError> {
-        match model.workers.outage(self.config.deadline) {
+        match model.served.outage(self.config.deadline) {
             Some(problem) => Err(ApiError::new(Kind::Unavailable, problem)),
             None => Ok(()),
         }

@@ -27,7 +27,7 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> 
     });
     let more = match &ready.models {
         Models::One(model) => describe(model),
-        Models::Many(shelf) => shelf.describe(),
+        Models::Many(registry) => registry.describe(),
     };
     for (key, value) in more.as_object().into_iter().flatten() {
         info[key] = value.clone();
@@ -37,7 +37,7 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> 
 
 /// What only an engine has is null without one.
 fn describe(model: &Model) -> Value {
-    let service = model.workers.service.as_ref();
+    let service = model.served.service();
     let (limits, settings) = (service.map(|it| it.limits()), service.map(|it| it.settings()));
     let task = match &model.serving.runner {
         Runner::Fallback { task, .. } => Some(task.clone()),

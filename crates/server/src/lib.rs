@@ -26,10 +26,10 @@ mod net;
 mod observe;
 mod openai;
 mod openapi;
+mod registry;
 mod reply;
 mod routes;
 mod sagemaker;
-mod shelf;
 mod sse;
 mod tgi;
 mod toolkit;
@@ -39,20 +39,21 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use handler::Served;
 use tasks::Budget;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
 pub use cross_site::{Hosts, Origins};
-pub use model::{Footprint, Model, Workers};
+pub use model::{Footprint, Model};
 pub use observe::{Collector, Metrics, OnStep, OtlpProtocol};
+pub use registry::{LoadError, Loader};
 pub use reqwest::Url;
-pub use shelf::{LoadError, Loader};
 pub use ui::picture;
 
 use app::{App, Phase};
-use shelf::Shelf;
+use registry::Registry;
 
 /// How long the refusals of unfinished requests get to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -85,20 +86,20 @@ impl Server {
 
     /// The same with no model, for `loader` to add them. Their requests all draw on `budget`, and
     /// may go on for `grace` when their model is unloaded.
-    pub fn open_shelf(
+    pub fn open_registry(
         &self,
         loader: impl Loader,
         budget: Arc<Budget>,
         grace: Duration,
         metrics: Metrics,
     ) -> Result<(), TooLittleMemory> {
-        self.app.open_many(Shelf::new(Box::new(loader), grace), budget, metrics)
+        self.app.open_many(Registry::new(Box::new(loader), grace), budget, metrics)
     }
 
-    /// Of the models that are loaded now.
-    pub fn workers(&self) -> Vec<Workers> {
+    /// What serves each model that is loaded now.
+    pub fn served(&self) -> Vec<Served> {
         let models = self.app.loaded().map(|ready| ready.models.all()).unwrap_or_default();
-        models.iter().map(|model| model.workers.clone()).collect()
+        models.iter().map(|model| model.served.clone()).collect()
     }
 
     /// Closes the port and lets requests finish. Those that outlast `grace` get a 503.

@@ -16,8 +16,8 @@ use crate::body::{Upload, discard};
 use crate::error::{ApiError, Kind};
 use crate::exchange::{authorize, handle};
 use crate::model::Model;
+use crate::registry::Registry;
 use crate::sagemaker::Invocations;
-use crate::shelf::Shelf;
 
 /// What the toolkit calls a model that comes from SageMaker's folder.
 const USUAL_NAME: &str = "model";
@@ -60,7 +60,7 @@ pub async fn list(
     let Query(page) = page.map_err(|error| ApiError::new(Kind::Malformed, error.body_text()))?;
     let mut models = match &app.loaded()?.models {
         Models::One(model) => vec![(name_of(model), Arc::clone(model))],
-        Models::Many(shelf) => shelf.named(),
+        Models::Many(registry) => registry.named(),
     };
     models.retain(|(name, _)| page.next_page_token.as_ref().is_none_or(|last| name > last));
     let limit = page.limit.map_or(PAGE_MODELS, usize::from);
@@ -79,12 +79,12 @@ pub async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
     let (parts, body) = request.into_parts();
     let mut upload = Upload::new(&parts.headers, body);
     let order = async {
-        let (shelf, mut lease) = (shelf(&app, &parts.headers)?, app.ready()?.budget.lease());
+        let (registry, mut lease) = (registry(&app, &parts.headers)?, app.ready()?.budget.lease());
         let body = upload.read(ORDER_BYTES, app.config.stall_timeout, &mut lease).await?;
-        Ok::<_, ApiError>((shelf, read_order(&body)?))
+        Ok::<_, ApiError>((registry, read_order(&body)?))
     };
     let loaded = match order.await {
-        Ok((shelf, Order { model_name, url })) => shelf.load(model_name, url).await,
+        Ok((registry, Order { model_name, url })) => registry.load(model_name, url).await,
         Err(error) => {
             upload.drain().await;
             Err(error)
@@ -94,7 +94,7 @@ pub async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
 }
 
 pub async fn unload(State(app): State<Arc<App>>, name: Name, headers: HeaderMap) -> Response {
-    status(async { shelf(&app, &headers)?.unload(text(name)).await }.await, "Model unloaded")
+    status(async { registry(&app, &headers)?.unload(text(name)).await }.await, "Model unloaded")
 }
 
 fn read_order(body: &[u8]) -> Result<Order, ApiError> {
@@ -117,10 +117,10 @@ fn status(result: Result<(), ApiError>, success: &str) -> Response {
     }
 }
 
-fn shelf<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a Arc<Shelf>, ApiError> {
+fn registry<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a Arc<Registry>, ApiError> {
     authorize(app, headers)?;
     match &app.loaded()?.models {
-        Models::Many(shelf) => Ok(shelf),
+        Models::Many(registry) => Ok(registry),
         Models::One(_) => Err(ApiError::new(Kind::WrongMethod, "this server has just one model")
             .fix("To load and unload models, start it with --multi-model.")),
     }
@@ -141,7 +141,7 @@ fn name_of(model: &Model) -> String {
 
 fn find(app: &App, name: &str) -> Result<(String, Arc<Model>), ApiError> {
     match &app.loaded()?.models {
-        Models::Many(shelf) => Ok((name.to_owned(), shelf.get(name)?)),
+        Models::Many(registry) => Ok((name.to_owned(), registry.get(name)?)),
         Models::One(model) if name == USUAL_NAME || name == name_of(model) => {
             Ok((name_of(model), Arc::clone(model)))
         }

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use crate::body::{Call, Form, Route};
 use crate::budget::Lease;
 use crate::cost;
-use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::options::Options;
 use crate::output::{Event, Finish, Output, PromptToken, Sequence, Streamed, Token, Update, Usage};
@@ -17,6 +16,7 @@ use crate::service::Service;
 use crate::settings::Dialect;
 use crate::task::Task;
 use crate::workers::spawn;
+use engine::client::Priority;
 
 #[derive(Clone, Debug)]
 pub struct Answer {
@@ -29,7 +29,7 @@ pub struct Answer {
 impl Service {
     /// The whole answer, whatever `call.stream` says.
     pub async fn answer(&self, call: Call) -> Result<Answer, Error> {
-        Ok(self.answer_in(call, Lane::Single).await?.0)
+        Ok(self.answer_in(call, Priority::Interactive).await?.0)
     }
 
     /// One result for each record, in order. A bad record fails alone. Records are pulled only
@@ -41,16 +41,16 @@ impl Service {
     where
         I: Iterator<Item = Result<Call, Error>> + Send,
     {
-        let (service, window) = (self.clone(), self.dispatch().window());
+        let (service, window) = (self.clone(), self.inputs().ahead);
         let turns = stream::iter(calls).then(move |call| {
             let service = service.clone();
-            async move { (service.dispatch().records.turn().await, service, call) }
+            async move { (service.records().turn().await, service, call) }
         });
         let answers = turns.map(|(turn, service, call)| {
             spawn(async move {
                 let _turn = turn;
                 // Boxed, so that a task that has finished out of turn is small.
-                Box::pin(service.answer_in(call?, Lane::Bulk)).await
+                Box::pin(service.answer_in(call?, Priority::Bulk)).await
             })
         });
         answers.buffered(window).map_ok(|(answer, _lease)| answer)
@@ -82,18 +82,18 @@ impl Service {
     }
 
     /// The lease is for the answer's text.
-    async fn answer_in(&self, call: Call, lane: Lane) -> Result<(Answer, Lease), Error> {
+    async fn answer_in(&self, call: Call, priority: Priority) -> Result<(Answer, Lease), Error> {
         match call.form {
-            Form::Reading(asked) => self.read(asked, call.request.notices, lane).await,
+            Form::Reading(asked) => self.read(asked, call.request.notices, priority).await,
             Form::Conversation(turns) => Box::pin(self.converse(call.request, turns)).await,
-            Form::Texts => self.answer_texts(call, lane).await,
+            Form::Texts => self.answer_texts(call, priority).await,
         }
     }
 
-    async fn answer_texts(&self, call: Call, lane: Lane) -> Result<(Answer, Lease), Error> {
+    async fn answer_texts(&self, call: Call, priority: Priority) -> Result<(Answer, Lease), Error> {
         let (echoes, mut lease) = self.echoes(&call)?;
         let Call { mut request, route, listed, .. } = call;
-        let options = self.options(&mut request, lane).await?;
+        let options = self.options(&mut request, priority).await?;
         let is_toolkit = options.dialect == Dialect::Toolkit;
         let task = if is_toolkit { self.task() } else { &Task::TextGeneration };
         let bare = options.returned == 1

@@ -7,7 +7,6 @@ use std::time::Instant;
 use futures::{StreamExt, TryStreamExt, stream};
 use unicode_segmentation::UnicodeSegmentation;
 
-use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::length::Longest;
 use crate::options::Options;
@@ -17,6 +16,7 @@ use crate::sequence::Sink;
 use crate::service::Service;
 use crate::task::Task;
 use crate::text::{Encoded, Passage, Text};
+use engine::client::Priority;
 
 const MAX_PIECES: usize = 1024;
 /// Bytes that are looked at for each token of a piece.
@@ -117,9 +117,9 @@ impl Service {
         options: &Options,
         pieces: Vec<Prompt>,
     ) -> Result<Vec<Output>, Error> {
-        let options = &Options { lane: Lane::Bulk, ..options.clone() };
+        let options = &Options { priority: Priority::Bulk, ..options.clone() };
         let runs = stream::iter(pieces).map(|piece| self.run_prompt(options, piece, None));
-        runs.buffered(self.dispatch().window()).try_collect().await
+        runs.buffered(self.inputs().ahead).try_collect().await
     }
 
     /// Translates pieces, and joins them: the best of each, then the second best, and so on.

@@ -93,6 +93,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<engine::client::Stopped> for Error {
+    fn from(stopped: engine::client::Stopped) -> Self {
+        Self::new(ErrorKind::Unavailable, format!("the engine has stopped: {}", stopped.0))
+    }
+}
+
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         Self::invalid(refusal.to_string())

@@ -6,8 +6,8 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::dispatch::{FEW_JOBS, Lane};
 use crate::error::Error;
+use crate::list::FEW_JOBS;
 use crate::options::Options;
 use crate::output::{
     Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, Token, Update, Usage,
@@ -17,6 +17,7 @@ use crate::request::{Input, Notices, Request};
 use crate::sequence::Sink;
 use crate::service::Service;
 use crate::workers::spawn;
+use engine::client::Priority;
 
 /// The most sequences in one stream, all of whose events may have to wait for a slow reader.
 const MAX_STREAMED: usize = 128;
@@ -24,7 +25,7 @@ const MAX_STREAMED: usize = 128;
 impl Service {
     /// Fails as a whole if any input does.
     pub async fn generate(&self, mut request: Request) -> Result<Generated, Error> {
-        let options = self.options(&mut request, Lane::Single).await?;
+        let options = self.options(&mut request, Priority::Interactive).await?;
         let Request { inputs, mut notices, .. } = request;
         let (outputs, usage) =
             self.run_all(&options, inputs, &mut notices, |_, output| Ok(output)).await?;
@@ -35,7 +36,7 @@ impl Service {
     /// translations have no tokens to give until they are done.
     pub async fn stream(&self, mut request: Request) -> Result<Streamed<Event>, Error> {
         check_streamable(&request)?;
-        let options = self.options(&mut request, Lane::Single).await?;
+        let options = self.options(&mut request, Priority::Interactive).await?;
         let Request { inputs, mut notices, .. } = request;
         let (mut usage, mut ready, many) = (Usage::default(), Vec::new(), inputs.len() > 1);
         for (index, input) in inputs.into_iter().enumerate() {
@@ -77,7 +78,7 @@ impl Service {
         let count = inputs.len();
         self.check_count(count)?;
         let is_long = count > 1 && count * options.draws > FEW_JOBS;
-        let turns = self.dispatch().inputs.turns(count, if is_long { options.draws } else { 0 });
+        let turns = self.inputs().turns(count, if is_long { options.draws } else { 0 });
         let inputs = stream::iter(inputs.into_iter().enumerate()).zip(turns);
         let runs = inputs.map(|((index, input), turn)| async move {
             let _turn = turn;
@@ -85,7 +86,7 @@ impl Service {
                 async { self.run(options, self.prepare(options, input).await?, None).await };
             Ok::<_, Error>((index, output.await.map_err(locate(index, count > 1))?))
         });
-        let mut runs = runs.buffer_unordered(self.dispatch().window());
+        let mut runs = runs.buffer_unordered(self.inputs().ahead);
         let (mut usage, mut kept) = (Usage::default(), Vec::with_capacity(count));
         while let Some((index, output)) = runs.try_next().await? {
             usage.merge(&output.usage);

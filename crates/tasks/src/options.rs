@@ -8,16 +8,17 @@ use store::Major;
 
 use crate::body::unsupported;
 use crate::budget::Lease;
-use crate::dispatch::{FEW_JOBS, Lane};
 use crate::error::Error;
 use crate::grammar::Constraint;
 use crate::json::shorten;
 use crate::length::Lengths;
+use crate::list::FEW_JOBS;
 use crate::parameters::Parameters;
 use crate::request::{Input, Notices, Request};
 use crate::service::Service;
 use crate::settings::Dialect;
 use crate::task::Task;
+use engine::client::Priority;
 
 /// Below this a draw is all but certain, and dividing by it only invites overflow.
 const GREEDY_BELOW: f32 = 1e-3;
@@ -44,7 +45,7 @@ pub struct Options {
     pub clean_up: bool,
     pub max_time: Option<Duration>,
     pub constraint: Option<Constraint>,
-    pub lane: Lane,
+    pub priority: Priority,
     /// All that the request holds is in siblings of this.
     pub lease: Arc<Lease>,
 }
@@ -54,7 +55,7 @@ impl Service {
     pub(crate) async fn options(
         &self,
         request: &mut Request,
-        lane: Lane,
+        priority: Priority,
     ) -> Result<Options, Error> {
         let (dialect, notices) = (request.dialect, &mut request.notices);
         let mut asked = std::mem::take(&mut request.parameters);
@@ -104,7 +105,11 @@ impl Service {
                 .max_time
                 .filter(|_| beams.is_none())
                 .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
-            lane: if request.inputs.len() * draws > FEW_JOBS { Lane::Bulk } else { lane },
+            priority: if request.inputs.len() * draws > FEW_JOBS {
+                Priority::Bulk
+            } else {
+                priority
+            },
             lease: Arc::new(self.budget().lease()),
             keep_stop: request.keep_stop,
             prompt_only: request.prompt_only,

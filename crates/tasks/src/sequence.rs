@@ -12,11 +12,11 @@ use crate::error::Error;
 use crate::options::Options;
 use crate::output::{End, Event, Finish, Sequence, Token};
 use crate::prompt::Prompt;
-use crate::recovery::Listening;
 use crate::service::Service;
 use crate::settings::Dialect;
 use crate::stop::Watch;
 use crate::text::Decoder;
+use engine::client::Delivery;
 
 /// Where a stream's events go, and the choice that the next sequence is.
 #[derive(Clone, Copy)]
@@ -90,13 +90,10 @@ impl Service {
         let has_stops = options.parameters.stop.iter().flatten().next().is_some()
             || options.parameters.stop_token_ids.iter().flatten().next().is_some();
         let may_intervene = has_stops || options.max_time.is_some() || options.job.masked;
-        let listening = if sink.is_some() || may_intervene {
-            Listening::EachToken
-        } else {
-            Listening::AtTheEnd
-        };
+        let delivery =
+            if sink.is_some() || may_intervene { Delivery::EachToken } else { Delivery::AtTheEnd };
         let job = || prompt.job(options, seed);
-        let mut ticket = self.dispatch().submit(options.lane, length, listening, job).await?;
+        let mut ticket = self.engine().submit(options.priority, length, delivery, job).await?;
         let mut guide = options.constraint.as_ref().map(|grammar| grammar.guide(options, prompt));
         if let Some(guide) = &mut guide {
             ticket.send_mask(guide.mask_after(self, None).await?);

@@ -9,17 +9,17 @@ use tokio::sync::Semaphore;
 
 use crate::budget::Budget;
 use crate::defaults::Defaults;
-use crate::dispatch::{Dispatch, Isolation};
 use crate::error::{Error, StartError};
 use crate::grammar::Grammars;
+use crate::list::Window;
 use crate::parameters::Parameters;
 use crate::reading::{self, Reader};
-use crate::recovery::Health;
 use crate::request::{Input, LongInput, Request};
 use crate::settings::{Dialect, Settings};
 use crate::task::Task;
 use crate::text::{SHORT_BYTES, Text};
-use crate::workers::{Workers, acquire};
+use crate::workers::Workers;
+use engine::client::{Client, Isolation, acquire};
 
 /// A cheap handle. The engine stops when the last clone is dropped.
 #[derive(Clone)]
@@ -42,7 +42,9 @@ struct Inner {
     /// Held while a long text is encoded.
     long_text: Arc<Semaphore>,
     grammars: Grammars,
-    dispatch: Dispatch,
+    engine: Client,
+    inputs: Window,
+    records: Window,
     budget: Arc<Budget>,
 }
 
@@ -76,7 +78,7 @@ impl Service {
         }
 
         let read = || read_text(repository, blueprint, &task, dialect);
-        let load = || Dispatch::start(repository, blueprint, isolation, Box::new(on_step));
+        let load = || Client::start(repository, blueprint, isolation, Box::new(on_step));
         // A model that may have no tokenizer at all must not wait for its weights to be refused.
         let (text, dispatch) = if repository.file("tokenizer.json")?.is_some() {
             side_by_side(read, load)
@@ -84,8 +86,11 @@ impl Service {
             (Ok(read()?), load())
         };
         let (text, defaults, reader, pipeline_tag) = text?;
+        let engine = dispatch?;
         Ok(Self(Arc::new(Inner {
-            dispatch: dispatch?,
+            inputs: Window::new(&engine),
+            records: Window::new(&engine),
+            engine,
             budget: settings.budget.clone().unwrap_or_else(|| Budget::new(usize::MAX)),
             workers: Workers::new(settings.validation_workers),
             long_text: Arc::new(Semaphore::new(1)),
@@ -143,58 +148,9 @@ impl Service {
         self.0.pipeline_tag.as_deref()
     }
 
-    /// As of the engine's latest step.
-    pub fn load(&self) -> Load {
-        self.dispatch().board.load()
-    }
-
     /// What requests hold. It has no limit until a caller sets one.
     pub fn budget(&self) -> &Arc<Budget> {
         &self.0.budget
-    }
-
-    /// Whether there is an engine, or will be one again.
-    pub fn is_alive(&self) -> bool {
-        !matches!(*self.dispatch().board.health().borrow(), Health::Stopped(_))
-    }
-
-    /// Why a caller who can wait for `patience` should go elsewhere, if so.
-    pub fn outage(&self, patience: Duration) -> Option<String> {
-        match &*self.dispatch().board.health().borrow() {
-            Health::Restarting { failing: true, .. } => {
-                Some("the engine keeps failing to restart; the log says why".into())
-            }
-            Health::Restarting { since, .. } if since.elapsed() > patience => {
-                Some(format!("the engine has been restarting for over {patience:?}"))
-            }
-            Health::Up | Health::Restarting { .. } => None,
-            Health::Stopped(_) => Some("the engine has stopped".into()),
-        }
-    }
-
-    /// The resident memory of this process and of the engine's, where it can be read.
-    pub fn resident_bytes(&self) -> Option<usize> {
-        let processes = [Some(std::process::id()), self.dispatch().board.process_id()];
-        processes.into_iter().flatten().map(engine::os::resident_bytes).sum()
-    }
-
-    /// How often the engine has died.
-    pub fn deaths(&self) -> usize {
-        self.dispatch().board.deaths()
-    }
-
-    /// Waits until the engine stops for good, and gives the cause.
-    pub async fn stopped(&self) -> String {
-        let mut health = self.dispatch().board.health();
-        match health.wait_for(|health| matches!(health, Health::Stopped(_))).await.as_deref() {
-            Ok(Health::Stopped(cause)) => cause.clone(),
-            _ => String::new(),
-        }
-    }
-
-    /// Stops the engine, whatever clones are left. A child process is gone when this returns.
-    pub fn stop(&self) {
-        self.dispatch().board.close("it was shut down".into());
     }
 
     pub(crate) fn bounds(&self) -> &Bounds {
@@ -238,8 +194,16 @@ impl Service {
         &self.0.grammars
     }
 
-    pub(crate) fn dispatch(&self) -> &Dispatch {
-        &self.0.dispatch
+    pub fn engine(&self) -> &Client {
+        &self.0.engine
+    }
+
+    pub(crate) fn inputs(&self) -> &Window {
+        &self.0.inputs
+    }
+
+    pub(crate) fn records(&self) -> &Window {
+        &self.0.records
     }
 
     /// Runs tokenizer work on a validation worker.
@@ -258,7 +222,8 @@ impl Service {
         bytes: usize,
         work: impl FnOnce(&Text) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = if bytes > SHORT_BYTES { Some(acquire(&self.0.long_text).await) } else { None };
+        let turn =
+            if bytes > SHORT_BYTES { Some(acquire(&self.0.long_text, 1).await) } else { None };
         self.work(move |text| {
             let _turn = turn;
             work(text)

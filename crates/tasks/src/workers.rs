@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use engine::client::acquire;
+use tokio::sync::Semaphore;
 
 use crate::error::Error;
 
@@ -19,17 +20,13 @@ impl Workers {
         &self,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let permit = acquire(&self.0).await;
+        let permit = acquire(&self.0, 1).await;
         tokio::task::spawn_blocking(move || {
             let _permit = permit;
             work()
         })
         .await?
     }
-}
-
-pub async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
-    semaphore.clone().acquire_owned().await.expect("no semaphore is ever closed")
 }
 
 /// Runs a future whether or not the result is being polled, and until the result is dropped.

@@ -4,8 +4,8 @@ use std::io::{IsTerminal, Read, stdin};
 
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches};
+use handler::Served;
 use serde_json::{Map, Value, json};
-use server::Workers;
 use tasks::{Isolation, Notices, Route, Task};
 use tokio::runtime::Builder;
 
@@ -51,11 +51,11 @@ fn run(invocation: Invocation) -> Result<()> {
     let edge = 2 * text.len() + ANSWER_BYTES;
     let body = body(text, prepared.task(), settings.parameters.clone())?;
     let blueprint = prepared.plan(&order.options, &Edge { wanted: edge, least: edge })?;
-    let workers = prepared.start(blueprint.as_ref(), Isolation::Thread, |_, _| {})?.workers;
+    let served = prepared.start(blueprint.as_ref(), Isolation::Thread, |_, _| {})?.served;
 
     let (answer, notices) = runtime.block_on(async {
-        let answer = answer(&workers, body, invocation.matches.get_flag("json")).await;
-        workers.stop().await;
+        let answer = answer(&served, body, invocation.matches.get_flag("json")).await;
+        served.stop().await;
         answer
     })?;
     notices.iter().for_each(|notice| tracing::warn!("{notice}"));
@@ -85,13 +85,13 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
 }
 
 /// A handler's answer may have any shape, so it is always shown whole.
-async fn answer(workers: &Workers, body: Value, as_json: bool) -> Result<(String, Notices)> {
-    if let Some(handler) = &workers.handler {
+async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, Notices)> {
+    if let Some(handler) = served.handler() {
         let response = handler.answer(&handler::Request::json(&body, None)).await?;
         let answer = response.into_answer()?;
         return Ok((answer.json + "\n", answer.notices));
     }
-    let service = workers.service.as_ref().expect("a model with no handler has an engine");
+    let service = served.service().expect("a model with no handler has an engine");
     let call = service.parse(body, Route::Invocations)?;
     if as_json || !service.task().is_text_to_text() {
         let answer = service.answer(call).await?;

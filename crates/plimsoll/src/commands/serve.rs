@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use engine::{Blueprint, Options};
 use futures::future::{OptionFuture, join_all};
-use server::{Collector, Config, Metrics, OtlpProtocol, Platform, Server, Workers};
+use handler::Served;
+use server::{Collector, Config, Metrics, OtlpProtocol, Platform, Server};
 use tasks::{Budget, Isolation};
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -85,7 +86,7 @@ async fn serve(
     let opening = async {
         match models {
             Some(models) => {
-                open_shelf(&server, order, models, &config, isolation, grace).map(|()| None)
+                open_registry(&server, order, models, &config, isolation, grace).map(|()| None)
             }
             None => open(&server, order, config.clone(), isolation).await.map(Some),
         }
@@ -100,7 +101,7 @@ async fn serve(
             tracing::info!("ready on http://{}", server.address());
             tokio::select! {
                 () = stop.asked() => (Ok(()), grace),
-                Some(cause) = OptionFuture::from(only.as_ref().map(Workers::stopped)) => {
+                Some(cause) = OptionFuture::from(only.as_ref().map(Served::stopped)) => {
                     (Err(anyhow!(cause)), grace)
                 }
             }
@@ -109,12 +110,12 @@ async fn serve(
     if result.is_ok() {
         tracing::info!("stopping; requests in progress have {grace:?} to finish");
     }
-    let workers = server.workers();
+    let served = server.served();
     tokio::select! {
         () = server.drain(grace) => {}
         () = stop.asked() => {}
     }
-    join_all(workers.iter().map(Workers::stop)).await;
+    join_all(served.iter().map(Served::stop)).await;
     result
 }
 
@@ -136,7 +137,7 @@ async fn open(
     order: Order,
     config: Config,
     isolation: Isolation,
-) -> Result<Workers> {
+) -> Result<Served> {
     let runtime = Handle::current();
     let load = move || {
         let prepared = Prepared::new(&order, &runtime)?;
@@ -151,9 +152,9 @@ async fn open(
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().name("load".into()).spawn(move || sender.send(load()).is_ok())?;
     let (model, metrics) = loaded.await.context("loading the model panicked")??;
-    let workers = model.workers.clone();
+    let served = model.served.clone();
     server.open(model, metrics)?;
-    Ok(workers)
+    Ok(served)
 }
 
 /// The plan, if there is to be an engine, once it is known to leave the server enough memory.
@@ -170,7 +171,7 @@ pub fn blueprint(
     Ok(blueprint)
 }
 
-fn open_shelf(
+fn open_registry(
     server: &Server,
     mut order: Order,
     models: ModelsDir,
@@ -181,7 +182,7 @@ fn open_shelf(
     let (budget, (metrics, on_step)) = (Budget::new(0), Metrics::new(None));
     order.tasks.budget = Some(Arc::clone(&budget));
     let loader = Several::new(order, models, config.unplanned_bytes(), isolation, on_step)?;
-    Ok(server.open_shelf(loader, budget, grace, metrics)?)
+    Ok(server.open_registry(loader, budget, grace, metrics)?)
 }
 
 fn models_dir(settings: &Settings, given: &Given) -> ModelsDir {

@@ -1,6 +1,6 @@
 //! Connections: accepting them, bounding their number and their patience, and closing them.
 
-mod census;
+mod connections;
 mod socket;
 
 use std::pin::pin;
@@ -14,10 +14,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-pub use census::{Busy, Connection};
+pub use connections::{Busy, Connection};
 
 use crate::app::{App, Phase};
-use census::Census;
+use connections::Connections;
 use socket::Socket;
 
 /// The most that a connection buffers each way, and so the limit on a request's headers.
@@ -38,19 +38,19 @@ pub fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
 
 /// Serves until the app drains, then until every connection has closed.
 pub async fn serve(listener: TcpListener, router: Router, app: Arc<App>) {
-    let census = Census::new();
+    let connections = Connections::new();
     let accept = async {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 // Most likely out of file descriptors.
-                census.evict_one();
+                connections.evict_one();
                 tokio::time::sleep(CROWDED_RETRY).await;
                 continue;
             };
-            while census.len() >= app.config.max_connections && !census.evict_one() {
+            while connections.len() >= app.config.max_connections && !connections.evict_one() {
                 tokio::time::sleep(CROWDED_RETRY).await;
             }
-            tokio::spawn(converse(stream, census.admit(), router.clone(), Arc::clone(&app)));
+            tokio::spawn(converse(stream, connections.admit(), router.clone(), Arc::clone(&app)));
         }
     };
     tokio::select! {
@@ -58,12 +58,12 @@ pub async fn serve(listener: TcpListener, router: Router, app: Arc<App>) {
         () = app.reached(Phase::Draining) => {}
     }
     drop(listener);
-    while census.len() > 0 {
+    while connections.len() > 0 {
         tokio::time::sleep(CROWDED_RETRY).await;
     }
 }
 
-async fn converse(stream: TcpStream, entry: census::Entry, router: Router, app: Arc<App>) {
+async fn converse(stream: TcpStream, entry: connections::Entry, router: Router, app: Arc<App>) {
     // A stream's events are small, and each must leave at once.
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);

@@ -95,9 +95,9 @@ impl Metrics {
 
     pub(crate) fn render(&self, ready: &Ready) -> String {
         let models = ready.models.all();
-        let services = || models.iter().filter_map(|model| model.workers.service.as_ref());
+        let services = || models.iter().filter_map(|model| model.served.service());
         let loads: Vec<_> =
-            services().map(|it| (it.load(), it.limits().max_batch_total_tokens)).collect();
+            services().map(|it| (it.engine().load(), it.limits().max_batch_total_tokens)).collect();
         let sum = |of: fn(&Load) -> usize| loads.iter().map(|(load, _)| of(load)).sum::<usize>();
         let cached = loads.iter().map(|(load, cache)| cache * load.pages_used / load.pages.max(1));
         let cache = loads.iter().map(|(_, cache)| cache).sum();
@@ -117,9 +117,9 @@ impl Metrics {
         }
         let [reused, drafted, accepted] =
             [sum(|it| it.reused_tokens), sum(|it| it.drafted_tokens), sum(|it| it.accepted_tokens)];
-        let handlers = models.iter().filter_map(|model| model.workers.handler.as_ref());
+        let handlers = models.iter().filter_map(|model| model.served.handler());
         let deaths: [usize; 2] =
-            [services().map(|it| it.deaths()).sum(), handlers.map(|it| it.deaths()).sum()];
+            [services().map(|it| it.engine().deaths()).sum(), handlers.map(|it| it.deaths()).sum()];
         for (name, help, value) in [
             ("plimsoll_reused_tokens", "Tokens that were found in the cache", reused),
             ("plimsoll_drafted_tokens", "Tokens that speculation drafted", drafted),

@@ -56,7 +56,7 @@ pub async fn outcomes(
     let bodies = (0..records.len()).filter_map(|index| {
         records::body(records[index].content.as_ref().ok()?, &app.config.parameters)
     });
-    let answers = match &model.workers.handler {
+    let answers = match model.served.handler() {
         Some(handler) => {
             let answers = bodies.map(|body| handled::answer_record(handler, &heading, body));
             stream::iter(answers).buffered(handler.width().min(WINDOW)).left_stream()

@@ -27,7 +27,7 @@ impl Adapter for Invocations {
     }
 
     async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
-        if let Some(handler) = exchange.model.workers.handler.clone() {
+        if let Some(handler) = exchange.model.served.handler().cloned() {
             return handled::answer(exchange, &handler).await;
         }
         if npy::is_wanted(&exchange.headers, exchange.service()?.task()) {

@@ -25,9 +25,10 @@ pub async fn invoke(State(app): State<Arc<App>>, mut request: Request) -> Respon
     let target = request.headers().get("x-amzn-sagemaker-target-model");
     let target = target.map(|name| String::from_utf8_lossy(name.as_bytes()));
     let model = match (app.loaded().map(|ready| &ready.models), target) {
-        (Ok(Models::Many(shelf)), Some(name)) => {
-            shelf.get(&name).map(Some).or(Err("TargetModel is not loaded; POST /models loads it"))
-        }
+        (Ok(Models::Many(registry)), Some(name)) => registry
+            .get(&name)
+            .map(Some)
+            .or(Err("TargetModel is not loaded; POST /models loads it")),
         (Ok(Models::Many(_)), None) => Err("this is a multi-model endpoint; give TargetModel"),
         (_, Some(_)) => Err("TargetModel is for multi-model endpoints, and this is not one"),
         (_, None) => Ok(None),

@@ -28,7 +28,10 @@ pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiE
     model.service()?;
     let live =
         json!({"script": include_str!("live.js"), "needs_key": app.config.api_key.is_some()});
-    Ok(([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(render(&model.id, &model.plan, live))))
+    Ok((
+        [(header::CONTENT_SECURITY_POLICY, POLICY)],
+        Html(render(&model.id, &json!(model.plan), live)),
+    ))
 }
 
 fn render(model: &str, plan: &Value, live: Value) -> String {

@@ -28,12 +28,12 @@ use self::pass::Pass;
 pub use self::sentences::Embeddings;
 use crate::answer::Answer;
 use crate::budget::Lease;
-use crate::dispatch::Lane;
 use crate::error::{Error, StartError};
 use crate::request::Notices;
 use crate::service::Service;
 use crate::task::{Reading, Task};
 use crate::text::Text;
+use engine::client::Priority;
 
 /// What the model's files say about its numbers.
 pub struct Reader {
@@ -150,10 +150,10 @@ impl Service {
         &self,
         asked: Asked,
         notices: Notices,
-        lane: Lane,
+        priority: Priority,
     ) -> Result<(Answer, Lease), Error> {
         let Asked { task, inputs, parameters } = asked;
-        let pass = Pass::new(self, task, notices, lane)?;
+        let pass = Pass::new(self, task, notices, priority)?;
         let arguments = Arguments::new(parameters);
         // Boxed, so that a request is not as large as the largest task.
         let json = match task {
@@ -190,13 +190,13 @@ impl Service {
             parameters.entry("candidate_labels").or_insert("a".into());
         }
         let asked = Asked { task, inputs, parameters };
-        let tried = self.read(asked, Notices::default(), Lane::Single).await;
+        let tried = self.read(asked, Notices::default(), Priority::Interactive).await;
         tried.map(drop).map_err(|error| self.task().unsuited(&error))
     }
 
     /// Takes a short text through tokenizer and engine.
     pub(crate) async fn warm_up_reader(&self, task: Reading) -> Result<(), Error> {
-        let pass = Pass::new(self, task, Notices::default(), Lane::Single)?;
+        let pass = Pass::new(self, task, Notices::default(), Priority::Interactive)?;
         let laid = pass.lay_out("Hello".into(), None, tokens::Fit::Cut(usize::MAX)).await?;
         pass.summary(laid).await.map(drop)
     }

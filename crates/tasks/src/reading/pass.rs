@@ -12,13 +12,14 @@ use super::tokens::Laid;
 use crate::body::kind;
 use crate::budget::Lease;
 use crate::cost;
-use crate::dispatch::{FEW_JOBS, Lane, acquire_many};
 use crate::error::Error;
+use crate::list::FEW_JOBS;
 use crate::output::Usage;
-use crate::recovery::Listening;
 use crate::request::Notices;
 use crate::service::Service;
 use crate::task::Reading;
+use engine::client::Delivery;
+use engine::client::{Priority, acquire};
 
 /// What the numbers of all jobs take at once, unless a single job's take more.
 pub const ROOM_BYTES: usize = 8 << 20;
@@ -33,7 +34,7 @@ pub struct Pass<'a> {
 }
 
 struct State {
-    lane: Lane,
+    priority: Priority,
     usage: Usage,
     notices: Notices,
     /// For what is kept until the answer is made.
@@ -45,10 +46,10 @@ impl<'a> Pass<'a> {
         service: &'a Service,
         task: Reading,
         notices: Notices,
-        lane: Lane,
+        priority: Priority,
     ) -> Result<Self, Error> {
         let state =
-            State { lane, usage: Usage::default(), notices, lease: service.budget().lease() };
+            State { priority, usage: Usage::default(), notices, lease: service.budget().lease() };
         Ok(Self { service, reader: service.reader()?, task, state: Mutex::new(state) })
     }
 
@@ -140,16 +141,16 @@ impl<'a> Pass<'a> {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let (count, dispatch, run) = (items.len(), self.service.dispatch(), &run);
+        let (count, dispatch, run) = (items.len(), self.service.inputs(), &run);
         self.service.check_count(count)?;
-        let turns = dispatch.inputs.turns(count, self.is_bulk(count).into());
+        let turns = dispatch.turns(count, self.is_bulk(count).into());
         let runs = stream::iter(items.into_iter().enumerate()).zip(turns).map(
             |((index, item), turn)| async move {
                 let _turn = turn;
                 Ok::<_, Error>((index, run(item).await.map_err(|error| error.at(index))?))
             },
         );
-        let (mut runs, mut results) = (runs.buffer_unordered(dispatch.window()), Vec::new());
+        let (mut runs, mut results) = (runs.buffer_unordered(dispatch.ahead), Vec::new());
         while let Some((index, result)) = runs.try_next().await? {
             keep(&result)?;
             results.push((index, result));
@@ -170,7 +171,7 @@ impl<'a> Pass<'a> {
     /// Whether so many jobs are bulk work. If so, all of the request's are from now on.
     fn is_bulk(&self, jobs: usize) -> bool {
         if jobs > FEW_JOBS {
-            self.state().lane = Lane::Bulk;
+            self.state().priority = Priority::Bulk;
         }
         jobs > FEW_JOBS
     }
@@ -218,11 +219,12 @@ impl<'a> Pass<'a> {
         let job = Job { source, prompt, reading, ..Job::default() };
         bounds.check(&job)?;
 
-        let (began, bytes, lane) = (Instant::now(), cost::numbers(count), self.state().lane);
-        let room = acquire_many(self.reader.room.clone(), bytes.min(ROOM_BYTES)).await;
+        let (began, bytes, priority) =
+            (Instant::now(), cost::numbers(count), self.state().priority);
+        let room = acquire(&self.reader.room, bytes.min(ROOM_BYTES)).await;
         let lease = self.borrow(cost::job(&job, 2 * length) + bytes)?;
         let mut ticket =
-            self.service.dispatch().submit(lane, length, Listening::AtTheEnd, || job).await?;
+            self.service.engine().submit(priority, length, Delivery::AtTheEnd, || job).await?;
         let (mut numbers, mut started) = (Vec::with_capacity(count), began);
         while numbers.len() < count {
             match ticket.next().await? {

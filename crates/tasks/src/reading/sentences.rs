@@ -11,12 +11,12 @@ use super::pass::Pass;
 use super::tokens::{Fit, Laid, Tokens};
 use crate::answer::to_json;
 use crate::budget::Lease;
-use crate::dispatch::Lane;
 use crate::error::Error;
 use crate::output::Usage;
 use crate::request::{LongInput, Notices};
 use crate::service::Service;
 use crate::task::Reading;
+use engine::client::Priority;
 
 pub struct Embeddings {
     pub vectors: Vec<Vec<f32>>,
@@ -37,7 +37,8 @@ impl Service {
         long_input: Option<LongInput>,
         number_bytes: usize,
     ) -> Result<Embeddings, Error> {
-        let owned = Pass::new(self, Reading::Embeddings, Notices::default(), Lane::Single)?;
+        let owned =
+            Pass::new(self, Reading::Embeddings, Notices::default(), Priority::Interactive)?;
         let pass = &owned;
         if !self.task().embeds() {
             return Err(Error::invalid(super::no_embeddings(self.task())));

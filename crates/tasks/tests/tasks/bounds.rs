@@ -43,8 +43,10 @@ async fn work_that_nobody_wants_is_cancelled() {
         service.parse(body("Write a story about a fox.", parameters), Route::Generate).unwrap()
     };
     let assert_cut_short = async || {
-        until(|| matches!(service.load(), Load { running: 0, waiting: 0, pages_used: 0, .. }))
-            .await;
+        until(|| {
+            matches!(service.engine().load(), Load { running: 0, waiting: 0, pages_used: 0, .. })
+        })
+        .await;
         assert!(tokens.swap(0, SeqCst) < 500);
     };
 
@@ -56,7 +58,7 @@ async fn work_that_nobody_wants_is_cancelled() {
 
     tokio::select! {
         _ = service.answer(call(exactly(1000))) => panic!("it cannot be done yet"),
-        () = until(|| service.load().running == 1) => {}
+        () = until(|| service.engine().load().running == 1) => {}
     }
     assert_cut_short().await;
 

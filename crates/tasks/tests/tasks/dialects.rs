@@ -221,7 +221,10 @@ async fn random_parameters_never_break_the_service() {
                 }
             }
         }
-        assert!(answered > 150 && service.is_alive(), "{model}: {answered}");
+        assert!(
+            answered > 150 && service.engine().outage(std::time::Duration::MAX).is_none(),
+            "{model}: {answered}"
+        );
     }
 }
 

@@ -123,7 +123,7 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     }
     blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
     let isolation = Isolation::Process { step_timeout: settings.step_timeout };
-    let workers = prepared.start(blueprint.as_ref(), isolation, |_, _| {})?.workers;
+    let served = prepared.start(blueprint.as_ref(), isolation, |_, _| {})?.served;
     let run = || {
         if needs_start {
             output.pin(details()?)?;
@@ -131,12 +131,10 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         if output.is_complete() {
             return Ok(output.finish()?);
         }
-        let target = workers.handler.clone().map(Target::Handler);
-        let target = target.or(workers.service.clone().map(Target::Engine));
-        Ok(batch::run(&input, output, target.expect("a model has one or both"), runtime)?)
+        Ok(batch::run(&input, output, Target::Local(served.clone()), runtime)?)
     };
     let totals = run();
-    runtime.block_on(workers.stop());
+    runtime.block_on(served.stop());
     totals
 }
 

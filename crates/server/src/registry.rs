@@ -34,7 +34,7 @@ pub enum LoadError {
     Refused(String),
 }
 
-pub struct Shelf {
+pub struct Registry {
     loader: Box<dyn Loader>,
     /// How long a model's requests may go on once it is to be unloaded.
     grace: Duration,
@@ -44,7 +44,7 @@ pub struct Shelf {
     change: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl Shelf {
+impl Registry {
     pub fn new(loader: Box<dyn Loader>, grace: Duration) -> Arc<Self> {
         Arc::new(Self { loader, grace, models: Mutex::default(), change: Arc::default() })
     }
@@ -78,20 +78,20 @@ impl Shelf {
     }
 
     pub async fn load(self: &Arc<Self>, name: String, url: String) -> Result<(), ApiError> {
-        let (change, shelf) = (Arc::clone(&self.change).lock_owned().await, Arc::clone(self));
+        let (change, registry) = (Arc::clone(&self.change).lock_owned().await, Arc::clone(self));
         if self.get(&name).is_ok() {
             return Err(ApiError::new(Kind::Conflict, "a model of that name is already loaded"));
         }
         // Once begun, it runs to its end even if the caller leaves.
         let load = tokio::task::spawn_blocking(move || {
             let _change = change;
-            let model = shelf.loader.load(&url, &shelf.all()).inspect_err(|error| {
+            let model = registry.loader.load(&url, &registry.all()).inspect_err(|error| {
                 tracing::warn!("the model {name:?} was not loaded: {error}");
             })?;
             tracing::info!("loaded {name:?}, which takes {}", engine::Bytes(model.host_bytes()));
             let model = Arc::new(model);
-            lock(&shelf.models).insert(name.clone(), Arc::clone(&model));
-            tokio::spawn(shelf.watch(name, &model));
+            lock(&registry.models).insert(name.clone(), Arc::clone(&model));
+            tokio::spawn(registry.watch(name, &model));
             Ok(())
         });
         let panicked = |_| Err(LoadError::Refused("loading the model panicked".into()));
@@ -123,10 +123,10 @@ impl Shelf {
         name: String,
         model: &Arc<Model>,
     ) -> impl Future<Output = ()> + use<> {
-        let (workers, model) = (model.workers.clone(), Arc::downgrade(model));
+        let (served, model) = (model.served.clone(), Arc::downgrade(model));
         async move {
-            let cause = workers.stopped().await;
-            drop(workers);
+            let cause = served.stopped().await;
+            drop(served);
             let _change = self.change.lock().await;
             let Some(model) = model.upgrade() else { return };
             if self.get(&name).is_ok_and(|current| Arc::ptr_eq(&current, &model)) {
@@ -145,7 +145,7 @@ async fn retire(model: Arc<Model>, grace: Duration) {
         }
     };
     let _ = timeout(grace, idle()).await;
-    model.workers.stop().await;
+    model.served.stop().await;
     // Its watcher and its supervisors let go of it as they hear of the stop.
     sleep(IDLE_CHECK).await;
     let _ = timeout(LAST_WORDS, idle()).await;

@@ -1,24 +1,45 @@
-//! What requests, the engine's reports and the supervisor share.
+//! The ledger and the running engine under one lock, which requests, the engine's reports and the
+//! supervisor share.
 
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use engine::{Engine, Event, Failure, Job, Load, Report};
+use crate::{Engine, Event, Failure, Job, Load, Report};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
-use crate::recovery::{Health, Key, Ledger, Listening, Signal};
+use super::ledger::{Delivery, Key, Ledger};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Up,
+    Restarting {
+        since: Instant,
+        /// Whether starts keep failing.
+        failing: bool,
+    },
+    /// There will be no more engines, for this reason.
+    Stopped(String),
+}
+
+/// What wakes the supervisor.
+pub enum Signal {
+    /// There is work to watch over.
+    Work,
+    Died(String),
+    Close,
+}
 
 pub type OnStep = Box<dyn FnMut(&Load, Duration) + Send>;
 
-pub struct Board {
+pub struct Tracker {
     state: Mutex<State>,
     health: watch::Sender<Health>,
     supervisor: Sender<Signal>,
 }
 
 struct State {
-    ledger: Ledger<Route>,
+    ledger: Ledger<Subscriber>,
     engine: Option<Engine>,
     /// The places of cancelled jobs, kept until the engine next speaks. So jobs that come and go
     /// during a long step cannot pile up in front of it.
@@ -32,16 +53,16 @@ struct State {
     is_watched: bool,
 }
 
-/// The way to a job's owner. Its permits are here so that a slow reader cannot keep them.
-pub struct Route {
-    /// Bounded by the job's length.
+/// Where a job's events go. The job's permits are here so that a slow reader cannot keep them.
+pub struct Subscriber {
+    /// The job's length bounds this channel.
     pub events: mpsc::UnboundedSender<Event>,
     pub backlog: Option<OwnedSemaphorePermit>,
     pub _bulk: Option<OwnedSemaphorePermit>,
     pub place: OwnedSemaphorePermit,
 }
 
-impl Route {
+impl Subscriber {
     fn tell(&mut self, event: Event) {
         // This fails only while the ticket is being dropped.
         let _ = self.events.send(event);
@@ -49,7 +70,7 @@ impl Route {
     }
 }
 
-impl Board {
+impl Tracker {
     pub fn new(pages: usize, on_step: OnStep, supervisor: Sender<Signal>) -> Arc<Self> {
         let state = State {
             ledger: Ledger::new(),
@@ -69,7 +90,7 @@ impl Board {
         self.health.subscribe()
     }
 
-    /// False, and no change, once the board has closed.
+    /// False, and no change, once the tracker has closed.
     pub fn set_health(&self, health: Health) -> bool {
         self.health.send_if_modified(|now| {
             let is_open = !matches!(now, Health::Stopped(_));
@@ -93,8 +114,8 @@ impl Board {
         self.lock().engine.as_ref()?.process_id()
     }
 
-    /// `None` if the board has closed.
-    pub fn add(&self, job: Job, listening: Listening, route: Route) -> Option<Key> {
+    /// `None` if the tracker has closed.
+    pub fn add(&self, job: Job, delivery: Delivery, subscriber: Subscriber) -> Option<Key> {
         self.change(|state| {
             if matches!(*self.health.borrow(), Health::Stopped(_)) {
                 return None;
@@ -102,7 +123,7 @@ impl Board {
             if !std::mem::replace(&mut state.is_watched, true) {
                 let _ = self.supervisor.send(Signal::Work);
             }
-            Some(state.ledger.add(job, listening, route))
+            Some(state.ledger.add(job, delivery, subscriber))
         })
     }
 
@@ -112,15 +133,15 @@ impl Board {
 
     pub fn cancel(&self, key: Key) {
         self.change(|state| {
-            let route = state.ledger.cancel(key).filter(|_| state.engine.is_some());
-            state.vacated.extend(route.map(|route| route.place));
+            let subscriber = state.ledger.cancel(key).filter(|_| state.engine.is_some());
+            state.vacated.extend(subscriber.map(|subscriber| subscriber.place));
         });
     }
 
-    /// For an engine to report to.
+    /// The function that an engine gives its reports to.
     pub fn listener(self: &Arc<Self>) -> impl FnMut(&[Report]) + Send + use<> {
-        let board = Arc::clone(self);
-        move |reports| board.change(|state| board.deliver(state, reports))
+        let tracker = Arc::clone(self);
+        move |reports| tracker.change(|state| tracker.deliver(state, reports))
     }
 
     fn deliver(&self, state: &mut State, reports: &[Report]) {
@@ -129,7 +150,7 @@ impl Board {
             match report {
                 Report::Job(id, event) => {
                     state.has_worked = true;
-                    state.ledger.hear(*id, *event, Route::tell);
+                    state.ledger.hear(*id, *event, Subscriber::tell);
                 }
                 Report::Step { load, took } => {
                     state.load = *load;
@@ -167,15 +188,15 @@ impl Board {
     }
 
     /// Logs a death and takes the jobs back. Says whether that engine had got as far as any.
-    pub fn bury(&self, cause: &str) -> bool {
+    pub fn on_death(&self, cause: &str) -> bool {
         let mut state = self.lock();
         (state.engine, state.deaths) = (None, state.deaths + 1);
         state.load = Load { pages: state.load.pages, ..Load::default() };
         state.vacated.clear();
         let mut failed = 0;
-        for (mut route, event) in state.ledger.engine_lost() {
+        for (mut subscriber, event) in state.ledger.engine_lost() {
             failed += usize::from(event == Event::Failed(Failure::EngineLost));
-            route.tell(event);
+            subscriber.tell(event);
         }
         let (jobs, suspects) = (state.ledger.len(), state.ledger.suspects());
         let has_worked = state.has_worked;

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use engine::{Beams, Command, EarlyStopping, Event, Failure, Finish, Job, JobId};
+use crate::{Beams, Command, EarlyStopping, Event, Failure, Finish, Job, JobId};
 use fastrand::Rng;
 
-use super::{Key, Ledger, Listening};
+use super::ledger::{Delivery, Key, Ledger};
 
 const END: u32 = 0;
 
@@ -74,7 +74,7 @@ struct World {
 
 impl World {
     fn add(&mut self, ledger: &mut Ledger<usize>, job: Job) {
-        let key = ledger.add(job.clone(), Listening::AtTheEnd, self.jobs.len());
+        let key = ledger.add(job.clone(), Delivery::AtTheEnd, self.jobs.len());
         if job.masked {
             ledger.mask(key, vec![1]);
         }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use engine::{Command, Event, Failure, Job, JobId};
+use crate::{Command, Event, Failure, Job, JobId};
 
 use super::transcript::Transcript;
 
@@ -15,7 +15,7 @@ const GATHER: Duration = Duration::from_millis(100);
 /// Suspicion for running at a death. Merely waiting in the engine earns 1.
 const PRESENT: usize = 2;
 const SUSPECT: usize = 2 * PRESENT;
-/// A suspect that generates this many tokens alone is let off. Each later trial is twice as long.
+/// A suspect that generates this many tokens alone is cleared. Each later trial is twice as long.
 const TRIAL_TOKENS: usize = 4;
 /// A job fails once it has been alone at this many deaths with no token between them,
 const DEATHS_IN_PLACE: usize = 3;
@@ -30,17 +30,17 @@ pub struct Key(u64);
 
 /// When a job's owner needs its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Listening {
+pub enum Delivery {
     EachToken,
     AtTheEnd,
 }
 
-/// `T` is the way to a job's owner.
+/// The unfinished jobs. `T` is how a job's events reach its owner.
 pub struct Ledger<T> {
     entries: BTreeMap<Key, Entry<T>>,
     next_key: u64,
     has_engine: bool,
-    /// The suspect that has the engine, and the count of tokens that lets it off: for a search,
+    /// The suspect that has the engine, and the count of tokens that clears it: for a beam search,
     /// the steps that are left.
     trial: Option<(Key, usize)>,
     gather: Duration,
@@ -50,8 +50,8 @@ pub struct Ledger<T> {
 struct Entry<T> {
     owner: T,
     transcript: Transcript,
-    listening: Listening,
-    /// For its next token.
+    delivery: Delivery,
+    /// The grammar's mask for the job's next token.
     mask: Option<Vec<u32>>,
     place: Place,
     sendings: u16,
@@ -76,8 +76,14 @@ struct Record {
 impl<T> Ledger<T> {
     /// It holds every job until [`Self::engine_ready`].
     pub fn new() -> Self {
-        let (entries, next_key, has_engine, trial, gather, commands) = Default::default();
-        Self { entries, next_key, has_engine, trial, gather, commands }
+        Self {
+            entries: BTreeMap::new(),
+            next_key: 0,
+            has_engine: false,
+            trial: None,
+            gather: Duration::ZERO,
+            commands: Vec::new(),
+        }
     }
 
     /// What the engine must be told, in order, after any other call.
@@ -94,12 +100,18 @@ impl<T> Ledger<T> {
         self.entries.values().filter(|entry| entry.place == Place::Held).count()
     }
 
-    pub fn add(&mut self, job: Job, listening: Listening, owner: T) -> Key {
-        let (key, transcript) = (Key(self.next_key), Transcript::new(job));
+    pub fn add(&mut self, job: Job, delivery: Delivery, owner: T) -> Key {
+        let key = Key(self.next_key);
         self.next_key += 1;
-        let (mask, sendings, record) = Default::default();
-        let place = Place::Held;
-        let entry = Entry { owner, transcript, listening, mask, place, sendings, record };
+        let entry = Entry {
+            owner,
+            transcript: Transcript::new(job),
+            delivery,
+            mask: None,
+            place: Place::Held,
+            sendings: 0,
+            record: Record::default(),
+        };
         self.entries.insert(key, entry);
         self.proceed();
         key
@@ -134,7 +146,7 @@ impl<T> Ledger<T> {
         } else if let Event::Token { .. } = event {
             (entry.mask, entry.record.deaths_in_place) = (None, 0);
             if self.trial == Some((key, entry.transcript.tokens())) {
-                self.let_off(key);
+                self.clear_suspicion(key);
             }
         }
     }
@@ -148,13 +160,13 @@ impl<T> Ledger<T> {
         if self.entries.get(key).is_some_and(is_searching) {
             *steps_left -= 1;
             if let (key, 0) = (*key, *steps_left) {
-                self.let_off(key);
+                self.clear_suspicion(key);
             }
         }
     }
 
     /// Ends a suspect's trial, unless the job is about to end anyway.
-    fn let_off(&mut self, key: Key) {
+    fn clear_suspicion(&mut self, key: Key) {
         let entry = self.entries.get_mut(&key).filter(|entry| entry.transcript.ending().is_none());
         let Some(entry) = entry else { return };
         entry.record.suspicion = SUSPECT - PRESENT;
@@ -181,8 +193,8 @@ impl<T> Ledger<T> {
                 Place::Sent => 1,
                 Place::Running => PRESENT,
             };
-            let is_guilty = was_alone && entry.record.convict();
-            let failure = is_guilty.then_some(Event::Failed(Failure::EngineLost));
+            let fails = was_alone && entry.record.should_fail();
+            let failure = fails.then_some(Event::Failed(Failure::EngineLost));
             over.extend(entry.transcript.ending().or(failure).map(|event| (key, event)));
         }
         over.into_iter().filter_map(|(key, event)| Some((self.remove(key)?, event))).collect()
@@ -218,9 +230,8 @@ impl<T> Ledger<T> {
             return;
         }
         // A job that has seen a death must not lose the tokens that led up to the next one.
-        let is_followed = |entry: &Entry<T>| {
-            entry.listening == Listening::EachToken || entry.record.suspicion > 0
-        };
+        let is_followed =
+            |entry: &Entry<T>| entry.delivery == Delivery::EachToken || entry.record.suspicion > 0;
         let gather = if self.entries.values().any(is_followed) { Duration::ZERO } else { GATHER };
         if std::mem::replace(&mut self.gather, gather) != gather {
             self.commands.push(Command::Gather(gather));
@@ -255,7 +266,7 @@ impl<T> Entry<T> {
 impl Record {
     /// Notes a death at which the job was alone, and says whether that was one too many. The
     /// deaths that make a job a suspect never count, however few other jobs there were.
-    fn convict(&mut self) -> bool {
+    fn should_fail(&mut self) -> bool {
         if self.trials > 0 {
             self.deaths_alone += 1;
             self.deaths_in_place += 1;

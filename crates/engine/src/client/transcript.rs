@@ -1,6 +1,6 @@
 //! What has been heard of one job, so that another engine can take it up and repeat nothing.
 
-use engine::{Event, Finish, Job};
+use crate::{Event, Finish, Job};
 
 pub struct Transcript {
     /// With the tokens so far as `resumed`. A search cannot resume, so it runs again.

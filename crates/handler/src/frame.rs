@@ -84,14 +84,14 @@ pub enum FromWorker {
     /// If the device is `broken`, the worker starts nothing more.
     Done {
         id: u64,
-        outcome: Outcome,
+        outcome: Completion,
         broken: bool,
     },
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum Completion {
     Answered { status: u16, headers: Vec<(String, String)> },
     Raised(String),
     OutOfMemory(String),

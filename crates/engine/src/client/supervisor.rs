@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use engine::{CHECK_INTERVAL, Engine, Launch};
+use crate::{CHECK_INTERVAL, Engine, Launch};
 
-use crate::board::Board;
+use super::tracker::{Health, Signal, Tracker};
 
 /// After this many failures in a row, nobody should count on the next start,
 const DOUBTFUL: u32 = 3;
@@ -17,69 +17,50 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(5
 /// An engine that dies sooner than this, having touched no job, has failed to start.
 const SHORTEST_LIFE: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Health {
-    Up,
-    Restarting {
-        since: Instant,
-        /// Whether starts keep failing.
-        failing: bool,
-    },
-    /// For good, and why.
-    Stopped(String),
-}
-
-pub enum Signal {
-    /// There is work to watch over.
-    Work,
-    Died(String),
-    Close,
-}
-
-/// Returns when the board closes or the engine is given up. With no `launch`, one death is enough.
-pub fn supervise(board: &Arc<Board>, launch: Option<Launch>, signals: &Receiver<Signal>) {
+/// Returns when the tracker closes or the engine is given up. With no `launch`, one death is enough.
+pub fn supervise(tracker: &Arc<Tracker>, launch: Option<Launch>, signals: &Receiver<Signal>) {
     let launch = launch.map(Launch::with_rehearsal);
     let (mut born, mut failures) = (Instant::now(), 0);
-    while let Some(cause) = watch(board, signals) {
-        let has_worked = board.bury(&cause) || born.elapsed() > SHORTEST_LIFE;
+    while let Some(cause) = watch(tracker, signals) {
+        let has_worked = tracker.on_death(&cause) || born.elapsed() > SHORTEST_LIFE;
         failures = if has_worked { 0 } else { failures + 1 };
-        let Some(launch) = &launch else { return board.close(cause) };
-        match restart(board, launch, &mut failures, cause) {
-            Ok(engine) => board.install(engine),
-            Err(cause) => return board.close(cause),
+        let Some(launch) = &launch else { return tracker.close(cause) };
+        match restart(tracker, launch, &mut failures, cause) {
+            Ok(engine) => tracker.install(engine),
+            Err(cause) => return tracker.close(cause),
         }
         born = Instant::now();
     }
 }
 
 /// Waits for a death, and gives its cause. It sleeps for as long as there are no jobs.
-fn watch(board: &Board, signals: &Receiver<Signal>) -> Option<String> {
+fn watch(tracker: &Tracker, signals: &Receiver<Signal>) -> Option<String> {
     let mut patience = CHECK_INTERVAL;
     loop {
         patience = match signals.recv_timeout(patience) {
             Ok(Signal::Died(cause)) => return Some(cause),
             Ok(Signal::Close) | Err(RecvTimeoutError::Disconnected) => return None,
-            Err(RecvTimeoutError::Timeout) if !board.check() => Duration::MAX,
+            Err(RecvTimeoutError::Timeout) if !tracker.check() => Duration::MAX,
             Ok(Signal::Work) | Err(RecvTimeoutError::Timeout) => CHECK_INTERVAL,
         };
     }
 }
 
 fn restart(
-    board: &Arc<Board>,
+    tracker: &Arc<Tracker>,
     launch: &Launch,
     failures: &mut u32,
     mut cause: String,
 ) -> Result<Engine, String> {
     let (since, [shortest, longest]) = (Instant::now(), PAUSES);
     while *failures < HOPELESS {
-        if !board.set_health(Health::Restarting { since, failing: *failures >= DOUBTFUL }) {
+        if !tracker.set_health(Health::Restarting { since, failing: *failures >= DOUBTFUL }) {
             return Err(cause);
         }
         if let Some(doublings) = failures.checked_sub(1) {
             std::thread::sleep(longest.min(shortest * (1 << doublings)));
         }
-        match Engine::spawn(launch, board.listener()) {
+        match Engine::spawn(launch, tracker.listener()) {
             Ok(engine) => {
                 tracing::info!("a new engine is ready after {:.1?}", since.elapsed());
                 return Ok(engine);

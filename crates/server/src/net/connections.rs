@@ -16,7 +16,7 @@ use crate::lock;
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct Census {
+pub struct Connections {
     open: Mutex<HashMap<u64, Arc<Connection>>>,
     next_id: AtomicU64,
 }
@@ -41,9 +41,9 @@ impl Idle {
     }
 }
 
-/// A connection's place in the census, given back on drop.
+/// A connection's place among the open connections, given back on drop.
 pub struct Entry {
-    census: Arc<Census>,
+    connections: Arc<Connections>,
     id: u64,
     connection: Arc<Connection>,
 }
@@ -51,7 +51,7 @@ pub struct Entry {
 /// Keeps a connection from being evicted.
 pub struct Busy(Arc<Connection>);
 
-impl Census {
+impl Connections {
     pub fn new() -> Arc<Self> {
         Arc::default()
     }
@@ -65,7 +65,7 @@ impl Census {
         let connection = Arc::new(Connection { idle, evicted: Notify::new() });
         let id = self.next_id.fetch_add(1, Relaxed);
         lock(&self.open).insert(id, Arc::clone(&connection));
-        Entry { census: Arc::clone(self), id, connection }
+        Entry { connections: Arc::clone(self), id, connection }
     }
 
     /// Closes the connection that has been idle longest, if any has had its grace.
@@ -96,7 +96,7 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        lock(&self.census.open).remove(&self.id);
+        lock(&self.connections.open).remove(&self.id);
     }
 }
 
@@ -121,15 +121,15 @@ mod tests {
 
     #[test]
     fn the_silent_go_first_then_the_uploading_and_never_the_busy() {
-        let census = Census::new();
-        let [busy, uploading, silent] = [(); 3].map(|()| census.admit());
+        let connections = Connections::new();
+        let [busy, uploading, silent] = [(); 3].map(|()| connections.admit());
         std::thread::sleep(GRACE);
         let _work = busy.begin_request().busy();
         uploading.begin_request();
         for entry in [silent, uploading] {
-            assert!(census.evict_one());
+            assert!(connections.evict_one());
             assert!(entry.evicted().now_or_never().is_some());
         }
-        assert!(!census.evict_one());
+        assert!(!connections.evict_one());
     }
 }

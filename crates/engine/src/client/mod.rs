@@ -1,0 +1,208 @@
+//! The front's side of the engine: submit a [`Job`], and read its [`Event`]s.
+//!
+//! The client sends no more jobs than the engine can hold. If the engine dies, it starts another
+//! and resends every unfinished job, so that an owner sees each event exactly once.
+
+mod ledger;
+#[cfg(test)]
+mod simulation;
+mod supervisor;
+mod tracker;
+mod transcript;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use store::Repository;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+pub use self::ledger::Delivery;
+use self::ledger::Key;
+use self::supervisor::supervise;
+use self::tracker::{Health, OnStep, Subscriber, Tracker};
+use crate::{Blueprint, Engine, Error, Event, Job, Launch, Load, audit};
+
+/// Bulk jobs that may wait in the engine: enough to keep it fed, and few to be stuck behind.
+pub const BULK_BACKLOG: usize = 16;
+/// An encoder task's job is over in one step, and often short, so it takes more of them to fill the next.
+const ENCODER_BACKLOG: usize = 64;
+
+/// Requests of many jobs share a part of the engine, so that there is always room for the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    Interactive,
+    Bulk,
+}
+
+/// Where the engine runs.
+#[derive(Clone, Copy, Debug)]
+pub enum Isolation {
+    /// On a thread. If it fails, there is no other.
+    Thread,
+    /// In a child, which is replaced if it dies or hangs. The program must answer
+    /// [`crate::CHILD_COMMAND`].
+    Process { step_timeout: Option<Duration> },
+    /// On a thread and without weights. All else starts as usual, so that `check` makes the very decisions of `serve`.
+    Rehearsal,
+}
+
+/// The engine has stopped for good, for this reason.
+#[derive(Debug)]
+pub struct Stopped(pub String);
+
+/// Dropping it stops the engine.
+pub struct Client {
+    tracker: Arc<Tracker>,
+    jobs: Arc<Semaphore>,
+    bulk: Arc<Semaphore>,
+    backlog: Arc<Semaphore>,
+    /// The input tokens for which a job counts once in the backlog.
+    backlog_tokens: usize,
+    /// How many bulk jobs the engine may hold at once.
+    pub bulk_jobs: usize,
+}
+
+/// Waits for `count` permits, in order of arrival.
+pub async fn acquire(semaphore: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePermit {
+    Arc::clone(semaphore)
+        .acquire_many_owned(count as u32)
+        .await
+        .expect("no semaphore is ever closed")
+}
+
+impl Client {
+    /// Blocks while the weights download and load.
+    pub fn start(
+        repository: &Repository,
+        blueprint: &Blueprint,
+        isolation: Isolation,
+        on_step: OnStep,
+    ) -> Result<Self, Error> {
+        let (bounds, checkpoint) = (&blueprint.plan.bounds, repository.checkpoint()?);
+        if let Some(fault) = audit(repository, &blueprint.model).into_iter().next() {
+            return Err(fault.into());
+        }
+        let (supervisor, signals) = std::sync::mpsc::channel();
+        let tracker = Tracker::new(bounds.capacity.pages, on_step, supervisor);
+        let (engine, launch) = match isolation {
+            Isolation::Thread => (Engine::start(blueprint, &checkpoint, tracker.listener())?, None),
+            Isolation::Rehearsal => (Engine::rehearse(*bounds, tracker.listener())?, None),
+            Isolation::Process { step_timeout } => {
+                let launch = Launch::new(repository.config(), blueprint, checkpoint, step_timeout);
+                (Engine::spawn(&launch, tracker.listener())?, Some(launch))
+            }
+        };
+        tracker.install(engine);
+        let bulk = (bounds.running_jobs * 3 / 4).min(bounds.jobs / 2).max(1);
+        let backlog = if blueprint.model.reads() { ENCODER_BACKLOG } else { BULK_BACKLOG };
+        let client = Self {
+            tracker: Arc::clone(&tracker),
+            jobs: Arc::new(Semaphore::new(bounds.jobs)),
+            bulk: Arc::new(Semaphore::new(bulk)),
+            backlog: Arc::new(Semaphore::new(backlog)),
+            backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(backlog),
+            bulk_jobs: bulk,
+        };
+        let thread = std::thread::Builder::new().name("supervisor".into());
+        thread.spawn(move || supervise(&tracker, launch, &signals)).map_err(Error::Spawn)?;
+        Ok(client)
+    }
+
+    /// Waits for a place in the engine, and only then builds the job.
+    pub async fn submit(
+        &self,
+        priority: Priority,
+        input_tokens: usize,
+        delivery: Delivery,
+        job: impl FnOnce() -> Job,
+    ) -> Result<Ticket<'_>, Stopped> {
+        let (mut _bulk, mut backlog) = (None, None);
+        if priority == Priority::Bulk {
+            let weight = input_tokens.div_ceil(self.backlog_tokens).clamp(1, BULK_BACKLOG / 2);
+            _bulk = Some(acquire(&self.bulk, 1).await);
+            backlog = Some(acquire(&self.backlog, weight).await);
+        }
+        let place = acquire(&self.jobs, 1).await;
+        let (sender, events) = mpsc::unbounded_channel();
+        let subscriber = Subscriber { events: sender, backlog, _bulk, place };
+        let key = self.tracker.add(job(), delivery, subscriber).ok_or_else(|| self.lost())?;
+        Ok(Ticket { client: self, key, events })
+    }
+
+    /// The queue and the cache, as of the engine's latest step.
+    pub fn load(&self) -> Load {
+        self.tracker.load()
+    }
+
+    /// How often the engine has died.
+    pub fn deaths(&self) -> usize {
+        self.tracker.deaths()
+    }
+
+    /// The resident memory of this process and of the engine's, where it can be read.
+    pub fn resident_bytes(&self) -> Option<usize> {
+        let processes = [Some(std::process::id()), self.tracker.process_id()];
+        processes.into_iter().flatten().map(crate::os::resident_bytes).sum()
+    }
+
+    /// Why a caller who can wait for `patience` should go elsewhere, if so.
+    pub fn outage(&self, patience: Duration) -> Option<String> {
+        match &*self.tracker.health().borrow() {
+            Health::Restarting { failing: true, .. } => {
+                Some("the engine keeps failing to restart; the log says why".into())
+            }
+            Health::Restarting { since, .. } if since.elapsed() > patience => {
+                Some(format!("the engine has been restarting for over {patience:?}"))
+            }
+            Health::Up | Health::Restarting { .. } => None,
+            Health::Stopped(_) => Some("the engine has stopped".into()),
+        }
+    }
+
+    /// Waits until the engine stops for good, and gives the cause.
+    pub async fn stopped(&self) -> String {
+        let _ = self.tracker.health().wait_for(|health| matches!(health, Health::Stopped(_))).await;
+        self.lost().0
+    }
+
+    /// Stops the engine. A child process is gone when this returns.
+    pub fn stop(&self) {
+        self.tracker.close("it was shut down".into());
+    }
+
+    fn lost(&self) -> Stopped {
+        match &*self.tracker.health().borrow() {
+            Health::Stopped(cause) => Stopped(cause.clone()),
+            _ => Stopped("it dropped the job".into()),
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.tracker.close("the service is gone".into());
+    }
+}
+
+/// A submitted job. Dropping it cancels the job.
+pub struct Ticket<'a> {
+    client: &'a Client,
+    key: Key,
+    events: mpsc::UnboundedReceiver<Event>,
+}
+
+impl Ticket<'_> {
+    pub async fn next(&mut self) -> Result<Event, Stopped> {
+        self.events.recv().await.ok_or_else(|| self.client.lost())
+    }
+
+    pub fn send_mask(&self, mask: Vec<u32>) {
+        self.client.tracker.mask(self.key, mask);
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.client.tracker.cancel(self.key);
+    }
+}

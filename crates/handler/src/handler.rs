@@ -1,0 +1,111 @@
+//! A model's Python workers, as their callers see them.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+
+use crate::growth::{grow, private_bytes};
+use crate::launch::{Backing, Launch};
+use crate::pool::{Link, Pool, State, Worker};
+use crate::process::Process;
+use crate::supervisor::Supervisor;
+use crate::{Fault, Request, Response};
+
+/// A cheap handle. The workers are killed when the last clone is dropped.
+#[derive(Clone)]
+pub struct Handler {
+    pool: Arc<Pool>,
+    supervisors: Arc<tokio::sync::Mutex<JoinSet<()>>>,
+}
+
+impl Handler {
+    pub(crate) fn new(launch: Launch, backing: Backing, processes: Vec<Process>) -> Self {
+        let starting = |_| Worker::Restarting { since: Instant::now(), failing: false };
+        let workers = processes.iter().map(starting).collect();
+        let pool = Arc::new(Pool {
+            most_workers: launch.most_workers(&backing),
+            launch,
+            backing,
+            state: Mutex::new(State { workers, requests: 0, deaths: 0, has_run_hooks: false }),
+            door: tokio::sync::Mutex::new(()),
+            vacancy: Notify::new(),
+            demand: Notify::new(),
+            stopped: watch::Sender::new(None),
+        });
+        let mut supervisors = JoinSet::new();
+        for (index, process) in processes.into_iter().enumerate() {
+            supervisors.spawn(Supervisor { pool: Arc::clone(&pool), index }.run(process));
+        }
+        supervisors.spawn(grow(Arc::clone(&pool)));
+        Self { pool, supervisors: Arc::new(supervisors.into()) }
+    }
+
+    /// Dropping the future cancels the request and its calls on the engine.
+    pub async fn answer(&self, request: &Request) -> Result<Response, Fault> {
+        self.pool.answer(request).await
+    }
+
+    /// How many requests can be in progress at once.
+    pub fn width(&self) -> usize {
+        self.pool.most_workers * self.pool.launch.width(&self.pool.backing)
+    }
+
+    /// Whether a hook reads the body, which then may be in any format.
+    pub fn reads_body(&self) -> bool {
+        let script = self.pool.launch.script.as_ref();
+        script.is_some_and(|script| script.defines("input_fn") || script.defines("transform_fn"))
+    }
+
+    /// Why a caller who can wait for `patience` should go elsewhere, if so.
+    pub fn outage(&self, patience: Duration) -> Option<String> {
+        if self.pool.stopped.borrow().is_some() {
+            return Some("the Python worker has stopped".into());
+        }
+        let outage = |worker: &Worker| match worker {
+            Worker::Restarting { failing: true, .. } => {
+                Some("the Python worker keeps failing to restart; the log says why".into())
+            }
+            Worker::Restarting { since, .. } if since.elapsed() > patience => {
+                Some(format!("the Python worker has been restarting for over {patience:?}"))
+            }
+            Worker::Up(Link { busy_since: Some(since), .. }) if since.elapsed() > patience => {
+                Some(format!("the Python worker has been on one request for over {patience:?}"))
+            }
+            _ => None,
+        };
+        self.pool.state().workers.iter().map(outage).collect::<Option<Vec<_>>>()?.pop()
+    }
+
+    /// How often a worker has been replaced.
+    pub fn deaths(&self) -> usize {
+        self.pool.state().deaths
+    }
+
+    /// With the memory that is set aside for more workers.
+    pub fn resident_bytes(&self) -> usize {
+        let id = |worker: &mut Worker| Some(worker.link()?.process_id);
+        let ids: Vec<_> = self.pool.state().workers.iter_mut().filter_map(id).collect();
+        let Pool { launch, backing, .. } = &*self.pool;
+        if !launch.grows(backing) {
+            return ids.into_iter().filter_map(engine::os::resident_bytes).sum();
+        }
+        let mut ids = launch.template.iter().map(|template| template.process_id).chain(ids);
+        let first = ids.next().and_then(engine::os::resident_bytes).unwrap_or(0);
+        first + ids.map(private_bytes).sum::<usize>().max(launch.settings.spare_bytes)
+    }
+
+    /// Waits until the workers stop for good, and gives the cause.
+    pub async fn stopped(&self) -> String {
+        self.pool.until_stopped().await
+    }
+
+    /// Ends the workers, whatever clones are left.
+    pub async fn stop(&self) {
+        self.pool.stop("it was shut down".into());
+        let mut supervisors = self.supervisors.lock().await;
+        while supervisors.join_next().await.is_some() {}
+        self.pool.launch.clean_up().await;
+    }
+}

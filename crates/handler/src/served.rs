@@ -1,0 +1,86 @@
+//! What answers a model's requests, decided once when the model starts.
+
+use std::future::pending;
+use std::time::Duration;
+
+use tasks::Service;
+
+use crate::launch::Backing;
+use crate::{Handler, Imported, Runner, StartError};
+
+/// A cheap handle to a running model.
+#[derive(Clone)]
+pub enum Served {
+    Engine(Service),
+    /// Requests go through a script's hooks, whose `model` is the engine.
+    Hooks(Service, Handler),
+    /// Python holds the weights, for a script's own model or for the fallback.
+    Python(Handler),
+}
+
+impl Served {
+    /// Has Python load its model, if there is Python. `service` is there if `runner` is the engine.
+    pub async fn new(
+        runner: &Runner,
+        service: Option<Service>,
+        python: Option<Imported>,
+    ) -> Result<Self, StartError> {
+        Ok(match (service, python, runner) {
+            (Some(service), None, _) => Self::Engine(service),
+            (Some(service), Some(python), _) => {
+                Self::Hooks(service.clone(), python.load(Backing::Engine(service)).await?)
+            }
+            (None, Some(python), Runner::Fallback { task, .. }) => {
+                Self::Python(python.load(Backing::Fallback { task: task.clone() }).await?)
+            }
+            (None, Some(python), _) => Self::Python(python.load(Backing::Script).await?),
+            (None, None, _) => unreachable!("a model that has no plan needs Python"),
+        })
+    }
+
+    pub fn service(&self) -> Option<&Service> {
+        match self {
+            Self::Engine(service) | Self::Hooks(service, _) => Some(service),
+            Self::Python(_) => None,
+        }
+    }
+
+    pub fn handler(&self) -> Option<&Handler> {
+        match self {
+            Self::Hooks(_, handler) | Self::Python(handler) => Some(handler),
+            Self::Engine(_) => None,
+        }
+    }
+
+    /// Why a caller who can wait for `patience` should go elsewhere, if so.
+    pub fn outage(&self, patience: Duration) -> Option<String> {
+        let engine = self.service().and_then(|service| service.engine().outage(patience));
+        engine.or_else(|| self.handler()?.outage(patience))
+    }
+
+    /// Waits until the engine or Python stops for good, and gives the cause.
+    pub async fn stopped(&self) -> String {
+        let engine = async {
+            let Some(service) = self.service() else { return pending().await };
+            format!("the engine stopped: {}", service.engine().stopped().await)
+        };
+        let python = async {
+            let Some(handler) = self.handler() else { return pending().await };
+            handler.stopped().await
+        };
+        tokio::select! {
+            cause = engine => cause,
+            cause = python => cause,
+        }
+    }
+
+    /// Stops the engine and Python, whose processes are gone when this returns.
+    pub async fn stop(&self) {
+        if let Some(handler) = self.handler() {
+            handler.stop().await;
+        }
+        if let Some(service) = self.service().cloned() {
+            let _ = tokio::task::spawn_blocking(move || service.engine().stop()).await;
+        }
+    }
+}
