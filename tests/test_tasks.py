@@ -172,7 +172,7 @@ BAD = {
         ({"inputs": {"a": 1}}, "an object"),
     ],
     "zero-shot-classification": [
-        ({"inputs": "a", "parameters": {"candidate_labels": [1]}}, "`candidate_labels`"),
+        ({"inputs": "a", "parameters": {"candidate_labels": [[1]]}}, "`candidate_labels`"),
         ({"inputs": "a", "parameters": {"candidate_labels": [LONG]}}, "Shorten the label"),
         ({"inputs": "", "parameters": {"candidate_labels": "a"}}, "empty"),
     ],
