@@ -397,7 +397,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path)?;
-    let json = text.trim_start_matches('\u{feff}').as_bytes();
-    crate::error::contain(|| crate::python_json::from_slice(json))
+    let (json, _) = encoding_rs::UTF_8.decode_with_bom_removal(text.as_bytes());
+    crate::error::contain(|| crate::python_json::from_slice(json.as_bytes()))
         .map_err(|problem| Error::damaged(path, format!("not the JSON expected: {problem}")))
 }

@@ -43,7 +43,7 @@ pub fn detect(bytes: impl Read) -> io::Result<&'static Encoding> {
 pub fn decoded<R: Read>(bytes: R, encoding: &'static Encoding) -> impl BufRead + use<R> {
     let mut builder = DecodeReaderBytesBuilder::new();
     builder.encoding(Some(encoding).filter(|&encoding| encoding != UTF_8));
-    builder.bom_override(true).strip_bom(true).utf8_passthru(true);
+    builder.bom_override(true).strip_bom(true).utf8_passthru(encoding == UTF_8);
     BufReader::with_capacity(BUFFER_BYTES, builder.build(bytes))
 }
 
@@ -96,6 +96,13 @@ mod tests {
                 assert_eq!(read(&bytes), text);
             }
         }
+    }
+
+    #[test]
+    fn a_mark_wins_over_the_encoding_that_is_given() {
+        let marked = "\u{feff}é".as_bytes();
+        assert_eq!(io::read_to_string(decoded(marked, WINDOWS_1251)).unwrap(), "é");
+        assert_eq!(decode(marked.into(), WINDOWS_1251).unwrap(), "é".as_bytes());
     }
 
     #[test]

@@ -143,11 +143,15 @@ impl Layout {
 
 fn encoding(file: &InputFile, start: &[u8], reading: &Reading) -> Result<&'static Encoding> {
     let encoding = match reading.encoding {
+        // The decoder follows the mark.
+        _ if Encoding::for_bom(start).is_some() => return Ok(UTF_8),
         Some(given) => return Ok(given),
         None if reading.edition == Edition::First => return Ok(first_edition::encoding(file)?),
         None => text::detect(file.unpacked()?)?,
     };
-    if Encoding::for_bom(start).is_none() && start.contains(&0) {
+    // An export may leave a zero after a text, but not after every letter.
+    let zeros = start.iter().filter(|&&byte| byte == 0).count();
+    if zeros > 0 && (encoding != UTF_8 || 4 * zeros > start.len()) {
         let problem = "it has zero bytes, as UTF-16 has, but no byte-order mark";
         return Err(Error::Usage(format!(
             "{problem}; give --encoding utf-16le, or whichever it is"

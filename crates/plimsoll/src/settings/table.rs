@@ -220,7 +220,7 @@ declare! {
         /// `jsonl`, `json`, `csv`, `tsv`, `lines` or `parquet`.
         input_format: Option<Format> = named::<Format>("FORMAT"), "from the name or the content", [];
         /// The encoding of input that has no byte-order mark, such as `windows-1251`.
-        encoding: Option<&'static Encoding> = ENCODING, "UTF-8, UTF-16 or Windows-1252", [];
+        encoding: Option<&'static Encoding> = ENCODING, "from the content", [];
         /// The line of a table that names its columns, from 1.
         header_line: Option<usize> = COUNT, "the first that names the prompt", [];
         /// `jsonl`, `csv` or `tsv`.

@@ -157,7 +157,18 @@ fn confirm(
     if above.iter().any(is_row) {
         return doubt("a line above looks like a record, or like the real header");
     }
-    let below = rest.get(1..2).and_then(|next| Split::naming(next, prompt));
+    let number = |line: &Line| Cells::of(line, header.delimiter)?.first()?.parse::<u32>().ok();
+    let counts_on = rest.get(1).and_then(number).and_then(|next| next.checked_sub(1));
+    if edition != Edition::First && counts_on.is_some() && counts_on == number(&rest[0]) {
+        return doubt("it is numbered like the records below");
+    }
+    // A row that fits this header says nothing, however else it could be split.
+    let fits = |line: &Line| {
+        let count = Cells::of(line, header.delimiter).map(|cells| cells.len());
+        width > 1 && count.is_none_or(|count| count == header.cells.len())
+    };
+    let below = rest.get(1..2).filter(|next| !fits(&next[0]));
+    let below = below.and_then(|next| Split::naming(next, prompt));
     let Some(below) = below.filter(|next| next.cells.len() > width && next.known() > 0) else {
         return Ok(header);
     };

@@ -38,6 +38,7 @@ fn a_record_that_holds_a_columns_name_is_not_taken_for_the_header() {
         ";body;type\nx;Where is my order;question\n",
         "body,type\n\nWhere is my order,question\n\nIt broke,complaint\n",
         "a\ninputs\nb\n",
+        "1,Where is my order,question\n2,It broke,complaint\n",
     ] {
         assert!(matches!(header(text), Err(NoHeader::Doubtful(_))), "{text:?}");
     }
