@@ -1,4 +1,4 @@
-"""Starts the real binary, and shares a few servers between all tests."""
+"""Starts the real binary, and shares a few servers between the tests of each worker."""
 
 import json
 import os
@@ -22,6 +22,7 @@ BART = "facebook/bart-large-cnn"
 # Random weights: for tests that need a server at once, and no sense from it.
 TINY = ROOT / "tests/fixtures/tiny/llama-3"
 TINY_T5 = ROOT / "tests/fixtures/tiny/t5"
+TINY_BART = ROOT / "tests/fixtures/tiny/bart"
 
 ERROR_KEYS = {"code", "type", "message", "error", "error_type"}
 NOTICES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -220,7 +221,13 @@ def shared_smol():
 
 @pytest.fixture(scope="session")
 def bart():
+    """Only for tests that are marked `full`: it is 1.6 GB."""
     yield from shared(HF_MODEL_ID=BART, HF_TASK="summarization")
+
+
+@pytest.fixture(scope="session")
+def tiny_bart():
+    yield from shared(HF_MODEL_ID=TINY_BART, HF_TASK="summarization")
 
 
 @pytest.fixture

@@ -166,28 +166,41 @@ def test_json_that_would_swell_when_parsed_is_refused(t5):
     assert "--edge-memory" in refusal(t5.send(body, JSON), 413)
 
 
+@pytest.mark.parametrize(
+    ("server", "limit", "token"),
+    [("tiny_bart", 320, "a"), pytest.param("bart", 1024, " sea", marks=pytest.mark.full)],
+    ids=["tiny", "large"],
+)
 class TestLengthOnBart:
-    """Its tokenizer states no limit, so the limit must come from the model's 1,024 positions."""
+    """Its tokenizer states no limit, so the limit must come from the model's positions."""
 
-    @staticmethod
-    def summarize(bart, tokens, **parameters):
-        # Each word is a token, the first with the model's prefix " ", and two are special.
-        parameters |= {"max_length": 5, "min_length": 1, "num_beams": 1}
-        text = " ".join(["sea"] * (tokens - 2))
-        return bart.post("/invocations", {"inputs": text, "parameters": parameters})
+    @pytest.fixture
+    def summarize(self, request, server, token):
+        bart = request.getfixturevalue(server)
 
-    def test_the_limit_itself_is_answered_whole(self, bart):
-        response = self.summarize(bart, 1024)
-        assert response.headers["x-prompt-tokens"] == "1024" and NOTICES not in response.headers
+        def summarize(tokens, **parameters):
+            parameters |= {"max_length": 5, "min_length": 1, "num_beams": 1}
+            # Two tokens are special, and the large model's prefix gives the first word its space.
+            text = (token * (tokens - 2)).lstrip()
+            return bart.post("/invocations", {"inputs": text, "parameters": parameters})
 
-    @pytest.mark.parametrize("tokens", [1025, 3000])
-    def test_more_is_refused_with_the_count_the_limit_and_the_options(self, bart, tokens):
-        message = refusal(self.summarize(bart, tokens), 400)
-        for word in [str(tokens), "1024", "truncation", "chunk"]:
+        return summarize
+
+    def test_the_limit_itself_is_answered_whole(self, summarize, limit):
+        response = summarize(limit)
+        assert response.headers["x-prompt-tokens"] == str(limit)
+        assert NOTICES not in response.headers
+
+    @pytest.mark.parametrize("excess", [1, 2000])
+    def test_more_is_refused_with_the_count_the_limit_and_the_options(
+        self, summarize, limit, excess
+    ):
+        message = refusal(summarize(limit + excess), 400)
+        for word in [str(limit + excess), str(limit), "truncation", "chunk"]:
             assert word in message
 
-    @pytest.mark.parametrize("tokens", [1025, 3000])
-    def test_truncation_cuts_to_the_limit_and_says_so(self, bart, tokens):
-        response = self.summarize(bart, tokens, truncation=True)
-        assert response.headers["x-prompt-tokens"] == "1024"
+    @pytest.mark.parametrize("excess", [1, 2000])
+    def test_truncation_cuts_to_the_limit_and_says_so(self, summarize, limit, excess):
+        response = summarize(limit + excess, truncation=True)
+        assert response.headers["x-prompt-tokens"] == str(limit)
         assert "truncated" in response.headers[NOTICES]

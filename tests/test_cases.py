@@ -3,9 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BART, CASES, NOTICES, folder_of, refusal
+from conftest import BART, CASES, NOTICES, TINY_BART, folder_of, refusal
 
-GROUPS = sorted({(case["model"], case["task"]) for case in CASES.values()})
+GROUPS = [
+    pytest.param(model, task, marks=[pytest.mark.full] if model == BART else [])
+    for model, task in sorted({(case["model"], case["task"]) for case in CASES.values()})
+]
 # The toolkit's failure here was a bug: it did not know the model's length.
 MENDED = "truncation-bart-true"
 
@@ -37,6 +40,14 @@ def test_cases_alone_and_all_at_once(model, task, serve, request):
             check(case, response)
 
 
+def test_a_tiny_bart_with_no_task_gives_its_summary_as_generated_text(serve, tiny_bart):
+    [summary] = tiny_bart.answer("/invocations", "the sea", min_new_tokens=4)
+    server = serve("--model", TINY_BART, "--dtype", "float32")
+    answer = server.answer("/invocations", "the sea", min_new_tokens=4)
+    assert answer == [{"generated_text": summary["summary_text"]}] and summary["summary_text"]
+
+
+@pytest.mark.full
 def test_bart_from_a_folder_with_no_task(serve):
     case = CASES["defaults-bart"]
     server = serve("--model", folder_of(BART), "--dtype", "float32")

@@ -9,6 +9,7 @@ import pytest
 import text_generation
 from botocore.config import Config
 from conftest import (
+    BART,
     CASES,
     COWS,
     COWS_ANSWER,
@@ -18,6 +19,7 @@ from conftest import (
     SMOL,
     TEA,
     TEA_ANSWER,
+    shared,
 )
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
@@ -113,13 +115,33 @@ class TestSageMakerSdk:
         assert streamed_text(parts) == OCEAN_ANSWER
 
 
-def test_langchain_summarizes_a_long_text_by_map_reduce(bart):
+@pytest.fixture(scope="module")
+def t5_small():
+    flags = ["--task", "summarization", "--max-input-tokens", 512]
+    yield from shared("--model", "google-t5/t5-small", *flags)
+
+
+@pytest.fixture(
+    params=[
+        ("t5_small", "cleanup-t5-false"),
+        pytest.param(("bart", "repetition-bart-greedy"), marks=pytest.mark.full),
+    ],
+    ids=["t5", "bart"],
+)
+def summarizer(request):
+    """A server, and a case that the reference has answered on its model."""
+    server, case = request.param
+    return request.getfixturevalue(server), CASES[case]
+
+
+def test_langchain_summarizes_a_long_text_by_map_reduce(summarizer):
     from langchain_aws.llms.sagemaker_endpoint import LLMContentHandler, SagemakerEndpoint
     from langchain_classic.chains.summarize import load_summarize_chain
     from langchain_core.documents import Document
     from langchain_core.prompts import PromptTemplate
 
-    case = CASES["repetition-bart-greedy"]
+    server, case = summarizer
+    limit = 1024 if case["model"] == BART else 512
     prompts, summaries = [], []
 
     class Handler(LLMContentHandler):
@@ -136,7 +158,7 @@ def test_langchain_summarizes_a_long_text_by_map_reduce(bart):
     def chain(**parameters):
         llm = SagemakerEndpoint(
             endpoint_name="any",
-            client=runtime(bart),
+            client=runtime(server),
             content_handler=Handler(),
             model_kwargs=case["request"]["parameters"] | parameters,
             custom_get_token_ids=lambda text: [0] * len(text.split()),
@@ -147,7 +169,7 @@ def test_langchain_summarizes_a_long_text_by_map_reduce(bart):
     names = ["truncation-bart-true", case["id"]]
     documents = [Document(CASES[name]["request"]["inputs"]) for name in names]
     # The first piece is too long for the model, and is refused without harm to the next call.
-    with pytest.raises(Exception, match="1024 tokens"):
+    with pytest.raises(Exception, match=f"{limit} tokens"):
         chain().invoke(documents)
     summary = chain(truncation=True).invoke(documents)["output_text"]
     assert len(summaries) == 3 and all(piece in prompts[-1] for piece in summaries[:2])
@@ -164,9 +186,9 @@ class TestHuggingFaceHub:
         details = generate(OCEAN, details=True, **options).details
         assert [[token.id for token in details.tokens]] == CASES["fulltext-smol-false"]["token_ids"]
 
-    def test_summarization(self, bart):
-        case = CASES["repetition-bart-greedy"]
-        summary = InferenceClient(bart.url).summarization(
+    def test_summarization(self, summarizer):
+        server, case = summarizer
+        summary = InferenceClient(server.url).summarization(
             case["request"]["inputs"],
             truncation="longest_first",
             generate_parameters=case["request"]["parameters"],

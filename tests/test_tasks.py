@@ -24,6 +24,7 @@ BERT = FIXTURES / "bert"
 LARGE = (
     "google-bert/",
     "FacebookAI/",
+    "facebook/bart-large",
     "sentence-transformers/para",
     "sentence-transformers/all-mp",
 )
