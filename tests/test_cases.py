@@ -23,7 +23,8 @@ def check(case, response):
 
 
 @pytest.mark.parametrize(("model", "task"), GROUPS)
-def test_cases_alone_and_all_at_once(model, task, serve, request):
+def test_cases_all_at_once(model, task, serve, request):
+    """`recorded.rs`, among the tests of `tasks`, also sends each of them alone."""
     if model == BART:
         server = request.getfixturevalue("bart")
     else:
@@ -33,8 +34,6 @@ def test_cases_alone_and_all_at_once(model, task, serve, request):
     def send(case):
         return server.post("/invocations", case["request"])
 
-    for case in cases:
-        check(case, send(case))
     with ThreadPoolExecutor(len(cases)) as pool:
         for case, response in zip(cases, pool.map(send, cases), strict=True):
             check(case, response)
