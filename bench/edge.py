@@ -1,4 +1,4 @@
-"""Measure what the edge adds to a short request.
+"""Measure what request handling adds to a short request.
 
 That is the time a client waits, less the time that the engine spends in the request's steps,
 which /metrics reports. So it includes the sockets, HTTP, JSON, tokenizing, decoding, the log
@@ -36,7 +36,7 @@ def is_complete(reply: bytes) -> bool:
 
 
 def round_trip(connection: socket.socket, request: bytes) -> float:
-    """Seconds. A bare socket, since an HTTP library in Python takes longer than the edge does."""
+    """Seconds. A bare socket, since an HTTP library in Python takes longer than the server does."""
     reply, began = b"", time.perf_counter()
     connection.sendall(request)
     while True:
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=300, help="for each route")
     options = parser.parse_args()
     print(f"{options.model} in int8 on {machine()}, one request at a time.\n")
-    print("| Route | Request, median ms | Edge, median ms | Edge, 95th percentile |")
+    print("| Route | Request, median ms | Overhead, median ms | Overhead, 95th percentile |")
     print("|---|---|---|---|")
     medians = []
     with serve(options.model, "int8", Settings(options.binary, options.threads)) as server:
