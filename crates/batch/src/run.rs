@@ -22,7 +22,7 @@ pub const WORKING_BYTES: usize = 2 * 3 * WINDOW_BYTES + 2 * (HELD_BYTES + UNSAVE
 /// How long progress may go unsaved and unshown for want of an answer.
 const TICK: Duration = Duration::from_millis(200);
 
-type Outcome = std::result::Result<Answer, Fault>;
+type Answered = std::result::Result<Answer, Fault>;
 
 /// Answers the records that `output` lacks. The target's work runs on `runtime`'s own threads,
 /// so it goes on while this one reads and writes.
@@ -54,7 +54,7 @@ struct Pool<'a> {
     runtime: &'a Runtime,
     /// The last starts first.
     waiting: Vec<(Record, Request)>,
-    running: JoinSet<(Record, Outcome)>,
+    running: JoinSet<(Record, Answered)>,
     running_bytes: usize,
     signals: [Signal; 2],
 }
@@ -138,7 +138,7 @@ impl<'a> Pool<'a> {
     }
 }
 
-fn report(mut record: Record, outcome: Outcome, output: &mut Output) -> Result<()> {
+fn report(mut record: Record, outcome: Answered, output: &mut Output) -> Result<()> {
     match outcome {
         Ok(Answer { json, notices, input_tokens, generated_tokens }) => {
             record.notices.extend(notices);

@@ -1,6 +1,7 @@
 //! Why a handler does not start, and why a request to one fails.
 
 use tasks::ErrorKind;
+use wire::{ApiError, Kind};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -56,5 +57,22 @@ impl Fault {
     pub fn is_passing(&self) -> bool {
         let passes = |kind| matches!(kind, ErrorKind::Unavailable | ErrorKind::Overloaded);
         matches!(self, Self::Model(error) if passes(error.kind))
+    }
+}
+
+impl From<Fault> for ApiError {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Raised(text) => {
+                Self::new(Kind::Generation, text).logged_as("Python raised an exception")
+            }
+            Fault::OutOfMemory(text) => {
+                Self::new(Kind::Generation, text).logged_as("Python ran out of memory")
+            }
+            Fault::Died(_) => {
+                Self::new(Kind::WorkerDied, fault.to_string()).logged_as("the Python worker died")
+            }
+            Fault::Model(error) => error.into(),
+        }
     }
 }

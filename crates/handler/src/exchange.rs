@@ -4,8 +4,9 @@ use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use serde_json::Value;
-use tasks::{Answer, Error, ErrorKind, Notices, Route, Usage};
+use tasks::{Error, ErrorKind, Priority, Summary};
 use tokio::sync::mpsc;
+use wire::{Format, Written};
 
 use crate::Fault;
 use crate::frame::{Completion, Frame, ToWorker};
@@ -31,9 +32,8 @@ pub struct Response {
     /// As the hooks set them, unchecked, and then `content-type`.
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
-    /// Of its calls on the engine.
-    pub usage: Usage,
-    pub notices: Notices,
+    /// The usage and notices of the hooks' calls on the engine.
+    pub summary: Summary,
 }
 
 impl Request {
@@ -49,13 +49,8 @@ impl Request {
 }
 
 impl Response {
-    /// As one record's answer among many.
-    pub fn into_answer(self) -> Result<Answer, Fault> {
-        Ok(Answer { json: self.line()?, usage: self.usage, notices: self.notices })
-    }
-
     /// The body on one line: compact if it is JSON, and else as a JSON string.
-    fn line(&self) -> Result<String, Fault> {
+    pub(crate) fn line(&self) -> Result<String, Fault> {
         let Ok(text) = std::str::from_utf8(&self.body) else {
             return Err(Fault::Raised("the handler's answer is not text".into()));
         };
@@ -137,25 +132,25 @@ impl Pool {
         Some(Seat { pool: self, worker, id, events })
     }
 
-    async fn call(&self, body: Vec<u8>, seed: Option<u64>) -> Result<Answer, Error> {
+    async fn call(&self, body: Vec<u8>, seed: Option<u64>) -> Result<Written, Error> {
         let Backing::Engine(service) = &self.backing else {
             return Err(Error::invalid("there is no engine"));
         };
-        let mut lease = service.budget().lease();
+        let mut lease = service.budget.lease();
         lease.grow(tasks::parsing_cost(&body))?;
         let mut body: Value = tasks::python_json::from_slice(&body)
             .map_err(|error| Error::invalid(format!("the model cannot read its input: {error}")))?;
         if let (Some(seed), Some(Value::Object(parameters))) = (seed, body.get_mut("parameters")) {
             parameters.entry("seed").or_insert(seed.into());
         }
-        service.answer(service.parse(body, Route::Invocations)?).await
+        wire::toolkit::answer(service, body, Format::Json, Priority::Interactive).await
     }
 }
 
 impl Seat<'_> {
     async fn attend(mut self, seed: Option<u64>) -> Result<Result<Response, Fault>, Loss> {
         let (pool, id) = (self.pool, self.id);
-        let (mut usage, mut notices) = (Usage::default(), Notices::default());
+        let mut summary = Summary::default();
         let (mut calls, mut refusal) = (FuturesUnordered::new(), None);
         let (outcome, body) = loop {
             tokio::select! {
@@ -171,9 +166,8 @@ impl Seat<'_> {
                 },
                 Some((call, answer)) = calls.next() => self.send(match answer {
                     Ok(answer) => {
-                        usage.merge(&answer.usage);
-                        notices.merge(answer.notices);
-                        ToWorker::Answer { id, call, error: None }.with(answer.json.into())
+                        summary.merge(&answer.summary);
+                        ToWorker::Answer { id, call, error: None }.with(answer.answer.value.into_json().into())
                     }
                     Err(error) => {
                         let error = Some(refusal.insert(error).to_string());
@@ -184,7 +178,7 @@ impl Seat<'_> {
         };
         Ok(match (outcome, refusal) {
             (Completion::Answered { status, headers }, _) => {
-                Ok(Response { status, headers, body, usage, notices })
+                Ok(Response { status, headers, body, summary })
             }
             (Completion::Raised(text), Some(error)) if text == error.to_string() => {
                 Err(error.into())

@@ -47,6 +47,15 @@ impl Handler {
         self.pool.answer(request).await
     }
 
+    /// Answers one record among many, as JSON on one line.
+    pub async fn answer_record(
+        &self,
+        request: &Request,
+    ) -> Result<(String, tasks::Summary), Fault> {
+        let response = self.answer(request).await?;
+        Ok((response.line()?, response.summary))
+    }
+
     /// How many requests can be in progress at once.
     pub fn width(&self) -> usize {
         self.pool.most_workers * self.pool.launch.width(&self.pool.backing)

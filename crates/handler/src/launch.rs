@@ -1,6 +1,7 @@
 //! Starting a worker: install the requirements, import the script, and load the model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use store::Checkpoint;
@@ -17,7 +18,7 @@ pub const MOST_WORKERS: usize = 256;
 /// What the hooks get as their `model`.
 #[derive(Clone)]
 pub enum Backing {
-    Engine(Service),
+    Engine(Arc<Service>),
     Script,
     Fallback { task: String },
 }
@@ -55,7 +56,7 @@ impl Launch {
     pub fn width(&self, backing: &Backing) -> usize {
         match backing {
             Backing::Engine(service) => {
-                self.settings.concurrency.min(service.limits().max_concurrent_requests)
+                self.settings.concurrency.min(service.model.limits.max_concurrent_requests)
             }
             Backing::Script | Backing::Fallback { .. } => 1,
         }
@@ -69,7 +70,7 @@ impl Launch {
     pub fn most_workers(&self, backing: &Backing) -> usize {
         match backing {
             Backing::Engine(service) if self.settings.spare_bytes > 0 => {
-                let limits = service.limits();
+                let limits = &service.model.limits;
                 limits.max_batch_size.min(limits.max_concurrent_requests).min(MOST_WORKERS)
             }
             _ => self.settings.workers,
@@ -131,7 +132,7 @@ impl Launch {
     pub async fn load(&self, process: &mut Process, backing: &Backing) -> Result<(), StartError> {
         let (by, task, subject) = match backing {
             Backing::Engine(service) => {
-                ("engine", Some(service.task().to_string()), self.subject())
+                ("engine", Some(service.model.task.to_string()), self.subject())
             }
             Backing::Script => ("script", None, self.subject()),
             Backing::Fallback { task } => ("fallback", Some(task.clone()), "the fallback".into()),

@@ -1,19 +1,22 @@
 //! What answers a model's requests, decided once when the model starts.
 
 use std::future::pending;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tasks::Service;
+use serde_json::Value;
+use tasks::{Priority, Service, Summary};
+use wire::Format;
 
 use crate::launch::Backing;
-use crate::{Handler, Imported, Runner, StartError};
+use crate::{Fault, Handler, Imported, Request, Runner, StartError};
 
 /// A cheap handle to a running model.
 #[derive(Clone)]
 pub enum Served {
-    Engine(Service),
+    Engine(Arc<Service>),
     /// Requests go through a script's hooks, whose `model` is the engine.
-    Hooks(Service, Handler),
+    Hooks(Arc<Service>, Handler),
     /// Python holds the weights, for a script's own model or for the fallback.
     Python(Handler),
 }
@@ -22,7 +25,7 @@ impl Served {
     /// Has Python load its model, if there is Python. `service` is there if `runner` is the engine.
     pub async fn new(
         runner: &Runner,
-        service: Option<Service>,
+        service: Option<Arc<Service>>,
         python: Option<Imported>,
     ) -> Result<Self, StartError> {
         Ok(match (service, python, runner) {
@@ -38,7 +41,28 @@ impl Served {
         })
     }
 
-    pub fn service(&self) -> Option<&Service> {
+    /// The answer to one of the toolkit's bodies, as JSON on one line. `seed` is for sampling that
+    /// names none, and goes to Python beside the body, since a pipeline has no such parameter.
+    pub async fn answer(
+        &self,
+        mut body: Value,
+        seed: Option<u64>,
+    ) -> Result<(String, Summary), Fault> {
+        let service = match self {
+            Self::Engine(service) => service,
+            Self::Hooks(_, handler) | Self::Python(handler) => {
+                return handler.answer_record(&Request::json(&body, seed)).await;
+            }
+        };
+        if let Some(seed) = seed {
+            body["parameters"]["seed"] = seed.into();
+        }
+        let written =
+            wire::toolkit::answer(service, body, Format::Json, Priority::Interactive).await?;
+        Ok((written.answer.value.into_json(), written.summary))
+    }
+
+    pub fn service(&self) -> Option<&Arc<Service>> {
         match self {
             Self::Engine(service) | Self::Hooks(service, _) => Some(service),
             Self::Python(_) => None,
@@ -54,7 +78,7 @@ impl Served {
 
     /// Why a caller who can wait for `patience` should go elsewhere, if so.
     pub fn outage(&self, patience: Duration) -> Option<String> {
-        let engine = self.service().and_then(|service| service.engine().outage(patience));
+        let engine = self.service().and_then(|service| service.engine.outage(patience));
         engine.or_else(|| self.handler()?.outage(patience))
     }
 
@@ -62,7 +86,7 @@ impl Served {
     pub async fn stopped(&self) -> String {
         let engine = async {
             let Some(service) = self.service() else { return pending().await };
-            format!("the engine stopped: {}", service.engine().stopped().await)
+            format!("the engine stopped: {}", service.engine.stopped().await)
         };
         let python = async {
             let Some(handler) = self.handler() else { return pending().await };
@@ -80,7 +104,7 @@ impl Served {
             handler.stop().await;
         }
         if let Some(service) = self.service().cloned() {
-            let _ = tokio::task::spawn_blocking(move || service.engine().stop()).await;
+            let _ = tokio::task::spawn_blocking(move || service.engine.stop()).await;
         }
     }
 }

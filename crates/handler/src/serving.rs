@@ -129,7 +129,7 @@ fn lack(
         }
         (Ok(task), _) => {
             if !model.reads() && !tasks.has_handler {
-                task.check_parameters(&settings.parameters)?;
+                wire::toolkit::check_parameters(&task, &settings.parameters)?;
             }
             tasks::lack(repository, &model, &task, tasks)
         }

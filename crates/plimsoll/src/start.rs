@@ -115,13 +115,7 @@ impl Prepared {
     ) -> Result<Model> {
         let Self { files, serving, tasks, parameters, python, runtime } = self;
         let start = |blueprint| {
-            anyhow::Ok(Service::start_in(
-                isolation,
-                files.repository()?,
-                blueprint,
-                tasks,
-                on_step,
-            )?)
+            anyhow::Ok(Service::start(isolation, files.repository()?, blueprint, tasks, on_step)?)
         };
         let service = blueprint.map(start).transpose()?;
         if service.is_some() && !matches!(isolation, Isolation::Rehearsal) {
@@ -129,7 +123,7 @@ impl Prepared {
         }
         // A handler's hooks may take any.
         if let (Some(service), None) = (&service, &serving.script) {
-            runtime.block_on(service.try_parameters(&parameters))?;
+            runtime.block_on(wire::toolkit::try_parameters(service, &parameters))?;
         }
         let served = runtime.block_on(Served::new(&serving.runner, service, python))?;
         let footprint = Footprint {
@@ -151,5 +145,5 @@ impl Prepared {
 /// Shows that the engine, if there is one, can answer.
 pub fn warm_up(model: &Model, runtime: &Handle) -> Result<()> {
     let Some(service) = model.served.service() else { return Ok(()) };
-    runtime.block_on(service.warm_up()).context("the model loaded, but cannot answer")
+    runtime.block_on(tasks::warm_up(service)).context("the model loaded, but cannot answer")
 }

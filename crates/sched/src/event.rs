@@ -70,6 +70,17 @@ pub enum Failure {
     EngineLost,
 }
 
+impl Finish {
+    /// Why a sequence stops, if it does, once it has `generated` tokens and the last is `token`.
+    pub fn after(token: u32, generated: usize, end_tokens: &[u32], most: usize) -> Option<Self> {
+        if end_tokens.contains(&token) {
+            Some(Self::EndToken)
+        } else {
+            (generated == most).then_some(Self::Length)
+        }
+    }
+}
+
 impl Event {
     /// Whether this is the last event of its job.
     pub fn is_final(&self) -> bool {

@@ -86,11 +86,7 @@ impl Run {
 impl Job {
     /// Why a sequence stops, if it does, once it has `generated` tokens and the last is `token`.
     pub(crate) fn finish(&self, token: u32, generated: usize) -> Option<Finish> {
-        if self.end_tokens.contains(&token) {
-            Some(Finish::EndToken)
-        } else {
-            (generated == self.max_new_tokens).then_some(Finish::Length)
-        }
+        Finish::after(token, generated, &self.end_tokens, self.max_new_tokens)
     }
 }
 

@@ -2,15 +2,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use tasks::Service;
+use tasks::{Budget, Service};
 use tokio::sync::watch;
 
-use crate::admission::{Budget, Queue, Uploads};
+use crate::admission::{Queue, Uploads};
 use crate::config::{Allowance, Config, TooLittleMemory};
-use crate::error::{ApiError, Kind};
 use crate::model::Model;
 use crate::observe::{Exporter, Metrics};
 use crate::registry::Registry;
+use wire::{ApiError, Kind};
 
 pub struct App {
     pub config: Config,
@@ -28,7 +28,7 @@ pub struct Ready {
     pub waiting: usize,
     pub budget: Arc<Budget>,
     pub queue: Arc<Queue>,
-    /// If requests may wait.
+    /// Turns for large bodies, if requests may wait.
     pub uploads: Option<Uploads>,
     pub payload_limit: usize,
 }
@@ -39,7 +39,7 @@ pub enum Models {
 }
 
 impl Models {
-    /// For a request that names none.
+    /// The model for a request that names none.
     pub fn only(&self) -> Result<&Arc<Model>, ApiError> {
         match self {
             Self::One(model) => Ok(model),
@@ -66,18 +66,18 @@ pub enum Phase {
 }
 
 /// The plan's allowances are estimates, and a tokenizer can be any size. What the idle server
-/// takes beyond them comes out of the edge, up to `most`, so that the plan still holds.
+/// takes beyond them comes out of the memory for requests, up to `most`, so that the plan still holds.
 fn overrun(model: &Model, service: &Service, most: usize) -> usize {
     let planned = model.footprint.planned_bytes;
-    let fixed = planned - service.limits().edge_bytes;
-    let overrun = service.engine().resident_bytes().unwrap_or(0).saturating_sub(fixed);
+    let fixed = planned - service.model.limits.edge_bytes;
+    let overrun = service.engine.resident_bytes().unwrap_or(0).saturating_sub(fixed);
     if overrun > 0 {
         let taken = overrun.min(most);
-        let outcome = if taken < overrun { "THE PLAN MAY BE EXCEEDED" } else { "the plan holds" };
+        let verdict = if taken < overrun { "THE PLAN MAY BE EXCEEDED" } else { "the plan holds" };
         let [overrun, taken] = [overrun, taken].map(engine::Bytes);
         tracing::warn!(
             "the idle server takes {overrun} more than was planned; requests get {taken} less, \
-             and {outcome}"
+             and {verdict}"
         );
     }
     overrun.min(most)
@@ -93,11 +93,11 @@ impl App {
         let (config, most) = (&self.config, self.config.max_concurrent_requests);
         let (allowance, budget, running) = match model.served.service() {
             Some(service) => {
-                let limits = service.limits();
-                let tokenizing = service.settings().tokenizing_bytes(limits);
+                let limits = &service.model.limits;
+                let tokenizing = service.model.settings.tokenizing_bytes(limits);
                 let mut allowance = config.allowance(limits.edge_bytes, tokenizing)?;
                 allowance.body_bytes -= overrun(&model, service, allowance.body_bytes / 2);
-                (allowance, Arc::clone(service.budget()), limits.max_concurrent_requests)
+                (allowance, Arc::clone(&service.budget), limits.max_concurrent_requests)
             }
             None => {
                 let width = model.served.handler().map_or(most, |handler| handler.width());

@@ -7,9 +7,12 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::cross_site::{Hosts, Origins};
-use crate::net::CONNECTION_BYTES;
 use crate::observe::Collector;
 
+/// The most that a connection buffers each way, and so the limit on a request's headers.
+pub const BUFFER_BYTES: usize = 16 << 10;
+/// What a connection takes: both buffers, and its task.
+const CONNECTION_BYTES: usize = 2 * BUFFER_BYTES + (8 << 10);
 /// What SageMaker lets through to a real-time endpoint.
 const DEFAULT_PAYLOAD_LIMIT: usize = 25 << 20;
 /// Enough for a few hundred ordinary requests, their tokens and their answers.
@@ -22,7 +25,7 @@ pub struct Config {
     pub api_key: Option<String>,
     pub origins: Origins,
     pub hosts: Hosts,
-    /// `None` takes SageMaker's limit, or less if the edge is short of memory.
+    /// `None` takes SageMaker's limit, or less if there is little memory for requests.
     pub payload_limit: Option<usize>,
     /// `--edge-memory`, for a server that has no one plan to take it from.
     pub edge_bytes: Option<usize>,
@@ -36,7 +39,7 @@ pub struct Config {
     pub stall_timeout: Duration,
     pub batch_strategy: Option<BatchStrategy>,
     pub max_concurrent_transforms: Option<usize>,
-    /// They go beneath each request's own.
+    /// The parameters that go beneath each request's own.
     pub parameters: Map<String, Value>,
     pub compute_type: Option<String>,
     pub collector: Option<Collector>,
@@ -58,7 +61,7 @@ pub enum BatchStrategy {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the edge has {}, but its connections, tokenizing and bodies need {}; raise \
+    "request handling has {}, but its connections, tokenizing and bodies need {}; raise \
      --edge-memory, or lower --payload-limit or --max-connections",
     engine::Bytes(self.available),
     engine::Bytes(self.needed)
@@ -68,37 +71,32 @@ pub struct TooLittleMemory {
     available: usize,
 }
 
-/// How the edge's memory is spent.
+/// How the memory for requests is spent.
 pub(crate) struct Allowance {
-    /// For bodies, their parsed form, and answers.
+    /// The memory for bodies, their parsed form, and answers.
     pub body_bytes: usize,
     pub payload_limit: usize,
 }
 
 impl Config {
-    /// The most prompts in one request, under OpenAI's limits or TGI's.
-    pub(crate) fn most_prompts(&self, openai: bool) -> usize {
-        self.max_client_batch_size.unwrap_or(if openai { 2048 } else { 4 })
-    }
-
     /// The memory that connections and bodies should have. Tokenizing comes on top.
     pub fn wanted_bytes(&self) -> usize {
         let payload_limit = self.payload_limit.unwrap_or(DEFAULT_PAYLOAD_LIMIT);
         self.connection_bytes() + body_bytes_for(payload_limit).max(LEAST_BODY_BYTES)
     }
 
-    /// The edge of a server that has no one plan.
+    /// The memory for requests in a server that has no one plan.
     pub fn unplanned_bytes(&self) -> usize {
         self.edge_bytes.unwrap_or_else(|| self.wanted_bytes())
     }
 
-    /// The least that they can do with.
+    /// The least that connections and bodies can do with.
     pub fn least_bytes(&self) -> usize {
         let bodies = self.payload_limit.map_or(0, body_bytes_for);
         self.connection_bytes() + bodies.max(LEAST_BODY_BYTES)
     }
 
-    /// Fails unless an edge of `edge_bytes` can keep these limits beside `tokenizing_bytes`.
+    /// Fails unless `edge_bytes` of memory for requests can keep these limits beside `tokenizing_bytes`.
     pub fn check_memory(
         &self,
         edge_bytes: usize,

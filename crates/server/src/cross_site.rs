@@ -1,21 +1,13 @@
 //! Keeps other sites' pages out. A browser lets any page post to any address, and a page whose
 //! name is pointed at this machine (DNS rebinding) can read the answers too.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, header};
-use axum::middleware::Next;
-use axum::response::Response;
-use tasks::Dialect;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, Method};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
-
-use crate::app::App;
-use crate::body::Upload;
-use crate::error::{ApiError, Kind};
-use crate::observe::Record;
+use wire::{ApiError, Kind};
 
 /// `/ui` sends this. A page of another origin would need a preflight for it, which is refused.
 const OWN_PAGE: &str = "x-plimsoll-page";
@@ -131,20 +123,18 @@ impl Hosts {
     }
 }
 
-pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let (config, headers) = (&app.config, request.headers());
+/// Refuses a request from a page that may not call a server at `address`.
+pub fn check(
+    request: &Request,
+    address: SocketAddr,
+    hosts: &Hosts,
+    origins: &Origins,
+) -> Result<(), ApiError> {
     // A server on another interface is meant to be reached, under names that it cannot know.
-    let checks_host = config.address.ip().to_canonical().is_loopback() && !is_probe(&request);
-    let host = if checks_host { config.hosts.check(headers) } else { Ok(()) };
-    let Err(error) = host.and_then(|()| config.origins.check(headers)) else {
-        return next.run(request).await;
-    };
-    let (parts, body) = request.into_parts();
-    let record = Record::start(&app, &parts);
-    Upload::new(&parts.headers, body).drain().await;
-    let mut response = record.refuse(&error, Dialect::Tgi);
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-    response
+    if address.ip().to_canonical().is_loopback() && !is_probe(request) {
+        hosts.check(request.headers())?;
+    }
+    origins.check(request.headers())
 }
 
 fn is_probe(request: &Request) -> bool {

@@ -1,4 +1,4 @@
-//! `GET /info`: TGI's fields, and ours.
+//! The routes that report on the server: health, metrics, and `/info` with TGI's fields and ours.
 
 use std::sync::Arc;
 
@@ -8,14 +8,31 @@ use handler::Runner;
 use serde_json::{Value, json};
 
 use crate::app::{App, Models};
-use crate::error::ApiError;
+use crate::error::Refusal;
 use crate::model::Model;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use tasks::Dialect;
 
-pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+/// Reads a few flags and takes no lock that work holds, so it never waits.
+pub async fn health(State(app): State<Arc<App>>) -> Response {
+    let Err(error) = app.ready() else { return ().into_response() };
+    let mut body = error.body(Dialect::Tgi);
+    (body["error"], body["error_type"]) = ("unhealthy".into(), "healthcheck".into());
+    (error.kind.status(Dialect::Tgi), Json(body)).into_response()
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
+    let ready = app.loaded()?;
+    let text = ready.metrics.render(&ready.models.all(), ready.queue.length(), ready.budget.used());
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
     let (ready, config) = (app.loaded()?, &app.config);
     let mut info = json!({
         "max_concurrent_requests": ready.running,
-        "max_client_batch_size": config.most_prompts(false),
+        "max_client_batch_size": config.max_client_batch_size.unwrap_or(wire::tgi::MAX_CLIENT_BATCH_SIZE),
         "router": "plimsoll",
         "version": env!("CARGO_PKG_VERSION"),
         "sha": null,
@@ -37,16 +54,17 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> 
 
 /// What only an engine has is null without one.
 fn describe(model: &Model) -> Value {
-    let service = model.served.service();
-    let (limits, settings) = (service.map(|it| it.limits()), service.map(|it| it.settings()));
+    let info = model.served.service().map(|service| &service.model);
+    let limits = info.map(|info| &info.limits);
+    let settings = info.map(|info| &info.settings);
     let task = match &model.serving.runner {
         Runner::Fallback { task, .. } => Some(task.clone()),
-        Runner::Engine | Runner::Script => service.map(|service| service.task().to_string()),
+        Runner::Engine | Runner::Script => info.map(|info| info.task.to_string()),
     };
     json!({
         "model_id": model.id,
         "model_sha": model.commit,
-        "model_pipeline_tag": service.and_then(|service| service.pipeline_tag()),
+        "model_pipeline_tag": info.and_then(|info| info.pipeline_tag.as_ref()),
         "max_best_of": settings.map(|settings| settings.max_best_of),
         "max_stop_sequences": settings.map(|settings| settings.most_stops(false)),
         "max_input_tokens": limits.map(|limits| limits.max_input_tokens),

@@ -1,42 +1,38 @@
 //! The HTTP server: SageMaker's, the toolkit's, TGI's and OpenAI's protocols onto a
 //! [`Model`], or onto each of several.
 //!
-//! A request meets these in turn. Each bounds something, and only the adapter knows a protocol.
+//! A request meets these in turn. Each bounds something, and the protocols themselves are in `wire`.
 //!
 //! | Stage | Module | Bounds |
 //! |---|---|---|
 //! | Connection | `net` | How many, how long idle, how slow a reader |
 //! | Headers | `cross_site` | Which web pages may call |
-//! | Body | `body` | How large, how slow, and the bytes that all requests hold |
+//! | Body | `upload`, `exchange` | How large, how slow, and the bytes that all requests hold |
 //! | Queue | `admission` | How many requests run, and how many wait |
-//! | Adapter | `sagemaker`, `tgi`, `openai` | |
-//! | Reply | `exchange`, `sse` | The deadline |
+//! | Reply | `respond`, `sse` | The deadline |
 
 mod admission;
 mod app;
-mod body;
 mod config;
 mod cross_site;
 mod error;
 mod exchange;
 mod info;
-mod json;
+mod lock;
 mod model;
+mod models;
 mod net;
 mod observe;
-mod openai;
-mod openapi;
 mod registry;
-mod reply;
+mod respond;
 mod routes;
 mod sagemaker;
 mod sse;
-mod tgi;
-mod toolkit;
 mod ui;
+mod upload;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use handler::Served;
@@ -53,10 +49,7 @@ pub use reqwest::Url;
 pub use ui::picture;
 
 use app::{App, Phase};
-use registry::Registry;
-
-/// How long the refusals of unfinished requests get to reach their clients.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+use registry::{LAST_WORDS, Registry};
 
 /// A listening server. It needs a multi-threaded tokio runtime, which may have one worker.
 pub struct Server {
@@ -113,9 +106,4 @@ impl Server {
             exporter.linger().await;
         }
     }
-}
-
-/// Our locks guard plain values, which a panic cannot leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,10 +1,12 @@
 //! A model that is ready to answer: an engine, a Python handler, or the one behind the other.
 
+use std::sync::Arc;
+
 use engine::Plan;
 use handler::{Handler, Served, Serving};
 use tasks::{Dialect, Service};
 
-use crate::error::{ApiError, Kind};
+use wire::{ApiError, Kind};
 
 pub struct Model {
     pub served: Served,
@@ -34,7 +36,7 @@ impl Model {
         self.footprint.planned_bytes + python.max(self.footprint.python_bytes)
     }
 
-    pub(crate) fn service(&self) -> Result<&Service, ApiError> {
+    pub(crate) fn service(&self) -> Result<&Arc<Service>, ApiError> {
         self.served.service().ok_or_else(|| {
             ApiError::new(Kind::NoRoute, "this route is the engine's, and Python serves the model")
                 .fix("Call /invocations; /info says why.")
@@ -47,6 +49,6 @@ impl Model {
     }
 
     pub(crate) fn dialect(&self) -> Dialect {
-        self.served.service().map_or(Dialect::Toolkit, Service::dialect)
+        self.served.service().map_or(Dialect::Toolkit, |it| it.model.dialect)
     }
 }

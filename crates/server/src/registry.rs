@@ -7,10 +7,12 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use crate::error::{ApiError, Kind};
+use crate::lock::lock;
 use crate::model::Model;
-use crate::{LAST_WORDS, lock};
+use wire::{ApiError, Kind};
 
+/// How long the refusals of unfinished requests get to reach their clients.
+pub const LAST_WORDS: Duration = Duration::from_secs(1);
 const IDLE_CHECK: Duration = Duration::from_millis(5);
 
 /// Decides whether a model fits beside others, and loads it. It is asked one thing at a time.

@@ -1,79 +1,238 @@
-//! Which path goes to which adapter.
+//! The one list of routes, from which come the router, the OpenAPI document and `/docs`.
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Request, State};
-use axum::middleware::{from_fn, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get, post};
+use axum::handler::Handler;
+use axum::http::{HeaderValue, Method, header};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter, on};
+use axum::{Json, Router};
+use tasks::Dialect;
+use wire::openai::{self, Api, embeddings};
+use wire::openapi::{self, Operation};
+use wire::{ApiError, Kind, Read, tgi};
 
 use crate::app::App;
-use crate::body::discard;
-use crate::error::{ApiError, Kind};
-use crate::exchange::{Adapter, handle};
-use crate::sagemaker::{self, Invocations, runtime};
-use crate::{cross_site, info, openai, openapi, tgi, toolkit, ui};
+use crate::error::Refusal;
+use crate::observe::Record;
+use crate::respond::{Endpoint, handle};
+use crate::sagemaker::{self, runtime};
+use crate::upload::{Upload, discard};
+use crate::{cross_site, info, models, ui};
+
+const EVENTS: &[&str] = &["text/event-stream"];
+const HTML: &[&str] = &["text/html"];
+const ANY_FORMAT: &[&str] = &[
+    "text/event-stream",
+    "application/jsonlines",
+    "text/csv",
+    "text/plain",
+    "application/vnd.amazon.eventstream",
+];
+
+fn routes() -> Vec<Route> {
+    let invoke = |State(app), request| handle(app, request, Endpoint::Invocations);
+    let vertex = |State(app), request| handle(app, request, Endpoint::Vertex);
+    let same = "The same as /invocations";
+    vec![
+        // SageMaker's container contract, and its runtime API.
+        post("/invocations", invoke, "Answer JSON, JSON Lines, CSV or plain text").invokes(),
+        get("/ping", sagemaker::ping, "200 if a request would be answered, else 503"),
+        post("/ping", sagemaker::ping, "The same as GET /ping"),
+        get(
+            "/execution-parameters",
+            sagemaker::execution_parameters,
+            "What batch transform should send",
+        )
+        .gives("Object"),
+        post("/endpoints/{name}/invocations", runtime::invoke, "SageMaker's InvokeEndpoint")
+            .invokes(),
+        post(
+            "/endpoints/{name}/invocations-response-stream",
+            runtime::invoke_streamed,
+            "SageMaker's InvokeEndpointWithResponseStream",
+        )
+        .invokes(),
+        post(
+            "/endpoints/{name}/async-invocations",
+            runtime::invoke_async,
+            "Refuse SageMaker's InvokeEndpointAsync",
+        ),
+        // The toolkit, on SageMaker and on Inference Endpoints; and multi-model endpoints.
+        post("/predict", invoke, same).invokes(),
+        post("/predictions/{name}", models::invoke, same).invokes(),
+        post("/{name}/predict", models::invoke, same).invokes(),
+        get("/models", models::list, "The toolkit's list of models").gives("Object"),
+        post("/models", models::load, "Load a model, on a multi-model server")
+            .takes("LoadRequest")
+            .gives("Object"),
+        get("/models/{name}", models::describe, "A model's name and source").gives("Object"),
+        route(Method::DELETE, "/models/{name}", models::unload, "Unload a model").gives("Object"),
+        post(
+            "/models/{name}/invoke",
+            models::invoke,
+            "The same as /invocations, for one model of several",
+        )
+        .invokes(),
+        // TGI.
+        post("/", invoke, same).invokes(),
+        get("/", info::health, "The same as /ping"),
+        json("/generate", tgi::generate, "Generate, in TGI's dialect")
+            .takes("GenerateRequest")
+            .gives("GenerateAnswer"),
+        json("/generate_stream", tgi::generate_stream, "Generate, with an event for each token")
+            .takes("GenerateRequest")
+            .or(EVENTS),
+        json("/tokenize", tgi::tokenize, "List a text's tokens")
+            .takes("GenerateRequest")
+            .gives("TextTokens"),
+        json("/chat_tokenize", tgi::chat_tokenize, "Render a chat and list its tokens")
+            .takes("ChatRequest"),
+        post("/vertex", vertex, "Answer a list of instances")
+            .takes("VertexRequest")
+            .gives("Object"),
+        get("/health", info::health, "The same as /ping"),
+        get("/info", info::info, "The model, the limits and the memory plan").gives("Object"),
+        get("/metrics", info::metrics, "Prometheus metrics").or(&["text/plain"]),
+        get("/docs", || async { Html(openapi::page(&operations())) }, "This list of routes")
+            .or(HTML),
+        get(
+            "/api-doc/openapi.json",
+            || async { Json(openapi::document(&operations())) },
+            "The OpenAPI document",
+        )
+        .gives("Object"),
+        // OpenAI.
+        json(
+            "/v1/chat/completions",
+            |context, body| Api::Chat.read(context, body),
+            "OpenAI's chat",
+        )
+        .takes("ChatRequest")
+        .or(EVENTS),
+        json(
+            "/v1/completions",
+            |context, body| Api::Completions.read(context, body),
+            "OpenAI's completions",
+        )
+        .takes("CompletionRequest")
+        .or(EVENTS),
+        json("/v1/embeddings", embeddings::read, "OpenAI's embeddings").takes("EmbeddingRequest"),
+        get("/v1/models", models::list_for_openai, "OpenAI's list of models").gives("Object"),
+        get("/v1/models/{*name}", models::describe_for_openai, "One model of that list")
+            .gives("Object"),
+        get("/ui", ui::page, "The memory plan and the load, as a page").or(HTML),
+    ]
+}
 
 pub fn router(app: &Arc<App>) -> Router {
-    Router::new()
-        // SageMaker's container contract, and its runtime API.
-        .route("/ping", get(sagemaker::ping).post(sagemaker::ping))
-        .route("/invocations", to(Invocations))
-        .route("/execution-parameters", get(sagemaker::execution_parameters))
-        .route("/endpoints/{name}/invocations", post(runtime::invoke))
-        .route("/endpoints/{name}/invocations-response-stream", post(runtime::invoke_streamed))
-        .route("/endpoints/{name}/async-invocations", post(runtime::invoke_async))
-        // The toolkit, on SageMaker and on Inference Endpoints; and multi-model endpoints.
-        .route("/predict", to(Invocations))
-        .route("/predictions/{name}", post(toolkit::invoke))
-        .route("/{name}/predict", post(toolkit::invoke))
-        .route("/models", get(toolkit::list).post(toolkit::load))
-        .route("/models/{name}", get(toolkit::describe).delete(toolkit::unload))
-        .route("/models/{name}/invoke", post(toolkit::invoke))
-        // TGI.
-        .route("/", to(Invocations).get(tgi::health))
-        .route("/generate", to(tgi::Generate { stream: false }))
-        .route("/generate_stream", to(tgi::Generate { stream: true }))
-        .route("/tokenize", to(tgi::Tokenize))
-        .route("/chat_tokenize", to(tgi::ChatTokenize))
-        .route("/vertex", to(tgi::Vertex))
-        .route("/health", get(tgi::health))
-        .route("/info", get(info::info))
-        .route("/metrics", get(tgi::metrics))
-        .route("/docs", get(openapi::page))
-        .route("/api-doc/openapi.json", get(openapi::document))
-        .nest("/v1", openai_routes())
-        .route("/ui", get(ui::page))
+    let add = |router: Router<_>, Route(Operation { path, .. }, handler)| match path
+        .starts_with("/v1/")
+    {
+        true => router.route(path, handler.route_layer(from_fn(restate_errors))),
+        false => router.route(path, handler),
+    };
+    (routes().into_iter().fold(Router::new(), add))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(app.config.origins.cors())
-        .layer(from_fn_with_state(Arc::clone(app), cross_site::guard))
+        .layer(from_fn_with_state(Arc::clone(app), guard))
         .with_state(Arc::clone(app))
 }
 
-fn openai_routes() -> Router<Arc<App>> {
-    Router::new()
-        .route("/chat/completions", to(openai::Api::Chat))
-        .route("/completions", to(openai::Api::Completions))
-        .route("/embeddings", to(openai::Embeddings))
-        .route("/models", get(openai::models))
-        .route("/models/{*name}", get(openai::model))
-        .route_layer(from_fn(openai::restate_errors))
+fn operations() -> Vec<Operation> {
+    routes().into_iter().map(|route| route.0).collect()
 }
 
-fn to(adapter: impl Adapter + Copy) -> MethodRouter<Arc<App>> {
-    post(move |State(app), request| handle(app, request, adapter))
+struct Route(Operation, MethodRouter<Arc<App>>);
+
+fn route<T: 'static>(
+    method: Method,
+    path: &'static str,
+    handler: impl Handler<T, Arc<App>>,
+    summary: &'static str,
+) -> Route {
+    let filter = MethodFilter::try_from(method.clone()).expect("it is a standard method");
+    Route(Operation { method, path, summary, ..Operation::default() }, on(filter, handler))
+}
+
+fn get<T: 'static>(
+    path: &'static str,
+    handler: impl Handler<T, Arc<App>>,
+    summary: &'static str,
+) -> Route {
+    route(Method::GET, path, handler, summary)
+}
+
+fn post<T: 'static>(
+    path: &'static str,
+    handler: impl Handler<T, Arc<App>>,
+    summary: &'static str,
+) -> Route {
+    route(Method::POST, path, handler, summary)
+}
+
+/// A route whose JSON body a protocol reads.
+fn json(path: &'static str, read: Read, summary: &'static str) -> Route {
+    post(path, move |State(app), request| handle(app, request, Endpoint::Json(read)), summary)
+        .gives("Object")
+}
+
+impl Route {
+    fn takes(self, schema: &'static str) -> Self {
+        Self(Operation { body: Some(schema), ..self.0 }, self.1)
+    }
+
+    fn gives(self, schema: &'static str) -> Self {
+        Self(Operation { answer: Some(schema), ..self.0 }, self.1)
+    }
+
+    fn or(self, other_answers: &'static [&'static str]) -> Self {
+        Self(Operation { other_answers, ..self.0 }, self.1)
+    }
+
+    fn invokes(self) -> Self {
+        self.takes("AnyRequest").gives("AnyAnswer").or(ANY_FORMAT)
+    }
+}
+
+/// Keeps other sites' pages out.
+async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let config = &app.config;
+    let Err(error) = cross_site::check(&request, config.address, &config.hosts, &config.origins)
+    else {
+        return next.run(request).await;
+    };
+    let (parts, body) = request.into_parts();
+    let record = Record::start(&app, &parts);
+    Upload::new(&parts.headers, body).drain().await;
+    let mut response = record.refuse(&error, Dialect::Tgi);
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    response
+}
+
+/// Words an error as OpenAI does, for the clients that need it so.
+async fn restate_errors(request: Request, next: Next) -> Response {
+    let restates = openai::wants_error_objects(request.headers());
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| restates) {
+        *response.body_mut() = openai::error_body(&error).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
 }
 
 async fn no_route(request: Request) -> Response {
     let error = ApiError::new(Kind::NoRoute, "there is no such route").fix("/docs lists them.");
     discard(request).await;
-    error.into_response()
+    Refusal(error).into_response()
 }
 
 async fn wrong_method(request: Request) -> Response {
     let problem = format!("this route does not take {}", request.method());
     discard(request).await;
-    ApiError::new(Kind::WrongMethod, problem).fix("/docs lists the methods.").into_response()
+    Refusal(ApiError::new(Kind::WrongMethod, problem).fix("/docs lists the methods."))
+        .into_response()
 }

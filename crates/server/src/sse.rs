@@ -6,14 +6,11 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures::{StreamExt, stream};
-use serde_json::json;
-use tasks::{Dialect, Update};
+use tasks::{Dialect, Leased, Update};
+use wire::{ApiError, Kind, Style, Updates};
 
-use crate::admission::Slot;
-use crate::error::{ApiError, Kind};
-use crate::exchange::{Deadline, Hold};
+use crate::exchange::Deadline;
 use crate::observe::Record;
-use crate::reply::{Style, Updates};
 
 /// A stream that is silent this long gets a comment, so that proxies leave it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -29,12 +26,12 @@ fn data(json: &str) -> String {
 
 /// A stream in progress. Dropping it cancels the work and frees its place.
 pub struct Events {
-    pub updates: Updates,
+    pub updates: Leased<Updates>,
     pub style: Style,
     pub deadline: Deadline,
     pub record: Record,
-    pub _slot: Slot,
-    pub _hold: Hold,
+    /// The request's place in the queue, its model and its connection.
+    pub _held: Box<dyn Send>,
 }
 
 impl Events {
@@ -53,13 +50,13 @@ impl Events {
         let update = tokio::select! {
             biased;
             late = self.deadline.passed(Duration::ZERO) => Err(late),
-            update = self.updates.next() => match update {
+            update = self.updates.value.next() => match update {
                 Some(update) => update.map_err(ApiError::from),
                 None => Err(ApiError::new(Kind::Unavailable, "Incomplete generation")),
             },
             () = tokio::time::sleep(KEEP_ALIVE) => return (":\n\n".to_owned(), true),
         };
-        let ending = if self.style == Style::OpenAi { "data: [DONE]\n\n" } else { "" };
+        let ending = self.style.ending;
         match update {
             Ok(Update::Event(event)) => (data(&event), true),
             Ok(Update::Done(usage)) => {
@@ -69,11 +66,7 @@ impl Events {
             }
             Err(error) => {
                 self.record.fail(&error, Dialect::Tgi);
-                let mut body = error.body(Dialect::Tgi);
-                if self.style == Style::OpenAi {
-                    body["error"] =
-                        json!({"message": body["message"], "http_status_code": body["code"]});
-                }
+                let body = (self.style.error)(&error);
                 (data(&body.to_string()) + ending, false)
             }
         }

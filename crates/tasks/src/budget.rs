@@ -11,7 +11,7 @@ const SMALL_HOLDING: usize = 256 << 10;
 const WORTH_RELEASING: usize = 1 << 20;
 
 tokio::task_local! {
-    /// Of the request that the present task serves.
+    /// The holder of the request that the current task serves.
     static HOLDER: Arc<Holder>;
 }
 
@@ -19,7 +19,9 @@ tokio::task_local! {
 pub struct Budget {
     total: AtomicUsize,
     used: AtomicUsize,
-    /// Given back since the allocator last returned its free pages, and so perhaps still resident.
+    /// The most that has been used at once, since [`Self::take_peak`].
+    peak: AtomicUsize,
+    /// Bytes given back since the allocator last returned its free pages, and so perhaps still resident.
     freed: AtomicUsize,
 }
 
@@ -28,6 +30,28 @@ pub struct Budget {
 pub struct Lease {
     holder: Arc<Holder>,
     bytes: usize,
+}
+
+/// A value together with the lease for its memory, so that neither can outlive the other.
+#[derive(Debug)]
+pub struct Leased<T> {
+    pub value: T,
+    pub lease: Lease,
+}
+
+impl<T> Leased<T> {
+    /// For a value that is made of this one's parts, and so is no larger.
+    pub fn try_map<U, E>(self, change: impl FnOnce(T) -> Result<U, E>) -> Result<Leased<U>, E> {
+        Ok(Leased { value: change(self.value)?, lease: self.lease })
+    }
+}
+
+impl<T> std::ops::Deref for Leased<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
 }
 
 /// Leases that count together, since they are for one request.
@@ -50,7 +74,7 @@ pub enum Shortage {
 
 impl Budget {
     pub fn new(total: usize) -> Arc<Self> {
-        Arc::new(Self { total: total.into(), used: 0.into(), freed: 0.into() })
+        Arc::new(Self { total: total.into(), used: 0.into(), peak: 0.into(), freed: 0.into() })
     }
 
     pub fn limit_to(&self, total: usize) {
@@ -59,6 +83,10 @@ impl Budget {
 
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
+    }
+
+    pub fn take_peak(&self) -> usize {
+        self.peak.swap(0, Relaxed)
     }
 
     /// An empty lease: for a new request, or within [`Lease::cover`] for that one.
@@ -80,23 +108,27 @@ impl Lease {
         HOLDER.scope(Arc::clone(&self.holder), work)
     }
 
+    pub fn hold<T>(self, value: T) -> Leased<T> {
+        Leased { value, lease: self }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// For what a request brings. It must leave a sixteenth free for work that is under way.
+    /// Takes bytes for what a request brings. They must leave a sixteenth free for work that is under way.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
         self.take(bytes, 1)
     }
 
-    /// For what comes of work that is under way.
+    /// Takes bytes for the results of work that is under way.
     pub fn extend(&mut self, bytes: usize) -> Result<(), Shortage> {
         self.take(bytes, 0)
     }
 
     /// A large holder must leave one more sixteenth free, so it is the one to fail.
     fn take(&mut self, bytes: usize, spared_sixteenths: usize) -> Result<(), Shortage> {
-        let Budget { total, used, freed } = &*self.holder.budget;
+        let Budget { total, used, peak, freed } = &*self.holder.budget;
         let (total, needed) = (total.load(Relaxed), self.holder.bytes.load(Relaxed));
         let needed = needed.saturating_add(bytes);
         let spared = spared_sixteenths + usize::from(needed > SMALL_HOLDING);
@@ -109,6 +141,7 @@ impl Lease {
             total - bytes - used.fetch_update(Relaxed, Relaxed, take).or(Err(Shortage::Now))?;
         self.holder.bytes.fetch_add(bytes, Relaxed);
         self.bytes += bytes;
+        peak.fetch_max(total - free, Relaxed);
         if freed.load(Relaxed) > free.max(WORTH_RELEASING) {
             freed.store(0, Relaxed);
             engine::os::release_free_memory();
@@ -130,6 +163,24 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.settle(0);
+    }
+}
+
+impl Shortage {
+    /// The refusal of a body, where `Error::from` gives the refusal of an answer.
+    pub fn of_body(self) -> Error {
+        match self {
+            Self::Now => Error::new(
+                ErrorKind::Overloaded,
+                "Model is overloaded: other requests hold the memory for bodies",
+            )
+            .fix("Retry later, or raise --edge-memory."),
+            Self::Always { needed, available } => Error::new(
+                ErrorKind::TooLarge,
+                format!("the request needs {needed} bytes of memory, but may have {available}"),
+            )
+            .fix("Send fewer values or records at once, or raise --edge-memory."),
+        }
     }
 }
 

@@ -1,11 +1,11 @@
-//! What the parts of an answer in the making take of the [`crate::Budget`], with the allocator's
+//! What the parts of a request take of the [`crate::Budget`], with the allocator's
 //! share and the copies that are made on the way out.
 
 use engine::{EVENT_NUMBERS, Event, Job};
 use serde_json::Value;
 
-use crate::options::Options;
-use crate::request::Input;
+use crate::answer::{self, Answer};
+use crate::input::Input;
 
 /// A job's future, its channel, its decoder and its entry in the ledger.
 const JOB: usize = 6 << 10;
@@ -21,13 +21,17 @@ const EVENT: usize = 336;
 const GRAMMAR: usize = 96 << 10;
 /// The rows that a grammar's parser keeps for each token.
 const PARSED: usize = 256;
+/// A label, a span or the like, apart from its text: the answer, and its keys and numbers as written.
+const RESULT: usize = 512;
+/// The most bytes of a float in JSON, with its comma.
+pub const FLOAT: usize = 24;
 
 pub fn ids(count: usize) -> usize {
     count * size_of::<u32>()
 }
 
-/// A reading's numbers, as the engine's events and then side by side.
-pub fn numbers(count: usize) -> usize {
+/// An encoder's outputs, as the engine's events and then side by side.
+pub fn outputs(count: usize) -> usize {
     count.div_ceil(EVENT_NUMBERS) * size_of::<Event>() + count * size_of::<f32>()
 }
 
@@ -41,14 +45,11 @@ pub fn job(template: &Job, input_tokens: usize) -> usize {
     JOB + ids(input_tokens) + 2 * (phrases + suppressed)
 }
 
-/// What is kept of an engine's event.
-pub fn kept(event: &Event, options: &Options) -> usize {
+/// What is kept of an engine's event, and what that takes when it is written.
+pub fn kept(event: &Event, has_details: bool, has_grammar: bool) -> usize {
     let when = |is_so, bytes| if is_so { bytes } else { 0 };
     match event {
-        Event::Token { .. } => {
-            let has_details = options.parameters.details == Some(true);
-            TOKEN + when(has_details, DETAIL) + when(options.job.masked, PARSED)
-        }
+        Event::Token { .. } => TOKEN + when(has_details, DETAIL) + when(has_grammar, PARSED),
         Event::Alternative { .. } | Event::PromptAlternative { .. } | Event::PromptScore { .. } => {
             TOKEN + DETAIL
         }
@@ -61,14 +62,53 @@ pub fn grammar(lexer_bytes: usize) -> usize {
     GRAMMAR + 2 * lexer_bytes
 }
 
-pub fn streamed(event: &crate::Event) -> usize {
+pub fn streamed(event: &answer::Event) -> usize {
     let end = event.end.as_ref().map_or(0, |end| end.text.len());
     EVENT + event.token.top.len() * TOKEN + end
 }
 
-/// The JSON of a list's item, which is then joined with the others and put in brackets.
-pub fn item(json: &str) -> usize {
-    3 * json.len() + SMALL_VECTOR
+/// An item of a list once it is written: its bytes, and their copy in the whole answer. That may be
+/// copied once more, but only when the items have been dropped.
+pub fn item(bytes: usize) -> usize {
+    2 * (bytes + SMALL_VECTOR)
+}
+
+/// An answer while it is written. A text is there three times: in the answer, and in a buffer that
+/// may have just doubled.
+pub fn writing(answer: &Answer) -> usize {
+    let result = |text_bytes: usize| RESULT + 3 * text_bytes;
+    match answer {
+        // These took their memory before the work, so as not to fail after it.
+        Answer::Texts(_) | Answer::Conversation { .. } | Answer::Tokens { .. } => 0,
+        Answer::Label { label, .. } => result(value(label)),
+        Answer::Labels { text, labels, .. } => {
+            result(text.len() + labels.iter().map(value).sum::<usize>())
+        }
+        Answer::Entity { span, .. } | Answer::Span(span) => result(span.text.len()),
+        Answer::Filled { text, .. } => result(text.len()),
+        Answer::Ranked { text, .. } => result(text.as_ref().map_or(0, String::len)),
+        Answer::Score(_) => result(0),
+        Answer::Vector(values) | Answer::HiddenStates { values, .. } => {
+            RESULT + values.len() * (size_of::<f32>() + FLOAT)
+        }
+        Answer::List(answers) => answers.iter().map(writing).sum(),
+    }
+}
+
+/// About how many bytes an answer is written as, which says whether that takes long.
+pub fn effort(answer: &Answer) -> usize {
+    match answer {
+        Answer::Texts(output) => {
+            DETAIL * (output.summary.usage.generated_tokens + output.prefill.len())
+        }
+        Answer::Tokens { tokens, .. } => DETAIL * tokens.len(),
+        other => writing(other),
+    }
+}
+
+/// The tokens of a text of this length, listed and written, if every byte is a token.
+pub fn listed_tokens(bytes: usize) -> usize {
+    bytes * (size_of::<answer::TextToken>() + 72)
 }
 
 /// One copy of an input.
@@ -92,10 +132,11 @@ fn value(json: &Value) -> usize {
     size_of::<Value>() + inside
 }
 
-/// An input that each of these sequences repeats. Its body's lease covers two of the copies, and
+/// An input that each of these sequences repeats. Each repeats it three times: joined to the new
+/// text, as JSON, and in the whole answer. The request's own lease covers one of those copies, and
 /// a stream's framing makes one more.
 pub fn echo(bytes: usize, sequences: usize, is_streamed: bool) -> usize {
-    bytes.saturating_mul(3 * sequences - 2 + usize::from(is_streamed))
+    bytes.saturating_mul(3 * sequences - 1 + usize::from(is_streamed))
 }
 
 /// A chat while its template runs: the template's copy, its joined strings, and its output.

@@ -25,26 +25,12 @@ pub enum ErrorKind {
     Template,
     /// There is no room for the request now.
     Overloaded,
-    /// The request ran out of time. Raised by callers, who own the clock.
-    Deadline,
+    /// What the request brings would not fit in the memory for requests, even alone.
+    TooLarge,
     /// The model could not answer this input. 400 in the toolkit, 424 in TGI.
     Generation,
     /// The engine has stopped, through no fault of the request.
     Unavailable,
-}
-
-impl ErrorKind {
-    /// The `error_type` of an error body, which TGI's clients turn into an exception class.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Validation => "validation",
-            Self::Template => "template_error",
-            Self::Overloaded => "overloaded",
-            Self::Deadline => "deadline",
-            Self::Generation => "generation",
-            Self::Unavailable => "incomplete_generation",
-        }
-    }
 }
 
 impl Error {
@@ -64,20 +50,13 @@ impl Error {
         Self { summary: Some(summary), ..self }
     }
 
-    /// Exactly what TGI puts under `error`: its prefix and the problem, without the fix.
-    pub fn tgi_text(&self) -> String {
-        let prefix = match self.kind {
-            ErrorKind::Validation => "Input validation error: ",
-            ErrorKind::Template => "Template error: ",
-            ErrorKind::Generation => "Request failed during generation: ",
-            ErrorKind::Overloaded => return "Model is overloaded".into(),
-            ErrorKind::Deadline | ErrorKind::Unavailable => "",
-        };
-        format!("{prefix}{}", self.problem)
+    /// Refuses a parameter that asks for something which the engine lacks.
+    pub fn unsupported(name: &str, what: &str) -> Self {
+        Self::invalid(format!("`{name}` asks for {what}, which is not supported")).fix("Remove it.")
     }
 
     /// Says which item of a list failed.
-    pub(crate) fn at(self, index: usize) -> Self {
+    pub fn at(self, index: usize) -> Self {
         Self { problem: format!("{} (in `inputs[{index}]`)", self.problem), ..self }
     }
 }

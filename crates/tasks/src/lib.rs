@@ -1,70 +1,51 @@
-//! Everything between a parsed JSON body and the engine: validation, tokenizing, templates,
-//! decoding and the shapes of answers.
+//! What each task does before and after the model: validation, tokenizing, templates and decoding.
 //!
-//! A [`Service`] has two levels. Every protocol ends up at the lower one.
-//!
-//! | Level | In | Whole | Streamed |
-//! |---|---|---|---|
-//! | The containers' JSON | [`Service::parse`] gives a [`Call`] | [`Service::answer`], [`Service::answer_each`] | [`Service::answer_stream`] |
-//! | Typed | [`Request`] | [`Service::generate`] | [`Service::stream`] |
+//! A [`Request`] is checked against a [`ModelInfo`], which needs no engine. [`answer`] then runs it
+//! on a [`Service`] and gives an [`Answer`] for each input, or [`stream`] an [`Event`] for each token.
 //!
 //! Dropping a future or a stream cancels its jobs, which is how callers enforce a deadline.
-//! Callers also limit how many requests are in progress; the service limits what each may hold.
+//! Callers also limit how many requests are in progress; the [`Budget`] limits what they hold.
 
 mod answer;
-mod body;
 mod budget;
-mod check;
-mod chunk;
-mod conversation;
-mod cost;
-mod defaults;
+pub mod cost;
+mod encode;
 mod error;
-mod foreign;
 mod generate;
-mod grammar;
-mod guided;
-mod json;
-mod layering;
-mod length;
+mod head;
+mod input;
 mod list;
-mod options;
-mod output;
-mod parameters;
+mod math;
+mod model;
+pub mod parameters;
 mod parsing;
 mod parts;
-mod prompt;
-mod reading;
 mod request;
-mod results;
-mod schema_depth;
-mod sequence;
+mod sentence_transformers;
 mod service;
 mod settings;
-mod stop;
 mod task;
 mod text;
 mod workers;
 
-pub use answer::Answer;
-pub use body::{Call, Route};
-pub use budget::{Budget, Lease, Shortage};
-pub use engine::client::Isolation;
+pub use answer::{
+    Answer, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Streamed,
+    Summary, TextToken, Token, Update, Usage,
+};
+pub use budget::{Budget, Lease, Leased, Shortage};
+pub use encode::{Embed, Encode, Rank};
+pub use engine::client::{Isolation, Priority};
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
 pub use error::{Error, ErrorKind, StartError};
-pub use foreign::resembles_parameter;
-pub use guided::is_guided;
-pub use layering::{layered, with_defaults};
-pub use output::{
-    End, Event, Finish, Generated, Output, PromptToken, Sequence, Streamed, TextToken, Token,
-    Update, Usage,
-};
+pub use generate::conversation::{Conversation, minimum_tokens};
+pub use generate::prompt::{content, continues};
+pub use generate::{Generate, stream};
+pub use input::{Grammar, Input, Inputs, LongInput, MAX_SEQUENCES, Notices};
+pub use model::{ModelInfo, choose_task, lack};
 pub use parameters::Parameters;
 pub use parsing::parsing_cost;
-pub use reading::Embeddings;
-pub use request::{Grammar, Input, LongInput, MAX_SEQUENCES, Notices, Request};
-pub use results::{cell, result_text, results};
-pub use service::{Service, choose_task, lack};
+pub use request::{Request, answer, warm_up};
+pub use service::Service;
 pub use settings::{Compat, Dialect, Settings};
 pub use store::python_json;
-pub use task::{Reading, Task};
+pub use task::{EncoderTask, Task};

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use crate::json::shorten;
-use crate::request::Notices;
-use crate::task::{Reading, Task};
+use crate::input::Notices;
+use crate::parameters::value::shorten;
+use crate::task::{EncoderTask, Task};
 
 const QUESTION: [&str; 2] = ["question", "context"];
 const TEXTS: [&str; 2] = ["text", "text_pair"];
@@ -14,10 +14,10 @@ impl Task {
     fn shapes(&self) -> &'static [&'static [&'static str]] {
         match self {
             Self::Conversational => &[&["text", "past_user_inputs", "generated_responses"]],
-            Self::Reading(Reading::Questions) => &[&QUESTION],
-            Self::Reading(Reading::Classes) => &[&TEXTS],
-            Self::Reading(Reading::Similarity) => &[&["source_sentence", "sentences"]],
-            Self::Reading(Reading::Ranking) => {
+            Self::Encoder(EncoderTask::Questions) => &[&QUESTION],
+            Self::Encoder(EncoderTask::Classify) => &[&TEXTS],
+            Self::Encoder(EncoderTask::Similarity) => &[&["source_sentence", "sentences"]],
+            Self::Encoder(EncoderTask::Rank) => {
                 &[&["query", "texts", "return_documents"], &TEXTS, &["sentences"]]
             }
             _ => &[],
@@ -39,7 +39,7 @@ impl Task {
     }
 
     /// Names the keys of its objects that are no part, such as a parameter in the wrong place.
-    pub(crate) fn flag_strays(&self, inputs: &Value, notices: &mut Notices) {
+    pub fn flag_strays(&self, inputs: &Value, notices: &mut Notices) {
         let inputs = inputs.as_array().map_or(std::slice::from_ref(inputs), Vec::as_slice);
         let objects = inputs.iter().filter(|_| !self.shapes().is_empty());
         let keys = objects.filter_map(Value::as_object).flat_map(Map::keys);

@@ -1,135 +1,66 @@
-//! The one request type onto which every protocol is an adapter.
+//! The one request type that every protocol is read into, and where each kind of it goes.
 
-use std::str::FromStr;
+use engine::Limits;
+use engine::client::Priority;
 
-use serde_json::Value;
-
+use crate::answer::{Answer, Sink, Summary};
+use crate::encode::{self, Encode};
+use crate::error::Error;
+use crate::generate::conversation::Conversation;
+use crate::generate::prompt::tokenize;
+use crate::generate::{self, Generate};
+use crate::input::{Input, Inputs};
 use crate::parameters::Parameters;
+use crate::service::Service;
 use crate::settings::Dialect;
+use crate::task::Task;
 
-/// The most sequences that one input may ask for.
-pub const MAX_SEQUENCES: usize = 64;
-
-/// What a caller asks for. The service validates it before anything reaches the engine.
-#[derive(Clone, Debug)]
-pub struct Request {
-    /// Each is answered on its own, with the same parameters.
-    pub inputs: Vec<Input>,
-    pub parameters: Parameters,
-    /// OpenAI's routes take [`Dialect::Tgi`], with `do_sample` set.
-    pub dialect: Dialect,
-    /// Whether the text ends with the stop string (both containers) or before it (OpenAI).
-    pub keep_stop: bool,
-    /// Whether OpenAI's limits apply in place of TGI's.
-    pub openai: bool,
-    /// Whether no token is wanted, as when a prompt is only scored. Not for a stream.
-    pub prompt_only: bool,
-    /// What the adapter has to tell the caller. The results carry these, and the service's own.
-    pub notices: Notices,
+pub enum Request {
+    Generate(Generate),
+    /// The earlier turns, and the request for the next response.
+    Converse(Conversation, Generate),
+    /// Only list the tokens that this request would start from.
+    Tokenize(Generate),
+    Encode(Encode),
 }
 
-impl Request {
-    pub fn new(dialect: Dialect, inputs: Vec<Input>, parameters: Parameters) -> Self {
-        Self {
-            inputs,
-            parameters,
-            dialect,
-            keep_stop: true,
-            openai: false,
-            prompt_only: false,
-            notices: Notices::default(),
+/// Gives `sink` the answer to each of the request's inputs, and fails as a whole if any does.
+pub async fn answer(
+    service: &Service,
+    request: Request,
+    priority: Priority,
+    sink: Sink<'_>,
+) -> Result<Summary, Error> {
+    // Boxed, so that a request is not as large as the largest task.
+    match request {
+        Request::Generate(request) => {
+            Box::pin(generate::answer(service, request, priority, sink)).await
         }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Input {
-    Text(String),
-    /// The model gets these ids as they are, with no prefix or special token added.
-    Tokens(Vec<u32>),
-    /// Objects with `role` and `content`, for the model's chat template. Content is a string or a
-    /// list of `{"type": "text", "text": …}` parts. A last message from the assistant is
-    /// continued unless `continue_final_message` is false.
-    Chat(Vec<Value>),
-}
-
-/// What every generated text must match.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Grammar {
-    /// A JSON schema. `{"type": "object"}` is any object. Unless `strict`, a keyword that cannot be
-    /// enforced draws a notice instead of a refusal.
-    Json {
-        schema: Value,
-        strict: bool,
-    },
-    Regex(String),
-}
-
-/// What to do with an input that is over the limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LongInput {
-    /// The task's own way: most refuse, some read windows, and some cut as their library does.
-    #[default]
-    Auto,
-    Refuse,
-    /// Keep the start of an encoder's input, or the end of a prompt.
-    Truncate,
-    /// Summarize or translate it in pieces.
-    Chunk,
-}
-
-impl FromStr for LongInput {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "refuse" => Ok(Self::Refuse),
-            "truncate" => Ok(Self::Truncate),
-            "chunk" => Ok(Self::Chunk),
-            _ => Err(format!("`{name}` is not one of auto, refuse, truncate and chunk")),
+        Request::Converse(turns, request) => {
+            Box::pin(turns.answer(service, request, priority, sink)).await
         }
+        Request::Tokenize(request) => Box::pin(tokenize(service, request, sink)).await,
+        Request::Encode(request) => request.answer(service, priority, sink).await,
     }
 }
 
-/// Things that a caller should know about a successful answer: input was cut, a parameter was
-/// ignored. Few, short and distinct. They may quote a parameter's name, but never an input.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Notices(Vec<String>);
-
-impl Notices {
-    const MOST: usize = 8;
-
-    pub fn push(&mut self, notice: impl Into<String>) {
-        let notice = notice.into();
-        if !self.is_full() && !self.0.contains(&notice) {
-            self.0.push(notice);
-        }
+/// Takes a short text through tokenizer, engine and decoder, under the model's own defaults.
+pub async fn warm_up(service: &Service) -> Result<(), Error> {
+    let model = &service.model;
+    if let Task::Encoder(task) = model.task {
+        return encode::warm_up(service, task).await;
     }
-
-    pub fn ignored(&mut self, parameter: &str, reason: &str) {
-        self.push(format!("`{parameter}` was ignored: {reason}"));
-    }
-
-    pub(crate) fn is_full(&self) -> bool {
-        self.0.len() >= Self::MOST
-    }
-
-    /// The later notices are about the input, and matter more than a ninth ignored name.
-    pub fn merge(&mut self, later: Notices) {
-        for notice in later.0 {
-            if !self.0.contains(&notice) {
-                self.0.truncate(Self::MOST - 1);
-                self.0.push(notice);
-            }
-        }
-    }
-}
-
-impl std::ops::Deref for Notices {
-    type Target = [String];
-
-    fn deref(&self) -> &[String] {
-        &self.0
-    }
+    let Limits { max_input_tokens, max_total_tokens, max_output_tokens, .. } = model.limits;
+    let new_tokens = max_output_tokens.min(max_total_tokens / 2).min(2);
+    let parameters = Parameters {
+        max_new_tokens: Some(new_tokens),
+        truncate: Some(max_input_tokens.min(max_total_tokens - new_tokens)),
+        ..Parameters::default()
+    };
+    // A handler may replace any default.
+    let dialect = if model.settings.has_handler { Dialect::Tgi } else { model.dialect };
+    let request = Generate::new(dialect, Inputs::one(Input::Text("Hello".into())), parameters);
+    generate::answer(service, request, Priority::Interactive, &mut |_, _: &Answer| Ok(()))
+        .await
+        .map(drop)
 }

@@ -8,7 +8,7 @@ use engine::{Limits, Model, Purpose};
 use serde_json::Value;
 
 use crate::budget::Budget;
-use crate::request::LongInput;
+use crate::input::LongInput;
 use crate::task::Task;
 use crate::text;
 
@@ -86,7 +86,7 @@ impl Settings {
 
     /// Whether a parameter that cannot be obeyed is ignored, as TGI would, instead of refused.
     /// A guess at the dialect is no reason to: the caller may mean what transformers means.
-    pub(crate) fn ignores_as_tgi(&self) -> bool {
+    pub fn ignores_as_tgi(&self) -> bool {
         self.compat == Compat::Tgi
     }
 

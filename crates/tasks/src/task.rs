@@ -16,21 +16,21 @@ pub enum Task {
     /// With its full name, such as `translation_en_to_de`.
     Translation(String),
     Conversational,
-    Reading(Reading),
+    Encoder(EncoderTask),
 }
 
-/// A task that generates nothing.
+/// A task that generates nothing: the model gives logits or hidden states for its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    Classes,
+pub enum EncoderTask {
+    Classify,
     Entities,
     Questions,
-    Masks,
+    FillMask,
     Features,
-    Hypotheses,
-    Embeddings,
+    ZeroShot,
+    Embed,
     Similarity,
-    Ranking,
+    Rank,
 }
 
 /// A task's first name is its own, and a purpose's first task is the one that is inferred.
@@ -39,17 +39,17 @@ const NAMES: [(&str, Task); 15] = [
     ("text2text-generation", Task::Text2Text),
     ("summarization", Task::Summarization),
     ("conversational", Task::Conversational),
-    ("text-classification", Task::Reading(Reading::Classes)),
-    ("token-classification", Task::Reading(Reading::Entities)),
-    ("question-answering", Task::Reading(Reading::Questions)),
-    ("fill-mask", Task::Reading(Reading::Masks)),
-    ("feature-extraction", Task::Reading(Reading::Features)),
-    ("zero-shot-classification", Task::Reading(Reading::Hypotheses)),
-    ("sentence-embeddings", Task::Reading(Reading::Embeddings)),
-    ("sentence-similarity", Task::Reading(Reading::Similarity)),
-    ("sentence-ranking", Task::Reading(Reading::Ranking)),
-    ("sentiment-analysis", Task::Reading(Reading::Classes)),
-    ("ner", Task::Reading(Reading::Entities)),
+    ("text-classification", Task::Encoder(EncoderTask::Classify)),
+    ("token-classification", Task::Encoder(EncoderTask::Entities)),
+    ("question-answering", Task::Encoder(EncoderTask::Questions)),
+    ("fill-mask", Task::Encoder(EncoderTask::FillMask)),
+    ("feature-extraction", Task::Encoder(EncoderTask::Features)),
+    ("zero-shot-classification", Task::Encoder(EncoderTask::ZeroShot)),
+    ("sentence-embeddings", Task::Encoder(EncoderTask::Embed)),
+    ("sentence-similarity", Task::Encoder(EncoderTask::Similarity)),
+    ("sentence-ranking", Task::Encoder(EncoderTask::Rank)),
+    ("sentiment-analysis", Task::Encoder(EncoderTask::Classify)),
+    ("ner", Task::Encoder(EncoderTask::Entities)),
 ];
 
 impl Task {
@@ -84,16 +84,16 @@ impl Task {
         Ok(usual.filter(|_| !is_text2text).unwrap_or(Self::Text2Text))
     }
 
-    /// The head that it needs.
+    /// The head that the task needs.
     pub fn purpose(&self) -> Purpose {
         match self {
-            Self::Reading(Reading::Classes | Reading::Hypotheses | Reading::Ranking) => {
+            Self::Encoder(EncoderTask::Classify | EncoderTask::ZeroShot | EncoderTask::Rank) => {
                 Purpose::Sequences
             }
-            Self::Reading(Reading::Entities) => Purpose::Tokens,
-            Self::Reading(Reading::Questions) => Purpose::Spans,
-            Self::Reading(Reading::Masks) => Purpose::Masks,
-            Self::Reading(Reading::Features | Reading::Embeddings | Reading::Similarity) => {
+            Self::Encoder(EncoderTask::Entities) => Purpose::Tokens,
+            Self::Encoder(EncoderTask::Questions) => Purpose::Spans,
+            Self::Encoder(EncoderTask::FillMask) => Purpose::Masks,
+            Self::Encoder(EncoderTask::Features | EncoderTask::Embed | EncoderTask::Similarity) => {
                 Purpose::Features
             }
             _ => Purpose::Generation,
@@ -102,26 +102,13 @@ impl Task {
 
     /// Whether an input is a text and its answer another.
     pub fn is_text_to_text(&self) -> bool {
-        !matches!(self, Self::Reading(_) | Self::Conversational)
+        !matches!(self, Self::Encoder(_) | Self::Conversational)
     }
 
     /// Whether an input usually has several named parts.
     pub fn takes_objects(&self) -> bool {
-        use Reading::{Questions, Ranking, Similarity};
-        matches!(self, Self::Conversational | Self::Reading(Questions | Ranking | Similarity))
-    }
-
-    /// Whether the answer to these inputs is a list with an item for each.
-    pub fn lists(&self, inputs: &Value) -> bool {
-        let asks = matches!(self, Self::Reading(Reading::Questions));
-        let inputs = inputs.get("question").filter(|_| asks).unwrap_or(inputs);
-        let Value::Array(items) = inputs else { return false };
-        match self {
-            Self::Reading(Reading::Masks | Reading::Questions) => items.len() > 1,
-            Self::Reading(_) => true,
-            // A list of objects is one chat.
-            _ => !items.first().is_some_and(Value::is_object),
-        }
+        use EncoderTask::{Questions, Rank, Similarity};
+        matches!(self, Self::Conversational | Self::Encoder(Questions | Rank | Similarity))
     }
 
     pub fn embeds(&self) -> bool {
@@ -129,39 +116,30 @@ impl Task {
     }
 
     pub fn answers_questions(&self) -> bool {
-        *self == Self::Reading(Reading::Questions)
+        *self == Self::Encoder(EncoderTask::Questions)
     }
 
     /// Whether the results of an input's pieces can be put together.
     pub(crate) fn can_chunk(&self) -> bool {
         matches!(self, Self::Summarization | Self::Translation(_))
     }
-
-    /// The keys of the toolkit's results: for text, and for token ids.
-    pub(crate) fn keys(&self) -> (&'static str, &'static str) {
-        match self {
-            Self::Summarization => ("summary_text", "summary_token_ids"),
-            Self::Translation(_) => ("translation_text", "translation_token_ids"),
-            _ => ("generated_text", "generated_token_ids"),
-        }
-    }
 }
 
-impl Reading {
-    /// A body that it takes.
+impl EncoderTask {
+    /// An example of a body that the task takes.
     pub fn body(self) -> &'static str {
         match self {
             Self::Questions => r#"{"inputs": {"question": "TEXT", "context": "TEXT"}}"#,
-            Self::Hypotheses => {
+            Self::ZeroShot => {
                 r#"{"inputs": "TEXT", "parameters": {"candidate_labels": ["A", "B"]}}"#
             }
             Self::Similarity => r#"{"inputs": {"source_sentence": "TEXT", "sentences": ["TEXT"]}}"#,
-            Self::Ranking => r#"{"inputs": {"query": "TEXT", "texts": ["TEXT"]}}"#,
+            Self::Rank => r#"{"inputs": {"query": "TEXT", "texts": ["TEXT"]}}"#,
             _ => r#"{"inputs": "TEXT"}"#,
         }
     }
 
-    pub(crate) fn example(self) -> String {
+    pub fn example(self) -> String {
         format!("Send {}.", self.body())
     }
 }

@@ -1,4 +1,26 @@
-//! The formats of requests and answers, which the server and `batch` share.
+//! The protocols and formats of requests and answers, which the server and `batch` share.
+//!
+//! A protocol is a folder. It reads a JSON body into a [`Call`]: a typed [`tasks::Request`], with
+//! the [`Writer`] of its answer. A writer makes a [`Part`] of each answer as it comes, in the
+//! [`Format`] that the caller wants.
 
+pub mod body;
+mod call;
+mod error;
+pub mod format;
+mod layering;
+pub mod openai;
+pub mod openapi;
+mod part;
+pub mod sagemaker;
+pub mod sheet;
 pub mod table;
 pub mod text;
+pub mod tgi;
+pub mod toolkit;
+
+pub use call::{Call, Content, Context, Read, Reply, Style, Updates, Writer, Written};
+pub use error::{ApiError, Kind};
+pub use format::{Format, Media};
+pub use layering::{layered, with_defaults};
+pub use part::Part;

@@ -14,7 +14,7 @@ pub use header::{Header, NoHeader, SAMPLE_BYTES, is_table, sample};
 pub use prompt::{ID, INPUTS, PARAMETERS, Prompt, TEXT, Template};
 pub use prompt::{field, own_parameters, parts, same_name};
 pub use rows::{CELL_BYTES, Row, Rows};
-pub use write::{is_formula, write_row};
+pub use write::{cell, is_formula, write_row};
 
 /// Which edition of the rules reads an input. A job keeps the one that it began with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

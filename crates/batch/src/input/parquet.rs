@@ -123,8 +123,9 @@ fn respell(field: &Field, kind: &Type) -> Value {
         }
         (Field::MapInternal(map), _) => {
             let [keys, values] = members(kind, "") else { return field.to_json_value() };
-            let entry =
-                |(key, value): &(_, _)| (tasks::cell(&respell(key, keys)), respell(value, values));
+            let entry = |(key, value): &(_, _)| {
+                (wire::table::cell(&respell(key, keys)), respell(value, values))
+            };
             map.entries().iter().map(entry).collect()
         }
         _ if kind.is_group() => {

@@ -121,7 +121,7 @@ impl Record {
     ) -> Entry {
         let Row { fields, weight, notice, exact_id, is_text, .. } = row;
         let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
-            let parameters = tasks::layered(&defaults.parameters, own_parameters(fields)?);
+            let parameters = wire::layered(&defaults.parameters, own_parameters(fields)?);
             let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
             let gathered = defaults.task.as_ref().and_then(|task| table::parts(task, fields));
             let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);

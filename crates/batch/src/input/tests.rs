@@ -16,7 +16,7 @@ fn read_as(name: &str, bytes: impl AsRef<[u8]>, reading: Reading) -> Result<Vec<
     std::fs::write(&path, bytes).unwrap();
     let input = Input::open(&Location::Path(path), reading, Defaults::default())?;
     let show = |(record, request): Entry| match request {
-        Ok(request) => tasks::cell(&request.body["inputs"]),
+        Ok(request) => wire::table::cell(&request.body["inputs"]),
         Err(_) => format!("!{}", record.place),
     };
     input.records(|_| true).map(|entry| entry.map(show)).collect()

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tasks::{cell, result_text, results};
+use wire::table::cell;
 use wire::table::{distinct_names, write_row};
 
 use crate::error::{Error, Result};
@@ -132,11 +132,25 @@ fn json_line(record: &Record, outcome: std::result::Result<&str, String>) -> Str
 }
 
 /// The text and its confidence; or, of an answer that holds more than those, all the JSON.
+///
+/// It goes by the JSON, since a handler and a remote server give nothing else, and a record's row
+/// must not depend on what answered it.
 fn answer_cells(json: &str) -> (String, String) {
     let answer: Value = serde_json::from_str(json).unwrap_or_default();
-    let [result] = results(&answer)[..] else { return (json.into(), String::new()) };
+    let [result] = objects(&answer)[..] else { return (json.into(), String::new()) };
     let confidence = result.get(CONFIDENCE);
     let is_plain = result.len() == 1 + usize::from(confidence.is_some());
-    let text = if is_plain { result_text(result) } else { json.into() };
-    (text, confidence.map(cell).unwrap_or_default())
+    let text = result.values().next().filter(|_| is_plain).map(|only| {
+        let last_message = only.as_array().and_then(|messages| messages.last()?.get("content"));
+        cell(last_message.unwrap_or(only))
+    });
+    (text.unwrap_or_else(|| json.into()), confidence.map(cell).unwrap_or_default())
+}
+
+/// The objects of an answer, out of however many lists hold them.
+fn objects(answer: &Value) -> Vec<&serde_json::Map<String, Value>> {
+    match answer {
+        Value::Array(items) => items.iter().flat_map(objects).collect(),
+        _ => answer.as_object().into_iter().collect(),
+    }
 }

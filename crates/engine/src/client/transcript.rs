@@ -66,10 +66,7 @@ impl Transcript {
     /// The final event, if that is all that is missing.
     pub fn ending(&self) -> Option<Event> {
         let Job { resumed, end_tokens, max_new_tokens, .. } = &self.job;
-        let reason = match end_tokens.contains(resumed.last()?) {
-            true => Finish::EndToken,
-            false => (resumed.len() == *max_new_tokens).then_some(Finish::Length)?,
-        };
+        let reason = Finish::after(*resumed.last()?, resumed.len(), end_tokens, *max_new_tokens)?;
         Some(Event::Finished { reason, last: true })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches};
 use handler::Served;
 use serde_json::{Map, Value, json};
-use tasks::{Isolation, Notices, Route, Task};
+use tasks::{Answer, Isolation, Notices, Priority, Task};
 use tokio::runtime::Builder;
 
 use super::{Command, Invocation, print};
@@ -70,7 +70,7 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
     let inputs = match tasks::python_json::from_slice(text.as_bytes()) {
         Ok(Value::Object(mut whole)) if whole.contains_key("inputs") => {
             if let Some(Value::Object(own)) = whole.shift_remove("parameters") {
-                parameters = tasks::layered(&parameters, own);
+                parameters = wire::layered(&parameters, own);
             }
             whole["inputs"].take()
         }
@@ -86,20 +86,29 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
 
 /// A handler's answer may have any shape, so it is always shown whole.
 async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, Notices)> {
-    if let Some(handler) = served.handler() {
-        let response = handler.answer(&handler::Request::json(&body, None)).await?;
-        let answer = response.into_answer()?;
-        return Ok((answer.json + "\n", answer.notices));
-    }
-    let service = served.service().expect("a model with no handler has an engine");
-    let call = service.parse(body, Route::Invocations)?;
-    if as_json || !service.task().is_text_to_text() {
-        let answer = service.answer(call).await?;
-        return Ok((answer.json + "\n", answer.notices));
-    }
-    let generated = service.generate(call.request).await?;
-    let sequences = generated.outputs.into_iter().flat_map(|output| output.sequences);
-    Ok((sequences.map(|sequence| sequence.text + "\n").collect(), generated.notices))
+    let service = match served {
+        Served::Engine(service) if !as_json && service.model.task.is_text_to_text() => service,
+        _ => {
+            return Ok(served
+                .answer(body, None)
+                .await
+                .map(|(json, it)| (json + "\n", it.notices))?);
+        }
+    };
+    let (mut call, _) = wire::toolkit::read(&service.model, body, wire::Format::Json)?;
+    let mut texts = String::new();
+    let mut print = |_, answer: &Answer| {
+        if let Answer::Texts(output) = answer {
+            texts.extend(
+                output.sequences.iter().flat_map(|sequence| [sequence.text.as_str(), "\n"]),
+            );
+        }
+        Ok(())
+    };
+    call.notices.merge(
+        tasks::answer(service, call.request, Priority::Interactive, &mut print).await?.notices,
+    );
+    Ok((texts, call.notices))
 }
 
 fn input(matches: &ArgMatches) -> Result<String> {

@@ -3,6 +3,5 @@
 mod queue;
 mod uploads;
 
-pub use queue::{Full, Queue, Slot};
-pub use tasks::{Budget, Lease, Shortage};
+pub use queue::{Queue, Slot};
 pub use uploads::Uploads;

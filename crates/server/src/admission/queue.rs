@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use wire::{ApiError, Kind};
 
 pub struct Queue {
     running: usize,
@@ -26,6 +27,13 @@ pub struct Slot {
 #[derive(Debug)]
 pub struct Full {
     pub retry_after: Duration,
+}
+
+impl From<Full> for ApiError {
+    fn from(Full { retry_after }: Full) -> Self {
+        Self::new(Kind::Overloaded { retry_after }, "Model is overloaded: the queue is full")
+            .fix("Retry later, or raise --max-concurrent-requests or --max-queued-requests.")
+    }
 }
 
 impl Queue {

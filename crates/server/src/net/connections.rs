@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use crate::lock;
+use crate::lock::lock;
 
 /// How long a connection has to send its request, however crowded the server is.
 const GRACE: Duration = Duration::from_millis(250);

@@ -17,13 +17,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 pub use connections::{Busy, Connection};
 
 use crate::app::{App, Phase};
+use crate::config::BUFFER_BYTES;
 use connections::Connections;
 use socket::Socket;
 
-/// The most that a connection buffers each way, and so the limit on a request's headers.
-const BUFFER_BYTES: usize = 16 << 10;
-/// Both buffers and the task.
-pub const CONNECTION_BYTES: usize = 2 * BUFFER_BYTES + (8 << 10);
 /// How soon to look again for a connection to close, when there is no room for another.
 const CROWDED_RETRY: Duration = Duration::from_millis(10);
 

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::body::SLOWEST_BYTES_PER_SECOND;
+use crate::upload::SLOWEST_BYTES_PER_SECOND;
 
 pub struct Socket {
     stream: TcpStream,

@@ -1,5 +1,6 @@
 //! Prometheus metrics, under TGI's names and with its buckets, so that its dashboards work.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{Limits, Load};
@@ -10,7 +11,7 @@ use prometheus::{
 };
 use tasks::Usage;
 
-use crate::app::Ready;
+use crate::model::Model;
 
 const FAILURES: [&str; 6] =
     ["validation", "overloaded", "generation", "incomplete", "template", "dropped"];
@@ -93,15 +94,15 @@ impl Metrics {
         self.failures.with_label_values(&[reason]).inc();
     }
 
-    pub(crate) fn render(&self, ready: &Ready) -> String {
-        let models = ready.models.all();
+    pub(crate) fn render(&self, models: &[Arc<Model>], queued: usize, held_bytes: usize) -> String {
         let services = || models.iter().filter_map(|model| model.served.service());
-        let loads: Vec<_> =
-            services().map(|it| (it.engine().load(), it.limits().max_batch_total_tokens)).collect();
+        let loads: Vec<_> = services()
+            .map(|it| (it.engine.load(), it.model.limits.max_batch_total_tokens))
+            .collect();
         let sum = |of: fn(&Load) -> usize| loads.iter().map(|(load, _)| of(load)).sum::<usize>();
         let cached = loads.iter().map(|(load, cache)| cache * load.pages_used / load.pages.max(1));
         let cache = loads.iter().map(|(_, cache)| cache).sum();
-        let waiting = ready.queue.length() + sum(|load| load.waiting);
+        let waiting = queued + sum(|load| load.waiting);
         let now = Catalogue(Registry::new());
         for (name, help, value) in [
             ("tgi_queue_size", "Requests that wait", waiting),
@@ -110,7 +111,7 @@ impl Metrics {
             ("tgi_batch_max_total_tokens", "Tokens of cache", cache),
             ("plimsoll_cache_pages", "Pages of cache", sum(|load| load.pages)),
             ("plimsoll_cache_pages_used", "Pages of cache in use", sum(|load| load.pages_used)),
-            ("plimsoll_body_bytes", "Memory held by bodies and answers", ready.budget.used()),
+            ("plimsoll_body_bytes", "Memory held by bodies and answers", held_bytes),
             ("plimsoll_models", "Models that are loaded", models.len()),
         ] {
             now.add(IntGauge::new(name, help)).set(value as i64);
@@ -119,7 +120,7 @@ impl Metrics {
             [sum(|it| it.reused_tokens), sum(|it| it.drafted_tokens), sum(|it| it.accepted_tokens)];
         let handlers = models.iter().filter_map(|model| model.served.handler());
         let deaths: [usize; 2] =
-            [services().map(|it| it.engine().deaths()).sum(), handlers.map(|it| it.deaths()).sum()];
+            [services().map(|it| it.engine.deaths()).sum(), handlers.map(|it| it.deaths()).sum()];
         for (name, help, value) in [
             ("plimsoll_reused_tokens", "Tokens that were found in the cache", reused),
             ("plimsoll_drafted_tokens", "Tokens that speculation drafted", drafted),

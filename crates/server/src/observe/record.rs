@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use axum::body::HttpBody;
+use axum::body::{Body, HttpBody};
 use axum::extract::MatchedPath;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
@@ -14,7 +14,7 @@ use tasks::{Dialect, Notices, Usage};
 use super::otlp;
 use super::redact::redact;
 use crate::app::App;
-use crate::error::{ApiError, Kind};
+use wire::{ApiError, Kind};
 
 /// nginx's status for a client that left.
 const CLIENT_LEFT: u16 = 499;
@@ -26,16 +26,16 @@ pub struct Record {
     id: u128,
     parent: Option<(u128, u64)>,
     started: Instant,
-    outcome: Outcome,
+    ending: Ending,
     usage: Usage,
-    /// In the server's queue, before the engine's.
+    /// The time spent in the server's queue, before the engine's.
     pub waited: Duration,
     pub request_bytes: usize,
     pub response_bytes: usize,
     pub notices: Notices,
 }
 
-enum Outcome {
+enum Ending {
     ClientLeft,
     /// A handler may choose the status.
     Answered(StatusCode),
@@ -51,7 +51,7 @@ impl Record {
             id: fastrand::u128(1..),
             parent: traceparent.and_then(otlp::parse_traceparent),
             started: Instant::now(),
-            outcome: Outcome::ClientLeft,
+            ending: Ending::ClientLeft,
             usage: Usage::default(),
             waited: Duration::ZERO,
             request_bytes: 0,
@@ -73,16 +73,16 @@ impl Record {
     }
 
     pub fn succeed(&mut self, status: StatusCode) {
-        self.outcome = Outcome::Answered(status);
+        self.ending = Ending::Answered(status);
     }
 
     pub fn fail(&mut self, error: &ApiError, dialect: Dialect) {
-        self.outcome = Outcome::Failed(error.kind.status(dialect), error.clone());
+        self.ending = Ending::Failed(error.kind.status(dialect), error.clone());
     }
 
     pub fn refuse(mut self, error: &ApiError, dialect: Dialect) -> Response {
         self.fail(error, dialect);
-        let response = error.response(dialect);
+        let response = error.response(dialect).map(Body::from);
         self.response_bytes = response.body().size_hint().lower() as usize;
         response
     }
@@ -92,19 +92,19 @@ impl Record {
     }
 
     fn verdict(&self) -> (u16, &'static str) {
-        match &self.outcome {
-            Outcome::ClientLeft => (CLIENT_LEFT, "cancelled"),
-            Outcome::Answered(status) if status.is_success() => (status.as_u16(), "ok"),
-            Outcome::Answered(status) => (status.as_u16(), "handler"),
-            Outcome::Failed(status, error) => (status.as_u16(), error.kind.name()),
+        match &self.ending {
+            Ending::ClientLeft => (CLIENT_LEFT, "cancelled"),
+            Ending::Answered(status) if status.is_success() => (status.as_u16(), "ok"),
+            Ending::Answered(status) => (status.as_u16(), "handler"),
+            Ending::Failed(status, error) => (status.as_u16(), error.kind.name()),
         }
     }
 
     fn log(&self, total: Duration) {
         let millis = |time: Duration| time.as_micros() as f64 / 1000.0;
         let (status, outcome) = self.verdict();
-        let problem = match &self.outcome {
-            Outcome::Failed(_, ApiError { summary, problem, .. }) => {
+        let problem = match &self.ending {
+            Ending::Failed(_, ApiError { summary, problem, .. }) => {
                 Some(summary.map_or_else(|| redact(problem), String::from))
             }
             _ => None,
@@ -133,13 +133,13 @@ impl Record {
     fn count(&self, total: Duration) {
         let Ok(ready) = self.app.loaded() else { return };
         let metrics = &ready.metrics;
-        match &self.outcome {
-            Outcome::Answered(status) if status.is_success() => {
+        match &self.ending {
+            Ending::Answered(status) if status.is_success() => {
                 metrics.succeeded(&self.usage, total)
             }
-            Outcome::Answered(_) => metrics.failed("generation"),
-            Outcome::ClientLeft => metrics.failed("dropped"),
-            Outcome::Failed(_, error) => metrics.failed(match error.kind {
+            Ending::Answered(_) => metrics.failed("generation"),
+            Ending::ClientLeft => metrics.failed("dropped"),
+            Ending::Failed(_, error) => metrics.failed(match error.kind {
                 Kind::Overloaded { .. } => "overloaded",
                 Kind::Template => "template",
                 Kind::Generation | Kind::WorkerDied => "generation",

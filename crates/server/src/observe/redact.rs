@@ -14,7 +14,8 @@ pub fn redact(message: &str) -> String {
     };
     let name_end = AFTER_NAME.iter().filter_map(|words| message.rfind(words)).max();
     let name = name_end.and_then(|end| message[..end].strip_prefix('`'));
-    let mut kept = match name.filter(|name| !tasks::resembles_parameter(name)) {
+    let mut kept = match name.filter(|name| !tasks::parameters::foreign::resembles_parameter(name))
+    {
         Some(name) => format!("a key{}", &message[name.len() + 2..]),
         None => message.to_owned(),
     };

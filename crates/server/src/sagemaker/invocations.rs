@@ -1,189 +1,134 @@
 //! `POST /invocations`: one request, or a record on each line, in any of four formats.
 
+use axum::http::header;
+use handler::Served;
 use serde_json::{Value, json};
-use tasks::{Dialect, Route, Usage};
+use tasks::{EncoderTask, Leased, Priority, Task};
+use wire::body::{self, Body, off_thread_if_long};
+use wire::sagemaker::records::{self, Content, Record};
+use wire::sagemaker::rows::{self, Table};
+use wire::sheet::Line;
+use wire::{ApiError, Format, Kind, Media, Part, Reply, Written, format};
 
-use super::each::{answer_records, failures_notice, outcomes, reserve};
-use super::format::{self, Format, Media};
-use super::records::{self, Content, Record};
-use super::sheet::{self, Outcome};
-use super::table::{self, Table};
-use super::{handled, npy};
-use crate::config::{BatchStrategy, Platform};
-use crate::error::{ApiError, Kind};
-use crate::exchange::{Adapter, Exchange};
-use crate::json::{self, off_thread_if_long};
-use crate::model::Model;
-use crate::openai::{Api, Embeddings};
-use crate::reply::{self, Reply};
-use crate::tgi;
+use super::each::{Tally, answer_lines};
+use super::handled;
+use crate::config::BatchStrategy;
+use crate::exchange::Exchange;
 
-#[derive(Clone, Copy)]
-pub struct Invocations;
-
-impl Adapter for Invocations {
-    fn dialect(&self, model: &Model) -> Dialect {
-        model.dialect()
+pub async fn answer(exchange: &Exchange, body: Body) -> Result<Reply, ApiError> {
+    let task = match &exchange.model.served {
+        Served::Engine(service) => &service.model.task,
+        Served::Hooks(_, handler) | Served::Python(handler) => {
+            return handled::answer(exchange, body, handler).await;
+        }
+    };
+    // Any other task's answer would be a pickle.
+    let wants_npy = *task == Task::Encoder(EncoderTask::Features)
+        && exchange.headers.get(header::ACCEPT).is_some_and(|it| it == Media::NPY.name);
+    let wanted = if wants_npy {
+        Some(Media::NPY)
+    } else {
+        format::wanted(&exchange.headers, exchange.dialect)?
+    };
+    let (format, encoding) = format::content_type(&exchange.headers)?;
+    let body = body::decode(body, encoding)?;
+    let is_job = exchange.is_job();
+    if body.trim_ascii().is_empty() && !is_job {
+        return Err(
+            ApiError::new(Kind::Malformed, "the body is empty").fix(r#"Send {"inputs": "TEXT"}."#)
+        );
     }
-
-    async fn answer(self, exchange: &mut Exchange) -> Result<Reply, ApiError> {
-        if let Some(handler) = exchange.model.served.handler().cloned() {
-            return handled::answer(exchange, &handler).await;
+    let document = match format {
+        Format::Csv => return answer_table(exchange, task, body, wanted).await,
+        Format::Text if text_has_lines(exchange, wanted) => {
+            return answer_lines(exchange, &body, records::text_lines, wanted).await;
         }
-        if npy::is_wanted(&exchange.headers, exchange.service()?.task()) {
-            let reply = Self::answer_in(exchange, Some(Media::JSON)).await?;
-            return npy::convert(reply, &mut exchange.lease);
+        Format::Text => plain_text(exchange, body),
+        Format::Json
+            if !off_thread_if_long(body.len(), || records::holds_json_lines(&body, is_job)) =>
+        {
+            body::parse(body)
         }
-        let wanted = format::wanted(&exchange.headers, exchange.dialect)?;
-        Self::answer_in(exchange, wanted).await
-    }
-}
-
-impl Invocations {
-    async fn answer_in(exchange: &mut Exchange, wanted: Option<Media>) -> Result<Reply, ApiError> {
-        let (body, bytes) = (std::mem::take(&mut exchange.body), exchange.body_bytes);
-        let (format, body) = off_thread_if_long(bytes, || {
-            format::read(&exchange.headers, body, &mut exchange.lease)
-        })?;
-        let batch = is_batch(exchange);
-        if body.trim_ascii().is_empty() && !batch {
-            return Err(ApiError::new(Kind::Malformed, "the body is empty")
-                .fix(r#"Send {"inputs": "TEXT"}."#));
-        }
-        let has_lines = match format {
-            Format::Json => off_thread_if_long(bytes, || records::holds_json_lines(&body, batch)),
-            Format::JsonLines => true,
-            Format::Csv => return answer_table(exchange, &body, wanted).await,
-            Format::Text => text_has_lines(exchange, wanted),
-        };
-        if !has_lines {
-            let request = read_document(exchange, format, body);
-            return answer_document(exchange, request, wanted.unwrap_or(Media::JSON)).await;
-        }
-        // Only a job counts on an answer to the blank lines at the end of a file.
-        let body = if batch { &body } else { body.trim_ascii_end() };
-        let read = if format == Format::Text { records::text_lines } else { records::json_lines };
-        let records =
-            off_thread_if_long(bytes, || reserve(&mut exchange.lease, body).map(|()| read(body)))?;
-        answer_records(exchange, &records, wanted).await
-    }
-}
-
-/// In batch transform an error status would lose a whole file, and lines must match one to one.
-fn is_batch(exchange: &Exchange) -> bool {
-    exchange.app.config.platform == Platform::BatchTransform
+        _ => return answer_lines(exchange, &body, records::json_lines, wanted).await,
+    };
+    answer_document(exchange, document, wanted.unwrap_or(Media::JSON)).await
 }
 
 /// Plain text is one input, unless a job may have packed several or lines are wanted back.
 fn text_has_lines(exchange: &Exchange, wanted: Option<Media>) -> bool {
     let single = exchange.app.config.batch_strategy == Some(BatchStrategy::SingleRecord);
     let wants_lines = wanted.is_some_and(|media| media.format == Format::JsonLines);
-    if is_batch(exchange) { !single } else { wants_lines }
+    if exchange.is_job() { !single } else { wants_lines }
 }
 
-fn read_document(
-    exchange: &mut Exchange,
-    format: Format,
-    body: Vec<u8>,
-) -> Result<Value, ApiError> {
-    if format == Format::Json {
-        return json::parse_under(&mut exchange.lease, &body);
-    }
-    exchange.lease.grow(body.len())?;
+fn plain_text(exchange: &Exchange, body: Body) -> Result<Leased<Value>, ApiError> {
+    let mut lease = body.lease.sibling();
+    lease.grow(body.len())?;
     let text = records::utf8(&body)?.trim_end_matches(['\r', '\n']);
-    Ok(records::plain_body(text, &exchange.app.config.parameters))
+    Ok(lease.hold(records::plain_body(text, &exchange.app.config.parameters)))
 }
 
 async fn answer_document(
-    exchange: &mut Exchange,
-    request: Result<Value, ApiError>,
+    exchange: &Exchange,
+    document: Result<Leased<Value>, ApiError>,
     wanted: Media,
 ) -> Result<Reply, ApiError> {
-    if !is_batch(exchange) {
-        return answer_as(exchange, request?, wanted).await;
+    let (service, context) = exchange.context(wanted.format)?;
+    let read = |body| wire::sagemaker::read(&context, body);
+    if !exchange.is_job() {
+        return Reply::to(document?.try_map(read)?, service, wanted).await;
     }
-    let answered = async {
-        let mut request = request?;
-        request.as_object_mut().map(|body| body.shift_remove("stream"));
-        answer_as(exchange, request, Media::JSON).await
+    let written = async {
+        let Leased { value: mut body, lease: _lease } = document?;
+        body.as_object_mut().map(|body| body.shift_remove("stream"));
+        Ok::<_, ApiError>(read(body)?.write(service, Priority::Interactive).await?)
     };
-    let (outcome, usage, mut notices) = match answered.await {
-        Ok(Reply { content: reply::Content::Whole { text, .. }, usage, notices }) => {
-            (Outcome::Answer(text), usage, notices)
+    let tally = match written.await {
+        Ok(Written { answer, summary }) => {
+            Tally { lines: answer.lease.hold(vec![Line::Answer(answer.value)]), summary }
         }
-        Err(error) if error.kind.is_bad_input() => {
-            (Outcome::Failure(error), Usage::default(), failures_notice(1, 1))
-        }
-        other => return other,
+        Err(error) if error.kind.is_bad_input() => Tally::of_failure(exchange, error),
+        Err(error) => return Err(error),
     };
-    let mut text = sheet::lines(&[outcome], wanted.format, exchange.dialect, &mut notices);
-    // Neither container ends JSON with a line break; a job adds its own.
-    if wanted.format == Format::Json {
-        text.pop();
-    }
-    Ok(Reply::whole(text, wanted.name, usage, notices))
-}
-
-async fn answer_as(exchange: &mut Exchange, body: Value, wanted: Media) -> Result<Reply, ApiError> {
-    let task = exchange.service()?.task();
-    let listed = task.lists(&body["inputs"]);
-    let mut reply = match Api::of(&body) {
-        Some(api) => api.answer_body(exchange, body).await?,
-        None if Embeddings::is_asked(&body, task) => {
-            Embeddings::answer_body(exchange, body).await?
-        }
-        None => {
-            let body = tasks::with_defaults(body, &exchange.app.config.parameters);
-            let call = exchange.service()?.parse(body, Route::Invocations)?;
-            tgi::answer(exchange, call).await?
-        }
-    };
-    if let reply::Content::Whole { text, media_type } = &mut reply.content
-        && wanted != Media::JSON
-    {
-        *text = off_thread_if_long(text.len(), || {
-            exchange.lease.grow(tasks::parsing_cost(text.as_bytes()))?;
-            let json = std::mem::take(text);
-            Ok::<_, ApiError>(sheet::document(json, wanted.format, listed, &mut reply.notices))
-        })?;
-        *media_type = wanted.name;
-    }
-    Ok(reply)
+    tally.reply_as_document(exchange, wanted)
 }
 
 async fn answer_table(
-    exchange: &mut Exchange,
-    body: &[u8],
+    exchange: &Exchange,
+    task: &Task,
+    body: Body,
     wanted: Option<Media>,
 ) -> Result<Reply, ApiError> {
-    let batch = is_batch(exchange);
-    let task = exchange.service()?.task().clone();
+    let is_job = exchange.is_job();
+    let mut lease = exchange.lease.sibling();
     let Table { records, has_header, notices } = off_thread_if_long(body.len(), || {
-        reserve(&mut exchange.lease, body)?;
-        table::read(body, &task, batch, &mut exchange.lease)
+        records::reserve(&mut lease, &body)?;
+        rows::read(&body, task, is_job, &mut lease)
     })?;
+    drop(body);
     // With a header this is a whole file, which the toolkit answers as one list.
     let as_list = match wanted.map_or(Format::Json, |media| media.format) {
-        Format::Json => has_header || !batch,
-        Format::Csv => has_header && !batch,
+        Format::Json | Format::Npy => has_header || !is_job,
+        Format::Csv => has_header && !is_job,
         Format::JsonLines | Format::Text => false,
     };
     let has_parameters = |record: &Record| match &record.content {
         Ok(Content::Request(body)) => body.get("parameters").is_some(),
         _ => false,
     };
-    let list_media = wanted.unwrap_or(Media::JSON);
+    let wanted = wanted.unwrap_or(if as_list { Media::JSON } else { Media::JSON_LINES });
     let mut reply = if !as_list {
-        answer_records(exchange, &records, wanted).await?
+        Tally::of(exchange, &records, wanted.format).await?.reply(exchange, wanted)?
     } else if records.iter().any(has_parameters) {
-        answer_apart(exchange, records, list_media).await?
+        answer_apart(exchange, records, wanted).await?
     } else {
         let inputs = |record| Some(request_of(record)?.map(|mut body| body["inputs"].take()));
         let list: Result<Vec<_>, _> = records.into_iter().filter_map(inputs).collect();
-        let request = list.map(|list| records::plain_body(list, &exchange.app.config.parameters));
-        answer_document(exchange, request, list_media).await?
+        let document =
+            list.map(|list| lease.hold(records::plain_body(list, &exchange.app.config.parameters)));
+        answer_document(exchange, document, wanted).await?
     };
-    reply.notices.merge(notices);
+    reply.summary.notices.merge(notices);
     Ok(reply)
 }
 
@@ -199,36 +144,23 @@ fn request_of(record: Record) -> Option<Result<Value, ApiError>> {
 /// Rows with parameters of their own cannot be one request. Each is sent as a list of one, and
 /// the answers are joined into the list that one request would have given.
 async fn answer_apart(
-    exchange: &mut Exchange,
+    exchange: &Exchange,
     mut records: Vec<Record<'_>>,
     wanted: Media,
 ) -> Result<Reply, ApiError> {
-    let task = exchange.service()?.task().clone();
-    let mut listed = Vec::new();
-    records.retain(|record| !matches!(record.content, Ok(Content::Header)));
     for Record { content, .. } in &mut records {
-        let Ok(Content::Request(body)) = content else { continue };
-        body["inputs"] = json!([body["inputs"].take()]);
-        listed.push(task.lists(&body["inputs"]));
-    }
-    let (outcomes, usage, mut notices) = outcomes(exchange, &records).await?;
-    let mut items = Vec::new();
-    for (index, outcome) in outcomes.iter().enumerate() {
-        match outcome {
-            Outcome::Answer(json) => {
-                let inner = json.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-                items.push(inner.filter(|_| listed[index]).unwrap_or(json));
-            }
-            Outcome::Failure(error) => {
-                return answer_document(exchange, Err(error.clone()), wanted).await;
-            }
-            Outcome::Header => {}
+        if let Ok(Content::Request(body)) = content {
+            body["inputs"] = Value::Array(vec![body["inputs"].take()]);
         }
     }
-    let json = format!("[{}]", items.join(","));
-    let text = off_thread_if_long(json.len(), || {
-        exchange.lease.grow(tasks::parsing_cost(json.as_bytes()))?;
-        Ok::<_, ApiError>(sheet::document(json, wanted.format, true, &mut notices))
-    })?;
-    Ok(Reply::whole(text, wanted.name, usage, notices))
+    let Tally { lines, summary } = Tally::of(exchange, &records, wanted.format).await?;
+    let mut items = Vec::new();
+    for line in lines.value {
+        match line {
+            Line::Answer(answer) => items.extend(answer.into_items()),
+            Line::Failure(error) => return answer_document(exchange, Err(error), wanted).await,
+            Line::Header => {}
+        }
+    }
+    Reply::written(Written { answer: lines.lease.hold(Part::List(items)), summary }, wanted)
 }

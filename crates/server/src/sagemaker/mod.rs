@@ -1,15 +1,9 @@
 //! SageMaker's contract with a container, and its runtime API for callers.
 
 mod each;
-mod eventstream;
-mod format;
 mod handled;
-mod invocations;
-mod npy;
-mod records;
+pub mod invocations;
 pub mod runtime;
-mod sheet;
-mod table;
 
 use std::sync::Arc;
 
@@ -19,12 +13,9 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tasks::Dialect;
 
-pub use format::decode;
-pub use invocations::Invocations;
-
 use crate::app::{App, Models};
 use crate::config::BatchStrategy;
-use crate::error::ApiError;
+use crate::error::Refusal;
 
 /// A job's parallel requests times its payload may not pass this.
 const JOB_MEBIBYTES: usize = 100;
@@ -35,12 +26,12 @@ pub async fn ping(State(app): State<Arc<App>>) -> Response {
     if app.ready().is_ok_and(|ready| !is_tgi(&ready.models)) {
         return Json(json!({"status": "Healthy"})).into_response();
     }
-    crate::tgi::health(State(app)).await
+    crate::info::health(State(app)).await
 }
 
 /// A payload is at least 1 MiB, which may be 20,000 prompts under one timeout. So this asks for
 /// one record in each of many requests, which the engine batches just the same.
-pub async fn execution_parameters(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
+pub async fn execution_parameters(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
     let (config, ready) = (&app.config, app.ready()?);
     let strategy = config.batch_strategy.unwrap_or(BatchStrategy::SingleRecord);
     let allowed = (ready.payload_limit >> 20).clamp(1, JOB_MEBIBYTES);

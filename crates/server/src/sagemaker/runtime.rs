@@ -10,11 +10,10 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{Invocations, eventstream};
 use crate::app::{App, Models};
-use crate::body::discard;
-use crate::exchange::handle;
-use crate::reply::CUSTOM_ATTRIBUTES;
+use crate::respond::{CUSTOM_ATTRIBUTES, Endpoint, handle};
+use crate::upload::discard;
+use wire::sagemaker::eventstream;
 
 /// The API's cap on each text in a `ModelError`.
 const MESSAGE_BYTES: usize = 2048;
@@ -38,7 +37,7 @@ pub async fn invoke(State(app): State<Arc<App>>, mut request: Request) -> Respon
         Ok(None) => {}
         Err(problem) => return refuse(request, problem).await,
     }
-    let (mut container, body) = handle(app, request, Invocations).await.into_parts();
+    let (mut container, body) = handle(app, request, Endpoint::Invocations).await.into_parts();
     let mut response = match container.status {
         status if status.is_success() => Response::new(body),
         status => model_error(status, body).await,

@@ -11,7 +11,7 @@ use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use crate::app::App;
-use crate::error::ApiError;
+use crate::error::Refusal;
 
 /// The page loads nothing, and speaks only to the server that it came from.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
@@ -22,7 +22,7 @@ pub fn picture(model: &str, plan: &Value) -> String {
     render(model, plan, Value::Null)
 }
 
-pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
+pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
     let model = app.loaded()?.models.only()?;
     // Only an engine has a plan to draw.
     model.service()?;

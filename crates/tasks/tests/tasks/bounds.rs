@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use engine::Wishes;
-use futures::StreamExt;
 use futures::future::join_all;
-use plimsoll_tasks::{Error, Load, Route, Service, Settings};
+use futures::{FutureExt, StreamExt};
+use plimsoll_tasks::{Error, Load, Priority, Settings};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -39,31 +39,29 @@ async fn work_that_nobody_wants_is_cancelled() {
     let count = tokens.clone();
     let on_step = move |load: &Load, _| _ = count.fetch_add(load.decode_rows, SeqCst);
     let service = try_start(FLAN_NAME, Settings::default(), Wishes::default(), on_step).unwrap();
-    let call = |parameters| {
-        service.parse(body("Write a story about a fox.", parameters), Route::Generate).unwrap()
-    };
+    let call = |parameters| body("Write a story about a fox.", parameters);
     let assert_cut_short = async || {
         until(|| {
-            matches!(service.engine().load(), Load { running: 0, waiting: 0, pages_used: 0, .. })
+            matches!(service.engine.load(), Load { running: 0, waiting: 0, pages_used: 0, .. })
         })
         .await;
         assert!(tokens.swap(0, SeqCst) < 500);
     };
 
-    let mut streamed = service.answer_stream(call(exactly(1000))).await.unwrap();
-    streamed.updates.next().await.unwrap().unwrap();
-    streamed.updates.next().await.unwrap().unwrap();
+    let mut streamed = stream(&service, Route::Generate, call(exactly(1000))).await.unwrap();
+    streamed.next().await.unwrap().unwrap();
+    streamed.next().await.unwrap().unwrap();
     drop(streamed);
     assert_cut_short().await;
 
     tokio::select! {
-        _ = service.answer(call(exactly(1000))) => panic!("it cannot be done yet"),
-        () = until(|| service.engine().load().running == 1) => {}
+        _ = answer(&service, Route::Generate, call(exactly(1000))) => panic!("it cannot be done yet"),
+        () = until(|| service.engine.load().running == 1) => {}
     }
     assert_cut_short().await;
 
     let stopped = json!({"min_new_tokens": 1000, "max_new_tokens": 1000, "stop": ["fox"]});
-    service.answer(call(stopped)).await.unwrap();
+    answer(&service, Route::Generate, call(stopped)).await.unwrap();
     assert_cut_short().await;
 }
 
@@ -121,18 +119,27 @@ async fn records_are_pulled_as_needed_and_a_bad_one_fails_alone() {
     let pulled = AtomicUsize::new(0);
     let calls = (0..200).map(|n| {
         pulled.fetch_add(1, SeqCst);
-        match n % 4 {
+        let body = match n % 4 {
             0 => Err(Error::invalid("malformed")),
-            1 => service.parse(body("a".repeat(1000), exactly(1)), Route::Invocations),
-            _ => service
-                .parse(body([format!("{n}:"), "b".into()], exactly(1 + n % 7)), Route::Invocations),
-        }
+            1 => Ok(body("a".repeat(1000), exactly(1))),
+            _ => Ok(body([format!("{n}:"), "b".into()], exactly(1 + n % 7))),
+        };
+        let service = service.clone();
+        async move {
+                wire::toolkit::answer(&service, body?, wire::Format::Json, Priority::Bulk).await
+            }
+            .boxed()
     });
-    let mut results = std::pin::pin!(service.answer_each(calls));
+    let mut results = std::pin::pin!(service.records.in_order(calls));
     for n in 0..200 {
         match results.next().await.unwrap() {
             Ok(answer) => assert!(
-                n % 4 > 1 && answer.json.starts_with(&format!(r#"[{{"generated_text":"{n}:"#))
+                n % 4 > 1
+                    && answer
+                        .answer
+                        .value
+                        .into_json()
+                        .starts_with(&format!(r#"[{{"generated_text":"{n}:"#))
             ),
             Err(_) => assert!(n % 4 <= 1),
         }

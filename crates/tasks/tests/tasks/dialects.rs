@@ -1,8 +1,9 @@
 //! What each dialect accepts, refuses and flags.
 
 use futures::future::join_all;
-use plimsoll_tasks::{Compat, ErrorKind, Parameters, Route, Settings};
+use plimsoll_tasks::{Compat, Parameters, Settings};
 use serde_json::{Value, json};
+use wire::Kind;
 
 use crate::support::*;
 
@@ -45,8 +46,10 @@ async fn only_tgi_samples_unasked() {
     let tgi = generate(&FLAN, body(GERMAN, parameters)).await;
     assert_eq!(tgi["details"]["seed"], 1);
     assert_ne!(tgi["generated_text"], german());
-    let bare = FLAN.parse(json!({"inputs": GERMAN}), Route::Generate).unwrap();
-    assert_eq!(bare.request.parameters.do_sample, Some(true));
+    let bare = read(&FLAN, Route::Generate, json!({"inputs": GERMAN})).unwrap().request;
+    assert!(
+        matches!(bare, plimsoll_tasks::Request::Generate(it) if it.parameters.do_sample == Some(true))
+    );
 }
 
 #[tokio::test]
@@ -128,7 +131,7 @@ async fn bad_values_are_refused_by_name_in_both() {
     ] {
         for route in [Route::Invocations, Route::Generate] {
             let error = answer(&FLAN, route, body(GERMAN, json!({name: value}))).await.unwrap_err();
-            assert_eq!(error.kind, ErrorKind::Validation);
+            assert_eq!(error.kind, Kind::Invalid);
             assert!(error.to_string().len() < 300);
             assert_mentions(error, &[name]);
         }
@@ -152,7 +155,7 @@ async fn odd_inputs_are_answered_or_refused() {
         json!({"inputs": [{"role": "user"}]}),
     ] {
         let error = answer(&FLAN, Route::Invocations, request).await.unwrap_err();
-        assert_eq!(error.kind, ErrorKind::Validation);
+        assert_eq!(error.kind, Kind::Invalid);
     }
 }
 
@@ -215,14 +218,13 @@ async fn random_parameters_never_break_the_service() {
             match answer(&service, route, request.clone()).await {
                 Ok(answer) => answered += usize::from(!parsed(&answer).is_null()),
                 Err(error) => {
-                    let expected =
-                        matches!(error.kind, ErrorKind::Validation | ErrorKind::Generation);
+                    let expected = matches!(error.kind, Kind::Invalid | Kind::Generation);
                     assert!(expected && !error.problem.contains("panic"), "{request}: {error}");
                 }
             }
         }
         assert!(
-            answered > 150 && service.engine().outage(std::time::Duration::MAX).is_none(),
+            answered > 150 && service.engine.outage(std::time::Duration::MAX).is_none(),
             "{model}: {answered}"
         );
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use engine::{Float, Options, Wishes};
-use plimsoll_tasks::{LongInput, Route, Service, Settings, StartError};
+use plimsoll_tasks::{LongInput, Settings, StartError};
 use serde_json::{Value, json};
 use store::{Repository, Source};
 use tempfile::TempDir;
@@ -40,7 +40,8 @@ fn load(repository: &Repository, settings: Settings) -> Result<Service, StartErr
     let purpose = settings.purpose(repository.config());
     let facts = engine::Facts::read(repository)?;
     let options = Options { threads: Some(1), wishes, purpose, facts, ..Options::default() };
-    Service::start(
+    plimsoll_tasks::Service::start(
+        plimsoll_tasks::Isolation::Thread,
         repository,
         &engine::prepare(repository.config(), &options)?,
         settings,
@@ -227,14 +228,21 @@ async fn openais_embeddings_refuse_a_long_text_unless_asked_to_cut() {
     // The pipeline has one tokenizer, and the modules another.
     let repository = open(&fixture("5/st-tokenizer-args"));
     let usual = load(&repository, Settings::default()).unwrap();
-    let error = usual.embed(texts[1..].into(), None, None, 1).await.err().unwrap();
+    let error =
+        answer(&usual, Route::Invocations, json!({"input": texts[1..]})).await.err().unwrap();
     assert_mentions(error, &["at most 12 tokens", "`input[0]`", "`long_input`"]);
 
     let cutting = Settings { long_input: LongInput::Truncate, ..Settings::default() };
     let cutting = load(&repository, cutting).unwrap();
-    for (service, asked) in [(usual, Some(LongInput::Truncate)), (cutting, None)] {
-        let embedded = service.embed(texts.clone(), None, asked, 1).await.unwrap();
-        assert_near(&json!(embedded.vectors), &case["response"]["embeddings"]);
+    for (service, asked) in [(usual, Some("truncate")), (cutting, None)] {
+        let embedded =
+            answer(&service, Route::Invocations, json!({"input": texts, "long_input": asked}))
+                .await
+                .unwrap();
+        assert_near(
+            &json!(column(&parsed(&embedded)["data"], "embedding")),
+            &case["response"]["embeddings"],
+        );
         assert_mentions(&embedded.notices[0], &["truncated to 12"]);
     }
 }

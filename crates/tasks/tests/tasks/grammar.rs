@@ -1,5 +1,6 @@
-use plimsoll_tasks::{ErrorKind, Route, Settings};
+use plimsoll_tasks::Settings;
 use serde_json::{Value, json};
+use wire::Kind;
 
 use crate::support::*;
 
@@ -78,7 +79,7 @@ async fn a_bad_grammar_is_refused() {
     ] {
         let error = answer(&GPT2, Route::Generate, body("a", parameters)).await.unwrap_err();
         println!("{error}");
-        assert_eq!(error.kind, ErrorKind::Validation);
+        assert_eq!(error.kind, Kind::Invalid);
         assert!(
             error.problem.starts_with("grammar is not valid: ") && error.problem.len() < 400,
             "{error}"

@@ -1,7 +1,7 @@
 //! Input over the limit: refused, truncated or chunked.
 
 use engine::Wishes;
-use plimsoll_tasks::{LongInput, Route, Service, Settings};
+use plimsoll_tasks::{LongInput, Settings};
 use serde_json::{Value, json};
 
 use crate::support::*;

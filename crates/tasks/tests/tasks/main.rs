@@ -4,6 +4,7 @@ mod bounds;
 mod dialects;
 mod encoders;
 mod grammar;
+mod imports;
 mod long_input;
 mod recorded;
 mod start;

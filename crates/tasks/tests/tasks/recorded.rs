@@ -1,8 +1,8 @@
 //! Every recorded case gives the toolkit's answer, alone and among all the others.
 
 use futures::future::join_all;
-use plimsoll_tasks::{ErrorKind, Route, Service};
 use serde_json::{Value, json};
+use wire::Kind;
 
 use crate::support::*;
 
@@ -29,7 +29,7 @@ async fn check(service: &Service, case: &Value) {
         Ok(answer) => assert_eq!(answer.json, case["response"].to_string(), "{id}"),
         Err(error) => {
             assert_eq!(case["status"], 400, "{id}: {error}");
-            assert!(matches!(error.kind, ErrorKind::Validation | ErrorKind::Template), "{id}");
+            assert!(matches!(error.kind, Kind::Invalid | Kind::Template), "{id}");
             assert_mentions(error, refusal(id));
         }
     }

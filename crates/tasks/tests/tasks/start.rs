@@ -1,6 +1,6 @@
 //! What is decided at start-up: task, dialect and defaults.
 
-use plimsoll_tasks::{Compat, Dialect, LongInput, Route, Service, Settings, Task};
+use plimsoll_tasks::{Compat, Dialect, LongInput, Settings, Task};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -37,8 +37,8 @@ async fn task_and_dialect_follow_the_settings_then_the_model() {
         ("falcon-7b-old", insistent, Task::TextGeneration, Dialect::Toolkit),
     ] {
         let service = start(&tiny(model), settings, Default::default());
-        assert_eq!((service.task(), service.dialect()), (&task, dialect));
-        service.warm_up().await.unwrap();
+        assert_eq!((&service.model.task, service.model.dialect), (&task, dialect));
+        plimsoll_tasks::warm_up(&service).await.unwrap();
     }
 }
 

@@ -1,12 +1,29 @@
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use engine::{Float, Options, Wishes};
 use futures::TryStreamExt;
-use plimsoll_tasks::{Answer, Error, Load, Route, Service, Settings, StartError, Update};
+use plimsoll_tasks::{Isolation, Load, Notices, Priority, Settings, StartError, Update, Usage};
 use serde_json::{Value, json};
 use store::{Repository, Source};
+use wire::{ApiError, Call, Content, Context, Format, Media, Reply, Updates};
+
+pub type Service = Arc<plimsoll_tasks::Service>;
+
+#[derive(Clone, Copy)]
+pub enum Route {
+    Invocations,
+    Generate,
+}
+
+/// A whole answer, as JSON.
+#[derive(Debug)]
+pub struct Answer {
+    pub json: String,
+    pub usage: Usage,
+    pub notices: Notices,
+}
 
 pub const FLAN_NAME: &str = "google/flan-t5-small";
 pub const GPT2_NAME: &str = "openai-community/gpt2";
@@ -41,7 +58,13 @@ pub fn try_start(
         let facts = engine::Facts::read(&repository)?;
         let options = Options { threads: Some(1), wishes, facts, ..Options::default() };
         let blueprint = engine::prepare(repository.config(), &options)?;
-        Service::start(&repository, &blueprint, settings, on_step)
+        plimsoll_tasks::Service::start(
+            Isolation::Thread,
+            &repository,
+            &blueprint,
+            settings,
+            on_step,
+        )
     };
     std::thread::spawn(start).join().unwrap()
 }
@@ -69,8 +92,33 @@ pub fn body(inputs: impl Into<Value>, parameters: Value) -> Value {
     json!({"inputs": inputs.into(), "parameters": parameters})
 }
 
-pub async fn answer(service: &Service, route: Route, body: Value) -> Result<Answer, Error> {
-    service.answer(service.parse(body, route)?).await
+pub fn read(service: &Service, route: Route, body: Value) -> Result<Call, ApiError> {
+    let context = Context {
+        model: &service.model,
+        model_id: "",
+        defaults: &Default::default(),
+        max_client_batch_size: None,
+        headers: &Default::default(),
+        format: Format::Json,
+    };
+    match route {
+        Route::Invocations => wire::sagemaker::read(&context, body),
+        Route::Generate => wire::tgi::generate(&context, body),
+    }
+}
+
+pub async fn answer(service: &Service, route: Route, body: Value) -> Result<Answer, ApiError> {
+    let written = read(service, route, body)?.write(service, Priority::Interactive).await?;
+    let plimsoll_tasks::Summary { usage, notices } = written.summary;
+    Ok(Answer { json: written.answer.value.into_json(), usage, notices })
+}
+
+pub async fn stream(service: &Service, route: Route, body: Value) -> Result<Updates, ApiError> {
+    let call = wire::tgi::streamed(read(service, route, body)?)?;
+    match Reply::to(service.budget.lease().hold(call), service, Media::JSON).await?.content {
+        Content::Events(updates, _) => Ok(updates.value),
+        Content::Whole(_) => panic!("the answer is no stream"),
+    }
 }
 
 pub fn parsed(answer: &Answer) -> Value {
@@ -87,8 +135,8 @@ pub async fn generate(service: &Service, body: Value) -> Value {
 
 /// A stream's events. It must end with its usage.
 pub async fn events(service: &Service, route: Route, body: Value) -> Vec<Value> {
-    let streamed = service.answer_stream(service.parse(body, route).unwrap()).await.unwrap();
-    let mut updates: Vec<_> = streamed.updates.try_collect().await.unwrap();
+    let mut updates: Vec<_> =
+        stream(service, route, body).await.unwrap().try_collect().await.unwrap();
     let Some(Update::Done(usage)) = updates.pop() else { panic!("the stream did not end") };
     assert_eq!(usage.generated_tokens, updates.len());
     let parse = |update: Update<String>| match update {

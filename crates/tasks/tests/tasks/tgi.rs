@@ -2,7 +2,10 @@
 
 use futures::TryStreamExt;
 use futures::future::join_all;
-use plimsoll_tasks::{Dialect, Finish, Input, Parameters, Request, Route, Update};
+use plimsoll_tasks::{
+    Answer, Dialect, Generate, Input, Inputs, Parameters, Priority, Reason, Request, Sequence,
+    TextToken, Update,
+};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -106,10 +109,11 @@ async fn a_stop_string_ends_the_text_wherever_it_falls() {
 
         let stop = Some(stops.iter().map(|&stop| stop.into()).collect());
         let parameters = Parameters { stop, max_new_tokens: Some(14), ..Parameters::default() };
-        let request = Request::new(Dialect::Tgi, vec![Input::Text(WALL.into())], parameters);
-        let request = Request { keep_stop: false, ..request };
-        let sequence = &GPT2.generate(request.clone()).await.unwrap().outputs[0].sequences[0];
-        assert_eq!((&*sequence.text, sequence.finish), (dropped, Finish::StopSequence));
+        let request =
+            Generate::new(Dialect::Tgi, Inputs::one(Input::Text(WALL.into())), parameters);
+        let request = Generate { keep_stop: false, ..request };
+        let sequence = &sequences(&GPT2, request.clone()).await[0];
+        assert_eq!((&*sequence.text, sequence.finish.reason), (dropped, Reason::StopSequence));
         assert_eq!(choices(&GPT2, request).await, [dropped]);
     }
     let toolkit = body(WALL, json!({"stop": "outl", "do_sample": false}));
@@ -119,10 +123,46 @@ async fn a_stop_string_ends_the_text_wherever_it_falls() {
     );
 }
 
+/// Every input's sequences, in order.
+async fn sequences(service: &Service, request: Generate) -> Vec<Sequence> {
+    let mut all = std::collections::BTreeMap::new();
+    let mut keep = |position, answer: &Answer| {
+        let Answer::Texts(output) = answer else { panic!("{answer:?}") };
+        all.insert(position, output.sequences.clone());
+        Ok(())
+    };
+    plimsoll_tasks::answer(service, Request::Generate(request), Priority::Interactive, &mut keep)
+        .await
+        .unwrap();
+    all.into_values().flatten().collect()
+}
+
+async fn tokenize(
+    service: &Service,
+    input: Input,
+    parameters: Parameters,
+) -> (String, Vec<TextToken>) {
+    let request = Request::Tokenize(Generate::new(Dialect::Tgi, Inputs::one(input), parameters));
+    let mut listed = None;
+    let mut keep = |_, answer: &Answer| {
+        let Answer::Tokens { text, tokens } = answer else { panic!("{answer:?}") };
+        listed = Some((text.clone(), tokens.clone()));
+        Ok(())
+    };
+    plimsoll_tasks::answer(service, request, Priority::Interactive, &mut keep).await.unwrap();
+    listed.unwrap()
+}
+
 /// The text of each choice of a typed stream.
-async fn choices(service: &plimsoll_tasks::Service, request: Request) -> Vec<String> {
-    let updates: Vec<_> =
-        service.stream(request).await.unwrap().updates.try_collect().await.unwrap();
+async fn choices(service: &Service, request: Generate) -> Vec<String> {
+    let updates: Vec<_> = plimsoll_tasks::stream(service, request)
+        .await
+        .unwrap()
+        .0
+        .updates
+        .try_collect()
+        .await
+        .unwrap();
     let mut texts = Vec::new();
     for update in updates {
         let Update::Event(event) = update else { continue };
@@ -147,9 +187,9 @@ async fn streams_of_several_choices_equal_the_whole_answer() {
             max_new_tokens: Some(10),
             ..Parameters::default()
         };
-        let request = Request::new(Dialect::Tgi, inputs.to_vec(), parameters);
-        let outputs = FLAN.generate(request.clone()).await.unwrap().outputs;
-        let whole: Vec<_> = outputs.into_iter().flat_map(|o| o.sequences).map(|s| s.text).collect();
+        let request = Generate::new(Dialect::Tgi, Inputs::list(inputs.to_vec()), parameters);
+        let whole: Vec<_> =
+            sequences(&FLAN, request.clone()).await.into_iter().map(|s| s.text).collect();
         assert_eq!(whole.len(), 6);
         assert_eq!(choices(&FLAN, request).await, whole);
     }
@@ -220,14 +260,13 @@ async fn refusals_use_tgis_words() {
         ("a", json!({"top_n_tokens": 6}), "`top_n_tokens` must be >= 0 and <= 5. Given: 6"),
     ] {
         let error = answer(&GPT2, Route::Generate, body(inputs, parameters)).await.unwrap_err();
-        assert_eq!(error.tgi_text(), format!("Input validation error: {text}"));
+        assert_eq!(error.body(Dialect::Tgi)["error"], format!("Input validation error: {text}"));
     }
     for (parameters, start) in [
         (json!({"best_of": 2, "do_sample": true}), "`best_of` != 1"),
         (json!({"decoder_input_details": true}), "`decoder_input_details` == true"),
     ] {
-        let call = GPT2.parse(body("a", parameters), Route::Generate).unwrap();
-        let error = GPT2.answer_stream(call).await.err().unwrap();
+        let error = stream(&GPT2, Route::Generate, body("a", parameters)).await.err().unwrap();
         assert_eq!(error.problem, format!("{start} is not supported when streaming tokens"));
     }
 }
@@ -235,16 +274,16 @@ async fn refusals_use_tgis_words() {
 #[tokio::test]
 async fn tokenizing_gives_byte_offsets_and_renders_chats() {
     let text = || Input::Text("The café".into());
-    let (_, tokens) = GPT2.tokenize(text(), Parameters::default()).await.unwrap();
+    let (_, tokens) = tokenize(&GPT2, text(), Parameters::default()).await;
     let spans: Vec<_> =
         tokens.iter().map(|token| (&*token.text, token.start, token.stop)).collect();
     assert_eq!(spans, [("The", 0, 3), (" café", 3, 9)]);
     let last = Parameters { truncate: Some(1), ..Parameters::default() };
-    assert_eq!(GPT2.tokenize(text(), last).await.unwrap().1, tokens[1..]);
+    assert_eq!(tokenize(&GPT2, text(), last).await.1, tokens[1..]);
 
     let chat =
         Input::Chat(vec![json!({"role": "user", "content": [{"type": "text", "text": "Hi"}]})]);
-    let (rendered, tokens) = SMOL.tokenize(chat, Parameters::default()).await.unwrap();
+    let (rendered, tokens) = tokenize(&SMOL, chat, Parameters::default()).await;
     assert!(rendered.ends_with("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"));
     assert_eq!(tokens.iter().map(|token| &*token.text).collect::<String>(), rendered);
 }

@@ -91,7 +91,7 @@ impl Template {
     fn fill(&self, fields: &Map<String, Value>) -> Result<String, String> {
         let filled = self.pieces.iter().map(|piece| match piece {
             Piece::Text(text) => Ok(text.clone()),
-            Piece::Column(name) => required(fields, name).map(tasks::cell),
+            Piece::Column(name) => required(fields, name).map(super::write::cell),
         });
         filled.collect()
     }

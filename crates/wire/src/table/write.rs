@@ -1,5 +1,12 @@
 //! Rows that a spreadsheet opens without running anything.
 
+use serde_json::Value;
+
+/// Text as it is, and anything else as JSON.
+pub fn cell(value: &Value) -> String {
+    value.as_str().map_or_else(|| tasks::python_json::to_string(value), str::to_owned)
+}
+
 /// Whether a spreadsheet would run this cell.
 pub fn is_formula(cell: &str) -> bool {
     let cell = cell.trim();

@@ -1,0 +1,179 @@
+//! The life of one request that has a body, the same for every protocol.
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use tasks::{Dialect, Notices, Usage};
+use tokio::time::Instant;
+use wire::body::{self, Body};
+use wire::{ApiError, Content, Format, Media, Read, Reply};
+
+use crate::admission::Slot;
+use crate::app::App;
+use crate::exchange::{Exchange, receive};
+use crate::model::Model;
+use crate::net::{Busy, Connection};
+use crate::observe::Record;
+use crate::sagemaker::invocations;
+use crate::sse;
+use crate::upload::Upload;
+
+pub const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
+/// SageMaker's limit on that header.
+const NOTICE_BYTES: usize = 1024;
+
+/// How a route's body is answered.
+#[derive(Clone, Copy)]
+pub enum Endpoint {
+    /// Any protocol in any format, or records, through Python if the model has it.
+    Invocations,
+    /// JSON in one protocol, whatever type it claims.
+    Json(Read),
+    Vertex,
+}
+
+pub async fn handle(app: Arc<App>, request: Request, endpoint: Endpoint) -> Response {
+    let (mut parts, body) = request.into_parts();
+    let mut record = Record::start(&app, &parts);
+    let id = record.id();
+    let mut upload = Upload::new(&parts.headers, body);
+    let connection = parts.extensions.remove::<Arc<Connection>>();
+    let mut response = match receive(app, parts, id.clone(), &mut upload).await {
+        Ok((exchange, body)) => {
+            record.request_bytes = body.len();
+            run(exchange, body, endpoint, connection.map(|connection| connection.busy()), record)
+                .await
+        }
+        Err(error) => {
+            upload.drain().await;
+            record.refuse(&error, Dialect::Tgi)
+        }
+    };
+    response.headers_mut().insert("x-request-id", id);
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    response
+}
+
+async fn run(
+    mut exchange: Exchange,
+    body: Body,
+    endpoint: Endpoint,
+    busy: Option<Busy>,
+    mut record: Record,
+) -> Response {
+    if let Endpoint::Invocations = endpoint {
+        exchange.dialect = exchange.model.dialect();
+    }
+    let deadline = &exchange.deadline;
+    let work = async {
+        let arrived = Instant::now();
+        let patience = deadline.allowed.saturating_sub(arrived - deadline.started);
+        let slot = exchange.ready.queue.enter(patience).await?;
+        record.waited = arrived.elapsed();
+        Ok((exchange.lease.sibling().cover(answer(&exchange, body, endpoint)).await?, slot))
+    };
+    match deadline.limit(work).await {
+        Ok((reply, slot)) => respond(exchange, reply, slot, busy, record),
+        Err(error) => record.refuse(&error, exchange.dialect),
+    }
+}
+
+async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<Reply, ApiError> {
+    let read = match endpoint {
+        Endpoint::Invocations => return Box::pin(invocations::answer(exchange, body)).await,
+        Endpoint::Json(read) => Some(read),
+        Endpoint::Vertex => None,
+    };
+    let body = body::parse(body::decode(body, wire::text::UTF_8)?)?;
+    let (service, context) = exchange.context(Format::Json)?;
+    match read {
+        Some(read) => {
+            Reply::to(body.try_map(|body| read(&context, body))?, service, Media::JSON).await
+        }
+        None => Reply::written(wire::tgi::vertex(&context, service, body).await?, Media::JSON),
+    }
+}
+
+fn respond(
+    exchange: Exchange,
+    reply: Reply,
+    slot: Slot,
+    busy: Option<Busy>,
+    mut record: Record,
+) -> Response {
+    let Exchange { app, model, lease, deadline, .. } = exchange;
+    let mut headers = HeaderMap::new();
+    add_notices(&mut headers, &reply.summary.notices);
+    headers.insert("x-compute-characters", reply.summary.usage.input_characters.into());
+    let compute_type = app.config.compute_type.as_deref().unwrap_or(model.compute_type());
+    if let Ok(compute_type) = compute_type.try_into() {
+        headers.insert("x-compute-type", compute_type);
+    }
+    record.notices = reply.summary.notices;
+    record.set_usage(reply.summary.usage);
+    match reply.content {
+        Content::Events(updates, style) => {
+            headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+            headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+            let _held = Box::new((slot, model, lease, busy));
+            let stream =
+                sse::Events { updates, style, deadline: deadline.for_stream(), record, _held };
+            (headers, stream.into_body()).into_response()
+        }
+        Content::Whole(response) => {
+            let (own, body) = response.into_parts();
+            add_timings(&mut headers, record.usage(), deadline.started.elapsed());
+            // A handler's headers win over ours.
+            headers.extend(own.headers);
+            record.response_bytes = body.len();
+            record.succeed(own.status);
+            let body = Bytes::from_owner(Sending { body, _model: model, _busy: busy });
+            (own.status, headers, axum::body::Body::from(body)).into_response()
+        }
+    }
+}
+
+/// An answer, with what it holds until its last byte has been written.
+struct Sending {
+    body: Body,
+    _model: Arc<Model>,
+    _busy: Option<Busy>,
+}
+
+impl AsRef<[u8]> for Sending {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+/// Notices travel in the one header that SageMaker passes on, which takes printable ASCII.
+fn add_notices(headers: &mut HeaderMap, notices: &Notices) {
+    if notices.is_empty() {
+        return;
+    }
+    let printable = |character| if (' '..='~').contains(&character) { character } else { '?' };
+    let text: String = notices.join("; ").chars().map(printable).take(NOTICE_BYTES).collect();
+    headers.insert(CUSTOM_ATTRIBUTES, text.trim().try_into().expect("it is printable"));
+}
+
+/// TGI's sizes and timings of an answer that was not streamed.
+fn add_timings(headers: &mut HeaderMap, usage: &Usage, total: std::time::Duration) {
+    let per_token = usage.inference.div_f64(usage.generated_tokens.max(1) as f64);
+    let numbers = [
+        ("x-total-time", total.as_millis() as usize),
+        ("x-validation-time", usage.validation.as_millis() as usize),
+        ("x-queue-time", usage.queue.as_millis() as usize),
+        ("x-inference-time", usage.inference.as_millis() as usize),
+        ("x-time-per-token", per_token.as_millis() as usize),
+        ("x-prompt-tokens", usage.input_tokens),
+        ("x-generated-tokens", usage.generated_tokens),
+    ];
+    for (name, number) in numbers {
+        headers.insert(name, number.into());
+    }
+    let seconds = HeaderValue::try_from(format!("{:.6}", total.as_secs_f64()));
+    headers.insert("x-compute-time", seconds.expect("it is a number"));
+}

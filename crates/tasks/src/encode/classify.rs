@@ -1,0 +1,110 @@
+//! `text-classification`.
+
+use serde_json::Value;
+use store::Major;
+
+use super::encoder::Encoder;
+use super::reader::Reader;
+use super::tokens::Fit;
+use crate::answer::{Answer, Sink};
+use crate::error::Error;
+use crate::head::Head;
+use crate::input::Inputs;
+use crate::math::{best, ranked, sigmoid, softmax};
+
+type Squash = fn(&mut [f32]);
+const AS_THEY_ARE: Squash = |_| ();
+
+/// Which labels an answer has.
+#[derive(Clone, Copy)]
+enum Shown {
+    Best,
+    Top(usize),
+    AllInOrder,
+}
+
+pub struct Classify {
+    inputs: Inputs<(String, Option<String>)>,
+    shown: Shown,
+    squash: Squash,
+    fit: Fit,
+    /// The pipeline answers one text as a list of one, unless `top_k` is given.
+    is_wrapped: bool,
+}
+
+impl Classify {
+    pub fn read(inputs: Value, reader: &mut Reader) -> Result<Self, Error> {
+        let Head { config, labels, major, .. } = reader.head;
+        let usual = config["return_all_scores"].as_bool().filter(|_| *major == Major::Four);
+        let all = reader.take("return_all_scores")?.or(usual);
+        let shown = match (reader.has("top_k"), reader.take("top_k")?) {
+            (true, count) => Shown::Top(count.unwrap_or(usize::MAX)),
+            _ if all == Some(true) => Shown::AllInOrder,
+            _ => Shown::Best,
+        };
+        let functions =
+            [("softmax", softmax as Squash), ("sigmoid", sigmoid), ("none", AS_THEY_ARE)];
+        let squash =
+            reader.choice("function_to_apply", &functions)?.unwrap_or(match config["problem_type"]
+                .as_str()
+            {
+                Some("regression") => AS_THEY_ARE,
+                Some("multi_label_classification") => sigmoid,
+                _ if labels.len() == 1 => sigmoid,
+                _ => softmax,
+            });
+        let fit = reader.fit()?;
+        let is_wrapped = inputs.is_string() && !matches!(shown, Shown::Top(_));
+        let inputs = reader.inputs(inputs, |input| pair(reader, input))?;
+        Ok(Self { inputs, shown, squash, fit, is_wrapped })
+    }
+
+    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+        let Self { inputs, shown, squash, fit, is_wrapped } = self;
+        let classify = |(first, second): (String, Option<String>)| async move {
+            // To the pipeline's tokenizer, an empty second text is none.
+            let second = second.filter(|it| !it.is_empty());
+            let mut scores = encoder.logits(encoder.encode(first, second, fit).await?).await?;
+            squash(&mut scores);
+            let entry = |label: usize| Answer::Label {
+                label: encoder.head.labels[label].clone(),
+                score: scores[label],
+            };
+            let answer = match shown {
+                Shown::Best => entry(best(&scores)),
+                Shown::Top(count) => {
+                    Answer::List(ranked(&scores, count).into_iter().map(entry).collect())
+                }
+                Shown::AllInOrder => Answer::List((0..scores.len()).map(entry).collect()),
+            };
+            Ok(if is_wrapped { Answer::List(vec![answer]) } else { answer })
+        };
+        encoder.answer_each(inputs, sink, classify).await
+    }
+}
+
+/// A text, or two of them as an object or a list.
+pub fn pair(reader: &Reader, input: Value) -> Result<(String, Option<String>), Error> {
+    match input {
+        Value::String(text) => Ok((text, None)),
+        Value::Object(mut fields) if fields.contains_key("text") => {
+            let second = fields.shift_remove("text_pair").filter(|it| !it.is_null());
+            let second = second.map(|it| reader.text("text_pair", it)).transpose()?;
+            Ok((reader.text("text", fields["text"].take())?, second))
+        }
+        Value::Array(mut items) => match &mut items[..] {
+            [only @ Value::Array(_)] => pair(reader, only.take()),
+            [first, second] => Ok((
+                reader.text("inputs[][0]", first.take())?,
+                Some(reader.text("inputs[][1]", second.take())?),
+            )),
+            _ => Err(Error::invalid(format!("a pair must have 2 texts. Given: {}", items.len()))
+                .fix(reader.task.example())),
+        },
+        other => Err(reader.misshapen(
+            "inputs",
+            r#"a string, {"text", "text_pair"}, or a list of either"#,
+            &other,
+        )),
+    }
+}

@@ -1,0 +1,192 @@
+//! A request that has been read, and how it becomes a reply. This is the same for every protocol.
+
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use http::{HeaderMap, HeaderValue, Response, header};
+use serde_json::{Map, Value};
+use tasks::{
+    Answer, Error, Event, Input, Leased, ModelInfo, Notices, Priority, Request, Service, Streamed,
+    Summary, Update, Usage, cost,
+};
+
+use crate::body::{Body, off_thread_if_long};
+use crate::error::ApiError;
+use crate::format::{Format, Media};
+use crate::part::Part;
+use crate::sheet;
+
+/// Reads one route's body.
+pub type Read = fn(&Context, Value) -> Result<Call, ApiError>;
+
+/// What a protocol may need besides the body.
+pub struct Context<'a> {
+    pub model: &'a ModelInfo,
+    pub model_id: &'a str,
+    /// The operator's `--parameters`, which go beneath each request's own.
+    pub defaults: &'a Map<String, Value>,
+    pub max_client_batch_size: Option<usize>,
+    pub headers: &'a HeaderMap,
+    pub format: Format,
+}
+
+pub struct Call {
+    pub request: Request,
+    /// What the protocol has to tell the caller, such as a key that it ignored.
+    pub notices: Notices,
+    pub(crate) writer: Box<dyn Writer>,
+    pub(crate) stream: Option<(Style, Events)>,
+}
+
+/// Writes a whole answer.
+pub trait Writer: Send + Sync {
+    /// Writes the answer to the input at `index`.
+    fn item(&self, index: usize, answer: &Answer) -> Part;
+
+    /// Finishes the one item, or the list of them.
+    fn whole(&self, answers: Part, _usage: &Usage) -> Part {
+        answers
+    }
+
+    /// What to tell a caller whose list's answer is over the limit. `None` lifts the limit.
+    fn if_too_long(&self) -> Option<&'static str> {
+        Some("Send the list as several requests.")
+    }
+
+    fn reword(&self, error: Error) -> Error {
+        error
+    }
+}
+
+/// Where a stream's events come from.
+pub(crate) enum Events {
+    /// This writes the tokens as they come, and gets the inputs that are to be echoed.
+    Live(Box<dyn FnOnce(Streamed<Event>, Vec<Leased<Input>>) -> Updates + Send>),
+    /// The whole answer is a list of them.
+    Afterwards,
+}
+
+/// A stream's events, each a line of JSON.
+pub type Updates = BoxStream<'static, Result<Update<String>, Error>>;
+
+/// How a protocol's streams report an error, and how they end.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub error: fn(&ApiError) -> Value,
+    pub ending: &'static str,
+}
+
+impl Style {
+    /// An error is its usual body, and nothing marks the end.
+    pub(crate) const TGI: Self =
+        Self { error: |error| error.body(tasks::Dialect::Tgi), ending: "" };
+}
+
+/// A whole answer that is not yet joined into a body. Its lease covers the joining.
+pub struct Written {
+    pub answer: Leased<Part>,
+    pub summary: Summary,
+}
+
+pub struct Reply {
+    pub content: Content,
+    pub summary: Summary,
+}
+
+pub enum Content {
+    Whole(Response<Body>),
+    Events(Leased<Updates>, Style),
+}
+
+impl Call {
+    pub(crate) fn new(request: Request, notices: Notices, writer: impl Writer + 'static) -> Self {
+        Self { request, notices, writer: Box::new(writer), stream: None }
+    }
+
+    /// Each answer is written as soon as it is ready, since that is many times smaller.
+    pub async fn write(self, service: &Service, priority: Priority) -> Result<Written, Error> {
+        let Self { request, notices, writer, .. } = self;
+        let most = service.model.settings.max_answer_bytes;
+        let mut lease = service.budget.lease();
+        let mut items = Vec::new();
+        let mut bytes = 0;
+        let mut keep = |position: Option<usize>, answer: &Answer| {
+            let part = off_thread_if_long(cost::effort(answer), || {
+                writer.item(position.unwrap_or(0), answer)
+            });
+            bytes += part.bytes();
+            if position.is_none() {
+                lease.settle(bytes);
+            } else {
+                lease.extend(cost::item(part.bytes()))?;
+                if let Some(fix) = writer.if_too_long().filter(|_| bytes > most) {
+                    return Err(Error::invalid(format!(
+                        "the answer to a list must have at most {most} bytes"
+                    ))
+                    .fix(fix));
+                }
+            }
+            items.push((position, part));
+            Ok(())
+        };
+        let answered = tasks::answer(service, request, priority, &mut keep).await;
+        let mut summary = Summary { notices, ..Summary::default() };
+        summary.merge(&answered.map_err(|error| writer.reword(error))?);
+        items.sort_unstable_by_key(|item| item.0);
+        let answers = match items.pop_if(|item| item.0.is_none()) {
+            Some((_, only)) => only,
+            None => Part::List(items.into_iter().map(|item| item.1).collect()),
+        };
+        let answer = off_thread_if_long(bytes, || writer.whole(answers, &summary.usage));
+        Ok(Written { answer: lease.hold(answer), summary })
+    }
+}
+
+impl Reply {
+    /// Answers a call, whole or as the stream that it asks for.
+    pub async fn to(
+        call: Leased<Call>,
+        service: &Arc<Service>,
+        media: Media,
+    ) -> Result<Self, ApiError> {
+        let Leased { value: mut call, lease } = call;
+        let Some((style, events)) = call.stream.take() else {
+            return Self::written(call.write(service, Priority::Interactive).await?, media);
+        };
+        let (updates, summary) = match (events, call.request) {
+            (Events::Live(write), Request::Generate(request) | Request::Converse(_, request)) => {
+                let (streamed, echoes) = tasks::stream(service, request).await?;
+                let mut summary = Summary { notices: call.notices, ..Summary::default() };
+                summary.merge(&streamed.summary);
+                (lease.hold(write(streamed, echoes)), summary)
+            }
+            (_, request) => {
+                let Written { answer, summary } =
+                    Call { request, ..call }.write(service, Priority::Interactive).await?;
+                let events =
+                    answer.value.into_items().into_iter().map(|it| Update::Event(it.into_json()));
+                let updates = stream::iter(events.chain([Update::Done(summary.usage)]).map(Ok));
+                (answer.lease.hold(updates.boxed()), summary)
+            }
+        };
+        Ok(Self { content: Content::Events(updates, style), summary })
+    }
+
+    pub fn written(
+        Written { answer, mut summary }: Written,
+        media: Media,
+    ) -> Result<Self, ApiError> {
+        let bytes = answer.bytes();
+        let join = |answer| sheet::document(answer, media.format, &mut summary.notices);
+        let body = off_thread_if_long(bytes, || answer.try_map(join))?;
+        Ok(Self::whole(body, media, summary))
+    }
+
+    pub fn whole(mut body: Body, media: Media, summary: Summary) -> Self {
+        body.value.shrink_to_fit();
+        body.lease.settle(body.len());
+        let mut response = Response::new(body);
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media.name));
+        Self { content: Content::Whole(response), summary }
+    }
+}

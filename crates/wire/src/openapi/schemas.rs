@@ -1,0 +1,94 @@
+//! The shapes of bodies and answers. The types of parameters come from their declarations.
+
+use serde_json::{Map, Value, json};
+use tasks::Parameters;
+use tasks::parameters::value::{list_of as list, typed as of};
+
+use crate::openai::{RENAMED, SAME_NAME};
+
+pub fn named(name: &str) -> Value {
+    json!({"$ref": format!("#/components/schemas/{name}")})
+}
+
+fn object(required: &[&str], properties: impl Into<Value>) -> Value {
+    json!({"type": "object", "required": required, "properties": properties.into()})
+}
+
+pub fn all() -> Value {
+    let (text, integer, messages) = (of("string"), of("integer"), list(named("Message")));
+    let input = json!({"anyOf": [text, messages]});
+    let parameters =
+        Parameters::NAMES.iter().map(|&name| (name.to_owned(), Parameters::schema(name).into()));
+    let part = object(&["type", "text"], json!({"type": {"const": "text"}, "text": text}));
+    let tokens = list(named("Token"));
+    let any_request =
+        json!({"anyOf": (["GenerateRequest", "ChatRequest", "CompletionRequest"].map(named))});
+    json!({
+        "GenerateRequest": object(&["inputs"], json!({
+            "inputs": {"anyOf": [text, messages, list(input)], "examples": ["Name a colour."]},
+            "parameters": named("Parameters"),
+            "stream": of("boolean"),
+        })),
+        "AnyRequest": any_request,
+        "VertexRequest": object(&[], json!({"instances": list(named("AnyRequest"))})),
+        "LoadRequest": object(&["model_name", "url"], json!({"model_name": text, "url": text})),
+        "Object": of("object"),
+        "AnyAnswer": {"type": ["array", "object"]},
+        "GenerateAnswer": {"anyOf": [named("Generated"), of("array")]},
+        "TextTokens": list(named("TextToken")),
+        "Parameters": object(&[], Map::from_iter(parameters)),
+        "Message": object(&["role", "content"], json!({
+            "role": {"type": "string", "examples": ["user"]},
+            "content": {"anyOf": [text, list(part)]},
+        })),
+        "ChatRequest": openai("messages", json!({"messages": messages, "logprobs": of("boolean")})),
+        "CompletionRequest": openai("prompt", json!({
+            "prompt": {"anyOf": [text, list(of("string")), list(of("integer")), list(list(of("integer")))]},
+            "logprobs": integer,
+            "echo": of("boolean"),
+        })),
+        "EmbeddingRequest": object(&["input"], json!({
+            "input": {"anyOf": [text, list(of("string"))]},
+            "encoding_format": {"enum": ["float", "base64"]},
+            "dimensions": integer,
+            "model": text,
+        })),
+        "Generated": object(&[], json!({
+            "generated_text": {"anyOf": [text, list(of("object"))]},
+            "details": named("Details"),
+            "confidence_score": of("number"),
+        })),
+        "Details": object(&["finish_reason", "generated_tokens", "prefill", "tokens"], json!({
+            "finish_reason": {"enum": ["length", "eos_token", "stop_sequence"]},
+            "generated_tokens": integer,
+            "seed": {"type": ["integer", "null"]},
+            "prefill": tokens,
+            "tokens": tokens,
+            "best_of_sequences": list(named("Details")),
+            "top_tokens": list(tokens.clone()),
+        })),
+        "Token": object(&["id", "text", "logprob"], json!({
+            "id": integer,
+            "text": text,
+            "logprob": {"type": ["number", "null"]},
+            "special": of("boolean"),
+        })),
+        "TextToken": object(&["id", "text", "start", "stop"], json!({
+            "id": integer, "text": text, "start": integer, "stop": integer,
+        })),
+        "Error": object(&[], json!({
+            "code": integer, "type": text, "message": text, "error": {"type": ["string", "object"]}, "error_type": text,
+        })),
+    })
+}
+
+fn openai(required: &str, mut properties: Value) -> Value {
+    let same = SAME_NAME.iter().map(|&name| (name, name));
+    for (theirs, ours) in RENAMED.iter().copied().chain(same) {
+        properties[theirs] = Parameters::schema(ours).into();
+    }
+    properties["model"] = of("string");
+    properties["stream"] = of("boolean");
+    properties["stream_options"] = object(&[], json!({"include_usage": of("boolean")}));
+    object(&[required], properties)
+}

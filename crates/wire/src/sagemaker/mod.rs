@@ -1,0 +1,25 @@
+//! What SageMaker sends to `/invocations`: any protocol's body, or a record on each line.
+
+pub mod eventstream;
+pub mod records;
+pub mod rows;
+
+use serde_json::Value;
+
+use crate::call::{Call, Context};
+use crate::error::ApiError;
+use crate::layering::with_defaults;
+use crate::openai::{Api, embeddings};
+use crate::{tgi, toolkit};
+
+/// A body's keys say which protocol it is in.
+pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
+    if let Some(api) = Api::of(&body) {
+        return api.read(context, body);
+    } else if embeddings::is_asked(&body, &context.model.task) {
+        return embeddings::read(context, body);
+    }
+    let (call, stream) =
+        toolkit::read(context.model, with_defaults(body, context.defaults), context.format)?;
+    Ok(if stream { tgi::streamed(call)? } else { call })
+}

@@ -1,0 +1,79 @@
+//! The protocol of the toolkit's pipelines, whose bodies and answers TGI shares.
+
+pub(crate) mod read;
+pub(crate) mod write;
+
+use serde_json::{Map, Value, json};
+use tasks::{Dialect, EncoderTask, Error, ModelInfo, Priority, Request, Service, StartError, Task};
+
+use self::read::{Parsed, parse};
+use self::write::Pipeline;
+use crate::call::{Call, Written};
+use crate::format::Format;
+
+/// Reads a body for the model's own task and dialect. Also says whether it asks for a stream.
+pub fn read(model: &ModelInfo, body: Value, format: Format) -> Result<(Call, bool), Error> {
+    let Parsed { mut request, notices, stream } = parse(model, &model.task, model.dialect, body)?;
+    let echoes = match (model.dialect, &model.pipeline_tag) {
+        (Dialect::Toolkit, _) => !model.is_encoder_decoder,
+        (Dialect::Tgi, Some(tag)) => tag == "text-generation",
+        // A Hub model's tag is unknown offline, so go by what it would be.
+        (Dialect::Tgi, None) => !(model.is_from_hub && model.is_encoder_decoder),
+    };
+    match &mut request {
+        Request::Generate(request) | Request::Converse(_, request) => {
+            request.echo = request.parameters.return_full_text.unwrap_or(echoes)
+        }
+        _ => {}
+    }
+    let writer = Pipeline::new(&model.task, &request, format, false);
+    Ok((Call::new(request, notices, writer), stream))
+}
+
+/// The whole answer to a record, or to a hook's call, whatever its `stream` says.
+pub async fn answer(
+    service: &Service,
+    body: Value,
+    format: Format,
+    priority: Priority,
+) -> Result<Written, Error> {
+    read(&service.model, body, format)?.0.write(service, priority).await
+}
+
+/// Refuses `--parameters` that no model would generate with, so that an operator's mistake shows
+/// before the first request and not in every one. An encoder task needs [`try_parameters`].
+pub fn check_parameters(task: &Task, given: &Map<String, Value>) -> Result<(), StartError> {
+    read::check(task, given).map_err(|error| unsuited(task, &error))
+}
+
+/// Tries `--parameters` on a short input, if the model is for an encoder task.
+pub async fn try_parameters(
+    service: &Service,
+    given: &Map<String, Value>,
+) -> Result<(), StartError> {
+    let ModelInfo { task, tokenizer, .. } = &*service.model;
+    let (Task::Encoder(encoder_task), false) = (task, given.is_empty()) else { return Ok(()) };
+    let mut parameters = given.clone();
+    let inputs = match encoder_task {
+        EncoderTask::Questions => json!({"question": "a", "context": "a"}),
+        EncoderTask::Similarity => json!({"source_sentence": "a", "sentences": ["a"]}),
+        EncoderTask::Rank => json!(["a", "a"]),
+        EncoderTask::FillMask => {
+            json!(tokenizer.named("mask_token").and_then(|id| tokenizer.id_to_token(id)))
+        }
+        _ => json!("a"),
+    };
+    if *encoder_task == EncoderTask::ZeroShot {
+        // Each record of a job may bring its own.
+        parameters.entry("candidate_labels").or_insert("a".into());
+    }
+    let body = json!({"inputs": inputs, "parameters": parameters});
+    answer(service, body, Format::Json, Priority::Interactive)
+        .await
+        .map(drop)
+        .map_err(|error| unsuited(task, &error))
+}
+
+fn unsuited(task: &Task, error: &Error) -> StartError {
+    StartError::Setting(format!("--parameters (PLIMSOLL_PARAMETERS) does not suit {task}: {error}"))
+}

@@ -1,0 +1,273 @@
+//! The answers of both containers: each pipeline's keys, and TGI's details.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use tasks::{
+    Answer, Dialect, Encode, Finish, Generate, Input, Output, Parameters, PromptToken, Rank,
+    Reason, Request, Sequence, Span, Task, Token, Usage, content, continues,
+};
+
+use crate::call::Writer;
+use crate::format::Format;
+use crate::part::{Part, Record};
+
+pub struct Pipeline {
+    format: Format,
+    /// The key that the whole answer goes under, if any.
+    key: Option<&'static str>,
+    texts: Option<Texts>,
+}
+
+/// How generated texts are written.
+struct Texts {
+    /// The keys for a text, and for token ids.
+    keys: (&'static str, &'static str),
+    /// Whether an input's one sequence is written alone, and not as a list of one.
+    is_bare: bool,
+    /// Only the parameters that shape the answer.
+    asked: Parameters,
+}
+
+impl Pipeline {
+    /// If `is_generate`, the route is TGI's `/generate`, which answers one input with an object.
+    pub fn new(task: &Task, request: &Request, format: Format, is_generate: bool) -> Self {
+        let key = match request {
+            Request::Encode(Encode::Embed(_)) => Some("embeddings"),
+            Request::Encode(Encode::Similarity(_)) => Some("similarities"),
+            Request::Encode(Encode::Rank(Rank::Pairs { .. })) => Some("scores"),
+            _ => None,
+        };
+        let texts = if let Request::Generate(request) = request {
+            Some(Texts::new(task, request, is_generate))
+        } else {
+            None
+        };
+        Self { format, key, texts }
+    }
+
+    fn write(&self, answer: &Answer) -> Part {
+        let record = self.format.record();
+        let span = |record: Record, Span { start, end, .. }: &Span| {
+            record.json("start", start).json("end", end)
+        };
+        match answer {
+            Answer::List(answers) => {
+                return self.format.list(answers.iter().map(|it| self.write(it)));
+            }
+            Answer::Texts(output) => {
+                let texts = self.texts.as_ref().expect("only a request for texts gets them");
+                return texts.write(self.format, output);
+            }
+            Answer::Tokens { tokens, .. } => return Part::json(tokens),
+            Answer::Score(score) => return Part::json(&f64::from(*score)),
+            Answer::Vector(values) => return Part::floats(values, None),
+            Answer::HiddenStates { values, width } if self.format == Format::Npy => {
+                let mut bytes = Vec::with_capacity(values.len() * size_of::<f64>());
+                values.iter().for_each(|&value| bytes.extend(f64::from(value).to_le_bytes()));
+                return Part::Array { shape: vec![1, values.len() / width, *width], bytes };
+            }
+            Answer::HiddenStates { values, width } => return Part::floats(values, Some(*width)),
+            Answer::Conversation { inputs, responses } => {
+                let turns = Format::Json
+                    .record()
+                    .json("past_user_inputs", inputs)
+                    .json("generated_responses", responses);
+                record
+                    .text("generated_text", responses.last().map_or("", String::as_str))
+                    .part("conversation", turns.end())
+            }
+            Answer::Label { label, score } => record.value("label", label).score(*score),
+            Answer::Labels { text, labels, scores } => record
+                .text("sequence", text)
+                .json("labels", labels)
+                .part("scores", Part::floats(scores, None))
+                .about(&crate::table::cell(&labels[0])),
+            Answer::Entity { label, span: found, token } => {
+                let record =
+                    record.value(if token.is_some() { "entity" } else { "entity_group" }, label);
+                span(
+                    record.score(found.score).maybe("index", *token).text("word", &found.text),
+                    found,
+                )
+                .about(&found.text)
+            }
+            Answer::Span(found) => span(record.score(found.score), found)
+                .text("answer", &found.text)
+                .about(&found.text),
+            Answer::Filled { score, token, word, text } => record
+                .score(*score)
+                .json("token", token)
+                .text("token_str", word)
+                .text("sequence", text)
+                .about(text),
+            Answer::Ranked { index, score, text: None } => {
+                record.json("index", index).score(*score)
+            }
+            Answer::Ranked { index, score, text: Some(text) } => {
+                record.json("index", index).score(*score).text("text", text)
+            }
+        }
+        .end()
+    }
+}
+
+impl Writer for Pipeline {
+    fn item(&self, _: usize, answer: &Answer) -> Part {
+        self.write(answer)
+    }
+
+    fn whole(&self, answers: Part, _: &Usage) -> Part {
+        match self.key {
+            Some(key) => self.format.record().part(key, answers).end(),
+            None => answers,
+        }
+    }
+
+    fn if_too_long(&self) -> Option<&'static str> {
+        Some(match self.texts {
+            Some(_) => "Send the list as several requests, or leave out `details`.",
+            None => "Send the list as several requests.",
+        })
+    }
+}
+
+#[derive(Serialize)]
+struct Details<'a> {
+    /// Only in `best_of_sequences`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    generated_text: Option<Value>,
+    finish_reason: &'static str,
+    generated_tokens: usize,
+    seed: Option<u64>,
+    prefill: &'a [PromptToken],
+    tokens: &'a [Token],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    best_of_sequences: Vec<Details<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_tokens: Vec<&'a [Token]>,
+}
+
+impl Texts {
+    fn new(task: &Task, request: &Generate, is_generate: bool) -> Self {
+        let is_toolkit = request.dialect == Dialect::Toolkit;
+        let keys = match task {
+            Task::Summarization if is_toolkit => ("summary_text", "summary_token_ids"),
+            Task::Translation(_) if is_toolkit => ("translation_text", "translation_token_ids"),
+            _ => ("generated_text", "generated_token_ids"),
+        };
+        let is_bare = if request.inputs.is_list {
+            !is_toolkit || *task != Task::TextGeneration
+        } else {
+            is_generate
+        };
+        let Parameters {
+            return_tensors,
+            details,
+            decoder_input_details,
+            top_n_tokens,
+            confidence,
+            continue_final_message,
+            ..
+        } = request.parameters;
+        let asked = Parameters {
+            return_tensors,
+            details,
+            decoder_input_details,
+            top_n_tokens,
+            confidence,
+            continue_final_message,
+            ..Parameters::default()
+        };
+        Self { keys, is_bare, asked }
+    }
+
+    fn write(&self, format: Format, output: &Output) -> Part {
+        let mut records =
+            output.sequences.iter().map(|it| self.record(format.record(), output, it));
+        if self.is_bare
+            && output.is_single
+            && let Some(only) = records.next()
+        {
+            return only;
+        }
+        format.list(records)
+    }
+
+    fn record(&self, record: Record, output: &Output, sequence: &Sequence) -> Part {
+        let record = if self.asked.return_tensors == Some(true) {
+            record.json(self.keys.1, &ids(output, sequence))
+        } else {
+            let (text, reply) = self.text(output, sequence);
+            let record = record.value(self.keys.0, &text);
+            if let Some(reply) = reply { record.about(&reply) } else { record }
+        };
+        let runner_up = |other| Details {
+            generated_text: Some(self.text(output, other).0),
+            ..self.details(output, other)
+        };
+        let has_details =
+            self.asked.details == Some(true) || self.asked.decoder_input_details == Some(true);
+        let details = has_details.then(|| Details {
+            best_of_sequences: output.runners_up.iter().map(runner_up).collect(),
+            ..self.details(output, sequence)
+        });
+        let confidence = (self.asked.confidence == Some(true)).then(|| sequence.confidence());
+        record.maybe("details", details).maybe("confidence_score", confidence).end()
+    }
+
+    /// The new text after any echo. An echoed chat is a list of messages, and comes with the last
+    /// one's text.
+    fn text(&self, output: &Output, sequence: &Sequence) -> (Value, Option<String>) {
+        let messages = match output.echo.as_deref() {
+            None | Some(Input::Tokens(_)) => return (sequence.text.as_str().into(), None),
+            Some(Input::Text(input)) => {
+                return ([input.as_str(), &sequence.text].concat().into(), None);
+            }
+            Some(Input::Chat(messages)) => messages,
+        };
+        let (earlier, role, begun) = match messages.split_last() {
+            Some((last, earlier)) if continues(messages, &self.asked) => {
+                (earlier, last["role"].clone(), content(last).unwrap_or_default())
+            }
+            _ => (&messages[..], "assistant".into(), String::new()),
+        };
+        let reply = begun + &sequence.text;
+        (
+            earlier.iter().cloned().chain([json!({"role": role, "content": reply})]).collect(),
+            Some(reply),
+        )
+    }
+
+    fn details<'a>(&self, output: &'a Output, sequence: &'a Sequence) -> Details<'a> {
+        let tokens = &sequence.tokens;
+        let top = tokens.iter().map(|token| &token.top[..]);
+        Details {
+            generated_text: None,
+            finish_reason: finish_reason(sequence.finish),
+            generated_tokens: tokens.len(),
+            seed: sequence.seed,
+            prefill: &output.prefill,
+            tokens,
+            best_of_sequences: Vec::new(),
+            top_tokens: if self.asked.top_n_tokens > Some(0) { top.collect() } else { Vec::new() },
+        }
+    }
+}
+
+/// A row of the tensor that `generate` returns: the prompt, the answer and any padding.
+fn ids(output: &Output, sequence: &Sequence) -> Vec<i64> {
+    let longest = output.sequences.iter().map(|other| other.tokens.len()).max();
+    let new =
+        sequence.tokens.iter().map(|token| token.id.into()).chain(std::iter::repeat(output.pad_id));
+    output.prompt_ids.iter().map(|&id| id.into()).chain(new.take(longest.unwrap_or(0))).collect()
+}
+
+/// TGI tests the length before anything else.
+pub fn finish_reason(finish: Finish) -> &'static str {
+    match finish.reason {
+        _ if finish.is_full => "length",
+        Reason::Length => "length",
+        Reason::EosToken => "eos_token",
+        Reason::StopSequence => "stop_sequence",
+    }
+}
