@@ -173,10 +173,11 @@ impl Reply {
     }
 
     pub fn written(
-        Written { answer, mut summary }: Written,
+        Written { mut answer, mut summary }: Written,
         media: Media,
     ) -> Result<Self, ApiError> {
         let bytes = answer.bytes();
+        answer.lease.grow(sheet::joining_cost(bytes, media.format))?;
         let join = |answer| sheet::document(answer, media.format, &mut summary.notices);
         let body = off_thread_if_long(bytes, || answer.try_map(join))?;
         Ok(Self::whole(body, media, summary))

@@ -31,6 +31,12 @@ impl Line {
     }
 }
 
+/// What joining an answer of this size takes beyond the two copies that its lease covers. Cells are
+/// quoted into a buffer that may double, and so is the body.
+pub fn joining_cost(bytes: usize, format: Format) -> usize {
+    if format.is_json() { 0 } else { 2 * bytes }
+}
+
 /// The answer to one request, which may have a list of inputs.
 pub fn document(answer: Part, format: Format, notices: &mut Notices) -> Result<Vec<u8>, ApiError> {
     let bytes = answer.bytes();

@@ -129,13 +129,15 @@ impl Tally {
     }
 
     pub fn reply(self, exchange: &Exchange, wanted: Media) -> Result<Reply, ApiError> {
-        let Self { lines, mut summary } = self;
+        let Self { mut lines, mut summary } = self;
         if let failed @ 1.. = lines.iter().filter(|line| matches!(line, Line::Failure(_))).count() {
             let mut failures = Summary::default();
             failures.notices.push(format!("{failed} of {} records failed", lines.len()));
             summary.merge(&failures);
         }
         let bytes = lines.lease.bytes();
+        // Each line has leased twice its size.
+        lines.lease.grow(sheet::joining_cost(bytes / 2, wanted.format))?;
         let join =
             |lines| sheet::lines(lines, wanted.format, exchange.dialect, &mut summary.notices);
         let body = off_thread_if_long(bytes, || lines.try_map(join))?;

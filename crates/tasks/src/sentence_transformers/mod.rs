@@ -12,7 +12,7 @@ use store::{Major, PairFrame, Repository};
 use self::keys::{Keys, lacking};
 use self::layers::Layer;
 use self::pooling::Pooling;
-use self::preprocessing::Preprocessing;
+use self::preprocessing::{Kind, Preprocessing};
 use crate::error::StartError;
 use crate::parameters::value::excerpt;
 use crate::task::EncoderTask;
@@ -24,15 +24,6 @@ const MAX_MODULES: usize = 32;
 /// Keys of [`MODEL`] that change no answer in float32. The prompts are those that are not the
 /// default, which only a caller can ask for.
 const HARMLESS: [&str; 4] = ["__version__", "requirements", "keep_in_fp32_modules", "prompts"];
-
-/// The class of sentence-transformers that serves a task.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// `SentenceTransformer`.
-    Embedder,
-    /// `CrossEncoder`.
-    Ranker,
-}
 
 pub struct Modules {
     pub preprocessing: Preprocessing,

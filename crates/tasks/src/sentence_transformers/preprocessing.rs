@@ -4,7 +4,6 @@ use engine::Limits;
 use serde_json::{Map, Value};
 use store::{Major, PairFrame, Repository};
 
-use super::Kind;
 use super::keys::Keys;
 use crate::error::StartError;
 use crate::text::WindowedTokenizer;
@@ -29,6 +28,15 @@ const PLACEMENT: [&str; 8] = [
     "use_cache",
     "add_pooling_layer",
 ];
+
+/// The class of sentence-transformers that serves a task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// `SentenceTransformer`.
+    Embedder,
+    /// `CrossEncoder`.
+    Ranker,
+}
 
 #[derive(Default)]
 pub struct Preprocessing {

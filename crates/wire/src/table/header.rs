@@ -2,9 +2,8 @@
 
 use std::io;
 
+use super::cells::{Cells, Edition};
 use super::prompt::{self, INPUTS, Prompt, same_name};
-use super::rows::Cells;
-use super::{Edition, distinct_names};
 use crate::text::{Line, excerpt};
 
 /// How much of a file's start a sample may be taken from.
@@ -177,4 +176,22 @@ fn confirm(
         return Ok(below);
     }
     doubt("the line below does too")
+}
+
+/// The names made distinct: a second `name` becomes `name_2`, and so on. A blank is `column`.
+pub fn distinct_names(names: &[String]) -> Vec<String> {
+    // For each name that is taken, the last number that was tried after it.
+    let mut taken = std::collections::HashMap::new();
+    let distinct = |name: &String| {
+        let stem = if name.is_empty() { "column" } else { name };
+        let mut name = stem.to_owned();
+        while taken.contains_key(&name) {
+            let number: &mut usize = taken.get_mut(stem).expect("the stem was tried first");
+            *number += 1;
+            name = format!("{stem}_{number}");
+        }
+        taken.insert(name.clone(), 1);
+        name
+    };
+    names.iter().map(distinct).collect()
 }
