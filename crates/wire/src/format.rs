@@ -16,6 +16,8 @@ pub enum Format {
     JsonLines,
     Csv,
     Text,
+    /// JSON Lines for a table whose header has a line too, which lists the keys of the results.
+    HeadedJsonLines,
     /// NumPy's, in which only hidden states are written.
     Npy,
 }

@@ -12,7 +12,8 @@ const CELL_BYTES: usize = 96;
 pub enum Part {
     /// Compact. Bare numbers are JSON in a table too.
     Json(String),
-    /// A row of a table. In plain text its one cell is the text that the result is about.
+    /// A row of a table. In plain text its one cell is the text that the result is about, and
+    /// in headed JSON Lines the whole object.
     Row {
         names: Vec<&'static str>,
         cells: Vec<String>,
@@ -91,7 +92,8 @@ impl Part {
                 }
                 text.push(']');
             }
-            Self::Row { .. } | Self::Array { .. } => *text += "null",
+            Self::Row { cells, .. } => text.extend(cells),
+            Self::Array { .. } => *text += "null",
         }
     }
 }
@@ -104,7 +106,11 @@ impl Format {
     /// A list within the answer to one input. JSON is joined at once, since that is smaller.
     pub(crate) fn list(self, parts: impl Iterator<Item = Part>) -> Part {
         let list = Part::List(parts.collect());
-        if self.is_json() { Part::Json(list.into_json()) } else { list }
+        if self.is_json() && self != Self::HeadedJsonLines {
+            Part::Json(list.into_json())
+        } else {
+            list
+        }
     }
 
     pub(crate) fn record(self) -> Record {
@@ -131,6 +137,7 @@ impl Record {
             let opening = if self.json.is_empty() { "{\"" } else { ",\"" };
             self.json.extend([opening, name, "\":"].into_iter().flat_map(str::bytes));
             json(&mut self.json);
+            self.names.extend((self.format == Format::HeadedJsonLines).then_some(name));
         } else {
             self.cells.extend((self.format == Format::Csv || self.names.is_empty()).then(cell));
             self.names.push(name);
@@ -191,7 +198,8 @@ impl Record {
         json.reserve_exact(1);
         json.push(b'}');
         json.shrink_to_fit();
-        Part::Json(String::from_utf8(json).expect("JSON is UTF-8"))
+        let json = String::from_utf8(json).expect("JSON is UTF-8");
+        if names.is_empty() { Part::Json(json) } else { Part::Row { names, cells: vec![json] } }
     }
 }
 

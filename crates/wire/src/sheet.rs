@@ -43,7 +43,7 @@ pub fn document(answer: Part, format: Format, notices: &mut Notices) -> Result<V
     let text = match format {
         Format::Npy => return npy(answer),
         Format::Json => answer.into_json(),
-        Format::JsonLines => {
+        Format::JsonLines | Format::HeadedJsonLines => {
             join(answer.into_items().into_iter().map(|item| item.into_json() + "\n"), bytes)
         }
         Format::Text => Vec::from_iter(rows(answer).into_iter().flat_map(|row| row.1)).join("\n"),
@@ -193,6 +193,12 @@ mod tests {
             let text = written(format, &mut Notices::default());
             assert_eq!(text.lines().count(), 4, "{text}");
         }
+    }
+
+    #[test]
+    fn a_header_in_json_lines_lists_the_keys() {
+        let text = written(Format::HeadedJsonLines, &mut Notices::default());
+        assert!(text.starts_with("[\"generated_text\"]\n{\"generated_text\":\"a,"), "{text}");
     }
 
     #[test]

@@ -110,7 +110,7 @@ async fn answer_table(
     let as_list = match wanted.map_or(Format::Json, |media| media.format) {
         Format::Json | Format::Npy => has_header || !is_job,
         Format::Csv => has_header && !is_job,
-        Format::JsonLines | Format::Text => false,
+        Format::JsonLines | Format::HeadedJsonLines | Format::Text => false,
     };
     let has_parameters = |record: &Record| match &record.content {
         Ok(Content::Request(body)) => body.get("parameters").is_some(),
@@ -118,7 +118,9 @@ async fn answer_table(
     };
     let wanted = wanted.unwrap_or(if as_list { Media::JSON } else { Media::JSON_LINES });
     let mut reply = if !as_list {
-        Tally::of(exchange, &records, wanted.format).await?.reply(exchange, wanted)?
+        let is_headed = is_job && has_header && wanted.format == Format::JsonLines;
+        let format = if is_headed { Format::HeadedJsonLines } else { wanted.format };
+        Tally::of(exchange, &records, format).await?.reply(exchange, wanted)?
     } else if records.iter().any(has_parameters) {
         answer_apart(exchange, records, wanted).await?
     } else {
