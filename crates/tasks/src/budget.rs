@@ -85,6 +85,7 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
+    /// The most that was leased at once since the last call, for tests to hold against the heap.
     pub fn take_peak(&self) -> usize {
         self.peak.swap(0, Relaxed)
     }

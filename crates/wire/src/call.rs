@@ -58,11 +58,14 @@ pub trait Writer: Send + Sync {
     }
 }
 
+/// Writes the tokens as they come. It also gets the inputs that are to be echoed.
+type WriteTokens = dyn FnOnce(Streamed<Event>, Echoes) -> Updates + Send;
+type Echoes = Vec<Leased<Input>>;
+
 /// Where a stream's events come from.
 pub(crate) enum Events {
-    /// This writes the tokens as they come, and gets the inputs that are to be echoed.
-    Live(Box<dyn FnOnce(Streamed<Event>, Vec<Leased<Input>>) -> Updates + Send>),
-    /// The whole answer is a list of them.
+    Live(Box<WriteTokens>),
+    /// The whole answer is written first, as a list of events.
     Afterwards,
 }
 

@@ -73,7 +73,12 @@ impl Rank {
             Self::Query { query, mut texts, shows_texts, fit } => {
                 let query = &tokens(encoder, query, true).await?;
                 let mut scores = vec![0.0; texts.len()];
-                let judge = |index: usize| score(encoder, query, texts[index].clone(), fit);
+                let given = &texts;
+                let judge = |index: usize| async move {
+                    // The text is copied, since the answer may repeat it.
+                    let _copy = encoder.borrow(given[index].len())?;
+                    score(encoder, query, given[index].clone(), fit).await
+                };
                 let keep = |index: usize, own: Vec<f32>| {
                     scores[index] = own[0];
                     Ok(())

@@ -50,8 +50,7 @@ pub async fn answer(
     service.model.check_count(items.len())?;
     let options = &options;
     let generate = |input| async move {
-        let (prepared, echo) =
-            prepare_echoed(service, options, input, echo.then_some(false)).await?;
+        let (prepared, echo) = prepare_echoed(service, options, input, echo, false).await?;
         Ok(Output { echo, ..run(service, options, prepared, None).await? })
     };
     let keep = |index, output: Output| {
@@ -75,7 +74,7 @@ pub async fn stream(
     let mut ready = Vec::new();
     let mut echoes = Vec::new();
     for (index, input) in request.inputs.items.into_iter().enumerate() {
-        let prepared = prepare_echoed(service, &options, input, request.echo.then_some(true)).await;
+        let prepared = prepare_echoed(service, &options, input, request.echo, true).await;
         let (prepared, echo) =
             prepared.map_err(|error| if is_several { error.at(index) } else { error })?;
         summary.merge(&prepared.summary);
@@ -126,17 +125,18 @@ async fn begin(
     Ok((options, summary))
 }
 
-/// Prepares an input and, with `echo`, keeps a copy to be repeated in a stream (true) or in a whole
-/// answer. Token ids are repeated as their text.
+/// Prepares an input and, with `echo`, keeps a copy for the answer to repeat.
+/// Token ids are repeated as their text.
 async fn prepare_echoed(
     service: &Service,
     options: &Options,
     input: Input,
-    echo: Option<bool>,
+    echo: bool,
+    is_streamed: bool,
 ) -> Result<(Prepared, Option<Leased<Input>>), Error> {
-    let Some(is_streamed) = echo else {
+    if !echo {
         return Ok((prepare(service, options, input).await?, None));
-    };
+    }
     let mut lease = options.lease.sibling();
     lease.grow(cost::echo(cost::input(&input), options.returned, is_streamed))?;
     let mut copy = input.clone();

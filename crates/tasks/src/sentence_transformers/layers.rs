@@ -35,7 +35,7 @@ pub fn activation(class: &str) -> Option<Activation> {
 
 pub enum Layer {
     Dense { weights: Vec<f32>, bias: Vec<f32>, activation: Activation, residual: Residual },
-    LayerNorm { scale: Vec<f32>, bias: Vec<f32> },
+    Norm { scale: Vec<f32>, bias: Vec<f32> },
     Normalize,
     Activation(Activation),
 }
@@ -82,7 +82,7 @@ impl Layer {
         let scale = tensors.take("norm.weight", &[width])?;
         let bias = tensors.take("norm.bias", &[width])?;
         tensors.report_rest(repository, folder);
-        Ok(Self::LayerNorm { scale, bias })
+        Ok(Self::Norm { scale, bias })
     }
 
     /// Older versions save no file for this module, and at the root `config.json` is the model's.
@@ -103,7 +103,7 @@ impl Layer {
         match self {
             Self::Normalize => normalize(&mut vector),
             Self::Activation(activation) => activation(&mut vector),
-            Self::LayerNorm { scale, bias } => {
+            Self::Norm { scale, bias } => {
                 let count = vector.len() as f32;
                 let mean = vector.iter().sum::<f32>() / count;
                 vector.iter_mut().for_each(|x| *x -= mean);
