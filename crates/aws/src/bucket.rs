@@ -27,10 +27,10 @@ pub struct Bucket {
 
 #[derive(Clone, Debug)]
 pub struct Object {
-    /// A folder's marker has lost its last `/`.
+    /// The object's key. That of a folder's marker lacks its final `/`.
     pub key: String,
     pub bytes: u64,
-    /// Changes when the object does.
+    /// The ETag, which changes when the object does.
     pub tag: String,
 }
 
@@ -42,7 +42,7 @@ impl From<ObjectMeta> for Object {
 }
 
 impl Bucket {
-    /// Finds credentials, and asks the bucket nothing.
+    /// Finds credentials for a bucket, without sending it a request.
     pub fn open(name: &str) -> Result<Self> {
         config::credentials()?;
         let max_retries = config::max_retries(USUAL_ATTEMPTS);
@@ -80,12 +80,13 @@ impl Bucket {
             .map_err(|cause| failed(verb, &self.url(key), &cause))
     }
 
-    /// `None` if there is no such object.
+    /// An object's size and ETag, or `None` if it does not exist.
     pub fn head(&self, key: &str) -> Result<Option<Object>> {
         self.call("read", key, async |path| if_found(self.store.head(path).await.map(Object::from)))
     }
 
-    /// The objects below a folder, in order, to at most `most` and one more.
+    /// The objects below a folder, in order. It stops at `most + 1`, so that the caller can tell
+    /// there are too many.
     pub fn list(&self, folder: &str, most: usize) -> Result<Vec<Object>> {
         self.call("list", folder, async |path| {
             self.store.list(Some(path)).map_ok(Object::from).take(most + 1).try_collect().await
@@ -105,7 +106,7 @@ impl Bucket {
         self.call("read", key, async |path| self.store.get(path).await.map(Download::new))
     }
 
-    /// `range` must not be empty.
+    /// Downloads a range of an object's bytes, which must not be empty.
     pub fn read_range(&self, key: &str, range: Range<u64>) -> Result<Download> {
         let options = GetOptions { range: Some(range.into()), ..Default::default() };
         self.call("read", key, async |path| {
@@ -125,7 +126,8 @@ impl Bucket {
         self.call("write", key, async |path| self.store.put(path, bytes.into()).await.map(drop))
     }
 
-    /// Writes an object only if it is still `before`, or absent. `None` if it is not.
+    /// A conditional write: it succeeds only if the object is still at version `before`, or for no
+    /// version is absent. Otherwise it returns `None`.
     pub fn replace(
         &self,
         key: &str,
@@ -141,13 +143,14 @@ impl Bucket {
         })
     }
 
-    /// `expected_bytes` sets the size of the parts, and may be 0 for an object below 80 GB.
+    /// Begins a multipart upload. `expected_bytes` sets the size of the parts, and may be 0 for an
+    /// object below 80 GB.
     pub fn upload(&self, key: &str, expected_bytes: u64) -> Result<Upload> {
         let upload = self.call("write", key, async |path| self.store.put_multipart(path).await)?;
         Ok(Upload::new(self.url(key), upload, expected_bytes))
     }
 
-    /// An object that does not exist is no error.
+    /// Deletes an object. It is no error if the object does not exist.
     pub fn delete(&self, key: &str) -> Result<()> {
         self.call("delete", key, async |path| if_found(self.store.delete(path).await).map(drop))
     }

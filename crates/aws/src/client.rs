@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub struct Service {
-    /// As it stands in `AWS_ENDPOINT_URL_SAGEMAKER`.
+    /// The service's name in variables such as `AWS_ENDPOINT_URL_SAGEMAKER`.
     id: &'static str,
     /// What comes before the region in its host's name.
     host: &'static str,
@@ -44,7 +44,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Finds credentials, and asks the service nothing. `path` begins with `/`.
+    /// Finds credentials, without sending the service a request. `path` begins with `/`.
     pub fn new(http: reqwest::Client, service: Service, region: &str, path: &str) -> Result<Self> {
         let base = address(service.id).unwrap_or_else(|| service.usual_address(region));
         let url = format!("{}{path}", base.trim_end_matches('/')).parse();
@@ -57,7 +57,7 @@ impl Client {
         &self.url
     }
 
-    /// A request with a signature of version 4, ready to be sent.
+    /// A request signed with SigV4, ready to be sent.
     pub async fn post(&self, headers: &[(&str, &str)], body: String) -> Result<RequestBuilder> {
         let identity = credentials_async().await?.into();
         let cannot =

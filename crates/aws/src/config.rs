@@ -12,20 +12,20 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::{Error, RUNTIME, Result, wait};
 
-/// Credentials are renewed this long before they expire,
+/// Credentials are renewed this long before they expire.
 const MARGIN: Duration = Duration::from_secs(300);
-/// but no more often than this while they still work.
+/// The least time between renewals, while the cached credentials still work.
 const PAUSE: Duration = Duration::from_secs(30);
 
 static CONFIG: OnceCell<SdkConfig> = OnceCell::const_new();
-/// With the time at which new ones were last asked for.
+/// The cached credentials, and when new ones were last asked for.
 static CACHED: Mutex<Option<(Credentials, SystemTime)>> = Mutex::const_new(None);
 
 async fn config() -> &'static SdkConfig {
     CONFIG.get_or_init(|| aws_config::load_defaults(BehaviorVersion::latest())).await
 }
 
-/// From `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile or the instance.
+/// The region, from `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile or the instance.
 pub fn region() -> Option<String> {
     wait(config()).region().map(ToString::to_string).filter(|region| !region.is_empty())
 }
@@ -61,7 +61,8 @@ pub fn address(service: &str) -> Option<String> {
     own.or_else(|| config.endpoint_url().map(String::from)).filter(|url| !url.is_empty())
 }
 
-/// From the standard chain. They are cached and renewed, so ask again for each request.
+/// Credentials from AWS's standard chain. They are cached and renewed, so ask again for each
+/// request.
 pub fn credentials() -> Result<Credentials> {
     wait(current())
 }

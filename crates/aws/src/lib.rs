@@ -24,13 +24,13 @@ pub struct Error(String);
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Its own, so that it can be used before and beside a command's.
+/// This crate's own runtime, so that it can be used before a command has started one, or beside it.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     let mut builder = Builder::new_multi_thread();
     builder.worker_threads(2).enable_all().build().expect("a thread can be started")
 });
 
-/// Unlike `Runtime::block_on`, this does not panic on another runtime's thread.
+/// Blocks on `work`. Unlike `Runtime::block_on`, this does not panic on another runtime's thread.
 fn wait<T>(work: impl Future<Output = T>) -> T {
     let _entered = RUNTIME.enter();
     futures::executor::block_on(tokio::task::unconstrained(work))

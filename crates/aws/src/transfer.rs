@@ -11,7 +11,8 @@ use crate::bucket::failed;
 use crate::{RUNTIME, Result, wait};
 
 const LEAST_PART_BYTES: u64 = 8 << 20;
-/// S3 takes 10,000. The rest are for an object that is larger than was expected.
+/// The parts that an upload is planned for. S3 takes 10,000. The rest are for an object that is
+/// larger than was expected.
 const PARTS: u64 = 9000;
 
 /// An object's bytes as they arrive.
@@ -39,7 +40,7 @@ impl Read for Download {
 /// An object that appears whole, at [`Self::finish`], or not at all.
 pub struct Upload {
     url: String,
-    /// None once it has ended.
+    /// The multipart upload, or `None` once it has finished or been aborted.
     parts: Option<WriteMultipart>,
     part_bytes: usize,
     at_once: usize,
@@ -81,7 +82,7 @@ impl Write for Upload {
 }
 
 impl Drop for Upload {
-    /// The parts of an upload that is left open are charged for.
+    /// Aborts an unfinished upload, since S3 charges for its parts.
     fn drop(&mut self) {
         if let Some(parts) = self.parts.take() {
             let _ = wait(parts.abort());

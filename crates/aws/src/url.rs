@@ -11,7 +11,7 @@ pub struct Url {
 }
 
 impl Url {
-    /// Whether it can only mean the objects below it.
+    /// Whether the URL can only be a prefix, and not one object.
     pub fn is_folder(&self) -> bool {
         self.key.is_empty() || self.key.ends_with('/')
     }

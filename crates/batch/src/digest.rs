@@ -13,7 +13,8 @@ impl Digest {
         Self(Context::new(&SHA256))
     }
 
-    /// The length goes in too, so that moving a byte from one piece to the next is a change.
+    /// Hashes one more piece. Its length is hashed too, so that moving a byte from one piece to the
+    /// next is a change.
     pub fn add(&mut self, mut piece: impl Read) -> io::Result<()> {
         let length = io::copy(&mut piece, self)?;
         self.write_all(&length.to_le_bytes())
@@ -35,7 +36,7 @@ impl Write for Digest {
     }
 }
 
-/// Of the files' contents, wherever they are.
+/// A hash of the files' contents, which does not depend on their paths.
 pub fn fingerprint(files: &[PathBuf]) -> io::Result<String> {
     let mut digest = Digest::new();
     for file in files {

@@ -16,7 +16,7 @@ pub enum Error {
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// Says which file this is about.
+    /// Adds the name of the file that this error is about.
     pub(crate) fn within(self, name: impl Display) -> Self {
         match self {
             Self::Usage(problem) => Self::Usage(format!("{name}: {problem}")),

@@ -20,7 +20,7 @@ pub enum Location {
 }
 
 impl Location {
-    /// With the shard's number in place of `{shard}`.
+    /// This location, with the shard's number in place of `{shard}`.
     pub fn for_shard(&self, shard: Shard) -> Self {
         self.renamed(|name| name.replace(SHARD, &shard.index.to_string()))
     }
@@ -57,7 +57,7 @@ impl Location {
     }
 }
 
-/// In lower case.
+/// A file name's extension, in lower case.
 pub(crate) fn extension(name: &str) -> String {
     Path::new(name).extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

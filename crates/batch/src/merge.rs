@@ -14,9 +14,10 @@ struct Finished {
     file: InputFile,
 }
 
-/// `shards` may be in any order. A single one with `{shard}` in its name stands for all.
+/// Merges `shards`, which may be in any order. A single one with `{shard}` in its name stands for
+/// all.
 pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
-    // Failing here only means fewer shards.
+    // If the limit on open files cannot be raised, fewer shards can be merged.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let shards = gather(shards)?;
     let Progress { job, style, records, edition, .. } = shards[0].progress.clone();
@@ -52,7 +53,8 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     output.finish()
 }
 
-/// Every shard of one job, once, in order.
+/// Opens the shards and puts them in order. Fails unless they are every shard of one job, once
+/// each.
 fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
     let mut shards = Vec::new();
     if let [pattern] = locations

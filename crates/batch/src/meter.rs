@@ -13,7 +13,7 @@ const DRAW_EVERY: Duration = Duration::from_millis(100);
 pub struct Meter {
     bar: Option<ProgressBar>,
     records: u64,
-    /// What earlier runs did, which says nothing of this one's rate.
+    /// The totals of earlier runs, which says nothing of this one's rate.
     before: Totals,
     started: Instant,
     shown: Instant,

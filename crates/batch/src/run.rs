@@ -1,4 +1,4 @@
-//! Keeps the target full, from a bounded window of records.
+//! The batch loop: keeps the model or server busy, from a bounded window of records.
 
 use std::time::Duration;
 
@@ -52,7 +52,7 @@ pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime)
 struct Pool<'a> {
     target: Target,
     runtime: &'a Runtime,
-    /// The last starts first.
+    /// The window's records that have not started. They are taken from the end.
     waiting: Vec<(Record, Request)>,
     running: JoinSet<(Record, Answered)>,
     running_bytes: usize,

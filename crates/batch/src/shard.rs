@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A merge keeps every shard open.
+/// The most shards of one job, since a merge keeps every shard's file open.
 const MAX_SHARDS: u64 = 10_000;
 
-/// Every `count`th record, from `index` on. Dealt so, long and short records spread evenly.
+/// Every `count`th record, from `index` on. Dealt round-robin, long and short records spread
+/// evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Shard {

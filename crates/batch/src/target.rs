@@ -16,7 +16,7 @@ pub enum Target {
 }
 
 pub(crate) struct Answer {
-    /// On one line.
+    /// The answer as JSON, on one line.
     pub json: String,
     pub notices: Vec<String>,
     pub input_tokens: u64,
@@ -24,7 +24,7 @@ pub(crate) struct Answer {
 }
 
 pub(crate) enum Fault {
-    /// The record's own, which its line reports.
+    /// A failure of this record alone, which its line reports.
     Record(String),
     /// No record could be answered now, so this one is left for the next run.
     Job(Error),

@@ -55,7 +55,7 @@ pub struct Cpu {
     outcomes: Vec<Outcome>,
 }
 
-/// All that running an operation changes, and the shapes that it needs to.
+/// The mutable state that operations run on, and the shapes that they need.
 struct Machine {
     memory: MmapMut,
     pool: Pool,
@@ -76,7 +76,8 @@ struct Pass<'a> {
 }
 
 impl Cpu {
-    /// When this returns, every byte of the layout is resident.
+    /// Allocates the layout and loads the weights. When this returns, every byte of the layout is
+    /// resident.
     pub fn load(setup: Setup, source: &dyn TensorSource) -> Result<Self, LoadError> {
         let Setup { program, capacity, layout, precision, threads, isa } = &setup;
         let memory = MmapMut::map_anon(layout.bytes)
@@ -182,7 +183,8 @@ impl Machine {
         });
     }
 
-    /// Lends out regions at once. A layout that overlaps them is a bug, which this catches.
+    /// Borrows several regions mutably at once. A layout that overlaps them is a bug, which this
+    /// catches.
     fn borrow<const N: usize>(&mut self, regions: [Region; N]) -> (Workers<'_>, [&mut [u8]; N]) {
         // Scratch comes last in a layout.
         let (rest, scratch) = self.memory.split_at_mut(self.scratch.offset);

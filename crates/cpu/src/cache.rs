@@ -17,7 +17,7 @@ use crate::workers::Workers;
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
-/// Squares of one page that lie together.
+/// How many squares of one page are contiguous in memory.
 const RUN: usize = 4;
 
 /// A head's rows lie too far apart for the processor to foresee, so they are fetched this early.
@@ -36,7 +36,7 @@ pub struct CacheShape {
     pub float: Float,
     pages: usize,
     layers: usize,
-    /// Runs for the keys, or the values, of one layer of a page.
+    /// How many runs hold the keys, or the values, of one layer of a page.
     runs: usize,
 }
 
@@ -108,7 +108,7 @@ pub struct Paging<'a> {
 }
 
 impl Paging<'_> {
-    /// The rows of a span that stores have consecutive positions.
+    /// Where each row's keys and values go. The rows of a span have consecutive positions.
     #[inline(always)]
     fn places(&self) -> impl Iterator<Item = Place> {
         self.spans.iter().flat_map(|span| {
@@ -129,7 +129,7 @@ struct Place {
     row: usize,
     page: u32,
     slot: usize,
-    /// This step fills all of the page.
+    /// Whether this step fills all of the page.
     is_whole: bool,
 }
 

@@ -22,7 +22,8 @@ const ROUND: u64 = 1 << 32;
 
 /// Spins between two looks at the clock or offers of the core to another thread.
 const SPINS: usize = 256;
-/// Longer than the pause between two steps, so that a busy engine never sleeps.
+/// How long an idle thread spins. It is longer than the pause between two steps, so that a busy
+/// engine never sleeps.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
 pub const STACK_BYTES: usize = 256 << 10;
 
@@ -152,7 +153,8 @@ impl Pool {
         });
     }
 
-    /// Not reentrant, which the `&mut self` of `run` ensures.
+    /// Runs `job` on the pool's threads. It is not reentrant, which the `&mut self` of `run`
+    /// ensures.
     fn broadcast(&self, job: Job) {
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
@@ -207,7 +209,7 @@ impl Shared {
         }
     }
 
-    /// False once the pool is stopping.
+    /// Waits for the next round of work. Returns false once the pool is stopping.
     fn await_round_after(&self, round: u64) -> bool {
         let has_begun = || self.gate.load(SeqCst) / ROUND != round;
         let mut idle_since = None;

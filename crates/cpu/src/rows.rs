@@ -1,4 +1,4 @@
-//! Values, and the kernels that work on one row at a time.
+//! Activation buffers, and the kernels that work on one row at a time.
 
 use std::ops::Range;
 
@@ -125,7 +125,7 @@ fn norm_row<S: Simd>(
     }
 }
 
-/// What to subtract from each element, and what to multiply it by then.
+/// A norm's statistics: what to subtract from each element, and what to multiply it by then.
 #[inline(always)]
 fn moments<S: Simd>(simd: S, kind: NormKind, epsilon: f32, input: &[f32]) -> (f32, f32) {
     let (vectors, rest): (&[Lanes], _) = input.as_chunks();

@@ -1,4 +1,5 @@
-//! What this back end needs, as pure functions. They are the same on every instruction set.
+//! The memory that this back end needs, as pure functions. They are the same on every instruction
+//! set.
 
 use ir::{Capacity, Matrix, Op, Precision, Program, Sizes};
 
@@ -45,7 +46,8 @@ impl Sizes for CpuSizes {
         Geometry::new(self.precision, Isa(Kind::Plain(Plain)), matrix).bytes()
     }
 
-    /// A whole vector of lanes can be read from any element, or from just past the last.
+    /// Padded, so that a whole SIMD vector can be read from any element, or from just past the
+    /// last.
     fn vector(&self, elements: usize) -> usize {
         (elements + LANES) * size_of::<f32>()
     }

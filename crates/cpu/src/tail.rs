@@ -3,9 +3,10 @@
 use ir::{Op, Stage, Value};
 
 pub struct Tail {
-    /// Its first operation. From there on, none cares about a row's token, position or sequence.
+    /// The index of the tail's first operation. From there on, no operation depends on a row's
+    /// token, position or sequence.
     pub start: usize,
-    /// The values that it, or the head, takes over from earlier operations.
+    /// The values that the tail, or the head, takes over from earlier operations.
     pub inputs: Vec<Value>,
 }
 

@@ -1,4 +1,4 @@
-//! One copy of a model on its devices. One thread queues a whole step on all of them, and may
+//! One replica of a model on its devices. One thread queues a whole step on all of them, and may
 //! queue further steps before it waits.
 
 use std::sync::Arc;
@@ -15,7 +15,8 @@ use crate::replica::{Replica, Way};
 use crate::sizes::{CudaSizes, Tables, allowance};
 use crate::step::{self, Pinned, Results};
 
-/// The decoder is recorded for these counts of rows, and a step is padded to the next.
+/// The decoder is captured as CUDA graphs for these counts of rows, and a step is padded to the
+/// next.
 const GRAPH_ROWS: [usize; 8] = [1, 8, 16, 32, 48, 64, 96, 128];
 
 /// What a [`Cuda`] is built from. Each layout must come from the [`CudaSizes`] of the same
@@ -34,26 +35,28 @@ pub struct Cuda {
     pub(crate) driver: Box<dyn Driver>,
     pub(crate) replica: Replica,
     tables: Tables,
-    /// Used in turn. A device needs only one copy of the tables, since it takes steps in order.
+    /// The host's buffers for each step in flight, used in turn. A device needs only one copy of
+    /// the tables, since it takes steps in order.
     flights: Vec<Flight>,
     begun: usize,
     finished: usize,
     results: Results,
-    /// For a count of rows, the decoder's graphs.
+    /// The decoder's CUDA graphs for each captured count of rows.
     graphs: Vec<(usize, Vec<Graph>)>,
 }
 
-/// The host's side of a step.
+/// The host's buffers and events for one step in flight.
 struct Flight {
     pinned: Pinned,
-    /// The part of it that results come back to.
+    /// The region of `pinned` that the results are copied back to.
     outcomes: Region,
-    /// The step's end on each device.
+    /// An event on each device that marks the end of the step.
     ends: Vec<Event>,
 }
 
 impl Cuda {
-    /// `driver` has a device for each shard. When this returns, each has run the decoder.
+    /// Loads one replica. `driver` has a device for each shard. When this returns, each has run the
+    /// decoder.
     pub fn load(
         mut driver: Box<dyn Driver>,
         Setup { shards, layouts, capacity, precision, depth }: Setup,
@@ -91,8 +94,8 @@ impl Cuda {
         Ok(cuda)
     }
 
-    /// Graphs take memory that only the driver knows, so they stop at their share of the
-    /// allowance. Those for few rows come first, as they save the most.
+    /// Captures the decoder's CUDA graphs. Graphs take memory that only the driver knows, so they
+    /// stop at their share of the allowance. Those for few rows come first, as they save the most.
     fn record(&mut self) -> Result<(), Fault> {
         let (before, most_rows) = (self.used_bytes()?, self.replica.capacity.decoder_rows);
         for (rows, count) in GRAPH_ROWS.into_iter().filter(|&rows| rows <= most_rows).zip(1..) {
@@ -115,7 +118,8 @@ impl Cuda {
         (0..self.replica.devices.len()).map(|device| self.driver.used_bytes(device)).collect()
     }
 
-    /// Nothing more is allocated from here on, so an excess is only worth a warning.
+    /// Compares the driver's memory use with the plan's allowance. Nothing more is allocated from
+    /// here on, so an excess is only worth a warning.
     fn check_allowance(&mut self) -> Result<(), Fault> {
         for (used, device) in self.used_bytes()?.into_iter().zip(&self.replica.devices) {
             let beyond = used.saturating_sub(device.layout.bytes) >> 20;
@@ -153,7 +157,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// The decoder runs on `rows`, of which those beyond the step's touch no cache.
+    /// Queues a step with its decoder padded to `rows`. The padding rows do not touch the KV cache.
     fn begin_padded(&mut self, step: &Step, rows: usize) -> Result<(), Fault> {
         assert!(self.begun - self.finished < self.depth(), "too many steps are in flight");
         let turn = self.begun % self.depth();

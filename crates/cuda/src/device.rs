@@ -53,7 +53,7 @@ impl Kernels {
 }
 
 pub struct Device {
-    /// Its place among the devices of its copy of the model.
+    /// The device's rank within its replica.
     pub index: usize,
     base: u64,
     pub layout: Layout,
@@ -64,7 +64,7 @@ pub struct Device {
     pub page_bytes: usize,
     matrices: Vec<(Format, Packed)>,
     pub kernels: Kernels,
-    /// For keeping pace with another device, when rows pass between them.
+    /// Synchronizes this device with another when rows pass between them.
     pub handover: Event,
 }
 
@@ -141,7 +141,7 @@ impl Device {
         id.into().map_or(Ptr::NULL, |id| self.at(self.layout.vectors[id.0]))
     }
 
-    /// With the module that has the kernels for its format.
+    /// A matrix's packed layout, and the module that has the kernels for its format.
     pub fn matrix(&self, id: MatrixId) -> (Module, Packed) {
         let (format, packed) = self.matrices[id.0];
         (Module::Matrix(format), packed)

@@ -16,7 +16,7 @@ pub enum Module {
     Rows,
     Pick,
     Matrix(Format),
-    /// With the size that heads are padded to.
+    /// Attention for one cache dtype, and the size that heads are padded to.
     Attention(Float, usize),
 }
 
@@ -70,7 +70,7 @@ impl Module {
         }
     }
 
-    /// `platform` is [`NVIDIA`] or [`EMULATION`].
+    /// The module's complete source. `platform` is [`NVIDIA`] or [`EMULATION`].
     pub(crate) fn source(self, platform: &str) -> String {
         let defined = |format| {
             let bits = match format {

@@ -38,7 +38,8 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// `rows` must be within the capacity, and described by the device's tables when they run.
+    /// Prepares a pass. `rows` must be within the capacity, and described by the device's tables
+    /// when they run.
     pub fn new(device: &'a Device, program: &'a Program, part: Part, rows: usize) -> Self {
         let Device { layout, tables, .. } = device;
         let (stage, values, table) = match (part, &program.encoder) {
@@ -81,7 +82,8 @@ impl<'a> Pass<'a> {
         unsafe { self.device.kernels.launch(driver, kernel, grid, record) }
     }
 
-    /// A shared sum only leaves its term, so it must be the last of `ops`.
+    /// Launches `ops`. An operation whose result is summed over devices writes only this device's
+    /// term, so it must be the last.
     pub fn run(&self, driver: &mut dyn Driver, ops: Range<usize>) -> Result<(), Fault> {
         let mut ops = &self.stage.ops[ops];
         while !ops.is_empty() {
@@ -90,7 +92,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Runs the first operation, and the second if the two fuse. Says how many that was.
+    /// Runs the first operation, and the second if the two fuse. Returns how many operations ran.
     fn run_first(&self, driver: &mut dyn Driver, ops: &[Op]) -> Result<usize, Fault> {
         let each_row = [self.rows, 1, 1];
         match ops {
@@ -176,7 +178,7 @@ impl<'a> Pass<'a> {
         self.launch(driver, (self.device.matrix(op.matrix).0, "stage"), [self.rows, 1, 1], record)
     }
 
-    /// Also stages the result for the matrix that is `next`.
+    /// Launches a norm. The same kernel stages its result as the input of the `next` matrix.
     fn norm(
         &self,
         driver: &mut dyn Driver,
@@ -199,7 +201,7 @@ impl<'a> Pass<'a> {
         self.launch(driver, (module, "normalize"), [self.rows, 1, 1], record)
     }
 
-    /// Once its input has been staged.
+    /// Launches a matrix product, whose input must have been staged.
     pub fn product(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
         let (device, (module, matrix)) = (self.device, self.device.matrix(op.matrix));
         let (mut output, mut add) = (self.value(op.output), op.epilogue == Epilogue::Add);
@@ -239,7 +241,8 @@ impl<'a> Pass<'a> {
         self.launch(driver, (module, name), [blocks, 1, 1], record)
     }
 
-    /// Once the terms of a shared sum have been gathered.
+    /// Adds every device's term of a tensor-parallel sum to `to`. The terms must have been
+    /// gathered.
     pub fn add_terms(&self, driver: &mut dyn Driver, to: Value) -> Result<(), Fault> {
         let count = self.bytes(to) / size_of::<f32>();
         let record = records::Terms {
@@ -309,7 +312,7 @@ impl<'a> Pass<'a> {
         self.launch(driver, (module, "attend"), grid, record)
     }
 
-    /// For the head: takes the rows of the picks from `first` on, and runs.
+    /// Runs the head on the rows of the picks from `first` on.
     pub fn run_picked(
         &self,
         driver: &mut dyn Driver,
@@ -328,7 +331,7 @@ impl<'a> Pass<'a> {
         self.run(driver, 0..self.stage.ops.len())
     }
 
-    /// For the head, once it has run.
+    /// Launches the sampling kernel for the picks from `first` on. The head must have run.
     pub fn choose(&self, driver: &mut dyn Driver, first: usize) -> Result<(), Fault> {
         let (device, tables, each_row) = (self.device, &self.device.tables, [self.rows, 1, 1]);
         let record = records::Picks {

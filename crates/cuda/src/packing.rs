@@ -24,7 +24,7 @@ pub enum Format {
 pub struct Packing {
     pub format: Format,
     pub tiles: usize,
-    /// In each tile.
+    /// How many blocks each tile has.
     pub blocks: usize,
 }
 
@@ -39,7 +39,7 @@ impl Packing {
         Self { format, tiles, blocks: matrix.inputs().div_ceil(BLOCK_INPUTS) }
     }
 
-    /// Where the channels' scales begin.
+    /// The offset, in bytes, at which the channels' scales begin.
     pub fn scales(self) -> usize {
         let weights = TILE_OUTPUTS * BLOCK_INPUTS;
         let block = match self.format {
@@ -54,7 +54,7 @@ impl Packing {
         self.scales() + self.tiles * TILE_OUTPUTS * size_of::<f32>()
     }
 
-    /// One row of input, as the matrix instructions take it.
+    /// The bytes of one row of input, as the matrix instructions take it.
     pub fn staged_bytes(self) -> usize {
         let is_wide = self.format == Format::Float(Float::Float32);
         self.blocks * BLOCK_INPUTS * if is_wide { 4 } else { 2 }
@@ -65,7 +65,7 @@ pub fn padded_head(heads: Heads) -> usize {
     heads.size.next_multiple_of(HEAD_GRAIN)
 }
 
-/// One layer of a page: for each key-value head, its keys and then its values.
+/// The bytes of one layer of a page: for each key-value head, its keys and then its values.
 pub fn layer_bytes(program: &Program, float: Float) -> usize {
     let elements = program.stores().map(|store| store.heads.key_value * padded_head(store.heads));
     2 * PAGE_TOKENS * elements.max().unwrap_or(0) * float.bytes()

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-/// An address on a device. Zero is none.
+/// An address on a device. Zero is null.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Ptr<T>(pub u64, PhantomData<T>);
@@ -50,7 +50,8 @@ shared! { TABLES:
     const PENALIZE: u32 = 1;
     const BOOST: u32 = 2;
 
-    /// One row's way into a page table. A row that only pads a step has a length of zero.
+    /// The page table that one row attends through. A row that only pads a step has a length of
+    /// zero.
     #[derive(Pod, Zeroable)]
     struct Reach {
         /// Where the table starts among the step's pages.
@@ -113,7 +114,7 @@ shared! { ARGUMENTS:
     #[derive(Default)]
     struct Staged { rows: Ptr<u8>, scales: Ptr<f32>, blocks: u32, }
 
-    /// The way from a row to one layer of the cache.
+    /// What a kernel needs to find a row's pages in one layer of the KV cache.
     struct Paging {
         rows: Ptr<Row>, pages: Ptr<u32>, layer: Ptr<u8>, page_bytes: u64, is_source: u32,
     }

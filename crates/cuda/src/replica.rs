@@ -1,4 +1,4 @@
-//! The way of a stage's rows through the devices of one copy of a model.
+//! Runs a stage's rows through the devices of one replica.
 
 use std::ops::Range;
 use std::slice;
@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::driver::{Driver, Graph};
 use crate::ops::{Part, Pass};
 
-/// All that running does not change.
+/// The parts of a loaded replica that no step changes.
 pub struct Replica {
     pub shards: Arc<Shards>,
     pub capacity: Capacity,
@@ -25,7 +25,7 @@ pub struct Replica {
 pub enum Way<'a> {
     Launch,
     Record(&'a mut Vec<Graph>),
-    /// What was recorded for the same operations and count of rows.
+    /// Replays the CUDA graphs that were captured for the same operations and count of rows.
     Replay(slice::Iter<'a, Graph>),
 }
 
@@ -62,7 +62,8 @@ impl Replica {
         Self { shards, capacity, devices, terms }
     }
 
-    /// NCCL makes its connections, and takes their memory, only at the first gather.
+    /// Runs a trial all-gather. NCCL makes its connections, and takes their memory, only at the
+    /// first gather.
     pub fn try_gathering(&self, driver: &mut dyn Driver) -> Result<(), Fault> {
         let bytes = self.devices[0].workspace.terms.bytes / self.devices.len();
         // SAFETY: every peer's workspace has this room for each term.
@@ -132,7 +133,8 @@ impl Replica {
     }
 }
 
-/// The receiver waits for the values, and the sender's next step until they have been fetched.
+/// Copies a subgraph's inputs from the previous device. The receiver waits for the values, and the
+/// sender's next step until they have been fetched.
 fn hand_over(
     driver: &mut dyn Driver,
     [from, to]: [Pass; 2],

@@ -1,4 +1,4 @@
-//! What this back end needs, as pure functions. They are the same on every GPU.
+//! The memory that this back end needs, as pure functions. They are the same on every GPU.
 
 use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
 
@@ -17,14 +17,14 @@ pub mod allowance {
 
     /// The context, the kernels' code and their graphs, and the difference between drivers.
     const CONTEXT_BYTES: usize = 768 * MIB;
-    /// The graphs' share of that.
+    /// The part of `CONTEXT_BYTES` that CUDA graphs may take.
     pub(crate) const GRAPH_BYTES: usize = 256 * MIB;
     const NCCL_BYTES: usize = 256 * MIB;
-    /// The driver, and the compiler while it runs.
+    /// The host memory of the driver, and of the compiler while it runs.
     const HOST_LIBRARY_BYTES: usize = 768 * MIB;
     const HOST_BYTES_PER_GPU: usize = 384 * MIB;
 
-    /// On a GPU that sums its results with `peers`, itself included.
+    /// The allowance on one GPU, in a tensor-parallel group of `peers`.
     pub fn device(peers: usize) -> usize {
         CONTEXT_BYTES + if peers > 1 { NCCL_BYTES } else { 0 }
     }
@@ -37,7 +37,7 @@ pub mod allowance {
 #[derive(Clone, Copy, Debug)]
 pub struct CudaSizes {
     pub precision: Precision,
-    /// The devices whose results are summed, this one included.
+    /// The tensor-parallel size: how many devices' results are summed, this one included.
     pub peers: usize,
 }
 
@@ -92,12 +92,13 @@ impl Tables {
         }
     }
 
-    /// What comes back of one pick: an [`Outcome`], or the numbers of a model that reads.
+    /// The bytes that one pick returns: an [`Outcome`], or an encoder task's logits or hidden
+    /// states.
     pub fn outcome_bytes(capacity: &Capacity) -> usize {
         capacity.numbers.map_or(size_of::<Outcome>(), |numbers| numbers * size_of::<f32>())
     }
 
-    /// The host's copy, which loading borrows.
+    /// The size of the host's pinned copy, which also stages weights while they load.
     pub fn pinned_bytes(&self) -> usize {
         self.outcomes.end().max(LOADING_BYTES)
     }

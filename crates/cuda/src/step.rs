@@ -17,7 +17,7 @@ pub struct Pinned(NonNull<[u8]>);
 unsafe impl Send for Pinned {}
 
 impl Pinned {
-    /// It must not outlive `driver`.
+    /// Allocates pinned memory, which must not outlive `driver`.
     pub fn new(driver: &mut dyn Driver, bytes: usize) -> Result<Self, Fault> {
         Ok(Self(NonNull::slice_from_raw_parts(driver.pin(bytes)?, bytes)))
     }
@@ -39,7 +39,7 @@ impl Pinned {
         cast_slice_mut(unsafe { self.raw(region).as_mut() })
     }
 
-    /// Gives the part of `region` that was filled.
+    /// Writes items into `region`, and returns the part of it that was filled.
     fn fill<T: Pod>(
         &mut self,
         region: Region,
@@ -100,7 +100,7 @@ pub fn write(
     })
 }
 
-/// `stored` is the memory that these rows' positions count in.
+/// Writes a batch's rows. `stored` names the page table that their positions refer to.
 fn write_rows(
     rows: &mut [Row],
     batch: &Batch,

@@ -20,7 +20,7 @@ const SPIN_OPERATIONS: usize = 4 * 8 * 2 * 16 * 16 * 8;
 /// What a device does in a second, when it does nothing else.
 #[derive(Clone, Copy, Debug)]
 pub struct Ceilings {
-    /// Read from its memory.
+    /// The bytes that it reads from its memory.
     pub bytes: f64,
     /// Multiplications and additions, with the instructions that the model's products use.
     pub operations: f64,
@@ -33,7 +33,7 @@ pub struct Timing {
     pub rows: usize,
     /// The width of a row that it reads, and of one that it makes.
     pub widths: [usize; 2],
-    /// The least that it could move to and from memory.
+    /// The fewest bytes that it could move to and from memory.
     pub bytes: usize,
     pub operations: usize,
     pub seconds: f64,
@@ -50,7 +50,7 @@ impl Timing {
 type Launch<'a> = Box<dyn Fn(&mut dyn Driver) -> Result<(), Fault> + 'a>;
 
 impl Cuda {
-    /// Of the last device, which has the head.
+    /// Measures the bandwidth and the arithmetic rate of the last device, which has the head.
     pub fn measure_ceilings(&mut self) -> Result<Ceilings, Fault> {
         let device = self.replica.devices.last().expect("there is a device");
         let (driver, kernels, grid) = (&mut *self.driver, &device.kernels, [STRIDING_BLOCKS, 1, 1]);

@@ -16,7 +16,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_REPLY_BYTES: usize = 4 << 20;
 const LONGEST_MESSAGE: usize = 2000;
-/// A shorter value would be found inside ordinary words.
+/// The shortest secret that is masked in messages. A shorter one would be found inside ordinary
+/// words.
 const SHORTEST_SECRET: usize = 4;
 
 pub struct JsonService {
@@ -43,7 +44,7 @@ pub struct Refusal {
     operation: String,
     message: String,
     pub cause: Cause,
-    /// One of the attempts got no clear answer.
+    /// Whether the call may have taken effect, because one of its attempts got no clear answer.
     pub may_have_worked: bool,
 }
 
@@ -125,7 +126,7 @@ impl Api {
             .call()
     }
 
-    /// A service's text, fit for the log. SageMaker's complaints repeat the request.
+    /// A service's message with secrets masked, since SageMaker's errors repeat the request.
     pub fn quote(&self, text: &str) -> String {
         let hide = |text: String, secret: &String| text.replace(secret, "(hidden)");
         let text = self.secrets.iter().fold(text.trim().to_owned(), hide);

@@ -7,7 +7,7 @@ use crate::{Deployment, OWNER_TAG, Target, Transform, Variable};
 
 const VARIANT: &str = "AllTraffic";
 
-/// In order. `show` gives a variable's value.
+/// The calls that create a deployment, in order. `show` gives a variable's value.
 pub fn calls(deployment: &Deployment, show: fn(&Variable) -> &str) -> Vec<(Kind, Value)> {
     let name = deployment.name.as_str();
     let model = json!({

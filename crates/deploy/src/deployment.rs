@@ -7,7 +7,7 @@ use aws::Url;
 
 use crate::sizing::Timeouts;
 
-/// Its value is the id of the deployment that made the resource.
+/// The tag that marks our resources. Its value is the id of the deployment that made the resource.
 pub const OWNER_TAG: &str = "plimsoll:deployment";
 
 const LONGEST_NAME: usize = 63;
@@ -16,7 +16,7 @@ const LONGEST_VARIABLE: usize = 1024;
 const MOST_VARIABLE_BYTES: usize = 32_000;
 
 pub struct Deployment {
-    /// Of the model, the configuration and the endpoint or job alike.
+    /// The name of the model, the configuration and the endpoint or job alike.
     pub name: Name,
     /// Tells this run's resources from others of the same name.
     pub id: String,
@@ -62,7 +62,7 @@ pub struct Transform {
     pub output: Url,
     pub content_type: String,
     pub accept: String,
-    /// Each line is a record, and not each file.
+    /// Whether each line is a record. Otherwise each file is one.
     pub by_line: bool,
     pub gzipped: bool,
     pub request_seconds: u64,
@@ -100,7 +100,7 @@ impl Deployment {
     }
 }
 
-/// One that SageMaker takes for every kind of resource.
+/// A name that SageMaker accepts for every kind of resource.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(String);
 

@@ -10,7 +10,8 @@ use crate::{Error, Result};
 
 const GLANCE: Duration = Duration::from_millis(20);
 
-/// A call is never cut short, since nobody would then know what it had created.
+/// Whether a signal has arrived. An API call is never cut short, since nobody would then know what
+/// it had created.
 pub struct Interrupts(Arc<AtomicBool>);
 
 impl Interrupts {
@@ -39,7 +40,8 @@ impl Interrupts {
         if self.0.load(Ordering::Relaxed) { Err(Error("interrupted".into())) } else { Ok(()) }
     }
 
-    /// Whether there was one. It takes another to interrupt what follows.
+    /// Whether a signal has arrived since the last call. This clears it, so only another signal
+    /// interrupts what follows.
     pub fn take(&self) -> bool {
         self.0.swap(false, Ordering::Relaxed)
     }

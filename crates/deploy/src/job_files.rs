@@ -11,7 +11,8 @@ const MAX_FILES: usize = 100_000;
 /// SageMaker names each answer's file as its input is named below the input's folder, and adds this.
 const ANSWERS: &str = ".out";
 
-/// SageMaker finds this out only once the instances have started.
+/// Checks that the job has input for its instances. SageMaker would find a problem only once the
+/// instances have started.
 pub fn check_input(job: &Transform, instances: u32) -> Result<()> {
     let Url { bucket, key } = &job.input;
     let count = || {
@@ -32,7 +33,7 @@ pub fn check_input(job: &Transform, instances: u32) -> Result<()> {
     Ok(())
 }
 
-/// SageMaker writes over the answers of an earlier job without a word.
+/// Refuses a job that would overwrite earlier answers, which SageMaker does without a warning.
 pub fn check_output(job: &Transform) -> Result<()> {
     if job.replaces {
         return Ok(());
@@ -55,7 +56,7 @@ fn earlier_answers(job: &Transform) -> Result<Option<String>> {
     }
     let mut answers = names_below(output)?;
     answers.retain(|name| name.ends_with(ANSWERS));
-    // If the input cannot be listed, any of them may be its.
+    // If the input cannot be listed, any of the answers may belong to it.
     if let Some(Ok(inputs)) = (!answers.is_empty()).then(|| names_below(&input.join(""))) {
         let written: HashSet<_> = inputs.into_iter().map(|name| name + ANSWERS).collect();
         answers.retain(|name| written.is_empty() || written.contains(name));

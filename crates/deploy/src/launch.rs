@@ -13,7 +13,7 @@ use crate::{Deployment, Error, Interrupts, Result, Target, container_log, job_fi
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
-    /// Until the endpoint is in service, or the job complete.
+    /// Waits until the endpoint is in service, or the job complete.
     UntilDone,
     UntilCreated,
 }
@@ -23,7 +23,8 @@ struct Launch<'a> {
     deployment: &'a Deployment,
     interrupts: &'a Interrupts,
     has_uploaded: bool,
-    /// In order, each with whether SageMaker said that it had made it.
+    /// The resources that were requested, in order, each with whether SageMaker confirmed its
+    /// creation.
     created: Vec<(Resource<'a>, bool)>,
 }
 
@@ -93,7 +94,7 @@ impl<'a> Launch<'a> {
         match self.api.sagemaker(&format!("Create{}", resource.kind.noun()), request) {
             Ok(_) => {}
             Err(refusal) if !refusal.may_have_worked => return Err(refusal.into()),
-            // Only the reply was lost.
+            // The resource exists and is ours, so only the reply was lost.
             Err(_) if self.owns(resource).is_ok_and(|owns| owns) => {}
             Err(refusal) => {
                 self.created.push((resource, false));
@@ -136,7 +137,8 @@ impl<'a> Launch<'a> {
         ))
     }
 
-    /// Stops at the first that cannot be removed, since that still uses the ones before it.
+    /// Removes what was created, newest first. It stops at the first resource that cannot be
+    /// removed, since that still uses the ones before it.
     fn undo(&mut self) -> Result<()> {
         while let Some((resource, is_confirmed)) = self.created.pop() {
             // In a long wait, another may have removed it and taken the name.

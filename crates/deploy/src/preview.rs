@@ -16,7 +16,7 @@ import boto3
 sagemaker = boto3.client("sagemaker", region_name=os.environ.get("AWS_REGION") or None)
 "#;
 
-/// Holds no secret.
+/// The text that `--dry-run` prints. It holds no secret.
 pub fn preview(deployment: &Deployment) -> String {
     let calls = calls(deployment, |it| if it.is_secret { HIDDEN } else { &it.value });
     let mut text = String::new();

@@ -21,7 +21,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// As in the names of its operations and fields.
+    /// The kind's name, as in the names of its operations and fields.
     pub fn noun(self) -> &'static str {
         match self {
             Self::Model => "Model",
@@ -44,7 +44,7 @@ pub struct Resource<'a> {
 }
 
 impl Resource<'_> {
-    /// `None` if there is no such resource.
+    /// Calls an operation, such as `Describe`, on this resource. `None` if it does not exist.
     fn call(self, verb: &str) -> std::result::Result<Option<Value>, Refusal> {
         let request = json!({self.kind.name_field(): self.name.as_str()});
         match self.api.sagemaker(&format!("{verb}{}", self.kind.noun()), &request) {
@@ -70,7 +70,8 @@ impl Resource<'_> {
         Ok(tag.and_then(|tag| tag["Value"].as_str()).map(str::to_owned))
     }
 
-    /// Returns once it costs nothing more. A job can only be stopped: its record stays for ever.
+    /// Deletes the resource, and returns once it is no longer charged for. A job can only be
+    /// stopped: its record stays for ever.
     pub fn remove(self, interrupts: &Interrupts) -> Result<()> {
         match self.kind {
             Kind::Model | Kind::Configuration => drop(self.call("Delete")?),

@@ -5,38 +5,39 @@
 use crate::Host;
 
 const GIGABYTE: u64 = 1_000_000_000;
-/// In bytes a second. The first includes unpacking.
+/// The assumed rate of downloading and unpacking a model, in bytes a second.
 const DOWNLOAD_RATE: u64 = 25_000_000;
 const LOAD_RATE: u64 = 100_000_000;
-/// In seconds, as are the next two. This is what SageMaker allows unasked.
+/// SageMaker's default timeout. This and the next two are in seconds.
 const LEAST_TIMEOUT: u64 = 480;
-/// For importing PyTorch, and installing a handler's requirements.
+/// The time allowed for importing PyTorch, and installing a handler's requirements.
 const PYTHON_START: u64 = 600;
 /// SageMaker's limit on each of its timeouts.
 pub const LONGEST_TIMEOUT: u64 = 3600;
 
 /// A transform job's volume, which cannot be changed.
 pub const TRANSFORM_DISK_BYTES: u64 = 30 * GIGABYTE;
-/// A model larger than this may not fit the volume that an endpoint gets unasked.
+/// A model larger than this may not fit the volume that an endpoint gets by default.
 const SMALL_MODEL_BYTES: u64 = 2 * GIGABYTE;
 const LARGEST_VOLUME_GIGABYTES: u64 = 512;
 
-/// Drivers 550 and 535. Unasked, a host may have 470, which runs no CUDA 12, and so no recent
-/// PyTorch.
+/// The host images for an endpoint and a job, with drivers 550 and 535. By default, a host may have
+/// 470, which runs no CUDA 12, and so no recent PyTorch.
 const ENDPOINT_GPU_IMAGE: &str = "al2-ami-sagemaker-inference-gpu-3-1";
 const TRANSFORM_GPU_IMAGE: &str = "al2-ami-sagemaker-batch-gpu-535";
 
 /// What must happen before a container is ready.
 #[derive(Clone, Copy)]
 pub struct Workload {
-    /// The model's files, if their size is known.
+    /// The size of the model's files, if it is known.
     pub bytes: Option<u64>,
-    /// The container downloads them, and not SageMaker.
+    /// Whether the container downloads the model from the Hub. Otherwise SageMaker fetches it from
+    /// S3.
     pub from_hub: bool,
     pub has_python: bool,
 }
 
-/// In seconds.
+/// SageMaker's timeouts for a container's start, in seconds.
 #[derive(Clone, Copy)]
 pub struct Timeouts {
     /// For SageMaker to fetch and unpack the model.
@@ -65,7 +66,7 @@ impl Host {
             host.image = Some(image.into());
         }
         if !is_transform && !host.has_own_disk() {
-            // An archive, and what it unpacks to.
+            // The volume holds both an archive and what it unpacks to.
             let room =
                 |bytes: u64| (2 * bytes.div_ceil(GIGABYTE) + 10).min(LARGEST_VOLUME_GIGABYTES);
             host.disk_gigabytes = workload.bytes.filter(|&it| it > SMALL_MODEL_BYTES).map(room);
@@ -73,7 +74,7 @@ impl Host {
         host
     }
 
-    /// `g4dn` for `ml.g4dn.xlarge`.
+    /// The instance family: `g4dn` for `ml.g4dn.xlarge`.
     fn family(&self) -> &str {
         self.instance.split('.').nth(1).unwrap_or_default()
     }
@@ -82,7 +83,7 @@ impl Host {
         self.family().starts_with(['g', 'p'])
     }
 
-    /// Such an instance takes no volume.
+    /// Whether the instance has local NVMe storage. SageMaker attaches no volume to one that does.
     pub fn has_own_disk(&self) -> bool {
         self.family().contains('d') || (self.has_gpus() && !["p2", "p3"].contains(&self.family()))
     }

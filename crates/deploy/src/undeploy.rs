@@ -4,10 +4,11 @@ use crate::api::Api;
 use crate::resource::{Kind, Resource};
 use crate::{Error, Interrupts, Name, OWNER_TAG, Result};
 
-/// Each uses those after it.
+/// The kinds of resource in the order of removal: each uses those after it.
 const KINDS: [Kind; 4] = [Kind::Job, Kind::Endpoint, Kind::Configuration, Kind::Model];
 
-/// Removes whatever is left of it, and says what that was. With `dry_run`, it only says.
+/// Removes whatever is left of a deployment, and returns a description of each resource. With
+/// `dry_run`, it removes nothing.
 pub fn undeploy(name: &Name, dry_run: bool) -> Result<Vec<String>> {
     let api = &Api::new(Vec::new())?;
     let (mut ours, mut remarks) = (Vec::new(), Vec::new());
@@ -27,7 +28,7 @@ pub fn undeploy(name: &Name, dry_run: bool) -> Result<Vec<String>> {
         }
         if resource.owner(&description)?.is_none() {
             let remark = format!("{resource} has no tag {OWNER_TAG}, so `deploy` did not make it");
-            // It may use the rest.
+            // An endpoint that is not ours may use the other resources.
             if resource.kind == Kind::Endpoint {
                 return Err(Error(format!("{remark}; nothing was removed")));
             }

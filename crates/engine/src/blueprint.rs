@@ -14,17 +14,17 @@ use store::{Major, Repository};
 use crate::device::Recipe;
 use crate::{Device, Error, Gpus, host};
 
-/// Whatever else is `None` comes from the machine.
+/// The settings that an engine is planned with. A size or count left `None` comes from the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
-    /// Which of its heads the model runs with. `None` is the one that it was saved with.
+    /// The task head that the model runs with. `None` is the one that it was saved with.
     pub purpose: Option<Purpose>,
     pub facts: Facts,
     pub memory: Option<usize>,
     pub threads: Option<usize>,
     /// The name of an [`Isa`].
     pub cpu_kernels: Option<String>,
-    /// With none, the model runs on the CPU.
+    /// The GPUs to use. If there are none, the model runs on the CPU.
     pub gpus: Gpus,
     pub wishes: Wishes,
 }
@@ -32,14 +32,14 @@ pub struct Options {
 /// What a model's other files add to `config.json`, as far as that bears on its memory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
-    /// As in [`Saved::tensors`].
+    /// The names of the checkpoint's tensors, where they matter: see [`Saved::tensors`].
     pub tensors: Option<BTreeSet<String>>,
-    /// The cache that the beams of `generation_config.json` take.
+    /// The tokens of KV cache that the default beam search of `generation_config.json` takes.
     beam_tokens: usize,
 }
 
 impl Facts {
-    /// Whether it takes the names of a model's tensors to tell which of them are tied.
+    /// Whether the checkpoint's tensor names are needed to tell which weights are tied.
     pub fn needs_tensors(repository: &Repository) -> bool {
         repository.saved_by() == Major::Five && repository.config()["tie_word_embeddings"] != false
     }
@@ -50,19 +50,22 @@ impl Facts {
         Ok(Self { tensors, ..Self::without_tensors(repository) })
     }
 
-    /// For a plan, which needs no weights.
+    /// Like [`Self::read`], but does without the tensor names if they cannot be read. That is
+    /// enough for a plan.
     pub fn at_hand(repository: &Repository) -> Self {
         Self::read(repository).unwrap_or_else(|_| Self::without_tensors(repository))
     }
 
-    /// A start reports a broken file when it reads the model's defaults.
+    /// A broken `generation_config.json` is ignored here. It is reported later, when the model's
+    /// defaults are read.
     fn without_tensors(repository: &Repository) -> Self {
         let generation = repository.json("generation_config.json").ok().flatten();
         Self { tensors: None, beam_tokens: generation.as_ref().map_or(0, beam_tokens) }
     }
 }
 
-/// All that is decided before a weight is read.
+/// The model's program, its memory plan and its hardware: all that is decided before a weight is
+/// read.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
     pub model: Model,
@@ -73,13 +76,13 @@ pub struct Blueprint {
     pub gpus: Gpus,
 }
 
-/// A blueprint with the usual memory for the edge.
+/// Plans a model, with the default amount of memory for request handling.
 pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
     Blueprint::new(config, options, Edge::default())
 }
 
 impl Options {
-    /// The model that would run.
+    /// Builds the program for `config`, with the head that these options ask for.
     pub fn model(&self, config: &Value) -> Result<Model, models::Error> {
         models::describe_for(Saved { config, tensors: self.facts.tensors.as_ref() }, self.purpose)
     }
@@ -88,13 +91,13 @@ impl Options {
         host::threads(self.threads)
     }
 
-    /// This machine.
+    /// The memory, threads and GPUs of this machine that the options let the engine use.
     pub fn machine(&self) -> Result<Machine, Error> {
         let memory = Room::of(self.memory.map_or_else(host::memory, Ok)?);
         Ok(Machine { memory, threads: self.threads()?, gpus: self.gpus.described.clone() })
     }
 
-    /// What the planner is asked, for the `model` that `config` describes.
+    /// The planner's inputs for `model`, which was built from `config`.
     pub fn question<'a>(
         &self,
         config: &Value,
@@ -114,8 +117,9 @@ impl Options {
     }
 }
 
-/// A model such as bart-large-cnn searches with beams unasked, so even the smallest cache must
-/// have room for them beside the longest input.
+/// The tokens of KV cache that a configuration's default beam search needs. A model such as
+/// bart-large-cnn uses beams by default, so even the smallest cache must have room for them beside
+/// the longest input.
 fn beam_tokens(config: &Value) -> usize {
     let number = |key, most: usize| config[key].as_u64().map(|number| most.min(number as usize));
     let beams = number("num_beams", MAX_BEAMS).filter(|&beams| beams > 1).unwrap_or(0);
@@ -142,7 +146,7 @@ impl Blueprint {
         })
     }
 
-    /// Takes the memory of the plan's first replica, and fills it from `source`.
+    /// Allocates the plan's first replica, and loads its weights from `source`.
     pub fn load(&self, source: &dyn TensorSource) -> Result<Device, Error> {
         Recipe::new(self).load(&self.model.program, source, 0)
     }

@@ -25,10 +25,11 @@ impl Cgroups {
         Self { root: root.into(), groups: text("cgroup"), mounts: text("mountinfo") }
     }
 
-    /// In bytes. Past `memory.high` a process is not killed, but is all but stopped.
+    /// The memory limit, in bytes. Past `memory.high` a process is not killed, but is all but
+    /// stopped.
     pub fn memory(&self) -> Option<usize> {
         let limits = self.folders().into_iter().flat_map(|folder| {
-            // The last covers the groups above that a container cannot see.
+            // `hierarchical_memory_limit` covers the groups above that a container cannot see.
             let [max, high, limit] = ["memory.max", "memory.high", "memory.limit_in_bytes"]
                 .map(|file| number_after("", &folder.join(file)));
             [
@@ -70,12 +71,13 @@ impl Cgroups {
     }
 }
 
-/// The kernel writes these two in octal, and systemd's names have backslashes.
+/// The kernel writes spaces and backslashes in a mount's path in octal, and systemd's names have
+/// backslashes.
 fn unescape(field: &str) -> String {
     field.replace(r"\040", " ").replace(r"\134", r"\")
 }
 
-/// `None` for a file that is missing or says `max`.
+/// The number that follows `key` in `file`. `None` if the file is missing or says `max`.
 fn number_after(key: &str, file: &Path) -> Option<usize> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| line.strip_prefix(key))?.trim().parse().ok()

@@ -15,13 +15,13 @@ use crate::{Blueprint, Error, Pipeline, host};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpus {
     pub described: Vec<Gpu>,
-    /// The driver's number for each.
+    /// The CUDA device index of each GPU in `described`.
     pub numbers: Vec<usize>,
     pub are_emulated: bool,
 }
 
 impl Gpus {
-    /// All that NVIDIA's driver lists. Fails if a library that they need is missing or unfit.
+    /// Every GPU that NVIDIA's driver lists. Fails if a library that they need is missing or unfit.
     pub fn present() -> Result<Self, Fault> {
         let listed = Nvidia::list()?;
         if !listed.is_empty() {
@@ -46,7 +46,7 @@ impl Gpus {
     }
 }
 
-/// One copy of the model, loaded.
+/// One replica of the model, loaded on its back end.
 pub enum Device {
     Cpu(Box<Cpu>),
     Cuda(Box<Cuda>),
@@ -91,7 +91,8 @@ impl Pipeline for Device {
     }
 }
 
-/// A blueprint's decisions, down to each offset, in a form that another process can be sent.
+/// The part of a [`Blueprint`] that loading needs, down to each buffer's offset. It is
+/// serializable, so that it can be sent to the engine's process.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Recipe {
     precision: Precision,
@@ -116,7 +117,7 @@ impl Recipe {
         }
     }
 
-    /// `program` is the one that was planned.
+    /// Loads one replica. `program` must be the one that was planned.
     pub fn load(
         &self,
         program: &Program,
@@ -143,7 +144,7 @@ impl Recipe {
         Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
     }
 
-    /// Every replica, side by side.
+    /// Loads every replica, each on a thread of its own.
     pub fn load_all(
         &self,
         program: &Program,

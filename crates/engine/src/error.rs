@@ -24,7 +24,7 @@ pub enum Error {
     LoadOnGpu(#[from] cuda::LoadError),
     #[error("the engine could not be started: {0}")]
     Spawn(std::io::Error),
-    /// Any of these, as a child process put it.
+    /// An error from the engine's process, which sends only its message.
     #[error("{0}")]
     Child(String),
     #[error("this command is for `serve` to run, as its child")]
@@ -36,7 +36,7 @@ impl Error {
         matches!(self, Self::DoesNotFit(_))
     }
 
-    /// The settings are at fault, not the model or the machine.
+    /// Whether the settings are at fault, not the model or the machine.
     pub fn is_usage(&self) -> bool {
         matches!(self, Self::Conflict(_) | Self::Threads(_) | Self::Kernels { .. } | Self::NoParent)
     }

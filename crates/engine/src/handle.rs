@@ -11,16 +11,18 @@ use crate::process::{Launch, Process};
 use crate::rehearsal::Placeholder;
 use crate::{Blueprint, Bounds, Command, Error, Report, Runner, Tensors, replicas};
 
-/// Dropping it stops a thread after its current step, and a process at once.
+/// A handle to a running engine. Dropping it stops a thread after its current step, and a process
+/// at once.
 pub struct Engine {
-    /// As long as the sender keeps to [`crate::Bounds::jobs`], that bounds this queue too.
+    /// The channel is unbounded, but the sender has at most [`crate::Bounds::jobs`] jobs in the
+    /// engine, which bounds it.
     commands: Sender<Command>,
     process: Option<Process>,
 }
 
 impl Engine {
-    /// Starts one on a thread, and blocks while the weights load. `listener` is called between
-    /// steps, so it must not block.
+    /// Starts an engine on a thread, and blocks while the weights load. `listener` is called
+    /// between steps, so it must not block.
     pub fn start(
         blueprint: &Blueprint,
         checkpoint: &Checkpoint,
@@ -41,7 +43,8 @@ impl Engine {
         Ok(Self { commands, process: None })
     }
 
-    /// Starts one that schedules as ever, but has no weights, and whose answers mean nothing.
+    /// Starts an engine with a real scheduler but no weights, for `plimsoll check`. Its output is
+    /// meaningless.
     pub fn rehearse(
         bounds: Bounds,
         listener: impl FnMut(&[Report]) + Send + 'static,
@@ -53,8 +56,8 @@ impl Engine {
         Ok(Self { commands, process: None })
     }
 
-    /// Starts one in a child process. However that ends, [`Report::Stopped`] gives the cause, and
-    /// comes only when its memory is free for the next one.
+    /// Starts an engine in a child process. However the process ends, [`Report::Stopped`] gives the
+    /// cause, and comes only once its memory is free for the next engine.
     pub fn spawn(
         launch: &Launch,
         listener: impl FnMut(&[Report]) + Send + 'static,
@@ -63,7 +66,8 @@ impl Engine {
         Ok(Self { commands, process: Some(Process::start(launch, outbox, listener)?) })
     }
 
-    /// Never blocks. An engine that has stopped has said so, and ignores commands.
+    /// Sends a command without blocking. An engine that has stopped has reported that already, and
+    /// ignores commands.
     pub fn send(&self, command: Command) {
         drop(self.commands.send(command));
     }
@@ -72,7 +76,8 @@ impl Engine {
         self.process.as_ref().map(Process::id)
     }
 
-    /// Kills a process that has hung. Call this every [`crate::CHECK_INTERVAL`] while it has jobs.
+    /// Kills the engine's process if it has hung. Call this every [`crate::CHECK_INTERVAL`] while
+    /// it has jobs.
     pub fn check(&mut self) {
         if self.process.as_mut().is_some_and(Process::check) {
             self.send(Command::Ping);

@@ -10,7 +10,7 @@ use crate::cgroup::Cgroups;
 
 pub const MAX_THREADS: usize = 1024;
 
-/// The container's limit, else what is free.
+/// The bytes that this process may use: the container's limit, or else the machine's free memory.
 pub fn memory() -> Result<usize, Error> {
     let mut system = System::new().map_err(|cause| Error::UnknownMemory(cause.to_string()))?;
     system.refresh_memory();

@@ -1,8 +1,8 @@
 //! Loads a plan and runs steps, speaking only in messages.
 //!
-//! [`prepare`] makes a [`Blueprint`] from `config.json` and a few [`Facts`]. An [`Engine`] loads it, on a thread
-//! or in a child process, and from then on takes [`Command`]s and gives [`Report`]s, which hold
-//! token ids and numbers but no text.
+//! [`prepare`] makes a [`Blueprint`] from `config.json` and a few [`Facts`]. An [`Engine`] loads
+//! it, on a thread or in a child process, and from then on takes [`Command`]s and gives
+//! [`Report`]s, which hold token ids, logits and hidden states, but no text.
 
 mod blueprint;
 mod cgroup;

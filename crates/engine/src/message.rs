@@ -5,24 +5,27 @@ use std::time::Duration;
 use sched::{Event, Job, JobId, Load};
 use serde::{Deserialize, Serialize};
 
-/// Whatever the command, an engine that works reports again when its next step is over.
+/// A message to an engine. After any command, a healthy engine reports again by the end of its next
+/// step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Submit(JobId, Box<Job>),
-    /// The tokens that a [`Job::masked`] job may generate next, one bit each.
+    /// The grammar mask for a [`Job::masked`] job's next token: one bit for each token, set if it
+    /// is allowed.
     Mask(JobId, Vec<u32>),
     Cancel(JobId),
-    /// From now on, reports may be gathered for this long, unless a job starts or ends. Whoever
-    /// is woken to read them takes a core from the kernels.
+    /// Lets the engine buffer its reports for this long, unless a job starts or ends. That saves
+    /// time, since the thread that wakes to read them takes a core from the kernels.
     Gather(Duration),
-    /// Asks only for a sign of life.
+    /// Asks for a report, to show that the engine is alive.
     Ping,
 }
 
+/// A message from an engine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
     Job(JobId, Event),
-    /// Follows each step's events. With no rows in `load`, the engine has just become idle.
+    /// Ends each step's events. If `load` has no rows, the engine has just become idle.
     Step {
         load: Load,
         took: Duration,

@@ -7,8 +7,8 @@
 
 use std::fs;
 
-/// One arena, and blocks of some size mapped apart so that freeing them returns them. Call this
-/// before starting any thread.
+/// Limits glibc to one arena, and has it map large blocks separately so that freeing one returns
+/// its memory. Call this before starting any thread.
 pub fn bound_allocator() {
     #[cfg(target_env = "gnu")]
     for (option, value) in [
@@ -21,8 +21,8 @@ pub fn bound_allocator() {
     }
 }
 
-/// For a process whose engine is a child. Where huge pages are on for everyone, each stack and
-/// each gap in the heap would take 2 MiB.
+/// Turns transparent huge pages off, for the front process. Where the system enables them for every
+/// process, each stack and each gap in the heap would take 2 MiB.
 pub fn forgo_huge_pages() {
     set_huge_pages(false);
 }
@@ -36,7 +36,8 @@ pub fn release_free_memory() {
     };
 }
 
-/// What `build` allocates is made resident, including the spare room of its vectors.
+/// Runs `build`, and makes all that it allocates resident, including the spare capacity of its
+/// vectors.
 pub(crate) fn touching<T>(build: impl FnOnce() -> T) -> T {
     let fill_with = |_byte: i32| {
         // SAFETY: it makes the allocator write to memory whose contents are unspecified.
@@ -74,7 +75,8 @@ fn set_huge_pages(_allowed: bool) {
 /// The processor time that a process has used, in the kernel's ticks.
 pub(crate) fn processor_ticks(process: u32) -> Option<u64> {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
-    // The name, in brackets, may hold anything. User and system time are fields 14 and 15.
+    // The process's name, in brackets, may hold anything. User and system time are fields 14 and
+    // 15.
     let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
     times.map(|ticks| ticks.parse::<u64>().ok()).sum()
 }

@@ -1,10 +1,11 @@
-//! A back end with no model in it, so that a start can be rehearsed without reading a tensor.
+//! A back end with no model in it, so that `plimsoll check` can run a start without reading a
+//! tensor.
 
 use ir::{Backend, Candidate, Capacity, Fault, Picked, Step};
 
 use crate::Pipeline;
 
-/// Picks token 0 every time, and gives an encoder's rows as ones.
+/// Picks token 0 every time. For an encoder task, every output is 1.
 pub struct Placeholder {
     numbers: Vec<f32>,
 }

@@ -1,5 +1,5 @@
-//! Several copies of a model as one engine. Each has a thread and a scheduler of its own, and
-//! takes a job from the one queue only when it can start it.
+//! Data parallelism: several replicas of a model behind one engine. Each has a thread and a
+//! scheduler of its own, and takes a job from the one queue only when it can start it.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -13,11 +13,12 @@ use sched::{Bounds, Event, Failure, Job, JobId, Load, Scheduler};
 use crate::runner::OUTBOX_REPORTS;
 use crate::{CHECK_INTERVAL, Command, Pipeline, Report, Runner};
 
-/// What the replicas and the thread that feeds them share.
+/// Assigns jobs to replicas and merges their reports. The replicas share it with the thread that
+/// reads commands.
 struct Desk<L> {
     listener: L,
     replicas: Vec<Replica>,
-    /// Oldest first, and no more than `most_waiting`.
+    /// Jobs that no replica has started, oldest first. There are at most `most_waiting`.
     queue: VecDeque<Waiting>,
     most_waiting: usize,
     /// The replica of each job that has started and is not over.
@@ -35,19 +36,22 @@ struct Waiting {
 #[derive(Clone, Default)]
 struct Replica {
     load: Load,
-    /// The newest job that it has left to the others.
+    /// The newest job in the queue when this replica last declined to take one. If that job is
+    /// still waiting next time, the replica takes one regardless.
     left: Option<JobId>,
     in_step_since: Option<Instant>,
 }
 
-/// A back end that notes when it is in a step. The others' reports would hide that it has hung.
+/// A back end that records when its step began. Without that, the other replicas' reports would
+/// hide that it has hung.
 struct Watched<'a, B, L> {
     backend: B,
     desk: &'a Mutex<Desk<L>>,
     index: usize,
 }
 
-/// As [`Runner::serve`]. When one replica fails, the whole engine has.
+/// Like [`Runner::serve`], with a runner for each back end. When one replica fails, the whole
+/// engine has.
 pub fn serve<B: Pipeline + Send, L: FnMut(&[Report]) + Send>(
     backends: Vec<B>,
     bounds: Bounds,
@@ -97,8 +101,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl<L: FnMut(&[Report])> Desk<L> {
-    /// What to tell which replica, or with `None` all of them. Even a command that ends here must
-    /// be answered by a report, and a change in the queue must wake those that sleep.
+    /// Returns the command to send on, and the replica to send it to, or `None` for all. Even a
+    /// command that the router handles itself must be answered by a report, and a change in the
+    /// queue must wake those that sleep.
     fn route(&mut self, command: Command) -> (Option<usize>, Command) {
         match command {
             Command::Submit(id, _) if self.queue.len() == self.most_waiting => {
@@ -122,8 +127,8 @@ impl<L: FnMut(&[Report])> Desk<L> {
         (None, Command::Ping)
     }
 
-    /// Starts the oldest job on a replica, if it has room. One that has its share of all the jobs
-    /// already leaves those that wait to the others, but only for one step.
+    /// Starts the oldest waiting job on replica `index`, if it has room. A replica that already
+    /// runs its fair share of all jobs leaves the queue to the others, but only for one step.
     fn hand_over(&mut self, index: usize, scheduler: &mut Scheduler) -> Option<Report> {
         let newest = self.queue.back()?.id;
         let share = (self.homes.len() + self.queue.len()).div_ceil(self.replicas.len());
@@ -168,7 +173,7 @@ impl<L: FnMut(&[Report])> Desk<L> {
         (self.listener)(&self.lot);
     }
 
-    /// The load of all, with the rows of the step that is being reported.
+    /// The load summed over all replicas. The row counts are only those of the step being reported.
     fn total(&self, Load { prefill_rows, decode_rows, .. }: Load) -> Load {
         let sum = |part: fn(&Load) -> usize| self.replicas.iter().map(|it| part(&it.load)).sum();
         Load {

@@ -1,4 +1,4 @@
-//! Joins a scheduler to a back end.
+//! The engine loop: schedule a step, run it on the back end, and report its results.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,10 +10,11 @@ use sched::{Bounds, Event, Load, Scheduler};
 
 use crate::{Command, Report};
 
-/// Reports that are handed over at once. A step may make more, in several lots.
+/// The most reports that the listener gets in one call. A step that makes more sends several
+/// batches.
 pub const OUTBOX_REPORTS: usize = 1024;
 
-/// A back end that can begin a step before the last is over.
+/// A back end that can begin a step before the previous one is over, as pipeline parallelism needs.
 pub trait Pipeline: Backend {
     /// The most steps that may be in flight.
     fn depth(&self) -> usize {
@@ -33,7 +34,7 @@ pub trait Pipeline: Backend {
 pub struct Runner<B, L> {
     backend: B,
     scheduler: Scheduler,
-    /// Those in flight come first, oldest first, and then the spare ones.
+    /// Reusable step buffers: those in flight, oldest first, and then the spare ones.
     steps: VecDeque<Step>,
     /// When each step in flight was scheduled, and the load just after.
     in_flight: VecDeque<(Instant, Load)>,
@@ -43,7 +44,7 @@ pub struct Runner<B, L> {
 struct Outbox<L> {
     reports: Vec<Report>,
     listener: L,
-    /// As in [`Command::Gather`].
+    /// How long reports may be buffered: see [`Command::Gather`].
     gather: Duration,
     flushed: Instant,
     /// Whether one of the reports must not wait.
@@ -74,7 +75,8 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
         self.serve_taking(commands, |_| None);
     }
 
-    /// The same, but before each step `take` may start jobs, for as long as it reports one.
+    /// Like [`Self::serve`], but calls `take` before each step, again and again until it returns
+    /// `None`. It may start a job on the scheduler, and returns the report for that job.
     pub(crate) fn serve_taking(
         mut self,
         commands: &Receiver<Command>,
@@ -125,7 +127,7 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
             Command::Mask(id, words) => self.scheduler.mask(id, &words),
             Command::Cancel(id) => {
                 self.scheduler.cancel(id);
-                // The sender gives the job's place to another once it has heard from us.
+                // The sender reuses the job's place only once it has heard from us, so report soon.
                 self.outbox.urgent = true;
             }
             Command::Gather(time) => self.outbox.gather = time,
@@ -133,14 +135,14 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
         }
     }
 
-    /// Begins a step, and finishes the oldest unless yet another could begin. It allocates
-    /// nothing. False if nothing can run until a command comes.
+    /// Begins a step, and then finishes the oldest one unless the pipeline has room for more. It
+    /// allocates nothing. Returns false if nothing can run until a command comes.
     pub fn step(&mut self) -> Result<bool, Fault> {
         let Self { backend, scheduler, steps, in_flight, outbox } = self;
         let (began, step) = (Instant::now(), &mut steps[in_flight.len()]);
         scheduler.schedule(step, &mut |id, event| outbox.push(Report::Job(id, event)));
         if !step.is_empty() {
-            // If this step is the engine's last, the listener must know who was in it.
+            // If this step kills the engine, the listener must already know which jobs had started.
             if outbox.urgent {
                 outbox.flush();
             }

@@ -6,8 +6,8 @@ use ir::{Program, ReadError, Tensor, TensorSource};
 use models::Model;
 use store::{Checkpoint, Repository, Weights};
 
-/// Holds a checkpoint's headers against the model: every fault that would stop it loading, or
-/// make it answer wrongly. Tensors that nothing uses go into the repository's account.
+/// Checks a checkpoint's headers against the model, and returns every fault that would stop it
+/// loading or make it answer wrongly. Unused tensors are recorded in the repository's account.
 pub fn audit(repository: &Repository, model: &Model) -> Vec<store::Error> {
     let opened = repository.checkpoint().and_then(|checkpoint| checkpoint.open());
     let weights = match opened.and_then(|weights| weights.refuse_adapter().map(|()| weights)) {
@@ -40,8 +40,8 @@ pub fn audit(repository: &Repository, model: &Model) -> Vec<store::Error> {
 pub struct Tensors(Weights);
 
 impl Tensors {
-    /// Checks that every tensor is there in its shape, so that no error waits for minutes of
-    /// loading.
+    /// Opens the checkpoint and checks every tensor's presence and shape, so that no error shows
+    /// only after minutes of loading.
     pub fn open(checkpoint: &Checkpoint, program: &Program) -> Result<Self, store::Error> {
         let weights = checkpoint.open()?;
         for tensor in program.tensors() {

@@ -8,24 +8,24 @@ use crate::{Matrix, PAGE_TOKENS, Program};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
     pub vocabulary: usize,
-    /// Sequences that run at once. Each beam is one.
+    /// The most sequences that run at once. Each beam is one.
     pub sequences: usize,
     /// The longest encoder input. Zero without an encoder.
     pub source_length: usize,
     /// The longest decoder sequence, prompt included.
     pub own_length: usize,
-    /// At least `source_length`.
+    /// The most encoder rows in one step. At least `source_length`.
     pub encoder_rows: usize,
-    /// At least `sequences`.
+    /// The most decoder rows in one step. At least `sequences`.
     pub decoder_rows: usize,
     /// Rows of logits that exist at once. A back end works through more picks in slices.
     pub logit_rows: usize,
-    /// Edits in one step.
+    /// The most logit edits in one step.
     pub edits: usize,
-    /// Pages in the cache.
+    /// The pages in the KV cache.
     pub pages: usize,
-    /// For a model that reads its input instead of generating, the width of its head. Each pick
-    /// then gives only [`crate::Picked::numbers`], and a step has at most `logit_rows` of them.
+    /// Set for an encoder task, to the width of the head's output. Each pick then gives only
+    /// [`crate::Picked::numbers`], and a step has at most `logit_rows` picks.
     pub numbers: Option<usize>,
 }
 
@@ -34,7 +34,8 @@ impl Capacity {
         self.vocabulary.div_ceil(32)
     }
 
-    /// The length of [`crate::Step::pages`]. An input may be encoded and decoded in one step.
+    /// The greatest length of [`crate::Step::pages`]. An input may be encoded and decoded in one
+    /// step.
     pub fn page_references(&self) -> usize {
         let pages = |tokens: usize| tokens.div_ceil(PAGE_TOKENS);
         self.sequences * (pages(self.own_length) + 2 * pages(self.source_length))
@@ -44,14 +45,14 @@ impl Capacity {
 /// The bytes that a back end needs, at one precision. These are pure, so a plan needs neither the
 /// weights nor the device, and they are the functions that the back end itself indexes by.
 pub trait Sizes {
-    /// A packed matrix, scales included.
+    /// The bytes of a packed matrix, scales included.
     fn matrix(&self, matrix: &Matrix) -> usize;
     fn vector(&self, elements: usize) -> usize;
-    /// One row of a value.
+    /// The bytes of one row of an activation that is `width` wide.
     fn row(&self, width: usize) -> usize;
-    /// One page of the cache, over all layers.
+    /// The bytes of one page of the KV cache, over all layers.
     fn page(&self, program: &Program) -> usize;
-    /// Working space of the kernels, which loading borrows.
+    /// The bytes of the kernels' working space, which also stages weights while they load.
     fn scratch(&self, program: &Program, capacity: &Capacity) -> usize;
     /// Host memory that the back end keeps beside its allocation: picks' results, threads' stacks.
     fn host(&self, capacity: &Capacity) -> usize;
@@ -60,7 +61,7 @@ pub trait Sizes {
 /// A range of a device's one allocation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Region {
-    /// A multiple of [`Region::ALIGNMENT`].
+    /// Always a multiple of [`Region::ALIGNMENT`].
     pub offset: usize,
     pub bytes: usize,
 }
@@ -73,17 +74,18 @@ impl Region {
     }
 }
 
-/// A place for every buffer of a program. Regions overlap only where values' lives do not.
+/// A place for every buffer of a program. Two activations share memory only if their lifetimes do
+/// not overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     pub matrices: Vec<Region>,
     pub vectors: Vec<Region>,
-    /// The values of each stage.
+    /// The activations of each stage, indexed by [`crate::Value`].
     pub encoder: Vec<Region>,
     pub decoder: Vec<Region>,
     pub head: Vec<Region>,
     pub cache: Region,
-    /// Comes last.
+    /// The kernels' working space, which is the last region of the allocation.
     pub scratch: Region,
     /// The size of the allocation.
     pub bytes: usize,

@@ -1,4 +1,5 @@
-//! Turning a row's logits into a few candidates, on the device that holds them.
+//! Logits processing and sampling: turning a row's logits into a few candidates, on the device that
+//! holds them.
 
 use std::ops::Range;
 
@@ -22,7 +23,7 @@ pub struct Pick {
     /// A row of [`crate::Step::decoder`]. Picks are in row order, at most one to a row.
     pub row: usize,
     pub beam: bool,
-    /// As beams are, unless `renormalize_logits` is set.
+    /// Skips step 5. It is set for beams, unless the request has `renormalize_logits`.
     pub unnormalized: bool,
     /// A range of [`crate::Step::edits`], applied in order.
     pub edits: Range<usize>,
@@ -32,11 +33,11 @@ pub struct Pick {
     /// Sets this token's score to zero and bans every other.
     pub forced: Option<u32>,
     pub sampling: Option<Sampling>,
-    /// When sampling, seeds the [`noise`].
+    /// The seed of the [`noise`], when sampling.
     pub stream: u64,
-    /// How many of the best by `key` to return, up to [`MAX_CANDIDATES`].
+    /// How many of the best tokens by `key` to return, up to [`MAX_CANDIDATES`].
     pub candidates: usize,
-    /// How many of the best by `logprob` to return besides, up to [`MAX_CANDIDATES`].
+    /// How many of the best tokens by `logprob` to return besides, up to [`MAX_CANDIDATES`].
     pub alternatives: usize,
     /// A token whose `logprob` is wanted whatever its rank, to score a prompt.
     pub scored: Option<u32>,
@@ -45,7 +46,7 @@ pub struct Pick {
 /// A change to one token's score.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit {
-    /// Minus infinity bans the token.
+    /// Adds `amount` to the token's score. Minus infinity bans the token.
     Add { token: u32, amount: f32 },
     /// Divides a positive score by `factor`, and multiplies a negative one.
     Penalize { token: u32, factor: f32 },
@@ -53,20 +54,20 @@ pub enum Edit {
     Boost { token: u32, factor: f32 },
 }
 
-/// Filters, applied in this order as transformers' warpers are. Each spares the best `keep`
-/// tokens. Those at their default do nothing.
+/// The sampling parameters: filters that apply in this order, as transformers' logits warpers do.
+/// Each spares the best `keep` tokens. A filter at its default does nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// Divides the scores. At least 1e-5, so that they stay finite.
     pub temperature: f32,
-    /// Zero for no limit.
+    /// How many of the best tokens stay, or zero for all.
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
     pub typical_p: f32,
     pub epsilon_cutoff: f32,
     pub eta_cutoff: f32,
-    /// At least 1. The scheduler raises it for beams.
+    /// transformers' `min_tokens_to_keep`. At least 1; the scheduler raises it for beams.
     pub keep: u32,
 }
 
@@ -98,11 +99,12 @@ pub struct Candidate {
 pub struct Picked<'a> {
     /// The model produced a logit that is not a finite number.
     pub broken: bool,
-    /// The head's output as it is, if the model reads: see [`crate::Capacity::numbers`].
+    /// For an encoder task, the row's logits or hidden states: see [`crate::Capacity::numbers`].
     pub numbers: &'a [f32],
-    /// Best first. Fewer than were asked for if fewer tokens are left.
+    /// The best tokens by `key`, best first. There are fewer than were asked for if the rest are
+    /// banned.
     pub candidates: &'a [Candidate],
-    /// Best first, each with `key` equal to `logprob`.
+    /// The likeliest tokens, best first, each with `key` equal to `logprob`.
     pub alternatives: &'a [Candidate],
     /// The log-probability of [`Pick::scored`], else zero.
     pub scored: f32,
@@ -115,7 +117,7 @@ pub fn noise(stream: u64, token: u32) -> f32 {
     -(-uniform.ln()).ln() as f32
 }
 
-/// More than [`noise`] and far cheaper, to rule tokens out.
+/// An upper bound on [`noise`] that is far cheaper to compute, to rule tokens out early.
 #[inline]
 pub fn noise_ceiling(stream: u64, token: u32) -> f32 {
     // With n leading ones, 1 - u exceeds 2^-(n+1), and -ln(-ln u) is under -ln(1 - u).

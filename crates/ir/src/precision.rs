@@ -1,4 +1,4 @@
-//! How weights and the cache are stored. Everything else is always float32.
+//! How weights and the KV cache are stored. Everything else is always float32.
 
 use std::fmt;
 
@@ -36,7 +36,7 @@ pub enum Quantization {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Precision {
-    /// The format of the cache, and of matrices unless they are quantized.
+    /// The dtype of the KV cache, and of matrices unless they are quantized.
     pub float: Float,
     pub quantization: Option<Quantization>,
 }

@@ -1,6 +1,6 @@
 //! A model as data: flat lists of coarse operations on rows of float32.
 //!
-//! Only attention looks beyond its own row, and only through the paged cache, so a program does
+//! Only attention looks beyond its own row, and only through the paged KV cache, so a program does
 //! not care which sequences a step's rows belong to.
 
 use crate::{Matrix, Origin, Tensor, Vector};
@@ -27,14 +27,14 @@ pub struct Program {
     /// Runs on every decoder row. Its output is the residual stream before the final norm. A
     /// model such as BERT, which is only an encoder, is this stage over [`Memory::Source`].
     pub decoder: Stage,
-    /// Runs only on rows that are picked from. `Value(0)` arrives holding the decoder's output,
-    /// and the stage's own output is the logits, or the numbers that a model reads from its input.
+    /// Runs only on rows that are picked from. `Value(0)` arrives holding the decoder's output, and
+    /// the stage's own output is the logits, or for feature extraction the hidden states.
     pub head: Stage,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
-    /// The width of each [`Value`]. Values whose lives do not overlap may share memory.
+    /// The width of each [`Value`]. Values whose lifetimes do not overlap may share memory.
     pub widths: Vec<usize>,
     pub ops: Vec<Op>,
     pub output: Value,
@@ -46,13 +46,14 @@ pub enum Op {
     Embed(Embed),
     Norm(Norm),
     Linear(Linear),
-    /// For `n` frequencies, writes `n` cosines and then `n` sines of position × frequency.
+    /// RoPE's angles. For `n` frequencies, writes `n` cosines and then `n` sines of position ×
+    /// frequency.
     Angles {
         frequencies: VectorId,
         output: Value,
     },
-    /// Rotates the first `heads` heads of `value` in place, pairing each element of a head's
-    /// first half with its counterpart in the second. A head is as wide as `angles`.
+    /// Applies RoPE. Rotates the first `heads` heads of `value` in place, pairing each element of a
+    /// head's first half with its counterpart in the second. A head is as wide as `angles`.
     Rotate {
         value: Value,
         heads: usize,
@@ -80,12 +81,13 @@ pub enum Index {
     Position {
         offset: usize,
     },
-    /// fairseq's positions, in whole inputs: `pad` for that token itself, and for any other, `pad`
-    /// plus the number of such others up to and including it.
+    /// Positions as fairseq and RoBERTa count them, over a whole input. The padding token gets
+    /// position `pad`. Any other gets `pad` plus the count of non-padding tokens up to and
+    /// including it.
     Unpadded {
         pad: u32,
     },
-    /// Into a table of two entries: see [`crate::Batch::segments`].
+    /// The token type, which indexes a table of two entries: see [`crate::Batch::segments`].
     Segment,
 }
 
@@ -101,7 +103,7 @@ pub struct Norm {
     pub output: Value,
 }
 
-/// Divides each query head and each key head of `value` by its root mean square, in place.
+/// QK-norm: divides each query head and each key head of `value` by its root mean square, in place.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NormHeads {
     pub value: Value,
@@ -113,9 +115,9 @@ pub struct NormHeads {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
-    /// Divides by the root mean square.
+    /// RMSNorm: divides by the root mean square.
     Rms,
-    /// Subtracts the mean first.
+    /// LayerNorm: subtracts the mean, and divides by the standard deviation.
     Layer,
 }
 
@@ -134,19 +136,20 @@ pub struct Linear {
 pub enum Epilogue {
     None,
     Activate(Activation),
-    /// The activated first section times the second, so half as wide as the matrix.
+    /// A gated MLP, such as SwiGLU: the activated first section times the second. The output is
+    /// half as wide as the matrix.
     Gate(Activation),
-    /// Adds to `output`, the residual stream. Split over devices, these are the layers whose
-    /// inputs are shared out and whose results are summed.
+    /// Adds to `output`, the residual stream. Under tensor parallelism these are the row-parallel
+    /// layers, whose results are summed over the devices.
     Add,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Relu,
-    /// Exact, through the error function.
+    /// The exact GELU, through the error function.
     Gelu,
-    /// The tanh approximation.
+    /// GELU's tanh approximation.
     GeluTanh,
     Silu,
     Tanh,
@@ -155,13 +158,15 @@ pub enum Activation {
 /// Which of a sequence's two page tables an operation goes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
-    /// The decoder's tokens. A row sees positions up to its own.
+    /// Causal self-attention over the decoder's tokens. A row sees positions up to its own.
     Own,
-    /// The encoder's input. A row sees all of it.
+    /// The encoder's input, for its bidirectional self-attention and for cross-attention. A row
+    /// sees all of it.
     Source,
 }
 
-/// Consecutive query heads share a key-value head.
+/// The shape of an attention layer. Under grouped-query attention, consecutive query heads share a
+/// key-value head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
     pub query: usize,
@@ -169,7 +174,7 @@ pub struct Heads {
     pub size: usize,
 }
 
-/// Writes each row's keys and values into the cache, at the row's position.
+/// Writes each row's keys and values into the KV cache, at the row's position.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Store {
     pub input: Value,
@@ -196,8 +201,9 @@ pub struct Attention {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bias {
     None,
-    /// T5's, or a sliding window. `table` is `[query heads, 2 × reach + 1]`, indexed by `reach`
-    /// plus the key's position less the query's, that difference clamped to `±reach`.
+    /// T5's relative position bias, or a sliding window. `table` is `[query heads, 2 × reach + 1]`,
+    /// indexed by `reach` plus the key's position less the query's, that difference clamped to
+    /// `±reach`.
     Relative {
         table: VectorId,
         reach: usize,
@@ -217,7 +223,7 @@ impl Heads {
 }
 
 impl Op {
-    /// The values that this reads or writes.
+    /// The values that this operation reads or writes.
     pub fn values(&self) -> Vec<Value> {
         match *self {
             Self::Embed(Embed { output, .. }) | Self::Angles { output, .. } => vec![output],
@@ -242,7 +248,7 @@ impl Program {
         &self.matrices[id.0]
     }
 
-    /// The tokens that it can be given.
+    /// The size of the input vocabulary.
     pub fn vocabulary(&self) -> usize {
         let table = self.decoder.ops.iter().find_map(|op| match op {
             Op::Embed(Embed { table, index: Index::Token, .. }) => Some(self.matrix(*table)),
@@ -268,7 +274,8 @@ impl Program {
         })
     }
 
-    /// Layers in a page. Pages of both memories are alike, and come from one pool.
+    /// How many layers a page of the KV cache holds. Pages of both kinds of [`Memory`] are alike,
+    /// and come from one pool.
     pub fn cache_layers(&self) -> usize {
         self.stores().map(|store| store.layer + 1).max().unwrap_or(0)
     }

@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use crate::{Capacity, Edit, Memory, Pick};
 
-/// Tokens in a page of the cache. Position `p` is slot `p % PAGE_TOKENS` of the sequence's page
-/// `p / PAGE_TOKENS`.
+/// The tokens in a page of the KV cache (vLLM's block size). Position `p` is slot `p % PAGE_TOKENS`
+/// of the sequence's page `p / PAGE_TOKENS`.
 pub const PAGE_TOKENS: usize = 16;
 
-/// A back end does these in order: the copies, the encoder, the decoder, the picks.
+/// One forward pass over a batch. A back end runs its parts in order: the page copies, the encoder,
+/// the decoder, the picks.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub copies: Vec<PageCopy>,
-    /// Whole inputs, each one span of [`Memory::Source`].
+    /// The encoder's rows: whole inputs, each one span of [`Memory::Source`].
     pub encoder: Batch,
     /// The encoder's operations to run. A long input takes several steps, each with the same
     /// batch and the next range, so that decoding goes on meanwhile.
@@ -27,7 +28,8 @@ pub struct Step {
     pub masks: Vec<u32>,
 }
 
-/// Copies every layer of a page, when a sequence is about to write to one that it shares.
+/// Copy-on-write: copies every layer of a page, when a sequence is about to write to one that it
+/// shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageCopy {
     pub from: u32,
@@ -39,7 +41,8 @@ pub struct PageCopy {
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
-    /// For a model that reads, whether each row is in the second text of a pair. Else empty.
+    /// For an encoder task, each row's token type: whether it is in the second text of a pair.
+    /// Otherwise empty.
     pub segments: Vec<bool>,
     /// One span per sequence, whose rows have consecutive positions ending at `length - 1`.
     /// Spans are in row order and cover every row. Empty in the encoder.

@@ -27,7 +27,8 @@ pub enum Origin {
     Stored,
     /// It has it as `[inputs, outputs]`, as GPT-2's do.
     Transposed,
-    /// As `Stored` if it has it. Else each position's sines and cosines (Vaswani et al., 2017).
+    /// Like `Stored` if the checkpoint has the tensor. Otherwise it is computed, as each position's
+    /// sines and cosines (Vaswani et al., 2017).
     Sinusoids,
 }
 
@@ -39,15 +40,15 @@ pub struct Matrix {
     pub sections: Vec<Vec<Piece>>,
     /// The two sections are the gate and the up projection of an [`crate::Epilogue::Gate`].
     pub gated: bool,
-    /// The coarsest rounding that it bears, whatever is asked for. Some matrices, such as
-    /// embeddings and the head, cost far more quality than they would save memory.
+    /// The coarsest quantization that this matrix may get, whatever is asked for. Quantizing some,
+    /// such as the embeddings and the head, would cost much quality and save little memory.
     pub coarsest: Option<Quantization>,
 }
 
 /// A small array that stays float32: a norm's scale, a bias, a table of slopes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Vector {
-    /// Ranges of tensors' flat elements, joined.
+    /// Ranges of flattened tensors, concatenated.
     Stored(Vec<(Tensor, Range<usize>)>),
     /// The flat elements of a tensor at these indices.
     Gathered { tensor: Tensor, indices: Vec<usize> },

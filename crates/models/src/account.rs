@@ -7,8 +7,8 @@ use ir::Tensor;
 use crate::config::{Config, most};
 use crate::{Error, Major, Model};
 
-/// Keys that change no answer of a model that is being served, or that `tasks` reads. A `*` at
-/// one end stands for anything.
+/// Keys of `config.json` that change no answer, or that the `tasks` crate reads. A `*` at one end
+/// stands for anything.
 const HARMLESS_KEYS: &str = "
     _* *_version *_token_id *_token_ids custom_pipelines transformers_weights
     *dropout *dropout_prob *dropout_rate *_pdrop *_layerdrop initializer_* init_std
@@ -26,7 +26,8 @@ const DEAD_KEYS: &str = "
     extra_pos_embeddings apply_residual_connection_post_layernorm is_llama_config
     rope_interleaved use_mrope transformers.js_config";
 
-/// Constants that the program computes for itself, and leftovers that transformers drops.
+/// Tensors that may go unused: constants that the program computes for itself, and leftovers that
+/// transformers drops.
 const HARMLESS_TENSORS: &str = "
     *.position_ids *.token_type_ids *.inv_freq *.attn.bias *.attn.masked_bias *.version
     *.EncDecAttention.relative_attention_bias.weight";
@@ -62,15 +63,16 @@ pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// Refuses the keys that would make a token attend to others than it does in the program.
+/// Refuses the keys that ask for another attention mask than the program's.
 pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
-    // The key turns a decoder's causal mask off, or gives an encoder one.
+    // `is_causal` turns a decoder's causal mask off, or gives an encoder one.
     let is_causal = !model.reads();
     let is_plain = !model.is_encoder_decoder();
     if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
         return Err(config.lacking("is_causal", "left out: no other mask is supported"));
     }
-    // Mistral's program has its window. To others, version 5 gives one through their cache.
+    // Only Mistral's program has a sliding window. transformers 5 gives one to any other decoder
+    // too, through its cache.
     let has_window = model.family == "mistral" && !config.is_null("sliding_window");
     let usual = if has_window { "sliding_attention" } else { "full_attention" };
     let kinds = config.texts("layer_types")?;
@@ -87,7 +89,8 @@ pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     Ok(())
 }
 
-/// Call this once the program is built, since it is building that reads the keys.
+/// The keys that nothing has read and that may matter. Call this once the program is built, since
+/// building it is what reads the keys.
 pub fn unused_keys(config: &Config) -> Vec<String> {
     let matters = |key: &&str| !is_among(HARMLESS_KEYS, key) && !is_among(DEAD_KEYS, key);
     config.unread().filter(matters).map(String::from).collect()

@@ -1,4 +1,5 @@
-//! Writing a program in the order that it runs. Each result is a fresh value.
+//! Builds a program, one operation at a time in the order that they run. Each result is a fresh
+//! value.
 
 use std::mem;
 
@@ -31,7 +32,7 @@ pub struct Attend {
 
 /// What follows the decoder: its last norm if it has one, then the projection to logits.
 pub struct Head {
-    /// The norm, and a factor that it applies.
+    /// The final norm, and a factor that its output is multiplied by.
     pub norm: Option<(Module, f32)>,
     pub matrix: MatrixId,
     pub bias: Option<Vector>,
@@ -87,7 +88,8 @@ impl Builder {
         MatrixId(self.matrices.len() - 1)
     }
 
-    /// A table that was asked for before, as a tied one is, is not made again.
+    /// Declares an embedding table or an LM head. Declaring the same tensor again, as tied weights
+    /// do, returns the same matrix.
     pub fn table(&mut self, module: Module, entries: usize, width: usize) -> MatrixId {
         let projection = [module.outputs(entries)];
         let sections = [projection[0].pieces(width)];
@@ -116,7 +118,8 @@ impl Builder {
         self.ops.push(Op::Embed(Embed { table, index, scale: 1.0, add: true, output: to }));
     }
 
-    /// The same for fairseq's encoders, whose positions follow `pad` and do not count that token.
+    /// Adds learned positions as fairseq's encoders, such as RoBERTa, count them: they start after
+    /// the id `pad`, and skip padding tokens.
     pub fn add_unpadded_positions(
         &mut self,
         to: Value,
@@ -129,7 +132,7 @@ impl Builder {
         self.ops.push(Op::Embed(Embed { table, index, scale: 1.0, add: true, output: to }));
     }
 
-    /// Adds the embedding of each token's segment. With one type, both segments have that.
+    /// Adds the token type embeddings. If the model has only one type, both texts of a pair get it.
     pub fn add_segments(&mut self, to: Value, module: Module, types: usize) {
         let entries = module.entries(types, &[0, usize::from(types > 1)]);
         let table = self.matrix(&[entries], self.widths[to.0], false);
@@ -215,7 +218,8 @@ impl Builder {
 
     /// Caches the keys and values of `fused`, then attends from its queries.
     pub fn self_attention(&mut self, fused: Value, attend: Attend, layer: usize) -> Value {
-        // An encoder layer is done with its keys before the next begins, so all use one place.
+        // An encoder layer is done with its keys before the next begins, so all use layer 0 of the
+        // cache.
         let layer = if attend.memory == Memory::Source { 0 } else { layer };
         self.store(fused, attend.heads.query * attend.heads.size, attend, layer);
         self.attention(fused, attend, layer)
@@ -254,7 +258,7 @@ impl Builder {
         })
     }
 
-    /// Projects `input` onto a table of tokens.
+    /// The LM head: projects `input` to a logit for each token of the vocabulary.
     pub fn logits(&mut self, input: Value, matrix: MatrixId, bias: Option<Vector>) -> Value {
         let bias = bias.map(|bias| self.vector(bias));
         let output = self.value(self.matrices[matrix.0].outputs());
@@ -262,7 +266,8 @@ impl Builder {
         output
     }
 
-    /// A pooling layer, and the projection to labels. Both are too small to be worth rounding.
+    /// A sequence classification head: a pooler layer, then the projection to labels. Both are too
+    /// small to be worth quantizing.
     pub fn classify(&mut self, x: Value, pool: (Module, Activation), labels: Projection) -> Value {
         let pooled = self.activate(x, pool.0.outputs(self.widths[x.0]), pool.1);
         self.never_quantize(MatrixId(self.matrices.len() - 1));
@@ -275,7 +280,7 @@ impl Builder {
         scores
     }
 
-    /// Ends the decoder at `output`, and lets `head` go on from there.
+    /// Ends the decoder at `output`, and calls `head` to build the head from that value.
     pub fn finish_with(
         mut self,
         output: Value,

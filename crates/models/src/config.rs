@@ -8,18 +8,19 @@ use serde_json::Value;
 
 use crate::{Error, Major, Saved};
 
-/// The limits lie beyond every published model, and keep programs small and arithmetic exact.
+/// The largest sizes that a configuration may state. They lie beyond every published model, and
+/// keep programs small and arithmetic exact.
 pub mod most {
     pub const LAYERS: usize = 256;
     pub const HEADS: usize = 256;
     pub const HEAD_SIZE: usize = 1024;
     pub const WIDTH: usize = 1 << 18;
     pub const VOCABULARY: usize = 1 << 22;
-    /// Positions pass through float32.
+    /// Positions are converted to float32, which is exact up to here.
     pub const POSITIONS: usize = 1 << 24;
     /// How far apart two tokens can be and still have a relative bias of their own.
     pub const DISTANCE: usize = 4096;
-    /// A sliding window, which is a bias too.
+    /// The widest sliding window. It is stored as a table of relative biases.
     pub const WINDOW: usize = 1 << 15;
     pub const LABELS: usize = 1 << 20;
 }
@@ -54,10 +55,10 @@ impl<const N: usize> Key for [&'static str; N] {
     }
 }
 
-/// An object of the configuration. A null counts as absent.
+/// `config.json`, or an object within it. A null counts as absent.
 pub struct Config<'a> {
     json: &'a Value,
-    /// What errors put before a key.
+    /// The path to this object, such as `rope_scaling.`, which errors put before a key.
     path: String,
     saved: Saved<'a>,
     /// The keys that have been asked for.
@@ -85,7 +86,8 @@ impl<'a> Config<'a> {
         present.filter(|key| !self.asked.borrow().contains(key))
     }
 
-    /// Counts keys as read that the rest of the configuration makes idle.
+    /// Marks a key as read although it is not used, because the rest of the configuration makes it
+    /// irrelevant.
     pub fn pass_over(&self, key: impl Key) {
         self.find(key);
     }
@@ -114,7 +116,8 @@ impl<'a> Config<'a> {
         }
     }
 
-    /// The same, for a value that transformers would take.
+    /// Like [`Self::refuse`], for a value that transformers supports and the engine does not. The
+    /// fallback may serve such a model.
     pub fn lacking(&self, key: impl Key, expected: impl Into<String>) -> Error {
         Error { is_lacking: true, ..self.refuse(key, expected) }
     }
@@ -129,14 +132,14 @@ impl<'a> Config<'a> {
         self.find(key).map(parse).transpose()
     }
 
-    /// `None` for an empty one too.
+    /// The object under `key`. An empty object counts as absent.
     pub fn object(&self, key: &'static str) -> Result<Option<Self>, Error> {
         let object = self.read(key, "an object", Value::as_object)?.filter(|it| !it.is_empty());
         let path = format!("{}{key}.", self.path);
         Ok(object.map(|_| Self { json: &self.json[key], path, ..Self::new(self.saved) }))
     }
 
-    /// Whether the key is there and null, which for a few is not the same as its default.
+    /// Whether the key is there and null, which for a few keys is not the same as its default.
     pub fn is_null(&self, key: &str) -> bool {
         self.json.get(key).is_some_and(Value::is_null)
     }
@@ -167,7 +170,8 @@ impl<'a> Config<'a> {
         }
     }
 
-    /// A whole number from 1 to `most`. The default may come from other keys, so it is checked too.
+    /// Reads a whole number from 1 to `most`. The default may come from other keys, so it is
+    /// checked too.
     pub fn size(&self, key: impl Key, default: usize, most: usize) -> Result<usize, Error> {
         let expected = format!("a whole number from 1 to {most}");
         let size = self.read(key, &expected, |value| usize::try_from(value.as_u64()?).ok())?;
@@ -175,13 +179,13 @@ impl<'a> Config<'a> {
         if (1..=most).contains(&size) { Ok(size) } else { Err(self.refuse(key, expected)) }
     }
 
-    /// An index into `count` things.
+    /// Reads an index that is below `count`.
     pub fn index(&self, key: impl Key, default: usize, count: usize) -> Result<usize, Error> {
         let parse = |value: &Value| usize::try_from(value.as_u64()?).ok().filter(|&it| it < count);
         Ok(self.read(key, &format!("a whole number below {count}"), parse)?.unwrap_or(default))
     }
 
-    /// A number that float32 can hold, above zero. It is required if it has no default.
+    /// Reads a positive number that float32 can hold. It is required if it has no default.
     pub fn number(&self, key: impl Key, default: impl Into<Option<f64>>) -> Result<f64, Error> {
         let expected = "a number from 1e-30 to 1e30";
         let parse = |value: &Value| value.as_f64().filter(|number| (1e-30..=1e30).contains(number));
@@ -213,7 +217,7 @@ impl<'a> Config<'a> {
         Ok(self.choice(key, ACTIVATIONS)?.unwrap_or(default))
     }
 
-    /// A count of heads that divides `whole`.
+    /// Reads a count of attention heads, which must divide `whole`.
     pub fn divisor(&self, key: impl Key, default: usize, whole: usize) -> Result<usize, Error> {
         let count = self.size(key, default, most::HEADS)?;
         if whole.is_multiple_of(count) {
@@ -223,7 +227,8 @@ impl<'a> Config<'a> {
         }
     }
 
-    /// Heads that share out `width` evenly, each with keys and values of its own.
+    /// Reads a count of heads for multi-head attention: they divide `width` evenly, and each has
+    /// its own keys and values.
     pub fn heads(&self, key: impl Key, default: usize, width: usize) -> Result<Heads, Error> {
         let count = self.divisor(key, default, width)?;
         if width / count > most::HEAD_SIZE {

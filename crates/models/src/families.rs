@@ -40,8 +40,9 @@ pub struct Family {
     pub model_types: &'static [&'static str],
     /// The classes whose checkpoints can generate text.
     pub architectures: &'static [&'static str],
+    /// Token ids, such as `eos_token_id`, that transformers' configuration class has as defaults.
     pub token_defaults: &'static [(&'static str, u32)],
-    /// What it can do besides, or instead.
+    /// The heads for encoder tasks that this family supports.
     pub readings: &'static [Purpose],
     pub describe: fn(&Config, Purpose) -> Described,
 }

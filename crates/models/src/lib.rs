@@ -30,7 +30,7 @@ pub struct Model {
     pub program: Program,
     /// The longest sequence, of the encoder and of the decoder alike, if there is a limit.
     pub positions: Option<usize>,
-    /// The precision that the checkpoint was saved in.
+    /// The dtype that the checkpoint was saved in.
     pub float: Float,
     /// Token ids, such as `eos_token_id`, that apply where the configuration has no such key.
     pub token_defaults: Vec<(&'static str, u32)>,
@@ -42,8 +42,8 @@ pub struct Model {
 #[derive(Clone, Copy)]
 pub struct Saved<'a> {
     pub config: &'a Value,
-    /// The names of its tensors. Only they show which tables transformers 5 leaves untied, so
-    /// without them the program may serve for a plan, but not for answers.
+    /// The names of its tensors. Only they show which embeddings transformers 5 leaves untied, so a
+    /// program built without them is good for planning but not for serving.
     pub tensors: Option<&'a BTreeSet<String>>,
 }
 
@@ -58,7 +58,8 @@ impl Model {
         self.program.encoder.is_some()
     }
 
-    /// Whether it gives numbers about its input, instead of generating text.
+    /// Whether the model runs an encoder task, such as classification or embedding. It then returns
+    /// logits or hidden states for its input, and generates no text.
     pub fn reads(&self) -> bool {
         self.purpose != Purpose::Generation
     }
@@ -71,7 +72,8 @@ pub struct Error {
     pub key: String,
     pub value: String,
     pub expected: String,
-    /// Nothing is wrong with the file: it describes what no program here computes.
+    /// The file is valid, but describes a model that the engine does not support. The fallback may
+    /// serve it.
     pub is_lacking: bool,
 }
 
@@ -80,6 +82,7 @@ pub fn describe(config: &Value) -> Result<Model, Error> {
     describe_for(config, None)
 }
 
+/// Like [`describe`], with the head for `purpose` if that is given.
 pub fn describe_for<'a>(
     saved: impl Into<Saved<'a>>,
     purpose: Option<Purpose>,

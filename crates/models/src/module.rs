@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use ir::{Origin, Piece, Tensor};
 
-/// A place in a checkpoint. What it says of its linear layers holds for those beneath it too.
+/// A module of a checkpoint, by its path. Its children inherit whether linear layers have biases
+/// and how their weights are stored.
 #[derive(Clone)]
 pub struct Module {
     /// Every path that it may have been saved under, preferred first. Each ends with a dot.
@@ -18,18 +19,18 @@ pub struct Module {
 #[derive(Clone)]
 pub struct Projection {
     layer: Module,
-    /// How many the whole layer has.
+    /// The output channels of the whole layer.
     channels: usize,
     ranges: Vec<Range<usize>>,
 }
 
 impl Module {
-    /// The top of the checkpoint.
+    /// The root module of the checkpoint.
     pub fn top() -> Self {
         Self { paths: vec![String::new()], biased: false, origin: Origin::Stored }
     }
 
-    /// The base model, which is at the top if it was saved without its head.
+    /// The base model: under `name`, or at the root if it was saved without its head.
     pub fn base(name: &str) -> Self {
         Self::top().at(name).or(&Self::top())
     }
@@ -49,12 +50,12 @@ impl Module {
         Self { biased, ..self }
     }
 
-    /// Weights are saved as `[inputs, outputs]`.
+    /// Marks the weights as saved in the shape `[inputs, outputs]`, as GPT-2's `Conv1D` does.
     pub fn transposed(self) -> Self {
         Self { origin: Origin::Transposed, ..self }
     }
 
-    /// A table of positions that is computed, unless it was saved.
+    /// Marks a table of positions as sinusoids, which are computed unless the checkpoint has them.
     pub fn sinusoidal(self) -> Self {
         Self { origin: Origin::Sinusoids, ..self }
     }
@@ -68,18 +69,19 @@ impl Module {
         Tensor { names, shape: shape.to_vec() }
     }
 
-    /// This module as a linear layer or a table.
+    /// This module as a linear layer with `channels` outputs, or a table with that many entries.
     pub fn outputs(self, channels: usize) -> Projection {
         Projection { layer: self, channels, ranges: std::iter::once(0..channels).collect() }
     }
 
-    /// These entries of a table that has `channels`.
+    /// Only the given `entries` of a table that has `channels` in all.
     pub fn entries(self, channels: usize, entries: &[usize]) -> Projection {
         let ranges = entries.iter().map(|&entry| entry..entry + 1).collect();
         Projection { layer: self, channels, ranges }
     }
 
-    /// A layer that holds `groups` runs of channels, each a share of every projection in turn.
+    /// Splits a fused layer, such as a QKV projection, into its projections. Its channels come in
+    /// `groups` runs, each with `shares[i]` channels of projection `i` in turn.
     pub fn interleaved<const N: usize>(self, groups: usize, shares: [usize; N]) -> [Projection; N] {
         let stride: usize = shares.iter().sum();
         std::array::from_fn(|index| {
@@ -101,7 +103,7 @@ impl Projection {
         self.ranges.iter().cloned().map(piece).collect()
     }
 
-    /// Empty if the layer has no bias.
+    /// The slices of the layer's bias that belong to this projection. Empty if it has no bias.
     pub fn bias(&self) -> Vec<(Tensor, Range<usize>)> {
         if !self.layer.biased {
             return Vec::new();

@@ -1,4 +1,4 @@
-//! The constants that tell attention where tokens are.
+//! Position encodings: RoPE, ALiBi, sliding windows and T5's relative buckets.
 //!
 //! Each is rounded where PyTorch rounds it. A frequency's last bit is multiplied by the position,
 //! and a logarithm's last bit can move a distance into the next bucket.
@@ -30,11 +30,12 @@ enum Scaling {
 const SCALINGS: &[(&str, Scaling)] =
     &[("default", Scaling::None), ("linear", Scaling::Linear), ("llama3", Scaling::Llama3)];
 
-/// The longest sequence that the model was trained on before it was stretched.
+/// The key for the longest sequence that the model was trained on before it was stretched.
 const ORIGINAL: &str = "original_max_position_embeddings";
 
 impl Rope {
-    /// `size_key` is the key that decides `head_size`.
+    /// Reads the RoPE frequencies and their scaling. `size_key` is the key that decides
+    /// `head_size`, for an error to name.
     pub fn read(
         config: &Config,
         head_size: usize,
@@ -75,7 +76,8 @@ impl Rope {
         Ok(rope)
     }
 
-    /// Position interpolation (Chen et al., 2023). The stated limit is the one before scaling.
+    /// Position interpolation (Chen et al., 2023). Here `max_position_embeddings` is the limit
+    /// before scaling.
     fn stretch(&mut self, parameters: &Config) -> Result<(), Error> {
         let factor = parameters.number("factor", None)?;
         let original = parameters.size(ORIGINAL, self.positions, most::POSITIONS)?;
@@ -85,8 +87,8 @@ impl Rope {
         Ok(())
     }
 
-    /// Llama 3.1 stretches long waves, keeps short ones, and blends those between. The stated
-    /// limit is the one after scaling.
+    /// Llama 3.1 stretches long waves, keeps short ones, and blends those between. Here
+    /// `max_position_embeddings` is the limit after scaling.
     fn stretch_long_waves(&mut self, config: &Config, parameters: &Config) -> Result<(), Error> {
         let factor = parameters.number("factor", None)? as f32;
         let low = parameters.number("low_freq_factor", None)?;
@@ -114,7 +116,7 @@ impl Rope {
     }
 }
 
-/// Correctly rounded, so the same on every platform.
+/// `powf`, correctly rounded and so the same on every platform.
 fn power(base: f32, exponent: f32) -> f32 {
     f64::from(base).powf(f64::from(exponent)) as f32
 }
@@ -143,12 +145,12 @@ pub fn window(builder: &mut Builder, heads: usize, window: usize) -> Bias {
 #[derive(Clone, Copy)]
 pub struct Buckets {
     count: usize,
-    /// The distance from which all share the last bucket.
+    /// The distance from which all positions share the last bucket.
     reach: usize,
 }
 
 impl Buckets {
-    /// MPNet's, whatever its configuration says.
+    /// T5's defaults. MPNet uses them whatever its configuration says.
     pub const USUAL: Self = Self { count: 32, reach: 128 };
 
     pub fn read(config: &Config) -> Result<Self, Error> {
@@ -165,7 +167,8 @@ impl Buckets {
         }
     }
 
-    /// Spreads the `[buckets, heads]` table of `module` out by relative position.
+    /// Expands the `[buckets, heads]` table of `module` into a bias for each head and relative
+    /// position.
     pub fn bias(self, builder: &mut Builder, module: Module, heads: usize, memory: Memory) -> Bias {
         let reach = self.reach as isize;
         let buckets: Vec<_> = (-reach..=reach).map(|offset| self.bucket(offset, memory)).collect();
@@ -176,7 +179,7 @@ impl Buckets {
         Bias::Relative { table, reach: self.reach }
     }
 
-    /// `offset` is the key's position less the query's.
+    /// The bucket for `offset`, which is the key's position less the query's.
     fn bucket(self, offset: isize, memory: Memory) -> usize {
         let half = self.count / 2;
         match memory {

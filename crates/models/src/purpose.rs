@@ -10,19 +10,21 @@ use crate::families::Family;
 pub enum Purpose {
     /// Logits of the next token.
     Generation,
-    /// The last layer's output, with no head.
+    /// Feature extraction: the last hidden states, with no head.
     Features,
-    /// A score for each label, from the one token that stands for its sequence.
+    /// Sequence classification: a logit for each label, from the one token that stands for its
+    /// sequence.
     Sequences,
-    /// A score for each label, from each token.
+    /// Token classification: a logit for each label, from each token.
     Tokens,
-    /// Two scores from each token: that an answer starts there, and that it ends there.
+    /// Question answering: two logits from each token, that an answer starts there, and that it
+    /// ends there.
     Spans,
-    /// Logits of the token that a mask hides.
+    /// Fill-mask: the logits of the token that a mask hides.
     Masks,
 }
 
-/// How the names of transformers' classes end.
+/// The endings of transformers' class names, and the head that each stands for.
 const HEADS: [(&str, Purpose); 5] = [
     ("ForSequenceClassification", Purpose::Sequences),
     ("ForTokenClassification", Purpose::Tokens),
@@ -32,7 +34,7 @@ const HEADS: [(&str, Purpose); 5] = [
 ];
 
 impl Purpose {
-    /// That of the head that a class reads its input with, if it has such a head.
+    /// The purpose that a class's name shows, if it has the head of an encoder task.
     fn of_class(name: &str) -> Option<Self> {
         HEADS.iter().find(|(ending, _)| name.ends_with(ending)).map(|&(_, purpose)| purpose)
     }
@@ -46,7 +48,7 @@ impl Purpose {
         matches!(self, Self::Sequences | Self::Tokens)
     }
 
-    /// The one that is `wanted`, or else that of the class that the checkpoint was saved from.
+    /// The purpose that is `wanted`, or else that of the class that the checkpoint was saved from.
     ///
     /// transformers loads whatever head a task needs, whichever class is named. So only the tensors
     /// can show that a head is missing.
@@ -74,7 +76,8 @@ impl Purpose {
             _ if !family.readings.contains(&purpose) => {
                 Err(config.lacking("model_type", "an encoder such as bert, for this task"))
             }
-            // These two heads have the same tensors, so there the class is all that can tell.
+            // The heads for sequence and token classification have the same tensors, so only the
+            // class tells them apart.
             _ if purpose.has_labels()
                 && saved.is_some_and(|it| it.has_labels() && it != purpose) =>
             {

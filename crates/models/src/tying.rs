@@ -1,4 +1,4 @@
-//! Which of a model's tables of tokens are one matrix.
+//! Weight tying: which of a model's embeddings and its LM head are one matrix.
 
 use ir::MatrixId;
 
@@ -29,7 +29,7 @@ impl<'a> Vocabulary<'a> {
         Self { config, shape, is_tied, shared }
     }
 
-    /// The table that is shared.
+    /// The input embeddings, which tied tables share.
     pub fn embeddings(&self, net: &mut Builder) -> MatrixId {
         self.table(net, self.shared.clone())
     }
@@ -46,12 +46,14 @@ impl<'a> Vocabulary<'a> {
         if self.is_tied { self.of_stack(net, own) } else { self.table(net, own.clone()) }
     }
 
-    /// A matrix of its own, which holds the shared table if `own` turns out to be absent.
+    /// A separate matrix for `own`, which is loaded from the shared table if the checkpoint turns
+    /// out to lack `own`.
     pub fn apart(&self, net: &mut Builder, own: &Module) -> MatrixId {
         self.table(net, own.clone().or(&self.shared))
     }
 
-    /// Where a checkpoint holds both of two tied tables, transformers 4 keeps one, and 5 keeps both.
+    /// Whether `own` is used although it is tied. Where a checkpoint holds both of two tied tables,
+    /// transformers 4 keeps one, and 5 keeps both.
     fn is_saved_apart(&self, own: &Module) -> bool {
         let Some(stored) = self.config.tensors() else { return false };
         let first = |module: &Module| {
@@ -67,7 +69,7 @@ impl<'a> Vocabulary<'a> {
     }
 }
 
-/// The embeddings and the head of a model that is a decoder alone.
+/// The embeddings and the head of a decoder-only model.
 pub fn embeddings_and_head(
     net: &mut Builder,
     config: &Config,

@@ -13,15 +13,15 @@ use crate::pick::{Outcome, pick};
 pub struct Interpreter {
     program: Program,
     machine: Machine,
-    /// Kept between steps, as the encoder may take several.
+    /// The encoder's rows. They are kept between steps, since one input may take several.
     encoder: Vec<Row>,
-    /// The logits and the outcome of each of the latest step's picks.
+    /// The logits and the result of each of the latest step's picks.
     picks: Vec<(Vec<f32>, Outcome)>,
 }
 
 /// Everything that an operation sees beyond its row.
 struct Machine {
-    /// Each is `[outputs, inputs]`.
+    /// The weights of each matrix, as `[outputs, inputs]`.
     matrices: Vec<Vec<Vec<f32>>>,
     vectors: Vec<Vec<f32>>,
     cache: Cache,
@@ -37,7 +37,7 @@ struct Row {
     earlier: Vec<u32>,
     own: Table,
     source: Table,
-    /// Each is empty until it is written.
+    /// The row's activations. Each is empty until it is written.
     values: Vec<Vec<f32>>,
 }
 
@@ -254,7 +254,7 @@ impl Machine {
         Ok(result)
     }
 
-    /// `query` and `key` are positions.
+    /// The attention bias of one head, between the positions `query` and `key`.
     fn bias(&self, op: &Attention, head: usize, query: usize, key: usize) -> f32 {
         match op.bias {
             Bias::None => 0.0,

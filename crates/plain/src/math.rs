@@ -23,7 +23,7 @@ pub fn update(row: &mut [f32], other: &[f32], combine: impl Fn(f32, f32) -> f32)
     row.iter_mut().zip(other).for_each(|(x, &y)| *x = combine(*x, y));
 }
 
-/// Minus infinity stays so, even if nothing else is left.
+/// The log-softmax. Minus infinity stays minus infinity, even if every score is.
 pub fn log_softmax(scores: &[f32]) -> Vec<f32> {
     let max = max(scores);
     let log_total = sum(scores.iter().map(|score| (score - max).exp())).ln();

@@ -21,7 +21,8 @@ impl Outcome {
     }
 }
 
-/// `edits` and `masks` are the whole step's, which `pick` points into.
+/// Makes one pick from a row of logits. `edits` and `masks` are the whole step's, which `pick`
+/// points into.
 pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> Outcome {
     if !logits.iter().all(|logit| logit.is_finite()) {
         return Outcome { broken: true, ..Outcome::default() };

@@ -45,7 +45,7 @@ pub fn filter(scores: &mut [f32], sampling: &Sampling) {
     }
 }
 
-/// Counts from one.
+/// The `n`th highest score, counting from one.
 fn nth_best(scores: &[f32], n: usize) -> f32 {
     scores[best_first(scores)[n.min(scores.len()) - 1]]
 }

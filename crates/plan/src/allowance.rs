@@ -4,20 +4,22 @@
 use crate::Subject;
 use crate::bytes::MIB;
 
-/// Bodies, tokenizing and queues, where the caller does not say.
+/// The default memory for request handling: bodies, tokenizing and queues.
 pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
 /// The pages of the program and its libraries, which count once in each of our two processes.
 const CODE_BYTES: usize = if cfg!(debug_assertions) { 62 * MIB } else { 36 * MIB };
 /// Stacks, the program's description, metrics, and the gaps in both heaps.
 const SLACK_BYTES: usize = 10 * MIB;
-/// For each token of the vocabulary. Building the tables takes up to 850, and borrows the rest
-/// from the grammars' tables and the edge, which are empty until the server is ready.
+/// The tokenizer's bytes for each token of the vocabulary. Building it takes up to 850, and borrows
+/// the difference from the memory for grammars and for request handling, which is unused until the
+/// server is ready.
 const TOKENIZER_BYTES: usize = 256;
-/// The same for the tables that the first request with a grammar builds.
+/// The bytes for each token of the vocabulary in the tables that the first request with a grammar
+/// builds.
 const GRAMMAR_BYTES: usize = 384;
 
-/// Code, stacks and the tokenizer, over all our processes.
+/// The bytes for code, stacks and the tokenizer, summed over both processes.
 pub fn runtime(subject: Subject) -> usize {
-    // A model that reads has no grammars, and its tokenizer keeps their share while it is built.
+    // An encoder task has no grammars, but building its tokenizer still borrows their share.
     CODE_BYTES + SLACK_BYTES + subject.program.vocabulary() * (TOKENIZER_BYTES + GRAMMAR_BYTES)
 }

@@ -5,7 +5,7 @@ use std::fmt;
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 
-/// Shows whole MiB, rounded up, or from 2 GiB on tenths of a GiB.
+/// A size that displays in whole MiB, rounded up, or from 2 GiB upwards in tenths of a GiB.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub usize);
 

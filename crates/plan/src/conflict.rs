@@ -1,4 +1,4 @@
-//! What no amount of memory could satisfy.
+//! Settings and models that no amount of memory could satisfy.
 
 use ir::Float;
 
@@ -26,7 +26,7 @@ pub enum Conflict {
     WideHeads(usize),
 }
 
-/// Checks the model and the wishes against the GPUs.
+/// Checks the model and the requested settings against what the GPUs support.
 pub(crate) fn check_gpus(question: &Question) -> Result<(), Conflict> {
     let Question { subject, wishes, machine, .. } = question;
     let Some(oldest) = machine.gpus.iter().min_by_key(|gpu| gpu.capability) else { return Ok(()) };

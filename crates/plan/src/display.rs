@@ -5,11 +5,11 @@ use std::fmt;
 use crate::{Bytes, Limits, Memory, Plan};
 
 const BAR_CELLS: usize = 48;
-/// For each of [`crate::Parts::named`].
+/// The character that draws each part of the bar, in the order of [`crate::Parts::named`].
 const SHADES: [char; 6] = ['█', '▓', '▒', '=', '+', '░'];
 
 impl Plan {
-    /// Why it does not fit, and what would, in one line.
+    /// Why the model does not fit, and the flags that would make it fit, in one line.
     pub fn refusal(&self) -> String {
         let gpus = self.devices.iter().map(|memory| (memory, format!(" on the {}", memory.name)));
         let all = gpus.chain([(&self.host, String::new())]);

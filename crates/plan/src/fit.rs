@@ -12,7 +12,8 @@ use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
 use crate::{Limits, Placement, Plan, Question, Wishes};
 
-/// A server whose requests must be shorter than this is no use, unless it was asked for.
+/// The lowest `max_total_tokens` that a plan falls back to. A lower one is of no use unless the
+/// user asked for it.
 const LEAST_TOTAL_TOKENS: usize = 512;
 
 pub(crate) struct Fitter<'a> {
@@ -28,7 +29,7 @@ pub(crate) struct Fitter<'a> {
 type Setter<'a> = &'a dyn Fn(Limits, usize) -> Limits;
 
 impl<'a> Fitter<'a> {
-    /// `None` if the model cannot be split so.
+    /// Returns `None` if the model cannot be sharded as `placement` says.
     pub fn new(
         question: &'a Question<'a>,
         precision: Precision,
@@ -57,8 +58,9 @@ impl<'a> Fitter<'a> {
         plan
     }
 
-    /// Starts from the least of everything, and raises one thing after another. It stops with an
-    /// error at the first that the memory cuts short, so more memory never lowers a limit.
+    /// Starts with every limit at its lowest, and raises them one after another towards `wanted`.
+    /// At the first that memory cuts short it stops, and returns the limits so far as `Err`. So
+    /// more memory never lowers a limit.
     fn climb(&self, wanted: Limits) -> Result<Limits, Limits> {
         let Question { subject, wishes, edge, .. } = self.question;
         let with_edge = |limits: Limits, bodies: usize| {
@@ -89,7 +91,8 @@ impl<'a> Fitter<'a> {
         Ok(limits)
     }
 
-    /// Sets the highest value, or as an error the highest that fits, or else the lowest.
+    /// Sets one limit to the highest of `values`. If that does not fit, returns `Err` with the
+    /// highest value that does, or with the lowest if none does.
     fn raise(
         &self,
         limits: Limits,
@@ -97,7 +100,7 @@ impl<'a> Fitter<'a> {
         set: Setter,
     ) -> Result<Limits, Limits> {
         let (lowest, highest) = values.into_inner();
-        // In whole pages from the top.
+        // A binary search for how many whole pages to cut from the highest value.
         let cut = |cuts: usize| set(limits, highest.saturating_sub(cuts * PAGE_TOKENS).max(lowest));
         let fits = |cuts| self.plan(cut(cuts)).fits;
         let (mut too_few, mut enough) = (0, highest.saturating_sub(lowest).div_ceil(PAGE_TOKENS));
@@ -140,7 +143,8 @@ impl<'a> Fitter<'a> {
         }
     }
 
-    /// Each token of a lone request reads every matrix of the decoder and the head once.
+    /// An upper bound on one request's decode speed, in tokens a second. Each token reads every
+    /// matrix of the decoder and the head once, at the GPUs' peak bandwidth.
     fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
         if self.question.subject.reads {
             return None;
@@ -160,6 +164,7 @@ impl<'a> Fitter<'a> {
     }
 }
 
+/// A note for each limit that differs from what was wanted or asked for.
 fn notes(wishes: &Wishes, wanted: &Limits, limits: &Limits) -> Vec<String> {
     let values = |limits: &Limits| {
         [

@@ -7,21 +7,22 @@ use crate::bytes::MIB;
 use crate::limits::{SPARED_OUTPUT, USUAL_REQUESTS, USUAL_SEQUENCES};
 use crate::{Bytes, Gpu, Plan, Quantize, Question, place};
 
-/// Lower limits than this are not worth suggesting.
+/// The lowest `--max-total-tokens` that is worth suggesting.
 const SHORTEST_REQUEST: usize = 64;
-/// The most that one instance has.
+/// The most GPUs that one SageMaker instance has.
 const MOST_GPUS: usize = 8;
-/// More than any machine has, and less than a flag takes.
+/// The most memory to suggest: more than any machine has, and less than the largest value that a
+/// flag takes.
 const MOST_MEMORY: usize = 1 << 48;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Fix {
     pub summary: String,
-    /// Added to the same command, these make it fit.
+    /// Flags that make the model fit when they are added to the same command.
     pub flags: Vec<String>,
 }
 
-/// A changed question, with the flags that would ask it.
+/// Changed inputs to the planner, with the flags that would make that change.
 #[derive(Clone)]
 struct Trial<'a> {
     question: Question<'a>,
@@ -64,7 +65,7 @@ pub(crate) fn find(question: &Question, failed: &Plan) -> Vec<Fix> {
     found.into_iter().map(|trial| trial.fix).collect()
 }
 
-/// Each that is smaller than the one that failed.
+/// A trial for each precision that is smaller than that of the plan that failed.
 fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
     let mut trials = Vec::new();
     if failed.precision.float == Float::Float32 {
@@ -84,7 +85,7 @@ fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
     trials
 }
 
-/// The longest requests that fit.
+/// The trial with the highest `--max-total-tokens` that fits, if any does.
 fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
     let has_encoder = base.question.subject.program.encoder.is_some();
     let limited = |total: usize| {
@@ -109,7 +110,7 @@ fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
     Some(limited(fitting * unit))
 }
 
-/// Takes back what was asked for beyond the usual.
+/// Lowers the batch size and the concurrent requests to their defaults, if either was set higher.
 fn smaller_batches<'a>(same: &Trial<'a>) -> Option<Trial<'a>> {
     let wishes = &same.question.wishes;
     let size = wishes.max_batch_size.map(|size| size.min(USUAL_SEQUENCES));
@@ -135,7 +136,8 @@ fn more_shards<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
     })
 }
 
-/// Only where the GPUs were given by their sizes.
+/// Trials with more GPUs. There are none for real hardware, only for GPUs that `--gpu-memory`
+/// describes.
 fn more_gpus<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
     let gpus = &same.question.machine.gpus;
     let imagined = gpus.iter().filter(|gpu| gpu.memory.installed.is_none());
@@ -174,7 +176,7 @@ fn more_memory<'a>(same: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
     Some(trial)
 }
 
-/// Exactly this many bytes, as a flag takes it.
+/// Spells a size exactly, in the form that `--memory` and `--gpu-memory` take.
 pub fn size_flag(bytes: usize) -> String {
     match bytes {
         _ if bytes.is_multiple_of(MIB << 10) => format!("{}GiB", bytes >> 30),

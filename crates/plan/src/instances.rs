@@ -9,11 +9,11 @@ use crate::{Gpu, Machine, Room};
 #[derive(Clone, Debug)]
 pub struct Instance {
     pub name: &'static str,
-    /// As a container on it finds it.
+    /// The instance's hardware, as a container on it sees it.
     pub machine: Machine,
-    /// Batch transform offers it, as well as endpoints.
+    /// Whether SageMaker offers it for batch transform as well as for endpoints.
     pub batch_transform: bool,
-    /// On demand in us-east-1, and only indicative.
+    /// The on-demand price in us-east-1. It is only indicative.
     pub usd_per_hour: Option<f64>,
     /// The price has probably fallen since it was noted.
     pub price_is_stale: bool,
@@ -29,12 +29,12 @@ static INSTANCES: LazyLock<Vec<Instance>> = LazyLock::new(|| {
 });
 
 impl Instance {
-    /// Cheapest first, and then those whose price is not known.
+    /// Every instance type: the cheapest first, and last those whose price is not known.
     pub fn all() -> &'static [Self] {
         &INSTANCES
     }
 
-    /// Takes EC2's name too, which lacks the `ml.`.
+    /// Finds an instance type by SageMaker's name, or by EC2's, which lacks the `ml.`.
     pub fn named(name: &str) -> Option<&'static Self> {
         let name = name.trim().to_lowercase();
         Self::all().iter().find(|it| it.name == name || it.name.strip_prefix("ml.") == Some(&name))
@@ -55,7 +55,7 @@ impl Instance {
             })
         };
         let gpus = (0..count).map(|_| gpu()).collect::<Option<_>>()?;
-        // The system and SageMaker's agents keep some.
+        // The operating system and SageMaker's agents keep some of the memory.
         let memory = Room::installed(memory - GIB.max(memory / 16));
         Some(Self {
             name,

@@ -11,7 +11,8 @@ pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Lay
     Footprint::new(program, [&[], &[]], sizes).lay_out(capacity, scratch)
 }
 
-/// All of a layout that does not depend on the limits, so that trying one costs little.
+/// The part of a layout that does not depend on the limits. It is computed once, so that trying
+/// many limits is cheap.
 pub(crate) struct Footprint {
     matrices: Vec<Region>,
     vectors: Vec<Region>,
@@ -65,7 +66,7 @@ impl Space {
         Region { offset, bytes }
     }
 
-    /// Stretches the values of one row to hold `rows`.
+    /// Takes space for `rows` rows, by scaling up the regions that `values` have for one row.
     fn take_rows(&mut self, values: &[Region], rows: usize) -> Vec<Region> {
         let whole = self.take(rows * values.iter().map(|value| value.end()).max().unwrap_or(0));
         let stretch = |value: &Region| Region {
@@ -76,10 +77,12 @@ impl Space {
     }
 }
 
-/// Places a stage's values, widest first, each in the lowest gap that is free all its life.
+/// Places a stage's activations, widest first, each in the lowest gap that is free for its whole
+/// lifetime.
 fn overlap(stage: &Stage, legs: &[Leg], sizes: &dyn Sizes) -> Vec<Region> {
     let mut lives = stage.lives();
-    // What passes between devices arrives and leaves outside this device's own operations.
+    // A value that passes between devices arrives before this device's operations or leaves after
+    // them, so it shares memory with no other.
     legs.iter().flat_map(|leg| &leg.carried).for_each(|value| lives[value.0] = 0..usize::MAX);
     let mut regions = vec![Region::default(); lives.len()];
     let mut order: Vec<_> = (0..lives.len()).filter(|&value| stage.widths[value] > 0).collect();

@@ -49,20 +49,22 @@ pub struct Subject<'a> {
     pub program: &'a Program,
     /// The longest sequence that the model can take, if there is a limit.
     pub positions: Option<usize>,
-    /// The checkpoint's precision.
+    /// The dtype that the checkpoint was saved in.
     pub float: Float,
-    /// It generates nothing: each input passes through it once, whole.
+    /// Whether the model runs an encoder task: it generates nothing, and each input passes through
+    /// it once, whole.
     pub reads: bool,
-    /// Cache that the model's default beam search needs beyond a greedy one's, in tokens.
+    /// The tokens of KV cache that the model's default beam search needs beyond greedy decoding's.
     pub beam_tokens: usize,
 }
 
-/// The memory that a command needs for what it reads and writes, unless the wishes say.
+/// The memory for request handling (bodies, answers and connections), unless `--edge-memory` sets
+/// it. The plan gives from `least` to `wanted` bytes, and shows the total as `edge`.
 #[derive(Clone, Copy)]
 pub struct Edge<'a> {
     pub wanted: usize,
     pub least: usize,
-    /// What tokenizing takes on top.
+    /// The further bytes that tokenizing takes under given limits.
     pub tokenizing: &'a dyn Fn(&Limits) -> usize,
 }
 
@@ -73,19 +75,20 @@ impl Default for Edge<'_> {
     }
 }
 
-/// If the model does not fit, this describes the smallest plan that the wishes allow.
+/// The limits and the memory that a model would be served with. If it does not fit, this describes
+/// the smallest plan that the requested settings allow.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub fits: bool,
     pub precision: Precision,
-    /// `None` on a CPU.
+    /// How the model is spread over the GPUs. `None` on a CPU.
     pub placement: Option<Placement>,
     pub host: Memory,
-    /// The GPUs.
+    /// The memory of each GPU.
     pub devices: Vec<Memory>,
-    /// Those on batches hold for each replica.
+    /// The limits on requests and batches. Those on batches apply to each replica.
     pub limits: Limits,
-    /// A ceiling on one request's decoding, from the GPUs' bandwidth if that is known.
+    /// A ceiling on one request's decode speed, from the GPUs' bandwidth if that is known.
     pub estimated_tokens_per_second: Option<f64>,
     /// Where the plan gives less than was asked for, or than is usual, and why.
     pub notes: Vec<String>,
@@ -100,7 +103,7 @@ pub struct Plan {
 }
 
 impl Question<'_> {
-    /// With its fixes, if it does not fit.
+    /// Makes the plan. If the model does not fit, the plan lists ways to make it fit.
     pub fn plan(&self) -> Result<Plan, Conflict> {
         let mut plan = self.plan_without_fixes()?;
         if !plan.fits {

@@ -1,5 +1,5 @@
-//! The limits on requests and batches: what they would be given all the memory, and what follows
-//! from them for the scheduler.
+//! The limits on requests and batches: their values if memory were unlimited, and the scheduler's
+//! bounds that follow from them.
 
 use ir::{Capacity, PAGE_TOKENS};
 use sched::{Bounds, MAX_BEAMS};
@@ -7,25 +7,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Conflict, Question, Subject, Wishes};
 
-/// The input, and the output, of a model that has no limit of its own.
+/// The default length of the input, and of the output, for a model with no position limit.
 const USUAL_LENGTH: usize = 4096;
-/// Of a total that had to be lowered, an encoder's input leaves this much for the output.
+/// When `max_total_tokens` has to be lowered, an encoder-decoder's input limit leaves this many
+/// tokens for the output.
 pub const SPARED_OUTPUT: usize = 512;
 const USUAL_CACHE_TOKENS: usize = 16_384;
-/// Enough to keep a CPU's kernels at full speed, and short enough not to stall other streams.
+/// The default prefill tokens in one step on a CPU: enough to keep its kernels at full speed, and
+/// few enough not to stall other streams.
 pub const USUAL_PREFILL_TOKENS: usize = 512;
-/// The same for a GPU.
+/// The default prefill tokens in one step on a GPU.
 const GPU_PREFILL_TOKENS: usize = 2048;
 pub const USUAL_REQUESTS: usize = 128;
 pub const USUAL_SEQUENCES: usize = 128;
-/// With this many rows, the head's weights are no longer read faster than they are used.
+/// The rows of logits that a CPU computes at once. With this many, the head is bound by arithmetic
+/// and not by reading its weights.
 const LOGIT_ROWS: usize = 32;
 const GPU_LOGIT_ROWS: usize = 128;
-/// The masks of one step, and so of one input. Each has a number for every token there is.
+/// The most mask tokens that `fill-mask` predicts in one step, and so in one input. Each takes a
+/// logit for every token of the vocabulary.
 const MASKED_ROWS: usize = 64;
-/// Pages for the partly empty ones in which the inputs of one step end.
+/// Extra pages for an encoder task's step, since each input ends in a partly empty page.
 const SPARE_PAGES: usize = 16;
-/// Keeps every count within 32 bits and every size within 64.
+/// The highest value of any limit. It keeps every count within 32 bits and every size within 64.
 const LARGEST_SETTING: usize = 1 << 24;
 
 /// A request needs `input <= max_input_tokens`, `new <= max_output_tokens`, and
@@ -43,7 +47,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The limits if memory were no object.
+    /// The limits that would apply if memory were unlimited.
     pub(crate) fn wanted(question: &Question) -> Result<Self, Conflict> {
         let (subject, wishes) = (question.subject, &question.wishes);
         check(subject, wishes)?;
@@ -78,7 +82,8 @@ impl Limits {
         Ok(limits)
     }
 
-    /// These limits for requests of up to `total` tokens, with a cache that holds just one.
+    /// Returns these limits changed to allow requests of up to `total` tokens, with a KV cache that
+    /// holds just one such request.
     pub(crate) fn with_total(self, subject: Subject, wishes: &Wishes, total: usize) -> Self {
         let positions = subject.positions.unwrap_or(usize::MAX);
         if subject.reads {
@@ -108,7 +113,8 @@ impl Limits {
         }
     }
 
-    /// The cache with which every sequence could be of the longest kind.
+    /// The largest KV cache that can be used, in tokens: enough for every sequence to have the
+    /// greatest length.
     pub(crate) fn usable_cache(&self, subject: Subject) -> usize {
         let one_request = self.max_total_tokens + subject.beam_tokens;
         if subject.reads {
@@ -117,7 +123,7 @@ impl Limits {
         (self.sequences() * one_request).min(LARGEST_SETTING).max(one_request)
     }
 
-    /// Requests are as long, and the cache as large, as `wanted` has them.
+    /// Whether these limits allow requests as long, and a KV cache as large, as `wanted` does.
     pub(crate) fn reach(&self, wanted: &Self) -> bool {
         self.max_total_tokens >= wanted.max_total_tokens
             && self.max_batch_total_tokens >= wanted.max_batch_total_tokens
@@ -165,7 +171,8 @@ impl Limits {
         }
     }
 
-    /// A reading holds its pages for one step, so the cache need be no larger than a step.
+    /// The capacity for an encoder task. Its inputs hold their pages for one step only, so the KV
+    /// cache need be no larger than a step.
     fn reading_capacity(&self, subject: Subject, prefill: usize) -> Capacity {
         let (program, longest) = (subject.program, self.max_input_tokens);
         let rows = prefill.min(self.max_batch_total_tokens).max(longest);
@@ -187,6 +194,7 @@ impl Limits {
     }
 }
 
+/// Refuses requested limits that are out of range, or that contradict the model or each other.
 fn check(subject: Subject, wishes: &Wishes) -> Result<(), Conflict> {
     let within = |flag, given: Option<usize>, reason, least, most| match given {
         Some(given) if given < least || given > most => {

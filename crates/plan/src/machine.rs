@@ -1,4 +1,4 @@
-//! What a model is planned for.
+//! The hardware that a model is planned for.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,7 @@ pub struct Machine {
     pub memory: Room,
     /// Threads that compute, if the model runs on the CPU.
     pub threads: usize,
-    /// With none, it does.
+    /// If this is empty, the model runs on the CPU.
     pub gpus: Vec<Gpu>,
 }
 
@@ -17,21 +17,21 @@ pub struct Gpu {
     pub memory: Room,
     /// The compute capability, as 86 for 8.6.
     pub capability: u32,
-    /// The memory's peak, in bytes a second, if it is known.
+    /// The peak memory bandwidth, in bytes a second, if it is known.
     pub bandwidth: Option<f64>,
 }
 
-/// The memory of the host or of a GPU.
+/// How much of the host's or a GPU's memory there is to plan with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Room {
-    /// What the plan may take.
+    /// The bytes that the plan may take.
     pub bytes: usize,
-    /// What a flag could raise that to, if the hardware is settled.
+    /// The physical size, beyond which no flag can raise `bytes`. `None` for hypothetical hardware.
     pub installed: Option<usize>,
 }
 
 impl Room {
-    /// On hardware that could be any size.
+    /// A budget on hypothetical hardware, which a fix may enlarge to any size.
     pub const fn of(bytes: usize) -> Self {
         Self { bytes, installed: None }
     }
@@ -40,7 +40,7 @@ impl Room {
         Self { bytes, installed: Some(bytes) }
     }
 
-    /// With `bytes` for the plan, or as near as the hardware allows.
+    /// Changes the budget to `bytes`, or to the physical size if that is less.
     pub fn set(self, bytes: usize) -> Self {
         Self { bytes: bytes.min(self.installed.unwrap_or(bytes)), ..self }
     }

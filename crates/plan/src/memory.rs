@@ -1,4 +1,4 @@
-//! Adds up what a set of limits takes.
+//! Adds up the memory that a set of limits takes.
 
 use ir::{Layout, Step};
 use sched::{Bounds, Scheduler};
@@ -23,14 +23,14 @@ pub struct Parts {
     pub activations: usize,
     /// The scheduler's tables, the step's description, and the tokens of waiting jobs.
     pub scheduler: usize,
-    /// Bodies, tokenizing and queues.
+    /// Request handling: bodies, tokenizing and queues.
     pub edge: usize,
     /// An allowance for code, stacks and the tokenizer, or for a GPU's context.
     pub runtime: usize,
 }
 
-/// `backend` is what the back end keeps on the host for each step in flight. With no GPU, `layout`
-/// is there.
+/// Adds up the host's memory. `backend` is the bytes that the back end keeps on the host for each
+/// step in flight. `layout` counts only if the model runs on the CPU.
 pub(crate) fn host(
     question: &Question,
     placement @ Placement { replicas, shards, .. }: Placement,
@@ -54,7 +54,7 @@ pub(crate) fn host(
     Memory::new("host", question.machine.memory.bytes, parts)
 }
 
-/// `layouts` has one for each shard.
+/// Adds up each GPU's memory. `layouts` has an entry for each shard of one replica.
 pub(crate) fn devices(
     question: &Question,
     Placement { replicas, shards, .. }: Placement,

@@ -16,7 +16,8 @@ pub struct Placement {
     pub split: Split,
 }
 
-/// The plan, with no fixes.
+/// Makes the plan at the requested precision, or with `--quantize auto` at the finest that fits. It
+/// lists no fixes.
 pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
     let wanted = Limits::wanted(question)?;
     conflict::check_gpus(question)?;
@@ -38,7 +39,8 @@ pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
     }
 }
 
-/// Replicas where one copy fits a device; else tensor parallel; else whole layers.
+/// Places the model: a replica on each GPU if one fits there; else with tensor parallelism; else by
+/// whole layers (pipeline parallelism).
 fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
     let (gpus, asked) = (question.machine.gpus.len(), question.wishes.shards);
     let fit = |split, shards| {
@@ -56,11 +58,11 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
         }
         failed = Some(plan);
     }
-    // Unasked, only counts that leave no GPU idle.
+    // Without --num-shard, try only shard counts that leave no GPU idle.
     let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
     let is_allowed = |split: &Split| question.wishes.split.is_none_or(|only| only == *split);
     for split in [Split::TensorParallel, Split::Layers].into_iter().filter(is_allowed) {
-        // The fewest shards that lower no limit, or else the most.
+        // Take the fewest shards that lower no limit, or else the most that fit.
         let mut fitting = None;
         for plan in counts.clone().filter_map(|shards| fit(split, shards)) {
             if !plan.fits {
@@ -87,18 +89,20 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
 impl Placement {
     pub const WHOLE: Self = Self { replicas: 1, shards: 1, split: Split::Whole };
 
-    /// Whole layers keep their devices at work on a step each.
+    /// How many steps run at once. A model that is split by layers keeps one in flight for each
+    /// GPU.
     pub fn steps_in_flight(self) -> usize {
         if self.split == Split::Layers { self.shards } else { 1 }
     }
 
-    /// The programs of one copy, if the model can be split so.
+    /// The program for each GPU of one replica. `None` if the model cannot be split this way.
     pub fn shard(self, program: &Program, gpus: &[Gpu]) -> Option<Shards> {
         match self.split {
             Split::Whole => Some(Shards::whole(program)),
             Split::TensorParallel => Shards::tensor_parallel(program, self.shards),
             Split::Layers => {
-                // Every copy is split alike, so each shard must suit the least of its GPUs.
+                // Every replica is split alike, so each shard must fit the smallest GPU that holds
+                // it.
                 let least = |shard| {
                     let hosts = gpus.chunks_exact(self.shards).map(|copy| &copy[shard]);
                     let memory = hosts.map(|gpu: &Gpu| gpu.memory.bytes).min().unwrap_or(0);

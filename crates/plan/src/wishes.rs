@@ -5,14 +5,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::Question;
 
-/// Whatever is `None` comes from the model and the memory.
+/// The precision, placement and limits that the settings ask for. The planner derives those left
+/// `None` from the model and the memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wishes {
     pub dtype: Option<Float>,
     pub quantize: Quantize,
-    /// GPUs that one copy spans. On a CPU it has no effect.
+    /// The GPUs that one replica spans (`--num-shard`). On a CPU it has no effect.
     pub shards: Option<usize>,
-    /// Rules out the other ways to split it.
+    /// The only way in which the model may be split, if set.
     pub split: Option<Split>,
     pub max_input_tokens: Option<usize>,
     pub max_total_tokens: Option<usize>,
@@ -20,11 +21,12 @@ pub struct Wishes {
     pub max_batch_prefill_tokens: Option<usize>,
     pub max_batch_size: Option<usize>,
     pub max_concurrent_requests: Option<usize>,
-    /// What bodies, tokenizing and queues may take.
+    /// The memory for request handling: bodies, tokenizing and queues (`--edge-memory`).
     pub edge_bytes: Option<usize>,
-    /// The part of `--memory` that others hold, and that the machine is described without.
+    /// The part of `--memory` that others hold, such as Python workers. It is already subtracted
+    /// from the machine's memory, and a suggested `--memory` adds it back.
     pub withheld_bytes: usize,
-    /// On, unless this says otherwise.
+    /// Prefix caching is on unless this turns it off.
     pub prefix_caching: Option<bool>,
     /// The most drafted tokens for one sequence in one step.
     pub speculate: usize,
@@ -39,7 +41,8 @@ pub enum Quantize {
 }
 
 impl Question<'_> {
-    /// It never depends on the memory.
+    /// The precision to run at with this quantization. The dtype never depends on how much memory
+    /// there is.
     pub(crate) fn precision(&self, quantization: Option<Quantization>) -> Precision {
         let usual = match quantization {
             // Beside quantized weights only the cache is 16 bits wide. Keys and values are small,
@@ -51,8 +54,8 @@ impl Question<'_> {
         Precision { float: self.wishes.dtype.unwrap_or(usual), quantization }
     }
 
-    /// A GPU scales each row and channel into float16's range, so there only a checkpoint that
-    /// is already in bfloat16 gains from that.
+    /// The 16-bit dtype to use. A GPU scales each row and channel into float16's range, so there
+    /// bfloat16 is better only for a checkpoint that was saved in it.
     pub(crate) fn sixteen_bits(&self) -> Float {
         let gpus = &self.machine.gpus;
         let suits = self.subject.float == Float::Bfloat16

@@ -14,12 +14,12 @@ const WRONG_USAGE: u8 = 2;
 const DOES_NOT_FIT: u8 = 3;
 const RECORDS_FAILED: u8 = 4;
 
-/// For a command that has already shown the plan.
+/// The model does not fit. This is for a command that has already shown the plan.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DoesNotFit(pub String);
 
-/// A batch job ran to its end.
+/// A batch job ran to its end, but some of its records are errors.
 #[derive(Debug, thiserror::Error)]
 #[error("done, but some records have an `error` in place of their answer: {0}")]
 pub struct RecordsFailed(pub batch::Totals);

@@ -9,7 +9,7 @@ use plan::Gpu;
 
 use crate::settings::{Device, Given, Settings, Usage};
 
-/// The most that one machine has.
+/// The most GPUs that one machine has.
 const MOST_GPUS: usize = 16;
 
 /// The file that NVIDIA's driver makes on a machine, or in a container, that has a GPU.
@@ -27,7 +27,7 @@ fn has_a_gpu() -> bool {
         || fs::read_dir(PCI_DEVICES).into_iter().flatten().flatten().any(is_nvidias_gpu)
 }
 
-/// Those that the settings choose. `auto` gives up on a GPU only with a warning.
+/// The GPUs of this machine that the settings choose. `auto` gives up on a GPU only with a warning.
 pub fn of_this_machine(settings: &Settings, given: &Given) -> Result<Gpus> {
     let (origin, choice) = (given.origin("device"), GpuChoice::new(settings, given));
     let idle = |cause: &dyn std::fmt::Display| {
@@ -78,7 +78,7 @@ pub fn of_this_machine(settings: &Settings, given: &Given) -> Result<Gpus> {
 pub struct GpuChoice {
     device: Device,
     pub sizes: Option<Vec<usize>>,
-    /// The flags or variables that gave those two.
+    /// The flags or variables that set the device and the GPUs' memory, for messages.
     origins: [String; 2],
 }
 
@@ -121,8 +121,8 @@ impl GpuChoice {
         Ok(gpus)
     }
 
-    /// GPUs of the given sizes, unless this machine has such. One size stands for as many as the
-    /// model is to span.
+    /// Hypothetical GPUs of the sizes in `--gpu-memory`, or `None` if this machine has such GPUs. A
+    /// single size stands for `shards` of them.
     pub fn imagined(&self, shards: Option<usize>) -> Result<Option<Vec<Gpu>>, Usage> {
         let sizes = match (&self.device, self.sizes.as_deref()) {
             (Device::Cpu | Device::Emulated(_), _) | (_, None) => return Ok(None),

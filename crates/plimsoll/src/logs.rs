@@ -51,7 +51,7 @@ pub fn is_json() -> bool {
     JSON.get() == Some(&true)
 }
 
-/// As a picture, or as one line of a JSON log.
+/// Logs the plan: as a picture, or as one line of a JSON log.
 pub fn show_plan(plan: &engine::Plan) {
     if is_json() {
         tracing::info!(plan = %serde_json::json!(plan), "{plan}");

@@ -21,7 +21,8 @@ pub struct Order {
     pub conditional: Conditional,
 }
 
-/// The memory that a command needs for what it reads and writes, besides tokenizing.
+/// The memory that a command needs for request handling, besides tokenizing: the bodies and answers
+/// that it holds.
 pub struct Edge {
     pub wanted: usize,
     pub least: usize,
@@ -124,7 +125,8 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
     })
 }
 
-/// The cache of one model among several, which must not take all that it could use.
+/// The tokens of KV cache for one model of a multi-model server, which must leave room for the
+/// others.
 fn share(settings: &Settings) -> Option<usize> {
     const SHARED_TOKENS: usize = 4096;
     let with_output = settings.max_input_tokens.map(|input| input + SHARED_TOKENS / 4);

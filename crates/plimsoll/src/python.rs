@@ -4,7 +4,7 @@ use handler::{Runner, Serving};
 
 use crate::settings::{Device, Given, Group, Settings};
 
-/// Of the engine's settings, those that count without it.
+/// The engine's settings that also apply when Python holds the model.
 const ALWAYS_OBEYED: &[&str] =
     &["device", "threads", "edge_memory", "max_concurrent_requests", "parameters"];
 
@@ -83,7 +83,7 @@ impl Conditional {
         Self { of_engine: of_engine.collect(), of_python: of_python.collect() }
     }
 
-    /// Names each that has no effect on a model that is served so.
+    /// Logs each of these settings that has no effect on a model that is served in this way.
     pub fn report(&self, serving: &Serving) {
         let takes_dtype = matches!(serving.runner, Runner::Fallback { .. });
         for (field, origin) in self.of_engine.iter().filter(|_| !serving.is_planned()) {

@@ -17,7 +17,8 @@ pub fn mask_urls(text: &str) -> String {
     masked + rest
 }
 
-/// A setting's value. One that is a single address may lack its scheme, or hold any character.
+/// Masks a setting's value. One that is a single address may lack its scheme, or hold any
+/// character.
 pub fn mask_value(value: &str) -> String {
     match value.split_once("://") {
         Some((scheme, address)) if scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {

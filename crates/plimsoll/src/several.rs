@@ -19,9 +19,10 @@ use crate::start::{self, Prepared};
 
 /// The front's stacks and heap, beyond what it holds before any model or request.
 const FRONT_SLACK_BYTES: usize = 8 << 20;
-/// The least with which any model, or an interpreter, is worth starting.
+/// The least memory with which any model, or an interpreter, is worth starting.
 const LEAST_BYTES: usize = 16 << 20;
-/// Bodies are the server's. A model's own edge is what it takes to tokenize.
+/// The server holds the bodies for all models, so a model's own plan needs request memory only for
+/// tokenizing.
 const NO_BODIES: Edge = Edge { wanted: 0, least: 0 };
 
 pub struct Several<F> {
@@ -137,7 +138,8 @@ impl<F: OnStep> Loader for Several<F> {
     }
 }
 
-/// One copy, on as few GPUs as it fits, and those the emptiest. Also gives its bytes on each GPU.
+/// Places one replica on as few GPUs as it fits, choosing the emptiest. Also returns its bytes on
+/// each GPU.
 fn place(
     prepared: &Prepared,
     options: &Options,

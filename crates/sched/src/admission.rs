@@ -1,8 +1,8 @@
-//! Who holds pages.
+//! Admission and preemption: which jobs hold pages of the KV cache.
 //!
-//! Pages go to jobs strictly by age and are taken back from the youngest, so the jobs that hold
-//! any are always the oldest ones. The very oldest can have them all, and [`crate::Bounds::check`]
-//! has made sure that all are enough.
+//! Pages go to jobs strictly by age and are taken back from the youngest, so the jobs that hold any
+//! are always the oldest ones. The very oldest can have them all, and [`crate::Bounds::check`] has
+//! made sure that this is enough for it.
 //!
 //! All of this is settled before a step gets its first row. A job takes pages only after the last
 //! chance to preempt it has passed, so no page of a step's copies is freed within that step.
@@ -14,11 +14,12 @@ use crate::pages::pages_for;
 use crate::run::{Run, State};
 use crate::{Event, Failure, Job, JobId, Scheduler};
 
-/// A job gets in only if every sequence could then grow by this much without a preemption.
+/// A job is admitted only if every sequence could then grow by this much without a preemption.
 const HEADROOM_TOKENS: usize = 2 * PAGE_TOKENS;
 
 impl Scheduler {
-    /// Finds pages for the tokens of as many running jobs as it can, and says for how many.
+    /// Allocates pages for the running jobs' next tokens, oldest job first. Returns how many jobs
+    /// got them.
     pub(crate) fn provide(&mut self, copies: &mut Vec<PageCopy>) -> usize {
         let count = self.running.len();
         (0..count).find(|&index| !self.provide_for(index, copies)).unwrap_or(count)
@@ -37,7 +38,8 @@ impl Scheduler {
             }
             return fits;
         }
-        // The youngest holder has no one to preempt. It waits, keeping what it has computed.
+        // The youngest job that holds pages has none to preempt. It waits, keeping what it has
+        // computed.
         let fits = self.preempt_after(index, run.pages_to_extend());
         if fits {
             self.running[index].extend(&mut self.pages, copies);
@@ -87,8 +89,9 @@ impl Scheduler {
         }
     }
 
-    /// Starts a job at once, with no [`Event::Started`], or else gives it back. This is how
-    /// several schedulers take from one queue, so none of them may have jobs waiting.
+    /// Starts a job at once, with no [`Event::Started`], or returns it if there is no room. This is
+    /// how several replicas' schedulers take from one shared queue, so their own queues must be
+    /// empty.
     pub fn start(&mut self, id: JobId, job: Box<Job>) -> Result<Option<Box<Job>>, Failure> {
         let is_short = |run: &Run| run.state == State::Evicted;
         if self.running.len() == self.bounds.jobs || self.running.iter().any(is_short) {
@@ -110,7 +113,7 @@ impl Run {
         self.ticket.job.headroom(self.length())
     }
 
-    /// Encoder and prompt rows still to come.
+    /// The prefill rows still to be computed, in the encoder and in the decoder.
     fn prefill(&self) -> usize {
         let encoded = self.state == State::Decoding;
         self.backlog() + if encoded { 0 } else { self.ticket.job.source.len() }
@@ -118,7 +121,8 @@ impl Run {
 }
 
 impl Job {
-    /// The pages that this may soon want, beyond those for sequences of `length` tokens.
+    /// The pages that this job may soon need, beyond those that its sequences have at `length`
+    /// tokens.
     fn headroom(&self, length: usize) -> usize {
         let soon = (length + HEADROOM_TOKENS).min(self.prompt.len() + self.max_new_tokens - 1);
         let forks = self.width() - 1;

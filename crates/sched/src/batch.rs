@@ -1,4 +1,5 @@
-//! Spends a step's rows, oldest job first, on jobs that already hold the pages for them.
+//! Builds a step's batch: gives its rows, oldest job first, to jobs that already hold the pages for
+//! them.
 
 use std::ops::Range;
 
@@ -11,8 +12,8 @@ use crate::picks;
 use crate::run::{Run, State};
 use crate::tally::Tally;
 
-/// Fills the encoder's half of a step. Inputs go in order, so a pass that is under way is always
-/// the first to be met.
+/// Fills the encoder's half of a step. Inputs go in order, so an input that is part-way through the
+/// encoder's layers always comes first.
 pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
     let budget = bounds.prefill_tokens.min(bounds.capacity.encoder_rows);
     for run in runs {
@@ -31,9 +32,9 @@ pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
     }
 }
 
-/// Fills the decoder's half of a step. Returns how many rows went to sequences that were up to
-/// date: theirs are set aside first, and prompts share the rest. Of `overlap` steps that are in
-/// flight together, each takes its share of those sequences.
+/// Fills the decoder's half of a step, and returns its count of decode rows. Rows for decoding
+/// sequences are set aside first, and prefill chunks share the rest. When `overlap` steps are in
+/// flight together, each takes its share of the decoding sequences.
 pub fn decode(
     bounds: &Bounds,
     overlap: usize,
@@ -61,8 +62,8 @@ pub fn decode(
     step.decoder.rows() - prefill
 }
 
-/// Gives a job up to `allowed` rows and any drafts, and says how many in all. Its lanes' last rows
-/// run all together or not at all, since logits do not outlive their step.
+/// Gives a job up to `allowed` rows plus any drafts, and returns how many in all. The last rows of
+/// its sequences run all together or not at all, since logits do not outlive their step.
 fn feed(
     bounds: &Bounds,
     run: &mut Run,

@@ -1,8 +1,8 @@
 //! Beam search, as transformers 4.51.3's `_beam_search` does it, in the same float32 arithmetic.
 //!
-//! Two things there are left to chance, and settled here. Ties go to the better beam, then to the
-//! candidate that it ranked first. Tokens at minus infinity, which transformers uses as filler and
-//! can never return, are not followed at all.
+//! Two things that transformers leaves to chance are settled here. Ties go to the better beam, then
+//! to the candidate that it ranked first. Tokens at minus infinity, which transformers uses as
+//! filler and can never return, are not followed at all.
 
 use ir::{Candidate, MAX_CANDIDATES, Picked};
 
@@ -17,9 +17,9 @@ const RULED_OUT: f32 = Hypothesis::RULED_OUT;
 /// A beam and one more token.
 #[derive(Clone, Copy, Default)]
 struct Continuation {
-    /// Its place among the step's continuations.
+    /// Its place among the step's continuations, from zero for the best.
     rank: usize,
-    /// The lane that it continues.
+    /// The index of the sequence that it continues.
     parent: usize,
     token: u32,
     logprob: f32,
@@ -46,7 +46,7 @@ impl<'a> Search<'a> {
         Self { length: run.generated() + 1, run, beams }
     }
 
-    /// Takes one pick for each live lane.
+    /// Advances the search by one token. `picked` has an entry for each live beam.
     pub fn advance(
         mut self,
         picked: &[Picked<'_>],
@@ -73,10 +73,11 @@ impl<'a> Search<'a> {
         Ok(Progress::Over)
     }
 
-    /// Merges the beams' candidates into the best of all, and says how many there are. When
+    /// Fills `best` with the best candidates over all beams, and returns how many there are. When
     /// sampling, the keys make that a draw without replacement over all the beams at once.
     fn rank(&self, picked: &[Picked<'_>], best: &mut [Continuation]) -> usize {
-        // At first one lane stands for every beam: the others are its copies, ruled out.
+        // At the first step one sequence stands for every beam. The others would be its copies, so
+        // they are ruled out.
         let is_first = self.length == 1;
         let count = if is_first { self.beams.width } else { picked.len() };
         let lane = |beam| if is_first { 0 } else { beam };
@@ -136,8 +137,8 @@ impl<'a> Search<'a> {
         hope > if is_full { hypotheses[width - 1].score } else { RULED_OUT }
     }
 
-    /// Makes the lanes hold `next`, in order. A parent's best child stays in its lane, and its
-    /// other children fork into the lanes of beams that have none.
+    /// Makes the sequences hold `next`, in order. A parent's best child reuses the parent's
+    /// sequence, and its other children fork into those of beams that have no child.
     fn branch(&mut self, next: &[Continuation], pages: &mut Pages) {
         let lanes = &mut self.run.seat.lanes;
         let heir = |lane| next.iter().position(|child| child.parent == lane);
@@ -165,7 +166,8 @@ impl<'a> Search<'a> {
         self.run.live = next.len();
     }
 
-    /// A place that no sequence has taken is returned empty, as transformers returns it.
+    /// Reports the best hypotheses. If too few have finished, the rest are reported empty, as in
+    /// transformers.
     fn report(&self, report: &mut impl FnMut(Event)) {
         let job = &self.run.ticket.job;
         for (index, kept) in self.run.seat.hypotheses[..self.beams.returned].iter().enumerate() {

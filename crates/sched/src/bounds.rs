@@ -1,4 +1,5 @@
-//! What a job may ask for, stated once for the edge that refuses and the scheduler that trusts.
+//! What a job may ask for. Request validation refuses by these rules, so the scheduler can rely on
+//! them.
 
 use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Sampling};
 use serde::{Deserialize, Serialize};
@@ -11,15 +12,16 @@ use crate::job::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     pub capacity: Capacity,
-    /// Jobs that run at once.
+    /// The most jobs that run at once.
     pub running_jobs: usize,
-    /// Jobs that run or wait.
+    /// The most jobs that run or wait.
     pub jobs: usize,
-    /// Prompt or encoder tokens in one step. A longer encoder input is spread over several steps.
+    /// The most prefill tokens, of prompts or encoder inputs, in one step. A longer encoder input
+    /// is spread over several steps.
     pub prefill_tokens: usize,
     /// The number of operations in the encoder. Zero without one.
     pub encoder_ops: usize,
-    /// Share the pages of equal prefixes, if the model has no encoder.
+    /// Whether to share the pages of equal prefixes, if the model has no encoder.
     pub prefix_caching: bool,
     /// The most drafted tokens for one sequence in one step.
     pub speculate: usize,
@@ -55,7 +57,8 @@ impl Bounds {
         sequences.min(MAX_BEAMS) * row
     }
 
-    /// Behind an encoder, what a page holds depends on the input too.
+    /// Whether prefix caching applies. In an encoder-decoder it cannot, since a decoder's page
+    /// depends on the encoder's input too.
     pub(crate) fn reuses_prefixes(&self) -> bool {
         self.prefix_caching && self.capacity.source_length == 0
     }
@@ -76,7 +79,7 @@ impl Bounds {
         Ok(())
     }
 
-    /// The least that an engine can be asked to do.
+    /// The smallest valid job, for a warm-up.
     pub fn shortest_job(&self) -> Job {
         let source = vec![0; self.capacity.source_length.min(1)];
         let reading = Reading { second_segment: 1, rows: Rows::All };
@@ -183,12 +186,12 @@ fn check_numbers(job: &Job) -> Result<(), Refusal> {
 }
 
 impl Job {
-    /// Sequences that this runs at once.
+    /// How many sequences this job runs at once: one, or one for each beam.
     pub fn width(&self) -> usize {
         self.beams.map_or(1, |beams| beams.width)
     }
 
-    /// The most pages that this can hold at once. Beams share the source and the full pages of
+    /// The most pages that this job can hold at once. Beams share the source and the full pages of
     /// the prompt, and a sequence's last token is never stored.
     pub fn most_pages(&self) -> usize {
         let shared = self.prompt.len() / PAGE_TOKENS;

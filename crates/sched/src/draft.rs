@@ -1,8 +1,8 @@
-//! Speculation: rows for tokens that a sequence has not chosen yet.
+//! Speculative decoding: rows for tokens that a sequence has not chosen yet.
 //!
-//! A drafted token gets the row and the pick that it would get once chosen, with the same edits
-//! and the same noise. `outcome` reads that pick only if the pick before it chose that very token,
-//! so a draft changes when tokens come, and never which.
+//! A drafted token gets the row and the pick that it would get once chosen, with the same edits and
+//! the same noise. `output` uses that pick only if the pick before it chose the drafted token. So
+//! drafts change how soon tokens come, but never which tokens.
 
 use ir::{Edit, Pick, Step};
 
@@ -21,11 +21,11 @@ fn cost(rows: usize) -> f32 {
     BALANCED_ROWS.hypot(rows as f32)
 }
 
-/// Adds drafts to one step, for as long as each raises the tokens expected for its time.
+/// Adds draft tokens to one step, for as long as each raises the expected tokens per unit of time.
 pub struct Drafter<'a> {
     bounds: &'a Bounds,
     pages: &'a mut Pages,
-    /// The most for one sequence.
+    /// The most draft tokens for one sequence.
     depth: usize,
     /// The rows that the step is to have, and the tokens that they are expected to give.
     rows: usize,
@@ -35,7 +35,7 @@ pub struct Drafter<'a> {
 }
 
 impl<'a> Drafter<'a> {
-    /// A step with an input or a prompt in it is bound by arithmetic already, and gets no drafts.
+    /// A step that has prefill rows is compute-bound already, and gets no drafts.
     pub fn new(bounds: &'a Bounds, pages: &'a mut Pages, runs: &[Run], step: &Step) -> Self {
         let has_prefill = step.encoder.rows() > 0 || runs.iter().any(|run| run.backlog() > 0);
         let depth = if has_prefill { 0 } else { bounds.speculate };
@@ -43,7 +43,8 @@ impl<'a> Drafter<'a> {
         Self { bounds, pages, depth, rows, tokens: rows as f32, drafted: 0 }
     }
 
-    /// Follows the step's last row and pick, which are `run`'s, with drafts. Says how many.
+    /// Appends drafts after the step's last row and pick, which must be `group`'s. Returns how
+    /// many.
     pub fn extend(&mut self, run: &mut Run, tally: &mut Tally, step: &mut Step) -> usize {
         let job = &run.ticket.job;
         if self.depth == 0 || job.beams.is_some() || job.masked || !self.pays(1.0) {
@@ -52,7 +53,8 @@ impl<'a> Drafter<'a> {
         let Some(mut found) = run.echo.find(&job.source, &run.seat.lanes[0].tokens) else {
             return 0;
         };
-        // Drafts stand in the lane for the time being, so that the rules see them as history.
+        // Drafts are appended to the sequence for now, so that penalties and bans see them as
+        // history.
         let (length, before) = (run.length(), self.drafted);
         let mut chance = run.echo.chance(found);
         while self.drafted - before < self.depth
@@ -70,7 +72,7 @@ impl<'a> Drafter<'a> {
         self.drafted - before
     }
 
-    /// Whether to add a row that gives a token with this chance.
+    /// Whether a draft that is accepted with probability `chance` is worth its row.
     fn pays(&self, chance: f32) -> bool {
         chance >= LEAST_CHANCE
             && self.rows < self.bounds.capacity.decoder_rows
@@ -88,7 +90,8 @@ impl<'a> Drafter<'a> {
             return false;
         }
         lane.tokens.push(token);
-        // The other half is left for younger jobs, which would have to wait without it.
+        // Drafts may fill only half of the step's edits. Younger jobs would have to wait without
+        // the rest.
         let Some([edits, ..]) = picks::edit(run, tally, step, self.bounds.capacity.edits / 2)
         else {
             return false;
@@ -101,7 +104,8 @@ impl<'a> Drafter<'a> {
     }
 }
 
-/// Repeating the text is just what `no_repeat_ngram_size` bans, so this saves many a miss.
+/// Whether `pick` could choose `token` at all. Drafts repeat earlier text, which is just what
+/// `no_repeat_ngram_size` bans, so this saves many wasted rows.
 fn allows(pick: &Pick, token: u32, edits: &[Edit]) -> bool {
     let ban = Edit::Add { token, amount: f32::NEG_INFINITY };
     pick.forced.is_none_or(|forced| forced == token) && !edits[pick.edits.clone()].contains(&ban)

@@ -1,5 +1,6 @@
-//! Predicts that a sequence goes on as its last tokens did when they occurred before, in the
-//! encoder's input or in the sequence itself, and learns how far to trust that.
+//! Prompt lookup (n-gram speculation). Predicts that a sequence goes on as its last tokens did when
+//! they occurred before, in the encoder's input or in the sequence itself, and learns how far to
+//! trust that.
 
 /// The chance that a prediction holds, before a job has shown otherwise, after a match of 1, 2 to
 /// 3, 4 to 7, 8 to 15, and more tokens.
@@ -17,12 +18,12 @@ pub struct Match {
 }
 
 impl Match {
-    /// The token that came next then.
+    /// The token that followed the earlier occurrence.
     pub fn prediction(self, source: &[u32], history: &[u32]) -> Option<u32> {
         (if self.in_source { source } else { history }).get(self.end).copied()
     }
 
-    /// What this becomes if its prediction holds.
+    /// The match, one token longer, after its prediction has held.
     pub fn extended(self) -> Self {
         Self { end: self.end + 1, length: LONGEST_MATCH.min(self.length + 1), ..self }
     }
@@ -32,9 +33,9 @@ impl Match {
     }
 }
 
-/// What one job has learned.
+/// One job's current match, and how often its predictions have held for each length of match.
 pub struct Echo {
-    /// Followed for as long as it holds, so that only a miss costs a search.
+    /// The match that is followed for as long as it holds, so that only a miss costs a search.
     current: Option<Match>,
     chances: [f32; USUAL_CHANCES.len()],
 }
@@ -44,7 +45,8 @@ impl Echo {
         Self { current: None, chances: USUAL_CHANCES }
     }
 
-    /// The longest match. Of equals, the source's beats the sequence's, and then the latest wins.
+    /// Finds the longest match. Among equals, one in the encoder's input beats one in the sequence,
+    /// and then the latest wins.
     pub fn find(&mut self, source: &[u32], history: &[u32]) -> Option<Match> {
         if self.current.is_none() {
             let all = matches(history, false, history).chain(matches(source, true, history));
@@ -57,8 +59,8 @@ impl Echo {
         self.chances[found.class()]
     }
 
-    /// Takes the token that follows `history`. A prediction counts even if it was not worth a
-    /// row, so a job that has backed off can earn its drafts again.
+    /// Learns from `token`, which was chosen after `history`. A prediction counts even if it was
+    /// not drafted, so a job that has stopped drafting can start again.
     pub fn observe(&mut self, source: &[u32], history: &[u32], token: u32) {
         let Some(found) = self.current else { return };
         let is_hit = found.prediction(source, history) == Some(token);

@@ -1,11 +1,13 @@
-//! A job's rules as edits to one row of logits, as transformers 4.51.3's processors make them.
+//! Logits processors: turns a job's penalties and bans into edits to one row of logits, as
+//! transformers 4.51.3 makes them.
 
 use ir::Edit;
 
 use crate::tally::Tally;
 use crate::{FrequencyPenalty, Job, Rules};
 
-/// Enough to outweigh any logit, and small enough to stay finite at the lowest temperature.
+/// The cap on an end token's boost: enough to outweigh any logit, and small enough to stay finite
+/// at the lowest temperature.
 const MAX_BOOST: f64 = 1e20;
 
 /// A sequence that is about to gain a token.
@@ -32,14 +34,15 @@ impl Position<'_> {
         }
     }
 
-    /// A forced token overrides every ban, the minimum length included.
+    /// The token that is forced here, if any. It overrides every ban, the minimum length included.
     pub fn forced(&self) -> Option<u32> {
         let rules = &self.job.rules;
         let last = rules.forced_last.filter(|_| self.generated() + 1 == self.job.max_new_tokens);
         last.or(rules.forced_second.filter(|_| self.history.len() == 1))
     }
 
-    /// Suppression alone comes after forcing, so the two can leave no token at all.
+    /// Whether the forced token is also suppressed. Suppression is the one ban that applies after
+    /// forcing, so that leaves no token at all.
     pub fn is_dead_end(&self) -> bool {
         self.forced().is_some_and(|forced| self.suppressed().any(|token| token == forced))
     }
@@ -52,7 +55,8 @@ impl Position<'_> {
         if self.job.source.is_empty() { &self.job.prompt } else { &self.job.source }
     }
 
-    /// A token's biases are summed before they are added, its own first.
+    /// Applies `sequence_bias`. A token's biases are summed before they are added, starting with
+    /// the one for that token alone, so that rounding is transformers'.
     fn bias(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
         let biases = &self.job.rules.sequence_bias;
         for (phrase, bias) in biases.iter().filter(|(phrase, _)| phrase.len() == 1) {

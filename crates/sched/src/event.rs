@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The most numbers in one event.
+/// The most logits or hidden-state values in one event.
 pub const EVENT_NUMBERS: usize = 16;
 
 /// A job's events are its prompt scores; then, for each sequence that it returns, the tokens and
 /// one `Finished`. Beams report nothing but prompt scores until the search is over, then their
-/// sequences, best first. A reading reports its rows' numbers and one `Finished`. `Failed` ends a
-/// job at any point, and a cancelled job falls silent.
+/// sequences, best first. An encoder task reports its head's output and one `Finished`. `Failed`
+/// ends a job at any point, and a cancelled job falls silent.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     /// The job has left the queue, for the first time.
@@ -32,7 +32,7 @@ pub enum Event {
         token: u32,
         logprob: f32,
     },
-    /// The first `count` are the next of a reading's numbers, which come row by row.
+    /// The next `count` values of an encoder task's logits or hidden states, which come row by row.
     Numbers {
         values: [f32; EVENT_NUMBERS],
         count: u8,
@@ -47,7 +47,7 @@ pub enum Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finish {
-    /// An end token, even as the last one allowed.
+    /// The sequence ended with an end (EOS) token, even if that was also the last token allowed.
     EndToken,
     Length,
 }
@@ -60,12 +60,12 @@ pub enum Failure {
         "the request's rules ban every token; relax its banned words, lengths, penalties or grammar"
     )]
     NoTokenLeft,
-    /// The sender should have called [`crate::Bounds::check`].
+    /// The job breaks the engine's bounds. The sender should have called [`crate::Bounds::check`].
     #[error("the request is outside the engine's limits")]
     Invalid,
     #[error("the engine's queue is full")]
     QueueFull,
-    /// Never from the scheduler: whoever runs the engine reports this in its place.
+    /// The scheduler never reports this. The engine's supervisor does, after the engine has died.
     #[error("the engine stopped while running this request")]
     EngineLost,
 }

@@ -6,8 +6,8 @@ struct Link {
     after: u32,
 }
 
-/// A ring of links, one for each page and a last one that joins the two ends. A page can leave
-/// from anywhere, at once.
+/// A circular doubly linked list, with a link for each page and a sentinel that joins the two ends.
+/// A page can be removed from anywhere in constant time.
 pub struct FreeList {
     links: Vec<Link>,
     count: usize,
@@ -18,7 +18,7 @@ impl FreeList {
         (pages + 1) * size_of::<Link>()
     }
 
-    /// Every page, lowest first.
+    /// A list of every page, lowest first.
     pub fn new(pages: usize) -> Self {
         let ring = pages as u32 + 1;
         let link = |page| Link { before: (page + ring - 1) % ring, after: (page + 1) % ring };

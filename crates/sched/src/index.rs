@@ -1,4 +1,4 @@
-//! Finds a filled page by what it holds.
+//! The prefix cache's index, which finds a filled page by the tokens that it holds.
 
 use std::hash::{BuildHasher, RandomState};
 use std::iter::successors;
@@ -14,7 +14,7 @@ pub struct Key {
 }
 
 impl Key {
-    /// For page `number` of a sequence.
+    /// The key for page `number` of a sequence.
     pub fn new(previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
         Self { previous, tokens: tokens.as_chunks().0[number] }
     }
@@ -29,10 +29,10 @@ struct Entry {
 
 /// A hash table that is chained through the pages themselves, so its size never changes.
 pub struct Index {
-    /// By page.
+    /// Indexed by page. `None` for a page that is not in the prefix cache.
     entries: Vec<Option<Entry>>,
     buckets: Vec<Option<u32>>,
-    /// Keyed, because users choose the tokens. No result depends on it.
+    /// Randomly keyed, because users choose the tokens. No result depends on it.
     hasher: RandomState,
 }
 
@@ -53,7 +53,7 @@ impl Index {
         self.chain(self.bucket(key)).find(|&page| self.entry(page).key == *key)
     }
 
-    /// Neither the page nor the key may be here already.
+    /// Adds a page. Neither the page nor the key may be in the index already.
     pub fn insert(&mut self, page: u32, key: Key) {
         let bucket = self.bucket(&key);
         self.entries[page as usize] = Some(Entry { key, next: self.buckets[bucket].replace(page) });

@@ -1,4 +1,4 @@
-//! A request as the engine sees it: token ids and numbers, no text.
+//! A request as the engine sees it: token ids and parameters, no text.
 
 use ir::Sampling;
 use serde::{Deserialize, Serialize};
@@ -14,8 +14,8 @@ pub const MAX_END_TOKENS: usize = 7;
 /// The most token ids in all the lists of one job's [`Rules`].
 pub const MAX_RULE_TOKENS: usize = 4096;
 
-/// One sequence to generate, one beam search, or one input to read. Several samples of a prompt are
-/// several jobs.
+/// One sequence to generate, one beam search, or one input of an encoder task. Several samples of a
+/// prompt are several jobs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     /// The encoder's input. Empty unless the model has both an encoder and a decoder.
@@ -25,27 +25,29 @@ pub struct Job {
     /// Tokens that an earlier engine generated for this job. They count as generated and are not
     /// reported again. Empty with beams.
     pub resumed: Vec<u32>,
-    /// At least 1.
+    /// The most tokens to generate. At least 1.
     pub max_new_tokens: usize,
     /// End tokens are banned until this many tokens have been generated.
     pub min_new_tokens: usize,
     pub end_tokens: Vec<u32>,
-    /// `None` is greedy.
+    /// The sampling parameters, or `None` for greedy decoding.
     pub sampling: Option<Sampling>,
     pub seed: u64,
     pub beams: Option<Beams>,
     pub rules: Rules,
-    /// How many likeliest tokens to report at each position that has a score. Zero with beams.
+    /// How many of the likeliest tokens to report at each position that has a score
+    /// (`top_n_tokens`). Zero with beams.
     pub alternatives: usize,
     /// Report the log-probability of each prompt token after the first.
     pub score_prompt: bool,
-    /// Before each token, wait for a mask of those allowed. Not with beams.
+    /// For guided decoding: before each token, wait for a grammar's mask of those allowed. Not with
+    /// beams.
     pub masked: bool,
-    /// For a model that reads. Of the rest, only `source` and `prompt` then count.
+    /// Set for an encoder task. Of the other fields, only `source` and `prompt` are then used.
     pub reading: Option<Reading>,
 }
 
-/// What is wanted of an input that is only read.
+/// The parameters of an encoder task's job, which generates nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     /// Where in the prompt the second text of a pair begins. Past its end for a single text.
@@ -53,19 +55,19 @@ pub struct Reading {
     pub rows: Rows,
 }
 
-/// The positions of the prompt whose numbers are reported.
+/// The positions of the prompt whose logits or hidden states are reported.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Rows {
-    /// In ascending order.
+    /// These positions, in ascending order.
     At(Vec<usize>),
     All,
-    /// One row, the mean of all.
+    /// Mean pooling: one row, the mean over all positions.
     Mean,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Beams {
-    /// From 2 to [`MAX_BEAMS`].
+    /// `num_beams`: from 2 to [`MAX_BEAMS`].
     pub width: usize,
     /// How many of the best to return, from 1 to `width`.
     pub returned: usize,
@@ -84,22 +86,25 @@ pub enum EarlyStopping {
     Never,
 }
 
-/// Changes to the logits. Names and meanings are those of transformers 4.51.3 unless stated.
+/// The settings of the logits processors. Names and meanings are those of transformers 4.51.3
+/// unless stated.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     /// Added to a sequence's last token wherever the tokens before it have just occurred.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
-    /// Applies to the source, or without one to the prompt.
+    /// Applies to the tokens of the encoder's input, or in a decoder-only model to the prompt's.
     pub encoder_repetition_penalty: Option<f32>,
-    /// Whether that reaches every beam, as in transformers 5. In 4 it reaches only the first.
+    /// Whether `encoder_repetition_penalty` reaches every beam, as in transformers 5. In 4 it
+    /// reaches only the first.
     pub penalizes_every_beam: bool,
     pub repetition_penalty: Option<f32>,
     pub frequency_penalty: Option<FrequencyPenalty>,
     /// OpenAI's: subtracted from every token generated so far.
     pub presence_penalty: Option<f32>,
-    /// Zero for none.
+    /// The size of the n-grams that may not repeat, or zero for no ban.
     pub no_repeat_ngram_size: usize,
-    /// Zero for none. Applies to the source, or without one to the prompt.
+    /// The size of the input's n-grams that may not be generated, or zero for no ban. The input is
+    /// the encoder's, or else the prompt.
     pub encoder_no_repeat_ngram_size: usize,
     pub bad_words: Vec<Vec<u32>>,
     /// `forced_bos_token_id`: forced when the sequence is one token long.
@@ -110,14 +115,15 @@ pub struct Rules {
     pub exponential_decay_length_penalty: Option<(usize, f32)>,
     pub suppress_tokens: Vec<u32>,
     pub begin_suppress_tokens: Vec<u32>,
-    /// Only a beam's scores are ever left otherwise.
+    /// Whether to take the log-softmax again after the penalties. It matters only for beams, since
+    /// other scores are always normalized.
     pub renormalize_logits: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FrequencyPenalty {
-    /// TGI's: times the token's share of the sequence, prompt included.
+    /// TGI's formula: the penalty times the token's share of the sequence, prompt included.
     Share(f32),
-    /// OpenAI's: times the number of times the token has been generated.
+    /// OpenAI's formula: the penalty times the number of times the token has been generated.
     Count(f32),
 }

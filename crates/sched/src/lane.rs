@@ -1,4 +1,4 @@
-//! Room for one sequence, running or finished. Neither kind ever outgrows its first allocation.
+//! The state of one sequence, running or finished. Neither kind ever outgrows its first allocation.
 
 use ir::PAGE_TOKENS;
 
@@ -8,8 +8,9 @@ use crate::pages::{Pages, pages_for};
 pub struct Lane {
     /// The prompt, then what has been generated. The last token's row picks the next.
     pub tokens: Vec<u32>,
-    /// How many of `tokens` need no row, because they are in the cache.
+    /// How many of `tokens` need no row, because they are in the KV cache.
     pub computed: usize,
+    /// The page table (vLLM's block table): the sequence's pages, in order.
     pub table: Vec<u32>,
     /// For a beam, the log-probability of each generated token.
     pub logprobs: Vec<f32>,
@@ -35,12 +36,13 @@ impl Lane {
         }
     }
 
-    /// The rows that must run before the one that picks.
+    /// The prefill rows still to be computed before the last token's row, which picks the next
+    /// token.
     pub fn backlog(&self) -> usize {
         (self.tokens.len() - 1).saturating_sub(self.computed)
     }
 
-    /// Where in the table the last token goes.
+    /// The index in the page table of the page that holds the last token.
     pub fn last_page(&self) -> usize {
         (self.tokens.len() - 1) / PAGE_TOKENS
     }
@@ -53,7 +55,7 @@ impl Lane {
         pages.share(&mut self.table, &parent.table);
     }
 
-    /// Forgets the sequence, whose pages are already gone.
+    /// Clears the sequence for reuse. Its pages must have been released.
     pub fn reset(&mut self) {
         debug_assert!(self.table.is_empty());
         self.tokens.clear();
@@ -66,9 +68,9 @@ impl Lane {
 pub struct Hypothesis {
     pub tokens: Vec<u32>,
     pub logprobs: Vec<f32>,
-    /// After the length penalty.
+    /// The sum of the log-probabilities, after the length penalty.
     pub score: f32,
-    /// False while this only holds a place.
+    /// False while this is only a placeholder.
     pub finished: bool,
 }
 

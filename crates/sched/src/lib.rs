@@ -1,15 +1,19 @@
-//! Decides what each step computes. A state machine with no tensor, clock or I/O.
+//! The continuous-batching scheduler, which decides what each step computes. A state machine with
+//! no tensor, clock or I/O.
 //!
-//! A [`Job`] waits in the `queue` until `admission` gives it a `seat`, with a `lane` for each of
-//! its sequences, and `pages` for its tokens. It is then a `run`. There are no phases: each lane
-//! has tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap. Where
-//! a gap closes, `picks` and `edits` say how to choose the next token, and `outcome` and `beams`
-//! act on the candidates that come back.
+//! A [`Job`] waits in the `queue` until `admission` gives it `buffers` for its sequences, and
+//! `pages` of the KV cache (vLLM's blocks) for its tokens. It is then a `group` of one `sequence`,
+//! or of one for each beam. There are no separate prefill and decode phases: each sequence has
+//! tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap, which gives
+//! chunked prefill. Where a gap closes, `picks` and `edits` say how to choose the next token, and
+//! `output` and `beams` act on the candidates that come back.
 //!
-//! Two things save work and change no answer. `reuse` narrows a gap with pages that the `index`
-//! has already, and `draft` runs ahead of it with the tokens that `echo` predicts.
+//! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
+//! has already, and `draft` does speculative decoding with the tokens that `prompt_lookup`
+//! predicts.
 //!
-//! A model that only reads needs none of this but the queue: a `reading` is over in one step.
+//! An encoder task, such as classification, needs only the queue: `encoder_task` runs each input
+//! whole, in one step.
 
 mod admission;
 mod batch;

@@ -1,4 +1,5 @@
-//! What a job makes of the results of its picks.
+//! Output processing: appends a step's chosen tokens to a job, verifies its drafts, and finds
+//! whether it has finished.
 
 use ir::{Candidate, Picked, Step};
 
@@ -14,8 +15,9 @@ pub enum Progress {
 }
 
 impl Run {
-    /// Reports what the step gave this job, and appends its next tokens. Adds to `accepted` the
-    /// drafts that were right. None of those ends a sequence, for such a token is never drafted.
+    /// Reports what the step gave this job, and appends its next tokens. Adds the count of accepted
+    /// drafts to `accepted`. A draft never ends a sequence, since a token that would is not
+    /// drafted.
     pub fn advance<'a>(
         &mut self,
         step: &Step,
@@ -45,7 +47,8 @@ impl Run {
             return Search::new(self, beams).advance(&lanes[..picks.len()], pages, report);
         }
         let mut progress = self.append(finite(picked(picks.start))?, report)?;
-        // Further picks follow drafts. After a wrong draft they mean nothing, even if broken.
+        // Any further picks follow drafts. After a rejected draft they are ignored, even if they
+        // hold NaN.
         for index in picks.skip(1) {
             let lane = &mut self.seat.lanes[0];
             if lane.tokens.last() != Some(&step.decoder.tokens[step.picks[index].row]) {
@@ -90,7 +93,8 @@ impl Job {
     }
 }
 
-/// Extreme penalties can overflow a score even when the logits were sound.
+/// Fails on NaN or infinity. Extreme penalties can overflow a score even when the logits were
+/// sound.
 fn finite(picked: Picked<'_>) -> Result<Picked<'_>, Failure> {
     let overflowed = picked.candidates.iter().any(|candidate| !candidate.logprob.is_finite());
     if picked.broken || overflowed { Err(Failure::NotFinite) } else { Ok(picked) }

@@ -1,8 +1,10 @@
-//! The cache's pages, counted by reference. One pool serves encoder inputs and sequences alike.
+//! The KV cache's allocator (vLLM's block manager), which counts references to pages. One pool
+//! serves encoder inputs and sequences alike.
 //!
-//! A page in the index stays there when it is freed, until it is taken for something else. Those
-//! are taken last, in the order that they were freed. A table that holds one holds the pages before
-//! it too, and lets go from its end, so no key ever names a page that has left the index.
+//! A page in the prefix cache's index stays there when it is freed, until it is allocated for
+//! something else. Such pages are allocated last, least recently freed first. A page table that
+//! holds one holds the pages before it too, and releases from its end, so no key ever names a page
+//! that has left the index.
 
 use ir::{PAGE_TOKENS, PageCopy};
 
@@ -19,12 +21,13 @@ pub fn common_prefix(left: &[u32], right: &[u32]) -> usize {
     left.iter().zip(right).take_while(|(left, right)| left == right).count()
 }
 
-/// Page tables change only through this, and callers look at [`Self::free`] before they take.
+/// The pool of pages. Page tables change only through it, and a caller checks [`Self::free`] before
+/// it allocates.
 pub struct Pages {
     /// For each page, how many tables hold it.
     holders: Vec<u32>,
     free: FreeList,
-    /// Present if prefixes are reused.
+    /// The prefix cache's index, if prefix caching is on.
     pub index: Option<Index>,
 }
 
@@ -41,7 +44,7 @@ impl Pages {
         Self { holders: vec![0; count], free: FreeList::new(count), index }
     }
 
-    /// Pages that are kept only for reuse are among these.
+    /// How many pages are free, including those that only the prefix cache keeps.
     pub fn free(&self) -> usize {
         self.free.count()
     }
@@ -50,7 +53,8 @@ impl Pages {
         self.holders.len() - self.free()
     }
 
-    /// How many leading pages of `tokens` are in use already, so that sharing them takes none.
+    /// How many leading pages of `tokens` are in use already, so that sharing them takes no free
+    /// page.
     pub fn in_use(&self, tokens: &[u32]) -> usize {
         let Some(index) = &self.index else { return 0 };
         let mut page = None;
@@ -94,7 +98,8 @@ impl Pages {
         }
     }
 
-    /// Makes `page` safe to write to, replacing it with a copy if another table holds it.
+    /// Copy-on-write: makes `page` safe to write to, replacing it with a copy if another table
+    /// holds it.
     pub fn unshare(&mut self, page: &mut u32) -> Option<PageCopy> {
         let from = *page;
         (self.holders[from as usize] > 1).then(|| {

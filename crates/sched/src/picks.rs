@@ -1,4 +1,4 @@
-//! What a step asks of its logits.
+//! Builds a step's picks: what the back end is to do with each row of logits.
 
 use std::ops::Range;
 
@@ -23,8 +23,8 @@ pub fn stream(seed: u64, position: usize, beam: usize) -> u64 {
     })
 }
 
-/// Adds every lane's edits to the step and says where they are, or adds none if that would make
-/// more than `limit`.
+/// Adds the logit edits of each of a job's sequences to the step, and returns their ranges. If the
+/// step would then have more than `limit`, adds none and returns `None`.
 pub fn edit(
     run: &Run,
     tally: &mut Tally,
@@ -51,7 +51,8 @@ pub fn edit(
     Some(ranges)
 }
 
-/// Asks for the prompt scores that `positions`, which start at `first_row`, have yet to give.
+/// Adds a pick for each prompt log-probability that `positions` have yet to report. Their rows
+/// start at `first_row`.
 pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: &mut Step) {
     let job = &run.ticket.job;
     if !job.score_prompt {
@@ -68,7 +69,7 @@ pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: 
     }
 }
 
-/// Asks for the candidates to follow a lane's last token, which is in `row`.
+/// Adds the pick that chooses the token after a sequence's last one, which is in `row`.
 pub fn next_token(run: &Run, beam: usize, row: usize, edits: Range<usize>, step: &mut Step) {
     let (job, position) = (&run.ticket.job, run.position(beam));
     let mask = job.masked.then_some(step.masks.len());
@@ -96,7 +97,8 @@ impl Run {
 }
 
 impl Job {
-    /// transformers' `beams_to_keep`. Any one beam may supply them all.
+    /// The candidates that each pick returns: transformers' `beams_to_keep`, since any one beam may
+    /// supply them all.
     pub(crate) fn candidates(&self) -> usize {
         self.width() * self.candidates_per_beam()
     }

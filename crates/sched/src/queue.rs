@@ -1,4 +1,4 @@
-//! Jobs that wait, and the places that bound how many jobs the engine holds.
+//! The waiting queue, which also bounds how many jobs the engine holds.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,7 @@ use crate::{Bounds, Failure, Job, JobId};
 pub struct Ticket {
     pub id: JobId,
     pub job: Box<Job>,
-    /// The tokens allowed next. Empty until they arrive.
+    /// The grammar mask for the next token. Empty until it arrives.
     pub mask: Vec<u32>,
 }
 
@@ -19,9 +19,10 @@ impl Ticket {
 }
 
 pub struct Queue {
-    /// Oldest first.
+    /// The jobs that have not started, oldest first.
     pub waiting: VecDeque<Ticket>,
-    /// Room for a mask, for each further job that may be accepted.
+    /// A preallocated mask buffer for each further job that may be accepted. When none is left, the
+    /// queue is full.
     places: Vec<Vec<u32>>,
 }
 

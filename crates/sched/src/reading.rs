@@ -1,5 +1,6 @@
-//! Inputs that are only read. Each passes through the model whole, in one step, beside as many
-//! of those that wait behind it as the step can hold.
+//! Encoder tasks, such as classification and embedding, which generate nothing. Each input passes
+//! through the model whole, in one step, beside as many of those that wait behind it as the step
+//! can hold.
 
 use std::collections::VecDeque;
 
@@ -11,11 +12,11 @@ use crate::queue::Queue;
 use crate::seat::Seats;
 use crate::{Bounds, EVENT_NUMBERS, Event, Failure, Finish, Job, JobId, Reading, Rows};
 
-/// Those that have started, oldest first.
+/// The encoder-task jobs that have left the queue.
 pub struct Readings {
-    /// With no id once it has been cancelled.
+    /// Oldest first. A job that has been cancelled keeps its place, but has no id.
     started: VecDeque<(Option<JobId>, Box<Job>)>,
-    /// How many are in steps. The rest make up the next.
+    /// How many of `started` are in steps in flight. The rest make up the next step.
     fed: usize,
 }
 
@@ -60,7 +61,7 @@ impl Readings {
             && let Some(next) = queue.waiting.front()
         {
             taken = with(taken, &next.job);
-            // Any job fits alone, if not within the usual rows.
+            // A job is always admitted to an empty step, even if it exceeds the prefill budget.
             if self.len() > self.fed && taken.iter().zip(&room).any(|(taken, room)| taken > room) {
                 return;
             }
@@ -80,7 +81,7 @@ impl Readings {
         step.encoder_ops = 0..bounds.encoder_ops * step.encoder.rows().min(1);
     }
 
-    /// Ends the jobs of the oldest step.
+    /// Reports the outputs of the oldest step in flight, which ends its jobs.
     pub fn report<'a>(
         &mut self,
         step: &Step,
@@ -112,7 +113,7 @@ fn feed(job: &Job, step: &mut Step) {
         Span { rows: push_rows(batch, tokens, 0..tokens.len()), pages, length: tokens.len() }
     };
     let own = span(&mut step.decoder, &job.prompt);
-    // With no encoder before it, the model is one: the input is its own source.
+    // An encoder-only model, such as BERT, attends to its own input as the source.
     let mut source = own.clone();
     if !job.source.is_empty() {
         let encoded = span(&mut step.encoder, &job.source);
@@ -157,7 +158,7 @@ impl Job {
 }
 
 impl Reading {
-    /// The rows that go through the head.
+    /// How many of the job's rows go through the head.
     pub(crate) fn picks(&self, job: &Job) -> usize {
         match &self.rows {
             Rows::At(positions) => positions.len(),

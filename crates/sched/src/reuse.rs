@@ -1,4 +1,4 @@
-//! Sequences that start alike share the whole pages of that start.
+//! Prefix caching: sequences that start alike share the whole pages of that start.
 //!
 //! A row's arithmetic does not depend on its batch, so a page holds the same bits whichever job
 //! filled it. A job therefore takes any page that the index has for it, even one that it has just
@@ -12,8 +12,9 @@ use crate::pages::Pages;
 use crate::run::{Run, State};
 
 impl Run {
-    /// Takes the pages that others have filled, and offers those that it has. This never lowers
-    /// the count of free pages, unless it lengthens the tables. Returns the rows that it saves.
+    /// Shares the pages that the prefix cache has for this job, and adds those that it has filled
+    /// itself. This takes free pages only where it lengthens the page tables. Returns how many
+    /// tokens it saves computing.
     pub fn reuse(&mut self, pages: &mut Pages) -> usize {
         let (before, filled) = (self.seat.lanes[0].computed, self.filled_pages());
         while self.state == State::Decoding
@@ -33,7 +34,7 @@ impl Run {
     }
 
     /// Whether the next page that this needs is one that `older` fills in the step being made.
-    /// Sitting that step out is how samples of one prompt, which arrive together, compute it once.
+    /// Skipping that step is how samples of one prompt, which arrive together, compute it once.
     pub fn trails(&self, older: &Run) -> bool {
         let shared = ..(self.indexed + 1) * PAGE_TOKENS;
         self.indexed < self.skippable_pages()
@@ -63,14 +64,16 @@ impl Run {
 }
 
 impl Job {
-    /// How many of `length` tokens may go without a row, once `scored` prompt scores are out. The
-    /// cache keeps no logits, so the last token needs its row, as does any with a score to give.
+    /// How many of `length` tokens the prefix cache may supply, once `scored` prompt
+    /// log-probabilities have been reported. The cache keeps no logits, so the last token is always
+    /// computed, as is any whose logits score the prompt.
     pub(crate) fn skippable(&self, length: usize, scored: usize) -> usize {
         let is_scoring = self.score_prompt && scored + 1 < self.prompt.len();
         if is_scoring { scored } else { self.shareable(length - 1) }
     }
 
-    /// Beams go their own ways after the prompt.
+    /// How many of the first `tokens` all of the job's sequences have in common. Beams diverge
+    /// after the prompt.
     fn shareable(&self, tokens: usize) -> usize {
         if self.beams.is_some() { tokens.min(self.prompt.len()) } else { tokens }
     }

@@ -12,27 +12,31 @@ use crate::seat::Seat;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Holds no pages.
+    /// Holds no pages: it has been preempted, or is just starting.
     Evicted,
     /// Has been through this many of the encoder's operations.
     Encoding(usize),
     Decoding,
 }
 
+/// A running job and its sequences: one, or one for each beam.
 pub struct Run {
     pub ticket: Ticket,
     pub seat: Seat,
     pub state: State,
-    /// How many lanes hold a sequence. They are of one length. A search starts with one, and has
-    /// fewer than its width whenever the rules leave too few tokens.
+    /// How many of the sequences are in use. All are of one length. A beam search starts with one,
+    /// and has fewer than `num_beams` whenever the rules leave too few tokens.
     pub live: usize,
-    /// Leading tokens, in whole pages, that the first lane computes for all of them.
+    /// After a preemption, the leading tokens, in whole pages, that the first sequence recomputes
+    /// for all of them.
     trunk: usize,
-    /// Leading pages that are in the index, and so never written again. Every lane has them.
+    /// How many leading pages are in the prefix cache, and so never written again. Every sequence
+    /// shares them.
     pub indexed: usize,
     /// How many prompt scores have been reported.
     pub scored: usize,
-    /// Its picks, and the number of their step. It sits out of other steps until they come back.
+    /// The job's range of picks in the step numbered `awaited_step`. It is left out of other steps
+    /// until their results come back.
     pub picks: Range<usize>,
     pub awaited_step: Option<usize>,
     pub echo: Echo,
@@ -60,7 +64,7 @@ impl Run {
         &self.seat.lanes[..self.live]
     }
 
-    /// Tokens in each of its sequences, the prompt's included.
+    /// The tokens in each of its sequences, the prompt's included.
     pub fn length(&self) -> usize {
         self.seat.lanes[0].tokens.len()
     }
@@ -69,12 +73,13 @@ impl Run {
         self.length() - self.ticket.job.prompt.len()
     }
 
-    /// The decoder rows that must run before those that pick.
+    /// The decoder's prefill rows still to be computed before the job can pick its next token.
     pub fn backlog(&self) -> usize {
         self.lanes().iter().map(Lane::backlog).sum()
     }
 
-    /// How many lanes may have rows in a step. None may read what another has yet to store.
+    /// How many sequences may have rows in a step. While the first is still computing their shared
+    /// prefix, the others must wait.
     pub fn runnable(&self) -> usize {
         if self.seat.lanes[0].computed < self.trunk { 1 } else { self.live }
     }
@@ -87,15 +92,16 @@ impl Run {
         all - pages.in_use(self.skippable())
     }
 
-    /// Takes pages for every token so far, and sets out to compute those that it finds empty.
-    /// Returns how many tokens it finds in place.
+    /// Allocates pages for every token so far, at admission or after a preemption. Those not in the
+    /// prefix cache will be computed again. Returns how many tokens were found there.
     pub fn restore(&mut self, pages: &mut Pages) -> usize {
         let (source, length) = (self.ticket.job.source.len(), self.length());
         let shared = self.common_pages();
         self.state = if source == 0 { State::Decoding } else { State::Encoding(0) };
         self.trunk = shared * PAGE_TOKENS;
         (self.indexed, self.seat.lanes[0].computed) = (0, 0);
-        // This comes first, or growing could take the very pages that it is after.
+        // Look in the prefix cache first, or allocating could evict the very pages that would
+        // match.
         let reused = self.reuse(pages);
         pages.grow(&mut self.seat.source, source);
 
@@ -109,7 +115,8 @@ impl Run {
         reused
     }
 
-    /// How many pages [`Self::extend`] takes. Of the lanes that share a last page, one keeps it.
+    /// How many pages [`Self::extend`] takes. Where sequences share a last page, all but one need a
+    /// copy.
     pub fn pages_to_extend(&self) -> usize {
         let lanes = self.lanes();
         let last = |index: usize| lanes[index].table.get(lanes[index].last_page());
@@ -119,7 +126,7 @@ impl Run {
         (0..lanes.len()).filter(is_short).count()
     }
 
-    /// Gives each lane a page of its own for its last token.
+    /// Gives each sequence a page of its own for its last token.
     pub fn extend(&mut self, pages: &mut Pages, copies: &mut Vec<PageCopy>) {
         for lane in &mut self.seat.lanes[..self.live] {
             pages.grow(&mut lane.table, lane.tokens.len());
@@ -137,7 +144,8 @@ impl Run {
         }
     }
 
-    /// The leading pages on which every lane agrees, short of the one that holds the last token.
+    /// The leading pages on which every sequence agrees, short of the one that holds the last
+    /// token.
     fn common_pages(&self) -> usize {
         let first = &self.seat.lanes[0];
         let agreed = |lane: &Lane| common_prefix(&first.tokens, &lane.tokens) / PAGE_TOKENS;

@@ -18,23 +18,23 @@ use crate::{Bounds, Event, Failure, Job, JobId, batch};
 pub struct Load {
     /// Jobs that have not started.
     pub waiting: usize,
-    /// Jobs that have, preempted ones included.
+    /// Jobs that have started, preempted ones included.
     pub running: usize,
     /// The sequences of the running jobs. Each beam is one.
     pub sequences: usize,
-    /// Pages that jobs hold. Those kept only for reuse are free.
+    /// Pages that jobs hold. Those that only the prefix cache keeps count as free.
     pub pages_used: usize,
     pub pages: usize,
     /// Rows of the latest step that went to encoder inputs, prompts and recomputing.
     pub prefill_rows: usize,
-    /// Its other rows, one for each sequence that was up to date and one for each draft.
+    /// The latest step's other rows: one for each decoding sequence, and one for each draft.
     pub decode_rows: usize,
-    /// This and the rest count from the start.
+    /// This and the fields below are totals since the engine started.
     pub preemptions: usize,
-    /// Tokens that needed no row, because their pages were found already filled.
+    /// Prefix cache hits: tokens that were not computed, because their pages were already filled.
     pub reused_tokens: usize,
     pub drafted_tokens: usize,
-    /// Drafted tokens that were right.
+    /// Drafted tokens that were accepted.
     pub accepted_tokens: usize,
 }
 
@@ -43,12 +43,12 @@ pub struct Load {
 pub struct Scheduler {
     pub(crate) bounds: Bounds,
     pub(crate) queue: Queue,
-    /// Oldest first.
+    /// The generation jobs that have started, oldest first.
     pub(crate) running: Vec<Run>,
     pub(crate) readings: Readings,
     pub(crate) seats: Seats,
     pub(crate) pages: Pages,
-    /// The parts of [`Self::load`] that the rest cannot tell.
+    /// The counters of [`Self::load`], which cannot be derived from the other fields.
     pub(crate) counts: Load,
     tally: Tally,
     /// The most steps in flight, and how many have been scheduled and advanced so far.
@@ -100,7 +100,7 @@ impl Scheduler {
         Self { overlap: steps, ..self }
     }
 
-    /// Queues a job. One that is refused has no events.
+    /// Queues a job. A job that is refused gets no events.
     pub fn submit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), Failure> {
         self.bounds.check(&job).map_err(|_| Failure::Invalid)?;
         job.rules.merge_repeated_phrases();
@@ -108,8 +108,8 @@ impl Scheduler {
     }
 
     /// Sets the tokens that a masked job may generate next, in the form of [`ir::Pick::mask`].
-    /// Tokens past the end of `words` are banned. Until this comes the job sits out of steps, and
-    /// keeps its lane and its claim to pages.
+    /// Tokens past the end of `words` are banned. Until this comes the job is left out of steps,
+    /// but keeps its buffers and its pages.
     pub fn mask(&mut self, id: JobId, words: &[u32]) {
         let running = self.running.iter_mut().map(|run| &mut run.ticket);
         let mut tickets = running.chain(&mut self.queue.waiting);
@@ -120,7 +120,7 @@ impl Scheduler {
         }
     }
 
-    /// Ends a job in silence and frees all that it holds. It may already be over.
+    /// Ends a job with no further event, and frees all that it holds. It may already be over.
     pub fn cancel(&mut self, id: JobId) {
         self.readings.silence(id);
         if let Some(index) = self.running.iter().position(|run| run.ticket.id == id) {

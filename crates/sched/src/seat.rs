@@ -7,15 +7,15 @@ use crate::pages::pages_for;
 use crate::{Bounds, MAX_BEAMS};
 
 pub struct Seat {
-    /// One for each beam, best first.
+    /// A sequence for each beam, best first.
     pub lanes: Vec<Lane>,
-    /// As many as there are lanes, best first.
+    /// A beam search's finished hypotheses, best first. There is one for each sequence.
     pub hypotheses: Vec<Hypothesis>,
     /// The page table of the encoder's input.
     pub source: Vec<u32>,
 }
 
-/// What no job has borrowed.
+/// The preallocated buffers that no job has borrowed.
 pub struct Seats {
     empty: Vec<Seat>,
     lanes: Vec<Lane>,

@@ -1,4 +1,4 @@
-//! A number for each of a few tokens, with no hashing and no allocation.
+//! A sum for each of a few tokens, such as a count or a bias, with no hashing and no allocation.
 
 /// A sparse set: `places` may hold anything, and is believed only where `entries` agrees. That
 /// makes it free to empty.
@@ -16,7 +16,7 @@ impl Tally {
         Self { places: vec![0; vocabulary], entries: Vec::with_capacity(vocabulary) }
     }
 
-    /// The token's number, which starts at zero.
+    /// The token's sum, which starts at zero.
     pub fn entry(&mut self, token: u32) -> &mut f32 {
         let place = &mut self.places[token as usize];
         if self.entries.get(*place as usize).is_none_or(|entry| entry.0 != token) {
@@ -26,12 +26,12 @@ impl Tally {
         &mut self.entries[*place as usize].1
     }
 
-    /// Each token once, leaving this empty.
+    /// Yields each token with its sum, and leaves the set empty.
     pub fn drain(&mut self) -> impl Iterator<Item = (u32, f32)> {
         self.entries.drain(..)
     }
 
-    /// Each of `tokens` once, with how often it occurs.
+    /// Yields each of `tokens` once, with how often it occurs.
     pub fn count(&mut self, tokens: &[u32]) -> impl Iterator<Item = (u32, f32)> {
         for &token in tokens {
             *self.entry(token) += 1.0;

@@ -20,7 +20,7 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error(transparent)]
     Aws(#[from] aws::Error),
-    /// Its message names the file.
+    /// An I/O error, whose message names the file.
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// Filled in by every reader of one [`crate::Repository`].
+/// The record of files read and of keys and tensors left unused. It is filled in by every reader of
+/// one [`crate::Repository`].
 #[derive(Default)]
 pub struct Account(Mutex<Entries>);
 

@@ -1,4 +1,5 @@
-//! PEFT's adapters, which nothing here applies. To pass one over would answer as its base does.
+//! PEFT's adapters, which nothing here applies. Ignoring one would give the base model's answers,
+//! so it is refused.
 
 use crate::Repository;
 use crate::error::{Error, Result};

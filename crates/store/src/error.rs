@@ -53,7 +53,8 @@ impl From<aws::Error> for Error {
 pub struct Flaw {
     pub problem: String,
     pub fix: String,
-    /// Otherwise we can load the model, though SageMaker or another container cannot.
+    /// Whether it stops us loading the model. If not, it still stops SageMaker or another
+    /// container.
     pub is_fatal: bool,
 }
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Flaw, Result, some_of};
 use crate::repository::{CONFIG, MODULES};
 
-/// What a model has at its root. A handler, diffusers and sentence-transformers may find their
-/// weights in folders below it.
+/// The files that show a folder to be a model's root. A handler, diffusers and
+/// sentence-transformers may find their weights in folders below it.
 const MARKS: [&str; 5] = [CONFIG, MODULES, "code/inference.py", "handler.py", "model_index.json"];
 /// How far, and among how many folders, a wrapped model is looked for.
 const MAX_WRAPPINGS: usize = 8;

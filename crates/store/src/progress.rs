@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Less than this passes too quickly to be worth showing.
+/// A transfer smaller than this passes too quickly to be worth showing.
 const SHOWN_FROM_BYTES: u64 = 4 << 20;
 const LOG_EVERY: Duration = Duration::from_secs(10);
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left";
@@ -22,7 +22,7 @@ enum Shown {
 }
 
 impl Progress {
-    /// `doing` is such as "downloading".
+    /// Starts showing a transfer. `doing` is a verb, such as "downloading".
     pub fn start(doing: &str, name: &str, size: Option<u64>, bars: bool) -> Self {
         let shown = match size.filter(|&size| size >= SHOWN_FROM_BYTES) {
             None => Shown::Not,
@@ -60,7 +60,7 @@ impl Progress {
         }
     }
 
-    /// Goes to the end, which a count of what was read may fall short of.
+    /// Shows the transfer as complete, even if fewer bytes were read than expected.
     pub fn finish(&mut self) {
         let size = match &self.shown {
             Shown::Not => None,
@@ -70,7 +70,7 @@ impl Progress {
         self.advance(size.unwrap_or(0).saturating_sub(self.reached));
     }
 
-    /// Advances by what is read.
+    /// Wraps `reader`, so that the progress advances by what is read.
     pub fn watch(&mut self, reader: impl Read) -> impl Read {
         Watched { reader, progress: self }
     }

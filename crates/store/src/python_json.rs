@@ -18,7 +18,8 @@ const STAND_INS: [(&str, f64); 3] = [
     ("-Infinity", -1.797_693_102e308),
 ];
 
-/// A text that has one of the words is copied first. Nesting is limited as by `serde_json`.
+/// Parses JSON that may hold `NaN` or `Infinity`. A text that does is copied first. Nesting is
+/// limited as by `serde_json`.
 pub fn from_slice<T: DeserializeOwned>(text: &[u8]) -> serde_json::Result<T> {
     let finite = respell(text, |_, number| format!("{number:e} "));
     serde_json::from_slice(&finite).map_err(|error| {
@@ -34,7 +35,7 @@ pub fn is_valid(text: &[u8]) -> bool {
     from_slice::<IgnoredAny>(text).is_ok()
 }
 
-/// Compact, with each stand-in written as its word.
+/// Writes compact JSON, with each stand-in written as its word.
 pub fn to_writer(writer: impl io::Write, value: &impl Serialize) -> serde_json::Result<()> {
     value.serialize(&mut Serializer::with_formatter(writer, Words))
 }

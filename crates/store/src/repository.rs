@@ -32,7 +32,7 @@ pub struct Repository {
     subfolder: String,
     /// Keys that replace those of `tokenizer_config.json`.
     tokenizer_arguments: Map<String, Value>,
-    /// Or why there is none.
+    /// The parsed `config.json`, or why there is none.
     config: Result<Value>,
     /// Holds the stand-ins for files that are not wanted whole.
     outlines: Option<Arc<TempDir>>,
@@ -153,8 +153,8 @@ impl Repository {
         self.peek(MODULES)[0].clone()
     }
 
-    /// A JSON file that is not thereby used. Null if it is missing or damaged, which is for the
-    /// reader that needs it to report.
+    /// Reads a JSON file without recording it as used. Null if it is missing or damaged, which is
+    /// for the reader that needs it to report.
     fn peek(&self, file: &str) -> Value {
         let path = self.locate(file).ok().flatten();
         path.and_then(|path| read_json(&path).ok()).unwrap_or_default()
@@ -202,7 +202,7 @@ impl Repository {
         self.snapshot()?.pipeline_tag()
     }
 
-    /// Null if there is none that can be read.
+    /// The parsed `config.json`. Null if there is none that can be read.
     pub fn config(&self) -> &Value {
         self.config.as_ref().unwrap_or(&Value::Null)
     }
@@ -262,7 +262,8 @@ impl Repository {
         self.snapshot().map_or(Ok(Vec::new()), Snapshot::files)
     }
 
-    /// A file's length and its bytes, if the model has it. From the Hub they pass the cache by.
+    /// A file's length and its bytes, if the model has it. A Hub model's are streamed without being
+    /// cached.
     pub fn stream(&self, file: &str) -> Result<Option<(u64, Box<dyn Read + '_>)>> {
         let name = &self.full_name(file)?;
         let path = match self.snapshot() {
@@ -278,7 +279,8 @@ impl Repository {
         Ok(Some((bytes, Box::new(opened))))
     }
 
-    /// The names of its files, in order. For a Hub model they may be too few, or not all be had.
+    /// The names of its files, in order. A Hub mirror may list too few, or list files that it does
+    /// not have.
     pub fn names(&self) -> Result<Vec<String>> {
         let names = match &*self.place {
             Place::Folder(path) => folder::list(path)?,

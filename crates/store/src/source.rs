@@ -45,7 +45,7 @@ pub(crate) enum Place {
 }
 
 impl Source {
-    /// With the folder for its outlines, if it has any.
+    /// Finds the model. Also returns the temporary folder that holds its outlines, if there is one.
     pub(crate) fn locate(
         &self,
         depth: Depth,

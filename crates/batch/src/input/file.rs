@@ -23,7 +23,7 @@ const GZIP: &[u8] = b"\x1f\x8b";
 
 #[derive(Clone)]
 pub struct InputFile {
-    /// For messages. Within a folder, the path below it.
+    /// The file's name, for messages. Within a folder, the path below it.
     pub name: String,
     pub length: u64,
     place: Place,
@@ -113,7 +113,7 @@ impl Spool {
 /// The files at a location.
 pub enum Found {
     One(InputFile),
-    /// In order of their names.
+    /// A folder's files, in order of their names.
     Folder(Vec<InputFile>),
 }
 

@@ -126,7 +126,7 @@ impl Layout {
         Ok((Self::Text(encoding, layout), is_overruled || is_recoded))
     }
 
-    /// As the log says it.
+    /// Describes the layout, for the log.
     pub fn describe(&self) -> String {
         match self {
             Self::Parquet => "Parquet".into(),

@@ -9,10 +9,10 @@ const ROW_BYTES: usize = 1 << 10;
 
 /// A record as its file has it.
 pub struct Row {
-    /// Where it starts, from 1.
+    /// The line on which the row starts, counting from 1.
     pub line: usize,
     pub fields: Result<Map<String, Value>, String>,
-    /// About the memory that it takes.
+    /// Roughly the bytes of memory that the row takes.
     pub weight: usize,
     pub notice: Option<String>,
     /// The id as it was written, if `fields` could not keep it.
@@ -66,11 +66,11 @@ pub fn explain(problem: Unreadable) -> String {
 
 /// All that the output says of a record besides its answer.
 pub struct Record {
-    /// Among all the input's records, from 0.
+    /// The record's index among all of the input's records, from 0.
     pub index: u64,
-    /// Such as `line 2`.
+    /// Where the record is, for messages: `line 2`, for example.
     pub place: String,
-    /// As JSON.
+    /// The record's id, as JSON text.
     pub id: Option<String>,
     pub fields: Map<String, Value>,
     pub notices: Vec<String>,
@@ -81,9 +81,9 @@ pub struct Record {
 pub struct Request {
     /// `inputs`, and for a handler the record's other keys.
     pub body: Map<String, Value>,
-    /// The record's, over the job's. `None` leaves the key out.
+    /// The record's parameters, merged over the job's. `None` leaves the key out.
     pub parameters: Option<Map<String, Value>>,
-    /// For a record that has none of its own.
+    /// The sampling seed, for a record that has none of its own.
     pub seed: Option<u64>,
 }
 
@@ -105,7 +105,7 @@ pub type Entry = (Record, Result<Request, String>);
 pub struct Defaults {
     pub parameters: Map<String, Value>,
     pub seed: u64,
-    /// Whose inputs may have several parts, unless the user has said what the prompt is.
+    /// The task, whose inputs may have several parts, unless the user has said what the prompt is.
     pub task: Option<tasks::Task>,
     /// A handler gets the whole record.
     pub has_handler: bool,

@@ -5,7 +5,7 @@ use aws::Bucket;
 use super::file::{Found, MAX_FILES, Spool, is_wanted};
 use crate::error::{Error, Result};
 
-/// Downloads that are begun at once.
+/// How many downloads are begun at once.
 const AHEAD: usize = 16;
 
 /// Copies an object; or if there is none of that name, those below it.

@@ -21,7 +21,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// The pieces that are asked for at once while they are joined.
 const PIECES_AHEAD: usize = 4;
 
-/// Saved in the same object as the progress.
+/// The pieces of output that have been uploaded. This is saved in the same object as the progress.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Pieces {
@@ -117,7 +117,7 @@ impl Objects {
     }
 
     fn piece(&self, run: &str, number: u64) -> String {
-        // A job that reads this folder skips names that start so.
+        // A job that reads this folder skips names that start with an underscore.
         format!("{}/_{run}-{number}", self.folder())
     }
 

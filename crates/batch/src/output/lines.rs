@@ -32,7 +32,8 @@ impl FromStr for OutputFormat {
 }
 
 impl OutputFormat {
-    /// The format that a name promises, if any. One that would be a lie is refused.
+    /// The format that the output's extension implies, if any. An extension of a format that we
+    /// cannot write is refused.
     pub(crate) fn promised_by(output: &Location) -> Result<Option<Self>> {
         match extension(&output.to_string()).as_str() {
             ending @ ("gz" | "zst" | "zip" | "parquet" | "xlsx" | "xls") => Err(Error::Usage(
@@ -46,7 +47,7 @@ impl OutputFormat {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Style {
     pub format: OutputFormat,
-    /// The input's, which a table repeats.
+    /// The input's columns, which CSV and TSV output repeat.
     pub columns: Vec<String>,
     confidence: bool,
 }
@@ -72,7 +73,7 @@ impl Style {
         let names = names.iter().zip(distinct_names(&names));
         let names =
             names.map(|(name, distinct)| if name.is_empty() { name.clone() } else { distinct });
-        // Without the mark, Excel would not read the file as UTF-8.
+        // Without the byte-order mark, Excel would not read the file as UTF-8.
         format!("\u{feff}{}", self.row(names.collect()))
     }
 
@@ -103,7 +104,8 @@ impl Style {
         self.format == OutputFormat::Jsonl || text.matches('"').count().is_multiple_of(2)
     }
 
-    /// False if a line says that it is of another record. A table's rows do not say.
+    /// Whether `line` could be record `index`'s. A JSON line names its record, but a table's row
+    /// does not.
     pub fn may_be_of(&self, index: u64, line: &str) -> bool {
         self.format != OutputFormat::Jsonl || line.starts_with(&format!("{JSON_OPENING}{index},"))
     }

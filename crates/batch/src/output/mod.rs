@@ -20,9 +20,9 @@ use crate::input::{Found, Input, Record, find};
 use crate::{Location, Shard};
 use lines::Style;
 
-/// Once this much waits for earlier lines, the job stops running ahead.
+/// Once this much output waits for earlier lines, the job stops running ahead.
 pub(crate) const HELD_BYTES: usize = 4 << 20;
-/// This much is committed however soon it comes.
+/// Once this much output is unsaved, it is committed without waiting for the next interval.
 pub(crate) const UNSAVED_BYTES: usize = 4 << 20;
 
 /// Where lines and progress are kept.
@@ -34,13 +34,13 @@ trait Store {
     /// Adds `text`, which `progress` counts. Either both last, or neither.
     fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()>;
 
-    /// Follows the last commit.
+    /// Completes the output. It is called after the last commit.
     fn finish(&mut self, _progress: &Progress) -> Result<()> {
         Ok(())
     }
 }
 
-/// It keeps no progress.
+/// Standard output, which keeps no progress and so cannot be resumed.
 struct StandardOutput;
 
 impl Store for StandardOutput {
@@ -59,7 +59,7 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Without a `format`, the name decides.
+    /// Without a `format`, the output's extension decides it.
     pub fn new(
         location: &Location,
         format: Option<OutputFormat>,
@@ -163,7 +163,7 @@ impl Output {
         self.progress.is_complete()
     }
 
-    /// The records of this shard.
+    /// How many of the input's records belong to this shard.
     pub(crate) fn share(&self) -> u64 {
         self.progress.shard.share(self.progress.records)
     }
@@ -176,7 +176,7 @@ impl Output {
         self.progress.totals
     }
 
-    /// Tells whether a record is this shard's, and has no line as of now.
+    /// Returns a test of whether a record belongs to this shard and has no line of output yet.
     pub(crate) fn lacking(&self) -> impl Fn(u64) -> bool + use<> {
         let Progress { shard, written, .. } = self.progress;
         let held: Vec<_> = self.progress.held.keys().copied().collect();
@@ -223,7 +223,7 @@ impl Output {
         if is_due || self.unsaved.len() >= UNSAVED_BYTES { self.save() } else { Ok(()) }
     }
 
-    /// After a failure, this must not be called again.
+    /// Commits the unsaved lines and the progress. After a failure, this must not be called again.
     pub(crate) fn save(&mut self) -> Result<()> {
         self.store.commit(&self.unsaved, &self.progress)?;
         self.unsaved.clear();

@@ -13,16 +13,16 @@ use crate::{Location, Shard};
 
 const VERSION: u64 = 1;
 pub const SUFFIX: &str = ".progress";
-/// Far above the answers that a job holds back.
+/// The largest progress file that is read: far above the answers that a job holds back.
 const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Progress {
     version: u64,
-    /// All that decides the output, under names for a message.
+    /// Everything that decides the output, keyed by the names that a message uses for it.
     pub job: Map<String, Value>,
-    /// More of the same, such as each file that the model read. Progress may lack it: a job pins
-    /// it only once its model has loaded, and the first release saved none.
+    /// Further things that decide the output, such as each file that the model read. Progress may
+    /// lack it: a job pins it only once its model has loaded, and the first release saved none.
     #[serde(default)]
     pub details: Option<Map<String, Value>>,
     /// Of the rules that read the input.
@@ -30,14 +30,14 @@ pub struct Progress {
     pub edition: Edition,
     pub shard: Shard,
     pub style: Style,
-    /// Of the whole input.
+    /// How many records the whole input has.
     pub records: u64,
     /// The records of this shard that the output holds.
     pub written: u64,
     /// The output's length and checksum at that point. Any more bytes are not to be trusted.
     pub bytes: u64,
     pub crc32: u32,
-    /// Of the records that are written or held.
+    /// The totals over the records that are written or held.
     pub totals: Totals,
     /// Lines that wait for an earlier one, by their position in the shard.
     pub held: BTreeMap<u64, String>,
@@ -83,7 +83,7 @@ impl Progress {
         }
     }
 
-    /// `output` is what the progress is of.
+    /// Parses saved progress. `output` is the file that it belongs to, for messages.
     pub fn read<T: for<'a> Deserialize<'a>>(saved: impl Read, output: &Location) -> Result<T> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -130,7 +130,7 @@ impl Progress {
             .map_or(Ok(()), |it| Err(another_job(output, &it)))
     }
 
-    /// Fails if other details were saved.
+    /// Records `details`. Fails if different ones were saved earlier.
     pub fn pin(&mut self, details: Map<String, Value>, output: &Location) -> Result<()> {
         let saved = self.details.get_or_insert_with(|| details.clone());
         difference(saved, &details).map_or(Ok(()), |it| Err(another_job(output, &it)))

@@ -23,11 +23,12 @@ use wire::Wire;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// The failures, each after the server had answered another, that make a record an error.
+/// How many failures make a record an error. One counts only if the server has answered another
+/// record since the last.
 const STRIKES: u32 = 6;
 /// Failing this long is worth a line in the log.
 const NOTABLE: Duration = Duration::from_secs(2);
-/// Shows whether a server is up, when no other record is left to.
+/// A request that shows whether the server is up, for when no other record is left to show it.
 const PROBE: &str = r#"{"inputs":"Hello","parameters":{"max_new_tokens":1}}"#;
 
 pub struct Remote {
@@ -41,7 +42,7 @@ pub struct Remote {
 
 /// What a server tells of itself.
 pub struct Description {
-    /// All that decides its answers.
+    /// Everything that decides the server's answers, which a resumed job compares.
     pub identity: Value,
     pub has_handler: bool,
 }
@@ -57,7 +58,8 @@ impl Remote {
         self.pace.most()
     }
 
-    /// A server that says which model it has may move to a new address.
+    /// Asks the server what it serves. A server that says which model it has may move to a new
+    /// address.
     pub async fn describe(&self) -> Result<Description> {
         while !self.wire.is_endpoint() {
             let turn = self.pace.turn().await;

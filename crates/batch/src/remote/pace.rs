@@ -68,7 +68,7 @@ impl Pace {
 }
 
 impl Turn<'_> {
-    /// Gives how long the server had been failing, if it had.
+    /// Records an answer. Returns how long the server had been failing, if it had.
     pub fn answered(self) -> Option<Duration> {
         let mut state = self.pace.state();
         let growth = if state.limit < state.threshold { 1.0 } else { 1.0 / state.limit };
@@ -77,7 +77,7 @@ impl Turn<'_> {
         state.down_since.take().map(|since| since.elapsed())
     }
 
-    /// Gives how long it is since the failures began.
+    /// Records a failure. Returns the time since the failures began.
     pub fn failed(&self) -> Duration {
         let mut state = self.pace.state();
         if self.began >= state.lowered {

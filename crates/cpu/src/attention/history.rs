@@ -6,7 +6,8 @@ use crate::cache::{CacheShape, Half, Square, squares_per_head};
 use crate::simd::{Element, prefetch};
 use crate::sizes::CACHE_LINE;
 
-/// More than this of the next tile's history would push this one's out of a core's cache.
+/// The most of the next tile's history to prefetch. More would push the current tile's out of a
+/// core's cache.
 const AHEAD_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -39,7 +40,8 @@ impl<'a, E: Element> History<'a, E> {
         self.table.len()
     }
 
-    /// Indices past the last square or page repeat it, to fill out a tile.
+    /// One square of the KV cache. An index past the last square or page repeats the last, to fill
+    /// out a tile.
     #[inline(always)]
     pub fn square(&self, half: Half, square: usize, page: usize) -> &'a Square<E> {
         let square = self.first + square.min(self.squares - 1);
@@ -47,13 +49,14 @@ impl<'a, E: Element> History<'a, E> {
             [self.shape.index(self.layer, half, square, self.table[page.min(self.pages() - 1)])]
     }
 
-    /// The pages that [`Ahead`] fetches while the tile before is at work.
+    /// How many pages [`Ahead`] prefetches while the previous tile is computed.
     #[inline(always)]
     pub fn early_pages(&self) -> usize {
         self.pages().min(AHEAD_BYTES / (2 * self.squares * size_of::<Square<E>>()))
     }
 
-    /// Fetches a square of two pages. Four places at once draw more bandwidth than one.
+    /// Prefetches one square of each of two pages. Four places at once draw more bandwidth than
+    /// one.
     #[inline(always)]
     pub fn fetch(&self, square: usize, [near, far]: [usize; 2]) {
         let address = |half, page| self.square(half, square, page).as_ptr().addr();
@@ -66,14 +69,14 @@ impl<'a, E: Element> History<'a, E> {
     }
 }
 
-/// Fetches the early pages of a history evenly, over a number of turns.
+/// Prefetches the early pages of a history evenly, over a number of turns.
 pub struct Ahead<'a, E> {
     history: Option<History<'a, E>>,
-    /// Half of those pages, as it walks both halves at once.
+    /// Half the count of early pages, since both halves are prefetched at once.
     half: usize,
     page: usize,
     square: usize,
-    /// A turn earns `income`, and a fetch costs `price`.
+    /// Paces the prefetches: each turn adds `income`, and each prefetch costs `price`.
     credit: usize,
     income: usize,
     price: usize,

@@ -41,18 +41,18 @@ struct Query {
     row: usize,
     head: usize,
     position: usize,
-    /// How many keys it sees.
+    /// How many keys the query attends to.
     visible: usize,
 }
 
-/// One task.
+/// The queries that one task computes, which share a history of keys and values.
 struct Tile<'a, E> {
     task: usize,
     queries: [Query; MAX_TILE_ROWS],
     count: usize,
     /// The pages that its last query sees, which cover those of the others.
     history: History<'a, E>,
-    /// It is the first to read these pages, so they are likely to be in main memory.
+    /// Whether this tile is the first to read these pages, so they are likely to be in main memory.
     cold: bool,
 }
 
@@ -64,7 +64,8 @@ struct Tiles<'a, E> {
     /// The most queries in a tile.
     size: usize,
     per_head: usize,
-    /// Tasks mostly come in order, so the search goes on from this span and its first tile.
+    /// The span that the last search found, and its first tile. Tasks mostly come in order, so the
+    /// next search starts there.
     found: (usize, usize),
 }
 

@@ -1,4 +1,4 @@
-//! Fetching from memory what a task will need next, a little at each chunk that it multiplies.
+//! Prefetching what a task will need next, a little at each chunk that it multiplies.
 
 use std::ops::Range;
 
@@ -9,7 +9,8 @@ use crate::sizes::CACHE_LINE;
 /// A core draws more bandwidth from several places at once than from one.
 const STREAMS: usize = 4;
 
-/// Where a matrix lies. Its addresses are only ever hints, so it borrows nothing.
+/// Where a matrix lies in memory. Its addresses are only used as prefetch hints, so it borrows
+/// nothing.
 #[derive(Clone, Copy)]
 pub struct Whereabouts {
     pub address: usize,
@@ -48,7 +49,7 @@ pub struct Results {
 }
 
 impl Ahead {
-    /// Fetches `weights` evenly over `turns`.
+    /// Prefetches `weights` evenly over `turns`.
     pub fn new(weights: Range<usize>, turns: usize) -> Self {
         let stream_bytes = weights.len().div_ceil(STREAMS * CACHE_LINE) * CACHE_LINE;
         let (next, pace) = (weights.start, stream_bytes.div_ceil(turns));

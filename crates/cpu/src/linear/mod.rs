@@ -24,10 +24,10 @@ use crate::workers::Workers;
 
 pub struct Linear<'a> {
     pub matrix: Packed<'a>,
-    /// Readable for a vector past its end.
+    /// The bias. It is padded, so that a whole SIMD vector can be read past its end.
     pub bias: Option<&'a [f32]>,
     pub epilogue: Epilogue,
-    /// The matrix of the next product, whose fetching begins before this one ends.
+    /// The matrix of the next product, whose prefetching begins before this one ends.
     pub upcoming: Option<Whereabouts>,
 }
 

@@ -6,14 +6,14 @@ use super::product::round;
 use crate::simd::{Floats, LANES, Lanes, Simd};
 use crate::sizes::GRAIN;
 
-/// Added to a weight, from -8 to 7, to store it.
+/// The zero point: it is added to a level from -8 to 7 to store that unsigned.
 pub const OFFSET: u8 = 8;
 
 /// What the largest weight of a group may be mapped to. Beyond -8 it is clipped, which can be
 /// worth the finer steps for the rest.
 const EXTREMES: [f32; 6] = [-8.0, -7.5, -7.0, -8.5, -9.0, -10.0];
 
-/// 64 inputs of a panel's channels.
+/// One quantization group: the weights of a panel's channels for 64 inputs.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Group {

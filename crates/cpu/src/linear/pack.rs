@@ -14,7 +14,8 @@ use crate::simd::{Element, LANES, Lanes, Simd, round_to_bf16, widen_bf16};
 use crate::sizes::{GRAIN, padded};
 use crate::workers::Workers;
 
-/// Small enough to stay in a core's cache between reading and packing.
+/// The buffer that weights are read into. It is small enough to stay in a core's cache between
+/// reading and packing.
 const STAGING_BYTES: usize = 256 << 10;
 /// A transposed tensor takes a read for each input, so more channels at once are worth more.
 const TRANSPOSED_STAGING_BYTES: usize = 1 << 20;
@@ -148,7 +149,7 @@ fn pack_channel<S: Simd>(
     if check == 0 { scale } else { f32::NAN }
 }
 
-/// `array::map`, but sure to be inlined.
+/// Like `array::map`, but sure to be inlined.
 #[inline(always)]
 fn map<T: Pod>(grain: &[f32; GRAIN], convert: impl Fn(f32) -> T) -> [T; GRAIN] {
     let mut converted = [T::zeroed(); GRAIN];

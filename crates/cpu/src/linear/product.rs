@@ -33,11 +33,12 @@ pub trait Product: Copy + Sync {
     type Weights: Copy;
     type Sums: Copy;
 
-    /// Inputs to a word.
+    /// How many inputs one 32-bit word holds.
     const DEPTH: usize;
-    /// Chunks to a block.
+    /// How many chunks make a block.
     const BLOCK: usize;
-    /// Rows to a tile. Where weights need no widening, a squarer tile is faster: it loads less.
+    /// How many rows make a tile. Where weights need no widening, a squarer tile is faster: it
+    /// loads less.
     const ROWS: usize = Self::Simd::TILE_ROWS;
 
     fn simd(self) -> Self::Simd;
@@ -57,7 +58,7 @@ pub trait Product: Copy + Sync {
     fn finish(self, sums: Self::Sums, steps: &Self::Steps) -> <Self::Simd as Simd>::Floats;
 }
 
-/// NaN if any value is.
+/// The largest absolute value, or NaN if any value is NaN.
 #[inline(always)]
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     let mut largest = 0;
@@ -67,13 +68,14 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(largest)
 }
 
-/// To the nearest integer, for magnitudes under 2²².
+/// Rounds to the nearest integer, for magnitudes under 2²².
 #[inline(always)]
 pub fn round(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed()
 }
 
-/// Never zero, and NaN if any input is, so that a NaN reaches the logits and is caught there.
+/// The scale that brings `inputs` within `limit`. It is never zero, and is NaN if any input is, so
+/// that a NaN reaches the logits and is caught there.
 #[inline(always)]
 fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
     largest_magnitude(inputs) / limit + f32::MIN_POSITIVE
@@ -209,7 +211,7 @@ impl<S: Simd> Product for Int8Pairs<S> {
     type Sums = S::Integers;
 
     const DEPTH: usize = 2;
-    /// The most for which a sum cannot overflow.
+    /// The most chunks for which a sum cannot overflow.
     const BLOCK: usize = i32::MAX as usize / (127 * i16::MAX as usize) / (LANES * Self::DEPTH);
 
     #[inline(always)]
@@ -351,7 +353,8 @@ impl<S: Simd> Product for Int4Groups<S> {
     }
 }
 
-/// Returns the start that cancels the `offset` that was added to each weight.
+/// Quantizes `inputs` to bytes. Returns the initial sum that cancels the `offset` that was added to
+/// each weight.
 #[inline(always)]
 fn encode_bytes(inputs: &[f32], factor: f32, chunk: &mut Chunk, offset: u8) -> i32 {
     let mut sum = 0;

@@ -21,13 +21,14 @@ use crate::sizes::padded;
 use crate::split::Split;
 use crate::workers::Workers;
 
-/// Half of the smallest second-level cache that we expect.
+/// The size of a band of encoded rows: half of the smallest second-level cache that we expect.
 const BAND_BYTES: usize = 256 << 10;
 /// With fewer rows, reading the weights again for each band would cost more than the cache saves.
 const MIN_BAND_ROWS: usize = 48;
-/// Each thread encodes this many rows for itself sooner than it could wait for the others.
+/// Up to this many rows, each thread encodes the inputs for itself, which is quicker than waiting
+/// for the others.
 const FEW_ROWS: usize = 4;
-/// Bands shrink until there are this many, so that threads finish together.
+/// Bands shrink until each thread has this many tasks, so that threads finish together.
 const TASKS_PER_THREAD: usize = 4;
 
 /// The scratch that each thread needs to multiply by a matrix, on any instruction set.
@@ -83,7 +84,7 @@ struct Work<'a, P> {
     linear: &'a Linear<'a>,
     product: P,
     encoded: Encoded,
-    /// Strips to a task.
+    /// How many strips one task multiplies.
     span: usize,
     output: Disjoint<'a, f32>,
 }

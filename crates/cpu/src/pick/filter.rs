@@ -35,7 +35,7 @@ pub fn filter<S: Simd>(scores: &mut Scores<S>, sampling: &Sampling, room: &mut [
     }
 }
 
-/// Spares the best `keep` tokens, and any that tie with them.
+/// Bans the tokens that score below `floor`, except the best `keep` and any that tie with them.
 #[inline(always)]
 fn ban_below<S: Simd>(scores: &mut Scores<S>, floor: f32, keep: usize, room: &mut [Ranked]) {
     let floor = floor.min(scores.best(keep, room).last().map_or(BANNED, |last| last.key));

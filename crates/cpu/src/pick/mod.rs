@@ -14,7 +14,8 @@ use crate::simd::{Floats, LANES, Simd};
 use crate::sizes::padded;
 use crate::workers::Workers;
 
-/// Edits stop here, so that a score divided by the lowest temperature is still finite.
+/// Edited scores are clamped to this, so that a score divided by the lowest temperature is still
+/// finite.
 const SCORE_LIMIT: f32 = 1e30;
 
 /// The scratch that each thread needs.
@@ -22,7 +23,7 @@ pub fn scratch_bytes(vocabulary: usize) -> usize {
     padded(vocabulary) * size_of::<Ranked>()
 }
 
-/// Room for the result of one pick.
+/// Preallocated storage for the result of one pick.
 #[derive(Clone)]
 pub struct Outcome {
     broken: bool,
@@ -61,7 +62,8 @@ impl List {
     }
 }
 
-/// Makes `picks`, which are some of the step's, from a row of `logits` each. Spoils the logits.
+/// Makes `picks`, which are some of the step's, from a row of `logits` each. It overwrites the
+/// logits.
 pub fn pick_rows(
     workers: &mut Workers,
     step: &Step,

@@ -136,12 +136,12 @@ pub struct Leaders<'r> {
     wanted: usize,
     room: &'r mut [Ranked],
     held: usize,
-    /// A key must beat this to matter.
+    /// A token is kept only if its key is above this.
     pub floor: f32,
 }
 
 impl<'r> Leaders<'r> {
-    /// `room` has a place for every token.
+    /// `room` is scratch space, with a place for every token.
     pub fn new(wanted: usize, room: &'r mut [Ranked]) -> Self {
         Self { wanted, room, held: 0, floor: if wanted == 0 { f32::INFINITY } else { BANNED } }
     }

@@ -90,7 +90,7 @@ impl Floats for Vector {
 }
 
 impl Vector {
-    /// The compiler would take the lanes out one by one.
+    /// Reduces the lanes with shuffles. Left to itself, the compiler would extract them one by one.
     #[inline(always)]
     fn fold(self, combine: impl Fn(Self, Self) -> Self) -> f32 {
         let x = combine(self, Self(unsafe { _mm512_shuffle_f32x4::<0b1110>(self.0, self.0) }));

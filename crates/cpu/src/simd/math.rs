@@ -9,7 +9,8 @@ use super::{Floats, Simd};
 /// Adding this to a float32 of magnitude under 2²² leaves the nearest integer in its low bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
-/// Exactly zero below -87, where results would soon be subnormal and slow. Saturates above 88.
+/// `e^x`. It is exactly zero below -87, where results would soon be subnormal and slow. Saturates
+/// above 88.
 #[inline(always)]
 fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     exp_negative(simd, simd.splat(88.0).min(x))
@@ -61,7 +62,7 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Fl
     }
 }
 
-/// For `x` between -126 and 127.
+/// `2^x`, for `x` between -126 and 127.
 #[inline(always)]
 fn power_of_two<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     // A minimax fit between -½ and ½, to within 8e-8.

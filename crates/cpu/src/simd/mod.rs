@@ -36,9 +36,9 @@ pub trait Simd: Copy + Sync {
     type Floats: Floats;
     type Integers: Copy;
 
-    /// Vectors that fit in registers beside a broadcast value.
+    /// How many vectors fit in registers beside a broadcast value.
     const REGISTERS: usize;
-    /// Rows that a kernel multiplies at once.
+    /// How many rows a kernel multiplies at once.
     const TILE_ROWS: usize;
 
     /// Runs `work` with this instruction set enabled. Only code inlined into it benefits, so
@@ -106,7 +106,7 @@ pub trait Floats:
     fn lanes(self) -> Lanes;
     /// `self × factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Gives `other` where either is NaN, as does `min`.
+    /// The larger of each pair of lanes. It gives `other` where either is NaN, as does `min`.
     fn max(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
     /// `then` where `self < limit`, else `otherwise`.
@@ -177,7 +177,8 @@ impl Element for f16 {
         simd.load_f16(lanes)
     }
 
-    /// Saturates, where plain rounding would make an infinity and then NaN of one large value.
+    /// Rounds float32 to this format. It saturates, where plain rounding would make an infinity and
+    /// then NaN of one large value.
     #[inline(always)]
     fn round<S: Simd>(simd: S, lanes: &Lanes) -> Lanes<Self> {
         let limit = Self::MAX.to_f32_const();

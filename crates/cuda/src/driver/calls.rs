@@ -7,7 +7,8 @@ macro_rules! calls {
         struct Calls { $($name: unsafe extern "C" fn($($argument),*) -> $result,)* }
 
         impl Calls {
-            /// The library stays loaded, since it may have threads of its own.
+            /// Loads a library and finds its functions. It is never unloaded, since it may have
+            /// threads of its own.
             fn load(file: &str) -> Result<Self, String> {
                 let cause = |error: libloading::Error| {
                     std::error::Error::source(&error).unwrap_or(&error).to_string()

@@ -24,7 +24,8 @@ use crate::module::{EMULATION, Module, cached};
 /// If the file that this variable names exists, it is removed and the device faults.
 const FAULT_FILE: &str = "EMULATED_GPU_FAULT_FILE";
 const GPU_BYTES: usize = 2 << 30;
-/// As NVRTC's, they leave the rounding of each operation as it is written.
+/// The C++ compiler's options. Like NVRTC's, they leave the rounding of each operation as it is
+/// written.
 const OPTIONS: &str = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE \
                        -fno-gnu-unique -w -shared -fPIC";
 
@@ -32,12 +33,12 @@ const OPTIONS: &str = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_
 type Entry =
     unsafe extern "C" fn(grid: *const u32, threads: u32, record: *const u8) -> *const c_char;
 
-/// They stay loaded, so that their fibers are made once.
+/// The compiled modules. They stay loaded, so that their fibers are made once.
 static LIBRARIES: Mutex<Vec<(Module, Library)>> = Mutex::new(Vec::new());
 
 #[derive(Default)]
 pub struct Emulator {
-    /// With no device, it is pinned.
+    /// Each allocation's device and addresses. One with no device is pinned host memory.
     allocations: Vec<(Option<usize>, Range<u64>)>,
     functions: Vec<(usize, &'static str, Entry)>,
     streams: Vec<Stream>,
@@ -107,7 +108,7 @@ impl Emulator {
         self.streams.iter_mut().for_each(|stream| stream.queue.extend(follows.clone()));
     }
 
-    /// Each end is an owner and an address.
+    /// Copies `bytes`. Each of `ends` is a device, or `None` for the host, and an address.
     fn copy(&mut self, ends: [(Option<usize>, u64); 2], bytes: usize) -> Result<(), Fault> {
         for (owner, start) in ends {
             let holds = |(device, range): &(_, Range<u64>)| {

@@ -29,11 +29,11 @@ pub struct Properties {
 #[derive(Clone, Copy, Debug)]
 pub struct Function(usize);
 
-/// Launches on one device, recorded to be repeated.
+/// A CUDA graph: launches on one device, captured to be replayed.
 #[derive(Clone, Copy, Debug)]
 pub struct Graph(usize);
 
-/// Marks a place in one device's work.
+/// A CUDA event, which marks a place in one device's stream.
 #[derive(Clone, Copy, Debug)]
 pub struct Event(usize);
 
@@ -59,7 +59,7 @@ pub trait Driver: Send {
     /// Zeroed host memory that every device can reach, aligned to [`ir::Region::ALIGNMENT`].
     fn pin(&mut self, bytes: usize) -> Result<NonNull<u8>, Fault>;
 
-    /// All that is taken of a device, by anyone.
+    /// The bytes of a device that are in use, by any process.
     fn used_bytes(&mut self, device: usize) -> Result<usize, Fault>;
 
     /// Compiles a module, and gives its kernels in their order.
@@ -75,7 +75,7 @@ pub trait Driver: Send {
     unsafe fn download(&mut self, device: usize, from: u64, to: NonNull<[u8]>)
     -> Result<(), Fault>;
 
-    /// Each end is a device and an address. The copy is part of the receiver's work.
+    /// A peer-to-peer copy, queued on the receiver's stream. Each end is a device and an address.
     unsafe fn fetch(
         &mut self,
         from: (usize, u64),
@@ -83,8 +83,8 @@ pub trait Driver: Send {
         bytes: usize,
     ) -> Result<(), Fault>;
 
-    /// Each device has a buffer with `bytes` for every device, and has filled its own part.
-    /// Afterwards each has all the parts.
+    /// An all-gather. Each device has a buffer with `bytes` for every device, and has filled its
+    /// own part. Afterwards each has all the parts.
     unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault>;
 
     /// Until [`Self::finish_recording`], launches go into a graph instead of running.
@@ -104,6 +104,6 @@ pub trait Driver: Send {
 
     fn wait_for(&mut self, events: &[Event]) -> Result<(), Fault>;
 
-    /// For all the work of every device.
+    /// Blocks until every device has finished all its work.
     fn wait(&mut self) -> Result<(), Fault>;
 }

@@ -27,7 +27,7 @@ calls! {
 }
 
 impl Nccl {
-    /// `gpus` are the driver's numbers.
+    /// Makes a communicator for each of `gpus`, which are CUDA device indices.
     pub fn connect(gpus: &[c_int]) -> Result<Self, Fault> {
         let calls = Calls::load("libnccl.so.2").map_err(|cause| {
             Fault(format!(

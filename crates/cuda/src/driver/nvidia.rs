@@ -11,7 +11,8 @@ use super::nccl::Nccl;
 use super::{Driver, Event, Function, Graph, Launch, Nvrtc, Properties};
 use crate::module::Module;
 
-/// That of driver 470, which SageMaker's T4 and A10G instances have by default.
+/// The oldest supported CUDA version: that of driver 470, which SageMaker's T4 and A10G instances
+/// have by default.
 const LEAST_VERSION: (i32, i32) = (11, 4);
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 const WITHOUT_TIMING: u32 = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
@@ -22,7 +23,7 @@ pub struct Nvidia {
     pinned: Vec<*mut c_void>,
     functions: Vec<sys::CUfunction>,
     graphs: Vec<sys::CUgraphExec>,
-    /// With the device of each.
+    /// Each event, with the index of its device.
     events: Vec<(usize, sys::CUevent)>,
     nccl: Option<Nccl>,
 }
@@ -122,7 +123,7 @@ impl Nvidia {
         Nvrtc::load(Some(major))
     }
 
-    /// `numbers` are places in [`Self::list`].
+    /// Opens the GPUs that have these indices in [`Self::list`].
     pub fn open(numbers: &[usize]) -> Result<Self, Fault> {
         let (listed, compiler) = (Self::list()?, Self::compiler()?);
         let open = |&number: &usize| {
@@ -258,7 +259,7 @@ impl Driver for Nvidia {
         call!(cuGraphInstantiateWithFlags(&mut graph, recorded, 0))?;
         call!(cuGraphDestroy(recorded))?;
         self.graphs.push(graph);
-        // So that its memory is taken now, and not at its first use.
+        // Upload the graph so that its memory is taken now, and not at its first use.
         call!(cuGraphUpload(graph, stream)).map(|()| Graph(self.graphs.len() - 1))
     }
 
@@ -305,7 +306,7 @@ impl Driver for Nvidia {
     }
 }
 
-/// After a fault each of these fails, and the process is about to end anyway.
+/// Errors are ignored: after a fault every call fails, and the process is about to end anyway.
 impl Drop for Nvidia {
     fn drop(&mut self) {
         self.nccl = None;

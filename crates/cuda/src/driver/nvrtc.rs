@@ -11,7 +11,7 @@ use crate::module::{Module, NVIDIA, cached};
 /// Each major version's library, the one that is tested most first.
 const LIBRARIES: [(i32, &str); 3] =
     [(12, "libnvrtc.so.12"), (13, "libnvrtc.so.13"), (11, "libnvrtc.so.11.2")];
-/// The first to know all of [`Nvrtc::CAPABILITIES`].
+/// The first version of NVRTC that supports all of [`Nvrtc::CAPABILITIES`].
 const LEAST_VERSION: (i32, i32) = (11, 8);
 
 type Program = *mut c_void;
@@ -38,8 +38,8 @@ impl Nvrtc {
     /// The compute capabilities of SageMaker's GPUs, from the T4 on.
     pub const CAPABILITIES: [u32; 5] = [75, 80, 86, 89, 90];
 
-    /// One that suits the major version of CUDA that the `driver` is for, since a driver loads no
-    /// code from a later one. Fails with what to install.
+    /// Loads an NVRTC that suits the `driver`'s major version of CUDA, since a driver loads no code
+    /// from a later one. Fails with what to install.
     pub fn load(driver: Option<i32>) -> Result<Self, Fault> {
         let suitable = LIBRARIES.iter().filter(|(major, _)| driver.is_none_or(|it| *major <= it));
         let mut loaded = suitable.filter_map(|(_, file)| {
@@ -73,7 +73,8 @@ impl Nvrtc {
         cached(module, inputs, || self.compile(module, capability))
     }
 
-    /// Gives machine code, since an older driver may refuse a newer compiler's PTX.
+    /// Compiles to machine code and not to PTX, since an older driver may refuse a newer compiler's
+    /// PTX.
     pub fn compile(&self, module: Module, capability: u32) -> Result<Vec<u8>, Fault> {
         let (calls, options, mut program) = (&self.calls, options(capability), null_mut());
         let source = CString::new(module.source(NVIDIA)).expect("the source is text");
@@ -106,7 +107,8 @@ impl Nvrtc {
     }
 }
 
-/// A compiler that fused products and sums as it saw fit could round two kernels differently.
+/// The compiler's options, which turn FMA contraction off. A compiler that fused products and sums
+/// as it saw fit could round two kernels differently.
 fn options(capability: u32) -> [CString; 3] {
     [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--fmad=false"]
         .map(|option| CString::new(option).expect("it is text"))

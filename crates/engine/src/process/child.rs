@@ -1,4 +1,4 @@
-//! The child process itself.
+//! The main function of the engine's process.
 
 use std::cell::Cell;
 use std::io::{self, BufReader};
@@ -14,10 +14,12 @@ use super::order::{Order, Outcome};
 use crate::runner::OUTBOX_REPORTS;
 use crate::{Command, Error, Report, Runner, os, replicas};
 
-/// Room for a whole lot of reports. No number takes twice its size in a frame.
+/// The write buffer's size, which holds a full outbox of reports. Encoding at most doubles a
+/// report's size.
 const LOT_BYTES: usize = 2 * OUTBOX_REPORTS * size_of::<Report>();
 
-/// Loads what the parent process orders, and obeys it until either of them ends.
+/// Loads the model that the parent process names, and handles its commands until either process
+/// ends.
 pub fn serve_parent() -> Result<(), Error> {
     os::become_engine();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Spawn)?);
@@ -39,7 +41,7 @@ pub fn serve_parent() -> Result<(), Error> {
     let (step_timeout, loaded) = (order.step_timeout, order.load());
     os::release_free_memory();
     let loaded = match loaded {
-        // These are GPUs, whose loading ends with a rehearsal.
+        // Several replicas are always GPUs, which run a warm-up step as they load.
         Ok(backends) if backends.len() > 1 => {
             let mut writer = Writer::new(&socket, LOT_BYTES);
             drop(writer.write(&Outcome::Ok(())));

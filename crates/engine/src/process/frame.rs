@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const HEADER_BYTES: usize = size_of::<u32>();
-/// More than a job of the most tokens that can be set. Only a corrupt stream has a longer frame.
+/// The longest frame. It holds a job of the highest token limit, so only a corrupt stream exceeds
+/// it.
 const MAX_BYTES: usize = 128 << 20;
 
 pub struct Writer<W> {
@@ -47,7 +48,7 @@ impl<R: Read> Reader<R> {
         &mut self.source
     }
 
-    /// A frame that was cut short is an error, so a lot of reports arrives whole or not at all.
+    /// A frame that was cut short is an error, so a batch of reports arrives whole or not at all.
     pub fn read<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         let mut header = [0; HEADER_BYTES];
         self.source.read_exact(&mut header)?;

@@ -1,7 +1,7 @@
 //! An engine in a child process, as its parent sees it.
 //!
 //! The child is this same program. Its standard input is a socket, which carries frames both ways:
-//! first an order and its outcome, then commands one way and lots of reports the other.
+//! first a load request and its result, then commands one way and batches of reports the other.
 
 mod child;
 mod frame;
@@ -40,12 +40,13 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 #[derive(Clone)]
 pub struct Launch {
     order: Order,
-    /// The order's, whose checksums are taken once an engine has loaded.
+    /// A handle to the request's checkpoint, to take its checksums once an engine has loaded.
     checkpoint: Checkpoint,
 }
 
 impl Launch {
-    /// Unless it is given, a step may take a minute, and another for each GiB that it can read.
+    /// Without a `step_timeout`, a step may take a minute, and one more for each GiB of weights and
+    /// cache.
     pub fn new(
         config: &Value,
         blueprint: &Blueprint,
@@ -57,8 +58,8 @@ impl Launch {
         Self { order: Order::new(config, blueprint, checkpoint.clone(), step_timeout), checkpoint }
     }
 
-    /// The same, but the start fails unless the engine can run a job of its own. So no request
-    /// gets the blame for a broken device.
+    /// Makes each start run a warm-up job, and fail if that does. A broken device is then never
+    /// blamed on a request.
     pub fn with_rehearsal(mut self) -> Self {
         self.order.rehearse = true;
         self
@@ -73,14 +74,14 @@ pub struct Process {
 struct Shared {
     id: u32,
     child: Mutex<Child>,
-    /// Lots of reports so far.
+    /// How many batches of reports have arrived, which shows the watchdog that the engine is alive.
     heard: AtomicU64,
-    /// Why it stopped, if its exit status will not tell.
+    /// Why the engine stopped, when its exit status would not tell.
     cause: OnceLock<String>,
 }
 
 impl Process {
-    /// Blocks while the weights load.
+    /// Starts the process, and blocks while its weights load.
     pub fn start(
         launch: &Launch,
         commands: Receiver<Command>,
@@ -105,7 +106,7 @@ impl Process {
         self.shared.id
     }
 
-    /// Kills it if it has hung. True if it should be asked for a sign of life.
+    /// Kills the process if it has hung. Returns whether it should be sent a ping.
     pub fn check(&mut self) -> bool {
         self.shared.check(&mut self.watchdog)
     }
@@ -154,7 +155,8 @@ fn spawn(socket: UnixStream) -> io::Result<Child> {
         .spawn()
 }
 
-/// Writes from a thread of its own, since a child that has hung reads nothing.
+/// Sends the load request and then every command to the child. This has its own thread, since
+/// writing to a child that has hung would block.
 fn forward(socket: &UnixStream, order: Order, commands: Receiver<Command>) -> io::Result<()> {
     let mut writer = Writer::new(socket.try_clone()?, 0);
     let write = move || {
@@ -204,10 +206,10 @@ impl Shared {
         }
     }
 
-    /// Makes sure that the process is gone, and says why it is.
+    /// Kills and reaps the process, and returns why it ended.
     fn end(&self) -> String {
         let mut child = self.child();
-        // One that is already on its way out keeps its own exit status.
+        // A process that is already exiting keeps its own exit status.
         drop(child.kill());
         let status = child.wait();
         let from_status = || status.map_or_else(|error| format!("it is gone ({error})"), describe);

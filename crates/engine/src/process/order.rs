@@ -11,11 +11,11 @@ use store::Checkpoint;
 use crate::device::Recipe;
 use crate::{Blueprint, Device, Error, Tensors};
 
-/// The parent's decisions, down to each offset. The child plans nothing, so it cannot differ,
-/// whatever has become of the machine's free memory or of `config.json` since.
+/// The model to load and the parent's plan for it, down to each offset. The child plans nothing, so
+/// it cannot differ, whatever has become of the machine's free memory or of `config.json` since.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
-    /// As JSON.
+    /// The text of `config.json`, since postcard cannot decode a JSON value.
     config: String,
     purpose: Purpose,
     tensors: Option<BTreeSet<String>>,
@@ -25,7 +25,7 @@ pub struct Order {
     pub rehearse: bool,
 }
 
-/// The child's answer: it is ready, or why it is not.
+/// The child's answer to a [`LoadRequest`]: it is ready, or why it is not.
 pub type Outcome = Result<(), String>;
 
 impl Order {
@@ -41,7 +41,7 @@ impl Order {
         Self { config, purpose, tensors, checkpoint, recipe, step_timeout, rehearse: false }
     }
 
-    /// One for each replica.
+    /// Loads the model, and returns a back end for each replica.
     pub fn load(self) -> Result<Vec<Device>, Error> {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
         let saved = Saved { config: &config, tensors: self.tensors.as_ref() };

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const FROZEN_AT_WORK: Duration = Duration::from_secs(4);
-/// Loading also waits for disks, which may be across a network.
+/// How long a loading engine may use no processor time. It waits for disks, which may be across a
+/// network.
 const FROZEN_LOADING: Duration = Duration::from_secs(60);
 
 pub struct Watchdog {
@@ -23,7 +24,7 @@ pub struct Watchdog {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Finding {
     Well,
-    /// It has just fallen silent. If that is for lack of work, it will answer a ping.
+    /// The engine has just fallen silent. If that is for lack of work, it will answer a ping.
     Silent,
     Hung(String),
 }
@@ -39,7 +40,8 @@ impl Watchdog {
         Self { frozen_limit: FROZEN_LOADING, ..Self::working(Duration::MAX) }
     }
 
-    /// Takes the counts so far of its messages and, where that can be read, of its processor time.
+    /// Judges the engine by how many frames it has sent so far and, where that can be read, by its
+    /// processor time in `ticks`.
     pub fn check(&mut self, heard: u64, ticks: impl FnOnce() -> Option<u64>) -> Finding {
         if std::mem::replace(&mut self.heard, heard) != heard {
             (self.ticks, self.silent, self.frozen) = Default::default();

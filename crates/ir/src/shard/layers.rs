@@ -1,19 +1,21 @@
-//! Whole layers to each device, in proportion to its memory.
+//! Pipeline parallelism: each device gets whole layers, in proportion to its memory.
 
 use super::{Leg, Shards, Split, assemble, no_head};
 use crate::{Attention, Epilogue, Op, Program, Stage, Store, Value};
 
-/// What decides an operation's device.
+/// The layer that an operation belongs to, which decides its device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Layer {
-    /// The stage's own, counted by self-attention.
+    /// A layer of the stage itself, numbered by its self-attention.
     Own(usize),
-    /// The end of the encoder fills the cache of this layer of the decoder.
+    /// An operation at the end of the encoder that fills the cross-attention cache of this decoder
+    /// layer.
     Decoder(usize),
 }
 
 impl Shards {
-    /// `memories` has a size for each device. `None` if the decoder has fewer layers than that.
+    /// Splits a program by layers. `memories` has the size of each device. Returns `None` if the
+    /// decoder has fewer layers than there are devices.
     pub fn layers(whole: &Program, memories: &[usize]) -> Option<Self> {
         let last = memories.len().checked_sub(1)?;
         if whole.cache_layers() <= last {
@@ -58,7 +60,7 @@ impl Shards {
     }
 }
 
-/// The elements of the matrices that the `chosen` operations use.
+/// The count of weights in the matrices that the `chosen` operations use.
 fn weight(whole: &Program, stage: &Stage, chosen: fn(&Op) -> bool) -> usize {
     let matrices = stage.ops.iter().filter(|op| chosen(op)).filter_map(|op| match op {
         Op::Embed(op) => Some(whole.matrix(op.table)),
@@ -68,7 +70,8 @@ fn weight(whole: &Program, stage: &Stage, chosen: fn(&Op) -> bool) -> usize {
     matrices.map(|matrix| matrix.inputs() * matrix.outputs()).sum()
 }
 
-/// The layer of each operation. One begins after the last sum before its keys are stored.
+/// The layer of each operation. A layer begins after the last residual addition before its keys are
+/// stored.
 fn layers(stage: &Stage) -> Vec<Layer> {
     let last_attention = stage.ops.iter().rposition(|op| matches!(op, Op::Attention(_)));
     let (mut layers, mut after_sum, mut count) = (vec![Layer::Own(0); stage.ops.len()], 0, 0);
@@ -79,7 +82,7 @@ fn layers(stage: &Stage) -> Vec<Layer> {
                 layers[after_sum..].fill(Layer::Own(count));
                 count += 1;
             }
-            // With the projection that made the keys.
+            // The projection just before, which made the keys, goes to the same device.
             Op::Store(op) => layers[index - 1..].fill(Layer::Decoder(op.layer)),
             _ => {}
         }
@@ -92,7 +95,8 @@ fn own_layers(layers: &[Layer]) -> usize {
     layers.iter().map(own).max().unwrap_or(1)
 }
 
-/// The device of each of `count` layers. Every device has `least`, and the emptiest gets the next.
+/// Assigns a device to each of `count` layers of size `each`. Every device gets `least` layers, and
+/// each further layer goes to the emptiest.
 fn deal(
     count: usize,
     each: usize,
@@ -114,7 +118,7 @@ fn deal(
     homes
 }
 
-/// `devices` has the device of each operation.
+/// Cuts a stage into subgraphs, given the device of each operation.
 fn legs(stage: &Stage, devices: &[usize]) -> Vec<Leg> {
     let lives = stage.lives();
     let mut legs: Vec<Leg> = Vec::new();
@@ -128,7 +132,7 @@ fn legs(stage: &Stage, devices: &[usize]) -> Vec<Leg> {
     legs
 }
 
-/// What one device runs of a stage. Its cache begins with `first_layer`.
+/// The part of a stage that one device runs. Layer 0 of its KV cache is the model's `first_layer`.
 fn part(whole: &Stage, legs: &[Leg], device: usize, first_layer: usize) -> Stage {
     let own = legs.iter().filter(|leg| leg.devices.start == device);
     let mut ops: Vec<_> = own.flat_map(|leg| &whole.ops[leg.ops.clone()]).cloned().collect();

@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bias, Matrix, MatrixId, Op, Program, Stage, Value, Vector, VectorId};
 
-/// How one copy of a model is spread over its devices.
+/// How one replica of a model is spread over its devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Split {
-    /// One device has it all.
+    /// One device has the whole model.
     Whole,
     /// Every device runs every operation, on its share of the heads and of the inner channels.
     /// The results of a [`crate::Epilogue::Add`] are summed over the devices, in their order.
     TensorParallel,
-    /// Each device has some of the layers, and hands the rows on to the next.
+    /// Pipeline parallelism: each device has some of the layers, and hands the rows on to the next.
     Layers,
 }
 
@@ -28,7 +28,7 @@ pub enum Split {
 pub struct Shards {
     pub split: Split,
     pub programs: Vec<Program>,
-    /// The way through each stage.
+    /// The subgraphs of each stage, in the order that they run.
     pub encoder: Vec<Leg>,
     pub decoder: Vec<Leg>,
 }
@@ -36,12 +36,13 @@ pub struct Shards {
 /// Consecutive operations of a stage that run on the same devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Leg {
-    /// As the whole program numbers them.
+    /// The operations' indices in the unsharded program.
     pub ops: Range<usize>,
     pub devices: Range<usize>,
-    /// The number of the first of them in those devices' programs.
+    /// The index of the first of these operations in those devices' own programs.
     pub first: usize,
-    /// Copied from the device of the leg before. Values keep their numbers in every program.
+    /// The values to copy from the previous subgraph's device. A value has the same index in every
+    /// program.
     pub carried: Vec<Value>,
 }
 
@@ -50,7 +51,7 @@ impl Shards {
         Self::in_step(Split::Whole, vec![program.clone()])
     }
 
-    /// Programs that all run the same list of operations.
+    /// Shards whose programs all run the same list of operations.
     fn in_step(split: Split, programs: Vec<Program>) -> Self {
         let leg = |stage: &Stage| Leg {
             ops: 0..stage.ops.len(),
@@ -63,15 +64,15 @@ impl Shards {
         Self { split, programs, encoder, decoder }
     }
 
-    /// The devices whose results are summed.
+    /// How many devices' results are summed: the tensor-parallel size, or 1.
     pub fn peers(&self) -> usize {
         if self.split == Split::TensorParallel { self.programs.len() } else { 1 }
     }
 }
 
 impl Stage {
-    /// From the first operation that uses each value until after the last. The output outlives
-    /// them all, and a value that none uses has no life.
+    /// The lifetime of each value: from the first operation that uses it until after the last. The
+    /// output outlives all operations, and an unused value's lifetime is empty.
     pub fn lives(&self) -> Vec<Range<usize>> {
         let mut lives = vec![0..0; self.widths.len()];
         let uses = self.ops.iter().map(Op::values).chain([vec![self.output]]);
@@ -85,12 +86,12 @@ impl Stage {
     }
 }
 
-/// The head of a device that has none.
+/// An empty head, for every device but the last.
 fn no_head() -> Stage {
     Stage { widths: vec![0], ops: Vec::new(), output: Value(0) }
 }
 
-/// A program of these stages, with those of the weights that they use.
+/// Makes a program of these stages, keeping only the weights that they use.
 fn assemble(
     (matrices, vectors): (&[Matrix], &[Vector]),
     mut encoder: Option<Stage>,
@@ -121,7 +122,7 @@ fn assemble(
     Program { matrices: matrices.kept, vectors: vectors.kept, encoder, decoder, head }
 }
 
-/// Those of `all` that have been asked for, in that order.
+/// The items of `all` that have been asked for, renumbered in the order of asking.
 struct Kept<'a, T> {
     all: &'a [T],
     places: Vec<Option<usize>>,

@@ -1,5 +1,6 @@
-//! Tensor parallelism (Shoeybi et al., 2019). A sublayer's first matrix is shared out by its
-//! outputs and its last by its inputs, so the devices meet once in each sublayer.
+//! Tensor parallelism (Shoeybi et al., 2019). A sublayer's first matrix is split by its outputs
+//! (column parallel) and its last by its inputs (row parallel), so the devices sum their results
+//! once in each sublayer.
 
 use std::ops::Range;
 
@@ -7,7 +8,8 @@ use super::{Shards, Split, assemble, no_head};
 use crate::{Bias, Epilogue, Heads, Linear, Matrix, Op, Piece, Program, Stage, Vector, VectorId};
 
 impl Shards {
-    /// `None` unless the heads divide evenly among the devices.
+    /// Splits a program over `devices`. Returns `None` unless the attention heads divide evenly
+    /// among them.
     pub fn tensor_parallel(whole: &Program, devices: usize) -> Option<Self> {
         let program = |rank| {
             let (matrices, vectors) = (whole.matrices.clone(), whole.vectors.clone());
@@ -35,7 +37,8 @@ struct Share<'a> {
 }
 
 impl Share<'_> {
-    /// This device's part of `count` things. With fewer things than devices, several have each.
+    /// This device's part of `count` things. With fewer things than devices, each is replicated on
+    /// several.
     fn part(&self, count: usize) -> Range<usize> {
         let start = self.rank * count / self.devices;
         start..((self.rank + 1) * count / self.devices).max(start + 1)
@@ -105,7 +108,7 @@ impl Share<'_> {
         Some(stage)
     }
 
-    /// Takes a part of every section, in whole units of channels.
+    /// Column parallel: keeps this device's part of every section, in multiples of `unit` channels.
     fn share_outputs(&mut self, op: &Linear, unit: usize) -> Option<()> {
         let (mut first, mut channels, mut sections) = (0, Vec::new(), Vec::new());
         for pieces in &self.whole.matrix(op.matrix).sections {
@@ -125,7 +128,7 @@ impl Share<'_> {
         for piece in self.matrices[op.matrix.0].sections.iter_mut().flatten() {
             piece.inputs = piece.inputs.start + columns.start..piece.inputs.start + columns.end;
         }
-        // The sum must hold the bias once.
+        // The sum over the devices must hold the bias once, so only the first adds it.
         op.bias = op.bias.filter(|_| self.rank == 0);
     }
 
@@ -153,7 +156,7 @@ fn times(range: &Range<usize>, factor: usize) -> Range<usize> {
     range.start * factor..range.end * factor
 }
 
-/// With `runs` laid end to end, what lies within `wanted` of each.
+/// Lays `runs` end to end, and yields the part of each that lies within `wanted`.
 fn cut<T>(
     runs: impl Iterator<Item = (T, Range<usize>)>,
     wanted: &Range<usize>,

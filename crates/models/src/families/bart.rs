@@ -77,9 +77,10 @@ pub const MBART: Family = Family {
 
 #[derive(Clone, Copy)]
 struct Variant {
-    /// With a norm on the embeddings. Else positions are sinusoids.
+    /// Whether positions are learned, with a norm on the embeddings. Otherwise they are sinusoids.
     learns_positions: bool,
-    /// Before each sublayer, and once more at the end of a stack. Else after each sublayer.
+    /// Pre-norm: a norm before each sublayer, and one more at the end of a stack. Otherwise a norm
+    /// follows each sublayer.
     norms_first: bool,
 }
 

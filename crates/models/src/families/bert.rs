@@ -54,20 +54,21 @@ struct Variant {
     skips_positions: bool,
     has_segments: bool,
     has_relative_bias: bool,
-    /// Whether `layer_norm_eps` counts.
+    /// Whether `layer_norm_eps` is read. DistilBERT's is fixed.
     has_epsilon: bool,
     usual_layers: usize,
-    /// Of the feed-forward layer's width, and of its activation.
+    /// The configuration's keys for the feed-forward layer's width and for its activation.
     keys: [&'static str; 2],
     blocks: &'static str,
     projections: [&'static str; 3],
-    /// Each sublayer's last projection, and its norm.
+    /// The names of the attention sublayer's output projection and of its norm. `feed_forward` has
+    /// the same two for the MLP.
     attention: [&'static str; 2],
     feed_forward: [&'static str; 2],
     up: &'static str,
     /// The layer that pools a sequence, its activation, and the projection to labels.
     classifier: (&'static str, Activation, &'static str),
-    /// Before a masked token's logits: a layer, its norm, the output matrix and its bias.
+    /// The names in the masked-LM head: a layer, its norm, the output matrix and its bias.
     predictor: [&'static str; 4],
 }
 
@@ -128,7 +129,7 @@ const PERMUTED: Variant = Variant {
 
 fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
     config.require_unset("is_decoder", "it is not supported")?;
-    // transformers 5 has dropped the other kinds, and passes over the key.
+    // transformers 5 has only absolute positions, and ignores the key.
     if config.saved_by() == Major::Four {
         config.choice("position_embedding_type", &[("absolute", ())])?;
     }
@@ -212,7 +213,8 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
             let h = net.activate(x, transform.outputs(width), activation);
             let h = net.norm(h, norm);
             let matrix = vocabulary.head(net, &output);
-            // The two biases are one in transformers 4. In 5 they may differ, and this one counts.
+            // The two biases are one in transformers 4. In 5 they may differ, and the output
+            // matrix's own wins.
             let bias = match config.saved_by() {
                 Major::Four => output_bias.or(&output),
                 Major::Five => output.clone().or(&output_bias),

@@ -29,14 +29,14 @@ const KEY_VALUE_HEADS: [&str; 2] = ["num_kv_heads", "n_head_kv"];
 enum Block {
     /// The MLP follows attention, as in Falcon-RW.
     Serial,
-    /// Both read one norm, as in Falcon-7B.
+    /// Attention and the MLP read the same norm, as in Falcon-7B.
     Parallel,
-    /// Each reads a norm of its own, as in Falcon-40B.
+    /// Attention and the MLP each read a norm of their own, as in Falcon-40B.
     ParallelTwoNorms,
 }
 
 fn describe(config: &Config) -> Described {
-    // Its uploads still carry the code that became transformers' class.
+    // Falcon's repositories still carry the code that became transformers' own class.
     config.pass_over("auto_map");
     let tokens = config.size("vocab_size", 65_024, most::VOCABULARY)?;
     let width = config.size(["n_embed", "hidden_size"], 4544, most::WIDTH)?;
@@ -55,7 +55,7 @@ fn describe(config: &Config) -> Described {
         embeddings_and_head(&mut net, config, model.at("word_embeddings"), [tokens, width], tied);
     let x = net.embed(embeddings, 1.0);
     let angles = if config.flag("alibi", false)? {
-        // Every Falcon is saved with these.
+        // Every Falcon is saved with these keys, even one that uses ALiBi.
         config.pass_over(["rope_theta", "rope_parameters"]);
         attend.bias = alibi(&mut net, heads.query);
         None

@@ -29,8 +29,9 @@ fn describe(config: &Config) -> Described {
     let activation = config.activation("activation_function", Activation::GeluTanh)?;
     let tied = config.flag("tie_word_embeddings", true)?;
     let attend = Attend::scaled(heads, Memory::Own);
-    // transformers 4.51.3 ignores these on its default attention path and obeys them on another,
-    // so no answer is both that reference's and the one that the model was trained to give.
+    // transformers 4.51.3 ignores the two scaling keys on its default attention path and obeys them
+    // on another, so no answer is both that reference's and the one that the model was trained to
+    // give.
     let scaling = |key, usual| match config.flag(key, usual)? {
         flag if flag == usual || config.saved_by() == Major::Five => Ok(flag),
         _ => {
@@ -44,7 +45,8 @@ fn describe(config: &Config) -> Described {
     let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5)?);
     let (embeddings, head) =
         embeddings_and_head(&mut net, config, model.at("wte"), [tokens, width], tied);
-    // A few of the last norm's outputs are in the hundreds, and would magnify any rounding here.
+    // A few of the last norm's outputs are in the hundreds, and would magnify any quantization
+    // error in the head.
     net.never_quantize(head);
     let x = net.embed(embeddings, 1.0);
     net.add_positions(x, model.at("wpe"), positions, 0);

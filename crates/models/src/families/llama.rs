@@ -47,7 +47,7 @@ pub const QWEN3: Family = Family {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Variant {
     Llama,
-    /// A token sees only a window of those before it.
+    /// Sliding-window attention: a token sees only the latest tokens before it.
     Mistral,
     /// Queries, keys and values have biases.
     Qwen2,
@@ -61,7 +61,7 @@ fn describe(config: &Config, variant: Variant) -> Described {
     if config.flag("use_sliding_window", false)? && is_qwen && !config.has("layer_types") {
         config.require_unset("use_sliding_window", "a window on some layers is not supported")?;
     }
-    // What each class takes for a key that is absent.
+    // The defaults of each variant's configuration class in transformers.
     let (tokens, inner, positions, key_value) = match variant {
         Variant::Llama => (32_000, 11_008, 2048, None),
         Variant::Mistral => (32_000, 14_336, 131_072, Some(8)),

@@ -28,7 +28,7 @@ pub const MT5: Family = Family {
     ..FAMILY
 };
 
-/// mT5 is T5, but for what its configuration means by saying nothing.
+/// The defaults for keys that are absent. They are all that tells mT5 from T5.
 struct Defaults {
     tokens: usize,
     layers: usize,
@@ -65,7 +65,8 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     let feed_forward = FeedForward::read(config, &usual)?;
     let says_tied = config.flag("tie_word_embeddings", usual.tied)?;
     // In transformers 4, a T5 scales its last output exactly if it is tied. In 5 every T5 is tied,
-    // unless its head was saved apart. There the scale has a key of its own, and mT5 has none.
+    // unless its head was saved apart. There `scale_decoder_outputs` decides the scaling, and mT5
+    // never scales.
     let (tied, scaled) = match config.saved_by() {
         Major::Four => (says_tied, says_tied),
         Major::Five if usual.tied => (true, config.flag("scale_decoder_outputs", says_tied)?),

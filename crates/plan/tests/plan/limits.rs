@@ -59,8 +59,8 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
         let plan = question.plan_without_fixes()?;
         let (wishes, limits) = (&question.wishes, plan.limits);
         assert!(wishes.max_input_tokens.is_none_or(|asked| asked == limits.max_input_tokens));
-        // An encoder and a decoder together can use only so many positions, and a reading has no
-        // output.
+        // An encoder and a decoder together can use only so many positions, and an encoder task
+        // has no output.
         let is_kept =
             |asked| asked == limits.max_total_tokens || model.is_encoder_decoder() || model.reads();
         assert!(wishes.max_total_tokens.is_none_or(is_kept));

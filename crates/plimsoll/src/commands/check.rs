@@ -24,7 +24,8 @@ pub const COMMAND: Command = Command {
     run,
 };
 
-/// Whether the model fits is the plan's to say.
+/// The memory that the trial start assumes. It is ample, since whether the model fits is checked
+/// separately.
 const AMPLE_BYTES: usize = 1 << 44;
 
 fn arguments(command: clap::Command) -> clap::Command {
@@ -37,7 +38,7 @@ fn arguments(command: clap::Command) -> clap::Command {
 /// What was learnt of a model.
 pub struct Examined {
     pub report: Report,
-    /// Its outline, if our engine would load it.
+    /// The model's files without their tensors, if our engine would load it.
     pub repository: Option<Repository>,
     pub serving: Option<Serving>,
     /// Such as "t5 for summarization", if our engine would load it.
@@ -95,7 +96,7 @@ pub fn examine(order: &Order, config: &Config) -> Examined {
     inspect(order, config, false)
 }
 
-/// Only if the model `is_for_here` does it matter what this machine's Python has.
+/// Examines the model. This machine's Python matters only if the model `is_for_here`.
 fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
     let mut report = Report { is_for_here, ..Report::default() };
     let Some(files) = report.open(&order.source).map(Files) else {
@@ -153,7 +154,7 @@ fn notes_on_python(serving: &Serving, repository: &Repository, report: &mut Repo
     }
 }
 
-/// What can be told without Python, which is only of text models.
+/// Checks a model that the fallback would serve. Without Python, only a text model can be checked.
 fn fallback(name: &str, repository: &Repository, report: &mut Report) {
     let config = repository.config();
     let task = Task::named(name, config).ok();
@@ -219,7 +220,8 @@ fn engine(
 const OTHER_TASK: &str = "leave out --task (HF_TASK), or set another";
 const SAVE_TOKENIZER: &str = "save it beside config.json, with tokenizer.save_pretrained";
 
-/// Such a model is served, as the toolkit serves it, but seldom as its owner meant.
+/// Notes a task that is meant for another kind of model. Such a model is served, as the toolkit
+/// serves it, but seldom as its owner meant.
 fn note_other_layout(settings: &tasks::Settings, model: &Model, task: &Task, report: &mut Report) {
     let (is_suited, kind, suited) = match model.is_encoder_decoder() {
         true => (*task != Task::TextGeneration, "an encoder-decoder", Task::Text2Text),

@@ -26,7 +26,8 @@ fn run(invocation: Invocation) -> anyhow::Result<()> {
     print(&String::from_utf8_lossy(&script))
 }
 
-/// The generators would also offer what `--help` hides.
+/// The command without its hidden parts, since clap's generators would also offer what `--help`
+/// hides.
 fn listed(command: &clap::Command) -> clap::Command {
     let commands = command.get_subcommands().filter(|command| !command.is_hide_set());
     clap::Command::new(command.get_name().to_owned())

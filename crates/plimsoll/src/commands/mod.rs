@@ -41,9 +41,9 @@ const COMMANDS: &[Command] = &[
 struct Command {
     name: &'static str,
     about: &'static str,
-    /// The settings that it takes. All others keep their defaults.
+    /// The groups of settings that the command takes. All others keep their defaults.
     groups: &'static [Group],
-    /// Adds what is not a setting.
+    /// Adds the command's arguments that are not settings.
     arguments: fn(clap::Command) -> clap::Command,
     run: fn(Invocation) -> anyhow::Result<()>,
 }
@@ -85,7 +85,7 @@ pub fn dispatch() -> anyhow::Result<()> {
     (command.run)(Invocation { matches, given })
 }
 
-/// clap quotes the argument that it cannot take.
+/// Masks secrets in a usage error, since clap quotes the argument that it rejects.
 fn masked(mut error: clap::Error) -> clap::Error {
     for part in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand]
     {
@@ -109,7 +109,7 @@ fn interface() -> clap::Command {
         .subcommands(commands)
 }
 
-/// TGI's image is started with flags and no command, which means `serve`.
+/// The process's arguments. TGI's image is started with flags and no command, which means `serve`.
 fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let first = arguments.get(1).and_then(|first| first.to_str());

@@ -30,7 +30,7 @@ pub const COMMAND: Command = Command {
 };
 
 const MAX_INPUT_BYTES: usize = 64 << 20;
-/// For the answer, with its tokens.
+/// The memory to plan for the answer and its tokens.
 const ANSWER_BYTES: usize = 4 << 20;
 
 fn arguments(command: clap::Command) -> clap::Command {

@@ -28,7 +28,7 @@ impl Group {
         Self::Access,
         Self::Logs,
     ];
-    /// Those of a server, and of the plan for one.
+    /// The groups of a server, and of the plan for one.
     pub const SERVING: &[Self] = &[
         Self::Model,
         Self::Hardware,
@@ -76,7 +76,7 @@ pub struct Variable {
 /// How a setting's text is shown and read.
 pub struct Kind<T> {
     pub placeholder: &'static str,
-    /// Its error says what the setting takes.
+    /// Parses the setting's text. Its error says what the setting takes.
     pub parse: fn(&str) -> Result<T, String>,
 }
 
@@ -105,7 +105,7 @@ impl Declaration {
     }
 }
 
-/// `max-total-tokens` for `max_total_tokens` or `MAX_TOTAL_TOKENS`.
+/// A flag's name: `max-total-tokens` for `max_total_tokens` or `MAX_TOTAL_TOKENS`.
 pub fn flag_for(name: &str) -> String {
     name.to_lowercase().replace('_', "-")
 }

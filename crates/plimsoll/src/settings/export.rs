@@ -12,7 +12,8 @@ pub struct Exported {
 }
 
 impl Given {
-    /// A flag becomes our own variable. The others keep their names, since some choose a dialect.
+    /// The given settings as variables. A flag becomes our own variable. A variable keeps its name,
+    /// since some choose a dialect.
     pub fn export(&self, groups: &[Group]) -> Vec<Exported> {
         let mut exported = Vec::new();
         for setting in declarations(groups) {

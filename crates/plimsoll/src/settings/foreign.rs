@@ -15,7 +15,7 @@ pub enum Treatment {
 }
 
 pub struct Foreign {
-    /// A final `*` stands for any ending.
+    /// The variables' names. A final `*` stands for any ending.
     pub names: &'static [&'static str],
     pub treatment: Treatment,
     pub reason: &'static str,

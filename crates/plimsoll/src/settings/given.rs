@@ -28,15 +28,16 @@ pub fn environment() -> Environment {
 
 /// One value for a setting.
 pub struct Choice {
-    /// The flag or the variable.
+    /// The name of the flag or variable that gave the value.
     pub origin: String,
     pub text: String,
 }
 
 pub struct Given {
-    /// For each field, strongest first.
+    /// The values that were given for each field, strongest first.
     choices: BTreeMap<&'static str, Vec<Choice>>,
-    /// With TGI's flags that are not our settings, each under the name of its variable.
+    /// The environment, plus TGI's flags that are not our settings, each under the name of its
+    /// variable.
     pub environment: Environment,
 }
 

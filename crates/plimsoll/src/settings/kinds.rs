@@ -13,7 +13,8 @@ use server::{BatchStrategy, Platform, Url};
 
 use super::declaration::{Kind, SECRET, SWITCH};
 
-/// Far above any use, and low enough that sums and products of counts do not overflow.
+/// The largest value of a count: far above any use, and low enough that sums and products of counts
+/// do not overflow.
 const LARGEST_COUNT: usize = 1 << 28;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +27,7 @@ pub enum Device {
     Emulated(usize),
 }
 
-/// `None` is `auto`.
+/// The value of `--dtype`. `None` is `auto`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dtype(pub Option<Float>);
 
@@ -44,7 +45,7 @@ const fn kind<T>(placeholder: &'static str, parse: fn(&str) -> Result<T, String>
     Kind { placeholder, parse }
 }
 
-/// A type that reads itself.
+/// The kind of a type that parses itself with `FromStr`.
 pub const fn named<T: FromStr<Err: Display>>(placeholder: &'static str) -> Kind<T> {
     kind(placeholder, |text| text.parse().map_err(|error: T::Err| error.to_string()))
 }
@@ -174,7 +175,7 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     })
 }
 
-/// The spellings that the toolkit takes, which include TGI's.
+/// Parses a boolean, in the spellings that the toolkit takes, which include TGI's.
 pub fn parse_switch(text: &str) -> Result<bool, String> {
     match text.to_lowercase().as_str() {
         "y" | "yes" | "t" | "true" | "on" | "1" => Ok(true),

@@ -52,7 +52,7 @@ pub fn json(given: &Given) -> Value {
     json!({"settings": Value::from_iter(settings), "others": Value::from_iter(others)})
 }
 
-/// docs/settings.md.
+/// The text of docs/settings.md.
 pub fn markdown() -> String {
     let mut page = format!(
         "# Settings\n\n{INTRODUCTION}\n`plimsoll settings` prints this list with each value as it \

@@ -95,7 +95,8 @@ declare! {
         /// What becomes of an input over the limit, unless its request says: `refuse`,
         /// `truncate`, `chunk`, or `auto` for the task's own way.
         long_input: LongInput = named::<LongInput>("POLICY"), "auto", [];
-        /// Parameters for every request and record, beneath its own.
+        /// Default parameters for every request and record, as a JSON object. A request's or
+        /// record's own parameters override them.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];
         /// The longest list of inputs in one request.
         max_inputs: usize = COUNT, "16384", [];
@@ -137,7 +138,8 @@ declare! {
         handler_timeout: Option<Duration> = TIME, "the server's deadline, else 1h", [];
         /// Let a pipeline fetch an image, audio or video that a request gives as a URL.
         allow_input_urls: bool = BOOL, "false", [];
-        /// Let it read one that a request gives as a path on this machine.
+        /// Let a pipeline read an image, audio or video that a request gives as a path on this
+        /// machine.
         allow_input_paths: bool = BOOL, "false", [];
     }
     Server {
@@ -163,7 +165,7 @@ declare! {
         allow_host: Hosts = named::<Hosts>("NAMES"), "none", [];
         /// The largest request body. `SAGEMAKER_MAX_PAYLOAD_IN_MB` counts MiB, and its 0 means
         /// 100.
-        payload_limit: Option<usize> = SIZE, "25MiB, or what the edge's memory can parse",
+        payload_limit: Option<usize> = SIZE, "25MiB, or what --edge-memory can parse",
             [SAGEMAKER_MAX_PAYLOAD_IN_MB via payload, PAYLOAD_LIMIT, MMS_MAX_REQUEST_SIZE];
         /// Requests that may wait for one of the `--max-concurrent-requests` places.
         max_queued_requests: Option<usize> = COUNT_OR_ZERO,
@@ -181,7 +183,7 @@ declare! {
             MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS,
             MMS_DEFAULT_RESPONSE_TIMEOUT via minutes
         ];
-        /// The same for a streamed answer.
+        /// When a streamed answer ends with an error event, in the same units as `--deadline`.
         stream_deadline: Option<Duration> = TIME,
             "470s on SageMaker if no deadline is set, else the deadline", [];
         /// How long a connection may take to send its next request's headers.
@@ -234,7 +236,7 @@ declare! {
         shards: Option<usize> = COUNT, "none", [];
         /// Send the records to this running server, instead of loading a model.
         url: Option<Url> = URL, "none", [];
-        /// Send them to the SageMaker endpoint of this name.
+        /// Send the records to the SageMaker endpoint of this name.
         endpoint: Option<String> = text("NAME"), "none", [];
         /// The longest outage of that server or endpoint to wait out.
         patience: Duration = TIME, "30m", [];

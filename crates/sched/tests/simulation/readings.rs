@@ -1,4 +1,4 @@
-//! Readings under seeded traffic, against a back end whose numbers come from the page tables.
+//! Encoder tasks under seeded traffic, on a back end whose outputs come from the page tables.
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -148,7 +148,7 @@ impl World {
         self.events[&id].clone()
     }
 
-    /// Lanes and pages are held by started jobs only, and those are the oldest.
+    /// Sequences and pages are held by started jobs only, and those are the oldest.
     fn check_load(&self) {
         let load = self.scheduler.load();
         let started: Vec<_> = self.open.keys().map(|id| !self.events[id].is_empty()).collect();

@@ -11,7 +11,7 @@ use store::{Checkpoint, Depth, Repository, Source};
 
 /// Batch transform's disk, which holds the model unpacked.
 const TRANSFORM_DISK_BYTES: u64 = 30_000_000_000;
-/// Weights of another model would lack every tensor.
+/// How many faulty tensors are listed. Another model's weights would lack every one.
 const TENSORS_SHOWN: usize = 3;
 const COPY_AGAIN: &str = "download or copy the file again";
 
@@ -32,7 +32,7 @@ impl fmt::Display for Finding {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
-    /// Each would stop it serving.
+    /// The findings that would stop the model from serving.
     pub problems: Vec<Finding>,
     pub notes: Vec<Finding>,
     /// The model is to be served on this machine, so it matters what Python is installed.
@@ -41,7 +41,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// Our errors give their fix after a semicolon. `usual_fix` is for one that does not.
+    /// Records a problem. Our errors give their fix after a semicolon. `usual_fix` is for one that
+    /// does not.
     pub fn problem(&mut self, about: &'static str, error: impl fmt::Display, usual_fix: &str) {
         let error = error.to_string();
         let (message, fix) = error.rsplit_once("; ").unwrap_or((&error, usual_fix));
@@ -55,7 +56,7 @@ impl Report {
         self.notes.push(Finding { about, message: message.into(), fix: fix.map(String::from) });
     }
 
-    /// The value, if that is what it is.
+    /// Returns the value of a result, or records its error as a problem.
     pub fn expect<T>(
         &mut self,
         about: &'static str,

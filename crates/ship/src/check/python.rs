@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use super::Report;
 
-/// Prints a list of problems.
+/// A Python script that compiles a handler and prints a list of its problems.
 const COMPILE: &str = include_str!("compile.py");
 
 impl Report {

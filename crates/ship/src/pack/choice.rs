@@ -9,7 +9,7 @@ use super::names::{self, USUAL};
 use super::python::{self, HANDLERS};
 use crate::{Error, Result};
 
-/// All that a module has, unless it has a tokenizer too.
+/// The files of a sentence-transformers module, unless it has a tokenizer too.
 const OF_MODULES: &str = "config.json router_config.json model.safetensors pytorch_model.bin";
 const MAX_MODULES: usize = 256;
 const EVERYTHING: &str = ".";
@@ -122,14 +122,15 @@ fn add_kept(repository: &Repository, kept: &str, names: &mut BTreeSet<String>) -
 /// sentence-transformers' modules, and diffusers' components.
 #[derive(Default)]
 struct Modules {
-    /// Each ends in `/`. The root is not among them.
+    /// The modules' folders, each ending in `/`. The root is not among them.
     folders: Vec<String>,
     /// The classes of sentence-transformers' modules, as `package.Class`.
     types: Vec<String>,
 }
 
 impl Modules {
-    /// A file that cannot be parsed names none. It is packed, for `check` and `serve` to refuse.
+    /// Finds a model's modules. A file that cannot be parsed names none. It is packed, for `check`
+    /// and `serve` to refuse.
     fn of(repository: &Repository) -> Self {
         let json = |file: &str| repository.json(file).ok().flatten().unwrap_or_default();
         let mut modules = Self::default();
@@ -160,7 +161,7 @@ impl Modules {
         modules
     }
 
-    /// Whether one of them reads `name`, which is one of `all`.
+    /// Whether one of the modules reads `name`, which is one of `all`.
     fn read(&self, name: &str, all: &BTreeSet<String>) -> bool {
         self.folders.iter().any(|folder| {
             let Some(rest) = name.strip_prefix(folder) else { return false };

@@ -11,12 +11,12 @@ use super::python::{self, HANDLERS, Needs};
 use super::{Packing, names};
 use crate::{Error, Result};
 
-/// Of a longer Python file, only the start is searched.
+/// How much of a Python file is searched for imports and file names.
 const MAX_SOURCE_BYTES: u64 = 8 << 20;
 /// The most files at the root, and folders, that one line of the log names.
 const MAX_LISTED: usize = 200;
 
-/// By their names in the package, each with its path unless it is the Hub's.
+/// Files by their names in the package, each with its local path unless it is on the Hub.
 pub type Files = BTreeMap<String, Option<PathBuf>>;
 
 pub fn gather(
@@ -78,7 +78,8 @@ fn add(repository: &Repository, names: impl Iterator<Item = String>, to: &mut Fi
     Ok(())
 }
 
-/// Empty if it cannot be read. Without a `path`, it is the repository's.
+/// A file's text, or nothing if it cannot be read. Without a `path`, it is read from the
+/// repository.
 pub fn text(repository: &Repository, path: Option<&Path>, name: &str) -> String {
     let reader: Option<Box<dyn Read>> = match path {
         Some(path) => std::fs::File::open(path).ok().map(|file| Box::new(file) as _),

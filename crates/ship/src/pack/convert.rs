@@ -15,12 +15,12 @@ use super::input::{Input, Watch};
 use crate::{Error, Result};
 
 const CHUNK_ELEMENTS: usize = 1 << 17;
-/// The format's own limit.
+/// The safetensors format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub struct Converted<'a> {
     float: Float,
-    /// In the order of their bytes.
+    /// The tensors, in the order that their bytes are written.
     tensors: Vec<Tensor>,
     origin: Origin<'a>,
 }
@@ -28,7 +28,7 @@ pub struct Converted<'a> {
 enum Origin<'a> {
     /// A safetensors file, past its header.
     Stream(Input<'a>),
-    /// One of PyTorch's, which cannot be read in order, and the progress that it stands for.
+    /// A PyTorch file, which cannot be read in order, and the progress that it stands for.
     File(Weights, u64),
 }
 
@@ -40,7 +40,7 @@ struct Tensor {
 
 enum Stored {
     Floats(Dtype),
-    /// Copied as they are.
+    /// A tensor whose bytes are copied unconverted.
     Bytes(Dtype, usize),
     At(TensorId),
 }

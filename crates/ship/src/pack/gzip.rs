@@ -13,7 +13,7 @@ use zlib_rs::{Deflate, DeflateConfig, DeflateFlush, Strategy};
 
 const BLOCK_BYTES: usize = 1 << 20;
 const SAMPLE_BYTES: usize = 8 << 10;
-/// Deflate, with a comment, and with no time or system.
+/// The gzip header: deflate, with a comment, and with no time or system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0x10, 0, 0, 0, 0, 0, 255];
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
 
@@ -23,7 +23,7 @@ pub struct Gzip<W> {
     output: W,
     block: Vec<u8>,
     jobs: Sender<(Vec<u8>, Sender<Compressed>)>,
-    /// In order. Its capacity bounds `jobs` too.
+    /// The blocks being compressed, in order. Its capacity bounds `jobs` too.
     pending: VecDeque<Receiver<Compressed>>,
     most_pending: usize,
     checksum: Hasher,
@@ -90,7 +90,7 @@ impl<W: Write> Write for Gzip<W> {
         Ok(count)
     }
 
-    /// A block that ended early would change the bytes.
+    /// Does nothing, since ending a block early would change the archive's bytes.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }

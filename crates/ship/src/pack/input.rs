@@ -18,7 +18,7 @@ pub struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Counts bytes as done, and fails if that is where to stop.
+    /// Counts bytes as done, and fails if the job has been told to stop.
     pub fn pass(&self, bytes: u64) -> Result<()> {
         self.progress.borrow_mut().advance(bytes);
         match self.stop.load(Relaxed) {

@@ -11,7 +11,8 @@ use crate::{Error, Result};
 /// huggingface_hub puts this among the blobs that the models of one cache share.
 const SHARED_BLOBS: &str = ".huggingface-shared-blobs";
 
-/// Each is kept as its address: a path without links, or for S3, `s3:/BUCKET/KEY`.
+/// The inputs of a pack. Each is kept as its address: a path without links, or for S3,
+/// `s3:/BUCKET/KEY`.
 #[derive(Default)]
 pub struct Inputs {
     /// The folders, archives and prefixes that were given, and the folders that stand for them.
@@ -91,7 +92,8 @@ fn s3_address(url: &Url) -> PathBuf {
     format!("s3:/{}/{}", url.bucket, url.key.trim_matches('/')).into()
 }
 
-/// True of hard links, and of one folder that is mounted twice.
+/// Whether two paths are one file. That is true of hard links, and of one folder that is mounted
+/// twice.
 fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     one.is_absolute() && identity(one).is_some_and(|it| Some(it) == identity(other))

@@ -56,11 +56,11 @@ pub struct Packing {
     pub omits_handler: bool,
 }
 
-/// The files have been chosen and their headers checked.
+/// A model that is ready to be written: its files have been chosen and their headers checked.
 pub struct Package {
     repository: Repository,
     dtype: Option<Float>,
-    /// All but the weights.
+    /// Every file but the weights.
     files: Files,
     weights: Option<WeightFiles>,
     inputs: Inputs,
@@ -143,7 +143,7 @@ impl Package {
         &self.repository
     }
 
-    /// Of the files as they are, before any is converted or compressed.
+    /// The total size of the files as they are, before any is converted or compressed.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -169,7 +169,7 @@ impl Package {
         }
     }
 
-    /// The one that runs if no setting names another, and where it is on this machine.
+    /// The handler that runs if no setting names another, and where it is on this machine.
     fn handler(&self) -> Result<Option<(&'static str, PathBuf)>> {
         let Some(name) = HANDLERS.into_iter().find(|&name| self.files.contains_key(name)) else {
             return Ok(None);
@@ -236,7 +236,7 @@ impl Package {
     fn entry<'a>(&self, name: &'a str, bytes: u64) -> Entry<'a> {
         let file = self.path(name).and_then(|path| path.metadata().ok());
         let mode = file.map_or(0o644, |file| file.permissions().mode());
-        // Some file systems call everything a program.
+        // Some file systems mark every file as executable.
         let is_program = name.starts_with("code/") && mode & 0o100 != 0;
         Entry { name, bytes, is_program, readers: mode & self.archive_mode & 0o044 }
     }
@@ -258,13 +258,13 @@ impl Package {
         sink.add(self.entry(name, bytes), &mut |output| input.copy(bytes, output))
     }
 
-    /// Empty for the root, and else with its `/`.
+    /// The folder of the weights, ending in `/`. Empty for the root.
     fn weights_folder(&self) -> &str {
         let first = self.weights.iter().flat_map(|it| it.index.iter().chain(&it.shards)).next();
         first.map_or("", |name| names::split(name).0)
     }
 
-    /// The file as it is, but for its dtype.
+    /// A configuration file, with its dtype changed to `float`.
     fn config_in(&self, name: &str, float: Float) -> Result<Value> {
         let mut config = self.repository.json(name)?.unwrap_or_default();
         if !set_dtype(&mut config, float) {
@@ -321,7 +321,7 @@ impl Package {
         let (weights, progress) = if let Some(folder) = self.repository.folder() {
             (Checkpoint::new(vec![folder.join(name)])?.open()?, bytes)
         } else {
-            // One shard at a time. It loses its name once it is open.
+            // One shard at a time. The temporary file is unlinked once it is open.
             let copy = tempfile::NamedTempFile::with_suffix(".bin")?;
             input.copy(bytes, &mut Named(copy.as_file(), copy.path()))?;
             (Checkpoint::new(vec![copy.path().into()])?.open()?, 0)

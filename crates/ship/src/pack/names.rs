@@ -2,7 +2,7 @@
 //!
 //! The engine's readers keep to these too, since they must answer as those libraries do.
 
-/// Beside a model's weights, or in the folder of one of its modules.
+/// The files that libraries read beside a model's weights, or in the folder of one of its modules.
 pub const USUAL: &str = "config.json generation_config.json \
     quantize_config.json quant_config.json quantization_config.json hf_quant_config.json \
     adapter_config.json adapter_model.safetensors adapter_model.bin \
@@ -16,7 +16,8 @@ pub const USUAL: &str = "config.json generation_config.json \
     sentence_roberta_config.json sentence_distilbert_config.json sentence_camembert_config.json \
     sentence_albert_config.json sentence_xlm-roberta_config.json sentence_xlnet_config.json \
     LICENSE";
-/// Each belongs to one or two classes, so the Hub is not asked for them by name.
+/// Further tokenizer files. Each belongs to one or two classes, so the Hub is not asked for them by
+/// name.
 const RARE: &str = "prophetnet.tokenizer byte_maps.json emoji.json word_shape.json \
     word_pronunciation.json artists.json genres.json lyrics.json vocab.bin vocab.pkl \
     audio_tokenizer_config.json alphabet.json spk_dict.pt speaker_embeddings_path.json \
@@ -68,7 +69,7 @@ fn is_standard(file: &str) -> bool {
         || is_licence(file)
 }
 
-/// Such as `LICENSE-MODEL` or `notice.txt`, but not `LICENSE.key`.
+/// Whether a file is a licence, such as `LICENSE-MODEL` or `notice.txt`, but not `LICENSE.key`.
 fn is_licence(file: &str) -> bool {
     let upper = file.to_uppercase();
     let stem = upper.trim_end_matches(".TXT").trim_end_matches(".MD");

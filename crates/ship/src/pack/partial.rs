@@ -16,10 +16,10 @@ const NEW: &str = ".new";
 const OLD: &str = ".old";
 const NAMES_TRIED: usize = 100;
 
-/// It is made in a scratch folder, `NAME.partial`, or `NAME.2.partial` if that is somebody else's.
-/// What a killed run leaves, the next one takes over.
+/// An output in the making. It is made in a scratch folder, `NAME.partial`, or `NAME.2.partial` if
+/// that is somebody else's. What a killed run leaves, the next one takes over.
 pub struct Partial {
-    /// Where to make it.
+    /// Where the output is written until it is complete.
     pub path: PathBuf,
     pub whole: PathBuf,
     scratch: PathBuf,
@@ -28,7 +28,7 @@ pub struct Partial {
 }
 
 impl Partial {
-    /// With `replaces`, it takes the place of whatever has its name.
+    /// With `replaces`, the output takes the place of whatever has its name.
     pub fn new(given: &Path, replaces: bool) -> Result<Self> {
         // Through a link, write what it leads to.
         let whole = address(given);

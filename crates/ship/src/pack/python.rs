@@ -8,7 +8,7 @@ use store::Repository;
 use super::names;
 use crate::Error;
 
-/// Those that run if no setting names another, in order of preference.
+/// The handlers that run if no setting names another, in order of preference.
 pub const HANDLERS: [&str; 3] = ["code/inference.py", "code/inference/__init__.py", "handler.py"];
 const HOOKS: [&str; 5] = ["model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"];
 const ENDPOINT_CLASS: &str = "EndpointHandler";
@@ -103,13 +103,14 @@ impl Needs {
         needs
     }
 
-    /// A package counts whole.
+    /// Whether the file `name` is imported. Importing a package counts for all its files.
     fn imports(&self, name: &str) -> bool {
         let module = name.trim_start_matches("code/").strip_suffix(".py");
         module.and_then(|it| it.split('/').next()).is_some_and(|top| self.imported.contains(top))
     }
 
-    /// Whether it is imported, or named with all its folders, or part of a model in such a folder.
+    /// Whether the file `name` is imported, or named with all its folders, or part of a model in
+    /// such a folder.
     pub fn include(&self, name: &str) -> bool {
         let (folder, file) = names::split(name);
         let is_named = file.contains('.') && self.quoted.contains(file);

@@ -14,7 +14,7 @@ use crate::Result;
 
 const CONNECTIONS: usize = 8;
 const TAR_BLOCK: u64 = 512;
-/// The start of 2000. GNU tar warns of a time of 0.
+/// The modification time of every entry: the start of 2000. GNU tar warns of a time of 0.
 const FIXED_TIME: u64 = 946_684_800;
 
 pub struct Entry<'a> {
@@ -31,7 +31,7 @@ pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
 pub trait Sink {
     fn add(&mut self, entry: Entry, fill: Fill) -> Result<()>;
 
-    /// Gives the bytes that were stored.
+    /// Completes the output, and returns how many bytes were stored.
     fn finish(self: Box<Self>) -> Result<u64>;
 }
 
@@ -65,7 +65,7 @@ pub fn open(
 /// itself that is as private as the most private of them.
 struct Archive {
     gzip: Gzip<Counted<Target>>,
-    /// Its name, if that must still be free at the end.
+    /// The output, if it must still not exist when the archive is complete.
     new: Option<Output>,
     mask: u32,
 }
@@ -174,7 +174,7 @@ struct Prefix {
     bucket: Bucket,
     url: Url,
     config: Option<Vec<u8>>,
-    /// To be deleted, unless the rest follow.
+    /// The keys written so far, which are deleted unless the whole package is written.
     keys: Vec<String>,
     bytes: u64,
 }

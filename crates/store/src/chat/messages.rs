@@ -8,7 +8,8 @@ use super::Chat;
 use crate::Major;
 use crate::error::{Error, Result};
 
-/// 5 appends this to the text that is to be continued, and cuts the prompt where it shows.
+/// transformers 5 appends this to the text that is to be continued, and cuts the prompt where it
+/// shows.
 const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 pub fn prepare<'a>(chat: &Chat<'a>, major: Major) -> Cow<'a, [Value]> {
@@ -48,7 +49,7 @@ pub fn reopen(mut prompt: String, last: &Value, major: Major) -> Result<String> 
         Some(parts) => parts.iter().rev().find_map(|part| part["text"].as_str()),
         None => content.as_str(),
     };
-    // Either way, trailing space stays if the template kept it.
+    // In both versions, trailing space stays if the template kept it.
     let end = |text: &str| {
         let start = prompt.rfind(text.trim())?;
         if major == Major::Five {

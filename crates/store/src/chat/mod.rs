@@ -16,7 +16,7 @@ use crate::error::{Error, Result, contain};
 use crate::repository::read_text;
 use crate::{Major, Repository};
 
-/// Instructions that one rendering may take. A message takes some tens.
+/// The most template instructions that one rendering may execute. A message takes a few dozen.
 const FUEL: u64 = 2_000_000;
 const MAX_RECURSION: usize = 200;
 const DEFAULT: &str = "default";
@@ -159,7 +159,7 @@ impl ChatTemplate {
     }
 }
 
-/// Names and sources, from text, a list of named templates, or an object.
+/// The templates' names and sources, from text, a list of named templates, or an object.
 fn sources(saved: &Value) -> Option<Vec<(&str, &str)>> {
     match saved {
         Value::Array(list) => {

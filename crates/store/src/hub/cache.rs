@@ -120,7 +120,7 @@ fn append_to(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).open(path)
 }
 
-/// Notes only help later runs, so a read-only cache is no error.
+/// Writes a small bookkeeping file. These only help later runs, so a read-only cache is no error.
 fn note(path: &Path, text: &str) {
     if let Err(error) = create_parent(path).and_then(|()| fs::write(path, text)) {
         tracing::debug!("cannot write {}: {error}", path.display());

@@ -28,7 +28,7 @@ pub enum Fault {
     NoRevision,
     #[error("the Hub has no such file")]
     NoFile,
-    /// The Hub did not say what it lacks.
+    /// A 404 that does not say whether the model, the revision or the file is missing.
     #[error("the Hub answered 404 Not Found")]
     NotFound,
     /// Worth another try, after `pause` if the Hub named one.
@@ -79,7 +79,7 @@ pub struct Entry {
 
 pub struct Client {
     http: reqwest::Client,
-    /// Always present, until it is dropped.
+    /// The client's own runtime. It is `None` only while the client is dropped.
     runtime: Option<Runtime>,
     endpoint: Url,
     model: String,
@@ -193,7 +193,8 @@ impl Client {
         url
     }
 
-    /// Runs on a thread of its own, because tokio panics if the caller's is part of a runtime.
+    /// Blocks on `future`. That runs on a thread of its own, because tokio panics if the caller's
+    /// is part of a runtime.
     pub fn wait<T: Send>(&self, future: impl Future<Output = T> + Send) -> T {
         let runtime = self.runtime.as_ref().expect("the client is alive");
         std::thread::scope(|scope| scope.spawn(|| runtime.block_on(future)).join())

@@ -22,9 +22,9 @@ use stream::Stream;
 
 /// Tries in a row that may fail before we give up. The pauses between them add up to 15 s.
 const ATTEMPTS: usize = 6;
-/// Fewer, when the cache can stand in for the Hub.
+/// The tries when the model is cached, and so can be used without the Hub.
 const ATTEMPTS_WITH_CACHE: usize = 2;
-/// A model's task is a nicety, not worth a long wait. The list of its files is.
+/// How long to wait for a model's task tag, which is optional, unlike the list of its files.
 const TAG_TIMEOUT: Duration = Duration::from_secs(3);
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -144,7 +144,8 @@ impl Snapshot {
         names
     }
 
-    /// A file's length and bytes, if it can be read past the cache, and is not in it.
+    /// A file's length and bytes, streamed from the Hub without being cached. `None` if it is
+    /// cached already or cannot be streamed.
     pub fn stream(&self, file: &str) -> Result<Option<(u64, impl Read + use<'_>)>> {
         if self.cached(file).is_some() {
             return Ok(None);

@@ -48,7 +48,8 @@ impl<'a> Stream<'a> {
         let mut progress = client.progress(&self.file, self.size);
         while let Err(fault) = client.wait(self.append(partial, &mut progress)) {
             if matches!(fault, Fault::Oversized(_)) {
-                // It is some other file, which the next run must not resume.
+                // The partial download belongs to some other file, which the next run must not
+                // resume.
                 partial.set_len(0)?;
             }
             self.pause(fault)?;
@@ -77,7 +78,7 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    /// `None` at the end of the file. After an error, the next call resumes.
+    /// The next bytes, or `None` at the end of the file. After an error, the next call resumes.
     async fn next_chunk(&mut self) -> Result<Option<Bytes>, Fault> {
         let reached = self.reached;
         let (mut response, position) = match self.response.take() {

@@ -15,7 +15,8 @@ pub const ARCHIVE_LABEL: &str = "plimsoll archive 1";
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const BLOCK_BYTES: usize = 512;
-/// What may lie between two files. The library holds long names in memory, however long.
+/// The most bytes of headers between two files. The `tar` crate holds long names in memory, however
+/// long.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 pub const PACK: &str = "pack the model's folder with `plimsoll pack`";
 const OTHER_FORMATS: [(&[u8], &str); 6] = [
@@ -31,7 +32,8 @@ pub fn is_archive_name(name: &str) -> bool {
     [".tar.gz", ".tgz", ".tar"].iter().any(|ending| name.to_lowercase().ends_with(ending))
 }
 
-/// Of several entries with one name, the last counts, as it does when tar extracts them.
+/// Unpacks an archive. Of several entries with one name, the last counts, as it does when tar
+/// extracts them.
 pub fn unpack(archive: impl Read, target: &mut Target, flaws: &mut Vec<Flaw>) -> Result<()> {
     let (stream, is_ours) = decompress(target.model, archive, flaws)?;
     let mut reached = Reached::default();
@@ -204,7 +206,7 @@ fn tidy(name: &[u8]) -> String {
     name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/")
 }
 
-/// What the library may still read, and whether it has met the end of the stream.
+/// How many bytes the `tar` crate may still read, and whether it has met the end of the stream.
 struct Gauge {
     allowed: Cell<u64>,
     has_ended: Cell<bool>,

@@ -14,13 +14,13 @@ const MAX_HOPS: usize = 40;
 /// archive, and a symbolic link the one that it is at the end.
 #[derive(Default)]
 pub struct Links {
-    /// By name, each with its text.
+    /// Each symbolic link's name, and the path that it points to.
     symbolic: BTreeMap<String, String>,
     dead: Vec<String>,
 }
 
 impl Links {
-    /// For a name that a later entry takes.
+    /// Forgets a link whose name a later entry takes.
     pub fn forget(&mut self, name: &str) {
         self.symbolic.remove(name);
     }
@@ -34,7 +34,7 @@ impl Links {
         Ok(())
     }
 
-    /// `original` is named from the archive's root.
+    /// Adds a hard link. `original` is a path from the archive's root.
     pub fn add_hard(&mut self, name: &str, original: &str, target: &Target) -> Result<()> {
         if let Some(text) = self.symbolic.get(original).cloned() {
             return self.add_symbolic(name, &text, target);

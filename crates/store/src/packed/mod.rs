@@ -25,7 +25,7 @@ pub use archive::{ARCHIVE_LABEL, is_archive_name};
 /// How much of a model is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
-    /// Everything.
+    /// Every file, whole.
     Whole,
     /// Every file, but of weights only their headers. Tensors may read as zeros.
     Outline,
@@ -65,7 +65,7 @@ pub(crate) fn open(
             }
         };
         archive::unpack(progress.watch(reader), &mut target, flaws)?;
-        // What can never be served is not worth keeping.
+        // A model that can never be served is not kept in the cache.
         let fatal = flaws.iter().find(|flaw| flaw.is_fatal && depth == Depth::Whole);
         fatal.map_or(Ok(()), |flaw| Err(Error::Model(flaw.to_string())))
     };
@@ -107,7 +107,7 @@ impl Packed {
         })
     }
 
-    /// Where it is, and what changes when it does.
+    /// The source's location, and a version that changes when its contents do.
     fn identity(&self) -> Result<(String, String)> {
         Ok(match self {
             Self::File(path) => {

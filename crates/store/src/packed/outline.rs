@@ -12,9 +12,11 @@ use tempfile::TempDir;
 use crate::error::{Error, Result};
 
 const BLOCK_BYTES: u64 = 64 << 10;
-/// Larger than any tokenizer. Of a larger file that holds no weights, the start is kept.
+/// The largest file that an outline keeps whole, which is larger than any tokenizer. Of a larger
+/// file that holds no weights, the start is kept.
 const WHOLE_BYTES: u64 = 128 << 20;
-/// At one end of PyTorch's zip is the pickle, and at the other the directory.
+/// How much of each end of a zip file is kept. At one end of PyTorch's zip is the pickle, and at
+/// the other the directory.
 const ZIP_END_BYTES: u64 = 9 << 20;
 const ZIP_ENTRY: &[u8] = b"PK\x03\x04";
 const ZIP_ENTRY_BYTES: usize = 4096;
@@ -30,7 +32,7 @@ pub fn folder() -> Result<TempDir> {
     })
 }
 
-/// Reads no further than it must.
+/// Writes the outline of a file of `length` bytes, reading no further than it must.
 pub fn write(mut from: impl Read, length: u64, mut to: &File) -> io::Result<()> {
     let mut start = Vec::new();
     (&mut from).take(16).read_to_end(&mut start)?;

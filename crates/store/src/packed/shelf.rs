@@ -18,7 +18,8 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 
 const LAYOUT: &str = "unpacked-1";
-/// Part of VERSION. Raised when an archive would unpack differently, to displace earlier copies.
+/// The version of the unpacking rules, which is hashed into VERSION. Raise it when an archive would
+/// unpack differently, to displace earlier copies.
 const RULES: u32 = 2;
 
 pub fn find_or_fill(

@@ -23,7 +23,7 @@ const MAX_GROWTH: u64 = 100;
 const ALWAYS_ALLOWED_BYTES: u64 = 1 << 30;
 
 pub struct Target<'a> {
-    /// What is being copied, for messages.
+    /// The model that is being copied, for messages.
     pub model: &'a str,
     folder: &'a Path,
     depth: Depth,
@@ -145,7 +145,8 @@ impl<'a> Target<'a> {
         made.map(|()| path).map_err(|error| self.unwritable(name, error))
     }
 
-    /// A disk that is filled to the end harms more than this process.
+    /// Fails before writing if the file would fill the disk, which would harm more than this
+    /// process.
     fn check_room(&self, name: &str, bytes: u64) -> Result<()> {
         let disk = rustix::fs::statvfs(self.folder).ok().filter(|disk| disk.f_blocks > 0);
         match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {

@@ -14,7 +14,7 @@ pub enum Class {
     Gpt2,
     GptNeox,
     Qwen,
-    /// BART's too.
+    /// RoBERTa's tokenizer, which BART uses too.
     Roberta,
     Bert,
     DistilBert,
@@ -25,7 +25,8 @@ pub enum Class {
     Mbart50,
     Pegasus,
     Marian,
-    /// `PreTrainedTokenizerFast`, which 5 calls `TokenizersBackend`: `tokenizer.json` as it stands.
+    /// `PreTrainedTokenizerFast`, which transformers 5 calls `TokenizersBackend`: `tokenizer.json`
+    /// as it stands.
     Plain,
 }
 
@@ -42,7 +43,7 @@ pub const INFILLING: [(&str, &str); 5] = [
     ("fill_token", "<FILL_ME>"),
 ];
 
-/// In the order of their ids. mBART has the first 25.
+/// mBART-50's language codes, in the order of their ids. mBART has the first 25.
 const LANGUAGES: &str = "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX \
     kk_KZ ko_KR lt_LT lv_LV my_MM ne_NP nl_XX ro_RO ru_RU si_LK tr_TR vi_VN zh_CN af_ZA az_AZ \
     bn_IN fa_IR he_IL hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN pl_PL ps_AF pt_XX sv_SE \
@@ -58,7 +59,7 @@ impl Class {
         let given = config.get("tokenizer_class").and_then(Value::as_str);
         let given = given.or(model["tokenizer_class"].as_str());
         let model_type = model["model_type"].as_str().unwrap_or_default();
-        // 5 distrusts the class that these two families state.
+        // transformers 5 overrides the class that these two families state.
         if major == Major::Five && (given.is_none() || !config.contains_key("auto_map")) {
             match model_type {
                 "mistral" => return Ok(Self::Plain),
@@ -68,7 +69,7 @@ impl Class {
         }
         let name = given.map(|name| name.trim_end_matches("Fast").trim_end_matches("Tokenizer"));
         Ok(match name.unwrap_or(model_type) {
-            // 5 has no class for mT5, and assumes none for Llama.
+            // transformers 5 has no class for mT5, and assumes none for Llama.
             "MT5" | "llama" if major == Major::Five => Self::Plain,
             "T5" | "t5" | "MT5" | "mt5" => Self::T5,
             "ByT5" => Self::Byt5,

@@ -1,6 +1,6 @@
 //! `clean_up_tokenization_spaces`, on text that may arrive in pieces.
 
-/// Each loses its spaces, in this order; one removal can make room for a later one.
+/// The patterns whose spaces are removed, in this order; one removal can make room for a later one.
 const PATTERNS: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
 
 /// A chain of replacements, each holding back text that may yet become its pattern.

@@ -12,7 +12,7 @@ pub enum Side {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Encoding {
     pub ids: Vec<u32>,
-    /// Bytes of the text. Tokens that share a character each cover all of it.
+    /// Each token's range of bytes in the text. Tokens that share a character each cover all of it.
     pub offsets: Vec<Range<usize>>,
     /// Whether `add_special_tokens` added the token. False for one that the text spells out.
     pub special_tokens_mask: Vec<bool>,
@@ -26,12 +26,13 @@ pub struct PairFrame {
     pub before: Vec<u32>,
     pub between: Vec<u32>,
     pub after: Vec<u32>,
-    /// If the model is told where the second text begins, how many of `between` it begins with.
+    /// For a model that takes token types, how many tokens of `between` belong to the second
+    /// segment.
     pub second_segment: Option<usize>,
 }
 
 impl PairFrame {
-    /// From any pair of texts that have tokens.
+    /// Derives the frame from the encoding of any pair of non-empty texts.
     pub(super) fn of(sample: &tokenizers::Encoding, has_segments: bool) -> Self {
         let (ids, texts) = (sample.get_ids(), sample.get_sequence_ids());
         let start = |text| texts.iter().position(|&it| it == Some(text)).unwrap_or(ids.len());

@@ -7,7 +7,8 @@ use super::settings::Settings;
 use super::splitter::Backend;
 use crate::Major::{Five, Four};
 
-/// In the form of `tokenizer.json`. `saved` is that file's, unless the tokenizer was converted.
+/// The post-processor, in the form of `tokenizer.json`. `saved` is that file's, unless the
+/// tokenizer was converted.
 pub fn post_processor(
     settings: &Settings,
     backend: &Backend,
@@ -79,7 +80,8 @@ impl Frame<'_> {
         Ok((text, id.ok_or_else(|| format!("it has no token for its `{key}`, {text}"))?))
     }
 
-    /// Each word is the text `A` or `B`, or a token's role. `:1` puts it in the second segment.
+    /// Builds a template post-processor. Each word is the text `A` or `B`, or a token's role. `:1`
+    /// puts it in the second segment.
     fn template(&self, single: &str, pair: &str) -> Result<Value, String> {
         let mut tokens = Map::new();
         let mut piece = |word: &str| -> Result<Value, String> {
@@ -98,10 +100,10 @@ impl Frame<'_> {
         }))
     }
 
-    /// As `add_bos_token` and `add_eos_token` say.
+    /// The post-processor that `add_bos_token` and `add_eos_token` ask for.
     fn flagged(&self, adds_bos_by_default: bool) -> Result<Value, String> {
         let adds = |role: &str, default| {
-            // Where there is no such token, 4 fails and 5 does without.
+            // Where there is no such token, transformers 4 fails and 5 does without.
             let exists = self.settings.major == Four || self.token(role).is_ok();
             exists && self.settings.flag(&format!("add_{role}_token")).unwrap_or(default)
         };

@@ -20,7 +20,8 @@ pub fn gap(settings: &Settings, text: &str) -> Result<Option<Range<usize>>> {
     }
 }
 
-/// Within the usual special tokens: `<PRE>`, the text before the gap, `<SUF>`, the rest, `<MID>`.
+/// Encodes a text with a gap. Within the usual special tokens come `<PRE>`, the text before the
+/// gap, `<SUF>`, the rest, `<MID>`.
 pub fn encode(
     settings: &Settings,
     backend: &Backend,

@@ -8,7 +8,8 @@ use crate::{Major, Repository};
 
 pub const CONFIG: &str = "tokenizer_config.json";
 
-/// Besides those that end in `_token`. A class that does not take one ignores it, as here.
+/// The keys that are used, besides those that end in `_token`. A class that does not take one
+/// ignores it, as here.
 const USED: &str = "add_prefix_space added_tokens_decoder additional_special_tokens backend \
     chat_template clean_up_tokenization_spaces \
     clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output do_lower_case \
@@ -33,7 +34,8 @@ const HARMLESS: [&str; 4] = [
     "fix_mistral_regex language_codes unk_id vocab_size",
 ];
 
-/// Those that transformers may convert, for a class that we read from `tokenizer.json` alone.
+/// Vocabulary files that transformers may convert, for a class that we read from `tokenizer.json`
+/// alone.
 const OTHER_VOCABULARIES: &str =
     "tokenizer.model tekken.json tiktoken.model spiece.model spm.model sentencepiece.bpe.model";
 

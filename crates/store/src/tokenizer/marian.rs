@@ -21,10 +21,11 @@ pub struct Marian {
     splitter: Splitter,
     /// The user-defined pieces, which a BPE model's merges would not put together.
     symbols: Vec<String>,
-    /// Of the input's pieces.
+    /// The id of each piece of the input.
     pub ids: HashMap<String, u32>,
     unknown: u32,
-    /// Of the output, which with `separate_vocabs` has ids of its own.
+    /// The piece for each id of the output. With `separate_vocabs` these ids differ from the
+    /// input's.
     pub pieces: HashMap<u32, String>,
 }
 

@@ -46,7 +46,8 @@ pub struct Decoding {
     pub clean_up_tokenization_spaces: bool,
 }
 
-/// Cheap to clone. It starts no threads, and its memory does not grow with use.
+/// A model's tokenizer. It is cheap to clone. It starts no threads, and its memory does not grow
+/// with use.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Parts>);
 
@@ -91,7 +92,7 @@ impl Tokenizer {
         Ok(keys::judge(repository, &config)?.err())
     }
 
-    /// Never pads or truncates: see [`Encoding::truncate`].
+    /// Tokenizes a text. It never pads or truncates: see [`Encoding::truncate`].
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Encoding> {
         let Parts { backend, settings, .. } = &*self.0;
         contain(|| match infilling::gap(settings, text)? {
@@ -135,7 +136,7 @@ impl Tokenizer {
             })
     }
 
-    /// Ids that the tokenizer does not have decode to nothing.
+    /// Turns ids into text. Ids that the tokenizer does not have decode to nothing.
     pub fn decode(&self, ids: &[u32], how: Decoding) -> Result<String> {
         let text = self.join(ids.iter().filter_map(|&id| self.shown(id, how)).collect())?;
         let cleans_up = how.clean_up_tokenization_spaces && self.can_clean_up();
@@ -173,7 +174,7 @@ impl Tokenizer {
         self.id_to_token(id).map(|token| self.0.spelling.bytes(&token))
     }
 
-    /// Whether `skip_special_tokens` drops it.
+    /// Whether `skip_special_tokens` drops this token.
     pub fn is_special(&self, id: u32) -> bool {
         let added = self.0.backend.get_added_vocabulary();
         added.get_added_tokens_decoder().contains_key(&id)
@@ -192,7 +193,7 @@ impl Tokenizer {
         self.named("pad_token")
     }
 
-    /// None when the tokenizer states no limit.
+    /// The tokenizer's limit on an input's tokens, or `None` if it states none.
     pub fn model_max_length(&self) -> Option<usize> {
         self.0.settings.model_max_length()
     }
@@ -234,7 +235,8 @@ impl Tokenizer {
         self.token_to_id(self.0.settings.token(role)?)
     }
 
-    /// Whether `clean_up_tokenization_spaces` is obeyed. 5 holds that it spoils BPE's text.
+    /// Whether `clean_up_tokenization_spaces` is obeyed. transformers 5 ignores it for a BPE
+    /// vocabulary.
     fn can_clean_up(&self) -> bool {
         const ANYWAY: &str =
             "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";

@@ -8,7 +8,7 @@ use super::proto::NormalizerSpec;
 pub struct Normalizer {
     /// A double-array trie of what the rules replace. A leaf is a place in `replacements`.
     trie: Vec<u32>,
-    /// Each ends with a NUL.
+    /// The replacement strings, each ending with a NUL.
     replacements: String,
     adds_prefix: bool,
     squeezes_spaces: bool,
@@ -18,7 +18,7 @@ pub struct Normalizer {
 #[derive(Default)]
 pub struct Normalized {
     pub text: String,
-    /// For each of its bytes and for its end, the place in the original.
+    /// The offset in the original text of each normalized byte, and of the end.
     pub origins: Vec<usize>,
 }
 

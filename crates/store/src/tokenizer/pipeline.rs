@@ -33,7 +33,8 @@ struct Saved {
 pub struct Pipeline {
     model: Splitter,
     pub stages: Stages,
-    /// That of `tokenizer.json`. None if the tokenizer was converted from other files.
+    /// The post-processor of `tokenizer.json`. None if the tokenizer was converted from other
+    /// files.
     post_processor: Option<Value>,
     /// The added tokens that it has before the settings add theirs.
     registered: Vec<AddedToken>,

@@ -43,7 +43,8 @@ pub fn parse(text: &str) -> Result<Splitter> {
     Ok(Splitter::Unigram(Unigram::new(saved.pieces(inexact_score)?, unk_id, byte_fallback)?))
 }
 
-/// The model as 5 builds it: of the class's own type and options, with only the saved vocabulary.
+/// The model as transformers 5 builds it: of the class's own type and options, with only the saved
+/// vocabulary.
 pub fn rebuild(text: &str, settings: &Settings) -> Result<Splitter> {
     let vocabulary = |model: Splitter| Vocab::from_iter(model.get_vocab());
     match settings.class {
@@ -70,7 +71,7 @@ pub fn rebuild(text: &str, settings: &Settings) -> Result<Splitter> {
     }
 }
 
-/// With the options that 5 gives a class's BPE model.
+/// Applies the options that transformers 5 gives a class's BPE model.
 pub fn bpe_of_class(mut model: BPE, settings: &Settings) -> Splitter {
     let has_unknown = matches!(settings.class, Class::CodeLlama | Class::Gemma);
     let has_pieces = has_unknown || settings.class == Class::Llama;
@@ -84,7 +85,8 @@ pub fn bpe_of_class(mut model: BPE, settings: &Settings) -> Splitter {
     Splitter::library(model)
 }
 
-/// With the unknown token where 5 takes a class to have it.
+/// Builds a Unigram model, with the unknown token at the id that transformers 5 assumes for the
+/// class.
 pub fn unigram_of_class(pieces: Vec<(String, f64)>, settings: &Settings) -> Result<Splitter> {
     let is_unknown = |(piece, _): &(String, f64)| Some(&**piece) == settings.token("unk_token");
     let unknown = match settings.class {

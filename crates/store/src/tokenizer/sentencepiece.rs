@@ -91,7 +91,7 @@ fn renumber(mut pieces: Pieces, settings: &Settings) -> (Pieces, usize) {
             0
         }
         Class::Pegasus => {
-            // 5 swaps the two masks if the settings name them.
+            // transformers 5 swaps the two masks if the settings name them.
             let mut masks = vec!["<mask_1>", "<mask_2>"];
             for (mask, role) in masks.iter_mut().zip(["mask_token", "mask_token_sent"]) {
                 if settings.major == Major::Five && settings.config.contains_key(role) {
@@ -146,8 +146,8 @@ pub fn model(
     }
 }
 
-/// SentencePiece keeps no merges. Any two pieces that spell a third are one, ranked by the third's
-/// score and then by their lengths.
+/// Derives BPE merges, which SentencePiece does not store. Any two pieces that spell a third are
+/// one, ranked by the third's score and then by their lengths.
 fn bpe(pieces: &Pieces, longer_first: bool) -> BpeBuilder {
     let vocab: Vocab = pieces.iter().map(|(piece, _)| piece.clone()).zip(0..).collect();
     let mut merges = Vec::new();

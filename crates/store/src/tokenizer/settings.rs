@@ -11,9 +11,10 @@ use super::keys::{self, CONFIG};
 use crate::error::{Error, Result};
 use crate::{Major, Repository};
 
-/// In 4, the list of special tokens that have no role.
+/// In transformers 4, the key for the list of special tokens that have no role.
 pub const ADDITIONAL: &str = "additional_special_tokens";
-/// In 5, that list. In both, an object of tokens that have roles of the model's own.
+/// In transformers 5, the key for the list of special tokens that have no role. In both versions it
+/// may instead hold an object of tokens with model-specific roles.
 pub const EXTRA: &str = "extra_special_tokens";
 const MAP: &str = "special_tokens_map.json";
 /// The most tokens that a number in the settings may ask for.
@@ -25,7 +26,8 @@ pub struct Settings {
     pub config: Map<String, Value>,
     /// Added tokens by the id they were saved with.
     pub declared: BTreeMap<u32, AddedToken>,
-    /// Without `added_tokens_decoder`, the other files declare the added tokens.
+    /// Whether there is an `added_tokens_decoder`. Without one, the other files declare the added
+    /// tokens.
     has_decoder: bool,
 }
 
@@ -111,7 +113,7 @@ impl Settings {
         self.config.get(key)?.as_bool()
     }
 
-    /// Empty unless the key holds a list.
+    /// The list under `key`. Empty if the key holds anything else.
     pub fn list(&self, key: &str) -> &[Value] {
         self.config.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
@@ -122,7 +124,7 @@ impl Settings {
         Some(self.config.get("src_lang").and_then(Value::as_str).unwrap_or("en_XX"))
     }
 
-    /// Whether the model is told which text of a pair each token is from.
+    /// Whether the model takes `token_type_ids`, which tell the two texts of a pair apart.
     pub fn has_segments(&self) -> bool {
         match self.config.get("model_input_names").and_then(Value::as_array) {
             Some(names) => names.iter().any(|name| name == "token_type_ids"),

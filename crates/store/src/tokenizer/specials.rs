@@ -10,10 +10,11 @@ use super::settings::{ADDITIONAL, EXTRA, Settings, parse_as};
 use crate::Major;
 
 struct Special {
-    /// Such as `eos_token`. None for a token of the list that has no roles.
+    /// The token's role, such as `eos_token`. `None` for an additional special token.
     role: Option<String>,
     token: AddedToken,
-    /// Given as text alone, so it leaves a token that is already registered as it is.
+    /// Whether it was given as text with no flags. It then leaves a token that is already
+    /// registered as it is.
     bare: bool,
 }
 
@@ -24,7 +25,7 @@ impl Special {
     }
 }
 
-/// In the order in which new tokens get their ids.
+/// A tokenizer's special tokens, in the order in which new tokens get their ids.
 pub struct Specials<'a> {
     settings: &'a Settings,
     tokens: Vec<Special>,
@@ -43,7 +44,8 @@ impl<'a> Specials<'a> {
         Self { settings, tokens }
     }
 
-    /// In 4, a slow tokenizer gives each of its named tokens flags, which then replace any others.
+    /// In transformers 4, a slow tokenizer gives each of its named tokens flags, which then replace
+    /// any others.
     pub fn adopt_slow_flags(&mut self) {
         for special in &mut self.tokens {
             special.bare &= special.role.is_none();

@@ -9,13 +9,13 @@ use super::class::Class;
 use super::settings::Settings;
 use crate::Major;
 
-/// The words of Qwen's tokenizer.
+/// The pre-tokenizer's regex for Qwen, which splits a text into words.
 const QWEN_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// Null for a stage that is absent.
+/// A tokenizer's stages, in the form of `tokenizer.json`. One that is absent is null.
 #[derive(Default)]
 pub struct Stages {
     pub normalizer: Value,
@@ -56,7 +56,7 @@ impl Stages {
                 pre_tokenizer: split(json!({"String": " "}), "MergedWithPrevious"),
                 decoder: piece_decoder(None),
             },
-            // It splits and normalizes for itself.
+            // Marian's tokenizer splits and normalizes for itself.
             Class::Marian => Self { decoder: piece_decoder(None), ..Self::default() },
             Class::T5
             | Class::XlmRoberta
@@ -68,7 +68,7 @@ impl Stages {
         }
     }
 
-    /// Makes the changes that 4 makes to saved stages.
+    /// Makes the changes that transformers 4 makes to saved stages.
     pub fn amend(&mut self, settings: &Settings) {
         let prefix = settings.config.get("add_prefix_space").map_or(Some(false), Value::as_bool);
         if let Some(prefix) = prefix.filter(|_| self.pre_tokenizer["type"] == "ByteLevel") {
@@ -87,7 +87,7 @@ impl Stages {
         }
     }
 
-    /// The saved `Precompiled` normalizer, which is all that 5 keeps of these stages.
+    /// The saved `Precompiled` normalizer, which is all that transformers 5 keeps of these stages.
     pub fn charsmap(&self) -> Option<Value> {
         steps(&self.normalizer, "normalizers").find(|step| step["type"] == "Precompiled").cloned()
     }

@@ -10,7 +10,7 @@ const UNKNOWN_PENALTY: f64 = 10.0;
 const NO_UNKNOWN: &str = "it has a character that the vocabulary lacks, and no token for such";
 
 pub struct Unigram {
-    /// With their scores, by id.
+    /// Each piece and its score, indexed by id.
     pieces: Vec<(String, f64)>,
     /// The ids in the order of their pieces. Of equal pieces, only the last.
     sorted: Vec<u32>,
@@ -45,7 +45,8 @@ impl Unigram {
         Ok(Self { pieces, sorted, unknown, unknown_score, byte_fallback, sums_in_float32: false })
     }
 
-    /// As SentencePiece does, and the library does not. It decides between splits that tie.
+    /// Sums scores in float32, as SentencePiece does and the `tokenizers` crate does not. The
+    /// rounding decides between splits that tie.
     pub fn sum_in_float32(&mut self) {
         self.sums_in_float32 = true;
         self.unknown_score = (self.unknown_score as f32).into();

@@ -25,7 +25,7 @@ impl Element {
         }
     }
 
-    /// `stored` is aligned for this type, and holds as many values as `out`.
+    /// Widens `stored` to float32. It is aligned for this type, and holds as many values as `out`.
     pub fn convert(self, stored: &[u8], out: &mut [f32]) {
         match self {
             Self::F64 => map(stored, out, |value: f64| value as f32),

@@ -18,7 +18,8 @@ const BLOCK_BYTES: usize = 128 << 10;
 /// A file this small may have been written twice within one tick of the clock, and is quick to read.
 const SMALL_BYTES: u64 = 64 << 20;
 
-/// Its clones share the checksum.
+/// What shows whether a file has changed: its metadata, and in time its checksum. Clones share the
+/// checksum.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(Stamp, Option<u32>)", into = "(Stamp, Option<u32>)")]
 pub struct Fingerprint {
@@ -30,7 +31,7 @@ pub struct Fingerprint {
 pub struct Stamp {
     inode: u64,
     length: u64,
-    /// Seconds and nanoseconds.
+    /// The modification time, in seconds and nanoseconds.
     modified: (i64, i64),
     changed: (i64, i64),
 }
@@ -73,7 +74,8 @@ impl Fingerprint {
         })
     }
 
-    /// Gives up if the file has changed, or once this is the last clone.
+    /// Computes the file's checksum. It gives up if the file has changed, or once this is the last
+    /// clone.
     fn take_checksum(&self, path: &Path) -> io::Result<()> {
         let file = File::open(path)?;
         let is_wanted = || Arc::strong_count(&self.checksum) > 1;
@@ -104,8 +106,8 @@ fn checksum(file: &File, is_wanted: impl Fn() -> bool) -> io::Result<Option<u32>
 }
 
 impl Checkpoint {
-    /// Reads the files on a thread of its own. Until it has, one that is merely touched or copied
-    /// over counts as changed.
+    /// Computes the files' checksums on a thread of its own. Until that is done, a file that is
+    /// merely touched or copied over counts as changed.
     pub fn take_checksums(&self) {
         let Self { files, fingerprints } = self.clone();
         let take = move || {

@@ -22,7 +22,8 @@ use crate::{Repository, adapter};
 use fingerprint::Fingerprint;
 use stored::Stored;
 
-/// In transformers' order of preference. Each may instead be sharded, under `NAME.index.json`.
+/// The names of weight files, in transformers' order of preference. Each may instead be sharded,
+/// under `NAME.index.json`.
 const FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 const INDEX: &str = ".index.json";
 
@@ -30,7 +31,7 @@ const INDEX: &str = ".index.json";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     files: Vec<PathBuf>,
-    /// So that an engine that starts later cannot load other weights unnoticed.
+    /// One for each file, so that an engine that starts later cannot load other weights unnoticed.
     fingerprints: Vec<Fingerprint>,
 }
 
@@ -97,7 +98,8 @@ fn list(path: &Path) -> Result<(File, Vec<Stored>)> {
     Ok((file, tensors.map_err(|problem| Error::damaged(path, problem))?))
 }
 
-/// Finds out that all are there before the first download, which may take an hour.
+/// The shards that an index names. It checks that all exist before the first download, which may
+/// take an hour.
 fn shards(repository: &Repository, index: &Path) -> Result<Vec<String>> {
     let shards: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
     if shards.is_empty() {
@@ -170,9 +172,9 @@ pub struct TensorId(usize);
 #[derive(Debug, Default)]
 pub struct Weights {
     shards: Vec<Shard>,
-    /// Each with the index of its shard.
+    /// Every tensor, with the index of its shard.
     tensors: Vec<(usize, Stored)>,
-    /// By the names that tensors have once they are unwrapped.
+    /// Each tensor's id, by its name without the prefixes of wrappers such as `torch.compile`.
     ids: BTreeMap<String, TensorId>,
 }
 

@@ -24,7 +24,7 @@ pub fn unwrapped(name: &str) -> String {
 }
 
 impl Repository {
-    /// The names of its tensors, unwrapped. Of a Hub model, no tensor is downloaded.
+    /// The names of its tensors, unwrapped. For a Hub model, this downloads no tensor.
     pub fn tensor_names(&self) -> Result<BTreeSet<String>> {
         let files = self.weight_files()?;
         let lacks = |name| self.lacks(name);

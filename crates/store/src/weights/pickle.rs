@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, Read};
 
-/// A checkpoint needs about a hundred bytes a tensor.
+/// The largest pickle that is read. A checkpoint needs about a hundred bytes a tensor.
 const MAX_BYTES: u64 = 8 << 20;
 
 pub type Id = usize;
@@ -113,7 +113,7 @@ impl<R: BufRead> Machine<R> {
         }
     }
 
-    /// Obeys an opcode of protocols 2 to 5, and gives the value that it creates, if any.
+    /// Executes an opcode of protocols 2 to 5, and gives the value that it creates, if any.
     fn step(&mut self, opcode: u8) -> io::Result<Option<Value>> {
         Ok(Some(match opcode {
             b'K' => Value::Int(self.number(1)? as i64), // BININT1

@@ -9,7 +9,7 @@ use ::safetensors::tensor::Metadata;
 use super::element::Element;
 use super::stored::Stored;
 
-/// The format's own limit.
+/// The safetensors format's own limit on a header.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub fn list(file: &File, length: u64) -> Result<Vec<Stored>, String> {

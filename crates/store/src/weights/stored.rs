@@ -9,12 +9,12 @@ use super::element::Element;
 #[derive(Debug)]
 pub struct Stored {
     pub name: String,
-    /// The name of its type, when that is not a float.
+    /// The tensor's float type, or the name of its dtype if that is not a float.
     pub element: Result<Element, String>,
-    /// Of its first element, in bytes.
+    /// The offset of the tensor's first element in the file, in bytes.
     pub position: u64,
     pub shape: Vec<usize>,
-    /// In elements. None when the tensor is row-major with no gaps.
+    /// The strides, in elements. `None` when the tensor is row-major with no gaps.
     pub strides: Option<Vec<usize>>,
 }
 

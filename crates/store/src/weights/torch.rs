@@ -137,7 +137,7 @@ fn unwrap_parameter(pickle: &Pickle, value: Id) -> Option<(&str, &[Id])> {
 struct View<'a> {
     key: &'a str,
     kind: Kind,
-    /// In elements, as the strides are.
+    /// The view's offset in its storage, in elements.
     offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
@@ -163,7 +163,7 @@ impl<'a> View<'a> {
         (shape.len() == strides.len()).then_some(Self { key, kind, offset, shape, strides })
     }
 
-    /// None if the view reaches beyond `storage`.
+    /// Where the view lies in the file. `None` if it reaches beyond `storage`.
     fn locate(self, name: &str, storage: &Range<u64>) -> Option<Stored> {
         let (mut elements, mut last, mut row_major) = (1usize, self.offset, true);
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
@@ -191,7 +191,8 @@ struct Kind {
 }
 
 impl Kind {
-    /// From the name of a storage class or, for the newer types that have none, of a dtype.
+    /// Reads the element type from the name of a storage class or, for the newer types that have
+    /// none, of a dtype.
     fn new(name: &str) -> Option<Self> {
         let float = |element: Element| Self { element: Ok(element), bytes: element.bytes() };
         let other = |name, bytes| Self { element: Err(name), bytes };

@@ -27,7 +27,8 @@ const MODEL_FILES: &[&str] = &[
     "merges.txt",
 ];
 
-/// What is known before the model is loaded, under names for a message.
+/// The part of the identity that is known before the model is loaded, keyed by the names that a
+/// message uses.
 pub fn identity(
     prepared: &Prepared,
     blueprint: Option<&Blueprint>,
@@ -85,7 +86,8 @@ pub fn needs_start(files: &Files, serving: &Serving) -> bool {
     serving.is_planned() && files.commit().is_none()
 }
 
-/// The rest: every other file that has been read, or that the handler may read, and two settings.
+/// The rest of the identity: every other file that has been read, or that the handler may read, and
+/// two settings.
 pub fn details(
     files: &Files,
     serving: &Serving,

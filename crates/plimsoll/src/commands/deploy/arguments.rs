@@ -8,7 +8,7 @@ use crate::settings::{Given, Settings, Usage};
 
 const MOST_INSTANCES: i64 = 1000;
 const MOST_JOB_INSTANCES: u32 = 100;
-/// SageMaker takes 50, and one is ours.
+/// The most `--tag`s. SageMaker takes 50, and one is ours.
 const MOST_TAGS: usize = 49;
 
 pub fn declare(command: clap::Command) -> clap::Command {

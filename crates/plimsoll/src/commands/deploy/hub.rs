@@ -58,7 +58,7 @@ pub fn name_model(
     Ok(())
 }
 
-/// `None` if it has no user, password or query.
+/// The address without its user, password and query. `None` if it has none of them.
 fn without_secrets(address: &str) -> Option<String> {
     let whole = Url::parse(address).ok()?;
     let mut bare = whole.clone();

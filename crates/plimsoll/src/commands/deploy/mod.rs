@@ -99,13 +99,14 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     print(&format!("{}\n", deployment.name))
 }
 
-/// `flan` for `google/flan`, `flan.tar.gz` or `flan/model.tar.gz`.
+/// A model's short name: `flan` for `google/flan`, `flan.tar.gz` or `flan/model.tar.gz`.
 fn short_name(model: &str) -> &str {
     let parts = model.trim_end_matches(".tar.gz").trim_end_matches(".tgz").rsplit('/');
     parts.into_iter().find(|part| !["", ".", "..", "model", "output"].contains(part)).unwrap_or("")
 }
 
-/// `None` leaves the download to the container. An upload goes into a new `folder`.
+/// Where SageMaker gets the model on S3. `None` leaves the download to the container. An upload
+/// goes into a new `folder`.
 fn model_data(
     subject: &Subject,
     account: &Account,

@@ -27,9 +27,9 @@ pub struct Subject {
     pub order: Order,
     pub place: Place,
     pub serving: Serving,
-    /// `None` for a model that Python loads.
+    /// The plan for the instance. `None` for a model that Python loads.
     pub plan: Option<Plan>,
-    /// About what its files take.
+    /// Roughly the size of the model's files.
     pub bytes: Option<u64>,
 }
 
@@ -113,7 +113,7 @@ impl Subject {
         pack::package(&source, &packing).map(Some)
     }
 
-    /// Leaves nothing at `url` if it fails, or `stop` is set.
+    /// Uploads the model. It leaves nothing at `url` if it fails, or `stop` is set.
     pub fn upload(&self, package: Option<Package>, url: &Url, stop: &AtomicBool) -> Result<()> {
         let Some(package) = package else {
             return copy(Path::new(&self.order.source.model), url, stop);
@@ -157,7 +157,7 @@ fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
     is_cheap
 }
 
-/// With the bytes that it takes there, unless that is the Hub.
+/// Finds where the model is, and its size unless it is on the Hub.
 fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option<u64>)> {
     if let Some(commit) = repository.and_then(Repository::commit) {
         return Ok((Place::Hub { commit: commit.into() }, None));
@@ -185,7 +185,7 @@ fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option
     Ok((place, Some(bytes)))
 }
 
-/// As the configuration says that they are stored.
+/// The size of the weights, computed from the dtype that the configuration states.
 fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
     let config = repository.config();
     let model = models::describe_for(config, tasks.purpose(config))?;

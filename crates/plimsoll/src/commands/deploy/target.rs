@@ -26,7 +26,7 @@ const MARGIN_SECONDS: u64 = 10;
 pub const ASYNCHRONOUS_DEADLINE_SECONDS: u64 = LONGEST_TIMEOUT - MARGIN_SECONDS;
 const MOST_ASYNCHRONOUS_REQUESTS: usize = 1000;
 
-/// One from the table, or another that the settings describe.
+/// The instance type: one from the table, or another that the settings describe.
 pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, Usage> {
     let name = matches.get_one::<String>("instance").expect("it is required").to_lowercase();
     let instance = match (find(&name), settings.memory) {

@@ -28,7 +28,7 @@ pub const COMMAND: Command = Command {
     run,
 };
 
-/// Said of every plan for GPUs.
+/// The note that every plan for GPUs carries.
 const UNPROVEN: &str = "GPU plans have been checked by emulation, but not yet on a real GPU";
 
 fn arguments(command: clap::Command) -> clap::Command {

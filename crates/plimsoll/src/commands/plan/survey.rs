@@ -147,7 +147,7 @@ const HEADINGS: [&str; 8] = [
     "Est. tokens/s",
     "Placement",
 ];
-/// The columns of numbers.
+/// The table's numeric columns, which are aligned right.
 const RIGHT_ALIGNED: [usize; 4] = [2, 4, 5, 6];
 
 fn row(instance: &Instance, offer: &Result<Offer>) -> Vec<String> {
