@@ -14,10 +14,10 @@ use crate::attention::Attention;
 use crate::cache::{self, CacheShape, Paging};
 use crate::isa::Isa;
 use crate::linear::Linear;
-use crate::linear::ahead::Whereabouts;
 use crate::linear::format::{Geometry, Packed};
 use crate::linear::pack::pack;
-use crate::pick::{Outcome, pick_rows};
+use crate::linear::prefetch::PrefetchTarget;
+use crate::pick::{PickResult, pick_rows};
 use crate::pool::Pool;
 use crate::rows::{self, Rows};
 use crate::sizes::padded;
@@ -52,7 +52,7 @@ pub struct Cpu {
     setup: Setup,
     machine: Machine,
     tail: Tail,
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<PickResult>,
 }
 
 /// The mutable state that operations run on, and the shapes that they need.
@@ -105,7 +105,7 @@ impl Cpu {
             let (mut workers, [packed]) = machine.borrow([layout.matrices[index]]);
             pack(&mut workers, matrix, geometry, source, packed)?;
         }
-        let outcomes = vec![Outcome::new(); capacity.decoder_rows];
+        let outcomes = vec![PickResult::new(); capacity.decoder_rows];
         let tail = Tail::of(&program.decoder);
         Ok(Self { setup, machine, tail, outcomes })
     }
@@ -200,12 +200,12 @@ impl Machine {
         }
     }
 
-    fn first_matrix(&self, layout: &Layout, ops: &[Op]) -> Option<Whereabouts> {
+    fn first_matrix(&self, layout: &Layout, ops: &[Op]) -> Option<PrefetchTarget> {
         let MatrixId(index) = ops
             .iter()
             .find_map(|op| if let Op::Linear(op) = op { Some(op.matrix) } else { None })?;
         let address = self.memory.as_ptr().addr() + layout.matrices[index].offset;
-        Some(Whereabouts { address, geometry: self.matrices[index] })
+        Some(PrefetchTarget { address, geometry: self.matrices[index] })
     }
 
     fn run_op(&mut self, layout: &Layout, pass: Pass, index: usize) {

@@ -65,6 +65,6 @@ impl Sizes for CpuSizes {
     }
 
     fn host(&self, capacity: &Capacity) -> usize {
-        capacity.decoder_rows * size_of::<pick::Outcome>() + self.threads * pool::STACK_BYTES
+        capacity.decoder_rows * size_of::<pick::PickResult>() + self.threads * pool::STACK_BYTES
     }
 }

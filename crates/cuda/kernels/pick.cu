@@ -212,7 +212,7 @@ DEVICE f32 edited(f32 score, const Edit& edit) {
 // A block for each pick. The logits are changed in place.
 KERNEL(pick, Picks, THREADS) {
     const Pick& pick = a.picks[blockIdx.x];
-    Outcome& outcome = a.outcomes[blockIdx.x];
+    PickResult& outcome = a.outcomes[blockIdx.x];
     const u32 size = a.vocabulary;
     f32* scores = a.logits + u64(blockIdx.x) * size;
     const Scores row{scores, size};

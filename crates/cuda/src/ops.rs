@@ -44,7 +44,7 @@ impl<'a> Pass<'a> {
         let Device { layout, tables, .. } = device;
         let (stage, values, table) = match (part, &program.encoder) {
             (Part::Encoder, Some(encoder)) => (encoder, &layout.encoder, tables.encoder),
-            (Part::Encoder, None) => unreachable!("only an encoder has legs"),
+            (Part::Encoder, None) => unreachable!("only an encoder has subgraphs"),
             (Part::Decoder, _) => (&program.decoder, &layout.decoder, tables.decoder),
             (Part::Head, _) => (&program.head, &layout.head, tables.decoder),
         };

@@ -84,7 +84,7 @@ shared! { TABLES:
     struct Candidate { token: u32, logprob: f32, key: f32, }
 
     #[derive(Pod, Zeroable)]
-    struct Outcome {
+    struct PickResult {
         broken: u32, scored: f32, candidate_count: u32, alternative_count: u32,
         candidates: Array<Candidate, MAX_CANDIDATES>,
         alternatives: Array<Candidate, MAX_CANDIDATES>,
@@ -163,7 +163,7 @@ shared! { ARGUMENTS:
 
     struct Picks {
         picks: Ptr<Pick>, edits: Ptr<Edit>, masks: Ptr<u32>, logits: Ptr<f32>,
-        outcomes: Ptr<Outcome>, vocabulary: u32,
+        outcomes: Ptr<PickResult>, vocabulary: u32,
     }
 
     struct Sweep { memory: Ptr<u8>, sink: Ptr<u32>, bytes: u64, }

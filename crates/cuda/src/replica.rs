@@ -85,19 +85,21 @@ impl Replica {
         rows: usize,
         mut way: Way,
     ) -> Result<(), Fault> {
-        let legs = if part == Part::Encoder { &self.shards.encoder } else { &self.shards.decoder };
-        for (index, leg) in legs.iter().enumerate() {
-            let (start, end) = (ops.start.max(leg.ops.start), ops.end.min(leg.ops.end));
+        let subgraphs =
+            if part == Part::Encoder { &self.shards.encoder } else { &self.shards.decoder };
+        for (index, subgraph) in subgraphs.iter().enumerate() {
+            let (start, end) = (ops.start.max(subgraph.ops.start), ops.end.min(subgraph.ops.end));
             if start >= end {
                 continue;
             }
-            if index > 0 && start == leg.ops.start && way.runs() {
-                let ends =
-                    [&legs[index - 1], leg].map(|it| self.pass(it.devices.start, part, rows));
-                hand_over(driver, ends, &leg.carried)?;
+            if index > 0 && start == subgraph.ops.start && way.runs() {
+                let ends = [&subgraphs[index - 1], subgraph]
+                    .map(|it| self.pass(it.devices.start, part, rows));
+                hand_over(driver, ends, &subgraph.carried)?;
             }
-            let own = start - leg.ops.start + leg.first..end - leg.ops.start + leg.first;
-            self.run_together(driver, leg.devices.clone(), (part, rows), own, &mut way)?;
+            let own = start - subgraph.ops.start + subgraph.first
+                ..end - subgraph.ops.start + subgraph.first;
+            self.run_together(driver, subgraph.devices.clone(), (part, rows), own, &mut way)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
 
 use crate::packing::{Packing, layer_bytes};
-use crate::records::{Edit, Outcome, PageCopy, Pick, Row};
+use crate::records::{Edit, PageCopy, Pick, PickResult, Row};
 
 const MIB: usize = 1 << 20;
 /// Weights pass through this much memory, on the host and on the device, as float32.
@@ -92,10 +92,10 @@ impl Tables {
         }
     }
 
-    /// The bytes that one pick returns: an [`Outcome`], or an encoder task's logits or hidden
+    /// The bytes that one pick returns: an [`PickResult`], or an encoder task's logits or hidden
     /// states.
     pub fn outcome_bytes(capacity: &Capacity) -> usize {
-        capacity.numbers.map_or(size_of::<Outcome>(), |numbers| numbers * size_of::<f32>())
+        capacity.numbers.map_or(size_of::<PickResult>(), |numbers| numbers * size_of::<f32>())
     }
 
     /// The size of the host's pinned copy, which also stages weights while they load.
@@ -155,6 +155,6 @@ impl Sizes for CudaSizes {
     /// For one step in flight: the pinned tables, and the picks' results as the scheduler reads
     /// them.
     fn host(&self, capacity: &Capacity) -> usize {
-        Tables::new(capacity).pinned_bytes() + capacity.decoder_rows * size_of::<Outcome>()
+        Tables::new(capacity).pinned_bytes() + capacity.decoder_rows * size_of::<PickResult>()
     }
 }

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ir::{Batch, Capacity, Fault, Memory, PAGE_TOKENS, Picked, Region, Step};
 
 use crate::driver::Driver;
-use crate::records::{self, MAX_CANDIDATES, NONE, Outcome, PageCopy, Reach, Row};
+use crate::records::{self, MAX_CANDIDATES, NONE, PageCopy, PickResult, Reach, Row};
 use crate::sizes::Tables;
 
 /// Host memory that the devices read and write. It is touched only while none of their work
@@ -182,7 +182,7 @@ impl Results {
         Self(vec![[[ir::Candidate::default(); MAX_CANDIDATES]; 2]; capacity.decoder_rows])
     }
 
-    pub fn read(&mut self, outcomes: &[Outcome]) {
+    pub fn read(&mut self, outcomes: &[PickResult]) {
         for (lists, outcome) in self.0.iter_mut().zip(outcomes) {
             let candidates = &outcome.candidates[..outcome.candidate_count as usize];
             let alternatives = &outcome.alternatives[..outcome.alternative_count as usize];
@@ -196,7 +196,7 @@ impl Results {
         }
     }
 
-    pub fn picked(&self, outcomes: &[Outcome], index: usize) -> Picked<'_> {
+    pub fn picked(&self, outcomes: &[PickResult], index: usize) -> Picked<'_> {
         let ([candidates, alternatives], outcome) = (&self.0[index], &outcomes[index]);
         Picked {
             broken: outcome.broken != 0,

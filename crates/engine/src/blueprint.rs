@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::{Major, Repository};
 
-use crate::device::Recipe;
+use crate::device::LoadPlan;
 use crate::{Device, Error, Gpus, host};
 
 /// The settings that an engine is planned with. A size or count left `None` comes from the machine.
@@ -148,6 +148,6 @@ impl Blueprint {
 
     /// Allocates the plan's first replica, and loads its weights from `source`.
     pub fn load(&self, source: &dyn TensorSource) -> Result<Device, Error> {
-        Recipe::new(self).load(&self.model.program, source, 0)
+        LoadPlan::new(self).load(&self.model.program, source, 0)
     }
 }

@@ -94,7 +94,7 @@ impl Pipeline for Device {
 /// The part of a [`Blueprint`] that loading needs, down to each buffer's offset. It is
 /// serializable, so that it can be sent to the engine's process.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct LoadPlan {
     precision: Precision,
     pub bounds: Bounds,
     pub placement: Placement,
@@ -104,7 +104,7 @@ pub struct Recipe {
     isa: String,
 }
 
-impl Recipe {
+impl LoadPlan {
     pub fn new(Blueprint { plan, threads, isa, gpus, .. }: &Blueprint) -> Self {
         Self {
             precision: plan.precision,

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use store::Checkpoint;
 
-use crate::device::Recipe;
+use crate::device::LoadPlan;
 use crate::process::{Launch, Process};
-use crate::rehearsal::Placeholder;
+use crate::rehearsal::DummyBackend;
 use crate::{Blueprint, Bounds, Command, Error, Report, Runner, Tensors, replicas};
 
 /// A handle to a running engine. Dropping it stops a thread after its current step, and a process
@@ -30,7 +30,7 @@ impl Engine {
     ) -> Result<Self, Error> {
         let (program, bounds) = (&blueprint.model.program, blueprint.plan.bounds);
         let tensors = Tensors::open(checkpoint, program)?;
-        let mut backends = Recipe::new(blueprint).load_all(program, &tensors)?;
+        let mut backends = LoadPlan::new(blueprint).load_all(program, &tensors)?;
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new().name("engine".into());
         let started = if backends.len() > 1 {
@@ -49,7 +49,7 @@ impl Engine {
         bounds: Bounds,
         listener: impl FnMut(&[Report]) + Send + 'static,
     ) -> Result<Self, Error> {
-        let runner = Runner::new(Placeholder::new(&bounds.capacity), bounds, listener);
+        let runner = Runner::new(DummyBackend::new(&bounds.capacity), bounds, listener);
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new().name("engine".into());
         thread.spawn(move || runner.serve(&inbox)).map_err(Error::Spawn)?;

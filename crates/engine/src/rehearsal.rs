@@ -6,17 +6,17 @@ use ir::{Backend, Candidate, Capacity, Fault, Picked, Step};
 use crate::Pipeline;
 
 /// Picks token 0 every time. For an encoder task, every output is 1.
-pub struct Placeholder {
+pub struct DummyBackend {
     numbers: Vec<f32>,
 }
 
-impl Placeholder {
+impl DummyBackend {
     pub fn new(capacity: &Capacity) -> Self {
         Self { numbers: vec![1.0; capacity.numbers.unwrap_or(0)] }
     }
 }
 
-impl Backend for Placeholder {
+impl Backend for DummyBackend {
     fn run(&mut self, _: &Step) -> Result<(), Fault> {
         Ok(())
     }
@@ -27,4 +27,4 @@ impl Backend for Placeholder {
     }
 }
 
-impl Pipeline for Placeholder {}
+impl Pipeline for DummyBackend {}

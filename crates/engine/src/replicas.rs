@@ -15,15 +15,15 @@ use crate::{CHECK_INTERVAL, Command, Pipeline, Report, Runner};
 
 /// Assigns jobs to replicas and merges their reports. The replicas share it with the thread that
 /// reads commands.
-struct Desk<L> {
+struct Router<L> {
     listener: L,
     replicas: Vec<Replica>,
     /// Jobs that no replica has started, oldest first. There are at most `most_waiting`.
     queue: VecDeque<Waiting>,
     most_waiting: usize,
     /// The replica of each job that has started and is not over.
-    homes: HashMap<JobId, usize>,
-    lot: Vec<Report>,
+    assignments: HashMap<JobId, usize>,
+    report_batch: Vec<Report>,
     has_stopped: bool,
 }
 
@@ -38,7 +38,7 @@ struct Replica {
     load: Load,
     /// The newest job in the queue when this replica last declined to take one. If that job is
     /// still waiting next time, the replica takes one regardless.
-    left: Option<JobId>,
+    declined: Option<JobId>,
     in_step_since: Option<Instant>,
 }
 
@@ -46,7 +46,7 @@ struct Replica {
 /// hide that it has hung.
 struct Watched<'a, B, L> {
     backend: B,
-    desk: &'a Mutex<Desk<L>>,
+    router: &'a Mutex<Router<L>>,
     index: usize,
 }
 
@@ -60,34 +60,34 @@ pub fn serve<B: Pipeline + Send, L: FnMut(&[Report]) + Send>(
     commands: &Receiver<Command>,
 ) {
     let load = Load { pages: bounds.capacity.pages, ..Load::default() };
-    let desk = &Mutex::new(Desk {
+    let router = &Mutex::new(Router {
         listener,
         replicas: vec![Replica { load, ..Replica::default() }; backends.len()],
         queue: VecDeque::with_capacity(bounds.jobs),
         most_waiting: bounds.jobs,
-        homes: HashMap::with_capacity(bounds.jobs),
-        lot: Vec::with_capacity(OUTBOX_REPORTS),
+        assignments: HashMap::with_capacity(bounds.jobs),
+        report_batch: Vec::with_capacity(OUTBOX_REPORTS),
         has_stopped: false,
     });
     thread::scope(|scope| {
         let start = |(index, backend)| {
             let (sender, inbox) = mpsc::channel();
-            let listener = move |lot: &[Report]| lock(desk).pass_on(index, lot);
-            let runner = Runner::new(Watched { backend, desk, index }, bounds, listener);
-            let take = move |scheduler: &mut Scheduler| lock(desk).hand_over(index, scheduler);
+            let listener = move |report_batch: &[Report]| lock(router).forward(index, report_batch);
+            let runner = Runner::new(Watched { backend, router, index }, bounds, listener);
+            let take = move |scheduler: &mut Scheduler| lock(router).dispatch(index, scheduler);
             scope.spawn(move || runner.serve_taking(&inbox, take));
             sender
         };
         let senders: Vec<_> = backends.into_iter().enumerate().map(start).collect();
         loop {
             let command = commands.recv_timeout(CHECK_INTERVAL);
-            let mut desk = lock(desk);
-            desk.look_for_a_hang(step_timeout);
+            let mut router = lock(router);
+            router.check_for_hangs(step_timeout);
             match command {
-                _ if desk.has_stopped => return,
+                _ if router.has_stopped => return,
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {}
-                Ok(command) => match desk.route(command) {
+                Ok(command) => match router.route(command) {
                     (Some(index), command) => drop(senders[index].send(command)),
                     (None, command) => senders.iter().for_each(|it| drop(it.send(command.clone()))),
                 },
@@ -100,26 +100,26 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl<L: FnMut(&[Report])> Desk<L> {
+impl<L: FnMut(&[Report])> Router<L> {
     /// Returns the command to send on, and the replica to send it to, or `None` for all. Even a
     /// command that the router handles itself must be answered by a report, and a change in the
     /// queue must wake those that sleep.
     fn route(&mut self, command: Command) -> (Option<usize>, Command) {
         match command {
             Command::Submit(id, _) if self.queue.len() == self.most_waiting => {
-                self.pass_on(0, &[Report::Job(id, Event::Failed(Failure::QueueFull))]);
+                self.forward(0, &[Report::Job(id, Event::Failed(Failure::QueueFull))]);
             }
             Command::Submit(id, job) => self.queue.push_back(Waiting { id, job, mask: None }),
-            Command::Mask(id, _) if self.homes.contains_key(&id) => {
-                return (Some(self.homes[&id]), command);
+            Command::Mask(id, _) if self.assignments.contains_key(&id) => {
+                return (Some(self.assignments[&id]), command);
             }
             Command::Mask(id, words) => {
                 if let Some(waiting) = self.queue.iter_mut().find(|it| it.id == id) {
                     waiting.mask = Some(words);
                 }
             }
-            Command::Cancel(id) => match self.homes.remove(&id) {
-                Some(home) => return (Some(home), command),
+            Command::Cancel(id) => match self.assignments.remove(&id) {
+                Some(replica) => return (Some(replica), command),
                 None => self.queue.retain(|waiting| waiting.id != id),
             },
             Command::Gather(_) | Command::Ping => return (None, command),
@@ -129,13 +129,13 @@ impl<L: FnMut(&[Report])> Desk<L> {
 
     /// Starts the oldest waiting job on replica `index`, if it has room. A replica that already
     /// runs its fair share of all jobs leaves the queue to the others, but only for one step.
-    fn hand_over(&mut self, index: usize, scheduler: &mut Scheduler) -> Option<Report> {
+    fn dispatch(&mut self, index: usize, scheduler: &mut Scheduler) -> Option<Report> {
         let newest = self.queue.back()?.id;
-        let share = (self.homes.len() + self.queue.len()).div_ceil(self.replicas.len());
-        let left = &mut self.replicas[index].left;
-        let has_waited = self.queue.iter().any(|waiting| Some(waiting.id) == *left);
+        let share = (self.assignments.len() + self.queue.len()).div_ceil(self.replicas.len());
+        let declined = &mut self.replicas[index].declined;
+        let has_waited = self.queue.iter().any(|waiting| Some(waiting.id) == *declined);
         if scheduler.load().running >= share && !has_waited {
-            *left = Some(newest);
+            *declined = Some(newest);
             return None;
         }
         let Waiting { id, job, mask } = self.queue.pop_front()?;
@@ -146,21 +146,21 @@ impl<L: FnMut(&[Report])> Desk<L> {
             }
             Ok(None) => {
                 mask.inspect(|words| scheduler.mask(id, words));
-                self.homes.insert(id, index);
+                self.assignments.insert(id, index);
                 Some(Report::Job(id, Event::Started))
             }
             Err(failure) => Some(Report::Job(id, Event::Failed(failure))),
         }
     }
 
-    fn pass_on(&mut self, index: usize, reports: &[Report]) {
+    fn forward(&mut self, index: usize, reports: &[Report]) {
         if self.has_stopped {
             return;
         }
-        self.lot.clear();
+        self.report_batch.clear();
         for mut report in reports.iter().cloned() {
             match &mut report {
-                Report::Job(id, event) if event.is_final() => drop(self.homes.remove(id)),
+                Report::Job(id, event) if event.is_final() => drop(self.assignments.remove(id)),
                 Report::Job(..) => {}
                 Report::Step { load, .. } => {
                     self.replicas[index].load = *load;
@@ -168,9 +168,9 @@ impl<L: FnMut(&[Report])> Desk<L> {
                 }
                 Report::Stopped(_) => self.has_stopped = true,
             }
-            self.lot.push(report);
+            self.report_batch.push(report);
         }
-        (self.listener)(&self.lot);
+        (self.listener)(&self.report_batch);
     }
 
     /// The load summed over all replicas. The row counts are only those of the step being reported.
@@ -191,22 +191,22 @@ impl<L: FnMut(&[Report])> Desk<L> {
         }
     }
 
-    fn look_for_a_hang(&mut self, limit: Duration) {
+    fn check_for_hangs(&mut self, limit: Duration) {
         let has_hung = |it: &Replica| it.in_step_since.is_some_and(|at| at.elapsed() > limit);
         if let Some(index) = self.replicas.iter().position(has_hung) {
             let cause = format!(
                 "replica {index} hung, in a step that outlasted --step-timeout ({limit:?})"
             );
-            self.pass_on(index, &[Report::Stopped(cause)]);
+            self.forward(index, &[Report::Stopped(cause)]);
         }
     }
 }
 
 impl<B, L> Watched<'_, B, L> {
     fn watch<T>(&mut self, call: impl FnOnce(&mut B) -> T) -> T {
-        lock(self.desk).replicas[self.index].in_step_since = Some(Instant::now());
+        lock(self.router).replicas[self.index].in_step_since = Some(Instant::now());
         let result = call(&mut self.backend);
-        lock(self.desk).replicas[self.index].in_step_since = None;
+        lock(self.router).replicas[self.index].in_step_since = None;
         result
     }
 }

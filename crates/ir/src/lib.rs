@@ -20,6 +20,6 @@ pub use program::{
     Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, MatrixId, Memory, Norm,
     NormHeads, NormKind, Op, Program, Stage, Store, Value, VectorId,
 };
-pub use shard::{Leg, Shards, Split};
+pub use shard::{Shards, Split, Subgraph};
 pub use step::{Batch, PAGE_TOKENS, PageCopy, Span, Step};
 pub use weights::{Matrix, Origin, Piece, ReadError, Tensor, TensorSource, Vector};

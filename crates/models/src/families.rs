@@ -43,7 +43,7 @@ pub struct Family {
     /// Token ids, such as `eos_token_id`, that transformers' configuration class has as defaults.
     pub token_defaults: &'static [(&'static str, u32)],
     /// The heads for encoder tasks that this family supports.
-    pub readings: &'static [Purpose],
+    pub encoder_tasks: &'static [Purpose],
     pub describe: fn(&Config, Purpose) -> Described,
 }
 

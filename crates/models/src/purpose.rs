@@ -72,8 +72,8 @@ impl Purpose {
             Self::Generation if classes.is_empty() => Ok(purpose),
             Self::Generation if classes.iter().any(|it| family.generates_as(it)) => Ok(purpose),
             Self::Generation => Err(other_class()),
-            _ if !family.readings.contains(&purpose) && wanted.is_none() => Err(other_class()),
-            _ if !family.readings.contains(&purpose) => {
+            _ if !family.encoder_tasks.contains(&purpose) && wanted.is_none() => Err(other_class()),
+            _ if !family.encoder_tasks.contains(&purpose) => {
                 Err(config.lacking("model_type", "an encoder such as bert, for this task"))
             }
             // The heads for sequence and token classification have the same tensors, so only the

@@ -8,7 +8,7 @@ use ir::{
 
 use crate::cache::Cache;
 use crate::math::{activate, dot, normalize, rotate, softmax, sum, update};
-use crate::pick::{Outcome, pick};
+use crate::pick::{PickResult, pick};
 
 pub struct Interpreter {
     program: Program,
@@ -16,7 +16,7 @@ pub struct Interpreter {
     /// The encoder's rows. They are kept between steps, since one input may take several.
     encoder: Vec<Row>,
     /// The logits and the result of each of the latest step's picks.
-    picks: Vec<(Vec<f32>, Outcome)>,
+    picks: Vec<(Vec<f32>, PickResult)>,
 }
 
 /// Everything that an operation sees beyond its row.

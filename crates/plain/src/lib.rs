@@ -11,5 +11,5 @@ mod random;
 mod sampling;
 
 pub use interpreter::Interpreter;
-pub use pick::{Outcome, pick};
+pub use pick::{PickResult, pick};
 pub use random::RandomWeights;

@@ -7,14 +7,14 @@ use crate::sampling::{BANNED, best_first, filter};
 
 /// A [`Picked`] that owns its candidates.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outcome {
+pub struct PickResult {
     pub broken: bool,
     pub candidates: Vec<Candidate>,
     pub alternatives: Vec<Candidate>,
     pub scored: f32,
 }
 
-impl Outcome {
+impl PickResult {
     pub fn as_picked(&self) -> Picked<'_> {
         let Self { broken, ref candidates, ref alternatives, scored } = *self;
         Picked { broken, candidates, alternatives, scored, numbers: &[] }
@@ -23,9 +23,9 @@ impl Outcome {
 
 /// Makes one pick from a row of logits. `edits` and `masks` are the whole step's, which `pick`
 /// points into.
-pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> Outcome {
+pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> PickResult {
     if !logits.iter().all(|logit| logit.is_finite()) {
-        return Outcome { broken: true, ..Outcome::default() };
+        return PickResult { broken: true, ..PickResult::default() };
     }
     let mut scores = if pick.beam { log_softmax(logits) } else { logits.to_vec() };
     edits[pick.edits.clone()].iter().for_each(|&edit| apply(edit, &mut scores));
@@ -43,7 +43,7 @@ pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> Outco
     }
     let logprobs = if pick.unnormalized { scores } else { log_softmax(&scores) };
     let noise = |token| pick.sampling.map_or(0.0, |_| noise(pick.stream, token));
-    Outcome {
+    PickResult {
         broken: false,
         candidates: best(&logprobs, pick.candidates, noise),
         alternatives: best(&logprobs, pick.alternatives, |_| 0.0),

@@ -4,7 +4,7 @@ use ir::{Float, Quantization};
 use serde::Serialize;
 
 use crate::bytes::MIB;
-use crate::limits::{SPARED_OUTPUT, USUAL_REQUESTS, USUAL_SEQUENCES};
+use crate::limits::{RESERVED_OUTPUT_TOKENS, USUAL_REQUESTS, USUAL_SEQUENCES};
 use crate::{Bytes, Gpu, Plan, Quantize, Question, place};
 
 /// The lowest `--max-total-tokens` that is worth suggesting.
@@ -89,8 +89,8 @@ fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
 fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
     let has_encoder = base.question.subject.program.encoder.is_some();
     let limited = |total: usize| {
-        let spared = if has_encoder { SPARED_OUTPUT.min(total / 2) } else { 1 };
-        let input = failed.limits.max_input_tokens.min(total - spared);
+        let reserved = if has_encoder { RESERVED_OUTPUT_TOKENS.min(total / 2) } else { 1 };
+        let input = failed.limits.max_input_tokens.min(total - reserved);
         let flags: [(_, &dyn ToString); 2] =
             [("--max-input-tokens", &input), ("--max-total-tokens", &total)];
         base.with(&format!("limit requests to {total} tokens"), &flags, |question| {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use ir::{Capacity, Layout, Leg, Program, Region, Shards, Sizes, Stage};
+use ir::{Capacity, Layout, Program, Region, Shards, Sizes, Stage, Subgraph};
 
 /// The layout of a program that one device has to itself.
 pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Layout {
@@ -25,11 +25,11 @@ pub(crate) struct Footprint {
 
 impl Footprint {
     pub fn of_each(shards: &Shards, sizes: &dyn Sizes) -> Vec<Self> {
-        let legs = [&shards.encoder[..], &shards.decoder[..]];
-        shards.programs.iter().map(|program| Self::new(program, legs, sizes)).collect()
+        let subgraphs = [&shards.encoder[..], &shards.decoder[..]];
+        shards.programs.iter().map(|program| Self::new(program, subgraphs, sizes)).collect()
     }
 
-    fn new(program: &Program, [encoder, decoder]: [&[Leg]; 2], sizes: &dyn Sizes) -> Self {
+    fn new(program: &Program, [encoder, decoder]: [&[Subgraph]; 2], sizes: &dyn Sizes) -> Self {
         let mut space = Space::default();
         let matrices = program.matrices.iter().map(|m| space.take(sizes.matrix(m))).collect();
         let vectors =
@@ -79,11 +79,14 @@ impl Space {
 
 /// Places a stage's activations, widest first, each in the lowest gap that is free for its whole
 /// lifetime.
-fn overlap(stage: &Stage, legs: &[Leg], sizes: &dyn Sizes) -> Vec<Region> {
+fn overlap(stage: &Stage, subgraphs: &[Subgraph], sizes: &dyn Sizes) -> Vec<Region> {
     let mut lives = stage.lives();
     // A value that passes between devices arrives before this device's operations or leaves after
     // them, so it shares memory with no other.
-    legs.iter().flat_map(|leg| &leg.carried).for_each(|value| lives[value.0] = 0..usize::MAX);
+    subgraphs
+        .iter()
+        .flat_map(|subgraph| &subgraph.carried)
+        .for_each(|value| lives[value.0] = 0..usize::MAX);
     let mut regions = vec![Region::default(); lives.len()];
     let mut order: Vec<_> = (0..lives.len()).filter(|&value| stage.widths[value] > 0).collect();
     order.sort_by_key(|&value| Reverse(stage.widths[value]));

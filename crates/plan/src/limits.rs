@@ -11,7 +11,7 @@ use crate::{Conflict, Question, Subject, Wishes};
 const USUAL_LENGTH: usize = 4096;
 /// When `max_total_tokens` has to be lowered, an encoder-decoder's input limit leaves this many
 /// tokens for the output.
-pub const SPARED_OUTPUT: usize = 512;
+pub const RESERVED_OUTPUT_TOKENS: usize = 512;
 const USUAL_CACHE_TOKENS: usize = 16_384;
 /// The default prefill tokens in one step on a CPU: enough to keep its kernels at full speed, and
 /// few enough not to stall other streams.
@@ -97,7 +97,7 @@ impl Limits {
         }
         let (mut input, mut output) = ((total - 1).min(positions), (total - 1).min(positions - 1));
         if subject.program.encoder.is_some() && wishes.max_total_tokens.is_none() {
-            input = input.min(total - SPARED_OUTPUT.min(total / 2));
+            input = input.min(total - RESERVED_OUTPUT_TOKENS.min(total / 2));
             if subject.positions.is_none() {
                 (input, output) = (input.min(USUAL_LENGTH), output.min(USUAL_LENGTH));
             }
@@ -158,7 +158,7 @@ impl Limits {
             numbers: None,
         };
         if subject.reads {
-            capacity = self.reading_capacity(subject, prefill);
+            capacity = self.encoder_task_capacity(subject, prefill);
         }
         Bounds {
             capacity,
@@ -173,7 +173,7 @@ impl Limits {
 
     /// The capacity for an encoder task. Its inputs hold their pages for one step only, so the KV
     /// cache need be no larger than a step.
-    fn reading_capacity(&self, subject: Subject, prefill: usize) -> Capacity {
+    fn encoder_task_capacity(&self, subject: Subject, prefill: usize) -> Capacity {
         let (program, longest) = (subject.program, self.max_input_tokens);
         let rows = prefill.min(self.max_batch_total_tokens).max(longest);
         let (encoders, sequences) = (usize::from(program.encoder.is_some()), self.max_batch_size);

@@ -10,8 +10,8 @@
 
 use ir::{PAGE_TOKENS, PageCopy};
 
+use crate::group::{SequenceGroup, State};
 use crate::pages::pages_for;
-use crate::run::{Run, State};
 use crate::{Event, Failure, Job, JobId, Scheduler};
 
 /// A job is admitted only if every sequence could then grow by this much without a preemption.
@@ -20,19 +20,19 @@ const HEADROOM_TOKENS: usize = 2 * PAGE_TOKENS;
 impl Scheduler {
     /// Allocates pages for the running jobs' next tokens, oldest job first. Returns how many jobs
     /// got them.
-    pub(crate) fn provide(&mut self, copies: &mut Vec<PageCopy>) -> usize {
+    pub(crate) fn allocate_pages(&mut self, copies: &mut Vec<PageCopy>) -> usize {
         let count = self.running.len();
-        (0..count).find(|&index| !self.provide_for(index, copies)).unwrap_or(count)
+        (0..count).find(|&index| !self.allocate_pages_for(index, copies)).unwrap_or(count)
     }
 
-    fn provide_for(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
-        let run = &self.running[index];
-        if run.awaited_step.is_some() {
+    fn allocate_pages_for(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+        let group = &self.running[index];
+        if group.awaited_step.is_some() {
             return true;
         }
-        if run.state == State::Evicted {
-            let headroom = self.running[..=index].iter().map(Run::headroom).sum();
-            let fits = self.has_room(index, run.pages_to_restore(&self.pages), headroom);
+        if group.state == State::Evicted {
+            let headroom = self.running[..=index].iter().map(SequenceGroup::headroom).sum();
+            let fits = self.has_room(index, group.pages_to_restore(&self.pages), headroom);
             if fits {
                 self.counts.reused_tokens += self.running[index].restore(&mut self.pages);
             }
@@ -40,7 +40,7 @@ impl Scheduler {
         }
         // The youngest job that holds pages has none to preempt. It waits, keeping what it has
         // computed.
-        let fits = self.preempt_after(index, run.pages_to_extend());
+        let fits = self.preempt_after(index, group.pages_to_extend());
         if fits {
             self.running[index].extend(&mut self.pages, copies);
         }
@@ -49,8 +49,10 @@ impl Scheduler {
 
     /// Evicts jobs younger than `index` until `needed` pages are free, and says whether they are.
     fn preempt_after(&mut self, index: usize, needed: usize) -> bool {
-        let mut holders =
-            self.running[index + 1..].iter_mut().rev().filter(|run| run.state != State::Evicted);
+        let mut holders = self.running[index + 1..]
+            .iter_mut()
+            .rev()
+            .filter(|group| group.state != State::Evicted);
         while self.pages.free() < needed {
             let Some(youngest) = holders.next() else { return false };
             youngest.evict(&mut self.pages);
@@ -63,14 +65,14 @@ impl Scheduler {
     /// another, so a wide or long job gets its turn.
     pub(crate) fn admit(&mut self, report: &mut impl FnMut(JobId, Event)) {
         if self.bounds.capacity.numbers.is_some() {
-            return self.readings.admit(&self.bounds, &mut self.queue, report);
+            return self.encoder_jobs.admit(&self.bounds, &mut self.queue, report);
         }
-        let mut headroom: usize = self.running.iter().map(Run::headroom).sum();
-        let mut work: usize = self.running.iter().map(Run::prefill).sum();
+        let mut headroom: usize = self.running.iter().map(SequenceGroup::headroom).sum();
+        let mut work: usize = self.running.iter().map(SequenceGroup::prefill).sum();
         while work < self.bounds.prefill_tokens
-            && let Some(ticket) = self.queue.waiting.front()
+            && let Some(entry) = self.queue.waiting.front()
         {
-            let job = &ticket.job;
+            let job = &entry.job;
             let length = job.prompt.len() + job.resumed.len();
             let skippable = &job.prompt[..job.skippable(length, 0).min(job.prompt.len())];
             let shared = self.pages.in_use(skippable);
@@ -79,13 +81,13 @@ impl Scheduler {
             if !self.has_room(self.running.len(), needed, headroom) {
                 return;
             }
-            let Some(seat) = self.seats.take(job.width()) else { return };
-            let ticket = self.queue.waiting.pop_front().expect("it was just seen");
-            report(ticket.id, Event::Started);
-            let mut run = Run::new(ticket, seat);
-            self.counts.reused_tokens += run.restore(&mut self.pages);
-            work += run.prefill();
-            self.running.push(run);
+            let Some(buffers) = self.buffer_pool.take(job.width()) else { return };
+            let entry = self.queue.waiting.pop_front().expect("it was just seen");
+            report(entry.id, Event::Started);
+            let mut group = SequenceGroup::new(entry, buffers);
+            self.counts.reused_tokens += group.restore(&mut self.pages);
+            work += group.prefill();
+            self.running.push(group);
         }
     }
 
@@ -93,13 +95,13 @@ impl Scheduler {
     /// how several replicas' schedulers take from one shared queue, so their own queues must be
     /// empty.
     pub fn start(&mut self, id: JobId, job: Box<Job>) -> Result<Option<Box<Job>>, Failure> {
-        let is_short = |run: &Run| run.state == State::Evicted;
+        let is_short = |group: &SequenceGroup| group.state == State::Evicted;
         if self.running.len() == self.bounds.jobs || self.running.iter().any(is_short) {
             return Ok(Some(job));
         }
         self.submit(id, job)?;
         self.admit(&mut |_, _| ());
-        Ok(self.queue.remove(id).map(|ticket| self.queue.give_back(ticket)))
+        Ok(self.queue.remove(id).map(|entry| self.queue.give_back(entry)))
     }
 
     /// Whether a job with `older` jobs ahead of it may take `needed` pages.
@@ -108,15 +110,15 @@ impl Scheduler {
     }
 }
 
-impl Run {
+impl SequenceGroup {
     fn headroom(&self) -> usize {
-        self.ticket.job.headroom(self.length())
+        self.entry.job.headroom(self.length())
     }
 
     /// The prefill rows still to be computed, in the encoder and in the decoder.
     fn prefill(&self) -> usize {
         let encoded = self.state == State::Decoding;
-        self.backlog() + if encoded { 0 } else { self.ticket.job.source.len() }
+        self.prefill_left() + if encoded { 0 } else { self.entry.job.source.len() }
     }
 }
 

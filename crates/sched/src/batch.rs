@@ -7,18 +7,18 @@ use ir::{Batch, Span, Step};
 
 use crate::Bounds;
 use crate::draft::Drafter;
+use crate::group::{SequenceGroup, State};
 use crate::pages::pages_for;
 use crate::picks;
-use crate::run::{Run, State};
-use crate::tally::Tally;
+use crate::token_sums::TokenSums;
 
 /// Fills the encoder's half of a step. Inputs go in order, so an input that is part-way through the
 /// encoder's layers always comes first.
-pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
+pub fn encode(bounds: &Bounds, groups: &mut [SequenceGroup], step: &mut Step) {
     let budget = bounds.prefill_tokens.min(bounds.capacity.encoder_rows);
-    for run in runs {
-        let State::Encoding(done) = run.state else { continue };
-        let source = &run.ticket.job.source;
+    for group in groups {
+        let State::Encoding(done) = group.state else { continue };
+        let source = &group.entry.job.source;
         let start = step.encoder.rows();
         if start > 0 && start + source.len() > budget {
             return;
@@ -27,8 +27,9 @@ pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
         let end = bounds.encoder_ops.min(done + stride);
         step.encoder_ops = done..end;
         let rows = push_rows(&mut step.encoder, source, 0..source.len());
-        step.encoder.source.push(span(&mut step.pages, rows, &run.seat.source, source.len()));
-        run.state = if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
+        step.encoder.source.push(span(&mut step.pages, rows, &group.buffers.source, source.len()));
+        group.state =
+            if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
     }
 }
 
@@ -38,25 +39,29 @@ pub fn encode(bounds: &Bounds, runs: &mut [Run], step: &mut Step) {
 pub fn decode(
     bounds: &Bounds,
     overlap: usize,
-    runs: &mut [Run],
+    groups: &mut [SequenceGroup],
     drafter: &mut Drafter,
-    tally: &mut Tally,
+    token_sums: &mut TokenSums,
     step: &mut Step,
 ) -> usize {
-    let is_current = |run: &Run| run.state == State::Decoding && run.backlog() == 0;
-    let set_aside: usize = runs.iter().filter(|run| is_current(run)).map(|run| run.live).sum();
+    let is_decoding =
+        |group: &SequenceGroup| group.state == State::Decoding && group.prefill_left() == 0;
+    let set_aside: usize =
+        groups.iter().filter(|group| is_decoding(group)).map(|group| group.live).sum();
     let budget = bounds.prefill_tokens.min(bounds.capacity.decoder_rows - set_aside);
-    let share = runs.iter().map(|run| run.live).sum::<usize>().div_ceil(overlap);
+    let share = groups.iter().map(|group| group.live).sum::<usize>().div_ceil(overlap);
     let (mut prefill, mut taken) = (0, 0);
-    for index in 0..runs.len() {
-        let (run, older) = runs[..=index].split_last_mut().expect("the range is not empty");
-        let trails = |run: &Run| bounds.reuses_prefixes() && older.iter().any(|o| run.trails(o));
-        if run.awaited_step.is_some() || is_current(run) && taken >= share {
+    for index in 0..groups.len() {
+        let (group, older) = groups[..=index].split_last_mut().expect("the range is not empty");
+        let waits_for_prefix = |group: &SequenceGroup| {
+            bounds.reuses_prefixes() && older.iter().any(|o| group.waits_for_prefix(o))
+        };
+        if group.awaited_step.is_some() || is_decoding(group) && taken >= share {
             continue;
-        } else if is_current(run) {
-            taken += feed(bounds, run, run.live, drafter, tally, step).min(run.live);
-        } else if run.state == State::Decoding && !trails(run) {
-            prefill += feed(bounds, run, budget - prefill, drafter, tally, step);
+        } else if is_decoding(group) {
+            taken += feed(bounds, group, group.live, drafter, token_sums, step).min(group.live);
+        } else if group.state == State::Decoding && !waits_for_prefix(group) {
+            prefill += feed(bounds, group, budget - prefill, drafter, token_sums, step);
         }
     }
     step.decoder.rows() - prefill
@@ -66,42 +71,49 @@ pub fn decode(
 /// its sequences run all together or not at all, since logits do not outlive their step.
 fn feed(
     bounds: &Bounds,
-    run: &mut Run,
+    group: &mut SequenceGroup,
     allowed: usize,
     drafter: &mut Drafter,
-    tally: &mut Tally,
+    token_sums: &mut TokenSums,
     step: &mut Step,
 ) -> usize {
     let (first_row, first_pick) = (step.decoder.rows(), step.picks.len());
-    let runnable = run.runnable();
-    let can_pick =
-        runnable == run.live && run.backlog() + run.live <= allowed && !run.ticket.awaits_mask();
-    let edits = can_pick.then(|| picks::edit(run, tally, step, bounds.capacity.edits)).flatten();
+    let runnable = group.runnable();
+    let can_pick = runnable == group.live
+        && group.prefill_left() + group.live <= allowed
+        && !group.entry.awaits_mask();
+    let edits =
+        can_pick.then(|| picks::edit(group, token_sums, step, bounds.capacity.edits)).flatten();
 
     for beam in 0..runnable {
-        let lane = &run.seat.lanes[beam];
-        let wanted = lane.backlog() + usize::from(edits.is_some());
+        let sequence = &group.buffers.sequences[beam];
+        let wanted = sequence.prefill_left() + usize::from(edits.is_some());
         let count = wanted.min(allowed - (step.decoder.rows() - first_row));
         if count == 0 {
             continue;
         }
-        let positions = lane.computed..lane.computed + count;
-        let mut rows = push_rows(&mut step.decoder, &lane.tokens, positions.clone());
-        picks::score_prompt(run, positions.clone(), rows.start, step);
+        let positions = sequence.computed..sequence.computed + count;
+        let mut rows = push_rows(&mut step.decoder, &sequence.tokens, positions.clone());
+        picks::score_prompt(group, positions.clone(), rows.start, step);
         if let Some(edits) = &edits {
-            picks::next_token(run, beam, rows.end - 1, edits[beam].clone(), step);
-            rows.end += drafter.extend(run, tally, step);
+            picks::next_token(group, beam, rows.end - 1, edits[beam].clone(), step);
+            rows.end += drafter.extend(group, token_sums, step);
         }
-        let (lane, length) = (&mut run.seat.lanes[beam], positions.start + rows.len());
-        step.decoder.own.push(span(&mut step.pages, rows, &lane.table, length));
-        lane.computed = positions.end;
+        let (sequence, length) = (&mut group.buffers.sequences[beam], positions.start + rows.len());
+        step.decoder.own.push(span(&mut step.pages, rows, &sequence.table, length));
+        sequence.computed = positions.end;
     }
 
-    let (rows, source) = (first_row..step.decoder.rows(), run.ticket.job.source.len());
+    let (rows, source) = (first_row..step.decoder.rows(), group.entry.job.source.len());
     if source > 0 && !rows.is_empty() {
-        step.decoder.source.push(span(&mut step.pages, rows.clone(), &run.seat.source, source));
+        step.decoder.source.push(span(
+            &mut step.pages,
+            rows.clone(),
+            &group.buffers.source,
+            source,
+        ));
     }
-    run.picks = first_pick..step.picks.len();
+    group.picks = first_pick..step.picks.len();
     rows.len()
 }
 

@@ -6,10 +6,10 @@
 
 use ir::{Candidate, MAX_CANDIDATES, Picked};
 
-use crate::lane::Hypothesis;
-use crate::outcome::Progress;
+use crate::group::SequenceGroup;
+use crate::output::Progress;
 use crate::pages::Pages;
-use crate::run::Run;
+use crate::sequence::Hypothesis;
 use crate::{Beams, EarlyStopping, Event, Failure, Finish, MAX_BEAMS};
 
 const RULED_OUT: f32 = Hypothesis::RULED_OUT;
@@ -35,15 +35,15 @@ impl Continuation {
 
 /// One step of a search.
 pub struct Search<'a> {
-    run: &'a mut Run,
+    group: &'a mut SequenceGroup,
     beams: Beams,
     /// Generated tokens, this step's included.
     length: usize,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(run: &'a mut Run, beams: Beams) -> Self {
-        Self { length: run.generated() + 1, run, beams }
+    pub fn new(group: &'a mut SequenceGroup, beams: Beams) -> Self {
+        Self { length: group.generated() + 1, group, beams }
     }
 
     /// Advances the search by one token. `picked` has an entry for each live beam.
@@ -54,9 +54,9 @@ impl<'a> Search<'a> {
         report: &mut impl FnMut(Event),
     ) -> Result<Progress, Failure> {
         let mut room = [Continuation::default(); MAX_CANDIDATES];
-        let count = self.rank(picked, &mut room[..self.run.ticket.job.candidates()]);
+        let count = self.rank(picked, &mut room[..self.group.entry.job.candidates()]);
         let continuations = &mut room[..count];
-        if count == 0 && !self.run.seat.hypotheses.iter().any(|kept| kept.finished) {
+        if count == 0 && !self.group.buffers.hypotheses.iter().any(|kept| kept.finished) {
             return Err(Failure::NoTokenLeft);
         }
         for continuation in &*continuations {
@@ -80,21 +80,22 @@ impl<'a> Search<'a> {
         // they are ruled out.
         let is_first = self.length == 1;
         let count = if is_first { self.beams.width } else { picked.len() };
-        let lane = |beam| if is_first { 0 } else { beam };
+        let sequence = |beam| if is_first { 0 } else { beam };
         let score = |beam| match beam {
             1.. if is_first => RULED_OUT,
-            _ => self.run.seat.lanes[beam].score,
+            _ => self.group.buffers.sequences[beam].score,
         };
         let mut taken = [0; MAX_BEAMS];
         for (rank, slot) in best.iter_mut().enumerate() {
-            let heads = (0..count)
-                .filter_map(|beam| Some((beam, picked[lane(beam)].candidates.get(taken[beam])?)));
+            let heads = (0..count).filter_map(|beam| {
+                Some((beam, picked[sequence(beam)].candidates.get(taken[beam])?))
+            });
             let key = |(beam, candidate): (usize, &Candidate)| score(beam) + candidate.key;
             let head = heads.reduce(|best, next| if key(next) > key(best) { next } else { best });
             let Some((beam, &Candidate { token, logprob, .. })) = head else { return rank };
             taken[beam] += 1;
-            let stops = self.run.ticket.job.finish(token, self.length).is_some();
-            let (parent, score) = (lane(beam), score(beam) + logprob);
+            let stops = self.group.entry.job.finish(token, self.length).is_some();
+            let (parent, score) = (sequence(beam), score(beam) + logprob);
             *slot = Continuation { rank, parent, token, logprob, score, stops };
         }
         best.len()
@@ -106,14 +107,15 @@ impl<'a> Search<'a> {
         let finished = continuation.stops && continuation.rank < self.beams.width;
         let penalized = self.penalize(continuation.score, self.length);
         let score = if finished { penalized } else { penalized + RULED_OUT };
-        let seat = &mut self.run.seat;
-        let Some(place) = seat.hypotheses.iter().position(|kept| score > kept.score) else {
+        let buffers = &mut self.group.buffers;
+        let Some(place) = buffers.hypotheses.iter().position(|kept| score > kept.score) else {
             return;
         };
-        seat.hypotheses[place..].rotate_right(1);
-        let (kept, parent) = (&mut seat.hypotheses[place], &seat.lanes[continuation.parent]);
+        buffers.hypotheses[place..].rotate_right(1);
+        let (kept, parent) =
+            (&mut buffers.hypotheses[place], &buffers.sequences[continuation.parent]);
         kept.reset();
-        kept.tokens.extend_from_slice(&parent.tokens[self.run.ticket.job.prompt.len()..]);
+        kept.tokens.extend_from_slice(&parent.tokens[self.group.entry.job.prompt.len()..]);
         kept.tokens.push(continuation.token);
         kept.logprobs.extend_from_slice(&parent.logprobs);
         kept.logprobs.push(continuation.logprob);
@@ -127,7 +129,8 @@ impl<'a> Search<'a> {
     /// Whether a beam with the score `best` is worth another step.
     fn goes_on(&self, best: f32) -> bool {
         let Beams { width, early_stopping, length_penalty, .. } = self.beams;
-        let (hypotheses, longest) = (&self.run.seat.hypotheses, self.run.ticket.job.max_new_tokens);
+        let (hypotheses, longest) =
+            (&self.group.buffers.hypotheses, self.group.entry.job.max_new_tokens);
         let is_full = hypotheses.iter().all(|kept| kept.finished);
         if self.length == longest || (is_full && early_stopping == EarlyStopping::Eager) {
             return false;
@@ -140,37 +143,38 @@ impl<'a> Search<'a> {
     /// Makes the sequences hold `next`, in order. A parent's best child reuses the parent's
     /// sequence, and its other children fork into those of beams that have no child.
     fn branch(&mut self, next: &[Continuation], pages: &mut Pages) {
-        let lanes = &mut self.run.seat.lanes;
-        let heir = |lane| next.iter().position(|child| child.parent == lane);
-        let mut childless = (0..lanes.len()).filter(|&lane| heir(lane).is_none());
+        let sequences = &mut self.group.buffers.sequences;
+        let heir = |sequence| next.iter().position(|child| child.parent == sequence);
+        let mut childless = (0..sequences.len()).filter(|&sequence| heir(sequence).is_none());
         for (rank, child) in next.iter().enumerate() {
             let mut home = child.parent;
             if heir(child.parent) != Some(rank) {
                 home = childless.next().expect("there is a lane for every beam");
-                let pair = lanes.get_disjoint_mut([home, child.parent]);
-                let [lane, parent] = pair.expect("a parent is not childless");
-                lane.fork(parent, pages);
+                let pair = sequences.get_disjoint_mut([home, child.parent]);
+                let [sequence, parent] = pair.expect("a parent is not childless");
+                sequence.fork(parent, pages);
             }
-            lanes[home].rank = rank;
+            sequences[home].rank = rank;
         }
         for unused in childless {
-            pages.release(&mut lanes[unused].table);
-            lanes[unused].rank = usize::MAX;
+            pages.release(&mut sequences[unused].table);
+            sequences[unused].rank = usize::MAX;
         }
-        lanes.sort_unstable_by_key(|lane| lane.rank);
-        for (lane, child) in lanes.iter_mut().zip(next) {
-            lane.tokens.push(child.token);
-            lane.logprobs.push(child.logprob);
-            lane.score = child.running_score();
+        sequences.sort_unstable_by_key(|sequence| sequence.rank);
+        for (sequence, child) in sequences.iter_mut().zip(next) {
+            sequence.tokens.push(child.token);
+            sequence.logprobs.push(child.logprob);
+            sequence.score = child.running_score();
         }
-        self.run.live = next.len();
+        self.group.live = next.len();
     }
 
     /// Reports the best hypotheses. If too few have finished, the rest are reported empty, as in
     /// transformers.
     fn report(&self, report: &mut impl FnMut(Event)) {
-        let job = &self.run.ticket.job;
-        for (index, kept) in self.run.seat.hypotheses[..self.beams.returned].iter().enumerate() {
+        let job = &self.group.entry.job;
+        for (index, kept) in self.group.buffers.hypotheses[..self.beams.returned].iter().enumerate()
+        {
             for (&token, &logprob) in kept.tokens.iter().zip(&kept.logprobs) {
                 report(Event::Token { token, logprob });
             }

@@ -66,7 +66,7 @@ impl Bounds {
     /// Accepts a job only if it can run to its end with the engine to itself.
     pub fn check(&self, job: &Job) -> Result<(), Refusal> {
         if self.capacity.numbers.is_some() || job.reading.is_some() {
-            return self.check_reading(job).and_then(|()| self.check_tokens(job));
+            return self.check_encoder_task(job).and_then(|()| self.check_tokens(job));
         }
         self.check_counts(job)?;
         self.check_tokens(job)?;
@@ -87,7 +87,7 @@ impl Bounds {
         Job { source, prompt: vec![0], max_new_tokens: 1, reading, ..Job::default() }
     }
 
-    fn check_reading(&self, job: &Job) -> Result<(), Refusal> {
+    fn check_encoder_task(&self, job: &Job) -> Result<(), Refusal> {
         let Capacity { source_length, own_length, logit_rows, numbers, .. } = self.capacity;
         let reading = numbers.and(job.reading.as_ref()).ok_or(Refusal::WrongKind)?;
         within("the input's length", job.source.len(), source_length.min(1), source_length)?;

@@ -6,9 +6,9 @@
 
 use ir::{Edit, Pick, Step};
 
+use crate::group::SequenceGroup;
 use crate::pages::{Pages, pages_for};
-use crate::run::Run;
-use crate::tally::Tally;
+use crate::token_sums::TokenSums;
 use crate::{Bounds, batch, picks};
 
 /// At about this many rows, a CPU takes as long over the arithmetic as over reading the weights.
@@ -36,70 +36,90 @@ pub struct Drafter<'a> {
 
 impl<'a> Drafter<'a> {
     /// A step that has prefill rows is compute-bound already, and gets no drafts.
-    pub fn new(bounds: &'a Bounds, pages: &'a mut Pages, runs: &[Run], step: &Step) -> Self {
-        let has_prefill = step.encoder.rows() > 0 || runs.iter().any(|run| run.backlog() > 0);
+    pub fn new(
+        bounds: &'a Bounds,
+        pages: &'a mut Pages,
+        groups: &[SequenceGroup],
+        step: &Step,
+    ) -> Self {
+        let has_prefill =
+            step.encoder.rows() > 0 || groups.iter().any(|group| group.prefill_left() > 0);
         let depth = if has_prefill { 0 } else { bounds.speculate };
-        let rows = runs.iter().map(|run| run.live).sum();
+        let rows = groups.iter().map(|group| group.live).sum();
         Self { bounds, pages, depth, rows, tokens: rows as f32, drafted: 0 }
     }
 
     /// Appends drafts after the step's last row and pick, which must be `group`'s. Returns how
     /// many.
-    pub fn extend(&mut self, run: &mut Run, tally: &mut Tally, step: &mut Step) -> usize {
-        let job = &run.ticket.job;
-        if self.depth == 0 || job.beams.is_some() || job.masked || !self.pays(1.0) {
+    pub fn extend(
+        &mut self,
+        group: &mut SequenceGroup,
+        token_sums: &mut TokenSums,
+        step: &mut Step,
+    ) -> usize {
+        let job = &group.entry.job;
+        if self.depth == 0 || job.beams.is_some() || job.masked || !self.is_worthwhile(1.0) {
             return 0;
         }
-        let Some(mut found) = run.echo.find(&job.source, &run.seat.lanes[0].tokens) else {
+        let Some(mut found) = group.lookup.find(&job.source, &group.buffers.sequences[0].tokens)
+        else {
             return 0;
         };
         // Drafts are appended to the sequence for now, so that penalties and bans see them as
         // history.
-        let (length, before) = (run.length(), self.drafted);
-        let mut chance = run.echo.chance(found);
+        let (length, before) = (group.length(), self.drafted);
+        let mut chance = group.lookup.chance(found);
         while self.drafted - before < self.depth
-            && self.pays(chance)
-            && let Some(token) = found.prediction(&run.ticket.job.source, &run.seat.lanes[0].tokens)
-            && self.add(run, token, tally, step)
+            && self.is_worthwhile(chance)
+            && let Some(token) =
+                found.prediction(&group.entry.job.source, &group.buffers.sequences[0].tokens)
+            && self.add(group, token, token_sums, step)
         {
             self.rows += 1;
             self.drafted += 1;
             self.tokens += chance;
             found = found.extended();
-            chance *= run.echo.chance(found);
+            chance *= group.lookup.chance(found);
         }
-        run.seat.lanes[0].tokens.truncate(length);
+        group.buffers.sequences[0].tokens.truncate(length);
         self.drafted - before
     }
 
     /// Whether a draft that is accepted with probability `chance` is worth its row.
-    fn pays(&self, chance: f32) -> bool {
+    fn is_worthwhile(&self, chance: f32) -> bool {
         chance >= LEAST_CHANCE
             && self.rows < self.bounds.capacity.decoder_rows
             && (self.tokens + chance) * cost(self.rows) > self.tokens * cost(self.rows + 1)
     }
 
     /// Gives `token` a row and a pick, if a token can follow it and there is room to spare.
-    fn add(&mut self, run: &mut Run, token: u32, tally: &mut Tally, step: &mut Step) -> bool {
-        let position = run.length();
-        let is_last = run.ticket.job.finish(token, run.generated() + 1).is_some();
+    fn add(
+        &mut self,
+        group: &mut SequenceGroup,
+        token: u32,
+        token_sums: &mut TokenSums,
+        step: &mut Step,
+    ) -> bool {
+        let position = group.length();
+        let is_last = group.entry.job.finish(token, group.generated() + 1).is_some();
         let is_possible = step.picks.last().is_some_and(|pick| allows(pick, token, &step.edits));
-        let lane = &mut run.seat.lanes[0];
-        let has_page = pages_for(position + 1) <= lane.table.len() + self.pages.free();
+        let sequence = &mut group.buffers.sequences[0];
+        let has_page = pages_for(position + 1) <= sequence.table.len() + self.pages.free();
         if is_last || !is_possible || !has_page {
             return false;
         }
-        lane.tokens.push(token);
+        sequence.tokens.push(token);
         // Drafts may fill only half of the step's edits. Younger jobs would have to wait without
         // the rest.
-        let Some([edits, ..]) = picks::edit(run, tally, step, self.bounds.capacity.edits / 2)
+        let Some([edits, ..]) =
+            picks::edit(group, token_sums, step, self.bounds.capacity.edits / 2)
         else {
             return false;
         };
-        let lane = &mut run.seat.lanes[0];
-        self.pages.grow(&mut lane.table, position + 1);
-        let rows = batch::push_rows(&mut step.decoder, &lane.tokens, position..position + 1);
-        picks::next_token(run, 0, rows.start, edits, step);
+        let sequence = &mut group.buffers.sequences[0];
+        self.pages.grow(&mut sequence.table, position + 1);
+        let rows = batch::push_rows(&mut step.decoder, &sequence.tokens, position..position + 1);
+        picks::next_token(group, 0, rows.start, edits, step);
         true
     }
 }

@@ -3,7 +3,7 @@
 
 use ir::Edit;
 
-use crate::tally::Tally;
+use crate::token_sums::TokenSums;
 use crate::{FrequencyPenalty, Job, Rules};
 
 /// The cap on an end token's boost: enough to outweigh any logit, and small enough to stay finite
@@ -20,14 +20,14 @@ pub struct Position<'a> {
 
 impl Position<'_> {
     /// Emits the edits in the order that they apply. [`crate::Bounds::edits_for`] bounds them.
-    pub fn edits(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
+    pub fn edits(&self, token_sums: &mut TokenSums, emit: &mut impl FnMut(Edit)) {
         if self.forced().is_some() {
             return;
         }
-        self.bias(tally, emit);
-        self.penalize_repeats(tally, emit);
-        self.penalize_frequency(tally, emit);
-        self.boost_end(tally, emit);
+        self.bias(token_sums, emit);
+        self.penalize_repeats(token_sums, emit);
+        self.penalize_frequency(token_sums, emit);
+        self.boost_end(token_sums, emit);
         // A ban has the same effect wherever it comes.
         for token in self.banned().chain(self.suppressed()) {
             emit(Edit::Add { token, amount: f32::NEG_INFINITY });
@@ -57,22 +57,22 @@ impl Position<'_> {
 
     /// Applies `sequence_bias`. A token's biases are summed before they are added, starting with
     /// the one for that token alone, so that rounding is transformers'.
-    fn bias(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
+    fn bias(&self, token_sums: &mut TokenSums, emit: &mut impl FnMut(Edit)) {
         let biases = &self.job.rules.sequence_bias;
         for (phrase, bias) in biases.iter().filter(|(phrase, _)| phrase.len() == 1) {
-            *tally.entry(phrase[0]) = *bias;
+            *token_sums.entry(phrase[0]) = *bias;
         }
         for (phrase, bias) in biases.iter().filter(|(phrase, _)| phrase.len() > 1) {
             if let Some(token) = self.completion(phrase) {
-                *tally.entry(token) += bias;
+                *token_sums.entry(token) += bias;
             }
         }
-        tally.drain().for_each(|(token, amount)| emit(Edit::Add { token, amount }));
+        token_sums.drain().for_each(|(token, amount)| emit(Edit::Add { token, amount }));
     }
 
-    fn penalize_repeats(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
+    fn penalize_repeats(&self, token_sums: &mut TokenSums, emit: &mut impl FnMut(Edit)) {
         let mut penalize = |tokens, factor| {
-            tally.count(tokens).for_each(|(token, _)| emit(Edit::Penalize { token, factor }));
+            token_sums.count(tokens).for_each(|(token, _)| emit(Edit::Penalize { token, factor }));
         };
         if let Some(penalty) = self.job.rules.encoder_repetition_penalty
             && (self.beam == 0 || self.job.rules.penalizes_every_beam)
@@ -84,9 +84,9 @@ impl Position<'_> {
         }
     }
 
-    fn penalize_frequency(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
+    fn penalize_frequency(&self, token_sums: &mut TokenSums, emit: &mut impl FnMut(Edit)) {
         let mut subtract = |tokens, penalty: &dyn Fn(f32) -> f32| {
-            for (token, count) in tally.count(tokens) {
+            for (token, count) in token_sums.count(tokens) {
                 emit(Edit::Add { token, amount: -penalty(count) });
             }
         };
@@ -103,13 +103,13 @@ impl Position<'_> {
         }
     }
 
-    fn boost_end(&self, tally: &mut Tally, emit: &mut impl FnMut(Edit)) {
+    fn boost_end(&self, token_sums: &mut TokenSums, emit: &mut impl FnMut(Edit)) {
         if let Some((start, decay)) = self.job.rules.exponential_decay_length_penalty
             && self.generated() > start
         {
             let growth = f64::from(decay).powf((self.generated() - start) as f64);
             let factor = (growth - 1.0).min(MAX_BOOST) as f32;
-            for (token, _) in tally.count(&self.job.end_tokens) {
+            for (token, _) in token_sums.count(&self.job.end_tokens) {
                 emit(Edit::Boost { token, factor });
             }
         }

@@ -8,12 +8,12 @@ use ir::PAGE_TOKENS;
 /// All that a page's contents depend on. The page before it is in the index too, so it stands for
 /// every earlier token, exactly.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct PageKey {
     previous: Option<u32>,
     tokens: [u32; PAGE_TOKENS],
 }
 
-impl Key {
+impl PageKey {
     /// The key for page `number` of a sequence.
     pub fn new(previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
         Self { previous, tokens: tokens.as_chunks().0[number] }
@@ -22,13 +22,13 @@ impl Key {
 
 #[derive(Clone, Copy)]
 struct Entry {
-    key: Key,
+    key: PageKey,
     /// The next page in its bucket.
     next: Option<u32>,
 }
 
 /// A hash table that is chained through the pages themselves, so its size never changes.
-pub struct Index {
+pub struct PrefixIndex {
     /// Indexed by page. `None` for a page that is not in the prefix cache.
     entries: Vec<Option<Entry>>,
     buckets: Vec<Option<u32>>,
@@ -36,7 +36,7 @@ pub struct Index {
     hasher: RandomState,
 }
 
-impl Index {
+impl PrefixIndex {
     pub fn bytes(pages: usize) -> usize {
         pages * (size_of::<Option<Entry>>() + size_of::<Option<u32>>())
     }
@@ -49,12 +49,12 @@ impl Index {
         self.entries[page as usize].is_some()
     }
 
-    pub fn find(&self, key: &Key) -> Option<u32> {
+    pub fn find(&self, key: &PageKey) -> Option<u32> {
         self.chain(self.bucket(key)).find(|&page| self.entry(page).key == *key)
     }
 
     /// Adds a page. Neither the page nor the key may be in the index already.
-    pub fn insert(&mut self, page: u32, key: Key) {
+    pub fn insert(&mut self, page: u32, key: PageKey) {
         let bucket = self.bucket(&key);
         self.entries[page as usize] = Some(Entry { key, next: self.buckets[bucket].replace(page) });
     }
@@ -70,7 +70,7 @@ impl Index {
         self.entries[page as usize] = None;
     }
 
-    fn bucket(&self, key: &Key) -> usize {
+    fn bucket(&self, key: &PageKey) -> usize {
         self.hasher.hash_one(key) as usize % self.buckets.len()
     }
 

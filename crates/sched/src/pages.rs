@@ -10,7 +10,7 @@ use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::Bounds;
 use crate::free::FreeList;
-use crate::index::{Index, Key};
+use crate::index::{PageKey, PrefixIndex};
 
 pub fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS)
@@ -25,23 +25,23 @@ pub fn common_prefix(left: &[u32], right: &[u32]) -> usize {
 /// it allocates.
 pub struct Pages {
     /// For each page, how many tables hold it.
-    holders: Vec<u32>,
+    ref_counts: Vec<u32>,
     free: FreeList,
     /// The prefix cache's index, if prefix caching is on.
-    pub index: Option<Index>,
+    pub index: Option<PrefixIndex>,
 }
 
 impl Pages {
     pub fn bytes(bounds: &Bounds) -> usize {
         let count = bounds.capacity.pages;
-        let index = if bounds.reuses_prefixes() { Index::bytes(count) } else { 0 };
+        let index = if bounds.reuses_prefixes() { PrefixIndex::bytes(count) } else { 0 };
         count * size_of::<u32>() + FreeList::bytes(count) + index
     }
 
     pub fn new(bounds: &Bounds) -> Self {
         let count = bounds.capacity.pages;
-        let index = bounds.reuses_prefixes().then(|| Index::new(count));
-        Self { holders: vec![0; count], free: FreeList::new(count), index }
+        let index = bounds.reuses_prefixes().then(|| PrefixIndex::new(count));
+        Self { ref_counts: vec![0; count], free: FreeList::new(count), index }
     }
 
     /// How many pages are free, including those that only the prefix cache keeps.
@@ -50,7 +50,7 @@ impl Pages {
     }
 
     pub fn used(&self) -> usize {
-        self.holders.len() - self.free()
+        self.ref_counts.len() - self.free()
     }
 
     /// How many leading pages of `tokens` are in use already, so that sharing them takes no free
@@ -59,8 +59,8 @@ impl Pages {
         let Some(index) = &self.index else { return 0 };
         let mut page = None;
         let is_held = |&number: &usize| {
-            page = index.find(&Key::new(page, tokens, number));
-            page.is_some_and(|page| self.holders[page as usize] > 0)
+            page = index.find(&PageKey::new(page, tokens, number));
+            page.is_some_and(|page| self.ref_counts[page as usize] > 0)
         };
         (0..tokens.len() / PAGE_TOKENS).take_while(is_held).count()
     }
@@ -74,7 +74,7 @@ impl Pages {
 
     /// Shortens `table` to at most `count` pages.
     pub fn truncate(&mut self, table: &mut Vec<u32>, count: usize) {
-        table.drain(count.min(table.len())..).rev().for_each(|page| self.let_go(page));
+        table.drain(count.min(table.len())..).rev().for_each(|page| self.drop_ref(page));
     }
 
     pub fn release(&mut self, table: &mut Vec<u32>) {
@@ -91,9 +91,9 @@ impl Pages {
 
     /// Shares `page` as page `number` of a table, in place of another or just past its end.
     pub fn put(&mut self, table: &mut Vec<u32>, number: usize, page: u32) {
-        self.hold(page);
+        self.add_ref(page);
         match table.get_mut(number) {
-            Some(place) => self.let_go(std::mem::replace(place, page)),
+            Some(place) => self.drop_ref(std::mem::replace(place, page)),
             None => table.push(page),
         }
     }
@@ -102,8 +102,8 @@ impl Pages {
     /// holds it.
     pub fn unshare(&mut self, page: &mut u32) -> Option<PageCopy> {
         let from = *page;
-        (self.holders[from as usize] > 1).then(|| {
-            self.let_go(from);
+        (self.ref_counts[from as usize] > 1).then(|| {
+            self.drop_ref(from);
             *page = self.take();
             PageCopy { from, to: *page }
         })
@@ -114,20 +114,20 @@ impl Pages {
         if let Some(index) = &mut self.index {
             index.forget(page);
         }
-        self.hold(page);
+        self.add_ref(page);
         page
     }
 
-    fn hold(&mut self, page: u32) {
-        if self.holders[page as usize] == 0 {
+    fn add_ref(&mut self, page: u32) {
+        if self.ref_counts[page as usize] == 0 {
             self.free.remove(page);
         }
-        self.holders[page as usize] += 1;
+        self.ref_counts[page as usize] += 1;
     }
 
-    fn let_go(&mut self, page: u32) {
-        self.holders[page as usize] -= 1;
-        if self.holders[page as usize] > 0 {
+    fn drop_ref(&mut self, page: u32) {
+        self.ref_counts[page as usize] -= 1;
+        if self.ref_counts[page as usize] > 0 {
             return;
         }
         if self.index.as_ref().is_some_and(|index| index.contains(page)) {

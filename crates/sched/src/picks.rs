@@ -5,8 +5,8 @@ use std::ops::Range;
 use ir::{MAX_CANDIDATES, Pick, Sampling, Step};
 
 use crate::edits::Position;
-use crate::run::Run;
-use crate::tally::Tally;
+use crate::group::SequenceGroup;
+use crate::token_sums::TokenSums;
 use crate::{Job, MAX_BEAMS, MAX_END_TOKENS};
 
 const _: () = assert!((MAX_END_TOKENS + 1) * MAX_BEAMS <= MAX_CANDIDATES);
@@ -26,17 +26,17 @@ pub fn stream(seed: u64, position: usize, beam: usize) -> u64 {
 /// Adds the logit edits of each of a job's sequences to the step, and returns their ranges. If the
 /// step would then have more than `limit`, adds none and returns `None`.
 pub fn edit(
-    run: &Run,
-    tally: &mut Tally,
+    group: &SequenceGroup,
+    token_sums: &mut TokenSums,
     step: &mut Step,
     limit: usize,
 ) -> Option<[Range<usize>; MAX_BEAMS]> {
     let before = step.edits.len();
     let mut ranges = [const { 0..0 }; MAX_BEAMS];
-    for (beam, range) in ranges[..run.live].iter_mut().enumerate() {
+    for (beam, range) in ranges[..group.live].iter_mut().enumerate() {
         let start = step.edits.len();
         let mut fits = true;
-        run.position(beam).edits(tally, &mut |edit| {
+        group.position(beam).edits(token_sums, &mut |edit| {
             fits &= step.edits.len() < limit;
             if fits {
                 step.edits.push(edit);
@@ -53,12 +53,17 @@ pub fn edit(
 
 /// Adds a pick for each prompt log-probability that `positions` have yet to report. Their rows
 /// start at `first_row`.
-pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: &mut Step) {
-    let job = &run.ticket.job;
+pub fn score_prompt(
+    group: &SequenceGroup,
+    positions: Range<usize>,
+    first_row: usize,
+    step: &mut Step,
+) {
+    let job = &group.entry.job;
     if !job.score_prompt {
         return;
     }
-    for position in positions.start.max(run.scored)..positions.end.min(job.prompt.len() - 1) {
+    for position in positions.start.max(group.scored)..positions.end.min(job.prompt.len() - 1) {
         let (row, scored) = (first_row + position - positions.start, job.prompt[position + 1]);
         step.picks.push(Pick {
             row,
@@ -70,10 +75,16 @@ pub fn score_prompt(run: &Run, positions: Range<usize>, first_row: usize, step: 
 }
 
 /// Adds the pick that chooses the token after a sequence's last one, which is in `row`.
-pub fn next_token(run: &Run, beam: usize, row: usize, edits: Range<usize>, step: &mut Step) {
-    let (job, position) = (&run.ticket.job, run.position(beam));
+pub fn next_token(
+    group: &SequenceGroup,
+    beam: usize,
+    row: usize,
+    edits: Range<usize>,
+    step: &mut Step,
+) {
+    let (job, position) = (&group.entry.job, group.position(beam));
     let mask = job.masked.then_some(step.masks.len());
-    step.masks.extend_from_slice(&run.ticket.mask);
+    step.masks.extend_from_slice(&group.entry.mask);
     let keep = |sampling: Sampling| sampling.keep.max(job.candidates_per_beam() as u32);
     step.picks.push(Pick {
         row,
@@ -83,16 +94,16 @@ pub fn next_token(run: &Run, beam: usize, row: usize, edits: Range<usize>, step:
         mask,
         forced: position.forced(),
         sampling: job.sampling.map(|sampling| Sampling { keep: keep(sampling), ..sampling }),
-        stream: stream(job.seed, run.length(), beam),
+        stream: stream(job.seed, group.length(), beam),
         candidates: if position.is_dead_end() { 0 } else { job.candidates() },
         alternatives: job.alternatives,
         scored: None,
     });
 }
 
-impl Run {
+impl SequenceGroup {
     fn position(&self, beam: usize) -> Position<'_> {
-        Position { job: &self.ticket.job, history: &self.seat.lanes[beam].tokens, beam }
+        Position { job: &self.entry.job, history: &self.buffers.sequences[beam].tokens, beam }
     }
 }
 

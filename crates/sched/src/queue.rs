@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use crate::{Bounds, Failure, Job, JobId};
 
 /// A job that the scheduler has accepted, waiting or running.
-pub struct Ticket {
+pub struct QueueEntry {
     pub id: JobId,
     pub job: Box<Job>,
     /// The grammar mask for the next token. Empty until it arrives.
     pub mask: Vec<u32>,
 }
 
-impl Ticket {
+impl QueueEntry {
     pub fn awaits_mask(&self) -> bool {
         self.job.masked && self.mask.is_empty()
     }
@@ -20,40 +20,40 @@ impl Ticket {
 
 pub struct Queue {
     /// The jobs that have not started, oldest first.
-    pub waiting: VecDeque<Ticket>,
+    pub waiting: VecDeque<QueueEntry>,
     /// A preallocated mask buffer for each further job that may be accepted. When none is left, the
     /// queue is full.
-    places: Vec<Vec<u32>>,
+    spare_masks: Vec<Vec<u32>>,
 }
 
 impl Queue {
     pub fn bytes(bounds: &Bounds) -> usize {
         let place = size_of::<Vec<u32>>() + bounds.capacity.mask_words() * size_of::<u32>();
-        bounds.jobs * (size_of::<Ticket>() + place)
+        bounds.jobs * (size_of::<QueueEntry>() + place)
     }
 
     pub fn new(bounds: &Bounds) -> Self {
         let place = |_| Vec::with_capacity(bounds.capacity.mask_words());
         Self {
             waiting: VecDeque::with_capacity(bounds.jobs),
-            places: (0..bounds.jobs).map(place).collect(),
+            spare_masks: (0..bounds.jobs).map(place).collect(),
         }
     }
 
     pub fn push(&mut self, id: JobId, job: Box<Job>) -> Result<(), Failure> {
-        let mask = self.places.pop().ok_or(Failure::QueueFull)?;
-        self.waiting.push_back(Ticket { id, job, mask });
+        let mask = self.spare_masks.pop().ok_or(Failure::QueueFull)?;
+        self.waiting.push_back(QueueEntry { id, job, mask });
         Ok(())
     }
 
-    pub fn remove(&mut self, id: JobId) -> Option<Ticket> {
-        self.waiting.remove(self.waiting.iter().position(|ticket| ticket.id == id)?)
+    pub fn remove(&mut self, id: JobId) -> Option<QueueEntry> {
+        self.waiting.remove(self.waiting.iter().position(|entry| entry.id == id)?)
     }
 
     /// Frees the place of a job that is over.
-    pub fn give_back(&mut self, mut ticket: Ticket) -> Box<Job> {
-        ticket.mask.clear();
-        self.places.push(ticket.mask);
-        ticket.job
+    pub fn give_back(&mut self, mut entry: QueueEntry) -> Box<Job> {
+        entry.mask.clear();
+        self.spare_masks.push(entry.mask);
+        entry.job
     }
 }

@@ -3,14 +3,14 @@
 use ir::{Capacity, Picked, Step};
 use serde::{Deserialize, Serialize};
 
+use crate::buffers::BufferPool;
 use crate::draft::Drafter;
-use crate::outcome::Progress;
+use crate::encoder_task::EncoderJobs;
+use crate::group::SequenceGroup;
+use crate::output::Progress;
 use crate::pages::Pages;
 use crate::queue::Queue;
-use crate::reading::Readings;
-use crate::run::Run;
-use crate::seat::Seats;
-use crate::tally::Tally;
+use crate::token_sums::TokenSums;
 use crate::{Bounds, Event, Failure, Job, JobId, batch};
 
 /// How busy the engine is.
@@ -44,13 +44,13 @@ pub struct Scheduler {
     pub(crate) bounds: Bounds,
     pub(crate) queue: Queue,
     /// The generation jobs that have started, oldest first.
-    pub(crate) running: Vec<Run>,
-    pub(crate) readings: Readings,
-    pub(crate) seats: Seats,
+    pub(crate) running: Vec<SequenceGroup>,
+    pub(crate) encoder_jobs: EncoderJobs,
+    pub(crate) buffer_pool: BufferPool,
     pub(crate) pages: Pages,
     /// The counters of [`Self::load`], which cannot be derived from the other fields.
     pub(crate) counts: Load,
-    tally: Tally,
+    token_sums: TokenSums,
     /// The most steps in flight, and how many have been scheduled and advanced so far.
     overlap: usize,
     scheduled: usize,
@@ -61,11 +61,11 @@ impl Scheduler {
     /// The memory that [`Self::new`] allocates.
     pub fn bytes(bounds: &Bounds) -> usize {
         Queue::bytes(bounds)
-            + Seats::count(bounds) * size_of::<Run>()
-            + Readings::bytes(bounds)
-            + Seats::bytes(bounds)
+            + BufferPool::count(bounds) * size_of::<SequenceGroup>()
+            + EncoderJobs::bytes(bounds)
+            + BufferPool::bytes(bounds)
             + Pages::bytes(bounds)
-            + Tally::bytes(bounds.capacity.vocabulary)
+            + TokenSums::bytes(bounds.capacity.vocabulary)
     }
 
     /// # Panics
@@ -73,7 +73,7 @@ impl Scheduler {
     /// If under these bounds a job could be accepted and never run.
     pub fn new(bounds: Bounds) -> Self {
         let Capacity { sequences, own_length, source_length, .. } = bounds.capacity;
-        assert!(Seats::count(&bounds) > 0 && bounds.prefill_tokens > 0);
+        assert!(BufferPool::count(&bounds) > 0 && bounds.prefill_tokens > 0);
         assert!(bounds.capacity.encoder_rows >= source_length);
         assert!(bounds.capacity.decoder_rows >= sequences);
         let edits = Bounds::edits_for(sequences, own_length, source_length);
@@ -81,12 +81,12 @@ impl Scheduler {
         Self {
             bounds,
             queue: Queue::new(&bounds),
-            running: Vec::with_capacity(Seats::count(&bounds)),
-            readings: Readings::new(&bounds),
-            seats: Seats::new(&bounds),
+            running: Vec::with_capacity(BufferPool::count(&bounds)),
+            encoder_jobs: EncoderJobs::new(&bounds),
+            buffer_pool: BufferPool::new(&bounds),
             pages: Pages::new(&bounds),
             counts: Load::default(),
-            tally: Tally::new(bounds.capacity.vocabulary),
+            token_sums: TokenSums::new(bounds.capacity.vocabulary),
             overlap: 1,
             scheduled: 0,
             advanced: 0,
@@ -111,22 +111,22 @@ impl Scheduler {
     /// Tokens past the end of `words` are banned. Until this comes the job is left out of steps,
     /// but keeps its buffers and its pages.
     pub fn mask(&mut self, id: JobId, words: &[u32]) {
-        let running = self.running.iter_mut().map(|run| &mut run.ticket);
-        let mut tickets = running.chain(&mut self.queue.waiting);
-        if let Some(ticket) = tickets.find(|ticket| ticket.id == id && ticket.job.masked) {
+        let running = self.running.iter_mut().map(|group| &mut group.entry);
+        let mut entries = running.chain(&mut self.queue.waiting);
+        if let Some(entry) = entries.find(|entry| entry.id == id && entry.job.masked) {
             let padded = words.iter().copied().chain(std::iter::repeat(0));
-            ticket.mask.clear();
-            ticket.mask.extend(padded.take(self.bounds.capacity.mask_words()));
+            entry.mask.clear();
+            entry.mask.extend(padded.take(self.bounds.capacity.mask_words()));
         }
     }
 
     /// Ends a job with no further event, and frees all that it holds. It may already be over.
     pub fn cancel(&mut self, id: JobId) {
-        self.readings.silence(id);
-        if let Some(index) = self.running.iter().position(|run| run.ticket.id == id) {
+        self.encoder_jobs.cancel(id);
+        if let Some(index) = self.running.iter().position(|group| group.entry.id == id) {
             self.retire(index);
-        } else if let Some(ticket) = self.queue.remove(id) {
-            self.queue.give_back(ticket);
+        } else if let Some(entry) = self.queue.remove(id) {
+            self.queue.give_back(entry);
         }
     }
 
@@ -136,25 +136,31 @@ impl Scheduler {
         step.clear();
         if self.bounds.capacity.numbers.is_some() {
             self.admit(report);
-            self.readings.feed(&self.bounds, step);
+            self.encoder_jobs.feed(&self.bounds, step);
             self.counts.prefill_rows = step.decoder.rows();
             return;
         }
-        let mut provided = self.provide(&mut step.copies);
-        if provided == self.running.len() {
+        let mut allocated = self.allocate_pages(&mut step.copies);
+        if allocated == self.running.len() {
             self.admit(report);
-            provided = self.running.len();
+            allocated = self.running.len();
         }
-        let runs = &mut self.running[..provided];
-        batch::encode(&self.bounds, runs, step);
-        let mut drafter = Drafter::new(&self.bounds, &mut self.pages, runs, step);
+        let groups = &mut self.running[..allocated];
+        batch::encode(&self.bounds, groups, step);
+        let mut drafter = Drafter::new(&self.bounds, &mut self.pages, groups, step);
         let counts = &mut self.counts;
-        counts.decode_rows =
-            batch::decode(&self.bounds, self.overlap, runs, &mut drafter, &mut self.tally, step);
+        counts.decode_rows = batch::decode(
+            &self.bounds,
+            self.overlap,
+            groups,
+            &mut drafter,
+            &mut self.token_sums,
+            step,
+        );
         counts.prefill_rows = step.encoder.rows() + step.decoder.rows() - counts.decode_rows;
         counts.drafted_tokens += drafter.drafted;
-        for run in runs.iter_mut().filter(|run| !run.picks.is_empty()) {
-            run.awaited_step.get_or_insert(self.scheduled);
+        for group in groups.iter_mut().filter(|group| !group.picks.is_empty()) {
+            group.awaited_step.get_or_insert(self.scheduled);
         }
         self.scheduled += usize::from(!step.is_empty());
     }
@@ -167,24 +173,24 @@ impl Scheduler {
         report: &mut impl FnMut(JobId, Event),
     ) {
         if self.bounds.capacity.numbers.is_some() {
-            return self.readings.report(step, picked, report);
+            return self.encoder_jobs.report(step, picked, report);
         }
         let (mut index, number) = (0, self.advanced);
         self.advanced += usize::from(!step.is_empty());
-        while let Some(run) = self.running.get_mut(index) {
-            if run.awaited_step.is_some_and(|awaited| awaited != number) {
+        while let Some(group) = self.running.get_mut(index) {
+            if group.awaited_step.is_some_and(|awaited| awaited != number) {
                 index += 1;
                 continue;
             }
-            run.awaited_step = None;
-            let (id, accepted) = (run.ticket.id, &mut self.counts.accepted_tokens);
-            let outcome =
-                run.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
-            self.counts.reused_tokens += run.reuse(&mut self.pages);
-            if let Err(failure) = outcome {
+            group.awaited_step = None;
+            let (id, accepted) = (group.entry.id, &mut self.counts.accepted_tokens);
+            let progress =
+                group.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
+            self.counts.reused_tokens += group.reuse(&mut self.pages);
+            if let Err(failure) = progress {
                 report(id, Event::Failed(failure));
             }
-            if outcome == Ok(Progress::Continues) {
+            if progress == Ok(Progress::Continues) {
                 index += 1;
             } else {
                 self.retire(index);
@@ -195,8 +201,8 @@ impl Scheduler {
     pub fn load(&self) -> Load {
         Load {
             waiting: self.queue.waiting.len(),
-            running: self.running.len() + self.readings.len(),
-            sequences: self.bounds.capacity.sequences - self.seats.free_lanes(),
+            running: self.running.len() + self.encoder_jobs.len(),
+            sequences: self.bounds.capacity.sequences - self.buffer_pool.free_sequences(),
             pages_used: self.pages.used(),
             pages: self.bounds.capacity.pages,
             ..self.counts
@@ -204,9 +210,9 @@ impl Scheduler {
     }
 
     fn retire(&mut self, index: usize) {
-        let mut run = self.running.remove(index);
-        run.evict(&mut self.pages);
-        self.seats.give_back(run.seat);
-        self.queue.give_back(run.ticket);
+        let mut group = self.running.remove(index);
+        group.evict(&mut self.pages);
+        self.buffer_pool.give_back(group.buffers);
+        self.queue.give_back(group.entry);
     }
 }

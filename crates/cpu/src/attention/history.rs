@@ -49,7 +49,7 @@ impl<'a, E: Element> History<'a, E> {
             [self.shape.index(self.layer, half, square, self.table[page.min(self.pages() - 1)])]
     }
 
-    /// How many pages [`Ahead`] prefetches while the previous tile is computed.
+    /// How many pages [`Prefetcher`] prefetches while the previous tile is computed.
     #[inline(always)]
     pub fn early_pages(&self) -> usize {
         self.pages().min(AHEAD_BYTES / (2 * self.squares * size_of::<Square<E>>()))
@@ -70,7 +70,7 @@ impl<'a, E: Element> History<'a, E> {
 }
 
 /// Prefetches the early pages of a history evenly, over a number of turns.
-pub struct Ahead<'a, E> {
+pub struct Prefetcher<'a, E> {
     history: Option<History<'a, E>>,
     /// Half the count of early pages, since both halves are prefetched at once.
     half: usize,
@@ -82,7 +82,7 @@ pub struct Ahead<'a, E> {
     price: usize,
 }
 
-impl<'a, E: Element> Ahead<'a, E> {
+impl<'a, E: Element> Prefetcher<'a, E> {
     pub fn new(history: Option<History<'a, E>>, turns: usize) -> Self {
         let half = history.map_or(0, |history| history.early_pages().div_ceil(2));
         let income = history.map_or(0, |history| half * history.squares);

@@ -12,7 +12,7 @@ mod softmax;
 use bytemuck::{cast_slice, cast_slice_mut};
 use ir::{Heads, Memory, PAGE_TOKENS, Span};
 
-use self::history::{Ahead, History};
+use self::history::{History, Prefetcher};
 use crate::cache::{Paging, Square, squares_per_head, with_element, zero_padded};
 use crate::disjoint::Disjoint;
 use crate::isa::with_simd;
@@ -148,15 +148,15 @@ impl Attention<'_> {
             let tile = foreseen.unwrap_or_else(|| tiles.get(task));
             next = tasks.likely_next().map(|task| tiles.get(task));
             if !is_foreseen {
-                Ahead::new(Some(tile.history), 1).turn();
+                Prefetcher::new(Some(tile.history), 1).turn();
             }
             for query in next.iter().flat_map(|tile| &tile.queries[..tile.count]) {
                 prefetch_all(self.columns(query));
             }
             let cold = next.as_ref().filter(|tile| tile.cold).map(|tile| tile.history);
-            let mut ahead = Ahead::new(cold, 2 * tile.history.pages());
+            let mut prefetcher = Prefetcher::new(cold, 2 * tile.history.pages());
             // SAFETY: each query of each row is in one tile only.
-            unsafe { self.attend(simd, &tile, &mut ahead, scratch, output) };
+            unsafe { self.attend(simd, &tile, &mut prefetcher, scratch, output) };
         }
     }
 
@@ -172,7 +172,7 @@ impl Attention<'_> {
         &self,
         simd: S,
         tile: &Tile<E>,
-        ahead: &mut Ahead<E>,
+        prefetcher: &mut Prefetcher<E>,
         scratch: &mut [Lanes],
         output: &Disjoint<f32>,
     ) {
@@ -198,12 +198,14 @@ impl Attention<'_> {
         );
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
-            || products::score::<S, E, ROWS, VECTORS>(simd, history, ahead, vectors, scores)
+            || products::score::<S, E, ROWS, VECTORS>(simd, history, prefetcher, vectors, scores)
         ));
         let sums = softmax::exponentiate(simd, self.op, self.bias, queries, scores);
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
-            || products::mix::<S, E, ROWS, VECTORS>(simd, history, ahead, queries, scores, vectors)
+            || products::mix::<S, E, ROWS, VECTORS>(
+                simd, history, prefetcher, queries, scores, vectors
+            )
         ));
         simd.enter(
             #[inline(always)]

@@ -1,4 +1,4 @@
-//! The two products of attention, a tile at a time. Each page of either gives [`Ahead`] a turn.
+//! The two products of attention, a tile at a time. Each page of either gives [`Prefetcher`] a turn.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use ir::PAGE_TOKENS;
 
 use super::Query;
-use super::history::{Ahead, History};
+use super::history::{History, Prefetcher};
 use crate::cache::{Half, Square};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 
@@ -15,7 +15,7 @@ use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     history: &History<E>,
-    ahead: &mut Ahead<E>,
+    prefetcher: &mut Prefetcher<E>,
     queries: &[Lanes],
     scores: &mut [Lanes],
 ) {
@@ -24,7 +24,7 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for (square, queries) in queries.iter().enumerate() {
             if square < scores.len() {
-                ahead.turn();
+                prefetcher.turn();
             }
             let keys = from_fn(|index| history.square(Half::Keys, square, first + index));
             accumulate(simd, &mut sums, queries, keys, 0..LANES, |_, _| true);
@@ -38,7 +38,7 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
 pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     history: &History<E>,
-    ahead: &mut Ahead<E>,
+    prefetcher: &mut Prefetcher<E>,
     queries: &[Query],
     weights: &[Lanes],
     mixed: &mut [Lanes],
@@ -48,7 +48,7 @@ pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     for (first, mixed) in (0..).step_by(VECTORS).zip(mixed.chunks_mut(VECTORS)) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for (page, weights) in weights.iter().enumerate() {
-            ahead.turn();
+            prefetcher.turn();
             let values = from_fn(|index| history.square(Half::Values, first + index, page));
             let slots =
                 |visible: usize| visible.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);

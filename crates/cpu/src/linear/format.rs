@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use ir::{Float, Matrix, Precision, Quantization};
 
-use super::ahead::Whereabouts;
 use super::nibbles::Group;
+use super::prefetch::PrefetchTarget;
 use crate::isa::{Isa, Kind};
 use crate::simd::{DotQuads, LANES, Lanes};
 use crate::sizes::GRAIN;
@@ -121,8 +121,8 @@ pub struct Strip<'a> {
 }
 
 impl<'a> Packed<'a> {
-    pub fn whereabouts(&self) -> Whereabouts {
-        Whereabouts { address: self.bytes.as_ptr().addr(), geometry: self.geometry }
+    pub fn prefetch_target(&self) -> PrefetchTarget {
+        PrefetchTarget { address: self.bytes.as_ptr().addr(), geometry: self.geometry }
     }
 
     #[inline(always)]

@@ -1,9 +1,9 @@
 //! Matrix products on packed weights.
 
-pub mod ahead;
 pub mod format;
 mod nibbles;
 pub mod pack;
+pub mod prefetch;
 mod product;
 mod tile;
 mod work;
@@ -13,8 +13,8 @@ use std::marker::PhantomData;
 use half::f16;
 use ir::Epilogue;
 
-use self::ahead::Whereabouts;
 use self::format::{Format, Packed};
+use self::prefetch::PrefetchTarget;
 use self::product::{Int4Groups, Int8Pairs, Int8Quads, Widened};
 pub use self::work::scratch_bytes;
 use crate::isa::{Kind, with_simd};
@@ -28,7 +28,7 @@ pub struct Linear<'a> {
     pub bias: Option<&'a [f32]>,
     pub epilogue: Epilogue,
     /// The matrix of the next product, whose prefetching begins before this one ends.
-    pub upcoming: Option<Whereabouts>,
+    pub upcoming: Option<PrefetchTarget>,
 }
 
 impl Linear<'_> {

@@ -2,8 +2,8 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::ahead::Ahead;
 use super::format::PANELS;
+use super::prefetch::Prefetcher;
 use super::product::{Block, Chunk, Product};
 use crate::simd::{Floats, LANES, Lanes, Simd, with_tile};
 use crate::sizes::{CACHE_LINE, padded};
@@ -65,7 +65,7 @@ impl Encoded {
         product: P,
         tile: &[u8],
         panels: &[&[u8]],
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
         totals: &mut [Totals],
     ) {
         let (chunks, blocks) =
@@ -79,7 +79,7 @@ impl Encoded {
                         #[inline(always)]
                         || {
                             tile.multiply::<P, $rows, $vectors>(
-                                product, panels, first, ahead, totals,
+                                product, panels, first, prefetcher, totals,
                             )
                         },
                     );
@@ -108,7 +108,7 @@ impl Tile<'_> {
         product: P,
         panels: &[&[u8]],
         first: usize,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
         totals: &mut [Totals],
     ) {
         assert!(first <= MAX_STRIPS * PANELS - VECTORS);
@@ -126,7 +126,7 @@ impl Tile<'_> {
             let end = if P::BLOCK == 1 { start + 1 } else { chunks.len().min(start + P::BLOCK) };
             for chunk in start..end {
                 if first == 0 {
-                    ahead.turn();
+                    prefetcher.turn();
                 }
                 let (words, steps) = (&chunks[chunk], panels.map(|panel| &panel[chunk]));
                 // Steps go in pairs, since some formats pack two in a word.

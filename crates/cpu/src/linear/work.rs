@@ -8,8 +8,8 @@ use std::ops::Range;
 use ir::Epilogue;
 
 use super::Linear;
-use super::ahead::{Ahead, Results};
 use super::format::PANELS;
+use super::prefetch::{Prefetcher, Results};
 use super::product::Product;
 use super::tile::{Encoded, MAX_STRIPS, Totals};
 use crate::disjoint::Disjoint;
@@ -109,13 +109,13 @@ impl<P: Product> Work<'_, P> {
         while let Some(task) = tasks.next() {
             let (band, first) = (bands.part(task / columns), task % columns * span);
             let next = match (tasks.likely_next(), upcoming) {
-                (Some(task), _) => matrix.whereabouts().strips(task % columns, span),
+                (Some(task), _) => matrix.prefetch_target().strips(task % columns, span),
                 (None, Some(matrix)) => {
                     matrix.strips(tasks.first_of(matrix.geometry.strips().div_ceil(span)), span)
                 }
                 (None, None) => 0..0,
             };
-            let mut ahead = Ahead::new(next, band.len() * self.encoded.chunks);
+            let mut prefetcher = Prefetcher::new(next, band.len() * self.encoded.chunks);
             let strips = first..matrix.geometry.strips().min(first + span);
             for rows in band.map(|tile| tiles.part(tile)) {
                 let tile = &inputs[(rows.start - tiles.start) * self.encoded.bytes()..];
@@ -123,7 +123,9 @@ impl<P: Product> Work<'_, P> {
                 self.product.simd().enter(
                     #[inline(always)]
                     // SAFETY: no other task has both these strips and these rows.
-                    || unsafe { self.run_tile(strips.clone(), rows, tile, &mut ahead, totals) },
+                    || unsafe {
+                        self.run_tile(strips.clone(), rows, tile, &mut prefetcher, totals)
+                    },
                 );
             }
         }
@@ -138,7 +140,7 @@ impl<P: Product> Work<'_, P> {
         strips: Range<usize>,
         rows: Range<usize>,
         tile: &[u8],
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
         totals: &mut [Totals],
     ) {
         let (simd, Linear { matrix, bias, epilogue, .. }) = (self.product.simd(), self.linear);
@@ -147,7 +149,7 @@ impl<P: Product> Work<'_, P> {
             // SAFETY: the caller's promise.
             unsafe { self.output.part(row * stride + strip * width, width) }.as_chunks_mut().0
         };
-        ahead.results = Results {
+        prefetcher.results = Results {
             address: columns(rows.start, strips.start).as_ptr().addr(),
             bytes: strips.len() * width * size_of::<f32>(),
             stride: stride * size_of::<f32>(),
@@ -159,7 +161,7 @@ impl<P: Product> Work<'_, P> {
             *panels = matrix.strip(strip).panels;
         }
         let panels = panels[..strips.len()].as_flattened();
-        self.encoded.multiply(self.product, tile, panels, ahead, totals);
+        self.encoded.multiply(self.product, tile, panels, prefetcher, totals);
 
         for (index, strip) in strips.enumerate() {
             let scales = matrix.strip(strip).scales;

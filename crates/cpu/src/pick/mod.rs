@@ -6,7 +6,7 @@ mod scores;
 use bytemuck::cast_slice_mut;
 use ir::{Candidate, Edit, MAX_CANDIDATES, Pick, Picked, Step, noise, noise_ceiling};
 
-use self::scores::{BANNED, Leaders, Normalizer, Ranked, Scores};
+use self::scores::{BANNED, Normalizer, Ranked, Scores, TopK};
 use crate::disjoint::Disjoint;
 use crate::isa::with_simd;
 use crate::rows::Rows;
@@ -25,7 +25,7 @@ pub fn scratch_bytes(vocabulary: usize) -> usize {
 
 /// Preallocated storage for the result of one pick.
 #[derive(Clone)]
-pub struct Outcome {
+pub struct PickResult {
     broken: bool,
     candidates: List,
     alternatives: List,
@@ -38,7 +38,7 @@ struct List {
     count: usize,
 }
 
-impl Outcome {
+impl PickResult {
     pub fn new() -> Self {
         let empty = List { items: [Candidate::default(); MAX_CANDIDATES], count: 0 };
         Self { broken: false, candidates: empty.clone(), alternatives: empty, scored: 0.0 }
@@ -69,7 +69,7 @@ pub fn pick_rows(
     step: &Step,
     picks: &[Pick],
     mut logits: Rows,
-    outcomes: &mut [Outcome],
+    outcomes: &mut [PickResult],
 ) {
     logits.fill_padding(BANNED);
     let (isa, vocabulary, stride) = (workers.isa, logits.width, padded(logits.width));
@@ -93,7 +93,7 @@ fn pick_row<S: Simd>(
     pick: &Pick,
     step: &Step,
     room: &mut [Ranked],
-    outcome: &mut Outcome,
+    outcome: &mut PickResult,
 ) {
     let mut broken = false;
     for logit in &scores.all()[..vocabulary] {
@@ -169,17 +169,17 @@ fn draw<'r, S: Simd>(
     pick: &Pick,
     room: &'r mut [Ranked],
 ) -> &'r [Ranked] {
-    let mut leaders = Leaders::new(pick.candidates, room);
+    let mut top_k = TopK::new(pick.candidates, room);
     for (first, lanes) in (0..).step_by(LANES).zip(&*scores.vectors) {
         if !scores.simd.load(lanes).any_above(scores.simd.splat(BANNED)) {
             continue;
         }
         for (token, &score) in (first..).zip(lanes) {
             let logprob = normalizer.logprob(score);
-            if logprob + noise_ceiling(pick.stream, token) > leaders.floor {
-                leaders.offer(Ranked { key: logprob + noise(pick.stream, token), token });
+            if logprob + noise_ceiling(pick.stream, token) > top_k.floor {
+                top_k.offer(Ranked { key: logprob + noise(pick.stream, token), token });
             }
         }
     }
-    leaders.finish()
+    top_k.finish()
 }

@@ -119,20 +119,20 @@ impl<S: Simd> Scores<'_, S> {
     /// The best `count` tokens that are not banned, best first.
     #[inline(always)]
     pub fn best<'r>(&self, count: usize, room: &'r mut [Ranked]) -> &'r [Ranked] {
-        let mut leaders = Leaders::new(count, room);
+        let mut top_k = TopK::new(count, room);
         for (first, lanes) in (0..).step_by(LANES).zip(&*self.vectors) {
-            if self.simd.load(lanes).any_above(self.simd.splat(leaders.floor)) {
+            if self.simd.load(lanes).any_above(self.simd.splat(top_k.floor)) {
                 for (token, &key) in (first..).zip(lanes) {
-                    leaders.offer(Ranked { key, token });
+                    top_k.offer(Ranked { key, token });
                 }
             }
         }
-        leaders.finish()
+        top_k.finish()
     }
 }
 
 /// Keeps the best of the tokens that it is offered in ascending order, in linear time.
-pub struct Leaders<'r> {
+pub struct TopK<'r> {
     wanted: usize,
     room: &'r mut [Ranked],
     held: usize,
@@ -140,7 +140,7 @@ pub struct Leaders<'r> {
     pub floor: f32,
 }
 
-impl<'r> Leaders<'r> {
+impl<'r> TopK<'r> {
     /// `room` is scratch space, with a place for every token.
     pub fn new(wanted: usize, room: &'r mut [Ranked]) -> Self {
         Self { wanted, room, held: 0, floor: if wanted == 0 { f32::INFINITY } else { BANNED } }

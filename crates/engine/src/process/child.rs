@@ -10,13 +10,13 @@ use std::{process, thread};
 use sched::JobId;
 
 use super::frame::{Reader, Writer};
-use super::order::{Order, Outcome};
+use super::load_request::{LoadRequest, LoadResult};
 use crate::runner::OUTBOX_REPORTS;
 use crate::{Command, Error, Report, Runner, os, replicas};
 
 /// The write buffer's size, which holds a full outbox of reports. Encoding at most doubles a
 /// report's size.
-const LOT_BYTES: usize = 2 * OUTBOX_REPORTS * size_of::<Report>();
+const REPORT_BUFFER_BYTES: usize = 2 * OUTBOX_REPORTS * size_of::<Report>();
 
 /// Loads the model that the parent process names, and handles its commands until either process
 /// ends.
@@ -25,7 +25,7 @@ pub fn serve_parent() -> Result<(), Error> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(Error::Spawn)?);
     socket.local_addr().map_err(|_| Error::NoParent)?;
     let mut reader = Reader::new(BufReader::new(socket.try_clone().map_err(Error::Spawn)?));
-    let order: Order = reader.read().map_err(|_| Error::NoParent)?;
+    let request: LoadRequest = reader.read().map_err(|_| Error::NoParent)?;
 
     let (sender, commands) = mpsc::channel();
     let listen = move || {
@@ -36,16 +36,16 @@ pub fn serve_parent() -> Result<(), Error> {
     thread::Builder::new().name("commands".into()).spawn(listen).map_err(Error::Spawn)?;
 
     // A write fails only if the parent is gone, which the other thread is about to notice.
-    let (bounds, wants_rehearsal, is_ready) =
-        (order.recipe.bounds, order.rehearse, &Cell::new(false));
-    let (step_timeout, loaded) = (order.step_timeout, order.load());
+    let (bounds, wants_warm_up, is_ready) =
+        (request.load_plan.bounds, request.warm_up, &Cell::new(false));
+    let (step_timeout, loaded) = (request.step_timeout, request.load());
     os::release_free_memory();
     let loaded = match loaded {
         // Several replicas are always GPUs, which run a warm-up step as they load.
         Ok(backends) if backends.len() > 1 => {
-            let mut writer = Writer::new(&socket, LOT_BYTES);
-            drop(writer.write(&Outcome::Ok(())));
-            let listener = |lot: &[Report]| drop(writer.write(lot));
+            let mut writer = Writer::new(&socket, REPORT_BUFFER_BYTES);
+            drop(writer.write(&LoadResult::Ok(())));
+            let listener = |report_batch: &[Report]| drop(writer.write(report_batch));
             replicas::serve(backends, bounds, step_timeout, listener, &commands);
             return Ok(());
         }
@@ -53,21 +53,21 @@ pub fn serve_parent() -> Result<(), Error> {
     };
     let runner = loaded.map_err(|error| error.to_string()).and_then(|backend| {
         let mut runner = os::touching(|| {
-            let mut writer = Writer::new(&socket, LOT_BYTES);
-            Runner::new(backend, bounds, move |lot: &[Report]| {
+            let mut writer = Writer::new(&socket, REPORT_BUFFER_BYTES);
+            Runner::new(backend, bounds, move |report_batch: &[Report]| {
                 if is_ready.get() {
-                    drop(writer.write(lot));
+                    drop(writer.write(report_batch));
                 }
             })
         });
-        if wants_rehearsal {
+        if wants_warm_up {
             runner.obey(Command::Submit(JobId(u64::MAX), Box::new(bounds.shortest_job())));
             while runner.step().map_err(|fault| format!("the device failed: {fault}"))? {}
         }
         Ok(runner)
     });
-    let outcome: Outcome = runner.as_ref().map(drop).map_err(String::clone);
-    is_ready.set(Writer::new(&socket, 0).write(&outcome).is_ok());
+    let result: LoadResult = runner.as_ref().map(drop).map_err(String::clone);
+    is_ready.set(Writer::new(&socket, 0).write(&result).is_ok());
     if let Ok(runner) = runner {
         runner.serve(&commands);
     }

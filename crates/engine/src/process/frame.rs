@@ -84,12 +84,12 @@ mod tests {
     }
 
     #[test]
-    fn a_lot_is_small_and_arrives_whole_or_not_at_all() {
+    fn a_batch_of_reports_is_small_and_arrives_whole_or_not_at_all() {
         let token = Report::Job(JobId(1 << 40), Event::Token { token: 50_000, logprob: -0.1 });
-        let lot = vec![token; 100];
-        let bytes = framed(&lot[..]);
-        assert!(bytes.len() <= 16 * lot.len());
-        assert_eq!(Reader::new(&bytes[..]).read::<Vec<Report>>().unwrap(), lot);
+        let report_batch = vec![token; 100];
+        let bytes = framed(&report_batch[..]);
+        assert!(bytes.len() <= 16 * report_batch.len());
+        assert_eq!(Reader::new(&bytes[..]).read::<Vec<Report>>().unwrap(), report_batch);
         for cut in 0..bytes.len() {
             assert!(Reader::new(&bytes[..cut]).read::<Vec<Report>>().is_err());
         }

@@ -5,7 +5,7 @@
 
 mod child;
 mod frame;
-mod order;
+mod load_request;
 mod watchdog;
 
 use std::io::{self, BufReader, ErrorKind};
@@ -28,8 +28,8 @@ pub use watchdog::CHECK_INTERVAL;
 
 use crate::{Blueprint, Command, Error, Report, os};
 use frame::{Reader, Writer};
-use order::{Order, Outcome};
-use watchdog::{Finding, Watchdog};
+use load_request::{LoadRequest, LoadResult};
+use watchdog::{Liveness, Watchdog};
 
 /// The command that makes this program call [`serve_parent`].
 pub const CHILD_COMMAND: &str = "engine";
@@ -39,7 +39,7 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 /// All that it takes to start an engine in a child process, any number of times.
 #[derive(Clone)]
 pub struct Launch {
-    order: Order,
+    request: LoadRequest,
     /// A handle to the request's checkpoint, to take its checksums once an engine has loaded.
     checkpoint: Checkpoint,
 }
@@ -55,13 +55,16 @@ impl Launch {
     ) -> Self {
         let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
         let step_timeout = step_timeout.unwrap_or(usual);
-        Self { order: Order::new(config, blueprint, checkpoint.clone(), step_timeout), checkpoint }
+        Self {
+            request: LoadRequest::new(config, blueprint, checkpoint.clone(), step_timeout),
+            checkpoint,
+        }
     }
 
     /// Makes each start run a warm-up job, and fail if that does. A broken device is then never
     /// blamed on a request.
     pub fn with_rehearsal(mut self) -> Self {
-        self.order.rehearse = true;
+        self.request.warm_up = true;
         self
     }
 }
@@ -75,7 +78,7 @@ struct Shared {
     id: u32,
     child: Mutex<Child>,
     /// How many batches of reports have arrived, which shows the watchdog that the engine is alive.
-    heard: AtomicU64,
+    frames: AtomicU64,
     /// Why the engine stopped, when its exit status would not tell.
     cause: OnceLock<String>,
 }
@@ -87,9 +90,9 @@ impl Process {
         commands: Receiver<Command>,
         listener: impl FnMut(&[Report]) + Send + 'static,
     ) -> Result<Self, Error> {
-        let (order, (loaded, outcome)) = (launch.order.clone(), mpsc::channel());
+        let (request, (loaded, result)) = (launch.request.clone(), mpsc::channel());
         // Linux ties a child's life to the thread that started it, so that thread has to stay.
-        let attend = move || match load(order, commands) {
+        let attend = move || match load(request, commands) {
             Ok((shared, reports)) => {
                 drop(loaded.send(Ok(Arc::clone(&shared))));
                 shared.relay(reports, listener);
@@ -97,9 +100,9 @@ impl Process {
             Err(error) => drop(loaded.send(Err(error))),
         };
         thread::Builder::new().name("reports".into()).spawn(attend).map_err(Error::Spawn)?;
-        let shared = outcome.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
+        let shared = result.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
         launch.checkpoint.take_checksums();
-        Ok(Self { shared, watchdog: Watchdog::working(launch.order.step_timeout) })
+        Ok(Self { shared, watchdog: Watchdog::working(launch.request.step_timeout) })
     }
 
     pub fn id(&self) -> u32 {
@@ -121,15 +124,18 @@ impl Drop for Process {
 type Reports = Reader<BufReader<UnixStream>>;
 
 /// Starts a child, and waits until it has loaded the model.
-fn load(order: Order, commands: Receiver<Command>) -> Result<(Arc<Shared>, Reports), Error> {
+fn load(
+    request: LoadRequest,
+    commands: Receiver<Command>,
+) -> Result<(Arc<Shared>, Reports), Error> {
     let (socket, far_end) = UnixStream::pair().map_err(Error::Spawn)?;
     let child = spawn(far_end).map_err(Error::Spawn)?;
-    let (heard, cause) = Default::default();
-    let shared = Arc::new(Shared { id: child.id(), child: Mutex::new(child), heard, cause });
+    let (frames, cause) = Default::default();
+    let shared = Arc::new(Shared { id: child.id(), child: Mutex::new(child), frames, cause });
     let mut reports = Reader::new(BufReader::new(socket));
-    let outcome = forward(reports.source().get_ref(), order, commands)
-        .and_then(|()| shared.await_outcome(&mut reports));
-    let cause = match outcome {
+    let result = forward(reports.source().get_ref(), request, commands)
+        .and_then(|()| shared.await_load(&mut reports));
+    let cause = match result {
         Ok(Ok(())) => return Ok((shared, reports)),
         Ok(Err(cause)) => {
             shared.end();
@@ -157,18 +163,22 @@ fn spawn(socket: UnixStream) -> io::Result<Child> {
 
 /// Sends the load request and then every command to the child. This has its own thread, since
 /// writing to a child that has hung would block.
-fn forward(socket: &UnixStream, order: Order, commands: Receiver<Command>) -> io::Result<()> {
+fn forward(
+    socket: &UnixStream,
+    request: LoadRequest,
+    commands: Receiver<Command>,
+) -> io::Result<()> {
     let mut writer = Writer::new(socket.try_clone()?, 0);
     let write = move || {
-        writer.write(&order)?;
-        drop(order);
+        writer.write(&request)?;
+        drop(request);
         commands.iter().try_for_each(|command| writer.write(&command))
     };
     thread::Builder::new().name("commands".into()).spawn(write).map(drop)
 }
 
 impl Shared {
-    fn await_outcome(&self, reports: &mut Reports) -> io::Result<Outcome> {
+    fn await_load(&self, reports: &mut Reports) -> io::Result<LoadResult> {
         let mut watchdog = Watchdog::loading();
         reports.source().get_ref().set_read_timeout(Some(CHECK_INTERVAL))?;
         while let Err(error) = io::BufRead::fill_buf(reports.source()) {
@@ -183,10 +193,10 @@ impl Shared {
     }
 
     fn relay(&self, mut reports: Reports, mut listener: impl FnMut(&[Report])) {
-        while let Ok(mut lot) = reports.read::<Vec<Report>>() {
-            self.heard.fetch_add(1, Relaxed);
-            let last = lot.pop_if(|report| matches!(report, Report::Stopped(_)));
-            listener(&lot);
+        while let Ok(mut report_batch) = reports.read::<Vec<Report>>() {
+            self.frames.fetch_add(1, Relaxed);
+            let last = report_batch.pop_if(|report| matches!(report, Report::Stopped(_)));
+            listener(&report_batch);
             if let Some(Report::Stopped(cause)) = last {
                 self.cause.get_or_init(|| cause);
                 break;
@@ -196,13 +206,13 @@ impl Shared {
     }
 
     fn check(&self, watchdog: &mut Watchdog) -> bool {
-        match watchdog.check(self.heard.load(Relaxed), || os::processor_ticks(self.id)) {
-            Finding::Hung(cause) => {
+        match watchdog.check(self.frames.load(Relaxed), || os::processor_ticks(self.id)) {
+            Liveness::Hung(cause) => {
                 self.cause.get_or_init(|| cause);
                 drop(self.child().kill());
                 false
             }
-            finding => finding == Finding::Silent,
+            liveness => liveness == Liveness::Silent,
         }
     }
 

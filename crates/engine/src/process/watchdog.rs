@@ -15,15 +15,15 @@ const FROZEN_LOADING: Duration = Duration::from_secs(60);
 pub struct Watchdog {
     frozen_limit: Duration,
     silence_limit: Duration,
-    heard: u64,
+    frames: u64,
     ticks: Option<u64>,
     silent: Duration,
     frozen: Duration,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Finding {
-    Well,
+pub enum Liveness {
+    Alive,
     /// The engine has just fallen silent. If that is for lack of work, it will answer a ping.
     Silent,
     Hung(String),
@@ -31,9 +31,9 @@ pub enum Finding {
 
 impl Watchdog {
     pub fn working(step_timeout: Duration) -> Self {
-        let (heard, ticks, silent, frozen) = Default::default();
+        let (frames, ticks, silent, frozen) = Default::default();
         let frozen_limit = FROZEN_AT_WORK;
-        Self { frozen_limit, silence_limit: step_timeout, heard, ticks, silent, frozen }
+        Self { frozen_limit, silence_limit: step_timeout, frames, ticks, silent, frozen }
     }
 
     pub fn loading() -> Self {
@@ -42,24 +42,24 @@ impl Watchdog {
 
     /// Judges the engine by how many frames it has sent so far and, where that can be read, by its
     /// processor time in `ticks`.
-    pub fn check(&mut self, heard: u64, ticks: impl FnOnce() -> Option<u64>) -> Finding {
-        if std::mem::replace(&mut self.heard, heard) != heard {
+    pub fn check(&mut self, frames: u64, ticks: impl FnOnce() -> Option<u64>) -> Liveness {
+        if std::mem::replace(&mut self.frames, frames) != frames {
             (self.ticks, self.silent, self.frozen) = Default::default();
-            return Finding::Well;
+            return Liveness::Alive;
         }
         let before = std::mem::replace(&mut self.ticks, ticks());
         let is_frozen = before.is_some() && before == self.ticks;
         self.frozen = if is_frozen { self.frozen + CHECK_INTERVAL } else { Duration::ZERO };
         self.silent += CHECK_INTERVAL;
         if self.silent == CHECK_INTERVAL {
-            Finding::Silent
+            Liveness::Silent
         } else if self.frozen >= self.frozen_limit {
-            Finding::Hung(format!("it hung, using no processor time for {:?}", self.frozen))
+            Liveness::Hung(format!("it hung, using no processor time for {:?}", self.frozen))
         } else if self.silent > self.silence_limit {
             let limit = self.silence_limit;
-            Finding::Hung(format!("it hung, in a step that outlasted --step-timeout ({limit:?})"))
+            Liveness::Hung(format!("it hung, in a step that outlasted --step-timeout ({limit:?})"))
         } else {
-            Finding::Well
+            Liveness::Alive
         }
     }
 }
@@ -70,12 +70,12 @@ mod tests {
 
     /// The number of the check that finds a hang, and its cause.
     fn hang(
-        heard: impl Fn(u64) -> u64,
+        frames: impl Fn(u64) -> u64,
         ticks: impl Fn(u64) -> Option<u64>,
     ) -> Option<(u64, String)> {
         let mut watchdog = Watchdog::working(Duration::from_secs(60));
-        (1..1000).find_map(|check| match watchdog.check(heard(check), || ticks(check)) {
-            Finding::Hung(cause) => Some((check, cause)),
+        (1..1000).find_map(|check| match watchdog.check(frames(check), || ticks(check)) {
+            Liveness::Hung(cause) => Some((check, cause)),
             _ => None,
         })
     }

@@ -40,8 +40,9 @@ impl Pair {
             backends.push(Gated([Candidate { token, ..Candidate::default() }], held));
             Some(gate)
         });
-        let listener =
-            move |lot: &[Report]| lot.iter().for_each(|it| drop(outbox.send(it.clone())));
+        let listener = move |report_batch: &[Report]| {
+            report_batch.iter().for_each(|it| drop(outbox.send(it.clone())))
+        };
         thread::spawn(move || serve(backends, bounds, step_timeout, listener, &inbox));
         let pair = Self { commands, reports, gates };
         for id in 0..2 {

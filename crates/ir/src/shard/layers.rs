@@ -1,6 +1,6 @@
 //! Pipeline parallelism: each device gets whole layers, in proportion to its memory.
 
-use super::{Leg, Shards, Split, assemble, no_head};
+use super::{Shards, Split, Subgraph, assemble, no_head};
 use crate::{Attention, Epilogue, Op, Program, Stage, Store, Value};
 
 /// The layer that an operation belongs to, which decides its device.
@@ -24,30 +24,30 @@ impl Shards {
         let mut loads = vec![0; memories.len()];
         loads[0] += weight(whole, &whole.decoder, |op| matches!(op, Op::Embed(_)));
         loads[last] += weight(whole, &whole.head, |_| true);
-        let mut deal = |stage, layers: &[Layer], least| {
+        let mut assign = |stage, layers: &[Layer], least| {
             let count = own_layers(layers);
             let each = weight(whole, stage, |op| matches!(op, Op::Linear(_))) / count;
-            deal(count, each, least, &mut loads, memories)
+            assign(count, each, least, &mut loads, memories)
         };
 
         let decoder_layers = layers(&whole.decoder);
-        let homes = deal(&whole.decoder, &decoder_layers, 1);
+        let assigned = assign(&whole.decoder, &decoder_layers, 1);
         let devices = |layers: &[Layer], own: &[usize]| {
             let home = |&layer| match layer {
                 Layer::Own(index) => own[index],
-                Layer::Decoder(index) => homes[index],
+                Layer::Decoder(index) => assigned[index],
             };
             layers.iter().map(home).collect::<Vec<_>>()
         };
-        let decoder = legs(&whole.decoder, &devices(&decoder_layers, &homes));
+        let decoder = subgraphs(&whole.decoder, &devices(&decoder_layers, &assigned));
         let encoder = whole.encoder.as_ref().map_or(Vec::new(), |stage| {
             let layers = layers(stage);
-            legs(stage, &devices(&layers, &deal(stage, &layers, 0)))
+            subgraphs(stage, &devices(&layers, &assign(stage, &layers, 0)))
         });
 
         let program = |device| {
-            let first_layer = homes.partition_point(|&home| home < device);
-            let part = |stage, legs| part(stage, legs, device, first_layer);
+            let first_layer = assigned.partition_point(|&home| home < device);
+            let part = |stage, subgraphs| part(stage, subgraphs, device, first_layer);
             assemble(
                 (&whole.matrices, &whole.vectors),
                 whole.encoder.as_ref().map(|stage| part(stage, &encoder)),
@@ -97,7 +97,7 @@ fn own_layers(layers: &[Layer]) -> usize {
 
 /// Assigns a device to each of `count` layers of size `each`. Every device gets `least` layers, and
 /// each further layer goes to the emptiest.
-fn deal(
+fn assign(
     count: usize,
     each: usize,
     least: usize,
@@ -105,37 +105,43 @@ fn deal(
     memories: &[usize],
 ) -> Vec<usize> {
     let devices = 0..loads.len();
-    let mut homes: Vec<_> = devices.clone().flat_map(|device| vec![device; least]).collect();
+    let mut assigned: Vec<_> = devices.clone().flat_map(|device| vec![device; least]).collect();
     loads.iter_mut().for_each(|load| *load += least * each);
-    while homes.len() < count {
+    while assigned.len() < count {
         let fullness = |&device: &usize| (loads[device] + each) as f64 / memories[device] as f64;
         let emptiest = devices.clone().min_by(|a, b| fullness(a).total_cmp(&fullness(b)));
         let device = emptiest.unwrap_or(0);
         loads[device] += each;
-        homes.push(device);
+        assigned.push(device);
     }
-    homes.sort_unstable();
-    homes
+    assigned.sort_unstable();
+    assigned
 }
 
 /// Cuts a stage into subgraphs, given the device of each operation.
-fn legs(stage: &Stage, devices: &[usize]) -> Vec<Leg> {
+fn subgraphs(stage: &Stage, devices: &[usize]) -> Vec<Subgraph> {
     let lives = stage.lives();
-    let mut legs: Vec<Leg> = Vec::new();
+    let mut subgraphs: Vec<Subgraph> = Vec::new();
     for run in devices.chunk_by(usize::eq) {
-        let (start, devices) = (legs.last().map_or(0, |leg| leg.ops.end), run[0]..run[0] + 1);
-        let first = legs.iter().filter(|leg| leg.devices == devices).map(|leg| leg.ops.len()).sum();
+        let (start, devices) =
+            (subgraphs.last().map_or(0, |subgraph| subgraph.ops.end), run[0]..run[0] + 1);
+        let first = subgraphs
+            .iter()
+            .filter(|subgraph| subgraph.devices == devices)
+            .map(|subgraph| subgraph.ops.len())
+            .sum();
         let crosses = |&value: &usize| lives[value].start < start && start < lives[value].end;
         let carried = (0..lives.len()).filter(crosses).map(Value).collect();
-        legs.push(Leg { ops: start..start + run.len(), devices, first, carried });
+        subgraphs.push(Subgraph { ops: start..start + run.len(), devices, first, carried });
     }
-    legs
+    subgraphs
 }
 
 /// The part of a stage that one device runs. Layer 0 of its KV cache is the model's `first_layer`.
-fn part(whole: &Stage, legs: &[Leg], device: usize, first_layer: usize) -> Stage {
-    let own = legs.iter().filter(|leg| leg.devices.start == device);
-    let mut ops: Vec<_> = own.flat_map(|leg| &whole.ops[leg.ops.clone()]).cloned().collect();
+fn part(whole: &Stage, subgraphs: &[Subgraph], device: usize, first_layer: usize) -> Stage {
+    let own = subgraphs.iter().filter(|subgraph| subgraph.devices.start == device);
+    let mut ops: Vec<_> =
+        own.flat_map(|subgraph| &whole.ops[subgraph.ops.clone()]).cloned().collect();
     for op in &mut ops {
         if let Op::Store(Store { layer, .. }) | Op::Attention(Attention { layer, .. }) = op {
             // The encoder's self-attention borrows the first layer that each device has.
@@ -143,7 +149,7 @@ fn part(whole: &Stage, legs: &[Leg], device: usize, first_layer: usize) -> Stage
         }
     }
     let mut widths = vec![0; whole.widths.len()];
-    let carried = legs.iter().flat_map(|leg| leg.carried.iter().copied());
+    let carried = subgraphs.iter().flat_map(|subgraph| subgraph.carried.iter().copied());
     for value in ops.iter().flat_map(Op::values).chain(carried) {
         widths[value.0] = whole.width(value);
     }

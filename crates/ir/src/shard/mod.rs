@@ -29,13 +29,13 @@ pub struct Shards {
     pub split: Split,
     pub programs: Vec<Program>,
     /// The subgraphs of each stage, in the order that they run.
-    pub encoder: Vec<Leg>,
-    pub decoder: Vec<Leg>,
+    pub encoder: Vec<Subgraph>,
+    pub decoder: Vec<Subgraph>,
 }
 
 /// Consecutive operations of a stage that run on the same devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Leg {
+pub struct Subgraph {
     /// The operations' indices in the unsharded program.
     pub ops: Range<usize>,
     pub devices: Range<usize>,
@@ -53,14 +53,14 @@ impl Shards {
 
     /// Shards whose programs all run the same list of operations.
     fn in_step(split: Split, programs: Vec<Program>) -> Self {
-        let leg = |stage: &Stage| Leg {
+        let subgraph = |stage: &Stage| Subgraph {
             ops: 0..stage.ops.len(),
             devices: 0..programs.len(),
             first: 0,
             carried: Vec::new(),
         };
-        let encoder = programs[0].encoder.iter().map(leg).collect();
-        let decoder = vec![leg(&programs[0].decoder)];
+        let encoder = programs[0].encoder.iter().map(subgraph).collect();
+        let decoder = vec![subgraph(&programs[0].decoder)];
         Self { split, programs, encoder, decoder }
     }
 

@@ -21,7 +21,7 @@ pub const FAMILY: Family = Family {
         ("decoder_start_token_id", 2),
         ("forced_eos_token_id", 2),
     ],
-    readings: &[Purpose::Sequences],
+    encoder_tasks: &[Purpose::Sequences],
     describe: |config, purpose| {
         describe(config, purpose, Variant { learns_positions: true, norms_first: false })
     },
@@ -37,7 +37,7 @@ pub const MARIAN: Family = Family {
         ("decoder_start_token_id", 58_100),
         ("forced_eos_token_id", 0),
     ],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, purpose| {
         describe(config, purpose, Variant { learns_positions: false, norms_first: false })
     },
@@ -53,7 +53,7 @@ pub const PEGASUS: Family = Family {
         ("decoder_start_token_id", 0),
         ("forced_eos_token_id", 1),
     ],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, purpose| {
         describe(config, purpose, Variant { learns_positions: false, norms_first: true })
     },
@@ -69,7 +69,7 @@ pub const MBART: Family = Family {
         ("eos_token_id", 2),
         ("forced_eos_token_id", 2),
     ],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, purpose| {
         describe(config, purpose, Variant { learns_positions: true, norms_first: true })
     },

@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
     model_types: &["bert"],
     architectures: &[],
     token_defaults: &[],
-    readings: &[
+    encoder_tasks: &[
         Purpose::Features,
         Purpose::Sequences,
         Purpose::Tokens,

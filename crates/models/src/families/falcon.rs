@@ -18,7 +18,7 @@ pub const FAMILY: Family = Family {
     model_types: &["falcon", "RefinedWeb", "RefinedWebModel"],
     architectures: &["FalconForCausalLM", "RWForCausalLM"],
     token_defaults: &[("bos_token_id", 11), ("eos_token_id", 11)],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, _| describe(config),
 };
 

@@ -14,7 +14,7 @@ pub const FAMILY: Family = Family {
     model_types: &["gpt2"],
     architectures: &["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"],
     token_defaults: &[("bos_token_id", 50_256), ("eos_token_id", 50_256)],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, _| describe(config),
 };
 

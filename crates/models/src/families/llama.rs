@@ -15,7 +15,7 @@ pub const FAMILY: Family = Family {
     model_types: &["llama"],
     architectures: &["LlamaForCausalLM", "LLaMAForCausalLM"],
     token_defaults: &[("bos_token_id", 1), ("eos_token_id", 2)],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, _| describe(config, Variant::Llama),
 };
 
@@ -32,7 +32,7 @@ pub const QWEN2: Family = Family {
     model_types: &["qwen2"],
     architectures: &["Qwen2ForCausalLM"],
     token_defaults: &[],
-    readings: &[],
+    encoder_tasks: &[],
     describe: |config, _| describe(config, Variant::Qwen2),
 };
 

@@ -1,5 +1,5 @@
 use ir::{Edit, Pick, Sampling, noise};
-use plimsoll_plain::{Outcome, pick};
+use plimsoll_plain::{PickResult, pick};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -11,7 +11,7 @@ fn all() -> Pick {
     Pick { candidates: 128, ..Pick::default() }
 }
 
-fn tokens(outcome: &Outcome) -> Vec<u32> {
+fn tokens(outcome: &PickResult) -> Vec<u32> {
     outcome.candidates.iter().map(|candidate| candidate.token).collect()
 }
 
@@ -94,9 +94,9 @@ fn a_mask_limits_tokens_and_a_forced_token_overrides_it() {
 fn nothing_is_returned_when_nothing_is_left_or_a_logit_is_not_finite() {
     let sampling = Some(Sampling { top_p: 0.5, typical_p: 0.5, ..Sampling::default() });
     let nothing = pick(&LOGITS, &Pick { mask: Some(0), sampling, ..all() }, &[], &[0]);
-    assert_eq!(nothing, Outcome::default());
+    assert_eq!(nothing, PickResult::default());
     for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        let broken = Outcome { broken: true, ..Outcome::default() };
+        let broken = PickResult { broken: true, ..PickResult::default() };
         assert_eq!(pick(&[0.0, logit], &all(), &[], &[]), broken);
     }
 }

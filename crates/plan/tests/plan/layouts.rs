@@ -1,6 +1,6 @@
 //! Buffers lie apart, within the memory that the plan counts.
 
-use ir::{Layout, Leg, Region, Stage, Value};
+use ir::{Layout, Region, Stage, Subgraph, Value};
 
 use crate::random::{self, for_plans};
 
@@ -10,7 +10,7 @@ fn overlap(a: Region, b: Region) -> bool {
 
 /// Plays a device's part of a stage. Whatever is written spoils all that it overlaps, and
 /// nothing spoiled may be read or handed on.
-fn play(stage: &Stage, regions: &[Region], legs: &[Leg], device: usize, given: &[Value]) {
+fn play(stage: &Stage, regions: &[Region], subgraphs: &[Subgraph], device: usize, given: &[Value]) {
     let mut intact = vec![false; regions.len()];
     let write = |intact: &mut [bool], value: Value| {
         for (other, &region) in regions.iter().enumerate() {
@@ -19,12 +19,14 @@ fn play(stage: &Stage, regions: &[Region], legs: &[Leg], device: usize, given: &
     };
     given.iter().for_each(|&value| write(&mut intact, value));
     let mut written = intact.clone();
-    for (index, leg) in legs.iter().enumerate().filter(|(_, leg)| leg.devices.contains(&device)) {
-        for &value in &leg.carried {
+    for (index, subgraph) in
+        subgraphs.iter().enumerate().filter(|(_, subgraph)| subgraph.devices.contains(&device))
+    {
+        for &value in &subgraph.carried {
             write(&mut intact, value);
             written[value.0] = true;
         }
-        for op in &stage.ops[leg.first..][..leg.ops.len()] {
+        for op in &stage.ops[subgraph.first..][..subgraph.ops.len()] {
             for value in op.values() {
                 if !std::mem::replace(&mut written[value.0], true) {
                     write(&mut intact, value);
@@ -32,7 +34,8 @@ fn play(stage: &Stage, regions: &[Region], legs: &[Leg], device: usize, given: &
             }
             assert!(op.values().iter().all(|value| intact[value.0]), "{op:?}");
         }
-        let handed = legs.get(index + 1).map_or(&[stage.output][..], |next| &next.carried).to_vec();
+        let handed =
+            subgraphs.get(index + 1).map_or(&[stage.output][..], |next| &next.carried).to_vec();
         assert!(handed.iter().all(|value| intact[value.0]));
     }
 }
@@ -70,7 +73,7 @@ fn regions_never_overlap_while_both_live() {
             }
             play(&program.decoder, &layout.decoder, &plan.shards.decoder, device, &[]);
             let (ops, carried) = (0..program.head.ops.len(), Vec::new());
-            let whole = [Leg { ops, devices: 0..1, first: 0, carried }];
+            let whole = [Subgraph { ops, devices: 0..1, first: 0, carried }];
             play(&program.head, &layout.head, &whole, 0, &[Value(0)]);
 
             let memory = plan.devices.get(device).unwrap_or(&plan.host);

@@ -11,7 +11,7 @@ pub struct Fake {
     cells: Vec<u64>,
     /// For each of the decoder's cells, the digest of those before it when it was written.
     contexts: Vec<u64>,
-    outcomes: Vec<plain::Outcome>,
+    outcomes: Vec<plain::PickResult>,
 }
 
 fn slot(step: &Step, span: &Span, position: usize) -> usize {

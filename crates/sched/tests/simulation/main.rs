@@ -4,13 +4,13 @@
 //! `naive` generation, which has no cache, and both are held to `recorded` ones from transformers.
 
 mod backend;
+mod encoder_tasks;
 mod model;
 mod naive;
 mod naive_beams;
 mod policy;
 mod promises;
 mod random;
-mod readings;
 mod recorded;
 mod reuse;
 mod seeded;

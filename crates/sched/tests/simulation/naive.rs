@@ -32,7 +32,13 @@ pub fn log_softmax(logits: &[f32]) -> Vec<f32> {
 }
 
 /// Filters and ranks finished scores. Edits are the only way to hand a pick minus infinity.
-pub fn rank(job: &Job, scores: &[f32], position: usize, beam: usize, keep: u32) -> plain::Outcome {
+pub fn rank(
+    job: &Job,
+    scores: &[f32],
+    position: usize,
+    beam: usize,
+    keep: u32,
+) -> plain::PickResult {
     let assign =
         |(&amount, token)| [Edit::Boost { token, factor: 1.0 }, Edit::Add { token, amount }];
     let edits: Vec<_> = scores.iter().zip(0..).flat_map(assign).collect();

@@ -13,7 +13,7 @@ pub struct Settings {
     pub token: Option<String>,
     pub cache: PathBuf,
     /// Where archives are unpacked.
-    pub shelf: PathBuf,
+    pub unpack_root: PathBuf,
     pub offline: bool,
     pub progress_bars: bool,
     /// The longest wait for a file's description.
@@ -32,7 +32,7 @@ impl Settings {
             endpoint: variables.endpoint()?,
             token: token.or_else(|| variables.token()),
             cache: source.cache.clone().unwrap_or_else(|| variables.cache()),
-            shelf: source.cache.clone().unwrap_or_else(|| variables.home()).join("plimsoll"),
+            unpack_root: source.cache.clone().unwrap_or_else(|| variables.home()).join("plimsoll"),
             offline: source.offline
                 || variables.is_on("HF_HUB_OFFLINE")
                 || variables.is_on("TRANSFORMERS_OFFLINE"),

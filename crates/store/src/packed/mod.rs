@@ -1,10 +1,10 @@
 //! A model that must be copied before it can be read: an archive, or objects on S3.
 
 mod archive;
+mod cache;
 mod links;
 pub(crate) mod outline;
 mod prefix;
-mod shelf;
 mod target;
 
 use std::fs::File;
@@ -71,7 +71,7 @@ pub(crate) fn open(
     };
     if depth == Depth::Whole {
         let (place, version) = packed.identity()?;
-        return Ok((shelf::find_or_fill(&settings.shelf, &place, &version, fill)?, None));
+        return Ok((cache::find_or_fill(&settings.unpack_root, &place, &version, fill)?, None));
     }
     let folder = outline::folder()?;
     fill(folder.path())?;

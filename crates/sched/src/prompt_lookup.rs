@@ -34,13 +34,13 @@ impl Match {
 }
 
 /// One job's current match, and how often its predictions have held for each length of match.
-pub struct Echo {
+pub struct PromptLookup {
     /// The match that is followed for as long as it holds, so that only a miss costs a search.
     current: Option<Match>,
     chances: [f32; USUAL_CHANCES.len()],
 }
 
-impl Echo {
+impl PromptLookup {
     pub fn new() -> Self {
         Self { current: None, chances: USUAL_CHANCES }
     }

@@ -12,12 +12,12 @@ const STREAMS: usize = 4;
 /// Where a matrix lies in memory. Its addresses are only used as prefetch hints, so it borrows
 /// nothing.
 #[derive(Clone, Copy)]
-pub struct Whereabouts {
+pub struct PrefetchTarget {
     pub address: usize,
     pub geometry: Geometry,
 }
 
-impl Whereabouts {
+impl PrefetchTarget {
     /// The addresses of the strips of one task, if each task has `span` of them.
     pub fn strips(&self, task: usize, span: usize) -> Range<usize> {
         let address = |strip: usize| {
@@ -28,7 +28,7 @@ impl Whereabouts {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Ahead {
+pub struct Prefetcher {
     /// The next line of the first stream of weights, and where that stream ends.
     next: usize,
     end: usize,
@@ -48,7 +48,7 @@ pub struct Results {
     pub rows: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     /// Prefetches `weights` evenly over `turns`.
     pub fn new(weights: Range<usize>, turns: usize) -> Self {
         let stream_bytes = weights.len().div_ceil(STREAMS * CACHE_LINE) * CACHE_LINE;

@@ -23,16 +23,17 @@ const LAYOUT: &str = "unpacked-1";
 const RULES: u32 = 2;
 
 pub fn find_or_fill(
-    shelf: &Path,
+    unpack_root: &Path,
     place: &str,
     version: &str,
     fill: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let unwritable = |error: io::Error| {
         let fix = "set HF_HOME to a writable folder with room for the model";
-        Error::file(shelf, format!("cannot unpack a model here: {error}; {fix}"))
+        Error::file(unpack_root, format!("cannot unpack a model here: {error}; {fix}"))
     };
-    let place = std::path::absolute(shelf).map_err(unwritable)?.join(LAYOUT).join(hash(place));
+    let place =
+        std::path::absolute(unpack_root).map_err(unwritable)?.join(LAYOUT).join(hash(place));
     let whole = place.join(hash(&format!("{RULES} {version}")));
     let partial = place.join("partial");
     let is_usable = || whole.read_dir().is_ok();
@@ -96,12 +97,12 @@ mod tests {
 
     #[test]
     fn a_copy_that_was_unpacked_by_other_rules_is_displaced() {
-        let shelf = tempfile::tempdir().unwrap();
-        let earlier = shelf.path().join(LAYOUT).join(hash("place")).join(hash("version"));
+        let unpack_root = tempfile::tempdir().unwrap();
+        let earlier = unpack_root.path().join(LAYOUT).join(hash("place")).join(hash("version"));
         fs::create_dir_all(&earlier).unwrap();
         let fill =
             |folder: &Path| fs::write(folder.join("new"), "").map_err(|e| Error::file(folder, e));
-        let copy = find_or_fill(shelf.path(), "place", "version", fill).unwrap();
+        let copy = find_or_fill(unpack_root.path(), "place", "version", fill).unwrap();
         assert!(copy.join("new").is_file() && !earlier.exists());
     }
 }

@@ -7,20 +7,20 @@ use std::collections::VecDeque;
 use ir::{Pick, Picked, Span, Step};
 
 use crate::batch::push_rows;
+use crate::buffers::BufferPool;
 use crate::pages::pages_for;
 use crate::queue::Queue;
-use crate::seat::Seats;
 use crate::{Bounds, EVENT_NUMBERS, Event, Failure, Finish, Job, JobId, Reading, Rows};
 
 /// The encoder-task jobs that have left the queue.
-pub struct Readings {
+pub struct EncoderJobs {
     /// Oldest first. A job that has been cancelled keeps its place, but has no id.
     started: VecDeque<(Option<JobId>, Box<Job>)>,
     /// How many of `started` are in steps in flight. The rest make up the next step.
     fed: usize,
 }
 
-impl Readings {
+impl EncoderJobs {
     pub fn bytes(bounds: &Bounds) -> usize {
         bounds.jobs * size_of::<(Option<JobId>, Box<Job>)>()
     }
@@ -43,7 +43,7 @@ impl Readings {
         let capacity = bounds.capacity;
         let rows = bounds.prefill_tokens.min(capacity.decoder_rows);
         let room = [
-            Seats::count(bounds),
+            BufferPool::count(bounds),
             rows,
             capacity.encoder_rows,
             capacity.pages,
@@ -51,8 +51,13 @@ impl Readings {
         ];
         let with = |taken: [usize; 5], job: &Job| {
             let (prompt, source) = (job.prompt.len(), job.source.len());
-            let needs =
-                [1, prompt, source, pages_for(prompt) + pages_for(source), job.wanted().picks(job)];
+            let needs = [
+                1,
+                prompt,
+                source,
+                pages_for(prompt) + pages_for(source),
+                job.encode_params().picks(job),
+            ];
             std::array::from_fn(|index| taken[index] + needs[index])
         };
         let mut taken =
@@ -65,13 +70,13 @@ impl Readings {
             if self.len() > self.fed && taken.iter().zip(&room).any(|(taken, room)| taken > room) {
                 return;
             }
-            let ticket = queue.waiting.pop_front().expect("it was just seen");
-            report(ticket.id, Event::Started);
-            self.started.push_back((Some(ticket.id), queue.give_back(ticket)));
+            let entry = queue.waiting.pop_front().expect("it was just seen");
+            report(entry.id, Event::Started);
+            self.started.push_back((Some(entry.id), queue.give_back(entry)));
         }
     }
 
-    pub fn silence(&mut self, id: JobId) {
+    pub fn cancel(&mut self, id: JobId) {
         self.started.iter_mut().for_each(|(own, _)| *own = own.filter(|&own| own != id));
     }
 
@@ -91,11 +96,11 @@ impl Readings {
         let (jobs, mut picks) = (step.decoder.own.len(), 0..0);
         self.fed -= jobs;
         for (id, job) in self.started.drain(..jobs) {
-            picks = picks.end..picks.end + job.wanted().picks(&job);
+            picks = picks.end..picks.end + job.encode_params().picks(&job);
             let Some(id) = id else { continue };
             let mut report = |event| report(id, event);
             let mut rows = picks.clone().map(|index| picked(index).numbers);
-            let sent = match job.wanted().rows {
+            let sent = match job.encode_params().rows {
                 Rows::Mean => send_mean(rows, &mut report),
                 _ => rows.try_for_each(|row| send_mean([row].into_iter(), &mut report)),
             };
@@ -120,7 +125,7 @@ fn feed(job: &Job, step: &mut Step) {
         source = Span { rows: own.rows.clone(), ..encoded.clone() };
         step.encoder.source.push(encoded);
     }
-    let Reading { second_segment, rows } = job.wanted();
+    let Reading { second_segment, rows } = job.encode_params();
     step.decoder.segments.extend((0..own.length).map(|position| position >= *second_segment));
     let pick = |position| Pick { row: own.rows.start + position, ..Pick::default() };
     match rows {
@@ -152,7 +157,7 @@ fn send_mean<'a>(
 }
 
 impl Job {
-    fn wanted(&self) -> &Reading {
+    fn encode_params(&self) -> &Reading {
         self.reading.as_ref().expect("the bounds admit only readings")
     }
 }

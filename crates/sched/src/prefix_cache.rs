@@ -7,22 +7,22 @@
 use ir::PAGE_TOKENS;
 
 use crate::Job;
-use crate::index::Key;
+use crate::group::{SequenceGroup, State};
+use crate::index::PageKey;
 use crate::pages::Pages;
-use crate::run::{Run, State};
 
-impl Run {
+impl SequenceGroup {
     /// Shares the pages that the prefix cache has for this job, and adds those that it has filled
     /// itself. This takes free pages only where it lengthens the page tables. Returns how many
     /// tokens it saves computing.
     pub fn reuse(&mut self, pages: &mut Pages) -> usize {
-        let (before, filled) = (self.seat.lanes[0].computed, self.filled_pages());
+        let (before, filled) = (self.buffers.sequences[0].computed, self.filled_pages());
         while self.state == State::Decoding
             && self.indexed < filled.max(self.skippable_pages())
             && let Some(index) = &mut pages.index
         {
-            let (first, number) = (&self.seat.lanes[0], self.indexed);
-            let key = Key::new(first.table[..number].last().copied(), &first.tokens, number);
+            let (first, number) = (&self.buffers.sequences[0], self.indexed);
+            let key = PageKey::new(first.table[..number].last().copied(), &first.tokens, number);
             match index.find(&key) {
                 Some(page) => self.adopt(page, pages),
                 None if number < filled => index.insert(first.table[number], key),
@@ -30,21 +30,21 @@ impl Run {
             }
             self.indexed += 1;
         }
-        self.seat.lanes[0].computed - before
+        self.buffers.sequences[0].computed - before
     }
 
     /// Whether the next page that this needs is one that `older` fills in the step being made.
     /// Skipping that step is how samples of one prompt, which arrive together, compute it once.
-    pub fn trails(&self, older: &Run) -> bool {
+    pub fn waits_for_prefix(&self, older: &SequenceGroup) -> bool {
         let shared = ..(self.indexed + 1) * PAGE_TOKENS;
         self.indexed < self.skippable_pages()
             && (older.indexed..older.filled_pages()).contains(&self.indexed)
-            && self.seat.lanes[0].tokens[shared] == older.seat.lanes[0].tokens[shared]
+            && self.buffers.sequences[0].tokens[shared] == older.buffers.sequences[0].tokens[shared]
     }
 
     /// The leading tokens that need no row if their pages can be found.
     pub fn skippable(&self) -> &[u32] {
-        &self.seat.lanes[0].tokens[..self.ticket.job.skippable(self.length(), self.scored)]
+        &self.buffers.sequences[0].tokens[..self.entry.job.skippable(self.length(), self.scored)]
     }
 
     fn skippable_pages(&self) -> usize {
@@ -52,13 +52,13 @@ impl Run {
     }
 
     fn filled_pages(&self) -> usize {
-        self.ticket.job.shareable(self.seat.lanes[0].computed) / PAGE_TOKENS
+        self.entry.job.shareable(self.buffers.sequences[0].computed) / PAGE_TOKENS
     }
 
     fn adopt(&mut self, page: u32, pages: &mut Pages) {
-        for lane in &mut self.seat.lanes[..self.live] {
-            pages.put(&mut lane.table, self.indexed, page);
-            lane.computed = lane.computed.max((self.indexed + 1) * PAGE_TOKENS);
+        for sequence in &mut self.buffers.sequences[..self.live] {
+            pages.put(&mut sequence.table, self.indexed, page);
+            sequence.computed = sequence.computed.max((self.indexed + 1) * PAGE_TOKENS);
         }
     }
 }

@@ -5,7 +5,7 @@ use ir::PAGE_TOKENS;
 use crate::pages::{Pages, pages_for};
 
 /// A running sequence.
-pub struct Lane {
+pub struct Sequence {
     /// The prompt, then what has been generated. The last token's row picks the next.
     pub tokens: Vec<u32>,
     /// How many of `tokens` need no row, because they are in the KV cache.
@@ -20,7 +20,7 @@ pub struct Lane {
     pub rank: usize,
 }
 
-impl Lane {
+impl Sequence {
     pub fn bytes(length: usize) -> usize {
         (length + pages_for(length)) * size_of::<u32>() + length * size_of::<f32>()
     }
@@ -38,7 +38,7 @@ impl Lane {
 
     /// The prefill rows still to be computed before the last token's row, which picks the next
     /// token.
-    pub fn backlog(&self) -> usize {
+    pub fn prefill_left(&self) -> usize {
         (self.tokens.len() - 1).saturating_sub(self.computed)
     }
 

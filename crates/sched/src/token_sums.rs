@@ -2,12 +2,12 @@
 
 /// A sparse set: `places` may hold anything, and is believed only where `entries` agrees. That
 /// makes it free to empty.
-pub struct Tally {
+pub struct TokenSums {
     places: Vec<u32>,
     entries: Vec<(u32, f32)>,
 }
 
-impl Tally {
+impl TokenSums {
     pub fn bytes(vocabulary: usize) -> usize {
         vocabulary * (size_of::<u32>() + size_of::<(u32, f32)>())
     }

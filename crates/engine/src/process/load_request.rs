@@ -8,37 +8,37 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::Checkpoint;
 
-use crate::device::Recipe;
+use crate::device::LoadPlan;
 use crate::{Blueprint, Device, Error, Tensors};
 
 /// The model to load and the parent's plan for it, down to each offset. The child plans nothing, so
 /// it cannot differ, whatever has become of the machine's free memory or of `config.json` since.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Order {
+pub struct LoadRequest {
     /// The text of `config.json`, since postcard cannot decode a JSON value.
     config: String,
     purpose: Purpose,
     tensors: Option<BTreeSet<String>>,
     checkpoint: Checkpoint,
-    pub recipe: Recipe,
+    pub load_plan: LoadPlan,
     pub step_timeout: Duration,
-    pub rehearse: bool,
+    pub warm_up: bool,
 }
 
 /// The child's answer to a [`LoadRequest`]: it is ready, or why it is not.
-pub type Outcome = Result<(), String>;
+pub type LoadResult = Result<(), String>;
 
-impl Order {
+impl LoadRequest {
     pub fn new(
         config: &Value,
         blueprint: &Blueprint,
         checkpoint: Checkpoint,
         step_timeout: Duration,
     ) -> Self {
-        let (config, recipe) = (config.to_string(), Recipe::new(blueprint));
+        let (config, load_plan) = (config.to_string(), LoadPlan::new(blueprint));
         let purpose = blueprint.model.purpose;
         let tensors = blueprint.facts.tensors.clone();
-        Self { config, purpose, tensors, checkpoint, recipe, step_timeout, rehearse: false }
+        Self { config, purpose, tensors, checkpoint, load_plan, step_timeout, warm_up: false }
     }
 
     /// Loads the model, and returns a back end for each replica.
@@ -46,6 +46,6 @@ impl Order {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
         let saved = Saved { config: &config, tensors: self.tensors.as_ref() };
         let program = models::describe_for(saved, Some(self.purpose))?.program;
-        self.recipe.load_all(&program, &Tensors::open(&self.checkpoint, &program)?)
+        self.load_plan.load_all(&program, &Tensors::open(&self.checkpoint, &program)?)
     }
 }

@@ -4,8 +4,8 @@
 use ir::{Candidate, Picked, Step};
 
 use crate::beams::Search;
+use crate::group::SequenceGroup;
 use crate::pages::{Pages, pages_for};
-use crate::run::Run;
 use crate::{Event, Failure, Finish, Job, MAX_BEAMS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub enum Progress {
     Over,
 }
 
-impl Run {
+impl SequenceGroup {
     /// Reports what the step gave this job, and appends its next tokens. Adds the count of accepted
     /// drafts to `accepted`. A draft never ends a sequence, since a token that would is not
     /// drafted.
@@ -39,27 +39,27 @@ impl Run {
         if picks.is_empty() {
             return Ok(Progress::Continues);
         }
-        if let Some(beams) = self.ticket.job.beams {
-            let mut lanes = [Picked::default(); MAX_BEAMS];
-            for (lane, index) in lanes.iter_mut().zip(picks.clone()) {
-                *lane = finite(picked(index))?;
+        if let Some(beams) = self.entry.job.beams {
+            let mut sequences = [Picked::default(); MAX_BEAMS];
+            for (sequence, index) in sequences.iter_mut().zip(picks.clone()) {
+                *sequence = finite(picked(index))?;
             }
-            return Search::new(self, beams).advance(&lanes[..picks.len()], pages, report);
+            return Search::new(self, beams).advance(&sequences[..picks.len()], pages, report);
         }
         let mut progress = self.append(finite(picked(picks.start))?, report)?;
         // Any further picks follow drafts. After a rejected draft they are ignored, even if they
         // hold NaN.
         for index in picks.skip(1) {
-            let lane = &mut self.seat.lanes[0];
-            if lane.tokens.last() != Some(&step.decoder.tokens[step.picks[index].row]) {
+            let sequence = &mut self.buffers.sequences[0];
+            if sequence.tokens.last() != Some(&step.decoder.tokens[step.picks[index].row]) {
                 break;
             }
-            lane.computed += 1;
+            sequence.computed += 1;
             *accepted += 1;
             progress = self.append(finite(picked(index))?, report)?;
         }
-        let lane = &mut self.seat.lanes[0];
-        pages.truncate(&mut lane.table, pages_for(lane.computed));
+        let sequence = &mut self.buffers.sequences[0];
+        pages.truncate(&mut sequence.table, pages_for(sequence.computed));
         Ok(progress)
     }
 
@@ -74,11 +74,11 @@ impl Run {
             report(Event::Alternative { token, logprob });
         }
         report(Event::Token { token, logprob });
-        let history = &mut self.seat.lanes[0].tokens;
-        self.echo.observe(&self.ticket.job.source, history, token);
+        let history = &mut self.buffers.sequences[0].tokens;
+        self.lookup.observe(&self.entry.job.source, history, token);
         history.push(token);
-        self.ticket.mask.clear();
-        let Some(reason) = self.ticket.job.finish(token, self.generated()) else {
+        self.entry.mask.clear();
+        let Some(reason) = self.entry.job.finish(token, self.generated()) else {
             return Ok(Progress::Continues);
         };
         report(Event::Finished { reason, last: true });
