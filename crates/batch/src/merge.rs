@@ -39,7 +39,8 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     shards.iter().for_each(|shard| totals += shard.progress.totals);
     let lacking = output.lacking();
     for (index, turn) in (0..records).zip((0..shards.len()).cycle()) {
-        let (mut line, name) = (String::new(), &shards[turn].location);
+        let mut line = String::new();
+        let name = &shards[turn].location;
         while readers[turn].read_line(&mut line)? > 0 && !style.is_whole(&line) {}
         if !line.ends_with('\n') || !style.may_be_of(index, &line) {
             return Err(Error::Failed(format!("{name} does not have record {index} in its place")));
@@ -76,7 +77,8 @@ fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
     let first = first.ok_or(Error::Usage("name the shards' outputs".into()))?;
     let count = first.progress.shard.count;
     for (position, Finished { location, progress, .. }) in (0..).zip(&shards) {
-        let (shard, other) = (progress.shard, &first.location);
+        let shard = progress.shard;
+        let other = &first.location;
         let problem = match first.progress.difference(progress) {
             Some(difference) => format!("{other} and {location} are of two jobs: {difference}"),
             None if shard.count != count => {
@@ -107,7 +109,8 @@ impl Finished {
         })?;
         let progress: Progress = Progress::read(saved.read()?, location)?;
         if !progress.is_complete() {
-            let (shard, share) = (progress.shard, progress.shard.share(progress.records));
+            let shard = progress.shard;
+            let share = progress.shard.share(progress.records);
             return Err(Error::Failed(format!(
                 "{location} has {} of its {share} records; run shard {shard} again to finish it",
                 progress.written

@@ -34,7 +34,8 @@ impl Meter {
             return;
         }
         self.shown = Instant::now();
-        let (Totals { records: done, errors, .. }, rate) = (totals, self.rate(totals));
+        let Totals { records: done, errors, .. } = totals;
+        let rate = self.rate(totals);
         let left = Duration::try_from_secs_f64(self.records.saturating_sub(done) as f64 / rate);
         let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
         let text = format!("{done}/{} records, {errors} in error, {rate:.1}/s{left}", self.records);
@@ -54,7 +55,8 @@ impl Meter {
 
     pub fn finish(mut self, totals: Totals) {
         self.bar = None;
-        let (answered, took) = (totals.records - self.before.records, self.started.elapsed());
+        let answered = totals.records - self.before.records;
+        let took = self.started.elapsed();
         tracing::info!("this run did {answered} records in {took:.1?}, {:.1}/s", self.rate(totals));
     }
 }

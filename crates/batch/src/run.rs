@@ -43,7 +43,8 @@ pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime)
     meter.finish(output.totals());
     let Some(cause) = stopped else { return output.finish() };
     output.save()?;
-    let (done, share) = (output.done(), output.share());
+    let done = output.done();
+    let share = output.share();
     Err(Error::Failed(format!(
         "stopped at {done} of {share} records, to go on when run again: {cause}"
     )))
@@ -115,7 +116,8 @@ impl<'a> Pool<'a> {
         records: &mut impl Iterator<Item = Result<Entry>>,
         output: &mut Output,
     ) -> Result<()> {
-        let (mut count, mut bytes) = (0, 0);
+        let mut count = 0;
+        let mut bytes = 0;
         while count < WINDOW_RECORDS
             && bytes < WINDOW_BYTES
             && let Some((record, request)) = records.next().transpose()?

@@ -21,7 +21,8 @@ const TRIES: usize = 5;
 /// The least time in which all the threads do `work`.
 fn seconds(threads: usize, work: impl Fn(usize) + Sync) -> f64 {
     let once = |_| {
-        let (began, work) = (Instant::now(), &work);
+        let began = Instant::now();
+        let work = &work;
         thread::scope(|scope| {
             (0..threads).for_each(|index| drop(scope.spawn(move || work(index))))
         });
@@ -93,7 +94,8 @@ fn arithmetic(threads: usize) -> [f64; 3] {
 fn main() {
     let threads =
         std::env::args().nth(1).map_or(1, |text| text.parse().expect("a count of threads"));
-    let ([float32, bfloat16, int8], bytes) = (arithmetic(threads), bandwidth(threads));
+    let [float32, bfloat16, int8] = arithmetic(threads);
+    let bytes = bandwidth(threads);
     println!(
         r#"{{"bytes": {bytes:e}, "float32": {float32:e}, "bfloat16": {bfloat16:e}, "int8": {int8:e}}}"#
     );

@@ -211,7 +211,8 @@ impl Machine {
     fn run_op(&mut self, layout: &Layout, pass: Pass, index: usize) {
         let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
         let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
-        let (shape, Pass { batch, pages, .. }) = (self.cache, pass);
+        let shape = self.cache;
+        let Pass { batch, pages, .. } = pass;
         let paging = |memory| Paging {
             shape,
             spans: batch.spans(memory),
@@ -239,8 +240,8 @@ impl Machine {
                 let [input, output] = [op.input, op.output].map(|value| pass.region(value));
                 let (mut workers, [bytes, bias, input, output]) =
                     self.borrow([weights, vector(op.bias), input, output]);
-                let (matrix, bias) =
-                    (Packed { geometry, bytes }, op.bias.map(|_| cast_slice(bias)));
+                let matrix = Packed { geometry, bytes };
+                let bias = op.bias.map(|_| cast_slice(bias));
                 let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
                 Linear { matrix, bias, epilogue: op.epilogue, upcoming }.run(
                     &mut workers,
@@ -257,7 +258,8 @@ impl Machine {
             Op::Rotate { value, heads, angles } => {
                 let (mut workers, [table, rotated]) =
                     self.borrow([pass.region(angles), pass.region(value)]);
-                let (angles, value) = (pass.rows(angles, table), pass.rows(value, rotated));
+                let angles = pass.rows(angles, table);
+                let value = pass.rows(value, rotated);
                 rows::rotate(&mut workers, heads, &angles, value);
             }
             Op::NormHeads(ref op) => {
@@ -279,8 +281,10 @@ impl Machine {
                 let [query, output] = [op.query, op.output].map(|value| pass.region(value));
                 let (mut workers, [bias, query, cache, output]) =
                     self.borrow([bias, query, layout.cache, output]);
-                let (query, output) = (&pass.rows(op.query, query), pass.rows(op.output, output));
-                let (paging, bias) = (paging(op.memory), cast_slice(bias));
+                let query = &pass.rows(op.query, query);
+                let output = pass.rows(op.output, output);
+                let paging = paging(op.memory);
+                let bias = cast_slice(bias);
                 Attention { op, paging, bias, query, cache }.run(&mut workers, output);
             }
         }

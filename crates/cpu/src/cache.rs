@@ -170,7 +170,8 @@ unsafe fn store_head<S: Simd, E: Element>(
         // SAFETY: the caller's promise.
         unsafe { &mut cache.part(paging.shape.index(op.layer, half, square, page), 1)[0] }
     };
-    let (mut prefetcher, mut fetched) = (paging.places().skip(ROWS_AHEAD), None);
+    let mut prefetcher = paging.places().skip(ROWS_AHEAD);
+    let mut fetched = None;
     for Place { row, page, slot, is_whole } in paging.places() {
         if let Some(Place { row, page, slot, .. }) = prefetcher.next() {
             prefetch_all(columns(row, Half::Keys));

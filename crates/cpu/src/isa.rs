@@ -52,7 +52,8 @@ impl Isa {
 #[cfg(target_arch = "x86_64")]
 fn detected() -> [Option<Kind>; 4] {
     let avx512 = |vnni, bf16| Avx512::detect().map(|simd| Kind::Avx512 { simd, vnni, bf16 });
-    let (vnni, bf16) = (Avx512::detect(), Avx512::detect());
+    let vnni = Avx512::detect();
+    let bf16 = Avx512::detect();
     [
         Avx2::detect().map(Kind::Avx2),
         avx512(None, None),

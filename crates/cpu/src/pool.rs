@@ -250,7 +250,8 @@ mod tests {
     #[test]
     fn every_task_runs_once_and_scratch_is_private() {
         for threads in [1, 2, 5, 64] {
-            let (mut pool, mut scratch) = (Pool::new(threads).unwrap(), vec![0; threads * 64]);
+            let mut pool = Pool::new(threads).unwrap();
+            let mut scratch = vec![0; threads * 64];
             for count in (0..200).chain([5000]) {
                 let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(count, &mut scratch, |tasks, scratch| {

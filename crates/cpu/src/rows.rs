@@ -187,8 +187,10 @@ pub fn rotate(workers: &mut Workers, heads: usize, angles: &Rows, value: Rows) {
 fn rotate_head<S: Simd>(simd: S, angles: &[f32], head: &mut [f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let (first, second) = head.split_at_mut(cosines.len());
-    let ((xs, last_xs), (ys, last_ys)) = (first.as_chunks_mut(), second.as_chunks_mut());
-    let ((cosines, last_cosines), (sines, last_sines)) = (cosines.as_chunks(), sines.as_chunks());
+    let (xs, last_xs) = first.as_chunks_mut();
+    let (ys, last_ys) = second.as_chunks_mut();
+    let (cosines, last_cosines) = cosines.as_chunks();
+    let (sines, last_sines) = sines.as_chunks();
     for (((xs, ys), cosines), sines) in xs.iter_mut().zip(ys).zip(cosines).zip(sines) {
         let [x, y, cosine, sine] =
             [simd.load(xs), simd.load(ys), simd.load(cosines), simd.load(sines)];

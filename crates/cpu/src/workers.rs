@@ -24,7 +24,8 @@ impl Workers<'_> {
         size: usize,
         work: impl Fn(usize, &mut [T], &mut [u8]) + Sync,
     ) {
-        let (length, items) = (items.len(), Disjoint::new(items));
+        let length = items.len();
+        let items = Disjoint::new(items);
         self.run(length.div_ceil(size), |tasks, scratch| {
             for task in tasks {
                 // SAFETY: each task is given out once, and has its own piece.

@@ -62,8 +62,8 @@ impl Cuda {
         Setup { shards, layouts, capacity, precision, depth }: Setup,
         source: &dyn TensorSource,
     ) -> Result<Self, LoadError> {
-        let (sizes, tables) =
-            (CudaSizes { precision, peers: shards.peers() }, Tables::new(&capacity));
+        let sizes = CudaSizes { precision, peers: shards.peers() };
+        let tables = Tables::new(&capacity);
         // Whatever is missing should be found before minutes of loading.
         if sizes.peers > 1 {
             driver.connect()?;
@@ -78,7 +78,8 @@ impl Cuda {
             Ok(Flight { pinned, outcomes: Region::default(), ends })
         };
         let mut flights: Vec<_> = (0..depth).map(flight).collect::<Result<_, Fault>>()?;
-        let (replica, results) = (Replica::new(shards, capacity, devices), Results::new(&capacity));
+        let replica = Replica::new(shards, capacity, devices);
+        let results = Results::new(&capacity);
         if sizes.peers > 1 {
             replica.try_gathering(&mut *driver)?;
         }
@@ -97,7 +98,8 @@ impl Cuda {
     /// Captures the decoder's CUDA graphs. Graphs take memory that only the driver knows, so they
     /// stop at their share of the allowance. Those for few rows come first, as they save the most.
     fn record(&mut self) -> Result<(), Fault> {
-        let (before, most_rows) = (self.used_bytes()?, self.replica.capacity.decoder_rows);
+        let before = self.used_bytes()?;
+        let most_rows = self.replica.capacity.decoder_rows;
         for (rows, count) in GRAPH_ROWS.into_iter().filter(|&rows| rows <= most_rows).zip(1..) {
             let mut graphs = Vec::new();
             let way = Way::Record(&mut graphs);
@@ -162,7 +164,8 @@ impl Cuda {
         assert!(self.begun - self.finished < self.depth(), "too many steps are in flight");
         let turn = self.begun % self.depth();
         let Self { driver, replica, tables, flights, graphs, .. } = self;
-        let (driver, Flight { pinned, outcomes, ends }) = (&mut **driver, &mut flights[turn]);
+        let driver = &mut **driver;
+        let Flight { pinned, outcomes, ends } = &mut flights[turn];
         let used = step::write(pinned, tables, &replica.capacity, step, rows)?;
         let last = replica.devices.last().expect("there is a device");
         for device in &replica.devices {
@@ -179,7 +182,8 @@ impl Cuda {
         }
 
         if step.encoder.rows() > 0 {
-            let (rows, ops) = (step.encoder.rows(), step.encoder_ops.clone());
+            let rows = step.encoder.rows();
+            let ops = step.encoder_ops.clone();
             replica.walk(driver, Part::Encoder, ops, rows, Way::Launch)?;
         }
         if rows > 0 {

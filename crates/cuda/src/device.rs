@@ -78,7 +78,8 @@ impl Device {
         capacity: &Capacity,
         sizes: CudaSizes,
     ) -> Result<Self, Fault> {
-        let (float, page_bytes) = (sizes.precision.float, sizes.page(program));
+        let float = sizes.precision.float;
+        let page_bytes = sizes.page(program);
         assert!(
             layout.scratch.bytes >= sizes.scratch(program, capacity)
                 && layout.cache.bytes >= capacity.pages * page_bytes,

@@ -164,7 +164,8 @@ impl<'a> Pass<'a> {
     }
 
     fn staged(&self, matrix: MatrixId) -> Staged {
-        let (device, workspace) = (self.device, &self.device.workspace);
+        let device = self.device;
+        let workspace = &self.device.workspace;
         Staged {
             rows: device.in_scratch(workspace.staged),
             scales: device.in_scratch(workspace.row_scales),
@@ -173,7 +174,8 @@ impl<'a> Pass<'a> {
     }
 
     pub fn stage_input(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
-        let (input, width) = (self.value(op.input), self.width(op.input));
+        let input = self.value(op.input);
+        let width = self.width(op.input);
         let record = records::Stage { staged: self.staged(op.matrix), input, width };
         self.launch(driver, (self.device.matrix(op.matrix).0, "stage"), [self.rows, 1, 1], record)
     }
@@ -203,8 +205,10 @@ impl<'a> Pass<'a> {
 
     /// Launches a matrix product, whose input must have been staged.
     pub fn product(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
-        let (device, (module, matrix)) = (self.device, self.device.matrix(op.matrix));
-        let (mut output, mut add) = (self.value(op.output), op.epilogue == Epilogue::Add);
+        let device = self.device;
+        let (module, matrix) = self.device.matrix(op.matrix);
+        let mut output = self.value(op.output);
+        let mut add = op.epilogue == Epilogue::Add;
         if add && device.sizes.peers > 1 {
             let count = self.bytes(op.output) / size_of::<f32>();
             (output, add) =
@@ -319,7 +323,9 @@ impl<'a> Pass<'a> {
         decoder: &Self,
         first: usize,
     ) -> Result<(), Fault> {
-        let (device, tables, each_row) = (self.device, &self.device.tables, [self.rows, 1, 1]);
+        let device = self.device;
+        let tables = &self.device.tables;
+        let each_row = [self.rows, 1, 1];
         let picks = device.in_scratch(tables.picks).skip(first);
         let record = records::PickedRows {
             picks,
@@ -333,7 +339,9 @@ impl<'a> Pass<'a> {
 
     /// Launches the sampling kernel for the picks from `first` on. The head must have run.
     pub fn choose(&self, driver: &mut dyn Driver, first: usize) -> Result<(), Fault> {
-        let (device, tables, each_row) = (self.device, &self.device.tables, [self.rows, 1, 1]);
+        let device = self.device;
+        let tables = &self.device.tables;
+        let each_row = [self.rows, 1, 1];
         let record = records::Picks {
             picks: device.in_scratch(tables.picks).skip(first),
             edits: device.in_scratch(tables.edits),

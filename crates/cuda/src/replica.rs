@@ -113,7 +113,8 @@ impl Replica {
         mut ops: Range<usize>,
         way: &mut Way,
     ) -> Result<(), Fault> {
-        let (first, mut gathered) = (self.pass(devices.start, part, rows), None);
+        let first = self.pass(devices.start, part, rows);
+        let mut gathered = None;
         while !ops.is_empty() || gathered.is_some() {
             let sum =
                 ops.clone().find_map(|op| Some((op, first.shared_sum(&first.stage.ops[op])?)));

@@ -109,7 +109,9 @@ impl CudaSizes {
         let encoder = program.encoder.iter().map(|stage| (stage, capacity.encoder_rows));
         let others =
             [(&program.decoder, capacity.decoder_rows), (&program.head, capacity.logit_rows)];
-        let (mut staged, mut scales, mut term) = (0, 0, 0);
+        let mut staged = 0;
+        let mut scales = 0;
+        let mut term = 0;
         for (stage, rows) in encoder.chain(others) {
             let padded = rows.next_multiple_of(TILE_ROWS);
             scales = scales.max(padded);

@@ -197,7 +197,8 @@ impl Results {
     }
 
     pub fn picked(&self, outcomes: &[PickResult], index: usize) -> Picked<'_> {
-        let ([candidates, alternatives], outcome) = (&self.0[index], &outcomes[index]);
+        let [candidates, alternatives] = &self.0[index];
+        let outcome = &outcomes[index];
         Picked {
             broken: outcome.broken != 0,
             candidates: &candidates[..outcome.candidate_count as usize],

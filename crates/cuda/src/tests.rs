@@ -44,7 +44,8 @@ fn random_step(rng: &mut Rng) -> Step {
     };
     let edit = |rng: &mut Rng| {
         // Few tokens, so that some are edited twice.
-        let (token, factor) = (rng.u32(..20) * 33, 0.5 + rng.f32());
+        let token = rng.u32(..20) * 33;
+        let factor = 0.5 + rng.f32();
         match rng.u8(..4) {
             0 => Edit::Add { token, amount: f32::NEG_INFINITY },
             1 => Edit::Add { token, amount: 4.0 * factor },
@@ -74,11 +75,13 @@ fn random_step(rng: &mut Rng) -> Step {
 
 #[test]
 fn picks_equal_the_plain_ones() {
-    let (driver, tables) = (&mut Emulator::new(1), Tables::new(&CAPACITY));
+    let driver = &mut Emulator::new(1);
+    let tables = Tables::new(&CAPACITY);
     let offset = tables.outcomes.end().next_multiple_of(Region::ALIGNMENT);
     let logits = Region { offset, bytes: 4 * VOCABULARY };
     let whole = Region { offset: 0, bytes: logits.end() };
-    let (base, mut results) = (driver.allocate(0, whole.bytes).unwrap(), Results::new(&CAPACITY));
+    let base = driver.allocate(0, whole.bytes).unwrap();
+    let mut results = Results::new(&CAPACITY);
     let mut pinned = Pinned::new(driver, whole.bytes).unwrap();
     let kernels = Kernels::load(driver, 0, &[Module::Pick]).unwrap();
     let at = |region: Region| base + region.offset as u64;
@@ -131,7 +134,8 @@ fn picks_equal_the_plain_ones() {
 
 #[test]
 fn no_index_out_of_range_reaches_a_kernel() {
-    let (driver, tables) = (&mut Emulator::new(1), Tables::new(&CAPACITY));
+    let driver = &mut Emulator::new(1);
+    let tables = Tables::new(&CAPACITY);
     let mut pinned = Pinned::new(driver, tables.outcomes.end()).unwrap();
     const BEYOND: u32 = VOCABULARY as u32;
     let spoilers: [fn(&mut Step); 13] = [
@@ -162,7 +166,8 @@ fn no_index_out_of_range_reaches_a_kernel() {
 fn a_value_that_is_not_finite_reaches_only_the_rows_that_see_it() {
     const HEAD: usize = 32;
     let capacity = Capacity { decoder_rows: 3, ..CAPACITY };
-    let (driver, tables) = (&mut Emulator::new(1), Tables::new(&capacity));
+    let driver = &mut Emulator::new(1);
+    let tables = Tables::new(&capacity);
     let offset = tables.outcomes.end().next_multiple_of(Region::ALIGNMENT);
     let [input, output, cache] =
         [0, 1, 2].map(|n| Region { offset: offset + n * 4096, bytes: 4096 });
@@ -175,9 +180,14 @@ fn a_value_that_is_not_finite_reaches_only_the_rows_that_see_it() {
     let step = Step { decoder, pages: vec![0], ..Step::default() };
     step::write(&mut pinned, &tables, &capacity, &step, 3).unwrap();
 
-    let (rows, pages, layer) = (Ptr::at(at(tables.decoder)), Ptr::at(at(tables.pages)), at(cache));
+    let rows = Ptr::at(at(tables.decoder));
+    let pages = Ptr::at(at(tables.pages));
+    let layer = at(cache);
     let paging = Paging { rows, pages, layer: Ptr::at(layer), page_bytes: 4096, is_source: 0 };
-    let (value, size, width, none) = (Ptr::at(at(input)), HEAD as u32, 3 * HEAD as u32, Ptr::NULL);
+    let value = Ptr::at(at(input));
+    let size = HEAD as u32;
+    let width = 3 * HEAD as u32;
+    let none = Ptr::NULL;
     let store =
         Store { paging, value, angles: none, width, size, rotated: 0, column: size, heads: 1 };
     let attend = Attend {

@@ -53,8 +53,11 @@ impl Cuda {
     /// Measures the bandwidth and the arithmetic rate of the last device, which has the head.
     pub fn measure_ceilings(&mut self) -> Result<Ceilings, Fault> {
         let device = self.replica.devices.last().expect("there is a device");
-        let (driver, kernels, grid) = (&mut *self.driver, &device.kernels, [STRIDING_BLOCKS, 1, 1]);
-        let (memory, sink) = (device.at(Region::default()), device.tables.outcomes);
+        let driver = &mut *self.driver;
+        let kernels = &device.kernels;
+        let grid = [STRIDING_BLOCKS, 1, 1];
+        let memory = device.at(Region::default());
+        let sink = device.tables.outcomes;
         let bytes = device.layout.scratch.offset as u64;
         let sweep = Sweep { memory, sink: device.in_scratch(sink), bytes };
         let reading = seconds(driver, device.index, |driver| {
@@ -82,7 +85,8 @@ impl Cuda {
     /// Each shape goes through all its layers in turn, so that no weight is found in a cache.
     pub fn time_kernels(&mut self, step: &Step) -> Result<Vec<Timing>, Fault> {
         self.run(step)?;
-        let (replica, driver) = (&self.replica, &mut *self.driver);
+        let replica = &self.replica;
+        let driver = &mut *self.driver;
         let last = replica.devices.len() - 1;
         let (part, batch) = match step.encoder.rows() {
             0 => (Part::Decoder, &step.decoder),
@@ -118,7 +122,8 @@ fn moving(kernel: &'static str, rows: usize, widths: [usize; 2]) -> Timing {
 
 /// Each operation's kernels, with what they cost.
 fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
-    let (rows, element) = (pass.rows, pass.device.sizes.precision.float.bytes());
+    let rows = pass.rows;
+    let element = pass.device.sizes.precision.float.bytes();
     let width = |value: Value| pass.stage.width(value);
     let mut all: Vec<(Timing, Launch)> = Vec::new();
     for (index, op) in pass.stage.ops.iter().enumerate() {
@@ -138,7 +143,8 @@ fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
                 continue;
             }
             Op::Attention(op) => {
-                let (spans, is_own) = (batch.spans(op.memory).iter(), op.memory == Memory::Own);
+                let spans = batch.spans(op.memory).iter();
+                let is_own = op.memory == Memory::Own;
                 let cached: usize = spans.clone().map(|span| span.length).sum();
                 let pairs = spans.map(|span| {
                     let rows = span.rows.len();

@@ -150,7 +150,8 @@ impl Api {
         let post = self.runtime.block_on(client.post(&headers, request.to_string()));
         let post = post.map_err(unsent)?;
         let exchange = async {
-            let (mut response, mut reply) = (post.send().await?, Vec::new());
+            let mut response = post.send().await?;
+            let mut reply = Vec::new();
             while reply.len() < MOST_REPLY_BYTES
                 && let Some(chunk) = response.chunk().await?
             {

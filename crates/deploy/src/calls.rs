@@ -89,7 +89,8 @@ fn configuration(deployment: &Deployment) -> Value {
 
 /// The strategy, payload and concurrency are left to the container's `/execution-parameters`.
 fn transform(deployment: &Deployment, job: &Transform) -> Value {
-    let (host, split) = (&deployment.host, if job.by_line { "Line" } else { "None" });
+    let host = &deployment.host;
+    let split = if job.by_line { "Line" } else { "None" };
     json!({
         "ModelName": deployment.name.as_str(),
         "TransformInput": {

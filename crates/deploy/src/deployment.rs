@@ -78,7 +78,8 @@ impl Deployment {
     /// Fails on variables that SageMaker would refuse, with a message that quotes them all.
     pub fn check_variables(&self) -> Result<(), String> {
         if let Some(long) = self.variables.iter().find(|it| it.value.len() > LONGEST_VARIABLE) {
-            let (name, bytes) = (&long.name, long.value.len());
+            let name = &long.name;
+            let bytes = long.value.len();
             return Err(format!(
                 "{name} has {bytes} bytes, and SageMaker passes on at most {LONGEST_VARIABLE}; \
                  shorten it"

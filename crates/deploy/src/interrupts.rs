@@ -20,7 +20,8 @@ impl Interrupts {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let this = Self(Arc::default());
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-            let (mut signals, flag) = (runtime.block_on(async { signal(kind) })?, this.0.clone());
+            let mut signals = runtime.block_on(async { signal(kind) })?;
+            let flag = this.0.clone();
             runtime.spawn(async move {
                 while signals.recv().await.is_some() {
                     flag.store(true, Ordering::Relaxed);

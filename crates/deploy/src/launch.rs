@@ -80,7 +80,8 @@ fn check_free(resource: Resource) -> Result<()> {
     if resource.describe()?.is_none() {
         return Ok(());
     }
-    let (region, name) = (&resource.api.region, resource.name);
+    let region = &resource.api.region;
+    let name = resource.name;
     let other_fix = match resource.kind {
         Kind::Job => String::new(),
         _ => format!(", or remove it with `plimsoll undeploy {name}`"),
@@ -157,7 +158,8 @@ impl<'a> Launch<'a> {
         let Some(data) = self.deployment.data.as_ref().filter(|_| self.has_uploaded) else {
             return Ok(());
         };
-        let (url, bucket) = (&data.url, Bucket::open(&data.url.bucket)?);
+        let url = &data.url;
+        let bucket = Bucket::open(&data.url.bucket)?;
         let deleted =
             if url.is_folder() { bucket.delete_folder(&url.key) } else { bucket.delete(&url.key) };
         deleted.map_err(|cause| Error(format!("The upload may still be there: {cause}")))?;

@@ -49,7 +49,8 @@ pub struct Timeouts {
 impl Workload {
     pub fn timeouts(self) -> Timeouts {
         let seconds = |rate| self.bytes.map_or(LONGEST_TIMEOUT, |bytes| bytes / rate);
-        let (download, load) = (seconds(DOWNLOAD_RATE), seconds(LOAD_RATE));
+        let download = seconds(DOWNLOAD_RATE);
+        let load = seconds(LOAD_RATE);
         let (before, inside) = if self.from_hub { (0, download) } else { (download, 0) };
         let python = if self.has_python { PYTHON_START } else { 0 };
         let allow =

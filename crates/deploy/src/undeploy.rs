@@ -11,7 +11,8 @@ const KINDS: [Kind; 4] = [Kind::Job, Kind::Endpoint, Kind::Configuration, Kind::
 /// `dry_run`, it removes nothing.
 pub fn undeploy(name: &Name, dry_run: bool) -> Result<Vec<String>> {
     let api = &Api::new(Vec::new())?;
-    let (mut ours, mut remarks) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut remarks = Vec::new();
     for resource in KINDS.map(|kind| Resource { api, kind, name }) {
         let description = match resource.describe() {
             Ok(Some(description)) => description,

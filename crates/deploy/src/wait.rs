@@ -19,7 +19,8 @@ pub fn watch<T>(
     interrupts: &Interrupts,
     mut judge: impl FnMut(&str, &Value) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
+    let start = Instant::now();
+    let mut pause = FIRST_PAUSE;
     let mut reported = (String::new(), start);
     loop {
         let news = match resource.describe() {

@@ -130,7 +130,8 @@ impl Blueprint {
     /// Fails with the shortfall and its fixes if the model does not fit.
     pub fn new(config: &Value, options: &Options, edge: Edge) -> Result<Self, Error> {
         let model = options.model(config)?;
-        let (machine, isa) = (options.machine()?, host::isa(options.cpu_kernels.as_deref())?);
+        let machine = options.machine()?;
+        let isa = host::isa(options.cpu_kernels.as_deref())?;
         let threads = machine.threads;
         let plan = options.question(config, &model, machine, edge).plan()?;
         if !plan.fits {

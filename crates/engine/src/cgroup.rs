@@ -152,7 +152,8 @@ mod tests {
             ("memory/task/box/memory.limit_in_bytes", NO_LIMIT),
         ];
         assert_eq!(limit(&v1_groups("/task/box"), &v1("/"), &files), Some(500));
-        let (group, shown) = (r"/a\x2db/task/box", r"/a\134x2db");
+        let group = r"/a\x2db/task/box";
+        let shown = r"/a\134x2db";
         assert_eq!(limit(&v1_groups(group), &v1(shown), &files), Some(500));
     }
 

@@ -125,9 +125,11 @@ impl LoadPlan {
         replica: usize,
     ) -> Result<Device, Error> {
         let Self { precision, placement, threads, ref gpus, .. } = *self;
-        let (capacity, mut layouts) = (self.bounds.capacity, self.layouts.clone());
+        let capacity = self.bounds.capacity;
+        let mut layouts = self.layouts.clone();
         if gpus.described.is_empty() {
-            let (program, layout) = (program.clone(), layouts.remove(0));
+            let program = program.clone();
+            let layout = layouts.remove(0);
             let isa = host::isa(Some(&self.isa))?;
             let setup = cpu::Setup { program, capacity, layout, precision, threads, isa };
             return Ok(Device::Cpu(Box::new(Cpu::load(setup, source)?)));
@@ -139,7 +141,8 @@ impl LoadPlan {
             Box::new(Nvidia::open(numbers).map_err(cuda::LoadError::from)?)
         };
         let shards = placement.shard(program, &gpus.described).expect("it was planned so");
-        let (shards, depth) = (Arc::new(shards), placement.steps_in_flight());
+        let shards = Arc::new(shards);
+        let depth = placement.steps_in_flight();
         let setup = cuda::Setup { shards, layouts, capacity, precision, depth };
         Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
     }

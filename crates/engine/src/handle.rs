@@ -28,7 +28,8 @@ impl Engine {
         checkpoint: &Checkpoint,
         listener: impl FnMut(&[Report]) + Send + 'static,
     ) -> Result<Self, Error> {
-        let (program, bounds) = (&blueprint.model.program, blueprint.plan.bounds);
+        let program = &blueprint.model.program;
+        let bounds = blueprint.plan.bounds;
         let tensors = Tensors::open(checkpoint, program)?;
         let mut backends = LoadPlan::new(blueprint).load_all(program, &tensors)?;
         let (commands, inbox) = mpsc::channel();

@@ -67,7 +67,8 @@ fn set_huge_pages(_allowed: bool) {
     // SAFETY: it takes only numbers.
     #[cfg(target_os = "linux")]
     unsafe {
-        let (disabled, unused) = (libc::c_ulong::from(!_allowed), 0 as libc::c_ulong);
+        let disabled = libc::c_ulong::from(!_allowed);
+        let unused = 0 as libc::c_ulong;
         libc::prctl(libc::PR_SET_THP_DISABLE, disabled, unused, unused, unused);
     }
 }

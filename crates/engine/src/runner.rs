@@ -139,7 +139,8 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
     /// allocates nothing. Returns false if nothing can run until a command comes.
     pub fn step(&mut self) -> Result<bool, Fault> {
         let Self { backend, scheduler, steps, in_flight, outbox } = self;
-        let (began, step) = (Instant::now(), &mut steps[in_flight.len()]);
+        let began = Instant::now();
+        let step = &mut steps[in_flight.len()];
         scheduler.schedule(step, &mut |id, event| outbox.push(Report::Job(id, event)));
         if !step.is_empty() {
             // If this step kills the engine, the listener must already know which jobs had started.

@@ -59,7 +59,8 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
     };
     let options = Options { threads: Some(2), wishes, ..Options::default() };
     let blueprint = prepare(&config, &options).unwrap();
-    let (finished, last_load) = (Cell::new(0), Cell::new(Load::default()));
+    let finished = Cell::new(0);
+    let last_load = Cell::new(Load::default());
     let listener = |reports: &[Report]| {
         for report in reports {
             match report {

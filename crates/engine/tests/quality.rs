@@ -67,7 +67,8 @@ fn log_softmax(logits: &[f32]) -> Vec<f32> {
 fn compare(exact: &[Vec<f32>], rounded: &[Vec<f32>]) -> (f64, f64) {
     assert_eq!(exact.len(), rounded.len());
     let likeliest = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-    let (mut divergence, mut agreed) = (0.0, 0.0);
+    let mut divergence = 0.0;
+    let mut agreed = 0.0;
     for (exact, rounded) in exact.iter().zip(rounded) {
         let terms = exact.iter().zip(rounded).map(|(p, q)| f64::from(p.exp() * (p - q)));
         divergence += terms.sum::<f64>();

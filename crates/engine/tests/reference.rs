@@ -219,7 +219,8 @@ impl Fixture {
 }
 
 fn answer(events: Vec<Event>) -> Answer {
-    let (mut answer, mut sequence) = (Answer::default(), Sequence::default());
+    let mut answer = Answer::default();
+    let mut sequence = Sequence::default();
     for event in events {
         match event {
             Event::Started | Event::PromptAlternative { .. } => {}
@@ -278,7 +279,8 @@ fn lengthened(jobs: &[Job]) -> Vec<Job> {
 fn float32_gives_the_answers_of_transformers() {
     let mut faults = Vec::new();
     for folder in [folders("tiny"), folders("tiny-5")].concat() {
-        let (name, expected) = (folder.display(), Expected::read(&folder));
+        let name = folder.display();
+        let expected = Expected::read(&folder);
         let answers =
             Fixture::start(&folder, 1, precision(Float::Float32)).run_alone(&expected.jobs());
         let (scored, generated) = answers.split_at(expected.scored.len());

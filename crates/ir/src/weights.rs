@@ -86,7 +86,8 @@ impl Piece {
         outputs: Range<usize>,
         out: &mut [f32],
     ) -> Result<(), ReadError> {
-        let (stride, width) = (self.tensor.shape[1], self.inputs.len());
+        let stride = self.tensor.shape[1];
+        let width = self.inputs.len();
         let first = self.outputs.start + outputs.start;
         if self.origin == Origin::Sinusoids && !source.contains(&self.tensor) {
             for (row, position) in out.chunks_mut(width).zip(first..) {

@@ -146,7 +146,9 @@ impl Builder {
     }
 
     fn norm_with_gain(&mut self, input: Value, module: Module, gain: f32) -> Value {
-        let (kind, epsilon, width) = (self.norm, self.epsilon, self.widths[input.0]);
+        let kind = self.norm;
+        let epsilon = self.epsilon;
+        let width = self.widths[input.0];
         let stored = |name| Vector::Stored(vec![(module.tensor(name, &[width]), 0..width)]);
         let scale = self.vector(stored("weight"));
         let shift = (kind == NormKind::Layer).then(|| self.vector(stored("bias")));
@@ -207,7 +209,8 @@ impl Builder {
     /// Normalizes each query and key of `fused`, with the scales of these two modules.
     pub fn norm_heads(&mut self, fused: Value, heads: Heads, modules: [Module; 2]) {
         let scales = modules.map(|module| (module.tensor("weight", &[heads.size]), 0..heads.size));
-        let (scales, epsilon) = (self.vector(Vector::Stored(scales.into())), self.epsilon);
+        let scales = self.vector(Vector::Stored(scales.into()));
+        let epsilon = self.epsilon;
         self.ops.push(Op::NormHeads(NormHeads { value: fused, heads, scales, epsilon }));
     }
 

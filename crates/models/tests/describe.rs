@@ -75,7 +75,8 @@ fn buckets_are_those_of_transformers() {
     for case in recorded("buckets") {
         let keys = json!({"num_heads": 1, "relative_attention_num_buckets": case["count"],
             "relative_attention_max_distance": case["reach"]});
-        let (program, reach) = (model("t5", keys).program, case["reach"].as_i64().unwrap());
+        let program = model("t5", keys).program;
+        let reach = case["reach"].as_i64().unwrap();
         for (name, stage) in ["encoder", "decoder"].into_iter().zip(program.stages()) {
             let Vector::Gathered { indices, .. } = position_vector(&program, stage) else {
                 panic!()

@@ -26,7 +26,8 @@ impl Cache {
     }
 
     pub fn read(&self, table: &[u32], layer: usize, position: usize) -> Result<&[f32], Fault> {
-        let (page, slot) = (table[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
+        let page = table[position / PAGE_TOKENS] as usize;
+        let slot = position % PAGE_TOKENS;
         let entry = self.pages[page].get(&(layer, slot)).map(Vec::as_slice);
         entry.ok_or_else(|| Fault(format!("slot {slot} of page {page} is empty in layer {layer}")))
     }

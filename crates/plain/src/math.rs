@@ -67,7 +67,8 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
 pub fn rotate(head: &mut [f32], angles: &[f32]) {
     let half = angles.len() / 2;
     for index in 0..half {
-        let (cos, sin) = (angles[index], angles[half + index]);
+        let cos = angles[index];
+        let sin = angles[half + index];
         let (x, y) = (head[index], head[half + index]);
         head[index] = x * cos - y * sin;
         head[half + index] = y * cos + x * sin;

@@ -92,7 +92,8 @@ fn typical(scores: &mut [f32], mass: f32, keep: usize) {
 
 /// Drops tokens less likely than `least`, unless they are as good as one of the best `keep`.
 fn cut_off(scores: &mut [f32], least: f32, keep: usize) {
-    let (probabilities, spared) = (softmax(scores), nth_best(scores, keep));
+    let probabilities = softmax(scores);
+    let spared = nth_best(scores, keep);
     for (score, probability) in scores.iter_mut().zip(probabilities) {
         if probability < least && *score < spared {
             *score = BANNED;

@@ -30,7 +30,8 @@ pub enum Conflict {
 pub(crate) fn check_gpus(question: &Question) -> Result<(), Conflict> {
     let Question { subject, wishes, machine, .. } = question;
     let Some(oldest) = machine.gpus.iter().min_by_key(|gpu| gpu.capability) else { return Ok(()) };
-    let (name, capability) = (oldest.name.clone(), oldest.capability);
+    let name = oldest.name.clone();
+    let capability = oldest.capability;
     let widest = subject.program.stores().map(|store| store.heads.size).max().unwrap_or(0);
     let most = machine.gpus.len();
     match wishes.shards {

@@ -67,7 +67,8 @@ impl fmt::Display for Memory {
         let whole = *capacity.max(planned) as f64;
         let cells = |bytes: usize| (bytes as f64 / whole * BAR_CELLS as f64).round() as usize;
         let parts = || parts.named().into_iter().zip(SHADES).filter(|&((_, bytes), _)| bytes > 0);
-        let (mut bar, mut filled) = (Vec::new(), 0usize);
+        let mut bar = Vec::new();
+        let mut filled = 0usize;
         for ((_, bytes), shade) in parts() {
             filled = filled.saturating_add(bytes);
             bar.resize(cells(filled), shade);

@@ -43,9 +43,14 @@ impl Instance {
     fn read(row: &'static str) -> Option<Self> {
         let mut cells = row.split(',');
         let mut next = || cells.next();
-        let (name, threads, memory) = (next()?, parse(next())?, parse::<usize>(next())? * GIB);
-        let (count, gpu_name) = (parse(next())?, next()?);
-        let (size, bandwidth, capability) = (next(), next(), next());
+        let name = next()?;
+        let threads = parse(next())?;
+        let memory = parse::<usize>(next())? * GIB;
+        let count = parse(next())?;
+        let gpu_name = next()?;
+        let size = next();
+        let bandwidth = next();
+        let capability = next();
         let gpu = || {
             Some(Gpu {
                 name: gpu_name.to_owned(),

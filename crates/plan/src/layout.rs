@@ -91,7 +91,8 @@ fn overlap(stage: &Stage, subgraphs: &[Subgraph], sizes: &dyn Sizes) -> Vec<Regi
     let mut order: Vec<_> = (0..lives.len()).filter(|&value| stage.widths[value] > 0).collect();
     order.sort_by_key(|&value| Reverse(stage.widths[value]));
     for (placed, &value) in order.iter().enumerate() {
-        let (life, bytes) = (&lives[value], sizes.row(stage.widths[value]));
+        let life = &lives[value];
+        let bytes = sizes.row(stage.widths[value]);
         let meets = |other: &Range<usize>| other.start < life.end && life.start < other.end;
         let rivals = order[..placed].iter().filter(|&&other| meets(&lives[other]));
         let mut taken: Vec<_> = rivals.map(|&other| regions[other]).collect();

@@ -49,7 +49,8 @@ pub struct Limits {
 impl Limits {
     /// The limits that would apply if memory were unlimited.
     pub(crate) fn wanted(question: &Question) -> Result<Self, Conflict> {
-        let (subject, wishes) = (question.subject, &question.wishes);
+        let subject = question.subject;
+        let wishes = &question.wishes;
         check(subject, wishes)?;
         let length = subject.positions.unwrap_or(USUAL_LENGTH);
         let input = wishes.max_input_tokens;
@@ -134,8 +135,10 @@ impl Limits {
     }
 
     pub(crate) fn bounds(&self, question: &Question) -> Bounds {
-        let (subject, wishes) = (question.subject, &question.wishes);
-        let (sequences, encoder) = (self.sequences(), subject.program.encoder.as_ref());
+        let subject = question.subject;
+        let wishes = &question.wishes;
+        let sequences = self.sequences();
+        let encoder = subject.program.encoder.as_ref();
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
         let (source_length, own_length, encoder_rows, decoder_rows) = match encoder {
@@ -174,10 +177,13 @@ impl Limits {
     /// The capacity for an encoder task. Its inputs hold their pages for one step only, so the KV
     /// cache need be no larger than a step.
     fn encoder_task_capacity(&self, subject: Subject, prefill: usize) -> Capacity {
-        let (program, longest) = (subject.program, self.max_input_tokens);
+        let program = subject.program;
+        let longest = self.max_input_tokens;
         let rows = prefill.min(self.max_batch_total_tokens).max(longest);
-        let (encoders, sequences) = (usize::from(program.encoder.is_some()), self.max_batch_size);
-        let (vocabulary, numbers) = (program.vocabulary(), program.outputs());
+        let encoders = usize::from(program.encoder.is_some());
+        let sequences = self.max_batch_size;
+        let vocabulary = program.vocabulary();
+        let numbers = program.outputs();
         let is_wide = numbers == vocabulary && !program.head.ops.is_empty();
         Capacity {
             vocabulary,

@@ -49,7 +49,8 @@ impl Room {
 impl Gpu {
     /// A recent GPU of which only the size is known.
     pub fn of(bytes: usize) -> Self {
-        let (memory, capability) = (Room::of(bytes), cuda::BFLOAT16_CAPABILITY);
+        let memory = Room::of(bytes);
+        let capability = cuda::BFLOAT16_CAPABILITY;
         Self { name: "GPU".into(), memory, capability, bandwidth: None }
     }
 }

@@ -70,7 +70,8 @@ pub(crate) fn devices(
 
 impl Parts {
     fn of(layout: &Layout) -> Self {
-        let (weights, cache) = (layout.cache.offset, layout.cache.bytes);
+        let weights = layout.cache.offset;
+        let cache = layout.cache.bytes;
         Self { weights, cache, activations: layout.bytes - weights - cache, ..Self::default() }
     }
 

@@ -42,7 +42,8 @@ pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
 /// Places the model: a replica on each GPU if one fits there; else with tensor parallelism; else by
 /// whole layers (pipeline parallelism).
 fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
-    let (gpus, asked) = (question.machine.gpus.len(), question.wishes.shards);
+    let gpus = question.machine.gpus.len();
+    let asked = question.wishes.shards;
     let fit = |split, shards| {
         let placement = Placement { replicas: gpus.max(1) / shards, shards, split };
         Fitter::new(question, precision, placement).map(|fitter| fitter.fit(wanted))

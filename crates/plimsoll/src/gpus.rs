@@ -29,7 +29,8 @@ fn has_a_gpu() -> bool {
 
 /// The GPUs of this machine that the settings choose. `auto` gives up on a GPU only with a warning.
 pub fn of_this_machine(settings: &Settings, given: &Given) -> Result<Gpus> {
-    let (origin, choice) = (given.origin("device"), GpuChoice::new(settings, given));
+    let origin = given.origin("device");
+    let choice = GpuChoice::new(settings, given);
     let idle = |cause: &dyn std::fmt::Display| {
         tracing::warn!("THE GPU WILL BE IDLE: {cause}; --device cpu silences this");
         Gpus::default()
@@ -90,7 +91,8 @@ impl GpuChoice {
 
     /// Chooses among the GPUs that `owner` has.
     pub fn among(&self, present: &[Gpu], owner: &str) -> Result<Vec<Gpu>, Usage> {
-        let ([device, memory], count) = (&self.origins, present.len());
+        let [device, memory] = &self.origins;
+        let count = present.len();
         let mut gpus = match &self.device {
             Device::Cpu => Vec::new(),
             Device::Cuda(_) if count == 0 => {
@@ -130,7 +132,8 @@ impl GpuChoice {
             (_, Some(sizes)) => sizes.to_vec(),
         };
         if sizes.len() > MOST_GPUS {
-            let (origin, count) = (&self.origins[1], sizes.len());
+            let origin = &self.origins[1];
+            let count = sizes.len();
             return Err(Usage(format!("{origin} has {count} sizes, but the most is {MOST_GPUS}")));
         }
         let present = Gpus::present().unwrap_or_default().described;

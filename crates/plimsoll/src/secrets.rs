@@ -4,7 +4,8 @@ const MASK: &str = "***";
 
 /// `text` with every URL in it masked.
 pub fn mask_urls(text: &str) -> String {
-    let (mut masked, mut rest) = (String::new(), text);
+    let mut masked = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("://") {
         let ends_url = |it: char| it.is_whitespace() || it.is_control() || "\"`\\".contains(it);
         let word = after.split(ends_url).next().unwrap_or_default();

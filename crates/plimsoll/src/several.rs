@@ -156,7 +156,8 @@ fn place(
         };
         let mut options = Options { gpus, ..options.clone() };
         options.wishes.shards = Some(shards);
-        let (blueprint, mut bytes) = (prepared.plan(&options, &NO_BODIES)?, vec![0; left.len()]);
+        let blueprint = prepared.plan(&options, &NO_BODIES)?;
+        let mut bytes = vec![0; left.len()];
         for (&index, device) in chosen.iter().zip(blueprint.iter().flat_map(|it| &it.plan.devices))
         {
             bytes[index] = device.planned_bytes;

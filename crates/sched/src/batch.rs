@@ -50,7 +50,8 @@ pub fn decode(
         groups.iter().filter(|group| is_decoding(group)).map(|group| group.live).sum();
     let budget = bounds.prefill_tokens.min(bounds.capacity.decoder_rows - set_aside);
     let share = groups.iter().map(|group| group.live).sum::<usize>().div_ceil(overlap);
-    let (mut prefill, mut taken) = (0, 0);
+    let mut prefill = 0;
+    let mut taken = 0;
     for index in 0..groups.len() {
         let (group, older) = groups[..=index].split_last_mut().expect("the range is not empty");
         let waits_for_prefix = |group: &SequenceGroup| {
@@ -77,7 +78,8 @@ fn feed(
     token_sums: &mut TokenSums,
     step: &mut Step,
 ) -> usize {
-    let (first_row, first_pick) = (step.decoder.rows(), step.picks.len());
+    let first_row = step.decoder.rows();
+    let first_pick = step.picks.len();
     let runnable = group.runnable();
     let can_pick = runnable == group.live
         && group.prefill_left() + group.live <= allowed
@@ -99,12 +101,14 @@ fn feed(
             picks::next_token(group, beam, rows.end - 1, edits[beam].clone(), step);
             rows.end += drafter.extend(group, token_sums, step);
         }
-        let (sequence, length) = (&mut group.buffers.sequences[beam], positions.start + rows.len());
+        let sequence = &mut group.buffers.sequences[beam];
+        let length = positions.start + rows.len();
         step.decoder.own.push(span(&mut step.pages, rows, &sequence.table, length));
         sequence.computed = positions.end;
     }
 
-    let (rows, source) = (first_row..step.decoder.rows(), group.entry.job.source.len());
+    let rows = first_row..step.decoder.rows();
+    let source = group.entry.job.source.len();
     if source > 0 && !rows.is_empty() {
         step.decoder.source.push(span(
             &mut step.pages,

@@ -95,7 +95,8 @@ impl<'a> Search<'a> {
             let Some((beam, &Candidate { token, logprob, .. })) = head else { return rank };
             taken[beam] += 1;
             let stops = self.group.entry.job.finish(token, self.length).is_some();
-            let (parent, score) = (sequence(beam), score(beam) + logprob);
+            let parent = sequence(beam);
+            let score = score(beam) + logprob;
             *slot = Continuation { rank, parent, token, logprob, score, stops };
         }
         best.len()
@@ -112,8 +113,8 @@ impl<'a> Search<'a> {
             return;
         };
         buffers.hypotheses[place..].rotate_right(1);
-        let (kept, parent) =
-            (&mut buffers.hypotheses[place], &buffers.sequences[continuation.parent]);
+        let kept = &mut buffers.hypotheses[place];
+        let parent = &buffers.sequences[continuation.parent];
         kept.reset();
         kept.tokens.extend_from_slice(&parent.tokens[self.group.entry.job.prompt.len()..]);
         kept.tokens.push(continuation.token);
@@ -129,8 +130,8 @@ impl<'a> Search<'a> {
     /// Whether a beam with the score `best` is worth another step.
     fn goes_on(&self, best: f32) -> bool {
         let Beams { width, early_stopping, length_penalty, .. } = self.beams;
-        let (hypotheses, longest) =
-            (&self.group.buffers.hypotheses, self.group.entry.job.max_new_tokens);
+        let hypotheses = &self.group.buffers.hypotheses;
+        let longest = self.group.entry.job.max_new_tokens;
         let is_full = hypotheses.iter().all(|kept| kept.finished);
         if self.length == longest || (is_full && early_stopping == EarlyStopping::Eager) {
             return false;

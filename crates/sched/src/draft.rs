@@ -67,7 +67,8 @@ impl<'a> Drafter<'a> {
         };
         // Drafts are appended to the sequence for now, so that penalties and bans see them as
         // history.
-        let (length, before) = (group.length(), self.drafted);
+        let length = group.length();
+        let before = self.drafted;
         let mut chance = group.lookup.chance(found);
         while self.drafted - before < self.depth
             && self.is_worthwhile(chance)

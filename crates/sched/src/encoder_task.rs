@@ -50,7 +50,8 @@ impl EncoderJobs {
             capacity.logit_rows,
         ];
         let with = |taken: [usize; 5], job: &Job| {
-            let (prompt, source) = (job.prompt.len(), job.source.len());
+            let prompt = job.prompt.len();
+            let source = job.source.len();
             let needs = [
                 1,
                 prompt,
@@ -93,7 +94,8 @@ impl EncoderJobs {
         picked: impl Fn(usize) -> Picked<'a>,
         report: &mut impl FnMut(JobId, Event),
     ) {
-        let (jobs, mut picks) = (step.decoder.own.len(), 0..0);
+        let jobs = step.decoder.own.len();
+        let mut picks = 0..0;
         self.fed -= jobs;
         for (id, job) in self.started.drain(..jobs) {
             picks = picks.end..picks.end + job.encode_params().picks(&job);

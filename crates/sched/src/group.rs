@@ -95,7 +95,8 @@ impl SequenceGroup {
     /// Allocates pages for every token so far, at admission or after a preemption. Those not in the
     /// prefix cache will be computed again. Returns how many tokens were found there.
     pub fn restore(&mut self, pages: &mut Pages) -> usize {
-        let (source, length) = (self.entry.job.source.len(), self.length());
+        let source = self.entry.job.source.len();
+        let length = self.length();
         let shared = self.common_pages();
         self.state = if source == 0 { State::Decoding } else { State::Encoding(0) };
         self.common_tokens = shared * PAGE_TOKENS;

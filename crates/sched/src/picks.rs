@@ -64,7 +64,8 @@ pub fn score_prompt(
         return;
     }
     for position in positions.start.max(group.scored)..positions.end.min(job.prompt.len() - 1) {
-        let (row, scored) = (first_row + position - positions.start, job.prompt[position + 1]);
+        let row = first_row + position - positions.start;
+        let scored = job.prompt[position + 1];
         step.picks.push(Pick {
             row,
             alternatives: job.alternatives,
@@ -82,7 +83,8 @@ pub fn next_token(
     edits: Range<usize>,
     step: &mut Step,
 ) {
-    let (job, position) = (&group.entry.job, group.position(beam));
+    let job = &group.entry.job;
+    let position = group.position(beam);
     let mask = job.masked.then_some(step.masks.len());
     step.masks.extend_from_slice(&group.entry.mask);
     let keep = |sampling: Sampling| sampling.keep.max(job.candidates_per_beam() as u32);

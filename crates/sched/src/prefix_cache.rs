@@ -16,12 +16,14 @@ impl SequenceGroup {
     /// itself. This takes free pages only where it lengthens the page tables. Returns how many
     /// tokens it saves computing.
     pub fn reuse(&mut self, pages: &mut Pages) -> usize {
-        let (before, filled) = (self.buffers.sequences[0].computed, self.filled_pages());
+        let before = self.buffers.sequences[0].computed;
+        let filled = self.filled_pages();
         while self.state == State::Decoding
             && self.indexed < filled.max(self.skippable_pages())
             && let Some(index) = &mut pages.index
         {
-            let (first, number) = (&self.buffers.sequences[0], self.indexed);
+            let first = &self.buffers.sequences[0];
+            let number = self.indexed;
             let key = PageKey::new(first.table[..number].last().copied(), &first.tokens, number);
             match index.find(&key) {
                 Some(page) => self.adopt(page, pages),

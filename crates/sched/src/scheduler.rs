@@ -175,7 +175,8 @@ impl Scheduler {
         if self.bounds.capacity.numbers.is_some() {
             return self.encoder_jobs.report(step, picked, report);
         }
-        let (mut index, number) = (0, self.advanced);
+        let mut index = 0;
+        let number = self.advanced;
         self.advanced += usize::from(!step.is_empty());
         while let Some(group) = self.running.get_mut(index) {
             if group.awaited_step.is_some_and(|awaited| awaited != number) {
@@ -183,7 +184,8 @@ impl Scheduler {
                 continue;
             }
             group.awaited_step = None;
-            let (id, accepted) = (group.entry.id, &mut self.counts.accepted_tokens);
+            let id = group.entry.id;
+            let accepted = &mut self.counts.accepted_tokens;
             let progress =
                 group.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
             self.counts.reused_tokens += group.reuse(&mut self.pages);

@@ -64,7 +64,9 @@ fn folders_in(root: &Path, folder: &Path) -> impl Iterator<Item = PathBuf> {
 /// The names of the files below `root`, in order. Links are followed, and one that leads nowhere
 /// counts as a file. What is hidden and Python's caches are passed over.
 pub fn list(root: &Path) -> Result<Vec<String>> {
-    let (mut names, mut folders, mut seen) = (Vec::new(), vec![String::new()], 0);
+    let mut names = Vec::new();
+    let mut folders = vec![String::new()];
+    let mut seen = 0;
     while let Some(folder) = folders.pop() {
         let path = root.join(&folder);
         for entry in fs::read_dir(&path).map_err(|error| Error::file(&path, error))? {

@@ -66,7 +66,8 @@ fn word_for(number: f64) -> Option<&'static str> {
 
 /// Replaces a word only where a value may start, so a text grows by a few bytes for each value.
 fn respell(text: &[u8], spell: fn(&str, f64) -> String) -> Cow<'_, [u8]> {
-    let (mut respelt, mut copied) = (Vec::new(), 0);
+    let mut respelt = Vec::new();
+    let mut copied = 0;
     let mut may_start = true;
     let mut at = 0;
     while let Some(&byte) = text.get(at) {

@@ -52,7 +52,8 @@ impl Source {
         variables: Variables,
         flaws: &mut Vec<Flaw>,
     ) -> Result<(Place, Option<TempDir>)> {
-        let (name, path) = (&self.model, Path::new(&self.model));
+        let name = &self.model;
+        let path = Path::new(&self.model);
         let is_packed = name.starts_with("s3://") || path.is_file();
         Ok(if is_packed || path.is_dir() {
             if let Some(revision) = &self.revision {

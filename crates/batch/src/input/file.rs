@@ -154,7 +154,8 @@ fn walk(root: &Path, below: &Path, files: &mut Vec<InputFile>) -> Result<()> {
     let folder = root.join(below);
     for entry in fs::read_dir(&folder).map_err(|cause| cannot(&folder, cause))? {
         let below = below.join(entry?.file_name());
-        let (name, path) = (below.to_string_lossy().into_owned(), root.join(&below));
+        let name = below.to_string_lossy().into_owned();
+        let path = root.join(&below);
         if is_hidden(&name) {
             continue;
         }
@@ -179,7 +180,8 @@ fn is_hidden(name: &str) -> bool {
 
 /// Whether a folder's file is part of the input.
 pub fn is_wanted(name: &str) -> bool {
-    let (hidden, data) = (is_hidden(name), is_data(name));
+    let hidden = is_hidden(name);
+    let data = is_data(name);
     if !hidden && !data {
         tracing::warn!("{name} is skipped: its name is not that of a format of input");
     }

@@ -158,7 +158,8 @@ fn encoding(file: &InputFile, start: &[u8], reading: &Reading) -> Result<&'stati
         )));
     }
     if encoding != UTF_8 {
-        let (name, read_as) = (&file.name, encoding.name());
+        let name = &file.name;
+        let read_as = encoding.name();
         tracing::warn!("{name} is not UTF-8, and is read as {read_as}; --encoding overrides");
     }
     Ok(encoding)

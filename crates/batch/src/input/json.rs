@@ -131,8 +131,11 @@ impl Values {
     }
 
     fn value(&mut self) -> io::Result<Row> {
-        let (line, mut bytes) = (self.line, Vec::new());
-        let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
+        let line = self.line;
+        let mut bytes = Vec::new();
+        let mut depth = 0usize;
+        let mut quoted = false;
+        let mut escaped = false;
         loop {
             let within = depth > 0 || quoted;
             match self.peek()? {

@@ -103,7 +103,8 @@ impl Input {
             Found::One(file) => (vec![file], false),
             Found::Folder(files) => (files, true),
         };
-        let (mut parts, mut digest) = (Vec::new(), Digest::new());
+        let mut parts = Vec::new();
+        let mut digest = Digest::new();
         let mut is_revised = false;
         for file in files {
             if is_folder && reading.edition != Edition::First && format::is_note(&file.name) {
@@ -120,14 +121,16 @@ impl Input {
             if let Layout::Text(_, TextLayout::Table(header, _)) = &layout
                 && header.line > 1
             {
-                let (name, line) = (&file.name, header.line);
+                let name = &file.name;
+                let line = header.line;
                 tracing::warn!(
                     "{name}: the header is on line {line}, and what is above is skipped"
                 );
             }
             parts.push(Part { file, layout });
         }
-        let (fingerprint, survey) = (digest.finish(), Survey::default());
+        let fingerprint = digest.finish();
+        let survey = Survey::default();
         let mut input =
             Self { parts, is_folder, reading, is_revised, defaults, fingerprint, survey };
         input.survey = input.survey(location)?;
@@ -135,7 +138,9 @@ impl Input {
     }
 
     fn survey(&self, location: &Location) -> Result<Survey> {
-        let (mut survey, mut bad, mut first_problem) = (Survey::default(), 0, None);
+        let mut survey = Survey::default();
+        let mut bad = 0;
+        let mut first_problem = None;
         let mut seen = HashSet::new();
         for item in self.records(|_| true) {
             let (record, request) = item?;

@@ -10,7 +10,8 @@ const AHEAD: usize = 16;
 
 /// Copies an object; or if there is none of that name, those below it.
 pub fn download(bucket: &Bucket, key: &str) -> Result<Found> {
-    let (spool, address) = (Spool::new()?, bucket.url(key));
+    let spool = Spool::new()?;
+    let address = bucket.url(key);
     if !key.is_empty() && !key.ends_with('/') && bucket.head(key)?.is_some() {
         return spool.add(address, bucket.read(key)?).map(Found::One);
     }

@@ -52,7 +52,9 @@ impl Objects {
             let problem = format!("--output {output} must name an object, such as out.jsonl");
             return Err(Error::Usage(problem));
         }
-        let (bucket, key, output) = (Bucket::open(bucket)?, key.to_owned(), output.clone());
+        let bucket = Bucket::open(bucket)?;
+        let key = key.to_owned();
+        let output = output.clone();
         let (saved, version) = bucket.get(&format!("{key}{SUFFIX}"))?.unzip();
         let read = |bytes: &[u8]| -> Result<(Progress, Pieces)> {
             Ok((Progress::read(bytes, &output)?, Progress::read(bytes, &output)?))
@@ -95,7 +97,8 @@ impl Objects {
         let runs = self.pieces.runs.iter();
         let keys = runs.flat_map(|(run, count)| (0..*count).map(|n| self.piece(run, n)));
         let mut upload = self.bucket.upload(&self.key, progress.bytes)?;
-        let (mut text, mut checksum) = (Vec::new(), crc32fast::Hasher::new());
+        let mut text = Vec::new();
+        let mut checksum = crc32fast::Hasher::new();
         for group in keys.collect::<Vec<_>>().chunks(PIECES_AHEAD) {
             for (key, mut piece) in group.iter().zip(self.bucket.read_all(group)?) {
                 text.clear();

@@ -62,7 +62,9 @@ impl Disk {
     }
 
     fn is_output_of(&self, saved: &Progress, length: u64) -> io::Result<bool> {
-        let (opening, mut start, mut file) = (saved.style.opening(), Vec::new(), &self.file);
+        let opening = saved.style.opening();
+        let mut start = Vec::new();
+        let mut file = &self.file;
         // The checksum of no bytes says nothing. A machine that is lost may leave zeros.
         file.take(opening.len() as u64).read_to_end(&mut start)?;
         let opens_well = opening.as_bytes().starts_with(&start) || start.iter().all(|&b| b == 0);

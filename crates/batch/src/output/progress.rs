@@ -120,7 +120,8 @@ impl Progress {
 
     /// Fails unless this saved progress is of the job that is `wanted`.
     pub fn check_job(&self, wanted: &Self, output: &Location) -> Result<()> {
-        let (was, now) = (self.shard, wanted.shard);
+        let was = self.shard;
+        let now = wanted.shard;
         let shard = (was != now).then(|| format!("--shard has changed, from {was} to {now}"));
         let edition =
             (self.edition != wanted.edition).then(|| "its input was read by other rules".into());
@@ -138,7 +139,8 @@ impl Progress {
 
     /// Whether `text` starts with the bytes that this counts.
     pub fn vouches_for(&self, text: impl Read) -> std::io::Result<bool> {
-        let (mut text, mut buffer) = (text.take(self.bytes), vec![0; 64 << 10]);
+        let mut text = text.take(self.bytes);
+        let mut buffer = vec![0; 64 << 10];
         let mut checksum = crc32fast::Hasher::new();
         loop {
             match text.read(&mut buffer)? {

@@ -50,7 +50,8 @@ pub struct Description {
 impl Remote {
     /// `most` requests are in progress at once, if the server keeps up with them.
     pub fn new(address: Address, most: usize, patience: Duration) -> Result<Self> {
-        let (wire, pace) = (Wire::new(address)?, Pace::new(most));
+        let wire = Wire::new(address)?;
+        let pace = Pace::new(most);
         Ok(Self { wire, pace, patience, takes_seeds: true.into(), is_reported_down: false.into() })
     }
 
@@ -89,7 +90,9 @@ impl Remote {
     }
 
     pub(crate) async fn answer(&self, mut request: Request) -> std::result::Result<Answer, Fault> {
-        let (mut failures, mut strikes, mut answers_then) = (0, 0, None);
+        let mut failures = 0;
+        let mut strikes = 0;
+        let mut answers_then = None;
         loop {
             let turn = self.pace.turn().await;
             let is_up = answers_then.is_some_and(|then| self.pace.answers() > then);
@@ -157,7 +160,9 @@ impl Remote {
         asked: Duration,
         failures: u32,
     ) -> Result<()> {
-        let (down, patience, name) = (turn.failed(), self.patience, self.wire.name());
+        let down = turn.failed();
+        let patience = self.patience;
+        let name = self.wire.name();
         if down > patience {
             let fix = format!("it has failed for over --patience, {patience:?}: {cause}");
             return Err(Error::cannot("use", name, fix));

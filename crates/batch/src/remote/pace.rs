@@ -33,7 +33,8 @@ pub struct Turn<'a> {
 
 impl Pace {
     pub fn new(most: usize) -> Self {
-        let (threshold, lowered) = (most as f64, Instant::now());
+        let threshold = most as f64;
+        let lowered = Instant::now();
         let limit = FIRST_LIMIT.min(threshold);
         let state = State { limit, threshold, running: 0, lowered, answers: 0, down_since: None };
         Self { most, state: Mutex::new(state), freed: Notify::new() }

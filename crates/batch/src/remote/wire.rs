@@ -88,7 +88,8 @@ impl Wire {
             request = request.bearer_auth(key);
         }
         let exchange = async {
-            let (mut response, mut body) = (request.send().await?, Vec::new());
+            let mut response = request.send().await?;
+            let mut body = Vec::new();
             while let Some(chunk) = response.chunk().await? {
                 if body.len() + chunk.len() > MAX_ANSWER_BYTES {
                     let problem =

@@ -31,7 +31,8 @@ impl<'a, E: Element> History<'a, E> {
         table: &'a [u32],
         length: usize,
     ) -> Self {
-        let (squares, table) = (squares_per_head(op.heads), &table[..length.div_ceil(PAGE_TOKENS)]);
+        let squares = squares_per_head(op.heads);
+        let table = &table[..length.div_ceil(PAGE_TOKENS)];
         Self { cache, shape, layer: op.layer, first: head * squares, squares, table, length }
     }
 

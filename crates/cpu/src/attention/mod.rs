@@ -83,17 +83,20 @@ impl<'a, E: Element> Tiles<'a, E> {
 
     fn get(&mut self, task: usize) -> Tile<'a, E> {
         let Attention { op, paging, .. } = *self.attention;
-        let (key_value_head, index) = (task / self.per_head, task % self.per_head);
+        let key_value_head = task / self.per_head;
+        let index = task % self.per_head;
         let (mut span, mut passed) = if index < self.found.1 { (0, 0) } else { self.found };
         while index >= passed + self.count(&paging.spans[span]) {
             (span, passed) = (span + 1, passed + self.count(&paging.spans[span]));
         }
         self.found = (span, passed);
-        let (span, first, group) =
-            (&paging.spans[span], (index - passed) * self.size, op.heads.group());
+        let span = &paging.spans[span];
+        let first = (index - passed) * self.size;
+        let group = op.heads.group();
         let count = self.size.min(span.rows.len() * group - first);
         let mut queries = [Query::default(); MAX_TILE_ROWS];
-        let (mut row, mut member) = (span.rows.start + first / group, first % group);
+        let mut row = span.rows.start + first / group;
+        let mut member = first % group;
         for query in &mut queries[..count] {
             let position = paging.positions[row] as usize;
             let visible = if op.memory == Memory::Own { position + 1 } else { span.length };
@@ -177,7 +180,8 @@ impl Attention<'_> {
         output: &Disjoint<f32>,
     ) {
         let Heads { query: heads, size, .. } = self.op.heads;
-        let (queries, history) = (&tile.queries[..tile.count], &tile.history);
+        let queries = &tile.queries[..tile.count];
+        let history = &tile.history;
         // Both are `[square or page][query]`. The first holds the queries, and later the results.
         let (vectors, scores) = scratch.split_at_mut(history.squares * queries.len());
         let scores = &mut scores[..history.pages() * queries.len()];

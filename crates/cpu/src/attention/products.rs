@@ -19,7 +19,8 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     queries: &[Lanes],
     scores: &mut [Lanes],
 ) {
-    let (queries, scores) = (queries.as_chunks::<ROWS>().0, scores.as_chunks_mut::<ROWS>().0);
+    let queries = queries.as_chunks::<ROWS>().0;
+    let scores = scores.as_chunks_mut::<ROWS>().0;
     for (first, scores) in (0..).step_by(VECTORS).zip(scores.chunks_mut(VECTORS)) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for (square, queries) in queries.iter().enumerate() {
@@ -44,7 +45,8 @@ pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     mixed: &mut [Lanes],
 ) {
     let (queries, common) = (&queries[..ROWS], queries[0].visible);
-    let (weights, mixed) = (weights.as_chunks::<ROWS>().0, mixed.as_chunks_mut::<ROWS>().0);
+    let weights = weights.as_chunks::<ROWS>().0;
+    let mixed = mixed.as_chunks_mut::<ROWS>().0;
     for (first, mixed) in (0..).step_by(VECTORS).zip(mixed.chunks_mut(VECTORS)) {
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for (page, weights) in weights.iter().enumerate() {

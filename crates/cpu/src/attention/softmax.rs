@@ -28,7 +28,8 @@ pub(super) fn exponentiate<S: Simd>(
             }
             let mut sums = [0.0; MAX_TILE_ROWS];
             for index in 0..queries.len() {
-                let (largest, mut sum) = (simd.splat(largest[index]), simd.splat(0.0));
+                let largest = simd.splat(largest[index]);
+                let mut sum = simd.splat(0.0);
                 for page in scores.chunks_exact_mut(queries.len()) {
                     let weights = exp_negative(simd, simd.load(&page[index]) - largest);
                     (sum, page[index]) = (sum + weights, weights.lanes());
@@ -49,7 +50,8 @@ fn adjust<'a, S: Simd>(
     query: &Query,
     scores: impl Iterator<Item = &'a mut Lanes>,
 ) -> f32 {
-    let (scale, hidden) = (simd.splat(op.scale), simd.splat(f32::NEG_INFINITY));
+    let scale = simd.splat(op.scale);
+    let hidden = simd.splat(f32::NEG_INFINITY);
     let mut largest = hidden;
     macro_rules! with_bias {
         (|$first:ident| $bias:expr) => {
@@ -78,7 +80,8 @@ fn adjust<'a, S: Simd>(
 /// T5's bias for the keys from `first` on.
 #[inline(always)]
 fn relative<S: Simd>(simd: S, table: &[f32], position: usize, first: usize) -> S::Floats {
-    let (reach, last) = (table.len() / 2, table.len() - 1);
+    let reach = table.len() / 2;
+    let last = table.len() - 1;
     let start = (first + reach).wrapping_sub(position);
     if let Some(lanes) = table.get(start..).and_then(<[f32]>::first_chunk) {
         return simd.load(lanes);

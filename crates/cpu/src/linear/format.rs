@@ -127,7 +127,8 @@ impl<'a> Packed<'a> {
 
     #[inline(always)]
     pub fn strip(&self, index: usize) -> Strip<'a> {
-        let (strip, panel) = (self.geometry.strip_bytes(), self.geometry.panel_bytes());
+        let strip = self.geometry.strip_bytes();
+        let panel = self.geometry.panel_bytes();
         let (panels, scales) = self.bytes[index * strip..][..strip].split_at(PANELS * panel);
         Strip { panels: panels.split_at(panel).into(), scales: bytemuck::from_bytes(scales) }
     }

@@ -38,18 +38,24 @@ impl Group {
 #[inline(always)]
 fn fit<S: Simd>(simd: S, weights: &[f32; GRAIN]) -> (f32, [u8; GRAIN]) {
     let vectors: &[Lanes] = weights.as_chunks().0;
-    let (mut highest, mut lowest) = (simd.splat(0.0), simd.splat(0.0));
+    let mut highest = simd.splat(0.0);
+    let mut lowest = simd.splat(0.0);
     for lanes in vectors {
         (highest, lowest) = (highest.max(simd.load(lanes)), lowest.min(simd.load(lanes)));
     }
-    let (highest, lowest) = (highest.largest(), -(simd.splat(0.0) - lowest).largest());
+    let highest = highest.largest();
+    let lowest = -(simd.splat(0.0) - lowest).largest();
     let extreme = if highest > -lowest { highest } else { lowest };
     let level = |scaled: f32| round(scaled).clamp(-8, 7);
-    let (mut explained, mut scale, mut factor) = (0.0, 0.0, 0.0);
+    let mut explained = 0.0;
+    let mut scale = 0.0;
+    let mut factor = 0.0;
     for candidate in EXTREMES.map(|level| level / extreme).into_iter().filter(|x| x.is_finite()) {
-        let (mut products, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+        let mut products = simd.splat(0.0);
+        let mut squares = simd.splat(0.0);
         for lanes in vectors {
-            let (mut levels, scaled) = ([0.0; LANES], simd.load(lanes) * simd.splat(candidate));
+            let mut levels = [0.0; LANES];
+            let scaled = simd.load(lanes) * simd.splat(candidate);
             for (rounded, scaled) in levels.iter_mut().zip(scaled.lanes()) {
                 *rounded = level(scaled) as f32;
             }
@@ -57,7 +63,8 @@ fn fit<S: Simd>(simd: S, weights: &[f32; GRAIN]) -> (f32, [u8; GRAIN]) {
             (products, squares) =
                 (levels.mul_add(simd.load(lanes), products), levels.mul_add(levels, squares));
         }
-        let (products, squares) = (products.sum(), squares.sum());
+        let products = products.sum();
+        let squares = squares.sum();
         if products * products / squares > explained {
             (explained, scale, factor) =
                 (products * products / squares, products / squares, candidate);

@@ -39,13 +39,15 @@ pub fn pack(
     source: &dyn TensorSource,
     packed: &mut [u8],
 ) -> Result<(), ReadError> {
-    let (isa, strips) = (workers.isa, strips_per_task(matrix));
+    let isa = workers.isa;
+    let strips = strips_per_task(matrix);
     let failure = OnceLock::new();
     workers.for_chunks(packed, strips * geometry.strip_bytes(), |task, packed, scratch| {
         if failure.get().is_some() {
             return;
         }
-        let (first, count) = (task * strips, packed.len() / geometry.strip_bytes());
+        let first = task * strips;
+        let count = packed.len() / geometry.strip_bytes();
         let staged = match stage(matrix, geometry, source, first, count, cast_slice_mut(scratch)) {
             Ok(staged) => staged,
             Err(error) => return drop(failure.set(error)),
@@ -184,8 +186,10 @@ pub fn unpack(table: Packed, channel: usize, row: &mut [f32], visit: impl Fn(&mu
 
     debug_assert!(!table.geometry.gated && row.len() <= padded(table.geometry.inputs));
     let strip = table.strip(channel / (PANELS * LANES));
-    let (panel, lane) = (channel / LANES % PANELS, channel % LANES);
-    let (steps, scale) = (strip.panels[panel], strip.scales[panel][lane]);
+    let panel = channel / LANES % PANELS;
+    let lane = channel % LANES;
+    let steps = strip.panels[panel];
+    let scale = strip.scales[panel][lane];
     let visit = |element: &mut f32, weight: f32| visit(element, weight * scale);
     match table.geometry.format {
         Format::Float32 => gather::<_, 1>(steps, lane, row, visit),

@@ -52,7 +52,8 @@ impl Prefetcher {
     /// Prefetches `weights` evenly over `turns`.
     pub fn new(weights: Range<usize>, turns: usize) -> Self {
         let stream_bytes = weights.len().div_ceil(STREAMS * CACHE_LINE) * CACHE_LINE;
-        let (next, pace) = (weights.start, stream_bytes.div_ceil(turns));
+        let next = weights.start;
+        let pace = stream_bytes.div_ceil(turns);
         Self { next, end: next + stream_bytes, stream_bytes, pace, due: next, ..Self::default() }
     }
 

@@ -39,8 +39,8 @@ impl Encoded {
     /// Encodes `rows`, which are padded with zeros and lie side by side, as one tile.
     #[inline(always)]
     pub fn write<P: Product>(self, product: P, rows: &[f32], tile: &mut [u8]) {
-        let (chunk_inputs, rows) =
-            (LANES * P::DEPTH, rows.chunks_exact(self.chunks * LANES * P::DEPTH));
+        let chunk_inputs = LANES * P::DEPTH;
+        let rows = rows.chunks_exact(self.chunks * LANES * P::DEPTH);
         let count = rows.len();
         let (chunks, blocks) = tile.split_at_mut(count * self.chunk_bytes());
         let (chunks, blocks): (&mut [Chunk], &mut [Block]) =
@@ -112,9 +112,10 @@ impl Tile<'_> {
         totals: &mut [Totals],
     ) {
         assert!(first <= MAX_STRIPS * PANELS - VECTORS);
-        let (simd, totals) = (product.simd(), &mut totals[..ROWS]);
-        let (chunks, blocks) =
-            (self.chunks.as_chunks::<ROWS>().0, self.blocks.as_chunks::<ROWS>().0);
+        let simd = product.simd();
+        let totals = &mut totals[..ROWS];
+        let chunks = self.chunks.as_chunks::<ROWS>().0;
+        let blocks = self.blocks.as_chunks::<ROWS>().0;
         let panels: [&[P::Steps]; VECTORS] =
             std::array::from_fn(|panel| &cast_slice(panels[first + panel])[..chunks.len()]);
         for (block, scales) in blocks[..chunks.len().div_ceil(P::BLOCK)].iter().enumerate() {
@@ -128,7 +129,8 @@ impl Tile<'_> {
                 if first == 0 {
                     prefetcher.turn();
                 }
-                let (words, steps) = (&chunks[chunk], panels.map(|panel| &panel[chunk]));
+                let words = &chunks[chunk];
+                let steps = panels.map(|panel| &panel[chunk]);
                 // Steps go in pairs, since some formats pack two in a word.
                 for pair in 0..LANES / 2 {
                     for half in 0..2 {

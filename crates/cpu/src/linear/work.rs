@@ -49,9 +49,11 @@ pub fn multiply<P: Product>(
     let least_tasks = TASKS_PER_THREAD * workers.pool.threads();
     let span = if is_few && geometry.strips() < 4 * least_tasks { 1 } else { MAX_STRIPS };
     let work = Work { linear, product, encoded, span, output: Disjoint::new(output.values) };
-    let (columns, row_bytes) = (geometry.strips().div_ceil(span), encoded.bytes());
+    let columns = geometry.strips().div_ceil(span);
+    let row_bytes = encoded.bytes();
     if is_few {
-        let (tile, band) = (Split::new(0..input.count(), P::ROWS), Split::new(0..1, 1));
+        let tile = Split::new(0..input.count(), P::ROWS);
+        let band = Split::new(0..1, 1);
         return workers.run(columns, |tasks, scratch| {
             work.encode(input.values, scratch);
             // SAFETY: each task is given out once.
@@ -61,7 +63,8 @@ pub fn multiply<P: Product>(
     let least_bands = least_tasks.div_ceil(columns);
     let band_tiles = (BAND_BYTES / row_bytes).max(MIN_BAND_ROWS) / P::ROWS;
     for rows in Split::new(0..input.count(), workers.scratch.len() / row_bytes).iter() {
-        let (tiles, scratch) = (Split::new(rows.clone(), P::ROWS), Disjoint::new(workers.scratch));
+        let tiles = Split::new(rows.clone(), P::ROWS);
+        let scratch = Disjoint::new(workers.scratch);
         workers.pool.run(tiles.parts, &mut [], |tasks, _| {
             for tile in tasks.map(|task| tiles.part(task)) {
                 let offset = (tile.start - rows.start) * row_bytes;
@@ -103,11 +106,13 @@ impl<P: Product> Work<'_, P> {
     ///
     /// No other thread may have any of these tasks.
     unsafe fn run(&self, mut tasks: Tasks, tiles: Split, bands: Split, inputs: &[u8]) {
-        let (Linear { matrix, upcoming, .. }, span) = (self.linear, self.span);
+        let Linear { matrix, upcoming, .. } = self.linear;
+        let span = self.span;
         let columns = matrix.geometry.strips().div_ceil(span);
         let mut totals = Aligned([Totals::default(); MAX_TILE_ROWS]);
         while let Some(task) = tasks.next() {
-            let (band, first) = (bands.part(task / columns), task % columns * span);
+            let band = bands.part(task / columns);
+            let first = task % columns * span;
             let next = match (tasks.likely_next(), upcoming) {
                 (Some(task), _) => matrix.prefetch_target().strips(task % columns, span),
                 (None, Some(matrix)) => {
@@ -143,8 +148,10 @@ impl<P: Product> Work<'_, P> {
         prefetcher: &mut Prefetcher,
         totals: &mut [Totals],
     ) {
-        let (simd, Linear { matrix, bias, epilogue, .. }) = (self.product.simd(), self.linear);
-        let (stride, width) = (padded(matrix.geometry.width), matrix.geometry.strip_width());
+        let simd = self.product.simd();
+        let Linear { matrix, bias, epilogue, .. } = self.linear;
+        let stride = padded(matrix.geometry.width);
+        let width = matrix.geometry.strip_width();
         let columns = |row: usize, strip: usize| {
             // SAFETY: the caller's promise.
             unsafe { self.output.part(row * stride + strip * width, width) }.as_chunks_mut().0

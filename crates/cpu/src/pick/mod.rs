@@ -72,13 +72,16 @@ pub fn pick_rows(
     outcomes: &mut [PickResult],
 ) {
     logits.fill_padding(BANNED);
-    let (isa, vocabulary, stride) = (workers.isa, logits.width, padded(logits.width));
+    let isa = workers.isa;
+    let vocabulary = logits.width;
+    let stride = padded(logits.width);
     let logits = Disjoint::new(logits.values);
     workers.for_chunks(&mut outcomes[..picks.len()], 1, |index, outcome, scratch| {
         // SAFETY: each row is given out once.
         let vectors = unsafe { logits.part(index * stride, stride) }.as_chunks_mut().0;
         let room = cast_slice_mut(&mut scratch[..scratch_bytes(vocabulary)]);
-        let (pick, outcome) = (&picks[index], &mut outcome[0]);
+        let pick = &picks[index];
+        let outcome = &mut outcome[0];
         with_simd!(isa, |simd| simd.enter(
             #[inline(always)]
             || pick_row(Scores { simd, vectors }, vocabulary, pick, step, room, outcome)

@@ -75,7 +75,8 @@ impl<S: Simd> Scores<'_, S> {
 
     #[inline(always)]
     pub fn normalizer(&self) -> Normalizer {
-        let (simd, largest) = (self.simd, self.largest());
+        let simd = self.simd;
+        let largest = self.largest();
         // In two levels, or the largest terms would swallow thousands of small ones.
         let mut sum = 0.0;
         for vectors in self.vectors.chunks(16) {
@@ -90,7 +91,8 @@ impl<S: Simd> Scores<'_, S> {
 
     #[inline(always)]
     pub fn entropy(&self, normalizer: Normalizer) -> f32 {
-        let (simd, mut sum) = (self.simd, 0.0);
+        let simd = self.simd;
+        let mut sum = 0.0;
         for lanes in &*self.vectors {
             let logprobs =
                 simd.load(lanes) - simd.splat(normalizer.largest) - simd.splat(normalizer.log_sum);

@@ -165,7 +165,8 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
         for _ in 0..LANES.ilog2() {
             let before = rows;
             for index in 0..LANES / 2 {
-                let (first, second) = (before[index], before[index + LANES / 2]);
+                let first = before[index];
+                let second = before[index + LANES / 2];
                 rows[2 * index] = unsafe { _mm512_permutex2var_ps(first, low, second) };
                 rows[2 * index + 1] = unsafe { _mm512_permutex2var_ps(first, high, second) };
             }

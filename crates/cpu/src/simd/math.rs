@@ -23,7 +23,8 @@ pub fn exp_negative<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const TAYLOR: [f32; 8] =
         [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-    let (lowest, biased_rounder) = (simd.splat(-87.0), simd.splat(ROUNDER + 127.0));
+    let lowest = simd.splat(-87.0);
+    let biased_rounder = simd.splat(ROUNDER + 127.0);
     let clamped = lowest.max(x);
     let exponent = clamped.mul_add(simd.splat(LOG2_E), biased_rounder);
     let twos = exponent - biased_rounder;
@@ -33,7 +34,8 @@ pub fn exp_negative<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
 
 #[inline(always)]
 pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
-    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let zero = simd.splat(0.0);
+    let one = simd.splat(1.0);
     match activation {
         Activation::Relu => zero.max(x),
         Activation::Silu => x / (one + exp(simd, zero - x)),

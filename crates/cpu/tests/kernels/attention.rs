@@ -15,10 +15,12 @@ struct Sequence {
 /// One self-attention layer of a random shape, and sequences on shuffled pages.
 fn layer(seed: u64, memory: Memory) -> (Rig, Vec<Sequence>) {
     let mut rig = Rig::new(seed);
-    let (key_value, group) = (rig.any(&[1, 2, 3]), rig.any(&[1, 1, 3, 11]));
+    let key_value = rig.any(&[1, 2, 3]);
+    let group = rig.any(&[1, 1, 3, 11]);
     let heads =
         Heads { query: key_value * group, key_value, size: rig.any(&[5, 16, 24, 64, 80, 256]) };
-    let (column, layer) = (heads.query * heads.size, rig.any(&[0, 2]));
+    let column = heads.query * heads.size;
+    let layer = rig.any(&[0, 2]);
     let (input, output) = (rig.embed(column + 2 * key_value * heads.size), rig.value(column));
     let reach = rig.any(&[3, 40]);
     let bias = match seed % 3 {
@@ -47,8 +49,10 @@ fn step<'a>(
 ) -> Step {
     let mut step = Step::default();
     for (sequence, positions) in slices {
-        let (batch, length) = (&mut step.decoder, positions.end);
-        let (row, page) = (batch.rows(), step.pages.len());
+        let batch = &mut step.decoder;
+        let length = positions.end;
+        let row = batch.rows();
+        let page = step.pages.len();
         batch.tokens.extend(&sequence.tokens[positions.clone()]);
         batch.positions.extend(positions.map(|position| position as u32));
         step.pages.extend(&sequence.pages[..length.div_ceil(PAGE_TOKENS)]);

@@ -7,7 +7,8 @@ fn random_pick(rig: &mut Rig, row: usize, step: &mut Step) -> Pick {
     let vocabulary = rig.program.outputs() as u32;
     let first = step.edits.len();
     for _ in 0..rig.any(&[0, 1, 9]) {
-        let (token, factor) = (rig.rng.u32(..vocabulary), rig.any(&[0.5, 1.3]));
+        let token = rig.rng.u32(..vocabulary);
+        let factor = rig.any(&[0.5, 1.3]);
         let amount = rig.any(&[f32::NEG_INFINITY, -2.0, 5.0]);
         let edits = [
             Edit::Add { token, amount },

@@ -43,7 +43,8 @@ impl TensorSource for Exact {
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
         let is_table = tensor.names[0] == "table";
         for (weight, index) in out.iter_mut().zip(start..) {
-            let (channel, input) = (index / tensor.shape[1], index % tensor.shape[1]);
+            let channel = index / tensor.shape[1];
+            let input = index % tensor.shape[1];
             let mut rng = Rng::with_seed(2 * index as u64 + u64::from(is_table));
             let sign = if rng.bool() { 1.0 } else { -1.0 };
             *weight = if self.nibbles && !is_table {
@@ -121,7 +122,8 @@ impl Rig {
 
     /// A new value that holds each row's embedding.
     pub fn embed(&mut self, width: usize) -> Value {
-        let (table, output) = (self.matrix("table", [TOKENS, width], false), self.value(width));
+        let table = self.matrix("table", [TOKENS, width], false);
+        let output = self.value(width);
         self.push(Op::Embed(Embed { table, index: Index::Token, scale: 1.0, add: false, output }));
         output
     }
@@ -167,7 +169,8 @@ impl Rig {
         threads: usize,
         source: &dyn TensorSource,
     ) -> Cpu {
-        let (program, capacity) = (self.program.clone(), self.capacity());
+        let program = self.program.clone();
+        let capacity = self.capacity();
         let layout = plan::lay_out(&program, &capacity, &CpuSizes { precision, threads });
         Cpu::load(Setup { program, capacity, layout, precision, threads, isa }, source).unwrap()
     }
@@ -185,8 +188,8 @@ impl Rig {
         let largest = expected.iter().fold(1.0f32, |largest, x: &f32| largest.max(x.abs()));
         for isa in instruction_sets() {
             let run = |threads| logits(&mut self.load(precision, isa, threads, &source), steps);
-            let (actual, context) =
-                (run(3), format!("{isa}, {precision}, {:?}", self.program.decoder));
+            let actual = run(3);
+            let context = format!("{isa}, {precision}, {:?}", self.program.decoder);
             assert_eq!(actual.len(), expected.len());
             for (actual, expected) in actual.iter().zip(&expected) {
                 let error = (actual - expected).abs() / largest;

@@ -14,11 +14,11 @@ fn embeddings_and_norms_match_the_interpreter() {
         let mut rig = Rig::new(seed);
         let width = rig.any(&[3, 15, 16, 17, 64, 100, 777]);
         let (input, output) = (rig.embed(width), rig.value(width));
-        let (table, index) =
-            (rig.matrix("table", [TOKENS, width], false), Index::Position { offset: 2 });
+        let table = rig.matrix("table", [TOKENS, width], false);
+        let index = Index::Position { offset: 2 };
         rig.push(Op::Embed(Embed { table, index, scale: 1.7, add: true, output: input }));
-        let (kind, scale) =
-            (rig.any(&[NormKind::Rms, NormKind::Layer]), rig.vector(width, 0.5..1.5));
+        let kind = rig.any(&[NormKind::Rms, NormKind::Layer]);
+        let scale = rig.vector(width, 0.5..1.5);
         let shift = rig.rng.bool().then(|| rig.vector(width, -1.0..1.0));
         rig.push(Op::Norm(Norm { kind, input, scale, shift, epsilon: 1e-5, gain: 0.7, output }));
         rig.end(output);
@@ -43,8 +43,10 @@ fn norms_of_heads_match_the_interpreter() {
 fn rotations_match_the_interpreter() {
     for seed in 0..10 {
         let mut rig = Rig::new(seed);
-        let (size, heads) = (rig.any(&[2, 6, 32, 64, 80]), rig.any(&[1, 3, 7]));
-        let (value, angles) = (rig.embed((heads + 1) * size), rig.value(size));
+        let size = rig.any(&[2, 6, 32, 64, 80]);
+        let heads = rig.any(&[1, 3, 7]);
+        let value = rig.embed((heads + 1) * size);
+        let angles = rig.value(size);
         let frequencies = rig.vector(size / 2, 0.0..1.0);
         rig.push(Op::Angles { frequencies, output: angles });
         rig.push(Op::Rotate { value, heads, angles });

@@ -37,7 +37,8 @@ impl Nccl {
             ))
         })?;
         let mut communicators = vec![null_mut(); gpus.len()];
-        let (all, count) = (communicators.as_mut_ptr(), gpus.len() as c_int);
+        let all = communicators.as_mut_ptr();
+        let count = gpus.len() as c_int;
         // SAFETY: both lists have `count` entries.
         calls.check(unsafe { (calls.ncclCommInitAll)(all, count, gpus.as_ptr()) })?;
         Ok(Self { calls, communicators })
@@ -51,13 +52,15 @@ impl Nccl {
         ends: impl Iterator<Item = (CUstream, u64)>,
         bytes: usize,
     ) -> Result<(), Fault> {
-        let (calls, unit) = (&self.calls, ncclDataType_t::ncclUint8);
+        let calls = &self.calls;
+        let unit = ncclDataType_t::ncclUint8;
         // SAFETY: the buffers are the caller's promise. NCCL works in place on this layout.
         unsafe {
             // One thread may start a collective on several devices only within a group.
             calls.check((calls.ncclGroupStart)())?;
             let queued = ends.enumerate().try_for_each(|(rank, (stream, all))| {
-                let (own, peer) = (all as usize + rank * bytes, self.communicators[rank]);
+                let own = all as usize + rank * bytes;
+                let peer = self.communicators[rank];
                 calls.check((calls.ncclAllGather)(own as _, all as _, bytes, unit, peer, stream))
             });
             queued.and(calls.check((calls.ncclGroupEnd)()))

@@ -93,8 +93,10 @@ impl Nvidia {
         let mut count = 0;
         call!(cuDeviceGetCount(&mut count))?;
         let describe = |number| {
-            let (mut device, mut bytes, mut name, [mut major, mut minor]) =
-                (0, 0, [0u8; 256], [0; 2]);
+            let mut device = 0;
+            let mut bytes = 0;
+            let mut name = [0u8; 256];
+            let [mut major, mut minor] = [0; 2];
             call!(cuDeviceGet(&mut device, number))?;
             call!(cuDeviceTotalMem_v2(&mut bytes, device))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
@@ -125,11 +127,14 @@ impl Nvidia {
 
     /// Opens the GPUs that have these indices in [`Self::list`].
     pub fn open(numbers: &[usize]) -> Result<Self, Fault> {
-        let (listed, compiler) = (Self::list()?, Self::compiler()?);
+        let listed = Self::list()?;
+        let compiler = Self::compiler()?;
         let open = |&number: &usize| {
             let gone = || Fault(format!("the driver does not list GPU {number}"));
             let capability = listed.get(number).ok_or_else(gone)?.capability;
-            let (mut device, mut context, mut stream) = (0, null_mut(), null_mut());
+            let mut device = 0;
+            let mut context = null_mut();
+            let mut stream = null_mut();
             let number = number as c_int;
             call!(cuDeviceGet(&mut device, number))?;
             // NCCL works in the primary context.
@@ -182,7 +187,8 @@ impl Driver for Nvidia {
     }
 
     fn used_bytes(&mut self, device: usize) -> Result<usize, Fault> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         self.enter(device)?;
         call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| total - free)
     }
@@ -194,7 +200,8 @@ impl Driver for Nvidia {
         call!(cuModuleLoadData(&mut loaded, code.as_ptr().cast()))?;
         self.gpus[device].modules.push(loaded);
         let find = |&(name, _): &(&str, u32)| {
-            let (name, mut function) = (CString::new(name).expect("it is a name"), null_mut());
+            let name = CString::new(name).expect("it is a name");
+            let mut function = null_mut();
             call!(cuModuleGetFunction(&mut function, loaded, name.as_ptr()))?;
             self.functions.push(function);
             Ok(Function(self.functions.len() - 1))
@@ -210,7 +217,8 @@ impl Driver for Nvidia {
 
     unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault> {
         let Launch { function, grid: [x, y, z], threads, record } = launch;
-        let (function, stream) = (self.functions[function.0], self.enter(device)?);
+        let function = self.functions[function.0];
+        let stream = self.enter(device)?;
         let mut record = record.as_ptr().cast_mut().cast::<c_void>();
         call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, &mut record, null_mut()))
     }
@@ -236,7 +244,8 @@ impl Driver for Nvidia {
         to: (usize, u64),
         bytes: usize,
     ) -> Result<(), Fault> {
-        let (sender, receiver) = (&self.gpus[from.0], &self.gpus[to.0]);
+        let sender = &self.gpus[from.0];
+        let receiver = &self.gpus[to.0];
         let stream = self.enter(to.0)?;
         call!(cuMemcpyPeerAsync(to.1, receiver.context, from.1, sender.context, bytes, stream))
     }
@@ -254,7 +263,9 @@ impl Driver for Nvidia {
     }
 
     fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault> {
-        let (stream, mut recorded, mut graph) = (self.enter(device)?, null_mut(), null_mut());
+        let stream = self.enter(device)?;
+        let mut recorded = null_mut();
+        let mut graph = null_mut();
         call!(cuStreamEndCapture(stream, &mut recorded))?;
         call!(cuGraphInstantiateWithFlags(&mut graph, recorded, 0))?;
         call!(cuGraphDestroy(recorded))?;

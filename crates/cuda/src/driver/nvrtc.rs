@@ -43,7 +43,8 @@ impl Nvrtc {
     pub fn load(driver: Option<i32>) -> Result<Self, Fault> {
         let suitable = LIBRARIES.iter().filter(|(major, _)| driver.is_none_or(|it| *major <= it));
         let mut loaded = suitable.filter_map(|(_, file)| {
-            let (calls, mut version) = (Calls::load(file).ok()?, (0, 0));
+            let calls = Calls::load(file).ok()?;
+            let mut version = (0, 0);
             // SAFETY: it writes two integers.
             unsafe { (calls.nvrtcVersion)(&mut version.0, &mut version.1) };
             Some(Self { calls, version })
@@ -76,9 +77,12 @@ impl Nvrtc {
     /// Compiles to machine code and not to PTX, since an older driver may refuse a newer compiler's
     /// PTX.
     pub fn compile(&self, module: Module, capability: u32) -> Result<Vec<u8>, Fault> {
-        let (calls, options, mut program) = (&self.calls, options(capability), null_mut());
+        let calls = &self.calls;
+        let options = options(capability);
+        let mut program = null_mut();
         let source = CString::new(module.source(NVIDIA)).expect("the source is text");
-        let (source, listed) = (source.as_ptr(), options.each_ref().map(|option| option.as_ptr()));
+        let source = source.as_ptr();
+        let listed = options.each_ref().map(|option| option.as_ptr());
         let check = |result| if result == 0 { Ok(()) } else { Err(result) };
         // SAFETY: the strings and the program live until the end, a program that could not be made
         // is refused, and each buffer has the size that NVRTC gave.

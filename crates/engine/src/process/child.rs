@@ -36,9 +36,11 @@ pub fn serve_parent() -> Result<(), Error> {
     thread::Builder::new().name("commands".into()).spawn(listen).map_err(Error::Spawn)?;
 
     // A write fails only if the parent is gone, which the other thread is about to notice.
-    let (bounds, wants_warm_up, is_ready) =
-        (request.load_plan.bounds, request.warm_up, &Cell::new(false));
-    let (step_timeout, loaded) = (request.step_timeout, request.load());
+    let bounds = request.load_plan.bounds;
+    let wants_warm_up = request.warm_up;
+    let is_ready = &Cell::new(false);
+    let step_timeout = request.step_timeout;
+    let loaded = request.load();
     os::release_free_memory();
     let loaded = match loaded {
         // Several replicas are always GPUs, which run a warm-up step as they load.

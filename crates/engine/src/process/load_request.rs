@@ -35,7 +35,8 @@ impl LoadRequest {
         checkpoint: Checkpoint,
         step_timeout: Duration,
     ) -> Self {
-        let (config, load_plan) = (config.to_string(), LoadPlan::new(blueprint));
+        let config = config.to_string();
+        let load_plan = LoadPlan::new(blueprint);
         let purpose = blueprint.model.purpose;
         let tensors = blueprint.facts.tensors.clone();
         Self { config, purpose, tensors, checkpoint, load_plan, step_timeout, warm_up: false }

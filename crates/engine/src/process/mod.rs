@@ -90,7 +90,8 @@ impl Process {
         commands: Receiver<Command>,
         listener: impl FnMut(&[Report]) + Send + 'static,
     ) -> Result<Self, Error> {
-        let (request, (loaded, result)) = (launch.request.clone(), mpsc::channel());
+        let request = launch.request.clone();
+        let (loaded, result) = mpsc::channel();
         // Linux ties a child's life to the thread that started it, so that thread has to stay.
         let attend = move || match load(request, commands) {
             Ok((shared, reports)) => {

@@ -33,7 +33,8 @@ impl Pair {
         let config = serde_json::json!({"model_type": "gpt2", "n_layer": 1, "vocab_size": 9});
         let bounds = crate::prepare(&config, &Default::default()).unwrap().plan.bounds;
         let bounds = Bounds { running_jobs: 1, jobs: 4, ..bounds };
-        let ((commands, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
+        let (commands, inbox) = mpsc::channel();
+        let (outbox, reports) = mpsc::channel();
         let mut backends = Vec::new();
         let gates = [0, 1].map(|token| {
             let (gate, held) = mpsc::channel();

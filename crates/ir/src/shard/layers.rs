@@ -74,7 +74,9 @@ fn weight(whole: &Program, stage: &Stage, chosen: fn(&Op) -> bool) -> usize {
 /// stored.
 fn layers(stage: &Stage) -> Vec<Layer> {
     let last_attention = stage.ops.iter().rposition(|op| matches!(op, Op::Attention(_)));
-    let (mut layers, mut after_sum, mut count) = (vec![Layer::Own(0); stage.ops.len()], 0, 0);
+    let mut layers = vec![Layer::Own(0); stage.ops.len()];
+    let mut after_sum = 0;
+    let mut count = 0;
     for (index, op) in stage.ops.iter().enumerate() {
         match op {
             Op::Linear(op) if op.epilogue == Epilogue::Add => after_sum = index + 1,
@@ -123,8 +125,8 @@ fn subgraphs(stage: &Stage, devices: &[usize]) -> Vec<Subgraph> {
     let lives = stage.lives();
     let mut subgraphs: Vec<Subgraph> = Vec::new();
     for run in devices.chunk_by(usize::eq) {
-        let (start, devices) =
-            (subgraphs.last().map_or(0, |subgraph| subgraph.ops.end), run[0]..run[0] + 1);
+        let start = subgraphs.last().map_or(0, |subgraph| subgraph.ops.end);
+        let devices = run[0]..run[0] + 1;
         let first = subgraphs
             .iter()
             .filter(|subgraph| subgraph.devices == devices)

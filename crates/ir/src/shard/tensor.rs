@@ -94,7 +94,8 @@ impl Share<'_> {
                     op.column /= self.devices;
                 }
                 Op::Attention(op) => {
-                    let (all, part) = (op.heads.query, self.part(op.heads.query));
+                    let all = op.heads.query;
+                    let part = self.part(op.heads.query);
                     op.heads = self.heads(op.heads)?;
                     if let Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } = op.bias {
                         let each = self.whole.vectors[id.0].elements() / all;
@@ -110,7 +111,9 @@ impl Share<'_> {
 
     /// Column parallel: keeps this device's part of every section, in multiples of `unit` channels.
     fn share_outputs(&mut self, op: &Linear, unit: usize) -> Option<()> {
-        let (mut first, mut channels, mut sections) = (0, Vec::new(), Vec::new());
+        let mut first = 0;
+        let mut channels = Vec::new();
+        let mut sections = Vec::new();
         for pieces in &self.whole.matrix(op.matrix).sections {
             let count: usize = pieces.iter().map(|piece| piece.outputs.len()).sum();
             let part = times(&self.part(count / unit), unit);

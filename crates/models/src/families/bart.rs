@@ -189,8 +189,8 @@ impl Stack {
     }
 
     fn embed(&self, net: &mut Builder, table: MatrixId) -> Value {
-        let (x, positions) =
-            (net.embed(table, self.embedding_scale), self.module.at("embed_positions"));
+        let x = net.embed(table, self.embedding_scale);
+        let positions = self.module.at("embed_positions");
         if !self.variant.learns_positions {
             net.add_positions(x, positions.sinusoidal(), self.positions, 0);
             return x;
@@ -214,7 +214,8 @@ impl Stack {
     }
 
     fn self_attention(&self, net: &mut Builder, x: Value, memory: Memory, layer: usize) -> Value {
-        let (block, attend) = (self.block(layer), Attend::scaled(self.heads, memory));
+        let block = self.block(layer);
+        let attend = Attend::scaled(self.heads, memory);
         let ends = ["self_attn_layer_norm", "self_attn.out_proj"].map(|name| block.at(name));
         self.sublayer(net, x, ends, |net, h| {
             let h = net.linear(h, &attend.projections(&block.at("self_attn"), PROJECTIONS));

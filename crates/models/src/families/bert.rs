@@ -157,7 +157,8 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
     };
     let tied = config.flag("tie_word_embeddings", true)?;
 
-    let (top, model) = (Module::top().biased(true), Module::base(variant.base).biased(true));
+    let top = Module::top().biased(true);
+    let model = Module::base(variant.base).biased(true);
     let [transform, norm, output, output_bias] = variant.predictor.map(|name| top.at(name));
     let epsilon = if variant.has_epsilon { config.number("layer_norm_eps", 1e-12)? } else { 1e-12 };
     let mut net = Builder::new(NormKind::Layer, epsilon);

@@ -134,7 +134,8 @@ fn every_layout_matches_transformers() {
 #[test]
 fn slicing_the_work_and_copying_pages_change_nothing() {
     let (program, mut whole, cases) = load(&fixtures().join("t5-flan"));
-    let (case, ops) = (&cases[1], encoder_ops(&program));
+    let case = &cases[1];
+    let ops = encoder_ops(&program);
     let length = case.prompt.len();
     whole.run(&step(case, 0..ops, 0..length)).unwrap();
 

@@ -79,7 +79,8 @@ fn edits_apply_in_order_and_never_lift_a_ban() {
 
 #[test]
 fn a_mask_limits_tokens_and_a_forced_token_overrides_it() {
-    let (masked, masks) = (Pick { mask: Some(1), ..all() }, [0, 0b10010]);
+    let masked = Pick { mask: Some(1), ..all() };
+    let masks = [0, 0b10010];
     assert_eq!(tokens(&pick(&LOGITS, &masked, &[], &masks)), [4, 1]);
     let forced = pick(
         &LOGITS,

@@ -72,7 +72,8 @@ fn regions_never_overlap_while_both_live() {
                 play(stage, &layout.encoder, &plan.shards.encoder, device, &[]);
             }
             play(&program.decoder, &layout.decoder, &plan.shards.decoder, device, &[]);
-            let (ops, carried) = (0..program.head.ops.len(), Vec::new());
+            let ops = 0..program.head.ops.len();
+            let carried = Vec::new();
             let whole = [Subgraph { ops, devices: 0..1, first: 0, carried }];
             play(&program.head, &layout.head, &whole, 0, &[Value(0)]);
 

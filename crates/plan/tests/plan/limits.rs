@@ -32,7 +32,8 @@ fn more_memory_never_lowers_a_limit() {
         question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = Room::of(1));
         question.machine.memory = Room::of(1);
         let least = question.plan_without_fixes()?;
-        let (mut before, mut spare) = (least.limits, [0, 0]);
+        let mut before = least.limits;
+        let mut spare = [0, 0];
         for _ in 0..12 {
             question.machine.memory = Room::of(least.host.planned_bytes + spare[0]);
             for (gpu, least) in question.machine.gpus.iter_mut().zip(&least.devices) {
@@ -57,7 +58,8 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
         let model = random::model(rng);
         let question = random::question(rng, &model);
         let plan = question.plan_without_fixes()?;
-        let (wishes, limits) = (&question.wishes, plan.limits);
+        let wishes = &question.wishes;
+        let limits = plan.limits;
         assert!(wishes.max_input_tokens.is_none_or(|asked| asked == limits.max_input_tokens));
         // An encoder and a decoder together can use only so many positions, and an encoder task
         // has no output.
@@ -68,7 +70,8 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
         assert!(wishes.shards.zip(shards).is_none_or(|(asked, shards)| asked == shards));
         for input in [1, limits.max_input_tokens] {
             if model.reads() {
-                let (mut job, prompt) = (plan.bounds.shortest_job(), vec![0; input]);
+                let mut job = plan.bounds.shortest_job();
+                let prompt = vec![0; input];
                 job.source.resize(input * job.source.len(), 0);
                 job.reading.as_mut().unwrap().rows = sched::Rows::At(vec![input - 1]);
                 plan.bounds.check(&Job { prompt, ..job }).unwrap();
@@ -77,7 +80,8 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
             }
             let max_new_tokens = limits.max_output_tokens.min(limits.max_total_tokens - input);
             let (source, prompt) = if model.is_encoder_decoder() { (input, 1) } else { (0, input) };
-            let (source, prompt) = (vec![0; source], vec![0; prompt]);
+            let source = vec![0; source];
+            let prompt = vec![0; prompt];
             plan.bounds.check(&Job { source, prompt, max_new_tokens, ..Job::default() }).unwrap();
         }
         Ok(())
@@ -108,7 +112,8 @@ fn apply(question: &mut Question, flags: &[String]) {
     };
     let Question { wishes, machine, .. } = question;
     for pair in flags.chunks(2) {
-        let (value, count) = (&pair[1], pair[1].parse().ok());
+        let value = &pair[1];
+        let count = pair[1].parse().ok();
         match &*pair[0] {
             "--dtype" => wishes.dtype = serde_json::from_value(json!(value)).unwrap(),
             "--quantize" => {

@@ -41,10 +41,15 @@ pub fn spread(rng: &mut Rng, least: usize, most: usize) -> usize {
 }
 
 pub fn model(rng: &mut Rng) -> Model {
-    let (groups, group) = (one_of(rng, &[1, 2, 3, 4, 8]), one_of(rng, &[1, 2, 4]));
-    let (heads, size) = (groups * group, one_of(rng, &[8, 64, 80, 128]));
-    let (width, inner) = (heads * size, spread(rng, 3, 20_000));
-    let (layers, others, positions) = (rng.usize(1..7), rng.usize(1..7), spread(rng, 2, 40_000));
+    let groups = one_of(rng, &[1, 2, 3, 4, 8]);
+    let group = one_of(rng, &[1, 2, 4]);
+    let heads = groups * group;
+    let size = one_of(rng, &[8, 64, 80, 128]);
+    let width = heads * size;
+    let inner = spread(rng, 3, 20_000);
+    let layers = rng.usize(1..7);
+    let others = rng.usize(1..7);
+    let positions = spread(rng, 2, 40_000);
     let mut config = match rng.u8(..7) {
         5 => json!({"model_type": "bert", "intermediate_size": inner,
             "architectures": [one_of(rng, &["BertModel", "BertForMaskedLM"])]}),

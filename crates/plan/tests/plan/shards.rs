@@ -51,7 +51,8 @@ fn whole_layers_hold_each_weight_and_each_layer_of_cache_once() {
 fn tensor_parallel_repeats_only_key_value_heads_that_are_too_few() {
     let mut split = 0;
     for_seeds(200, |rng| {
-        let (whole, devices) = (random::model(rng).program, rng.usize(2..5));
+        let whole = random::model(rng).program;
+        let devices = rng.usize(2..5);
         let Some(Shards { programs, .. }) = Shards::tensor_parallel(&whole, devices) else {
             return;
         };

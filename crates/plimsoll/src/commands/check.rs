@@ -46,7 +46,8 @@ pub struct Examined {
 }
 
 fn run(invocation: Invocation) -> Result<()> {
-    let (settings, matches) = (invocation.settings()?, &invocation.matches);
+    let settings = invocation.settings()?;
+    let matches = &invocation.matches;
     let instance =
         matches.get_one::<String>("instance").map(|name| plan::find(name)).transpose()?;
     let order = Order::for_any_machine(&settings, &invocation.given)?;
@@ -65,7 +66,8 @@ fn run(invocation: Invocation) -> Result<()> {
     let refusal = plan.as_ref().filter(|plan| !plan.fits).map(|plan| plan.refusal());
     refusal.iter().for_each(|refusal| report.problem("plan", refusal, "see the plan's fixes"));
 
-    let (model, count) = (&order.source.model, report.problems.len());
+    let model = &order.source.model;
+    let count = report.problems.len();
     print(&if matches.get_flag("json") {
         let Report { problems, notes, .. } = &report;
         let found = json!({
@@ -102,7 +104,8 @@ fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
     let Some(files) = report.open(&order.source).map(Files) else {
         return Examined { report, repository: None, serving: None, served_as: None };
     };
-    let (repository, python) = (&files.0, &order.python);
+    let repository = &files.0;
+    let python = &order.python;
     let script = report.expect("handler", Script::find(&files, python), "add it").flatten();
     if let Some(script) = &script {
         // A Hub model's modules must lie beside it.
@@ -188,7 +191,8 @@ fn engine(
     let runtime = report.expect("settings", runtime, "try again")?;
     let files = Files(repository.clone());
     let prepared = Prepared::without_python(order, files, serving.clone(), runtime.handle());
-    let (task, settings) = (prepared.task(), prepared.tasks.clone());
+    let task = prepared.task();
+    let settings = prepared.tasks.clone();
     let wishes = Wishes { shards: None, ..order.options.wishes.clone() };
     let options = Options { memory: Some(AMPLE_BYTES), wishes, ..order.options.clone() };
 

@@ -57,7 +57,8 @@ fn arguments(command: clap::Command) -> clap::Command {
 }
 
 fn run(invocation: Invocation) -> Result<()> {
-    let (settings, matches) = (invocation.settings()?, &invocation.matches);
+    let settings = invocation.settings()?;
+    let matches = &invocation.matches;
     if settings.task.is_some() {
         tracing::warn!("a task is no part of an archive; give it to the endpoint as HF_TASK");
     }
@@ -109,8 +110,8 @@ fn classify(error: ship::Error) -> anyhow::Error {
 fn stop_on_signals() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     let listen = |kind| runtime.block_on(async { signal(kind) });
-    let (mut interrupt, mut terminate) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     let wait = async move {
         loop {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }

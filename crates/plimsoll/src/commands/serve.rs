@@ -179,7 +179,8 @@ fn open_registry(
     isolation: Isolation,
     grace: Duration,
 ) -> Result<()> {
-    let (budget, (metrics, on_step)) = (Budget::new(0), Metrics::new(None));
+    let budget = Budget::new(0);
+    let (metrics, on_step) = Metrics::new(None);
     order.tasks.budget = Some(Arc::clone(&budget));
     let loader = Several::new(order, models, config.unplanned_bytes(), isolation, on_step)?;
     Ok(server.open_registry(loader, budget, grace, metrics)?)

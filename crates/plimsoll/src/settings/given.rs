@@ -125,7 +125,8 @@ fn launcher_flags(groups: &[Group]) -> impl Iterator<Item = &'static str> {
 }
 
 fn flag(setting: &Declaration) -> Arg {
-    let (meaning, variables) = (setting.meaning().replace('`', ""), setting.variables().join(", "));
+    let meaning = setting.meaning().replace('`', "");
+    let variables = setting.variables().join(", ");
     let help = format!("{meaning} [default: {}]", setting.default);
     // TGI spells these flags as it does their variables.
     let aliases = ["MODEL_ID", "MAX_INPUT_LENGTH", "HOSTNAME", "HUGGINGFACE_HUB_CACHE"];

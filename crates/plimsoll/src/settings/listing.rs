@@ -23,8 +23,10 @@ pub fn text(given: &Given) -> String {
                 Some((value, origin)) => format!("{value}, from {origin}"),
                 None => "the default".to_owned(),
             };
-            let (usage, meaning) = (usage(setting), setting.meaning());
-            let (variables, default) = (setting.variables().join(", "), setting.default);
+            let usage = usage(setting);
+            let meaning = setting.meaning();
+            let variables = setting.variables().join(", ");
+            let default = setting.default;
             page += &format!("\n  {usage}\n      {meaning}\n      variables: {variables}\n");
             page += &format!("      default:   {default}\n      now:       {now}\n");
         }
@@ -72,8 +74,10 @@ pub fn markdown() -> String {
         }
         page += "| Flag | Variables | Default | Meaning |\n|---|---|---|---|\n";
         for setting in declarations(&[group]) {
-            let (usage, variables) = (usage(setting), code_list(&setting.variables()));
-            let (default, meaning) = (setting.default, setting.meaning());
+            let usage = usage(setting);
+            let variables = code_list(&setting.variables());
+            let default = setting.default;
+            let meaning = setting.meaning();
             page += &format!("| `{usage}` | {variables} | {default} | {meaning} |\n");
         }
     }

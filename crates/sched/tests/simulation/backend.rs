@@ -45,7 +45,8 @@ impl Fake {
         for span in &step.decoder.own {
             let source = step.decoder.source.iter().find(|s| s.rows.contains(&span.rows.start));
             let source = source.map_or(0, |source| self.read(step, source, source.length));
-            let (first, mut context) = (span.length - span.rows.len(), 0);
+            let first = span.length - span.rows.len();
+            let mut context = 0;
             for position in 0..span.length {
                 let slot = slot(step, span, position);
                 if position >= first {

@@ -11,9 +11,10 @@ const WIDTH: usize = 19;
 const POISON: u32 = 49;
 
 fn bounds(rng: &mut fastrand::Rng) -> Bounds {
-    let (longest, encoders) = (rng.usize(1..70), rng.usize(..2));
-    let (usual, rows) =
-        (roomy(50, rng.usize(1..9), encoders * longest), longest + rng.usize(8..60));
+    let longest = rng.usize(1..70);
+    let encoders = rng.usize(..2);
+    let usual = roomy(50, rng.usize(1..9), encoders * longest);
+    let rows = longest + rng.usize(8..60);
     let capacity = Capacity {
         own_length: longest,
         encoder_rows: encoders * rows,
@@ -29,7 +30,8 @@ fn bounds(rng: &mut fastrand::Rng) -> Bounds {
 fn job(rng: &mut fastrand::Rng, capacity: &Capacity) -> Job {
     let length = rng.usize(1..=capacity.own_length);
     let mut tokens = |count| (0..count).map(|_| rng.u32(..50)).collect();
-    let (source, prompt) = (tokens(length.min(capacity.source_length)), tokens(length));
+    let source = tokens(length.min(capacity.source_length));
+    let prompt = tokens(length);
     let listed = (0..length).filter(|&at| at == length / 2 || rng.u8(..9) == 0).collect();
     let rows = rng.choice([Rows::All, Rows::Mean, Rows::At(listed)]).unwrap();
     let reading = Some(Reading { second_segment: rng.usize(..=length), rows });
@@ -46,7 +48,8 @@ fn row(source: &[u32], position: usize, segment: bool) -> Vec<f32> {
 fn expected(job: &Job) -> Vec<f32> {
     let Reading { second_segment, rows } = job.reading.as_ref().unwrap();
     let source = if job.source.is_empty() { &job.prompt } else { &job.source };
-    let (row, all) = (|at: usize| row(source, at, at >= *second_segment), 0..job.prompt.len());
+    let row = |at: usize| row(source, at, at >= *second_segment);
+    let all = 0..job.prompt.len();
     let mean =
         |column: usize| all.clone().map(|at| row(at)[column]).sum::<f32>() / all.len() as f32;
     match rows {
@@ -87,12 +90,15 @@ fn run(step: &Step, capacity: &Capacity) -> Vec<Vec<f32>> {
 
 #[test]
 fn every_reading_gets_its_own_numbers_whatever_is_beside_it() {
-    let (mut shared, mut failed) = (0, 0);
+    let mut shared = 0;
+    let mut failed = 0;
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (bounds, depth) = (bounds(&mut rng), rng.usize(1..4));
+        let bounds = bounds(&mut rng);
+        let depth = rng.usize(1..4);
         let mut scheduler = Scheduler::new(bounds).overlapping(depth);
-        let (mut open, mut in_flight) = (BTreeMap::new(), VecDeque::new());
+        let mut open = BTreeMap::new();
+        let mut in_flight = VecDeque::new();
         let mut events = Vec::with_capacity(1 << 12);
         for turn in 0.. {
             for id in (4 * turn..4 * turn + rng.u64(..4)).map(JobId).filter(|_| turn < 15) {

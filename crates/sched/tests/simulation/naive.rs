@@ -94,7 +94,8 @@ fn sample(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(), Failu
 /// transformers' list of processors, in its order.
 pub fn process(model: &Model, job: &Job, history: &[u32], beam: usize, scores: &mut [f32]) {
     let rules = &job.rules;
-    let (length, prompt) = (history.len(), job.prompt.len());
+    let length = history.len();
+    let prompt = job.prompt.len();
     let input = if job.source.is_empty() { &job.prompt } else { &job.source };
 
     add_biases(scores, history, &rules.sequence_bias);

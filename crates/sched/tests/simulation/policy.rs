@@ -29,7 +29,8 @@ pub fn with_pages(pages: usize, mut bounds: Bounds) -> Bounds {
 
 /// Runs every open job to its end, checks the answers, and returns the rows spent on prefill.
 pub fn drain(world: &mut World) -> usize {
-    let (jobs, mut prefill) = (world.open.clone(), 0);
+    let jobs = world.open.clone();
+    let mut prefill = 0;
     while world.turn() {
         prefill += world.scheduler.load().prefill_rows;
     }
@@ -162,7 +163,9 @@ fn the_youngest_job_gives_way() {
 
 #[test]
 fn preempted_beams_recompute_their_prompt_once() {
-    let (older, prompt, new) = (job(0, 1, 250), 160, 90);
+    let older = job(0, 1, 250);
+    let prompt = 160;
+    let new = 90;
     let search = Job { score_prompt: true, ..with_beams(3, job(0, prompt, new)) };
     let mut world = World::new(with_pages(search.most_pages(), roomy(VOCABULARY, 4, 0)), None);
     world.submit(&older).unwrap();

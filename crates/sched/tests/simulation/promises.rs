@@ -47,7 +47,8 @@ fn check_positions(batch: &Batch, span: &Span) {
 }
 
 fn check_encoder(bounds: &Bounds, previous: &Step, step: &Step) {
-    let (encoder, ops) = (&step.encoder, &step.encoder_ops);
+    let encoder = &step.encoder;
+    let ops = &step.encoder_ops;
     assert!(encoder.own.is_empty());
     check_cover(encoder, &encoder.source, bounds.capacity.source_length);
     for span in &encoder.source {

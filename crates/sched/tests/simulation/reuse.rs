@@ -53,7 +53,8 @@ fn a_page_matches_only_after_the_same_tokens() {
 
 #[test]
 fn the_next_turn_of_a_conversation_reuses_the_answer_too() {
-    let (mut world, first) = (reusing(64), job(0, 10, 60));
+    let mut world = reusing(64);
+    let first = job(0, 10, 60);
     let answer = world.solo(&first).into_iter().filter_map(|event| match event {
         Event::Token { token, .. } => Some(token),
         _ => None,
@@ -103,7 +104,8 @@ fn the_least_recently_used_pages_go_first_and_from_the_end() {
 
 #[test]
 fn a_scored_prompt_takes_every_row_and_serves_others() {
-    let (mut world, scored) = (reusing(64), Job { score_prompt: true, ..job(0, 100, 5) });
+    let mut world = reusing(64);
+    let scored = Job { score_prompt: true, ..job(0, 100, 5) };
     assert_eq!(rows(&mut world, &scored), 100);
     assert_eq!(rows(&mut world, &scored), 100);
     assert_eq!(rows(&mut world, &job(0, 100, 5)), 4);

@@ -78,7 +78,8 @@ impl<'a> Traffic<'a> {
     }
 
     fn run(&mut self) {
-        let (arrivals, cancellations) = (self.dice.rng.usize(1..8), self.dice.rng.usize(20..600));
+        let arrivals = self.dice.rng.usize(1..8);
+        let cancellations = self.dice.rng.usize(20..600);
         for _ in 0..PATIENCE {
             if self.world.open.is_empty() && self.world.events.len() == JOBS {
                 let load = self.world.scheduler.load();
@@ -147,7 +148,9 @@ impl<'a> Traffic<'a> {
     fn turn(&mut self, oldest_may_run: bool) {
         let paused = self.paused_at();
         assert!(self.world.turn() || !oldest_may_run, "the oldest job is stuck");
-        let (step, load, seen) = (&self.world.step, self.world.scheduler.load(), &mut *self.seen);
+        let step = &self.world.step;
+        let load = self.world.scheduler.load();
+        let seen = &mut *self.seen;
         let catches_up = |pair: &[ir::Span]| {
             let first_page = |span: &ir::Span| step.pages[span.pages.start];
             first_page(&pair[0]) == first_page(&pair[1]) && pair[1].rows.len() > 1

@@ -73,7 +73,8 @@ fn a_large_batch_of_doubtful_drafts_gets_few() {
         let jobs: Vec<_> = (0..count).map(varied).collect();
         run(speculating(8, 0), 4.0, &jobs).1.drafted_tokens / count as usize
     };
-    let (alone, crowded) = (drafted(1), drafted(32));
+    let alone = drafted(1);
+    let crowded = drafted(32);
     assert!(alone > 100 && crowded < 5, "{alone} and {crowded} for each job");
 }
 

@@ -86,7 +86,8 @@ impl World {
 
     /// Ids rise in order of arrival.
     pub fn submit(&mut self, job: &Job) -> Result<JobId, Failure> {
-        let (id, boxed) = (JobId(self.events.len() as u64), Box::new(job.clone()));
+        let id = JobId(self.events.len() as u64);
+        let boxed = Box::new(job.clone());
         without_allocating(|| self.scheduler.submit(id, boxed))?;
         self.open.insert(id, job.clone());
         self.events.insert(id, Vec::new());

@@ -102,7 +102,8 @@ impl<'a> Converted<'a> {
             Float::Bfloat16 => (Dtype::BF16, 2),
             Float::Float16 => (Dtype::F16, 2),
         };
-        let (mut entries, mut end) = (Map::new(), 0);
+        let mut entries = Map::new();
+        let mut end = 0;
         entries.insert("__metadata__".into(), json!({"format": "pt"}));
         for Tensor { name, shape, stored } in &self.tensors {
             let (dtype, bytes) = match *stored {
@@ -125,7 +126,8 @@ impl<'a> Converted<'a> {
     pub fn write(&mut self, output: &mut dyn Write, watch: &Watch) -> Result<()> {
         let total: u128 =
             self.tensors.iter().map(|it| it.shape.iter().product::<usize>() as u128).sum();
-        let (mut floats, mut scratch) = (vec![0.0; CHUNK_ELEMENTS], vec![0; CHUNK_ELEMENTS]);
+        let mut floats = vec![0.0; CHUNK_ELEMENTS];
+        let mut scratch = vec![0; CHUNK_ELEMENTS];
         for Tensor { name, shape, stored } in &self.tensors {
             if let (Stored::Bytes(_, bytes), Origin::Stream(input)) = (stored, &mut self.origin) {
                 input.copy(*bytes as u64, output)?;

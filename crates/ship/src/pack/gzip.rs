@@ -44,7 +44,9 @@ impl<W: Write> Gzip<W> {
                 }
             })?;
         }
-        let (block, pending, checksum) = (Vec::new(), VecDeque::new(), Hasher::new());
+        let block = Vec::new();
+        let pending = VecDeque::new();
+        let checksum = Hasher::new();
         Ok(Self {
             output,
             block,
@@ -58,7 +60,8 @@ impl<W: Write> Gzip<W> {
 
     pub fn finish(mut self) -> io::Result<W> {
         self.submit(0)?;
-        let (checksum, length) = (self.checksum.finalize(), self.length as u32);
+        let checksum = self.checksum.finalize();
+        let length = self.length as u32;
         let end = [&EMPTY_LAST_BLOCK[..], &checksum.to_le_bytes(), &length.to_le_bytes()];
         self.output.write_all(&end.concat())?;
         Ok(self.output)

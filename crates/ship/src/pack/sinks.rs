@@ -151,8 +151,8 @@ impl Folder {
 
 impl Sink for Folder {
     fn add(&mut self, entry: Entry, fill: Fill) -> Result<()> {
-        let (path, shown) =
-            (self.partial.path.join(entry.name), self.partial.whole.join(entry.name));
+        let path = self.partial.path.join(entry.name);
+        let shown = self.partial.whole.join(entry.name);
         let mut options = File::options();
         options.write(true).create_new(true).mode(entry.mode() & entry.mask());
         let file =

@@ -43,7 +43,8 @@ fn separator(text: &str) -> Result<&str, Error> {
 
 /// At most `most` words, last first, and then whatever is before them.
 fn words_from_end(text: &str, most: usize) -> Vec<&str> {
-    let (mut rest, mut words) = (text.trim_end(), Vec::new());
+    let mut rest = text.trim_end();
+    let mut words = Vec::new();
     while !rest.is_empty() {
         let split = rest.rsplit_once(char::is_whitespace).filter(|_| words.len() < most);
         let (before, word) = split.unwrap_or(("", rest));

@@ -69,7 +69,8 @@ fn extract(
     let mut last = None::<String>;
     for entry in archive.entries().map_err(|error| broken(model, None, &error))? {
         let mut entry = entry.map_err(|error| gauge.broken(model, last.as_deref(), error))?;
-        let (name, bytes) = (tidy(&entry.path_bytes()), entry.size());
+        let name = tidy(&entry.path_bytes());
+        let bytes = entry.size();
         *has_enough |= is_checkpoint(&name) && target.has_enough_before(&name);
         // Ours end with the weights. In any other, a later entry may replace the configuration.
         if *has_enough && is_ours {
@@ -129,7 +130,8 @@ fn decompress<'a>(
     archive: impl Read + 'a,
     flaws: &mut Vec<Flaw>,
 ) -> Result<(Box<dyn Read + 'a>, bool)> {
-    let (mut stream, mut layers) = (Box::new(archive) as Box<dyn Read>, 0);
+    let mut stream = Box::new(archive) as Box<dyn Read>;
+    let mut layers = 0;
     let mut is_ours = false;
     loop {
         let mut start = Vec::new();

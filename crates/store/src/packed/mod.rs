@@ -46,7 +46,8 @@ pub(crate) fn open(
     depth: Depth,
     flaws: &mut Vec<Flaw>,
 ) -> Result<(PathBuf, Option<TempDir>)> {
-    let (name, packed) = (&source.model, Packed::find(&source.model)?);
+    let name = &source.model;
+    let packed = Packed::find(&source.model)?;
     let mut fill = |folder: &Path| {
         let bytes = packed.bytes()?;
         let mut target = Target::new(name, folder, depth, bytes, source.max_unpacked_bytes);

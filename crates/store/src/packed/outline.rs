@@ -51,7 +51,8 @@ pub fn write(mut from: impl Read, length: u64, mut to: &File) -> io::Result<()> 
 
 /// Keeps both ends, and whatever may be the header of an entry.
 fn zip(mut from: impl Read, length: u64, to: &File) -> io::Result<()> {
-    let (mut block, mut is_in_header) = (Vec::new(), false);
+    let mut block = Vec::new();
+    let mut is_in_header = false;
     for position in (0..length).step_by(BLOCK_BYTES as usize) {
         block.clear();
         (&mut from).take(BLOCK_BYTES).read_to_end(&mut block)?;

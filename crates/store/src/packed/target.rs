@@ -169,7 +169,8 @@ impl<'a> Target<'a> {
             (_, Depth::Whole) => "set HF_HOME to a writable folder with room for the model",
             _ => "set TMPDIR to a writable folder with room",
         };
-        let (model, folder) = (self.model, self.folder.display());
+        let model = self.model;
+        let folder = self.folder.display();
         Error::Model(format!("cannot copy {name:?} of {model} into {folder}: {error}; {fix}"))
     }
 }

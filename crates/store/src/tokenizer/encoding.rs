@@ -34,7 +34,8 @@ pub struct PairFrame {
 impl PairFrame {
     /// Derives the frame from the encoding of any pair of non-empty texts.
     pub(super) fn of(sample: &tokenizers::Encoding, has_segments: bool) -> Self {
-        let (ids, texts) = (sample.get_ids(), sample.get_sequence_ids());
+        let ids = sample.get_ids();
+        let texts = sample.get_sequence_ids();
         let start = |text| texts.iter().position(|&it| it == Some(text)).unwrap_or(ids.len());
         let end =
             |text| texts.iter().rposition(|&it| it == Some(text)).map_or(ids.len(), |at| at + 1);
@@ -73,7 +74,8 @@ impl Encoding {
 
 impl From<&tokenizers::Encoding> for Encoding {
     fn from(encoding: &tokenizers::Encoding) -> Self {
-        let (mask, words) = (encoding.get_special_tokens_mask(), encoding.get_word_ids());
+        let mask = encoding.get_special_tokens_mask();
+        let words = encoding.get_word_ids();
         let starts_word = |at: usize| at == 0 || mask[at] == 1 || words[at] != words[at - 1];
         Self {
             ids: encoding.get_ids().to_vec(),

@@ -78,7 +78,8 @@ impl Marian {
         };
         let mut tokens = Vec::new();
         // The text without its codes, and for each of its bytes the place in the whole.
-        let (mut rest, mut places) = (String::new(), Vec::new());
+        let mut rest = String::new();
+        let mut places = Vec::new();
         let mut from = 0;
         for code in self.language_codes(text).into_iter().chain(once(text.len()..text.len())) {
             if code.start == 0 && !code.is_empty() {
@@ -101,7 +102,8 @@ impl Marian {
     }
 
     fn split(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
-        let (mut tokens, mut from) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut from = 0;
         loop {
             let symbol = text[from..].char_indices().find_map(|(at, _)| {
                 let found = self.symbols.iter().filter(|it| text[from + at..].starts_with(*it));

@@ -140,7 +140,8 @@ impl Pipeline {
         repository: &Repository,
         settings: &mut Settings,
     ) -> Result<(Option<Self>, Option<&'static str>)> {
-        let (mut charsmap, mut reserved) = (None, None);
+        let mut charsmap = None;
+        let mut reserved = None;
         let (model, files) = match settings.class {
             class if let Some(file) = class.sentencepiece_file() => {
                 let path = repository.file(file)?;

@@ -35,7 +35,8 @@ impl<'a> Specials<'a> {
     /// `reserved` holds a SentencePiece model's own tokens, if the vocabulary comes from one.
     pub fn new(settings: &'a Settings, reserved: Option<&[AddedToken]>) -> Self {
         let mut tokens: Vec<_> = ROLES.iter().filter_map(|role| named(settings, role)).collect();
-        let (own, unnamed) = (own_roles(settings), unnamed(settings, reserved));
+        let own = own_roles(settings);
+        let unnamed = unnamed(settings, reserved);
         tokens.extend(
             if settings.major == Major::Four { [unnamed, own] } else { [own, unnamed] }
                 .into_iter()

@@ -41,7 +41,8 @@ impl Unigram {
         sorted.sort_by_key(|&id| &pieces[id as usize].0);
         sorted.dedup_by_key(|&mut id| &pieces[id as usize].0);
         let rarest = pieces.iter().map(|&(_, score)| score).fold(f64::INFINITY, f64::min);
-        let (unknown, unknown_score) = (unknown.map(|id| id as u32), rarest - UNKNOWN_PENALTY);
+        let unknown = unknown.map(|id| id as u32);
+        let unknown_score = rarest - UNKNOWN_PENALTY;
         Ok(Self { pieces, sorted, unknown, unknown_score, byte_fallback, sums_in_float32: false })
     }
 
@@ -88,8 +89,8 @@ impl Unigram {
     fn split(&self, text: &str) -> Result<Vec<(usize, usize)>> {
         let mut best: Vec<Option<Link>> = vec![None; text.len() + 1];
         for (start, character) in text.char_indices() {
-            let (before, width) =
-                (best[start].map_or(0.0, |link| link.score), character.len_utf8());
+            let before = best[start].map_or(0.0, |link| link.score);
+            let width = character.len_utf8();
             let mut offer = |length: usize, id: Option<u32>, score: f64| -> Result<()> {
                 let sum = score + before;
                 let score = if self.sums_in_float32 { (sum as f32).into() } else { sum };
@@ -108,7 +109,9 @@ impl Unigram {
                 offer(width, self.unknown, self.unknown_score)?;
             }
         }
-        let (mut parts, mut end, mut was_unknown) = (Vec::new(), text.len(), false);
+        let mut parts = Vec::new();
+        let mut end = text.len();
+        let mut was_unknown = false;
         while let Some(Link { start, id, .. }) = best[end] {
             let is_unknown = Some(id) == self.unknown;
             match parts.last_mut() {

@@ -48,7 +48,8 @@ fn map<T: bytemuck::Pod>(stored: &[u8], out: &mut [f32], convert: impl Fn(T) -> 
 
 /// Moved into a float16, the bits are right but for the exponent's bias: 15 in place of 7.
 fn from_e4m3(bits: u8) -> f32 {
-    let (sign, magnitude) = (u16::from(bits & 0x80), u16::from(bits & 0x7f));
+    let sign = u16::from(bits & 0x80);
+    let magnitude = u16::from(bits & 0x7f);
     match magnitude {
         0x7f => f32::NAN,
         _ => f16::from_bits(sign << 8 | magnitude << 7).to_f32() * 256.0,

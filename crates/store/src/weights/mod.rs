@@ -198,11 +198,13 @@ pub struct Listed<'a> {
 impl Weights {
     /// Every tensor, in the order of a PyTorch file.
     pub fn list(&self) -> Vec<Listed<'_>> {
-        let (mut listed, mut firsts) = (Vec::new(), HashMap::new());
+        let mut listed = Vec::new();
+        let mut firsts = HashMap::new();
         for (index, (shard, tensor)) in self.tensors.iter().enumerate() {
             let Stored { name, element, position, shape, strides } = tensor;
             let first = *firsts.entry((shard, position, shape, strides)).or_insert(name.as_str());
-            let (id, same_as) = (TensorId(index), (first != name).then_some(first));
+            let id = TensorId(index);
+            let same_as = (first != name).then_some(first);
             listed.push(Listed { id, name, shape, is_float: element.is_ok(), same_as });
         }
         listed

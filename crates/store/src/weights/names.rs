@@ -35,7 +35,8 @@ impl Repository {
                 names.extend(read_json::<Index>(&path)?.weight_map.into_keys());
             }
             (Some(_), None) => {
-                let (name, folder) = (&files.shards[0], outline::folder()?);
+                let name = &files.shards[0];
+                let folder = outline::folder()?;
                 let (bytes, stream) = self.stream(name)?.ok_or_else(|| lacks(name))?;
                 let path = folder.path().join(name.replace('/', "-"));
                 let failed = |problem| Error::Model(format!("cannot read {name}: {problem}"));

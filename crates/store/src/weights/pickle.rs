@@ -162,7 +162,8 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn call(&mut self) -> io::Result<Value> {
-        let (arguments, function) = (self.pop()?, self.pop()?);
+        let arguments = self.pop()?;
+        let function = self.pop()?;
         Ok(match &self.values[function] {
             Value::Global(name) if name == "collections.OrderedDict" => Value::Dict(Vec::new()),
             _ => Value::Call { function, arguments },
@@ -170,7 +171,8 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn global_from_stack(&mut self) -> io::Result<Value> {
-        let (name, module) = (self.pop()?, self.pop()?);
+        let name = self.pop()?;
+        let module = self.pop()?;
         match (&self.values[module], &self.values[name]) {
             // Without a limit, a few bytes could copy a long remembered text again and again.
             (Value::Text(module), Value::Text(name)) if module.len() + name.len() < 256 => {
@@ -224,7 +226,8 @@ impl<R: BufRead> Machine<R> {
 
     /// Bytes that follow their count, which is `width` bytes wide.
     fn counted(&mut self, width: usize) -> io::Result<Vec<u8>> {
-        let (count, mut bytes) = (self.number(width)?, Vec::new());
+        let count = self.number(width)?;
+        let mut bytes = Vec::new();
         match self.input.by_ref().take(count).read_to_end(&mut bytes)? as u64 == count {
             true => Ok(bytes),
             false => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -21,7 +21,8 @@ pub struct Stored {
 impl Stored {
     pub fn read(&self, file: &File, start: usize, out: &mut [f32]) -> io::Result<()> {
         let element = self.element.clone().map_err(io::Error::other)?;
-        let (count, total) = (out.len(), self.shape.iter().product::<usize>());
+        let count = out.len();
+        let total = self.shape.iter().product::<usize>();
         if start > total || count > total - start {
             let problem = format!("it has {total} elements, not {count} from {start} on");
             return Err(io::Error::other(problem));

@@ -49,7 +49,8 @@ pub fn list(file: &File, length: u64) -> Result<Vec<Stored>, String> {
 fn read_zip(file: &File) -> io::Result<(Pickle, Storages)> {
     let mut archive = ZipArchive::new(BufReader::new(file))
         .map_err(|error| io::Error::other(format!("the file is truncated or damaged: {error}")))?;
-    let (mut pickle, mut storages) = (None, Storages::new());
+    let mut pickle = None;
+    let mut storages = Storages::new();
     for index in 0..archive.len() {
         let mut entry = archive.by_index_raw(index)?;
         let path = entry.name()?.into_owned();
@@ -76,14 +77,19 @@ fn read_zip(file: &File) -> io::Result<(Pickle, Storages)> {
 fn read_legacy(file: &File) -> io::Result<(Pickle, Storages)> {
     let mut input = BufReader::new(file);
     let mut next = || Pickle::read(&mut input);
-    let (_magic, _version, machine, pickle, keys) = (next()?, next()?, next()?, next()?, next()?);
+    let _magic = next()?;
+    let _version = next()?;
+    let machine = next()?;
+    let pickle = next()?;
+    let keys = next()?;
     let mut facts = machine.entries(machine.root).into_iter().flatten();
     if facts.any(|(key, value)| key == "little_endian" && machine.size(value) == Some(0)) {
         return Err(io::Error::other(BIG_ENDIAN));
     }
     let widths: HashMap<_, _> =
         views(&pickle)?.into_iter().map(|(_, view)| (view.key, view.kind.bytes)).collect();
-    let (mut position, mut storages) = (input.stream_position()?, Storages::new());
+    let mut position = input.stream_position()?;
+    let mut storages = Storages::new();
     for &key in keys.sequence(keys.root).unwrap_or_default() {
         let (key, width) = keys
             .text(key)
@@ -157,15 +163,19 @@ impl<'a> View<'a> {
             let items = pickle.sequence(*id).filter(|items| items.len() <= MAX_AXES)?;
             items.iter().map(|&item| pickle.size(item)).collect()
         };
-        let (shape, strides) = (sizes(shape)?, sizes(strides)?);
-        let (key, kind) = (pickle.text(*key)?, Kind::new(pickle.text(*kind)?)?);
+        let shape = sizes(shape)?;
+        let strides = sizes(strides)?;
+        let key = pickle.text(*key)?;
+        let kind = Kind::new(pickle.text(*kind)?)?;
         let offset = pickle.size(*offset)?;
         (shape.len() == strides.len()).then_some(Self { key, kind, offset, shape, strides })
     }
 
     /// Where the view lies in the file. `None` if it reaches beyond `storage`.
     fn locate(self, name: &str, storage: &Range<u64>) -> Option<Stored> {
-        let (mut elements, mut last, mut row_major) = (1usize, self.offset, true);
+        let mut elements = 1usize;
+        let mut last = self.offset;
+        let mut row_major = true;
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
             row_major &= size == 1 || stride == elements;
             elements = elements.checked_mul(size)?;

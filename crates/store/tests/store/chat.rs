@@ -58,7 +58,8 @@ fn compare(major: u32) {
             variables: options.as_object(),
             ..Chat::default()
         };
-        let (ours, theirs) = (render(&repository, &chat), case["prompt"].as_str());
+        let ours = render(&repository, &chat);
+        let theirs = case["prompt"].as_str();
         if ours.as_deref().ok() != theirs {
             differences.push(format!("{}\n  {ours:?}\n  {theirs:?}", case["template"]));
         }

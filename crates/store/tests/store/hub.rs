@@ -223,7 +223,8 @@ fn refusals_say_what_to_do() {
 
 #[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
-    let (world, store) = (World::new(&[CONFIG, WEIGHTS]), Hub::start());
+    let world = World::new(&[CONFIG, WEIGHTS]);
+    let store = Hub::start();
     store.push("main", "a", &[WEIGHTS]);
     let tokens = |hub: &Hub| {
         let requests = hub.requests().into_iter();

@@ -65,7 +65,8 @@ impl Hub {
 
     /// Points `branch` at a new commit, which is `digit` forty times.
     pub fn push(&self, branch: &str, digit: &str, files: &[(&str, &str)]) -> String {
-        let (commit, mut state) = (digit.repeat(40), self.state());
+        let commit = digit.repeat(40);
+        let mut state = self.state();
         state.refs.insert(branch.replace('/', "%2F"), commit.clone());
         for &(name, text) in files {
             state.files.insert((commit.clone(), name.into()), text.into());
@@ -136,7 +137,8 @@ impl State {
         let from = range.map_or(0, |range| range[6..range.len() - 1].parse().unwrap());
         let sent = match &mishap {
             Some(Mishap::Redirect(to)) => {
-                let (path, size) = (&request.path, body.len());
+                let path = &request.path;
+                let size = body.len();
                 let headers = format!("{facts}location: {to}{path}\r\nx-linked-size: {size}\r\n");
                 return head(302, &headers, 0);
             }

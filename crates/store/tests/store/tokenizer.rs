@@ -98,7 +98,8 @@ fn decoding(tokenizer: &Tokenizer, ids: &Value) -> Value {
 }
 
 fn compare(major: u32, from_hub: bool) {
-    let (mut differences, mut compared) = (Vec::new(), 0);
+    let mut differences = Vec::new();
+    let mut compared = 0;
     for case in recorded(major) {
         if case["name"].as_str().unwrap().contains('/') != from_hub {
             continue;

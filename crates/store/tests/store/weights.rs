@@ -39,7 +39,8 @@ fn whole(weights: &Weights, names: &[&str], shape: &[usize]) -> Result<Vec<f32>,
 
 /// A safetensors file of one-dimensional tensors, each given as name, type, length and bytes.
 fn safetensors(tensors: &[(&str, &str, usize, &[u8])]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for &(name, dtype, length, bytes) in tensors {
         let range = [data.len(), data.len() + bytes.len()];
         header[name] = json!({"dtype": dtype, "shape": [length], "data_offsets": range});
@@ -159,9 +160,11 @@ fn a_truncated_file_or_a_pointer_is_named() {
 
 #[test]
 fn damage_anywhere_gives_an_error_or_values_but_never_a_panic() {
-    let (mut random, expected) = (fastrand::Rng::with_seed(1), expected());
+    let mut random = fastrand::Rng::with_seed(1);
+    let expected = expected();
     for (file, from) in FORMATS {
-        let (original, mut refused) = (fs::read(fixture(from)).unwrap(), 0);
+        let original = fs::read(fixture(from)).unwrap();
+        let mut refused = 0;
         let mut folder = Folder::new("t5");
         for _ in 0..1000 {
             let mut bytes = original.clone();

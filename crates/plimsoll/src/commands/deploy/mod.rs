@@ -40,15 +40,19 @@ const LARGEST_ARCHIVE_BYTES: u64 = 2_000_000_000;
 
 fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     // The plan must see what the container will see.
-    let (extra, mut environment) = (variables::extra(&matches)?, given.environment);
+    let extra = variables::extra(&matches)?;
+    let mut environment = given.environment;
     environment.extend(extra.clone().into_iter().filter(|(_, value)| !value.is_empty()));
     let given = Given::new(COMMAND.groups, &matches, environment);
     let invocation = Invocation { matches, given };
-    let (settings, Invocation { matches, given }) = (invocation.settings()?, &invocation);
+    let settings = invocation.settings()?;
+    let Invocation { matches, given } = &invocation;
     invocation.review_variables()?;
 
-    let (is_dry_run, is_job) = (matches.get_flag("dry-run"), matches.contains_id("input"));
-    let (count, tags) = (arguments::count(matches)?, arguments::tags(matches)?);
+    let is_dry_run = matches.get_flag("dry-run");
+    let is_job = matches.contains_id("input");
+    let count = arguments::count(matches)?;
+    let tags = arguments::tags(matches)?;
     let instance = target::instance(matches, &settings)?;
     let account = Account::read(&settings, given, is_dry_run)?;
     if settings.multi_model {
@@ -74,7 +78,8 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
         hub::name_model(&mut variables, &subject, commit, given)?;
     }
     add_defaults(&mut variables, &settings, &subject, &target);
-    let (Account { image, role, .. }, variables) = (account, variables.into_list());
+    let Account { image, role, .. } = account;
+    let variables = variables.into_list();
     let deployment = Deployment { name, id, image, role, data, variables, tags, host, target };
     deployment.check_variables().map_err(Usage)?;
     let keep: Vec<_> = matches.get_many("keep").into_iter().flatten().cloned().collect();
@@ -156,7 +161,8 @@ fn add_defaults(
 }
 
 fn announce(deployment: &Deployment, subject: &Subject, instance: &Instance) {
-    let (name, count) = (&deployment.name, deployment.host.count);
+    let name = &deployment.name;
+    let count = deployment.host.count;
     let is_on_gpus =
         subject.plan.as_ref().map_or(deployment.host.has_gpus(), |it| it.placement.is_some());
     let image = match (subject.serving.needs_python(), is_on_gpus) {

@@ -137,7 +137,8 @@ fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
 
 fn check(invocation: &Invocation, order: &Order) -> Result<Examined> {
     let examined = examine(order, &serve::config(&invocation.settings()?, &invocation.given)?);
-    let (model, problems) = (&order.source.model, &examined.report.problems);
+    let model = &order.source.model;
+    let problems = &examined.report.problems;
     problems.iter().skip(1).for_each(|problem| tracing::error!("{problem}"));
     match problems.first() {
         Some(first) => bail!("{model} would not serve: {first}"),
@@ -201,7 +202,8 @@ fn copy(path: &Path, url: &Url, stop: &AtomicBool) -> Result<()> {
     let upload = Bucket::open(&url.bucket)?.upload(&url.key, bytes)?;
     let mut upload = upload.with_connections(UPLOAD_CONNECTIONS);
     let mut progress = Progress::start("uploading", &path.to_string_lossy(), Some(bytes), true);
-    let (mut file, mut buffer) = (progress.watch(file), vec![0; 1 << 20]);
+    let mut file = progress.watch(file);
+    let mut buffer = vec![0; 1 << 20];
     while let count @ 1.. = file.read(&mut buffer)? {
         anyhow::ensure!(!stop.load(Ordering::Relaxed), "interrupted");
         upload.write_all(&buffer[..count])?;

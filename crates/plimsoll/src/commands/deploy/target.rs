@@ -46,7 +46,8 @@ pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, U
         }
         (Err(unknown), _) => return Err(unknown),
     };
-    let (name, installed) = (instance.name, instance.machine.memory.bytes);
+    let name = instance.name;
+    let installed = instance.machine.memory.bytes;
     // The server believes the setting, and would take more than was planned.
     if let Some(memory) = settings.memory.filter(|&memory| memory > installed) {
         let [memory, installed] = [memory, installed].map(Bytes);

@@ -61,7 +61,8 @@ fn run(invocation: Invocation) -> Result<()> {
     let matches = &invocation.matches;
     invocation.settings()?;
     invocation.review_variables()?;
-    let (as_json, page) = (matches.get_flag("json"), matches.get_one::<PathBuf>("html"));
+    let as_json = matches.get_flag("json");
+    let page = matches.get_one::<PathBuf>("html");
     let name = matches.get_one::<String>("instance");
     let is_survey = name.is_some_and(|name| name.eq_ignore_ascii_case("all"));
     if is_survey && page.is_some() {
@@ -136,7 +137,8 @@ impl Planner {
         is_for_instances: bool,
         open: impl FnOnce(&Source) -> Result<Repository, store::Error>,
     ) -> Result<Self> {
-        let (mut settings, given) = (invocation.settings()?, &invocation.given);
+        let mut settings = invocation.settings()?;
+        let given = &invocation.given;
         let mut order = Order::for_any_machine(&settings, given)?;
         let imagined = order.gpus.imagined(order.options.wishes.shards)?;
         if !is_for_instances && imagined.is_none() {

@@ -22,7 +22,8 @@ struct Offer {
 
 /// The cheapest instances on which the same settings fit, each with different GPUs.
 pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
-    let (order, mut kinds) = (&planner.order, Vec::new());
+    let order = &planner.order;
+    let mut kinds = Vec::new();
     let mut whole = order.gpus.clone();
     whole.sizes = None;
     let fix = |instance: &Instance| {
@@ -156,7 +157,8 @@ fn row(instance: &Instance, offer: &Result<Offer>) -> Vec<String> {
     let mut cells = vec![instance.name.to_owned(), hardware(instance), price];
     match offer {
         Ok(Offer { plan, .. }) if plan.fits => {
-            let (precision, limits) = (plan.precision, plan.limits);
+            let precision = plan.precision;
+            let limits = plan.limits;
             let replicas = plan.placement.map_or(1, |placement| placement.replicas);
             cells.extend([
                 precision.quantization.map_or(precision.float.to_string(), |to| to.to_string()),

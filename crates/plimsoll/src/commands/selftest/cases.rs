@@ -100,7 +100,8 @@ fn models(devices: usize) -> [(&'static str, Value); 11] {
 
 /// Every model in every precision and placement that the devices have and the wishes allow.
 pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
-    let (gpus, wishes) = (&options.gpus.described, &options.wishes);
+    let gpus = &options.gpus.described;
+    let wishes = &options.wishes;
     let has_bfloat16 = gpus.iter().all(|gpu| gpu.capability >= cuda::BFLOAT16_CAPABILITY);
     let precisions =
         PRECISIONS.into_iter().filter(|&(float, quantization, _)| match wishes.quantize {
@@ -174,7 +175,8 @@ impl TensorSource for CoarseWeights {
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
         RandomWeights::new(1).read(tensor, start, out)?;
         let &[_, columns] = &tensor.shape[..] else { return Ok(()) };
-        let (name, usual) = (&tensor.names[0], (1.0 / columns as f32).sqrt());
+        let name = &tensor.names[0];
+        let usual = (1.0 / columns as f32).sqrt();
         let t5 = T5_FACTORS.iter().find(|(ending, _)| name.ends_with(ending));
         // BART has a `shared` too.
         let t5 = t5.filter(|_| !name.starts_with("model."));

@@ -18,20 +18,23 @@ const SLICE_TOKENS: usize = 29;
 /// The largest error, if that is within the tolerance and no batch changes a bit of any answer.
 pub fn check(case: &Case) -> Result<f32> {
     let blueprint = engine::prepare(&case.config, &case.options)?;
-    let (bounds, has_encoder) = (blueprint.plan.bounds, blueprint.model.is_encoder_decoder());
+    let bounds = blueprint.plan.bounds;
+    let has_encoder = blueprint.model.is_encoder_decoder();
     let jobs = if blueprint.model.reads() { readings(has_encoder) } else { jobs(has_encoder) };
     let mut device = blueprint.load(&CoarseWeights)?;
     let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
     // A little rounding can move a token across a filter's edge, and so change all the others.
     let can_filter = blueprint.plan.precision.float == Float::Float32;
 
-    let (mut error, mut has_overlapped) = (0f32, false);
+    let mut error = 0f32;
+    let mut has_overlapped = false;
     let together = generate(&mut device, bounds, &jobs, |device, step, later_steps| {
         has_overlapped |= later_steps > 0;
         plain.run(&step)?;
         for (index, pick) in step.picks.iter().enumerate() {
             if can_filter || pick.sampling.is_none() {
-                let (found, expected) = (device.picked(index), plain.picked(index));
+                let found = device.picked(index);
+                let expected = plain.picked(index);
                 error = error.max(match bounds.capacity.numbers {
                     Some(_) => farthest(found.numbers, expected.numbers),
                     None => distance(found, expected),

@@ -71,7 +71,8 @@ impl Figures {
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { prompt, alone, together, on_gpus } = self;
-        let (length, count) = (prompt.lengths[0][0], together.lengths.len());
+        let length = prompt.lengths[0][0];
+        let count = together.lengths.len();
         writeln!(f, "A prompt of {length} tokens: {:.0} tokens a second", prompt.reading)?;
         writeln!(f, "Decoding one request: {:.1} tokens a second", alone.decoding)?;
         writeln!(f, "Decoding {count} requests: {:.1} tokens a second", together.decoding)?;
@@ -81,9 +82,11 @@ impl fmt::Display for Figures {
 
 impl fmt::Display for OnGpus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (count, throughput) = (self.mixed.lengths.len(), self.mixed.throughput());
+        let count = self.mixed.lengths.len();
+        let throughput = self.mixed.throughput();
         writeln!(f, "A mixed batch of {count}: {throughput:.1} output tokens a second")?;
-        let (bytes, operations) = (self.ceilings.bytes / 1e9, self.ceilings.operations / 1e12);
+        let bytes = self.ceilings.bytes / 1e9;
+        let operations = self.ceilings.operations / 1e12;
         writeln!(f, "Measured ceilings: {bytes:.0} GB/s and {operations:.1} TFLOP/s")?;
         let share = 100.0 * self.bandwidth_share;
         writeln!(f, "One request decodes at {share:.0}% of the bandwidth's limit\n")?;

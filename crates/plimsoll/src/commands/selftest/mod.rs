@@ -63,7 +63,8 @@ fn run(invocation: Invocation) -> Result<()> {
         "On: {}\n",
         if names.is_empty() { "the CPU".into() } else { names.join(", ") }
     ))?;
-    let (cases, mut failures) = (cases::all(&options, is_quick), 0);
+    let cases = cases::all(&options, is_quick);
+    let mut failures = 0;
     for case in &cases {
         let verdict = match compare::check(case) {
             Ok(error) => format!("ok, off by at most {error:.1e}"),

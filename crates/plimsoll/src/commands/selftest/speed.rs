@@ -70,7 +70,8 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn measure(&mut self) -> Result<Figures> {
         let plan = &self.blueprint.plan;
-        let (most, is_on_gpus) = (plan.limits.max_batch_size, plan.placement.is_some());
+        let most = plan.limits.max_batch_size;
+        let is_on_gpus = plan.placement.is_some();
         // The longest input beside a full batch is the heaviest load, and warms everything up.
         let beside = if is_on_gpus { most - 1 } else { 0 };
         self.run([vec![[DECODED[0], 8]; beside], vec![[usize::MAX, 1]]].concat())?;
@@ -95,7 +96,8 @@ impl Bench<'_> {
         let Device::Cuda(cuda) = &mut self.device else { unreachable!("it was placed on GPUs") };
         // Timing makes graphs of its own, which are no part of the plan.
         let memory = cuda.used_bytes()?.into_iter().zip(plan.devices.clone()).collect();
-        let (ceilings, mut kernels) = (cuda.measure_ceilings()?, Vec::new());
+        let ceilings = cuda.measure_ceilings()?;
+        let mut kernels = Vec::new();
         for step in steps {
             kernels.extend(cuda.time_kernels(step)?);
         }
@@ -116,8 +118,11 @@ impl Bench<'_> {
             ..job(model.is_encoder_decoder(), input, seed, bounds.capacity.vocabulary)
         };
         let jobs: Vec<_> = lengths.iter().enumerate().map(job).collect();
-        let (mut last, mut fullest) = (Instant::now(), ((false, 0), Step::default()));
-        let (mut reading, mut decoding, mut decoded) = (Duration::ZERO, Duration::ZERO, 0);
+        let mut last = Instant::now();
+        let mut fullest = ((false, 0), Step::default());
+        let mut reading = Duration::ZERO;
+        let mut decoding = Duration::ZERO;
+        let mut decoded = 0;
         let events = generate(&mut self.device, *bounds, &jobs, |_, step, _| {
             let took = std::mem::replace(&mut last, Instant::now()).elapsed();
             let rows = step.encoder.rows() + step.decoder.rows();
