@@ -101,6 +101,7 @@ VARIANTS = [
     (GPT2, [keys(CONFIG, eos_token_id=50256, bos_token_id=50256)], [], None),
     (GPT2, [files({GENERATION: '{"eos_token_id": [-1, 50256]}'})], TOOLKIT, None),
     (BART, [keys(GENERATION, decoder_start_token_id=500)], [], "500"),
+    (BART, [keys(GENERATION, forced_eos_token_id=[5, 6])], [], "several last tokens"),
     (BART, [also("final_logits_bias", 1, 7)], [], "final_logits_bias"),
     (BERT, [NAMED_FOR_MASKS], ["--task", "text-classification"], None),
     (BERT, [NAMED_FOR_MASKS], [], "lacks the head"),
@@ -200,6 +201,14 @@ def test_barts_first_checkpoints_force_their_start_token(tmp_path):
 
     old = answer_with("old", force_bos_token_to_be_generated=True)
     assert old == answer_with("new", forced_bos_token_id=3) != answer_with("neither")
+
+
+def test_a_decoder_starts_from_the_generation_files_own_token(tmp_path):
+    def answer_with(name, **ids):
+        return answer(made(tmp_path / name, "tiny/t5", files({GENERATION: json.dumps(ids)})))
+
+    from_bos = answer_with("bos", bos_token_id=7)
+    assert from_bos == answer_with("start", decoder_start_token_id=7) != answer_with("neither")
 
 
 def test_a_head_that_is_saved_apart_is_planned_and_served_from_anywhere(tmp_path):

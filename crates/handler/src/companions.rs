@@ -27,8 +27,8 @@ impl Script {
         let mut searched = 0;
         while search.code.len() > searched {
             searched = search.code.len();
-            model.into_iter().for_each(|folder| search.visit(folder, ""));
-            beside.into_iter().for_each(|folder| search.visit(folder, "./"));
+            model.into_iter().for_each(|folder| search.visit(folder, "", false));
+            beside.into_iter().for_each(|folder| search.visit(folder, "./", false));
         }
         Ok(search.found)
     }
@@ -53,16 +53,19 @@ impl Search {
         self.code.push('\n');
     }
 
-    fn visit(&mut self, folder: &Path, prefix: &str) {
+    /// Every file counts in a folder that `is_quoted`, since the code may build their names.
+    fn visit(&mut self, folder: &Path, prefix: &str, is_quoted: bool) {
         for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
             let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
             let module = name.strip_suffix(".py");
-            if module != Some("__init__") && !self.mentions(module.unwrap_or(&name)) {
+            let is_named = module == Some("__init__") || self.mentions(module.unwrap_or(&name));
+            if !(is_named || is_quoted) || name == "__pycache__" {
                 continue;
             }
+            let is_quoted = is_quoted || self.code.split(['"', '\'', '/']).any(|part| part == name);
             let name = format!("{prefix}{name}");
             if path.is_dir() && prefix.matches('/').count() < MOST_DEPTH {
-                self.visit(&path, &format!("{name}/"));
+                self.visit(&path, &format!("{name}/"), is_quoted);
             } else if path.is_file() && !self.found.contains_key(&name) {
                 if module.is_some() {
                     self.read(&path);
