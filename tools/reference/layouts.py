@@ -20,6 +20,8 @@ class Layout:
     renormalizes: bool = False
     # Changes to the saved config.json, for spellings that the reference cannot read. None deletes.
     respelled: Json = field(default_factory=dict)
+    # Changes to the saved config.json that the reference does read, as PEFT makes when it merges.
+    edited: Json = field(default_factory=dict)
     # Tied tables that the file holds again, with other values, as after training them untied.
     apart: tuple[str, ...] = ()
     # The versions of transformers that can save it.
@@ -194,6 +196,14 @@ LAYOUTS = {
         T5 | ONE_LAYER,
         generations=2,
         apart=(*HEAD, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    ),
+    "t5-merged": Layout(
+        "t5",
+        T5 | ONE_LAYER,
+        generations=2,
+        edited={"tie_word_embeddings": False},
+        apart=(*HEAD, "encoder.embed_tokens.weight"),
+        majors=(5,),
     ),
     "mt5-head-apart": Layout("mt5", T5 | ONE_LAYER, apart=HEAD, majors=(5,)),
     "mt5-tied": Layout("mt5", T5 | ONE_LAYER | {"tie_word_embeddings": True}, generations=2),

@@ -96,9 +96,10 @@ def build_checkpoint(layout: Layout, folder: Path) -> Any:
         for name in layout.apart:
             tensors[name] = random_tensor(name, like.shape, config).to(like.dtype)
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | layout.edited))
     loaded = auto_class(config).from_pretrained(folder, torch_dtype=torch.float32)
 
-    path = folder / "config.json"
     saved = json.loads(path.read_text()) | layout.respelled
     deleted = {key for key, value in layout.respelled.items() if value is None}
     path.write_text(json.dumps({k: saved[k] for k in sorted(saved.keys() - deleted)}, indent=2))
