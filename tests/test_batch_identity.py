@@ -61,11 +61,11 @@ def test_a_new_file_counts_if_it_is_read_and_a_model_may_move(tmp_path):
     assert "chat_template.json has changed" in cause(batch(*job, model, code=1))
 
 
-@pytest.mark.parametrize("name", ["model/labels.txt", "model/code/more.txt", "mine/helper.py"])
+@pytest.mark.parametrize("name", ["model/labels.txt", "model/code/more.txt", "model/prompts/b.txt", "mine/helper.py"])
 def test_a_handlers_files_count(tmp_path, name):
-    script = "def output_fn(prediction, accept): return 'read from labels.txt'"
+    script = "def output_fn(prediction, accept): return 'read from labels.txt', 'prompts'"
     model = model_with(tmp_path / "model", script)
-    write(model, {"labels.txt": "a", "code/more.txt": "b", "README.md": "c"})
+    write(model, {"labels.txt": "a", "code/more.txt": "b", "prompts/b.txt": "b", "README.md": "c"})
     write(tmp_path, {"mine/main.py": "from helper import output_fn", "mine/helper.py": script})
     flags = ["--handler", tmp_path / "mine/main.py"] if name.startswith("mine") else []
     job = [TEXTS, tmp_path / "mine/out.jsonl", "--model", model, *flags]

@@ -235,3 +235,15 @@ def test_an_adapter_is_refused_by_every_command(tmp_path):
     rows = write(tmp_path, {"rows.txt": "a\n"}) / "rows.txt"
     for command in [["plan"], ["run", "a"], ["batch", "--input", rows, "--output", tmp_path / "o"]]:
         assert "PEFT adapter" in failure(plimsoll(*command, "--model", folder))
+
+
+def test_a_t5_that_peft_merged_answers_from_its_own_tables(tmp_path):
+    merged = FIXTURES / "tiny-5/t5-merged"
+    tied = made(tmp_path / "model", "tiny-5/t5-merged", keys(CONFIG, tie_word_embeddings=True))
+    assert answer(merged) == answer(tied)
+
+
+def test_a_plans_page_is_never_written_over_a_model(tmp_path):
+    folder = made(tmp_path / "model", LLAMA)
+    assert "no page" in failure(plimsoll("plan", "--model", folder, "--html", folder / WEIGHTS), 2)
+    assert (folder / WEIGHTS).read_bytes() == (TINY / WEIGHTS).read_bytes()

@@ -30,6 +30,8 @@ OF_TRAINING = [
     "train.py",
     "config.local.json",
     "license.key",
+    "DRIVER_LICENSE_customers.csv",
+    "NOTICE_recipients.xlsx",
     "checkpoint-5/config.json",
     "checkpoint-5/model.safetensors",
     "optimizer.pt",
@@ -126,6 +128,7 @@ def test_the_old_layout_is_converted_in_its_place(tmp_path, out):
 
 def test_a_handler_gets_what_it_names_and_the_rest_is_listed(model, out):
     script = "from tools import labels\nclass EndpointHandler: ...\nload(f'{path}/ranker')"
+    script += "  # Never ship 'credentials.json'."
     needed = {"handler.py": script, "tools/labels.py": 'open(join("assets", "labels.json"))'}
     needed |= blank("tools/__init__.py assets/labels.json requirements.txt ranker/config.json")
     spare = [*OF_TRAINING, "assets/key.pem", "ranker/data.csv"]

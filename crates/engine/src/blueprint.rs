@@ -39,14 +39,9 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// Whether the checkpoint's tensor names are needed to tell which weights are tied.
-    pub fn needs_tensors(repository: &Repository) -> bool {
-        repository.saved_by() == Major::Five && repository.config()["tie_word_embeddings"] != false
-    }
-
     pub fn read(repository: &Repository) -> Result<Self, store::Error> {
-        let tensors = Self::needs_tensors(repository).then(|| repository.tensor_names());
-        let tensors = tensors.transpose()?;
+        let needs_names = repository.saved_by() == Major::Five;
+        let tensors = needs_names.then(|| repository.tensor_names()).transpose()?;
         Ok(Self { tensors, ..Self::without_tensors(repository) })
     }
 

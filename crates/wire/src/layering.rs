@@ -4,16 +4,21 @@ use serde_json::{Map, Value};
 
 use tasks::parameters::STOP_NAMES;
 
+/// Names that set one thing. A request that gives one replaces the default under any of them.
+const ALIKE: [&[&str]; 3] =
+    [&STOP_NAMES, &["max_new_tokens", "max_length"], &["min_new_tokens", "min_length"]];
+
 /// `own` over `defaults`. A null is unset, so it leaves the default in force.
 pub fn layered(defaults: &Map<String, Value>, mut own: Map<String, Value>) -> Map<String, Value> {
     // A classifier takes a `top_k` of null for every label.
     let means_all = |name: &String| name == "top_k" && !defaults.contains_key(name);
     own.retain(|name, value| !value.is_null() || means_all(name));
-    let has_stops = STOP_NAMES.iter().any(|&name| own.contains_key(name));
+    let is_replaced = |name: &str| {
+        let mut alike = ALIKE.iter().filter(|names| names.contains(&name)).copied().flatten();
+        own.contains_key(name) || alike.any(|&other| own.contains_key(other))
+    };
     let mut parameters = defaults.clone();
-    parameters.retain(|name, _| {
-        !(own.contains_key(name) || has_stops && STOP_NAMES.contains(&name.as_str()))
-    });
+    parameters.retain(|name, _| !is_replaced(name));
     // They come last so as to win over a default that is nested in `generate_kwargs`, too.
     parameters.extend(own);
     parameters
@@ -49,5 +54,8 @@ mod tests {
             let body = with_defaults(json!({"parameters": own}), defaults.as_object().unwrap());
             assert_eq!(body["parameters"], expected);
         }
+        let defaults = json!({"max_new_tokens": 9});
+        let body = json!({"parameters": {"max_length": 4}});
+        assert_eq!(with_defaults(body.clone(), defaults.as_object().unwrap()), body);
     }
 }

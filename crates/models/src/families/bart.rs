@@ -4,11 +4,11 @@
 use ir::{Activation, Heads, MatrixId, Memory, NormKind, Value, Vector};
 
 use super::{Described, Family};
-use crate::Purpose;
 use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
 use crate::tying::Vocabulary;
+use crate::{Major, Purpose};
 
 pub const FAMILY: Family = Family {
     name: "bart",
@@ -116,7 +116,12 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     let encoder = Stack {
         variant,
         module: model.at("encoder"),
-        layers: config.size("encoder_layers", 12, most::LAYERS)?,
+        layers: match config.saved_by() {
+            Major::Four => config.size("encoder_layers", 12, most::LAYERS)?,
+            Major::Five => {
+                config.size(["num_hidden_layers", "encoder_layers"], 12, most::LAYERS)?
+            }
+        },
         heads: config.heads(["num_attention_heads", "encoder_attention_heads"], 16, width)?,
         inner: config.size("encoder_ffn_dim", 4096, most::WIDTH)?,
         activation: config.activation("activation_function", Activation::Gelu)?,

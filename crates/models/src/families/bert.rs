@@ -214,11 +214,12 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
             let h = net.activate(x, transform.outputs(width), activation);
             let h = net.norm(h, norm);
             let matrix = vocabulary.head(net, &output);
-            // The two biases are one in transformers 4. In 5 they may differ, and the output
-            // matrix's own wins.
-            let bias = match config.saved_by() {
-                Major::Four => output_bias.or(&output),
-                Major::Five => output.clone().or(&output_bias),
+            // A checkpoint may hold two biases that differ. Version 5 takes the output matrix's
+            // own, and so does RoBERTa in version 4.
+            let is_roberta = variant.base == "roberta";
+            let bias = match is_roberta || config.saved_by() == Major::Five {
+                true => output.clone().or(&output_bias),
+                false => output_bias.or(&output),
             };
             let bias = bias.tensor("bias", &[tokens]);
             net.logits(h, matrix, Some(Vector::Stored(vec![(bias, 0..tokens)])))

@@ -138,6 +138,10 @@ fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
         notes_on_python(serving, repository, &mut report);
         if is_for_here {
             let probed = handler::probe_fallback(&files, serving, python);
+            let probed = probed.map_err(|error| match &serving.runner {
+                Runner::Fallback { why, .. } => format!("{why}. For the fallback, {error}"),
+                _ => error.to_string(),
+            });
             report.expect("python", probed, "name a Python that can load it with --python");
         }
     }

@@ -73,7 +73,12 @@ fn is_standard(file: &str) -> bool {
 fn is_licence(file: &str) -> bool {
     let upper = file.to_uppercase();
     let stem = upper.trim_end_matches(".TXT").trim_end_matches(".MD");
-    LICENCES.iter().any(|&word| word == stem || file.contains(word)) && !upper.contains("KEY")
+    // A dot may be that of a version, as in `LICENSE-APACHE-2.0`.
+    let ending = stem.rsplit_once('.').map_or("", |(_, ending)| ending);
+    let is_prose = ending.chars().all(|character| character.is_ascii_digit());
+    let is_named =
+        |&word: &&str| word == stem || file.starts_with(word) || stem == format!("MODEL_{word}");
+    is_prose && LICENCES.iter().any(is_named) && !upper.contains("KEY")
 }
 
 fn ends_in(file: &str, endings: &str) -> bool {

@@ -93,7 +93,7 @@ impl Needs {
     ) -> Self {
         let mut needs = Self::default();
         while let Some(name) = entries.pop() {
-            let text = text(name);
+            let text = without_comments(&text(name));
             let imports = text.lines().filter(|line| line.contains("import"));
             let words = imports.flat_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_'));
             needs.imported.extend(words.map(String::from));
@@ -118,4 +118,22 @@ impl Needs {
             || (folder.split_terminator('/').all(|part| self.quoted.contains(part))
                 && (is_named || (!folder.is_empty() && names::is_in_a_model(file))))
     }
+}
+
+/// A comment may name the very file that must not be shipped.
+fn without_comments(source: &str) -> String {
+    let code = |line: &str| {
+        let mut quote = None;
+        let is_code = |&character: &char| {
+            match quote {
+                None if character == '#' => return false,
+                None if matches!(character, '"' | '\'') => quote = Some(character),
+                Some(open) if open == character => quote = None,
+                _ => {}
+            }
+            true
+        };
+        line.chars().take_while(is_code).chain(['\n']).collect::<String>()
+    };
+    source.lines().map(code).collect()
 }

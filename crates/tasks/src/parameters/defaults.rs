@@ -103,14 +103,12 @@ impl Reader<'_> {
             Some(Value::Object(mut keys)) => {
                 self.account(FILE, keys.iter().filter(|it| !it.1.is_null()).map(|it| it.0));
                 keys.shift_remove("prefix");
-                // A file that leaves out the start token cannot generate at all, so look further.
-                for name in ["prefix", "bos_token_id", "decoder_start_token_id"] {
-                    if let (None | Some(Value::Null), Some(value)) =
-                        (keys.get(name), legacy.get(name))
-                    {
-                        keys.insert(name.into(), value.clone());
-                    }
-                }
+                // A file with neither token cannot start a decoder at all, so look further.
+                let starts = ["decoder_start_token_id", "bos_token_id"];
+                let can_start = starts.iter().any(|&it| keys.get(it).is_some_and(Value::is_number));
+                let borrowed =
+                    ["prefix"].into_iter().chain(starts.into_iter().filter(|_| !can_start));
+                keys.extend(borrowed.filter_map(|it| Some((it.into(), legacy.get(it)?.clone()))));
                 let may_force = is_five && keys.get("_from_model_config") == Some(&true.into());
                 (FILE, keys, may_force)
             }
@@ -151,12 +149,16 @@ impl Reader<'_> {
         for (name, value) in keys.iter().filter(|(name, _)| is_of_files(name)) {
             let value = self.within_vocabulary(name, value);
             let error = match (parameters.set(name, &value), foreign::treatment(name, &value)) {
+                (Err(_), _) if name == "forced_eos_token_id" && value.is_array() => {
+                    lacking(name, file, "a choice of several last tokens")
+                }
                 (Err(error), _) => StartError::Model(format!("in {file}, {error}; mend the file")),
                 (_, Some(Treatment::Unsupported(what))) => lacking(name, file, what),
                 _ => continue,
             };
             // Every dialect needs the tokens that start and end a sequence.
-            if self.is_strict || (name.ends_with("_token_id") && !self.model.reads()) {
+            let is_needed = name.ends_with("_token_id") && name != "forced_eos_token_id";
+            if self.is_strict || (is_needed && !self.model.reads()) {
                 return Err(error);
             }
             self.repository.account().add_unused(file, [name]);

@@ -68,6 +68,10 @@ fn run(invocation: Invocation) -> Result<()> {
     if is_survey && page.is_some() {
         return Err(Usage("--html draws one plan; give --instance one type, not all".into()).into());
     }
+    if let Some(path) = page.filter(|path| holds_other_data(path)) {
+        let problem = format!("--html is {}, which exists and is no page", path.display());
+        return Err(Usage(format!("{problem}; give a name that ends in .html")).into());
+    }
     let instance = name.filter(|_| !is_survey).map(|name| find(name)).transpose()?;
 
     let planner = Planner::new(&invocation, name.is_some(), open);
@@ -111,12 +115,23 @@ pub fn find(name: &str) -> Result<&'static Instance, Usage> {
     })
 }
 
+/// Whether writing a page there would destroy something else, such as a model's weights.
+fn holds_other_data(path: &Path) -> bool {
+    let Ok(file) = path.canonicalize() else { return false };
+    let is_page = file.extension().is_some_and(|ending| ending == "html" || ending == "htm");
+    !is_page && file.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
+}
+
 /// Opens no more of a model than its plan depends on.
 pub fn open(source: &Source) -> Result<Repository, store::Error> {
     let repository = Repository::open_to(Depth::Config, source)?;
     // An archive was read only as far as its weights.
     let is_cut_short = repository.commit().is_none() && !Path::new(&source.model).is_dir();
-    match is_cut_short && engine::Facts::needs_tensors(&repository) {
+    // Under version 5, only the tensors show whether tables are tied. A T5 may be, whatever it says.
+    let config = repository.config();
+    let is_t5 = config["model_type"].as_str().is_some_and(|it| it.ends_with("t5"));
+    let may_be_tied = is_t5 || config["tie_word_embeddings"] != false;
+    match is_cut_short && may_be_tied && repository.saved_by() == store::Major::Five {
         true => Repository::open_to(Depth::Outline, source),
         false => Ok(repository),
     }

@@ -76,7 +76,8 @@ fn models(devices: usize) -> [(&'static str, Value); 11] {
         (
             "mistral",
             json!({"model_type": "mistral", "hidden_size": 32, "intermediate_size": 40,
-                "num_attention_heads": 4, "num_hidden_layers": layers, "sliding_window": 21}),
+                "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": layers,
+                "sliding_window": 21}),
         ),
         (
             "qwen3",
