@@ -143,7 +143,7 @@ impl Cpu {
             let (mut workers, [logits]) = machine.borrow([head.region(head.stage.output)]);
             let logits = head.rows(head.stage.output, logits);
             (0..picks.len()).for_each(|row| observe(first + row, &logits.row(row)[..logits.width]));
-            if capacity.numbers.is_none() {
+            if capacity.head_width.is_none() {
                 pick_rows(&mut workers, step, picks, logits, &mut outcomes[first..]);
             }
         }
@@ -158,10 +158,10 @@ impl Backend for Cpu {
 
     fn picked(&self, index: usize) -> Picked<'_> {
         let Setup { program, capacity, layout, .. } = &self.setup;
-        let Some(width) = capacity.numbers else { return self.outcomes[index].as_picked() };
+        let Some(width) = capacity.head_width else { return self.outcomes[index].as_picked() };
         let region = layout.head[program.head.output.0];
         let rows: &[f32] = cast_slice(&self.machine.memory[region.offset..region.end()]);
-        Picked { numbers: &rows[index * padded(width)..][..width], ..Picked::default() }
+        Picked { head_output: &rows[index * padded(width)..][..width], ..Picked::default() }
     }
 }
 

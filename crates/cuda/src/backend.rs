@@ -152,7 +152,7 @@ impl Cuda {
         assert!(self.finished < self.begun, "no step is in flight");
         let flight = &self.flights[self.finished % self.depth()];
         self.driver.wait_for(&flight.ends)?;
-        if self.replica.capacity.numbers.is_none() {
+        if self.replica.capacity.head_width.is_none() {
             self.results.read(flight.pinned.get(flight.outcomes));
         }
         self.finished += 1;
@@ -197,7 +197,7 @@ impl Cuda {
             let count = replica.capacity.logit_rows.min(step.picks.len() - first);
             let head = pass(Part::Head, count);
             head.run_picked(driver, &pass(Part::Decoder, rows), first)?;
-            match replica.capacity.numbers {
+            match replica.capacity.head_width {
                 Some(_) => from = head.value(head.stage.output).0,
                 None => head.choose(driver, first)?,
             }
@@ -221,11 +221,11 @@ impl Backend for Cuda {
 
     fn picked(&self, index: usize) -> Picked<'_> {
         let flight = &self.flights[(self.finished - 1) % self.depth()];
-        let Some(width) = self.replica.capacity.numbers else {
+        let Some(width) = self.replica.capacity.head_width else {
             return self.results.picked(flight.pinned.get(flight.outcomes), index);
         };
-        let numbers = &flight.pinned.get(flight.outcomes)[index * width..][..width];
-        Picked { numbers, ..Picked::default() }
+        let head_output = &flight.pinned.get(flight.outcomes)[index * width..][..width];
+        Picked { head_output, ..Picked::default() }
     }
 }
 

@@ -110,7 +110,7 @@ impl Device {
         });
         let matrices: Vec<_> = matrices.collect();
         let mut modules = vec![Module::Rows];
-        let chooses = capacity.numbers.is_none() && !program.head.ops.is_empty();
+        let chooses = capacity.head_width.is_none() && !program.head.ops.is_empty();
         modules.extend(chooses.then_some(Module::Pick));
         modules.extend(matrices.iter().map(|&(format, _)| Module::Matrix(format)));
         modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));

@@ -79,7 +79,7 @@ impl Cursor {
 impl Tables {
     pub fn new(capacity: &Capacity) -> Self {
         let mut cursor = Cursor(0);
-        let picks = capacity.numbers.map_or(capacity.decoder_rows, |_| capacity.logit_rows);
+        let picks = capacity.head_width.map_or(capacity.decoder_rows, |_| capacity.logit_rows);
         Self {
             encoder: cursor.take::<Row>(capacity.encoder_rows),
             decoder: cursor.take::<Row>(capacity.decoder_rows),
@@ -95,7 +95,9 @@ impl Tables {
     /// The bytes that one pick returns: an [`PickResult`], or an encoder task's logits or hidden
     /// states.
     pub fn outcome_bytes(capacity: &Capacity) -> usize {
-        capacity.numbers.map_or(size_of::<PickResult>(), |numbers| numbers * size_of::<f32>())
+        capacity
+            .head_width
+            .map_or(size_of::<PickResult>(), |head_width| head_width * size_of::<f32>())
     }
 
     /// The size of the host's pinned copy, which also stages weights while they load.

@@ -78,7 +78,7 @@ pub fn write(
             && pick.candidates.max(pick.alternatives) <= MAX_CANDIDATES
     };
     require(step.picks.iter().all(is_sound), "its rows, edits or masks")?;
-    require(capacity.numbers.is_none() || step.picks.len() <= capacity.logit_rows, "the head")?;
+    require(capacity.head_width.is_none() || step.picks.len() <= capacity.logit_rows, "the head")?;
 
     let mut batch = |region, batch: &Batch, rows, memory| {
         let region = pinned.fill(region, (0..rows).map(|_| Row::zeroed()))?;
@@ -204,7 +204,7 @@ impl Results {
             candidates: &candidates[..outcome.candidate_count as usize],
             alternatives: &alternatives[..outcome.alternative_count as usize],
             scored: outcome.scored,
-            numbers: &[],
+            head_output: &[],
         }
     }
 }

@@ -21,7 +21,7 @@ const CAPACITY: Capacity = Capacity {
     logit_rows: 1,
     edits: 64,
     pages: 2,
-    numbers: None,
+    head_width: None,
 };
 
 fn one_row(pick: Pick) -> Step {

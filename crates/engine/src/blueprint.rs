@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use cpu::Isa;
 use ir::TensorSource;
 use models::{Model, Purpose, Saved};
-use plan::{Edge, Machine, Plan, Question, Room, Subject, Wishes};
+use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, RequestMemory, Requested};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub struct Options {
     pub cpu_kernels: Option<String>,
     /// The GPUs to use. If there are none, the model runs on the CPU.
     pub gpus: Gpus,
-    pub wishes: Wishes,
+    pub requested: Requested,
 }
 
 /// What a model's other files add to `config.json`, as far as that bears on its memory.
@@ -73,7 +73,7 @@ pub struct Blueprint {
 
 /// Plans a model, with the default amount of memory for request handling.
 pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
-    Blueprint::new(config, options, Edge::default())
+    Blueprint::new(config, options, RequestMemory::default())
 }
 
 impl Options {
@@ -88,27 +88,27 @@ impl Options {
 
     /// The memory, threads and GPUs of this machine that the options let the engine use.
     pub fn machine(&self) -> Result<Machine, Error> {
-        let memory = Room::of(self.memory.map_or_else(host::memory, Ok)?);
+        let memory = MemoryBudget::of(self.memory.map_or_else(host::memory, Ok)?);
         Ok(Machine { memory, threads: self.threads()?, gpus: self.gpus.described.clone() })
     }
 
     /// The planner's inputs for `model`, which was built from `config`.
-    pub fn question<'a>(
+    pub fn plan_inputs<'a>(
         &self,
         config: &Value,
         model: &'a Model,
         machine: Machine,
-        edge: Edge<'a>,
-    ) -> Question<'a> {
+        edge: RequestMemory<'a>,
+    ) -> PlanInputs<'a> {
         let beam_tokens = beam_tokens(config).max(self.facts.beam_tokens);
-        let subject = Subject {
+        let spec = ModelSpec {
             program: &model.program,
             positions: model.positions,
             float: model.float,
-            reads: model.reads(),
-            beam_tokens: if model.reads() { 0 } else { beam_tokens },
+            is_encoder_task: model.is_encoder_task(),
+            beam_tokens: if model.is_encoder_task() { 0 } else { beam_tokens },
         };
-        Question { subject, wishes: self.wishes.clone(), machine, edge }
+        PlanInputs { spec, requested: self.requested.clone(), machine, edge }
     }
 }
 
@@ -123,12 +123,12 @@ fn beam_tokens(config: &Value) -> usize {
 
 impl Blueprint {
     /// Fails with the shortfall and its fixes if the model does not fit.
-    pub fn new(config: &Value, options: &Options, edge: Edge) -> Result<Self, Error> {
+    pub fn new(config: &Value, options: &Options, edge: RequestMemory) -> Result<Self, Error> {
         let model = options.model(config)?;
         let machine = options.machine()?;
         let isa = host::isa(options.cpu_kernels.as_deref())?;
         let threads = machine.threads;
-        let plan = options.question(config, &model, machine, edge).plan()?;
+        let plan = options.plan_inputs(config, &model, machine, edge).plan()?;
         if !plan.fits {
             return Err(Error::DoesNotFit(Box::new(plan)));
         }

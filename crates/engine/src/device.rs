@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cpu::Cpu;
 use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
 use ir::{Backend, Fault, Layout, Picked, Precision, Program, Step, TensorSource};
-use plan::{Gpu, Placement, Room};
+use plan::{Gpu, MemoryBudget, Placement};
 use sched::Bounds;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl Gpus {
         let numbers = (0..listed.len()).collect();
         let describe = |Properties { name, bytes, capability }| Gpu {
             name,
-            memory: Room::installed(bytes),
+            memory: MemoryBudget::installed(bytes),
             capability,
             bandwidth: None,
         };

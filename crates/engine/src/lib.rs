@@ -27,11 +27,12 @@ pub use handle::Engine;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
 pub use models::{Model, Purpose, describe};
-pub use plan::{Bytes, Limits, Plan, Quantize, Wishes};
+pub use plan::{Bytes, Limits, Plan, Quantize, Requested};
 pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{
-    Beams, Bounds, EVENT_NUMBERS, EarlyStopping, Event, Failure, Finish, FrequencyPenalty, Job,
-    JobId, Load, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Reading, Refusal, Rows, Rules,
+    Beams, Bounds, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
+    FrequencyPenalty, Job, JobId, Load, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Refusal, Rows,
+    Rules,
 };
 pub use weights::{Tensors, audit};

@@ -16,7 +16,7 @@ pub enum Command {
     Cancel(JobId),
     /// Lets the engine buffer its reports for this long, unless a job starts or ends. That saves
     /// time, since the thread that wakes to read them takes a core from the kernels.
-    Gather(Duration),
+    Coalesce(Duration),
     /// Asks for a report, to show that the engine is alive.
     Ping,
 }

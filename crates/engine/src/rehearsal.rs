@@ -7,12 +7,12 @@ use crate::Pipeline;
 
 /// Picks token 0 every time. For an encoder task, every output is 1.
 pub struct DummyBackend {
-    numbers: Vec<f32>,
+    head_output: Vec<f32>,
 }
 
 impl DummyBackend {
     pub fn new(capacity: &Capacity) -> Self {
-        Self { numbers: vec![1.0; capacity.numbers.unwrap_or(0)] }
+        Self { head_output: vec![1.0; capacity.head_width.unwrap_or(0)] }
     }
 }
 
@@ -23,7 +23,13 @@ impl Backend for DummyBackend {
 
     fn picked(&self, _: usize) -> Picked<'_> {
         let candidates = &[Candidate { token: 0, logprob: 0.0, key: 0.0 }];
-        Picked { broken: false, numbers: &self.numbers, candidates, alternatives: &[], scored: 0.0 }
+        Picked {
+            broken: false,
+            head_output: &self.head_output,
+            candidates,
+            alternatives: &[],
+            scored: 0.0,
+        }
     }
 }
 

@@ -122,7 +122,7 @@ impl<L: FnMut(&[Report])> Router<L> {
                 Some(replica) => return (Some(replica), command),
                 None => self.queue.retain(|waiting| waiting.id != id),
             },
-            Command::Gather(_) | Command::Ping => return (None, command),
+            Command::Coalesce(_) | Command::Ping => return (None, command),
         }
         (None, Command::Ping)
     }

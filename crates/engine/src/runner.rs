@@ -44,8 +44,8 @@ pub struct Runner<B, L> {
 struct Outbox<L> {
     reports: Vec<Report>,
     listener: L,
-    /// How long reports may be buffered: see [`Command::Gather`].
-    gather: Duration,
+    /// How long reports may be buffered: see [`Command::Coalesce`].
+    coalesce: Duration,
     flushed: Instant,
     /// Whether one of the reports must not wait.
     urgent: bool,
@@ -62,7 +62,7 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
             outbox: Outbox {
                 reports: Vec::with_capacity(OUTBOX_REPORTS),
                 listener,
-                gather: Duration::ZERO,
+                coalesce: Duration::ZERO,
                 flushed: Instant::now(),
                 urgent: false,
             },
@@ -102,7 +102,7 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
     ) -> Result<(), Fault> {
         loop {
             match commands.try_recv() {
-                Ok(command) => self.obey(command),
+                Ok(command) => self.handle(command),
                 Err(TryRecvError::Disconnected) => return Ok(()),
                 Err(TryRecvError::Empty) => {
                     while let Some(report) = take(&mut self.scheduler) {
@@ -110,14 +110,14 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
                     }
                     if !self.step()? {
                         let Ok(command) = commands.recv() else { return Ok(()) };
-                        self.obey(command);
+                        self.handle(command);
                     }
                 }
             }
         }
     }
 
-    pub fn obey(&mut self, command: Command) {
+    pub fn handle(&mut self, command: Command) {
         match command {
             Command::Submit(id, job) => {
                 if let Err(failure) = self.scheduler.submit(id, job) {
@@ -130,7 +130,7 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
                 // The sender reuses the job's place only once it has heard from us, so report soon.
                 self.outbox.urgent = true;
             }
-            Command::Gather(time) => self.outbox.gather = time,
+            Command::Coalesce(time) => self.outbox.coalesce = time,
             Command::Ping => self.outbox.urgent = true,
         }
     }
@@ -164,7 +164,7 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
             oldest.unwrap_or((began, Load::default()));
         let load = Load { prefill_rows, decode_rows, ..scheduler.load() };
         outbox.push(Report::Step { load, took: began.elapsed() });
-        if oldest.is_none() || outbox.urgent || outbox.flushed.elapsed() >= outbox.gather {
+        if oldest.is_none() || outbox.urgent || outbox.flushed.elapsed() >= outbox.coalesce {
             outbox.flush();
         }
         Ok(oldest.is_some())

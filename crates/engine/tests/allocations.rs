@@ -9,7 +9,7 @@ use std::path::Path;
 use plain::RandomWeights;
 use plimsoll_engine::{
     Beams, Command, EarlyStopping, Event, Float, FrequencyPenalty, Job, JobId, Load, Options,
-    Quantization, Quantize, Report, Rules, Runner, Sampling, Wishes, prepare,
+    Quantization, Quantize, Report, Requested, Rules, Runner, Sampling, prepare,
 };
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -47,7 +47,7 @@ fn job(index: u64, has_encoder: bool) -> Job {
 fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/tiny").join(name);
     let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
-    let wishes = Wishes {
+    let requested = Requested {
         dtype: Some(dtype),
         quantize,
         max_input_tokens: Some(100),
@@ -55,9 +55,9 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
         max_batch_total_tokens: Some(400),
         max_batch_prefill_tokens: Some(37),
         speculate: 3,
-        ..Wishes::default()
+        ..Requested::default()
     };
-    let options = Options { threads: Some(2), wishes, ..Options::default() };
+    let options = Options { threads: Some(2), requested, ..Options::default() };
     let blueprint = prepare(&config, &options).unwrap();
     let finished = Cell::new(0);
     let last_load = Cell::new(Load::default());
@@ -75,7 +75,7 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
     let mut runner = Runner::new(backend, blueprint.plan.bounds, listener);
     for index in 0..JOBS {
         let job = job(index, blueprint.model.is_encoder_decoder());
-        runner.obey(Command::Submit(JobId(index), Box::new(job)));
+        runner.handle(Command::Submit(JobId(index), Box::new(job)));
     }
 
     let region = Region::new(ALLOCATOR);

@@ -3,7 +3,7 @@
 
 use ir::{Backend, Step};
 use plimsoll_engine::{
-    Device, Float, Job, JobId, Options, Quantization, Quantize, Tensors, Wishes, prepare,
+    Device, Float, Job, JobId, Options, Quantization, Quantize, Requested, Tensors, prepare,
 };
 use sched::Scheduler;
 use serde::Deserialize;
@@ -25,9 +25,9 @@ fn distributions(
     dtype: Option<Float>,
     quantize: Quantize,
 ) -> Vec<Vec<f32>> {
-    let wishes = Wishes { dtype, quantize, max_batch_size: Some(1), ..Wishes::default() };
+    let requested = Requested { dtype, quantize, max_batch_size: Some(1), ..Requested::default() };
     let blueprint =
-        prepare(repository.config(), &Options { wishes, ..Options::default() }).unwrap();
+        prepare(repository.config(), &Options { requested, ..Options::default() }).unwrap();
     let tensors = Tensors::open(&repository.checkpoint().unwrap(), &blueprint.model.program);
     let Device::Cpu(mut backend) = blueprint.load(&tensors.unwrap()).unwrap() else {
         panic!("no GPU was asked for")

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use plimsoll_engine::{
     Beams, Command, EarlyStopping, Engine, Event, Facts, Finish, Float, Job, JobId, Options,
-    Quantization, Quantize, Report, Rules, Wishes, prepare,
+    Quantization, Quantize, Report, Requested, Rules, prepare,
 };
 use serde::Deserialize;
 use store::{Repository, Source};
@@ -177,11 +177,11 @@ impl Expected {
 }
 
 impl Fixture {
-    fn start(folder: &Path, threads: usize, wishes: Wishes) -> Self {
+    fn start(folder: &Path, threads: usize, requested: Requested) -> Self {
         let source = Source { model: folder.to_str().unwrap().to_owned(), ..Source::default() };
         let repository = Repository::open(&source).unwrap();
         let facts = Facts::read(&repository).unwrap();
-        let options = Options { threads: Some(threads), wishes, facts, ..Options::default() };
+        let options = Options { threads: Some(threads), requested, facts, ..Options::default() };
         let blueprint = prepare(repository.config(), &options).unwrap();
         let (sender, reports) = mpsc::channel();
         let listener = move |reports: &[Report]| {
@@ -233,7 +233,9 @@ fn answer(events: Vec<Event>) -> Answer {
             Event::Finished { reason, .. } => {
                 answer.sequences.push((std::mem::take(&mut sequence), reason));
             }
-            Event::Numbers { .. } => panic!("a job that generates gave numbers"),
+            Event::HeadOutput { .. } => {
+                panic!("a job that generates gave an encoder task's output")
+            }
             Event::Failed(failure) => panic!("a job failed: {failure}"),
         }
     }
@@ -260,8 +262,8 @@ fn folders(set: &str) -> Vec<PathBuf> {
     folders
 }
 
-fn precision(dtype: Float) -> Wishes {
-    Wishes { dtype: Some(dtype), ..Wishes::default() }
+fn precision(dtype: Float) -> Requested {
+    Requested { dtype: Some(dtype), ..Requested::default() }
 }
 
 /// Some of `jobs`, made so long that they outgrow the room that they were admitted with.
@@ -304,11 +306,11 @@ fn float32_gives_the_answers_of_transformers() {
 #[test]
 fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
     let quantized = [Quantization::Int8, Quantization::Int4]
-        .map(|to| Wishes { quantize: Quantize::To(to), ..Wishes::default() });
+        .map(|to| Requested { quantize: Quantize::To(to), ..Requested::default() });
     let floats = [Float::Float32, Float::Bfloat16, Float::Float16].map(precision);
     for roomy in floats.into_iter().chain(quantized) {
         // A cache that forces preemptions, and steps that slice prompts and encoders, or draft.
-        let crowded = Wishes {
+        let crowded = Requested {
             max_input_tokens: Some(300),
             max_total_tokens: Some(320),
             max_batch_total_tokens: Some(768),
@@ -320,10 +322,10 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
         for folder in folders("tiny") {
             let mut jobs = Expected::read(&folder).jobs();
             jobs.extend(lengthened(&jobs));
-            let unshared = Wishes { prefix_caching: Some(false), ..roomy.clone() };
+            let unshared = Requested { prefix_caching: Some(false), ..roomy.clone() };
             let alone = Fixture::start(&folder, 1, unshared).run_alone(&jobs);
-            for (threads, wishes) in [(1, &roomy), (2, &crowded)] {
-                let mut fixture = Fixture::start(&folder, threads, wishes.clone());
+            for (threads, requested) in [(1, &roomy), (2, &crowded)] {
+                let mut fixture = Fixture::start(&folder, threads, requested.clone());
                 for (index, together) in fixture.run_together(&jobs).iter().enumerate() {
                     assert_eq!(together, &alone[index], "{}, job {index}", folder.display());
                 }

@@ -128,7 +128,7 @@ fn lack(
             Some("it has code of its own, which is trusted".into())
         }
         (Ok(task), _) => {
-            if !model.reads() && !tasks.has_handler {
+            if !model.is_encoder_task() && !tasks.has_handler {
                 wire::toolkit::check_parameters(&task, &settings.parameters)?;
             }
             tasks::lack(repository, &model, &task, tasks)
@@ -146,7 +146,7 @@ fn has_own_code(
     tasks: &tasks::Settings,
 ) -> Result<bool, StartError> {
     // TGI runs its own code for these families, whatever is trusted.
-    if !model.reads() && (tasks.compat == tasks::Compat::Tgi || tasks.tgi_variables) {
+    if !model.is_encoder_task() && (tasks.compat == tasks::Compat::Tgi || tasks.tgi_variables) {
         return Ok(false);
     }
     let has_classes = model.unused_keys.iter().any(|key| key == "auto_map");

@@ -25,8 +25,8 @@ pub struct Capacity {
     /// The pages in the KV cache.
     pub pages: usize,
     /// Set for an encoder task, to the width of the head's output. Each pick then gives only
-    /// [`crate::Picked::numbers`], and a step has at most `logit_rows` picks.
-    pub numbers: Option<usize>,
+    /// [`crate::Picked::head_output`], and a step has at most `logit_rows` picks.
+    pub head_width: Option<usize>,
 }
 
 impl Capacity {

@@ -99,8 +99,8 @@ pub struct Candidate {
 pub struct Picked<'a> {
     /// The model produced a logit that is not a finite number.
     pub broken: bool,
-    /// For an encoder task, the row's logits or hidden states: see [`crate::Capacity::numbers`].
-    pub numbers: &'a [f32],
+    /// For an encoder task, the row's logits or hidden states: see [`crate::Capacity::head_width`].
+    pub head_output: &'a [f32],
     /// The best tokens by `key`, best first. There are fewer than were asked for if the rest are
     /// banned.
     pub candidates: &'a [Candidate],

@@ -66,7 +66,7 @@ pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
 /// Refuses the keys that ask for another attention mask than the program's.
 pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     // `is_causal` turns a decoder's causal mask off, or gives an encoder one.
-    let is_causal = !model.reads();
+    let is_causal = !model.is_encoder_task();
     let is_plain = !model.is_encoder_decoder();
     if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
         return Err(config.lacking("is_causal", "left out: no other mask is supported"));
@@ -79,7 +79,8 @@ pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     if kinds.iter().any(|&kind| kind != usual) {
         return Err(config.lacking("layer_types", format!("{usual} for every layer")));
     }
-    let is_cached = config.saved_by() == Major::Five && !model.reads() && kinds.is_empty();
+    let is_cached =
+        config.saved_by() == Major::Five && !model.is_encoder_task() && kinds.is_empty();
     if is_cached && !matches!(model.family, "mistral" | "qwen2" | "qwen3") {
         let positions = model.positions.unwrap_or(most::POSITIONS);
         if config.size("sliding_window", positions, usize::MAX)? < positions {
@@ -99,7 +100,7 @@ pub fn unused_keys(config: &Config) -> Vec<String> {
 impl Model {
     /// Whether a tensor belongs to the head that an encoder has for its task.
     pub fn is_of_head(&self, tensor: &Tensor) -> bool {
-        self.reads() && is_among(HEAD_TENSORS, &tensor.names[0])
+        self.is_encoder_task() && is_among(HEAD_TENSORS, &tensor.names[0])
     }
 
     /// Those of a checkpoint's tensors that are neither used nor known to change nothing.
@@ -107,7 +108,8 @@ impl Model {
         let tensors = self.program.tensors().chain(self.program.optional_tensors());
         let used: BTreeSet<_> = tensors.flat_map(|it| &it.names).map(String::as_str).collect();
         let is_harmless = |name| {
-            is_among(HARMLESS_TENSORS, name) || (self.reads() && is_among(HEAD_TENSORS, name))
+            is_among(HARMLESS_TENSORS, name)
+                || (self.is_encoder_task() && is_among(HEAD_TENSORS, name))
         };
         stored.into_iter().filter(|name| !used.contains(name) && !is_harmless(name)).collect()
     }

@@ -60,7 +60,7 @@ impl Model {
 
     /// Whether the model runs an encoder task, such as classification or embedding. It then returns
     /// logits or hidden states for its input, and generates no text.
-    pub fn reads(&self) -> bool {
+    pub fn is_encoder_task(&self) -> bool {
         self.purpose != Purpose::Generation
     }
 }

@@ -105,8 +105,8 @@ impl Backend for Interpreter {
     }
 
     fn picked(&self, index: usize) -> Picked<'_> {
-        let (numbers, outcome) = &self.picks[index];
-        Picked { numbers, ..outcome.as_picked() }
+        let (head_output, outcome) = &self.picks[index];
+        Picked { head_output, ..outcome.as_picked() }
     }
 }
 

@@ -17,7 +17,7 @@ pub struct PickResult {
 impl PickResult {
     pub fn as_picked(&self) -> Picked<'_> {
         let Self { broken, ref candidates, ref alternatives, scored } = *self;
-        Picked { broken, candidates, alternatives, scored, numbers: &[] }
+        Picked { broken, candidates, alternatives, scored, head_output: &[] }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the host needs besides the buffers that the plan lays out. These are measured, not derived,
 //! and `bench/memory.py` checks them.
 
-use crate::Subject;
+use crate::ModelSpec;
 use crate::bytes::MIB;
 
 /// The default memory for request handling: bodies, tokenizing and queues.
@@ -19,7 +19,7 @@ const TOKENIZER_BYTES: usize = 256;
 const GRAMMAR_BYTES: usize = 384;
 
 /// The bytes for code, stacks and the tokenizer, summed over both processes.
-pub fn runtime(subject: Subject) -> usize {
+pub fn runtime(spec: ModelSpec) -> usize {
     // An encoder task has no grammars, but building its tokenizer still borrows their share.
-    CODE_BYTES + SLACK_BYTES + subject.program.vocabulary() * (TOKENIZER_BYTES + GRAMMAR_BYTES)
+    CODE_BYTES + SLACK_BYTES + spec.program.vocabulary() * (TOKENIZER_BYTES + GRAMMAR_BYTES)
 }

@@ -2,7 +2,7 @@
 
 use ir::Float;
 
-use crate::Question;
+use crate::PlanInputs;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Conflict {
@@ -27,16 +27,16 @@ pub enum Conflict {
 }
 
 /// Checks the model and the requested settings against what the GPUs support.
-pub(crate) fn check_gpus(question: &Question) -> Result<(), Conflict> {
-    let Question { subject, wishes, machine, .. } = question;
+pub(crate) fn check_gpus(inputs: &PlanInputs) -> Result<(), Conflict> {
+    let PlanInputs { spec, requested, machine, .. } = inputs;
     let Some(oldest) = machine.gpus.iter().min_by_key(|gpu| gpu.capability) else { return Ok(()) };
     let name = oldest.name.clone();
     let capability = oldest.capability;
-    let widest = subject.program.stores().map(|store| store.heads.size).max().unwrap_or(0);
+    let widest = spec.program.stores().map(|store| store.heads.size).max().unwrap_or(0);
     let most = machine.gpus.len();
-    match wishes.shards {
+    match requested.shards {
         _ if capability < cuda::LEAST_CAPABILITY => Err(Conflict::OldGpu { name, capability }),
-        _ if capability < cuda::BFLOAT16_CAPABILITY && wishes.dtype == Some(Float::Bfloat16) => {
+        _ if capability < cuda::BFLOAT16_CAPABILITY && requested.dtype == Some(Float::Bfloat16) => {
             Err(Conflict::NoBfloat16(name))
         }
         _ if widest > cuda::LARGEST_HEAD => Err(Conflict::WideHeads(widest)),

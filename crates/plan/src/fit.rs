@@ -10,14 +10,14 @@ use ir::{Layout, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
-use crate::{Limits, Placement, Plan, Question, Wishes};
+use crate::{Limits, Placement, Plan, PlanInputs, Requested};
 
 /// The lowest `max_total_tokens` that a plan falls back to. A lower one is of no use unless the
 /// user asked for it.
 const LEAST_TOTAL_TOKENS: usize = 512;
 
 pub(crate) struct Fitter<'a> {
-    question: &'a Question<'a>,
+    inputs: &'a PlanInputs<'a>,
     precision: Precision,
     placement: Placement,
     shards: Arc<Shards>,
@@ -31,25 +31,25 @@ type Setter<'a> = &'a dyn Fn(Limits, usize) -> Limits;
 impl<'a> Fitter<'a> {
     /// Returns `None` if the model cannot be sharded as `placement` says.
     pub fn new(
-        question: &'a Question<'a>,
+        inputs: &'a PlanInputs<'a>,
         precision: Precision,
         placement: Placement,
     ) -> Option<Self> {
-        let shards = Arc::new(placement.shard(question.subject.program, &question.machine.gpus)?);
-        let sizes: Box<dyn Sizes> = if question.on_gpu() {
+        let shards = Arc::new(placement.shard(inputs.spec.program, &inputs.machine.gpus)?);
+        let sizes: Box<dyn Sizes> = if inputs.on_gpu() {
             Box::new(CudaSizes { precision, peers: shards.peers() })
         } else {
-            Box::new(CpuSizes { precision, threads: question.machine.threads })
+            Box::new(CpuSizes { precision, threads: inputs.machine.threads })
         };
         let footprints = Footprint::of_each(&shards, &*sizes);
-        Some(Self { question, precision, placement, shards, sizes, footprints })
+        Some(Self { inputs, precision, placement, shards, sizes, footprints })
     }
 
     pub fn fit(&self, wanted: Limits) -> Plan {
         let limits = self.climb(wanted).unwrap_or_else(|highest| highest);
         let mut plan = self.plan(limits);
         if plan.fits {
-            plan.notes = notes(&self.question.wishes, &wanted, &limits);
+            plan.notes = notes(&self.inputs.requested, &wanted, &limits);
             let Placement { replicas, shards, .. } = self.placement;
             if let idle @ 1.. = plan.devices.len().saturating_sub(replicas * shards) {
                 plan.notes.push(format!("--num-shard {shards} leaves {idle} of the GPUs idle"));
@@ -62,19 +62,19 @@ impl<'a> Fitter<'a> {
     /// At the first that memory cuts short it stops, and returns the limits so far as `Err`. So
     /// more memory never lowers a limit.
     fn climb(&self, wanted: Limits) -> Result<Limits, Limits> {
-        let Question { subject, wishes, edge, .. } = self.question;
+        let PlanInputs { spec, requested, edge, .. } = self.inputs;
         let with_edge = |limits: Limits, bodies: usize| {
-            let edge_bytes = wishes.edge_bytes.unwrap_or(bodies + (edge.tokenizing)(&limits));
+            let edge_bytes = requested.edge_bytes.unwrap_or(bodies + (edge.tokenizing)(&limits));
             Limits { edge_bytes, ..limits }
         };
         let total: Setter =
-            &|limits, total| with_edge(limits.with_total(*subject, wishes, total), edge.least);
+            &|limits, total| with_edge(limits.with_total(*spec, requested, total), edge.least);
         let cache: Setter = &|limits, tokens| Limits { max_batch_total_tokens: tokens, ..limits };
         let prefill: Setter = &|limits, rows| Limits { max_batch_prefill_tokens: rows, ..limits };
 
         let least_prefill = wanted.max_batch_prefill_tokens.min(USUAL_PREFILL_TOKENS);
-        let least_total = wishes.max_total_tokens.unwrap_or_else(|| {
-            let after_input = wishes.max_input_tokens.map_or(0, |input| input + 1);
+        let least_total = requested.max_total_tokens.unwrap_or_else(|| {
+            let after_input = requested.max_input_tokens.map_or(0, |input| input + 1);
             LEAST_TOTAL_TOKENS.max(after_input)
         });
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
@@ -84,9 +84,9 @@ impl<'a> Fitter<'a> {
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =
             self.raise(limits, least_prefill..=wanted.max_batch_prefill_tokens, prefill)?;
-        if self.question.on_gpu() && wishes.max_batch_total_tokens.is_none() {
+        if self.inputs.on_gpu() && requested.max_batch_total_tokens.is_none() {
             // Nothing else can use the card, so the cache takes the rest.
-            return self.raise(limits, usual_cache..=wanted.usable_cache(*subject), cache);
+            return self.raise(limits, usual_cache..=wanted.usable_cache(*spec), cache);
         }
         Ok(limits)
     }
@@ -117,20 +117,20 @@ impl<'a> Fitter<'a> {
     }
 
     pub fn plan(&self, limits: Limits) -> Plan {
-        let Self { question, precision, placement, .. } = *self;
-        let bounds = limits.bounds(question);
+        let Self { inputs, precision, placement, .. } = *self;
+        let bounds = limits.bounds(inputs);
         let lay_out = |(program, footprint): (_, &Footprint)| {
             footprint.lay_out(&bounds.capacity, self.sizes.scratch(program, &bounds.capacity))
         };
         let layouts: Vec<_> =
             self.shards.programs.iter().zip(&self.footprints).map(lay_out).collect();
         let backend = self.sizes.host(&bounds.capacity);
-        let host = memory::host(question, placement, &limits, &bounds, &layouts[0], backend);
-        let devices = memory::devices(question, placement, self.shards.peers(), &layouts);
+        let host = memory::host(inputs, placement, &limits, &bounds, &layouts[0], backend);
+        let devices = memory::devices(inputs, placement, self.shards.peers(), &layouts);
         Plan {
             fits: host.fits() && devices.iter().all(Memory::fits),
             precision,
-            placement: question.on_gpu().then_some(placement),
+            placement: inputs.on_gpu().then_some(placement),
             host,
             devices,
             limits,
@@ -146,7 +146,7 @@ impl<'a> Fitter<'a> {
     /// An upper bound on one request's decode speed, in tokens a second. Each token reads every
     /// matrix of the decoder and the head once, at the GPUs' peak bandwidth.
     fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
-        if self.question.subject.reads {
+        if self.inputs.spec.is_encoder_task {
             return None;
         }
         let mut seconds = 0f64;
@@ -155,8 +155,7 @@ impl<'a> Fitter<'a> {
                 Op::Linear(op) => layout.matrices[op.matrix.0].bytes,
                 _ => 0,
             });
-            let own =
-                read.sum::<usize>() as f64 / self.question.machine.gpus.get(shard)?.bandwidth?;
+            let own = read.sum::<usize>() as f64 / self.inputs.machine.gpus.get(shard)?.bandwidth?;
             let takes_turns = self.placement.split == Split::Layers;
             seconds = if takes_turns { seconds + own } else { seconds.max(own) };
         }
@@ -165,15 +164,15 @@ impl<'a> Fitter<'a> {
 }
 
 /// A note for each limit that differs from what was wanted or asked for.
-fn notes(wishes: &Wishes, wanted: &Limits, limits: &Limits) -> Vec<String> {
+fn notes(requested: &Requested, wanted: &Limits, limits: &Limits) -> Vec<String> {
     let values = |limits: &Limits| {
         [
-            ("--max-input-tokens", limits.max_input_tokens, wishes.max_input_tokens),
-            ("--max-total-tokens", limits.max_total_tokens, wishes.max_total_tokens),
+            ("--max-input-tokens", limits.max_input_tokens, requested.max_input_tokens),
+            ("--max-total-tokens", limits.max_total_tokens, requested.max_total_tokens),
             (
                 "--max-batch-total-tokens",
                 limits.max_batch_total_tokens,
-                wishes.max_batch_total_tokens,
+                requested.max_batch_total_tokens,
             ),
             ("--max-batch-prefill-tokens", limits.max_batch_prefill_tokens, None),
         ]

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::bytes::MIB;
 use crate::limits::{RESERVED_OUTPUT_TOKENS, USUAL_REQUESTS, USUAL_SEQUENCES};
-use crate::{Bytes, Gpu, Plan, Quantize, Question, place};
+use crate::{Bytes, Gpu, Plan, PlanInputs, Quantize, place};
 
 /// The lowest `--max-total-tokens` that is worth suggesting.
 const SHORTEST_REQUEST: usize = 64;
@@ -25,7 +25,7 @@ pub struct Fix {
 /// Changed inputs to the planner, with the flags that would make that change.
 #[derive(Clone)]
 struct Trial<'a> {
-    question: Question<'a>,
+    inputs: PlanInputs<'a>,
     fix: Fix,
 }
 
@@ -34,25 +34,25 @@ impl<'a> Trial<'a> {
         &self,
         summary: &str,
         flags: &[(&str, &dyn ToString)],
-        change: impl FnOnce(&mut Question<'a>),
+        change: impl FnOnce(&mut PlanInputs<'a>),
     ) -> Self {
-        let Self { mut question, mut fix } = self.clone();
-        change(&mut question);
+        let Self { mut inputs, mut fix } = self.clone();
+        change(&mut inputs);
         fix.summary += if fix.summary.is_empty() { "" } else { " and " };
         fix.summary += summary;
         for (flag, value) in flags {
             fix.flags.extend([flag.to_string(), value.to_string()]);
         }
-        Self { question, fix }
+        Self { inputs, fix }
     }
 
     fn fits(&self) -> bool {
-        place::choose(&self.question).is_ok_and(|plan| plan.fits)
+        place::choose(&self.inputs).is_ok_and(|plan| plan.fits)
     }
 }
 
-pub(crate) fn find(question: &Question, failed: &Plan) -> Vec<Fix> {
-    let same = Trial { question: question.clone(), fix: Fix::default() };
+pub(crate) fn find(inputs: &PlanInputs, failed: &Plan) -> Vec<Fix> {
+    let same = Trial { inputs: inputs.clone(), fix: Fix::default() };
     let mut found = Vec::new();
     found.extend(smaller_batches(&same).filter(Trial::fits));
     found.extend(shorter(&same, failed));
@@ -69,8 +69,8 @@ pub(crate) fn find(question: &Question, failed: &Plan) -> Vec<Fix> {
 fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
     let mut trials = Vec::new();
     if failed.precision.float == Float::Float32 {
-        let float = same.question.sixteen_bits();
-        let change = |question: &mut Question| question.wishes.dtype = Some(float);
+        let float = same.inputs.sixteen_bits();
+        let change = |inputs: &mut PlanInputs| inputs.requested.dtype = Some(float);
         trials.push(same.with("use 16 bits", &[("--dtype", &float)], change));
     }
     let smaller: &[_] = match failed.precision.quantization {
@@ -79,7 +79,7 @@ fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
         Some(Quantization::Int4) => &[],
     };
     trials.extend(smaller.iter().map(|&to| {
-        let change = |question: &mut Question| question.wishes.quantize = Quantize::To(to);
+        let change = |inputs: &mut PlanInputs| inputs.requested.quantize = Quantize::To(to);
         same.with(&format!("quantize the weights to {to}"), &[("--quantize", &to)], change)
     }));
     trials
@@ -87,15 +87,15 @@ fn precisions<'a>(same: &Trial<'a>, failed: &Plan) -> Vec<Trial<'a>> {
 
 /// The trial with the highest `--max-total-tokens` that fits, if any does.
 fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
-    let has_encoder = base.question.subject.program.encoder.is_some();
+    let has_encoder = base.inputs.spec.program.encoder.is_some();
     let limited = |total: usize| {
         let reserved = if has_encoder { RESERVED_OUTPUT_TOKENS.min(total / 2) } else { 1 };
         let input = failed.limits.max_input_tokens.min(total - reserved);
         let flags: [(_, &dyn ToString); 2] =
             [("--max-input-tokens", &input), ("--max-total-tokens", &total)];
-        base.with(&format!("limit requests to {total} tokens"), &flags, |question| {
-            question.wishes.max_input_tokens = Some(input);
-            question.wishes.max_total_tokens = Some(total);
+        base.with(&format!("limit requests to {total} tokens"), &flags, |inputs| {
+            inputs.requested.max_input_tokens = Some(input);
+            inputs.requested.max_total_tokens = Some(total);
         })
     };
     let unit = SHORTEST_REQUEST;
@@ -112,26 +112,26 @@ fn shorter<'a>(base: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
 
 /// Lowers the batch size and the concurrent requests to their defaults, if either was set higher.
 fn smaller_batches<'a>(same: &Trial<'a>) -> Option<Trial<'a>> {
-    let wishes = &same.question.wishes;
-    let size = wishes.max_batch_size.map(|size| size.min(USUAL_SEQUENCES));
-    let requests = wishes.max_concurrent_requests.map(|count| count.min(USUAL_REQUESTS));
+    let requested = &same.inputs.requested;
+    let size = requested.max_batch_size.map(|size| size.min(USUAL_SEQUENCES));
+    let requests = requested.max_concurrent_requests.map(|count| count.min(USUAL_REQUESTS));
     let mut flags: Vec<(_, &dyn ToString)> = Vec::new();
-    if size != wishes.max_batch_size {
+    if size != requested.max_batch_size {
         flags.push(("--max-batch-size", &USUAL_SEQUENCES));
     }
-    if requests != wishes.max_concurrent_requests {
+    if requests != requested.max_concurrent_requests {
         flags.push(("--max-concurrent-requests", &USUAL_REQUESTS));
     }
-    let change = |Question { wishes, .. }: &mut Question| {
-        (wishes.max_batch_size, wishes.max_concurrent_requests) = (size, requests);
+    let change = |PlanInputs { requested, .. }: &mut PlanInputs| {
+        (requested.max_batch_size, requested.max_concurrent_requests) = (size, requests);
     };
     (!flags.is_empty()).then(|| same.with("take fewer requests at once", &flags, change))
 }
 
 fn more_shards<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
-    let gpus = same.question.machine.gpus.len();
-    (same.question.wishes.shards.unwrap_or(gpus) + 1..=gpus).map(|shards| {
-        let change = |question: &mut Question| question.wishes.shards = Some(shards);
+    let gpus = same.inputs.machine.gpus.len();
+    (same.inputs.requested.shards.unwrap_or(gpus) + 1..=gpus).map(|shards| {
+        let change = |inputs: &mut PlanInputs| inputs.requested.shards = Some(shards);
         same.with(&format!("split it over {shards} GPUs"), &[("--num-shard", &shards)], change)
     })
 }
@@ -139,7 +139,7 @@ fn more_shards<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
 /// Trials with more GPUs. There are none for real hardware, only for GPUs that `--gpu-memory`
 /// describes.
 fn more_gpus<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
-    let gpus = &same.question.machine.gpus;
+    let gpus = &same.inputs.machine.gpus;
     let imagined = gpus.iter().filter(|gpu| gpu.memory.installed.is_none());
     let size = imagined.map(|gpu| gpu.memory.bytes).max();
     let counts = (gpus.len() + 1..=MOST_GPUS).filter(|count| count.is_power_of_two());
@@ -147,9 +147,9 @@ fn more_gpus<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
         let size = size?;
         let sizes = vec![size_flag(size); count].join(",");
         let flags: [(_, &dyn ToString); 2] = [("--gpu-memory", &sizes), ("--num-shard", &count)];
-        Some(same.with(&format!("use {count} GPUs of {}", Bytes(size)), &flags, |question| {
-            question.machine.gpus = vec![Gpu::of(size); count];
-            question.wishes.shards = Some(count);
+        Some(same.with(&format!("use {count} GPUs of {}", Bytes(size)), &flags, |inputs| {
+            inputs.machine.gpus = vec![Gpu::of(size); count];
+            inputs.requested.shards = Some(count);
         }))
     })
 }
@@ -161,16 +161,16 @@ fn more_memory<'a>(same: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
         let bytes = needed(failed.devices.iter().map(|device| device.planned_bytes).max()?)?;
         let sizes = vec![size_flag(bytes); failed.devices.len()].join(",");
         let summary = format!("give it at least {} on each GPU", Bytes(bytes));
-        trial = trial.with(&summary, &[("--gpu-memory", &sizes)], |question| {
-            question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = gpu.memory.set(bytes));
+        trial = trial.with(&summary, &[("--gpu-memory", &sizes)], |inputs| {
+            inputs.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = gpu.memory.set(bytes));
         });
     }
     if !failed.host.fits() {
         let bytes = needed(failed.host.planned_bytes)?;
-        let whole = bytes + same.question.wishes.withheld_bytes.next_multiple_of(MIB);
+        let whole = bytes + same.inputs.requested.withheld_bytes.next_multiple_of(MIB);
         let summary = format!("run where there is at least {} of memory", Bytes(whole));
-        trial = trial.with(&summary, &[("--memory", &size_flag(whole))], |question| {
-            question.machine.memory = question.machine.memory.set(bytes);
+        trial = trial.with(&summary, &[("--memory", &size_flag(whole))], |inputs| {
+            inputs.machine.memory = inputs.machine.memory.set(bytes);
         });
     }
     Some(trial)

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 
 use crate::bytes::GIB;
-use crate::{Gpu, Machine, Room};
+use crate::{Gpu, Machine, MemoryBudget};
 
 #[derive(Clone, Debug)]
 pub struct Instance {
@@ -54,14 +54,14 @@ impl Instance {
         let gpu = || {
             Some(Gpu {
                 name: gpu_name.to_owned(),
-                memory: Room::installed((parse::<f64>(size)? * GIB as f64) as usize),
+                memory: MemoryBudget::installed((parse::<f64>(size)? * GIB as f64) as usize),
                 capability: parse(capability)?,
                 bandwidth: Some(parse::<f64>(bandwidth)? * 1e9),
             })
         };
         let gpus = (0..count).map(|_| gpu()).collect::<Option<_>>()?;
         // The operating system and SageMaker's agents keep some of the memory.
-        let memory = Room::installed(memory - GIB.max(memory / 16));
+        let memory = MemoryBudget::installed(memory - GIB.max(memory / 16));
         Some(Self {
             name,
             machine: Machine { memory, threads, gpus },

@@ -15,7 +15,7 @@ mod limits;
 mod machine;
 mod memory;
 mod place;
-mod wishes;
+mod requested;
 
 use std::sync::Arc;
 
@@ -29,23 +29,23 @@ pub use fixes::{Fix, size_flag};
 pub use instances::Instance;
 pub use layout::lay_out;
 pub use limits::Limits;
-pub use machine::{Gpu, Machine, Room};
+pub use machine::{Gpu, Machine, MemoryBudget};
 pub use memory::{Memory, Parts};
 pub use place::Placement;
-pub use wishes::{Quantize, Wishes};
+pub use requested::{Quantize, Requested};
 
 /// All that a plan depends on.
 #[derive(Clone)]
-pub struct Question<'a> {
-    pub subject: Subject<'a>,
-    pub wishes: Wishes,
+pub struct PlanInputs<'a> {
+    pub spec: ModelSpec<'a>,
+    pub requested: Requested,
     pub machine: Machine,
-    pub edge: Edge<'a>,
+    pub edge: RequestMemory<'a>,
 }
 
 /// The model to be planned for.
 #[derive(Clone, Copy, Debug)]
-pub struct Subject<'a> {
+pub struct ModelSpec<'a> {
     pub program: &'a Program,
     /// The longest sequence that the model can take, if there is a limit.
     pub positions: Option<usize>,
@@ -53,7 +53,7 @@ pub struct Subject<'a> {
     pub float: Float,
     /// Whether the model runs an encoder task: it generates nothing, and each input passes through
     /// it once, whole.
-    pub reads: bool,
+    pub is_encoder_task: bool,
     /// The tokens of KV cache that the model's default beam search needs beyond greedy decoding's.
     pub beam_tokens: usize,
 }
@@ -61,14 +61,14 @@ pub struct Subject<'a> {
 /// The memory for request handling (bodies, answers and connections), unless `--edge-memory` sets
 /// it. The plan gives from `least` to `wanted` bytes, and shows the total as `edge`.
 #[derive(Clone, Copy)]
-pub struct Edge<'a> {
+pub struct RequestMemory<'a> {
     pub wanted: usize,
     pub least: usize,
     /// The further bytes that tokenizing takes under given limits.
     pub tokenizing: &'a dyn Fn(&Limits) -> usize,
 }
 
-impl Default for Edge<'_> {
+impl Default for RequestMemory<'_> {
     fn default() -> Self {
         let usual = allowance::USUAL_EDGE_BYTES;
         Self { wanted: usual, least: usual, tokenizing: &|_| 0 }
@@ -102,7 +102,7 @@ pub struct Plan {
     pub layouts: Vec<Layout>,
 }
 
-impl Question<'_> {
+impl PlanInputs<'_> {
     /// Makes the plan. If the model does not fit, the plan lists ways to make it fit.
     pub fn plan(&self) -> Result<Plan, Conflict> {
         let mut plan = self.plan_without_fixes()?;

@@ -5,7 +5,7 @@ use ir::{Capacity, PAGE_TOKENS};
 use sched::{Bounds, MAX_BEAMS};
 use serde::{Deserialize, Serialize};
 
-use crate::{Conflict, Question, Subject, Wishes};
+use crate::{Conflict, ModelSpec, PlanInputs, Requested};
 
 /// The default length of the input, and of the output, for a model with no position limit.
 const USUAL_LENGTH: usize = 4096;
@@ -48,47 +48,47 @@ pub struct Limits {
 
 impl Limits {
     /// The limits that would apply if memory were unlimited.
-    pub(crate) fn wanted(question: &Question) -> Result<Self, Conflict> {
-        let subject = question.subject;
-        let wishes = &question.wishes;
-        check(subject, wishes)?;
-        let length = subject.positions.unwrap_or(USUAL_LENGTH);
-        let input = wishes.max_input_tokens;
-        let usual_total = match (subject.program.encoder.is_some(), subject.positions) {
-            _ if subject.reads => input.unwrap_or(length),
+    pub(crate) fn wanted(inputs: &PlanInputs) -> Result<Self, Conflict> {
+        let spec = inputs.spec;
+        let requested = &inputs.requested;
+        check(spec, requested)?;
+        let length = spec.positions.unwrap_or(USUAL_LENGTH);
+        let input = requested.max_input_tokens;
+        let usual_total = match (spec.program.encoder.is_some(), spec.positions) {
+            _ if spec.is_encoder_task => input.unwrap_or(length),
             (true, Some(_)) => input.unwrap_or(length) + length - 1,
             (true, None) => input.unwrap_or(length) + length,
             (false, _) => length.max(input.map_or(0, |input| input + 1)),
         };
-        let budget = wishes.max_batch_total_tokens;
+        let budget = requested.max_batch_total_tokens;
         let total =
-            wishes.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
-        let batch_size = wishes.max_batch_size.unwrap_or(USUAL_SEQUENCES);
-        let prefill = if question.on_gpu() { GPU_PREFILL_TOKENS } else { USUAL_PREFILL_TOKENS };
+            requested.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
+        let batch_size = requested.max_batch_size.unwrap_or(USUAL_SEQUENCES);
+        let prefill = if inputs.on_gpu() { GPU_PREFILL_TOKENS } else { USUAL_PREFILL_TOKENS };
         let mut limits = Self {
             max_input_tokens: 0,
             max_total_tokens: 0,
             max_output_tokens: 0,
             max_batch_total_tokens: 0,
-            max_batch_prefill_tokens: wishes.max_batch_prefill_tokens.unwrap_or(prefill),
+            max_batch_prefill_tokens: requested.max_batch_prefill_tokens.unwrap_or(prefill),
             max_batch_size: batch_size,
-            max_concurrent_requests: wishes.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
+            max_concurrent_requests: requested.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
             edge_bytes: 0,
         }
-        .with_total(subject, wishes, total);
+        .with_total(spec, requested, total);
         let one_request = limits.max_batch_total_tokens;
         let usual_cache = USUAL_CACHE_TOKENS.min(batch_size * one_request);
-        let usable = limits.usable_cache(subject);
+        let usable = limits.usable_cache(spec);
         limits.max_batch_total_tokens = budget.unwrap_or(usual_cache).clamp(one_request, usable);
         Ok(limits)
     }
 
     /// Returns these limits changed to allow requests of up to `total` tokens, with a KV cache that
     /// holds just one such request.
-    pub(crate) fn with_total(self, subject: Subject, wishes: &Wishes, total: usize) -> Self {
-        let positions = subject.positions.unwrap_or(usize::MAX);
-        if subject.reads {
-            let input = wishes.max_input_tokens.unwrap_or(total.min(positions));
+    pub(crate) fn with_total(self, spec: ModelSpec, requested: &Requested, total: usize) -> Self {
+        let positions = spec.positions.unwrap_or(usize::MAX);
+        if spec.is_encoder_task {
+            let input = requested.max_input_tokens.unwrap_or(total.min(positions));
             return Self {
                 max_input_tokens: input,
                 max_total_tokens: input,
@@ -97,28 +97,28 @@ impl Limits {
             };
         }
         let (mut input, mut output) = ((total - 1).min(positions), (total - 1).min(positions - 1));
-        if subject.program.encoder.is_some() && wishes.max_total_tokens.is_none() {
+        if spec.program.encoder.is_some() && requested.max_total_tokens.is_none() {
             input = input.min(total - RESERVED_OUTPUT_TOKENS.min(total / 2));
-            if subject.positions.is_none() {
+            if spec.positions.is_none() {
                 (input, output) = (input.min(USUAL_LENGTH), output.min(USUAL_LENGTH));
             }
         }
-        let input = wishes.max_input_tokens.unwrap_or(input);
+        let input = requested.max_input_tokens.unwrap_or(input);
         let total = total.min(input + output);
         Self {
             max_input_tokens: input,
             max_total_tokens: total,
             max_output_tokens: output,
-            max_batch_total_tokens: total + subject.beam_tokens,
+            max_batch_total_tokens: total + spec.beam_tokens,
             ..self
         }
     }
 
     /// The largest KV cache that can be used, in tokens: enough for every sequence to have the
     /// greatest length.
-    pub(crate) fn usable_cache(&self, subject: Subject) -> usize {
-        let one_request = self.max_total_tokens + subject.beam_tokens;
-        if subject.reads {
+    pub(crate) fn usable_cache(&self, spec: ModelSpec) -> usize {
+        let one_request = self.max_total_tokens + spec.beam_tokens;
+        if spec.is_encoder_task {
             return one_request.max(self.max_batch_prefill_tokens);
         }
         (self.sequences() * one_request).min(LARGEST_SETTING).max(one_request)
@@ -134,11 +134,11 @@ impl Limits {
         USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * MAX_BEAMS)
     }
 
-    pub(crate) fn bounds(&self, question: &Question) -> Bounds {
-        let subject = question.subject;
-        let wishes = &question.wishes;
+    pub(crate) fn bounds(&self, inputs: &PlanInputs) -> Bounds {
+        let spec = inputs.spec;
+        let requested = &inputs.requested;
         let sequences = self.sequences();
-        let encoder = subject.program.encoder.as_ref();
+        let encoder = spec.program.encoder.as_ref();
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
         let (source_length, own_length, encoder_rows, decoder_rows) = match encoder {
@@ -148,20 +148,20 @@ impl Limits {
             None => (0, self.max_total_tokens, 0, prefill + sequences),
         };
         let mut capacity = Capacity {
-            vocabulary: subject.program.vocabulary(),
+            vocabulary: spec.program.vocabulary(),
             sequences,
             source_length,
             own_length,
             encoder_rows,
             decoder_rows,
-            logit_rows: sequences.min(if question.on_gpu() { GPU_LOGIT_ROWS } else { LOGIT_ROWS }),
+            logit_rows: sequences.min(if inputs.on_gpu() { GPU_LOGIT_ROWS } else { LOGIT_ROWS }),
             edits: Bounds::edits_for(sequences, own_length, source_length),
             // An input and its output each end in a page that is partly empty.
             pages: self.max_batch_total_tokens.div_ceil(PAGE_TOKENS) + 1,
-            numbers: None,
+            head_width: None,
         };
-        if subject.reads {
-            capacity = self.encoder_task_capacity(subject, prefill);
+        if spec.is_encoder_task {
+            capacity = self.encoder_task_capacity(spec, prefill);
         }
         Bounds {
             capacity,
@@ -169,22 +169,22 @@ impl Limits {
             jobs: self.max_concurrent_requests + self.max_batch_size,
             prefill_tokens: prefill,
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
-            prefix_caching: wishes.prefix_caching.unwrap_or(true),
-            speculate: wishes.speculate,
+            prefix_caching: requested.prefix_caching.unwrap_or(true),
+            speculate: requested.speculate,
         }
     }
 
     /// The capacity for an encoder task. Its inputs hold their pages for one step only, so the KV
     /// cache need be no larger than a step.
-    fn encoder_task_capacity(&self, subject: Subject, prefill: usize) -> Capacity {
-        let program = subject.program;
+    fn encoder_task_capacity(&self, spec: ModelSpec, prefill: usize) -> Capacity {
+        let program = spec.program;
         let longest = self.max_input_tokens;
         let rows = prefill.min(self.max_batch_total_tokens).max(longest);
         let encoders = usize::from(program.encoder.is_some());
         let sequences = self.max_batch_size;
         let vocabulary = program.vocabulary();
-        let numbers = program.outputs();
-        let is_wide = numbers == vocabulary && !program.head.ops.is_empty();
+        let head_width = program.outputs();
+        let is_wide = head_width == vocabulary && !program.head.ops.is_empty();
         Capacity {
             vocabulary,
             sequences,
@@ -195,42 +195,42 @@ impl Limits {
             logit_rows: if is_wide { MASKED_ROWS.min(rows) } else { rows },
             edits: 0,
             pages: (1 + encoders) * (rows.div_ceil(PAGE_TOKENS) + SPARE_PAGES),
-            numbers: Some(numbers),
+            head_width: Some(head_width),
         }
     }
 }
 
 /// Refuses requested limits that are out of range, or that contradict the model or each other.
-fn check(subject: Subject, wishes: &Wishes) -> Result<(), Conflict> {
+fn check(spec: ModelSpec, requested: &Requested) -> Result<(), Conflict> {
     let within = |flag, given: Option<usize>, reason, least, most| match given {
         Some(given) if given < least || given > most => {
             Err(Conflict::Setting { flag, given, reason, least, most })
         }
         _ => Ok(()),
     };
-    let input = ("--max-input-tokens", wishes.max_input_tokens);
-    let total = ("--max-total-tokens", wishes.max_total_tokens);
-    let budget = ("--max-batch-total-tokens", wishes.max_batch_total_tokens);
-    let prefill = ("--max-batch-prefill-tokens", wishes.max_batch_prefill_tokens);
-    let batch = ("--max-batch-size", wishes.max_batch_size);
-    let requests = ("--max-concurrent-requests", wishes.max_concurrent_requests);
+    let input = ("--max-input-tokens", requested.max_input_tokens);
+    let total = ("--max-total-tokens", requested.max_total_tokens);
+    let budget = ("--max-batch-total-tokens", requested.max_batch_total_tokens);
+    let prefill = ("--max-batch-prefill-tokens", requested.max_batch_prefill_tokens);
+    let batch = ("--max-batch-size", requested.max_batch_size);
+    let requests = ("--max-concurrent-requests", requested.max_concurrent_requests);
     let possible = [(input, 1), (total, 2), (budget, 2), (prefill, 1), (batch, 1), (requests, 1)];
     for ((flag, given), least) in possible {
         within(flag, given, "that is out of range", least, LARGEST_SETTING)?;
     }
-    if let Some(positions) = subject.positions {
+    if let Some(positions) = spec.positions {
         if positions < 2 {
             return Err(Conflict::OnePosition);
         }
         let reason = "the model does not have that many positions";
-        if subject.program.encoder.is_some() || subject.reads {
+        if spec.program.encoder.is_some() || spec.is_encoder_task {
             within(input.0, input.1, reason, 1, positions)?;
         } else {
             within(input.0, input.1, reason, 1, positions - 1)?;
             within(total.0, total.1, reason, 2, positions)?;
         }
     }
-    let least_total = input.1.map_or(2, |input| input + usize::from(!subject.reads));
+    let least_total = input.1.map_or(2, |input| input + usize::from(!spec.is_encoder_task));
     let reason = "it must leave room for output after --max-input-tokens";
     within(total.0, total.1, reason, least_total, LARGEST_SETTING)?;
     let reason = "it must hold one request of the longest kind";

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    pub memory: Room,
+    pub memory: MemoryBudget,
     /// Threads that compute, if the model runs on the CPU.
     pub threads: usize,
     /// If this is empty, the model runs on the CPU.
@@ -14,7 +14,7 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub name: String,
-    pub memory: Room,
+    pub memory: MemoryBudget,
     /// The compute capability, as 86 for 8.6.
     pub capability: u32,
     /// The peak memory bandwidth, in bytes a second, if it is known.
@@ -23,14 +23,14 @@ pub struct Gpu {
 
 /// How much of the host's or a GPU's memory there is to plan with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Room {
+pub struct MemoryBudget {
     /// The bytes that the plan may take.
     pub bytes: usize,
     /// The physical size, beyond which no flag can raise `bytes`. `None` for hypothetical hardware.
     pub installed: Option<usize>,
 }
 
-impl Room {
+impl MemoryBudget {
     /// A budget on hypothetical hardware, which a fix may enlarge to any size.
     pub const fn of(bytes: usize) -> Self {
         Self { bytes, installed: None }
@@ -49,7 +49,7 @@ impl Room {
 impl Gpu {
     /// A recent GPU of which only the size is known.
     pub fn of(bytes: usize) -> Self {
-        let memory = Room::of(bytes);
+        let memory = MemoryBudget::of(bytes);
         let capability = cuda::BFLOAT16_CAPABILITY;
         Self { name: "GPU".into(), memory, capability, bandwidth: None }
     }

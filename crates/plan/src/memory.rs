@@ -4,7 +4,7 @@ use ir::{Layout, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
-use crate::{Limits, Placement, Question, allowance};
+use crate::{Limits, Placement, PlanInputs, allowance};
 
 /// The memory of the host or of one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -32,7 +32,7 @@ pub struct Parts {
 /// Adds up the host's memory. `backend` is the bytes that the back end keeps on the host for each
 /// step in flight. `layout` counts only if the model runs on the CPU.
 pub(crate) fn host(
-    question: &Question,
+    inputs: &PlanInputs,
     placement @ Placement { replicas, shards, .. }: Placement,
     limits: &Limits,
     bounds: &Bounds,
@@ -40,7 +40,7 @@ pub(crate) fn host(
     backend: usize,
 ) -> Memory {
     let jobs = bounds.jobs * limits.max_input_tokens * size_of::<u32>();
-    let mut parts = if question.on_gpu() {
+    let mut parts = if inputs.on_gpu() {
         Parts { runtime: cuda::allowance::host(replicas * shards), ..Parts::default() }
     } else {
         Parts::of(layout)
@@ -50,13 +50,13 @@ pub(crate) fn host(
     parts.scheduler =
         replicas * Scheduler::bytes(bounds) + steps * Step::bytes(&bounds.capacity) + jobs;
     parts.edge = limits.edge_bytes;
-    parts.runtime += allowance::runtime(question.subject);
-    Memory::new("host", question.machine.memory.bytes, parts)
+    parts.runtime += allowance::runtime(inputs.spec);
+    Memory::new("host", inputs.machine.memory.bytes, parts)
 }
 
 /// Adds up each GPU's memory. `layouts` has an entry for each shard of one replica.
 pub(crate) fn devices(
-    question: &Question,
+    inputs: &PlanInputs,
     Placement { replicas, shards, .. }: Placement,
     peers: usize,
     layouts: &[Layout],
@@ -64,7 +64,7 @@ pub(crate) fn devices(
     let runtime = cuda::allowance::device(peers);
     let used = layouts.iter().map(|layout| Parts { runtime, ..Parts::of(layout) });
     let parts = used.cycle().take(replicas * shards).chain(std::iter::repeat(Parts::default()));
-    let gpus = question.machine.gpus.iter().zip(parts);
+    let gpus = inputs.machine.gpus.iter().zip(parts);
     gpus.map(|(gpu, parts)| Memory::new(&gpu.name, gpu.memory.bytes, parts)).collect()
 }
 

@@ -6,7 +6,7 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{Conflict, Gpu, Limits, Plan, Quantize, Question, conflict};
+use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, conflict};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,11 +18,11 @@ pub struct Placement {
 
 /// Makes the plan at the requested precision, or with `--quantize auto` at the finest that fits. It
 /// lists no fixes.
-pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
-    let wanted = Limits::wanted(question)?;
-    conflict::check_gpus(question)?;
-    let at = |quantization| place(question, question.precision(quantization), wanted);
-    match question.wishes.quantize {
+pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
+    let wanted = Limits::wanted(inputs)?;
+    conflict::check_gpus(inputs)?;
+    let at = |quantization| place(inputs, inputs.precision(quantization), wanted);
+    match inputs.requested.quantize {
         Quantize::Never => at(None),
         Quantize::To(quantization) => at(Some(quantization)),
         Quantize::IfNeeded => {
@@ -41,12 +41,12 @@ pub(crate) fn choose(question: &Question) -> Result<Plan, Conflict> {
 
 /// Places the model: a replica on each GPU if one fits there; else with tensor parallelism; else by
 /// whole layers (pipeline parallelism).
-fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
-    let gpus = question.machine.gpus.len();
-    let asked = question.wishes.shards;
+fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
+    let gpus = inputs.machine.gpus.len();
+    let asked = inputs.requested.shards;
     let fit = |split, shards| {
         let placement = Placement { replicas: gpus.max(1) / shards, shards, split };
-        Fitter::new(question, precision, placement).map(|fitter| fitter.fit(wanted))
+        Fitter::new(inputs, precision, placement).map(|fitter| fitter.fit(wanted))
     };
     let mut failed = None;
     if gpus == 0 || asked.is_none_or(|shards| shards == 1) {
@@ -61,7 +61,7 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
     }
     // Without --num-shard, try only shard counts that leave no GPU idle.
     let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
-    let is_allowed = |split: &Split| question.wishes.split.is_none_or(|only| only == *split);
+    let is_allowed = |split: &Split| inputs.requested.split.is_none_or(|only| only == *split);
     for split in [Split::TensorParallel, Split::Layers].into_iter().filter(is_allowed) {
         // Take the fewest shards that lower no limit, or else the most that fit.
         let mut fitting = None;
@@ -83,7 +83,7 @@ fn place(question: &Question, precision: Precision, wanted: Limits) -> Result<Pl
         }
     }
     let reason = "the model's heads do not divide by it, and it has fewer layers";
-    let layers = question.subject.program.cache_layers();
+    let layers = inputs.spec.program.cache_layers();
     failed.ok_or_else(|| conflict::shards(asked.unwrap_or(gpus), reason, layers))
 }
 

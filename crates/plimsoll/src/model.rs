@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use engine::{Facts, Gpus, Limits, Options, Quantization, Quantize, Wishes};
+use engine::{Facts, Gpus, Limits, Options, Quantization, Quantize, Requested};
 use store::Source;
 
 use crate::gpus::{self, GpuChoice};
@@ -12,7 +12,7 @@ use crate::settings::{Given, Rounding, Settings};
 
 /// What the settings ask of the store, the engine and the tasks.
 #[derive(Clone)]
-pub struct Order {
+pub struct ModelSettings {
     pub source: Source,
     pub options: Options,
     pub gpus: GpuChoice,
@@ -23,23 +23,23 @@ pub struct Order {
 
 /// The memory that a command needs for request handling, besides tokenizing: the bodies and answers
 /// that it holds.
-pub struct Edge {
+pub struct BodyMemory {
     pub wanted: usize,
     pub least: usize,
 }
 
-impl Edge {
-    pub fn with<'a>(&self, tokenizing: &'a dyn Fn(&Limits) -> usize) -> plan::Edge<'a> {
-        plan::Edge { wanted: self.wanted, least: self.least, tokenizing }
+impl BodyMemory {
+    pub fn with<'a>(&self, tokenizing: &'a dyn Fn(&Limits) -> usize) -> plan::RequestMemory<'a> {
+        plan::RequestMemory { wanted: self.wanted, least: self.least, tokenizing }
     }
 }
 
-impl Order {
+impl ModelSettings {
     /// Fails, naming the flag or variable, on what this version cannot do.
     pub fn new(settings: &Settings, given: &Given) -> Result<Self> {
-        let mut order = Self::for_any_machine(settings, given)?;
-        order.options.gpus = gpus::of_this_machine(settings, given)?;
-        Ok(order)
+        let mut model_settings = Self::for_any_machine(settings, given)?;
+        model_settings.options.gpus = gpus::of_this_machine(settings, given)?;
+        Ok(model_settings)
     }
 
     pub fn for_any_machine(settings: &Settings, given: &Given) -> Result<Self> {
@@ -106,7 +106,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
         threads: settings.threads,
         cpu_kernels: settings.cpu_kernels.clone(),
         gpus: Gpus::default(),
-        wishes: Wishes {
+        requested: Requested {
             dtype: settings.dtype.0,
             quantize,
             shards: settings.num_shard.filter(|&shards| shards > 0),

@@ -13,7 +13,7 @@ use tasks::Isolation;
 use tokio::runtime::Handle;
 
 use crate::logs;
-use crate::model::{Edge, Order};
+use crate::model::{BodyMemory, ModelSettings};
 use crate::models_dir::ModelsDir;
 use crate::start::{self, Prepared};
 
@@ -23,10 +23,10 @@ const FRONT_SLACK_BYTES: usize = 8 << 20;
 const LEAST_BYTES: usize = 16 << 20;
 /// The server holds the bodies for all models, so a model's own plan needs request memory only for
 /// tokenizing.
-const NO_BODIES: Edge = Edge { wanted: 0, least: 0 };
+const NO_BODIES: BodyMemory = BodyMemory { wanted: 0, least: 0 };
 
 pub struct Several<F> {
-    order: Order,
+    model_settings: ModelSettings,
     folder: ModelsDir,
     isolation: Isolation,
     on_step: F,
@@ -42,13 +42,13 @@ struct NoRoom(String);
 
 impl<F: OnStep> Several<F> {
     pub fn new(
-        mut order: Order,
+        mut model_settings: ModelSettings,
         folder: ModelsDir,
         edge: usize,
         isolation: Isolation,
         on_step: F,
     ) -> Result<Self> {
-        let capacity = order.options.machine()?.memory.bytes;
+        let capacity = model_settings.options.machine()?.memory.bytes;
         let front = engine::os::resident_bytes(std::process::id()).unwrap_or(0);
         let reserved = edge + front + FRONT_SLACK_BYTES;
         let Some(for_models) = capacity.checked_sub(reserved) else {
@@ -60,11 +60,12 @@ impl<F: OnStep> Several<F> {
             .into());
         };
         tracing::info!("models may take {} of the host's {}", Bytes(for_models), Bytes(capacity));
-        (order.options.memory, order.options.wishes.edge_bytes) = (Some(for_models), None);
+        (model_settings.options.memory, model_settings.options.requested.edge_bytes) =
+            (Some(for_models), None);
         // The front's size is measured, and differs a little from one start to the next.
-        order.options.wishes.withheld_bytes = reserved + FRONT_SLACK_BYTES;
+        model_settings.options.requested.withheld_bytes = reserved + FRONT_SLACK_BYTES;
         Ok(Self {
-            order,
+            model_settings,
             folder,
             isolation,
             on_step,
@@ -84,20 +85,22 @@ impl<F: OnStep> Several<F> {
             let taken = loaded.iter().filter_map(|model| model.footprint.gpu_bytes.get(index));
             gpu.memory.bytes.saturating_sub(taken.sum())
         };
-        self.order.options.gpus.described.iter().enumerate().map(left).collect()
+        self.model_settings.options.gpus.described.iter().enumerate().map(left).collect()
     }
 
     fn start(&self, url: &str, loaded: &[Arc<Model>]) -> Result<Model> {
         let on_host = |needed| require(needed, self.host_left(loaded), "the host");
         on_host(LEAST_BYTES)?;
-        let mut order = self.order.clone();
-        order.source.model = url.to_owned();
-        let prepared = Prepared::new(&order, &self.runtime)?;
+        let mut model_settings = self.model_settings.clone();
+        model_settings.source.model = url.to_owned();
+        let prepared = Prepared::new(&model_settings, &self.runtime)?;
         let gpus_left = self.gpus_left(loaded);
-        let (blueprint, gpu_bytes) = place(&prepared, &order.options, &gpus_left)?;
+        let (blueprint, gpu_bytes) = place(&prepared, &model_settings.options, &gpus_left)?;
         let weights = match &blueprint {
             Some(blueprint) => blueprint.plan.host.planned_bytes,
-            None if gpus_left.is_empty() => order.python.workers * prepared.files.weight_bytes()?,
+            None if gpus_left.is_empty() => {
+                model_settings.python.workers * prepared.files.weight_bytes()?
+            }
             None => 0,
         };
         on_host(prepared.python_bytes() + weights)?;
@@ -125,7 +128,7 @@ impl<F: OnStep> Loader for Several<F> {
     }
 
     fn memory(&self, loaded: &[Arc<Model>]) -> Value {
-        let gpus = self.order.options.gpus.described.iter().zip(self.gpus_left(loaded));
+        let gpus = self.model_settings.options.gpus.described.iter().zip(self.gpus_left(loaded));
         let gpus = gpus.map(|(gpu, left)| {
             json!({"name": gpu.name, "capacity_bytes": gpu.memory.bytes, "left_bytes": left})
         });
@@ -155,7 +158,7 @@ fn place(
             ..options.gpus.clone()
         };
         let mut options = Options { gpus, ..options.clone() };
-        options.wishes.shards = Some(shards);
+        options.requested.shards = Some(shards);
         let blueprint = prepared.plan(&options, &NO_BODIES)?;
         let mut bytes = vec![0; left.len()];
         for (&index, device) in chosen.iter().zip(blueprint.iter().flat_map(|it| &it.plan.devices))
@@ -164,8 +167,8 @@ fn place(
         }
         Ok((blueprint, bytes))
     };
-    let fewest = options.wishes.shards.unwrap_or(1);
-    let most = options.wishes.shards.unwrap_or(left.len());
+    let fewest = options.requested.shards.unwrap_or(1);
+    let most = options.requested.shards.unwrap_or(left.len());
     (fewest + 1..=most).fold(on(fewest), |placed, shards| placed.or_else(|_| on(shards)))
 }
 

@@ -10,7 +10,7 @@ use server::{Footprint, Model};
 use tasks::{Isolation, Service, Task};
 use tokio::runtime::Handle;
 
-use crate::model::{Edge, Order};
+use crate::model::{BodyMemory, ModelSettings};
 
 /// A model of which it is settled what will serve it. No weight has been read.
 ///
@@ -25,24 +25,30 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    pub fn new(order: &Order, runtime: &Handle) -> Result<Self> {
-        let files = Files::open(&order.source)?;
+    pub fn new(model_settings: &ModelSettings, runtime: &Handle) -> Result<Self> {
+        let files = Files::open(&model_settings.source)?;
         let import = |script, purpose: &str| {
-            runtime.block_on(Imported::start(&files, script, order.python.clone(), purpose))
+            runtime.block_on(Imported::start(
+                &files,
+                script,
+                model_settings.python.clone(),
+                purpose,
+            ))
         };
         // Only importing a script shows for certain whether it loads its own model.
         let mut python = None;
-        if let Some(script) = Script::find(&files, &order.python)? {
-            files.download(true, &order.python)?;
+        if let Some(script) = Script::find(&files, &model_settings.python)? {
+            files.download(true, &model_settings.python)?;
             let name = &script.name;
             let purpose = format!("{name} needs it, and --handler none would leave that out");
             python = Some(import(Some(script), &purpose)?);
-        } else if let Some(slip) = Script::misplaced(&files, &order.python) {
+        } else if let Some(slip) = Script::misplaced(&files, &model_settings.python) {
             tracing::warn!("{slip}");
         }
         let script = python.as_ref().and_then(Imported::script).cloned();
-        let tasks = tasks::Settings { has_handler: script.is_some(), ..order.tasks.clone() };
-        let mut serving = Serving::with_script(&files, script, &order.python, &tasks)?;
+        let tasks =
+            tasks::Settings { has_handler: script.is_some(), ..model_settings.tasks.clone() };
+        let mut serving = Serving::with_script(&files, script, &model_settings.python, &tasks)?;
         if let Some(Script { name, .. }) = serving.script.take_if(|script| script.hooks.is_empty())
         {
             tracing::warn!("{name} defines no hook, such as model_fn or predict_fn");
@@ -56,23 +62,30 @@ impl Prepared {
         }
         if let (Runner::Fallback { task, .. }, Some(python)) = (&serving.runner, &mut python) {
             runtime.block_on(python.probe(&files, task))?;
-            files.download(false, &order.python)?;
+            files.download(false, &model_settings.python)?;
         }
         match (serving.is_planned(), serving.needs_python()) {
             (false, _) => tracing::warn!("{serving}"),
             (true, true) => tracing::info!("{serving}"),
             (true, false) => {}
         }
-        order.conditional.report(&serving);
-        let parameters = order.python.parameters.clone();
+        model_settings.conditional.report(&serving);
+        let parameters = model_settings.python.parameters.clone();
         Ok(Self { files, serving, tasks, parameters, python, runtime: runtime.clone() })
     }
 
     /// For `check`, which reads a script and never runs it. Start it as [`Isolation::Rehearsal`].
-    pub fn without_python(order: &Order, files: Files, serving: Serving, runtime: &Handle) -> Self {
-        let tasks =
-            tasks::Settings { has_handler: serving.script.is_some(), ..order.tasks.clone() };
-        let parameters = order.python.parameters.clone();
+    pub fn without_python(
+        model_settings: &ModelSettings,
+        files: Files,
+        serving: Serving,
+        runtime: &Handle,
+    ) -> Self {
+        let tasks = tasks::Settings {
+            has_handler: serving.script.is_some(),
+            ..model_settings.tasks.clone()
+        };
+        let parameters = model_settings.python.parameters.clone();
         Self { files, serving, tasks, parameters, python: None, runtime: runtime.clone() }
     }
 
@@ -90,7 +103,11 @@ impl Prepared {
     }
 
     /// If there is to be an engine. It gets the memory that importing the script has left.
-    pub fn plan(&self, options: &Options, edge: &Edge) -> Result<Option<Blueprint>, engine::Error> {
+    pub fn plan(
+        &self,
+        options: &Options,
+        edge: &BodyMemory,
+    ) -> Result<Option<Blueprint>, engine::Error> {
         if !self.serving.is_planned() {
             return Ok(None);
         }
@@ -99,7 +116,7 @@ impl Prepared {
         let mut options = Options { purpose, facts, ..options.clone() };
         if let python @ 1.. = self.python_bytes() {
             options.memory = Some(options.machine()?.memory.bytes.saturating_sub(python));
-            options.wishes.withheld_bytes += python;
+            options.requested.withheld_bytes += python;
             tracing::info!("Python takes {}, and the plan has the rest", engine::Bytes(python));
         }
         let tokenizing = |limits: &_| self.tasks.tokenizing_bytes(limits);

@@ -64,7 +64,7 @@ impl Scheduler {
     /// Starts waiting jobs in order of arrival, while the step can use more work. None overtakes
     /// another, so a wide or long job gets its turn.
     pub(crate) fn admit(&mut self, report: &mut impl FnMut(JobId, Event)) {
-        if self.bounds.capacity.numbers.is_some() {
+        if self.bounds.capacity.head_width.is_some() {
             return self.encoder_jobs.admit(&self.bounds, &mut self.queue, report);
         }
         let mut headroom: usize = self.running.iter().map(SequenceGroup::headroom).sum();

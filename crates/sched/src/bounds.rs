@@ -5,7 +5,7 @@ use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
-    FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Reading, Rows, Rules,
+    EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules,
 };
 
 /// Everything that the scheduler is told about its engine.
@@ -43,7 +43,7 @@ pub enum Refusal {
     BadNumber(&'static str),
     #[error("beam search cannot be combined with {0}; set `num_beams` to 1")]
     NotWithBeams(&'static str),
-    #[error("a model either generates text or reads it, and this one does the other")]
+    #[error("a model either generates text or runs an encoder task, and this one does the other")]
     WrongKind,
 }
 
@@ -65,7 +65,7 @@ impl Bounds {
 
     /// Accepts a job only if it can run to its end with the engine to itself.
     pub fn check(&self, job: &Job) -> Result<(), Refusal> {
-        if self.capacity.numbers.is_some() || job.reading.is_some() {
+        if self.capacity.head_width.is_some() || job.encode.is_some() {
             return self.check_encoder_task(job).and_then(|()| self.check_tokens(job));
         }
         self.check_counts(job)?;
@@ -82,18 +82,18 @@ impl Bounds {
     /// The smallest valid job, for a warm-up.
     pub fn shortest_job(&self) -> Job {
         let source = vec![0; self.capacity.source_length.min(1)];
-        let reading = Reading { second_segment: 1, rows: Rows::All };
-        let reading = self.capacity.numbers.map(|_| reading);
-        Job { source, prompt: vec![0], max_new_tokens: 1, reading, ..Job::default() }
+        let encode = EncodeParams { second_segment: 1, rows: Rows::All };
+        let encode = self.capacity.head_width.map(|_| encode);
+        Job { source, prompt: vec![0], max_new_tokens: 1, encode, ..Job::default() }
     }
 
     fn check_encoder_task(&self, job: &Job) -> Result<(), Refusal> {
-        let Capacity { source_length, own_length, logit_rows, numbers, .. } = self.capacity;
-        let reading = numbers.and(job.reading.as_ref()).ok_or(Refusal::WrongKind)?;
+        let Capacity { source_length, own_length, logit_rows, head_width, .. } = self.capacity;
+        let encode = head_width.and(job.encode.as_ref()).ok_or(Refusal::WrongKind)?;
         within("the input's length", job.source.len(), source_length.min(1), source_length)?;
         within("the input's length", job.prompt.len(), 1, own_length)?;
-        within("the count of tokens to predict", reading.picks(job), 1, logit_rows)?;
-        let Rows::At(positions) = &reading.rows else { return Ok(()) };
+        within("the count of tokens to predict", encode.picks(job), 1, logit_rows)?;
+        let Rows::At(positions) = &encode.rows else { return Ok(()) };
         let mut least = 0;
         for &position in positions {
             within("a position to read", position, least, job.prompt.len() - 1)?;

@@ -10,7 +10,7 @@ use crate::batch::push_rows;
 use crate::buffers::BufferPool;
 use crate::pages::pages_for;
 use crate::queue::Queue;
-use crate::{Bounds, EVENT_NUMBERS, Event, Failure, Finish, Job, JobId, Reading, Rows};
+use crate::{Bounds, EVENT_VALUES, EncodeParams, Event, Failure, Finish, Job, JobId, Rows};
 
 /// The encoder-task jobs that have left the queue.
 pub struct EncoderJobs {
@@ -101,7 +101,7 @@ impl EncoderJobs {
             picks = picks.end..picks.end + job.encode_params().picks(&job);
             let Some(id) = id else { continue };
             let mut report = |event| report(id, event);
-            let mut rows = picks.clone().map(|index| picked(index).numbers);
+            let mut rows = picks.clone().map(|index| picked(index).head_output);
             let sent = match job.encode_params().rows {
                 Rows::Mean => send_mean(rows, &mut report),
                 _ => rows.try_for_each(|row| send_mean([row].into_iter(), &mut report)),
@@ -127,7 +127,7 @@ fn feed(job: &Job, step: &mut Step) {
         source = Span { rows: own.rows.clone(), ..encoded.clone() };
         step.encoder.source.push(encoded);
     }
-    let Reading { second_segment, rows } = job.encode_params();
+    let EncodeParams { second_segment, rows } = job.encode_params();
     step.decoder.segments.extend((0..own.length).map(|position| position >= *second_segment));
     let pick = |position| Pick { row: own.rows.start + position, ..Pick::default() };
     match rows {
@@ -144,8 +144,8 @@ fn send_mean<'a>(
     report: &mut impl FnMut(Event),
 ) -> Result<(), Failure> {
     let width = rows.clone().next().map_or(0, <[f32]>::len);
-    for start in (0..width).step_by(EVENT_NUMBERS) {
-        let mut sums = [0.0; EVENT_NUMBERS];
+    for start in (0..width).step_by(EVENT_VALUES) {
+        let mut sums = [0.0; EVENT_VALUES];
         for row in rows.clone() {
             sums.iter_mut().zip(&row[start..]).for_each(|(sum, number)| *sum += number);
         }
@@ -153,18 +153,18 @@ fn send_mean<'a>(
         if !values.iter().all(|value| value.is_finite()) {
             return Err(Failure::NotFinite);
         }
-        report(Event::Numbers { values, count: EVENT_NUMBERS.min(width - start) as u8 });
+        report(Event::HeadOutput { values, count: EVENT_VALUES.min(width - start) as u8 });
     }
     Ok(())
 }
 
 impl Job {
-    fn encode_params(&self) -> &Reading {
-        self.reading.as_ref().expect("the bounds admit only readings")
+    fn encode_params(&self) -> &EncodeParams {
+        self.encode.as_ref().expect("the bounds admit only encoder tasks")
     }
 }
 
-impl Reading {
+impl EncodeParams {
     /// How many of the job's rows go through the head.
     pub(crate) fn picks(&self, job: &Job) -> usize {
         match &self.rows {

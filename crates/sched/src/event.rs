@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The most logits or hidden-state values in one event.
-pub const EVENT_NUMBERS: usize = 16;
+pub const EVENT_VALUES: usize = 16;
 
 /// A job's events are its prompt scores; then, for each sequence that it returns, the tokens and
 /// one `Finished`. Beams report nothing but prompt scores until the search is over, then their
@@ -33,8 +33,8 @@ pub enum Event {
         logprob: f32,
     },
     /// The next `count` values of an encoder task's logits or hidden states, which come row by row.
-    Numbers {
-        values: [f32; EVENT_NUMBERS],
+    HeadOutput {
+        values: [f32; EVENT_VALUES],
         count: u8,
     },
     Finished {

@@ -44,12 +44,12 @@ pub struct Job {
     /// beams.
     pub masked: bool,
     /// Set for an encoder task. Of the other fields, only `source` and `prompt` are then used.
-    pub reading: Option<Reading>,
+    pub encode: Option<EncodeParams>,
 }
 
 /// The parameters of an encoder task's job, which generates nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct EncodeParams {
     /// Where in the prompt the second text of a pair begins. Past its end for a single text.
     pub second_segment: usize,
     pub rows: Rows,

@@ -39,10 +39,10 @@ mod sequence;
 mod token_sums;
 
 pub use bounds::{Bounds, Refusal};
-pub use event::{EVENT_NUMBERS, Event, Failure, Finish};
+pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
-    Beams, EarlyStopping, FrequencyPenalty, Job, JobId, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
-    Reading, Rows, Rules,
+    Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, MAX_BEAMS, MAX_END_TOKENS,
+    MAX_RULE_TOKENS, Rows, Rules,
 };
 pub use picks::stream;
 pub use scheduler::{Load, Scheduler};

@@ -77,7 +77,7 @@ impl Scheduler {
         assert!(bounds.capacity.encoder_rows >= source_length);
         assert!(bounds.capacity.decoder_rows >= sequences);
         let edits = Bounds::edits_for(sequences, own_length, source_length);
-        assert!(bounds.capacity.edits >= edits || bounds.capacity.numbers.is_some());
+        assert!(bounds.capacity.edits >= edits || bounds.capacity.head_width.is_some());
         Self {
             bounds,
             queue: Queue::new(&bounds),
@@ -134,7 +134,7 @@ impl Scheduler {
     /// or a step in flight is advanced.
     pub fn schedule(&mut self, step: &mut Step, report: &mut impl FnMut(JobId, Event)) {
         step.clear();
-        if self.bounds.capacity.numbers.is_some() {
+        if self.bounds.capacity.head_width.is_some() {
             self.admit(report);
             self.encoder_jobs.feed(&self.bounds, step);
             self.counts.prefill_rows = step.decoder.rows();
@@ -172,7 +172,7 @@ impl Scheduler {
         picked: impl Fn(usize) -> Picked<'a>,
         report: &mut impl FnMut(JobId, Event),
     ) {
-        if self.bounds.capacity.numbers.is_some() {
+        if self.bounds.capacity.head_width.is_some() {
             return self.encoder_jobs.report(step, picked, report);
         }
         let mut index = 0;

@@ -80,8 +80,8 @@ fn faults(folder: &str, task: &str, cases: Vec<Case>) -> Vec<String> {
         threads: Some(1),
         ..Default::default()
     };
-    options.wishes.edge_bytes = Some(256 << 20);
-    options.wishes.max_batch_size = Some(4);
+    options.requested.edge_bytes = Some(256 << 20);
+    options.requested.max_batch_size = Some(4);
     let blueprint = engine::prepare(repository.config(), &options).unwrap();
     let service =
         Service::start(Isolation::Thread, &repository, &blueprint, settings, |_, _| {}).unwrap();

@@ -1,7 +1,7 @@
 //! What the parts of a request take of the [`crate::Budget`], with the allocator's
 //! share and the copies that are made on the way out.
 
-use engine::{EVENT_NUMBERS, Event, Job};
+use engine::{EVENT_VALUES, Event, Job};
 use serde_json::Value;
 
 use crate::answer::{self, Answer};
@@ -32,7 +32,7 @@ pub fn ids(count: usize) -> usize {
 
 /// An encoder's outputs, as the engine's events and then side by side.
 pub fn outputs(count: usize) -> usize {
-    count.div_ceil(EVENT_NUMBERS) * size_of::<Event>() + count * size_of::<f32>()
+    count.div_ceil(EVENT_VALUES) * size_of::<Event>() + count * size_of::<f32>()
 }
 
 /// A job is held in the ledger, and once more on its way to the engine or in it. The plan has the

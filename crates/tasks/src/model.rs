@@ -45,7 +45,7 @@ impl ModelInfo {
         let defaults = Defaults::read(repository, model, &task, dialect, tokenizer.eos_token_id())?;
         let tokens = defaults.of(dialect);
         let start_token = tokens.decoder_start_token_id.or(tokens.bos_token_id);
-        if model.is_encoder_decoder() && !model.reads() && start_token.is_none() {
+        if model.is_encoder_decoder() && !model.is_encoder_task() && start_token.is_none() {
             return Err(StartError::Model(
                 "neither generation_config.json nor config.json has `decoder_start_token_id`, \
              without which an encoder-decoder cannot generate; add it (0 for T5)"
@@ -53,7 +53,8 @@ impl ModelInfo {
             ));
         }
 
-        let head = model.reads().then(|| Head::new(repository, blueprint, &task, &tokenizer));
+        let head =
+            model.is_encoder_task().then(|| Head::new(repository, blueprint, &task, &tokenizer));
         Ok(Self {
             head: head.transpose()?,
             settings,
@@ -136,7 +137,7 @@ pub fn lack(
     task: &Task,
     settings: &Settings,
 ) -> Option<String> {
-    if model.reads() {
+    if model.is_encoder_task() {
         return head::lack(repository, model, task);
     }
     match Defaults::read(repository, model, task, settings.dialect(model).0, None) {

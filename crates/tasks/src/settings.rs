@@ -74,7 +74,7 @@ impl Settings {
             Compat::Toolkit => (Dialect::Toolkit, "--compat says so"),
             Compat::Tgi => (Dialect::Tgi, "--compat says so"),
             _ if self.has_handler => (Dialect::Toolkit, "there is a Python handler"),
-            _ if model.reads() => (Dialect::Toolkit, "the model generates no text"),
+            _ if model.is_encoder_task() => (Dialect::Toolkit, "the model generates no text"),
             _ if self.tgi_variables => (Dialect::Tgi, "SM_NUM_GPUS or HF_MODEL_QUANTIZE is set"),
             _ if self.task.is_some() => (Dialect::Toolkit, "a task is given"),
             _ if model.is_encoder_decoder() => {
@@ -94,7 +94,8 @@ impl Settings {
     /// dialect a model that generates goes on doing so.
     pub fn purpose(&self, config: &Value) -> Option<Purpose> {
         let task = Task::named(self.task.as_deref()?, config).ok()?;
-        let generates = |model: &Model| !model.reads() && self.dialect(model).0 == Dialect::Tgi;
+        let generates =
+            |model: &Model| !model.is_encoder_task() && self.dialect(model).0 == Dialect::Tgi;
         (!engine::describe(config).is_ok_and(|model| generates(&model))).then(|| task.purpose())
     }
 

@@ -80,7 +80,7 @@ impl Task {
         }
         let usual =
             NAMES.into_iter().map(|known| known.1).find(|task| task.purpose() == model.purpose);
-        let is_text2text = model.is_encoder_decoder() && !model.reads();
+        let is_text2text = model.is_encoder_decoder() && !model.is_encoder_task();
         Ok(usual.filter(|_| !is_text2text).unwrap_or(Self::Text2Text))
     }
 

@@ -50,7 +50,7 @@ impl PickResult {
             candidates: &self.candidates.items[..self.candidates.count],
             alternatives: &self.alternatives.items[..self.alternatives.count],
             scored: self.scored,
-            numbers: &[],
+            head_output: &[],
         }
     }
 }

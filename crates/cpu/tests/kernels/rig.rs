@@ -158,7 +158,7 @@ impl Rig {
             logit_rows: 7,
             edits: 0,
             pages: PAGES,
-            numbers: None,
+            head_width: None,
         }
     }
 

@@ -234,7 +234,7 @@ impl<T> Ledger<T> {
             |entry: &Entry<T>| entry.delivery == Delivery::EachToken || entry.record.suspicion > 0;
         let gather = if self.entries.values().any(is_followed) { Duration::ZERO } else { GATHER };
         if std::mem::replace(&mut self.gather, gather) != gather {
-            self.commands.push(Command::Gather(gather));
+            self.commands.push(Command::Coalesce(gather));
         }
         let suspect = self.suspect();
         for (&key, entry) in &mut self.entries {

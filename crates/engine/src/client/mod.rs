@@ -94,7 +94,8 @@ impl Client {
         };
         tracker.install(engine);
         let bulk = (bounds.running_jobs * 3 / 4).min(bounds.jobs / 2).max(1);
-        let backlog = if blueprint.model.reads() { ENCODER_BACKLOG } else { BULK_BACKLOG };
+        let backlog =
+            if blueprint.model.is_encoder_task() { ENCODER_BACKLOG } else { BULK_BACKLOG };
         let client = Self {
             tracker: Arc::clone(&tracker),
             jobs: Arc::new(Semaphore::new(bounds.jobs)),

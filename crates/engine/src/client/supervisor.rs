@@ -19,7 +19,7 @@ const SHORTEST_LIFE: Duration = Duration::from_millis(250);
 
 /// Returns when the tracker closes or the engine is given up. With no `launch`, one death is enough.
 pub fn supervise(tracker: &Arc<Tracker>, launch: Option<Launch>, signals: &Receiver<Signal>) {
-    let launch = launch.map(Launch::with_rehearsal);
+    let launch = launch.map(Launch::with_warm_up);
     let (mut born, mut failures) = (Instant::now(), 0);
     while let Some(cause) = watch(tracker, signals) {
         let has_worked = tracker.on_death(&cause) || born.elapsed() > SHORTEST_LIFE;

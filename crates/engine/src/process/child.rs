@@ -63,7 +63,7 @@ pub fn serve_parent() -> Result<(), Error> {
             })
         });
         if wants_warm_up {
-            runner.obey(Command::Submit(JobId(u64::MAX), Box::new(bounds.shortest_job())));
+            runner.handle(Command::Submit(JobId(u64::MAX), Box::new(bounds.shortest_job())));
             while runner.step().map_err(|fault| format!("the device failed: {fault}"))? {}
         }
         Ok(runner)

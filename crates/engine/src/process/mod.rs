@@ -63,7 +63,7 @@ impl Launch {
 
     /// Makes each start run a warm-up job, and fail if that does. A broken device is then never
     /// blamed on a request.
-    pub fn with_rehearsal(mut self) -> Self {
+    pub fn with_warm_up(mut self) -> Self {
         self.request.warm_up = true;
         self
     }

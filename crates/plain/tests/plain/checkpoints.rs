@@ -24,7 +24,7 @@ const CAPACITY: Capacity = Capacity {
     logit_rows: 1,
     edits: 0,
     pages: 64,
-    numbers: None,
+    head_width: None,
 };
 
 #[derive(Deserialize)]

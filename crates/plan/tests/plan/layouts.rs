@@ -62,7 +62,7 @@ fn regions_never_overlap_while_both_live() {
     let mut split = 0;
     for_plans(400, |rng| {
         let model = random::model(rng);
-        let plan = random::question(rng, &model).plan_without_fixes()?;
+        let plan = random::plan_inputs(rng, &model).plan_without_fixes()?;
         split += usize::from(plan.layouts.len() > 1);
         for (device, (program, layout)) in
             plan.shards.programs.iter().zip(&plan.layouts).enumerate()

@@ -1,7 +1,7 @@
 //! Limits, and the fixes when there are none that fit.
 
 use ir::{Float, Quantization};
-use plimsoll_plan::{Gpu, Instance, Limits, Quantize, Question, Room};
+use plimsoll_plan::{Gpu, Instance, Limits, MemoryBudget, PlanInputs, Quantize};
 use sched::Job;
 use serde_json::json;
 
@@ -23,23 +23,23 @@ fn more_memory_never_lowers_a_limit() {
     let mut rises = 0;
     for_plans(150, |rng| {
         let model = random::model(rng);
-        let mut question = random::question(rng, &model);
+        let mut inputs = random::plan_inputs(rng, &model);
         // A finer precision or fewer shards are other ways to spend memory.
-        if question.wishes.quantize == Quantize::IfNeeded {
-            question.wishes.quantize = Quantize::Never;
+        if inputs.requested.quantize == Quantize::IfNeeded {
+            inputs.requested.quantize = Quantize::Never;
         }
-        question.machine.gpus.truncate(1);
-        question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = Room::of(1));
-        question.machine.memory = Room::of(1);
-        let least = question.plan_without_fixes()?;
+        inputs.machine.gpus.truncate(1);
+        inputs.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = MemoryBudget::of(1));
+        inputs.machine.memory = MemoryBudget::of(1);
+        let least = inputs.plan_without_fixes()?;
         let mut before = least.limits;
         let mut spare = [0, 0];
         for _ in 0..12 {
-            question.machine.memory = Room::of(least.host.planned_bytes + spare[0]);
-            for (gpu, least) in question.machine.gpus.iter_mut().zip(&least.devices) {
-                gpu.memory = Room::of(least.planned_bytes + spare[1]);
+            inputs.machine.memory = MemoryBudget::of(least.host.planned_bytes + spare[0]);
+            for (gpu, least) in inputs.machine.gpus.iter_mut().zip(&least.devices) {
+                gpu.memory = MemoryBudget::of(least.planned_bytes + spare[1]);
             }
-            let plan = question.plan_without_fixes().unwrap();
+            let plan = inputs.plan_without_fixes().unwrap();
             assert!(plan.fits);
             let pairs = values(&before).into_iter().zip(values(&plan.limits));
             assert!(pairs.clone().all(|(a, b)| a <= b), "{before:?} fell to {:?}", plan.limits);
@@ -56,24 +56,27 @@ fn more_memory_never_lowers_a_limit() {
 fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
     for_plans(600, |rng| {
         let model = random::model(rng);
-        let question = random::question(rng, &model);
-        let plan = question.plan_without_fixes()?;
-        let wishes = &question.wishes;
+        let inputs = random::plan_inputs(rng, &model);
+        let plan = inputs.plan_without_fixes()?;
+        let requested = &inputs.requested;
         let limits = plan.limits;
-        assert!(wishes.max_input_tokens.is_none_or(|asked| asked == limits.max_input_tokens));
+        assert!(requested.max_input_tokens.is_none_or(|asked| asked == limits.max_input_tokens));
         // An encoder and a decoder together can use only so many positions, and an encoder task
         // has no output.
-        let is_kept =
-            |asked| asked == limits.max_total_tokens || model.is_encoder_decoder() || model.reads();
-        assert!(wishes.max_total_tokens.is_none_or(is_kept));
+        let is_kept = |asked| {
+            asked == limits.max_total_tokens
+                || model.is_encoder_decoder()
+                || model.is_encoder_task()
+        };
+        assert!(requested.max_total_tokens.is_none_or(is_kept));
         let shards = plan.placement.map(|placement| placement.shards);
-        assert!(wishes.shards.zip(shards).is_none_or(|(asked, shards)| asked == shards));
+        assert!(requested.shards.zip(shards).is_none_or(|(asked, shards)| asked == shards));
         for input in [1, limits.max_input_tokens] {
-            if model.reads() {
+            if model.is_encoder_task() {
                 let mut job = plan.bounds.shortest_job();
                 let prompt = vec![0; input];
                 job.source.resize(input * job.source.len(), 0);
-                job.reading.as_mut().unwrap().rows = sched::Rows::At(vec![input - 1]);
+                job.encode.as_mut().unwrap().rows = sched::Rows::At(vec![input - 1]);
                 plan.bounds.check(&Job { prompt, ..job }).unwrap();
                 sched::Scheduler::new(plan.bounds);
                 continue;
@@ -92,11 +95,11 @@ fn a_plan_keeps_what_was_asked_and_holds_its_longest_request() {
 fn memory_equal_to_a_plan_gives_that_plan() {
     for_plans(200, |rng| {
         let model = random::model(rng);
-        let mut question = random::question(rng, &model);
-        question.machine.gpus.clear();
-        let plan = question.plan_without_fixes()?;
-        question.machine.memory = Room::of(plan.host.planned_bytes);
-        let again = question.plan_without_fixes().unwrap();
+        let mut inputs = random::plan_inputs(rng, &model);
+        inputs.machine.gpus.clear();
+        let plan = inputs.plan_without_fixes()?;
+        inputs.machine.memory = MemoryBudget::of(plan.host.planned_bytes);
+        let again = inputs.plan_without_fixes().unwrap();
         assert!(again.fits);
         assert_eq!((again.limits, again.precision), (plan.limits, plan.precision));
         Ok(())
@@ -104,27 +107,27 @@ fn memory_equal_to_a_plan_gives_that_plan() {
 }
 
 /// Reads flags as the command line would.
-fn apply(question: &mut Question, flags: &[String]) {
+fn apply(inputs: &mut PlanInputs, flags: &[String]) {
     let size = |text: &str| {
         let digits = text.trim_end_matches(char::is_alphabetic);
         let unit = ["", "KiB", "MiB", "GiB"].iter().position(|it| *it == &text[digits.len()..]);
         digits.parse::<usize>().unwrap() << (10 * unit.unwrap())
     };
-    let Question { wishes, machine, .. } = question;
+    let PlanInputs { requested, machine, .. } = inputs;
     for pair in flags.chunks(2) {
         let value = &pair[1];
         let count = pair[1].parse().ok();
         match &*pair[0] {
-            "--dtype" => wishes.dtype = serde_json::from_value(json!(value)).unwrap(),
+            "--dtype" => requested.dtype = serde_json::from_value(json!(value)).unwrap(),
             "--quantize" => {
-                wishes.quantize = Quantize::To(serde_json::from_value(json!(value)).unwrap());
+                requested.quantize = Quantize::To(serde_json::from_value(json!(value)).unwrap());
             }
-            "--max-input-tokens" => wishes.max_input_tokens = count,
-            "--max-total-tokens" => wishes.max_total_tokens = count,
-            "--max-batch-size" => wishes.max_batch_size = count,
-            "--max-concurrent-requests" => wishes.max_concurrent_requests = count,
-            "--num-shard" => wishes.shards = count,
-            "--memory" => machine.memory = Room::of(size(value)),
+            "--max-input-tokens" => requested.max_input_tokens = count,
+            "--max-total-tokens" => requested.max_total_tokens = count,
+            "--max-batch-size" => requested.max_batch_size = count,
+            "--max-concurrent-requests" => requested.max_concurrent_requests = count,
+            "--num-shard" => requested.shards = count,
+            "--memory" => machine.memory = MemoryBudget::of(size(value)),
             "--gpu-memory" => machine.gpus = value.split(',').map(size).map(Gpu::of).collect(),
             flag => panic!("{flag} is not a flag"),
         }
@@ -136,11 +139,11 @@ fn the_flags_of_every_fix_make_it_fit() {
     let mut seen = std::collections::BTreeSet::new();
     for_plans(600, |rng| {
         let model = random::model(rng);
-        let question = random::question(rng, &model);
-        let plan = question.plan()?;
+        let inputs = random::plan_inputs(rng, &model);
+        let plan = inputs.plan()?;
         assert_eq!(plan.fits, plan.fixes.is_empty(), "{plan}");
         for fix in &plan.fixes {
-            let mut fixed = question.clone();
+            let mut fixed = inputs.clone();
             apply(&mut fixed, &fix.flags);
             assert!(fixed.plan_without_fixes().unwrap().fits, "{fix:?}");
             seen.extend(fix.flags.iter().step_by(2).cloned());
@@ -163,25 +166,25 @@ fn no_setting_panics_or_overflows() {
             Some(config) => models::describe(config).unwrap(),
             None => random::model(rng),
         };
-        let mut question = random::question(rng, &model);
+        let mut inputs = random::plan_inputs(rng, &model);
         let mut extreme = || one_of(rng, &[None, None, None, None, Some(1 << 24), Some(2)]);
-        let wishes = &mut question.wishes;
+        let requested = &mut inputs.requested;
         for count in [
-            &mut wishes.max_input_tokens,
-            &mut wishes.max_total_tokens,
-            &mut wishes.max_batch_total_tokens,
-            &mut wishes.max_batch_prefill_tokens,
-            &mut wishes.max_batch_size,
-            &mut wishes.max_concurrent_requests,
+            &mut requested.max_input_tokens,
+            &mut requested.max_total_tokens,
+            &mut requested.max_batch_total_tokens,
+            &mut requested.max_batch_prefill_tokens,
+            &mut requested.max_batch_size,
+            &mut requested.max_concurrent_requests,
         ] {
             *count = extreme();
         }
         let mut size = || spread(rng, 1, 1_000_000_000_000_000);
-        question.wishes.edge_bytes = Some(size()).filter(|bytes| bytes % 4 == 0);
-        question.machine.memory = Room::of(size());
-        question.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = Room::of(size()));
-        question.machine.threads = one_of(rng, &[1, 1024]);
-        match question.plan() {
+        inputs.requested.edge_bytes = Some(size()).filter(|bytes| bytes % 4 == 0);
+        inputs.machine.memory = MemoryBudget::of(size());
+        inputs.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = MemoryBudget::of(size()));
+        inputs.machine.threads = one_of(rng, &[1, 1024]);
+        match inputs.plan() {
             Ok(plan) => assert!(plan.to_string().contains("fit") && !plan.refusal().is_empty()),
             Err(conflict) => assert!(!conflict.to_string().is_empty()),
         }
@@ -192,15 +195,16 @@ fn no_setting_panics_or_overflows() {
 fn auto_takes_the_finest_weights_that_fit() {
     let model =
         models::describe(&json!({"model_type": "llama", "torch_dtype": "bfloat16"})).unwrap();
-    let mut question = random::question(&mut fastrand::Rng::with_seed(0), &model);
-    question.wishes = plimsoll_plan::Wishes { quantize: Quantize::IfNeeded, ..Default::default() };
-    question.machine = Instance::named("g4dn.xlarge").unwrap().machine.clone();
+    let mut inputs = random::plan_inputs(&mut fastrand::Rng::with_seed(0), &model);
+    inputs.requested =
+        plimsoll_plan::Requested { quantize: Quantize::IfNeeded, ..Default::default() };
+    inputs.machine = Instance::named("g4dn.xlarge").unwrap().machine.clone();
     // Llama-7B is 12.6 GiB at 16 bits, and the T4 has no bfloat16.
     for (gib, expected) in
         [(14, None), (9, Some(Quantization::Int8)), (6, Some(Quantization::Int4))]
     {
-        question.machine.gpus[0].memory.bytes = (gib << 30) + 512 * MIB;
-        let plan = question.plan().unwrap();
+        inputs.machine.gpus[0].memory.bytes = (gib << 30) + 512 * MIB;
+        let plan = inputs.plan().unwrap();
         assert!(plan.fits);
         assert_eq!((plan.precision.float, plan.precision.quantization), (Float::Float16, expected));
     }

@@ -3,7 +3,9 @@
 use fastrand::Rng;
 use ir::{Float, Quantization};
 use models::Model;
-use plimsoll_plan::{Conflict, Edge, Gpu, Machine, Quantize, Question, Room, Subject, Wishes};
+use plimsoll_plan::{
+    Conflict, Gpu, Machine, MemoryBudget, ModelSpec, PlanInputs, Quantize, RequestMemory, Requested,
+};
 use serde_json::json;
 
 pub const MIB: usize = 1 << 20;
@@ -74,19 +76,19 @@ pub fn model(rng: &mut Rng) -> Model {
 }
 
 /// Counts go up to `most`.
-pub fn wishes(rng: &mut Rng, most: usize) -> Wishes {
+pub fn requested(rng: &mut Rng, most: usize) -> Requested {
     let mut count = || (rng.u8(..5) == 0).then(|| spread(rng, 1, most));
-    let limits = Wishes {
+    let limits = Requested {
         max_input_tokens: count(),
         max_total_tokens: count(),
         max_batch_total_tokens: count(),
         max_batch_prefill_tokens: count(),
         max_batch_size: count(),
         max_concurrent_requests: count(),
-        ..Wishes::default()
+        ..Requested::default()
     };
     let [int8, int4] = [Quantization::Int8, Quantization::Int4].map(Quantize::To);
-    Wishes {
+    Requested {
         dtype: one_of(rng, &[None, None, Some(Float::Float32), Some(Float::Float16)]),
         quantize: one_of(rng, &[Quantize::Never, Quantize::Never, Quantize::IfNeeded, int8, int4]),
         shards: (rng.u8(..3) == 0).then(|| rng.usize(1..5)),
@@ -98,19 +100,22 @@ pub fn machine(rng: &mut Rng) -> Machine {
     let count = one_of(rng, &[0, 0, 1, 2, 3, 4]);
     let usual = 1000 * MIB + spread(rng, MIB, 4000 * MIB);
     let gpus = (0..count).map(|_| Gpu::of(usual + one_of(rng, &[0, 0, 200 * MIB]))).collect();
-    let memory = Room::of(count * 1000 * MIB + spread(rng, 100 * MIB, 8000 * MIB));
+    let memory = MemoryBudget::of(count * 1000 * MIB + spread(rng, 100 * MIB, 8000 * MIB));
     Machine { memory, threads: rng.usize(1..9), gpus }
 }
 
-pub fn question<'a>(rng: &mut Rng, model: &'a Model) -> Question<'a> {
-    let subject = Subject {
+pub fn plan_inputs<'a>(rng: &mut Rng, model: &'a Model) -> PlanInputs<'a> {
+    let spec = ModelSpec {
         program: &model.program,
         positions: model.positions,
         float: model.float,
-        reads: model.reads(),
-        beam_tokens: if model.reads() { 0 } else { one_of(rng, &[0, 0, 576]) },
+        is_encoder_task: model.is_encoder_task(),
+        beam_tokens: if model.is_encoder_task() { 0 } else { one_of(rng, &[0, 0, 576]) },
     };
-    let edge =
-        Edge { wanted: 80 * MIB, least: 20 * MIB, tokenizing: &|it| 2000 * it.max_input_tokens };
-    Question { subject, wishes: wishes(rng, 100_000), machine: machine(rng), edge }
+    let edge = RequestMemory {
+        wanted: 80 * MIB,
+        least: 20 * MIB,
+        tokenizing: &|it| 2000 * it.max_input_tokens,
+    };
+    PlanInputs { spec, requested: requested(rng, 100_000), machine: machine(rng), edge }
 }

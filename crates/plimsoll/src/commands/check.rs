@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction};
-use engine::{Facts, Model, Options, Purpose, Wishes};
+use engine::{Facts, Model, Options, Purpose, Requested};
 use handler::{Files, Runner, Script, Serving};
 use serde_json::json;
 use server::Config;
@@ -12,7 +12,7 @@ use tasks::{Dialect, Isolation, Task};
 
 use super::{Command, Invocation, plan, print, serve};
 use crate::failure::DoesNotFit;
-use crate::model::Order;
+use crate::model::ModelSettings;
 use crate::settings::Group;
 use crate::start::{self, Prepared};
 
@@ -50,9 +50,10 @@ fn run(invocation: Invocation) -> Result<()> {
     let matches = &invocation.matches;
     let instance =
         matches.get_one::<String>("instance").map(|name| plan::find(name)).transpose()?;
-    let order = Order::for_any_machine(&settings, &invocation.given)?;
+    let model_settings = ModelSettings::for_any_machine(&settings, &invocation.given)?;
     let config = serve::config(&settings, &invocation.given)?;
-    let Examined { mut report, repository, serving, served_as } = inspect(&order, &config, true);
+    let Examined { mut report, repository, serving, served_as } =
+        inspect(&model_settings, &config, true);
     report.expect("settings", invocation.review_variables(), "unset it");
 
     let is_sized = instance.is_some() || settings.memory.is_some() || settings.gpu_memory.is_some();
@@ -66,7 +67,7 @@ fn run(invocation: Invocation) -> Result<()> {
     let refusal = plan.as_ref().filter(|plan| !plan.fits).map(|plan| plan.refusal());
     refusal.iter().for_each(|refusal| report.problem("plan", refusal, "see the plan's fixes"));
 
-    let model = &order.source.model;
+    let model = &model_settings.source.model;
     let count = report.problems.len();
     print(&if matches.get_flag("json") {
         let Report { problems, notes, .. } = &report;
@@ -94,18 +95,18 @@ fn run(invocation: Invocation) -> Result<()> {
 }
 
 /// Does all that a start on another machine would, short of reading tensors and running Python.
-pub fn examine(order: &Order, config: &Config) -> Examined {
-    inspect(order, config, false)
+pub fn examine(model_settings: &ModelSettings, config: &Config) -> Examined {
+    inspect(model_settings, config, false)
 }
 
 /// Examines the model. This machine's Python matters only if the model `is_for_here`.
-fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
+fn inspect(model_settings: &ModelSettings, config: &Config, is_for_here: bool) -> Examined {
     let mut report = Report { is_for_here, ..Report::default() };
-    let Some(files) = report.open(&order.source).map(Files) else {
+    let Some(files) = report.open(&model_settings.source).map(Files) else {
         return Examined { report, repository: None, serving: None, served_as: None };
     };
     let repository = &files.0;
-    let python = &order.python;
+    let python = &model_settings.python;
     let script = report.expect("handler", Script::find(&files, python), "add it").flatten();
     if let Some(script) = &script {
         // A Hub model's modules must lie beside it.
@@ -114,11 +115,11 @@ fn inspect(order: &Order, config: &Config, is_for_here: bool) -> Examined {
     } else if let Some(slip) = Script::misplaced(&files, python) {
         report.note("handler", slip, None);
     }
-    let serving = Serving::with_script(&files, script, python, &order.tasks);
+    let serving = Serving::with_script(&files, script, python, &model_settings.tasks);
     let serving = report.expect("config", serving, "mend config.json, or use another model");
     let served_as = match &serving {
         Some(serving) if serving.is_planned() => {
-            engine(order, config, serving, repository, &mut report)
+            engine(model_settings, config, serving, repository, &mut report)
         }
         other => {
             // A handler or diffusers may keep its weights anywhere.
@@ -184,7 +185,7 @@ fn fallback(name: &str, repository: &Repository, report: &mut Report) {
 /// Starts the model as `serve` does, on an engine that has no weights. Only that decides whether
 /// it passes. A start ends at its first problem, so after one the readers are asked for more.
 fn engine(
-    order: &Order,
+    model_settings: &ModelSettings,
     config: &Config,
     serving: &Serving,
     repository: &Repository,
@@ -194,11 +195,13 @@ fn engine(
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = report.expect("settings", runtime, "try again")?;
     let files = Files(repository.clone());
-    let prepared = Prepared::without_python(order, files, serving.clone(), runtime.handle());
+    let prepared =
+        Prepared::without_python(model_settings, files, serving.clone(), runtime.handle());
     let task = prepared.task();
     let settings = prepared.tasks.clone();
-    let wishes = Wishes { shards: None, ..order.options.wishes.clone() };
-    let options = Options { memory: Some(AMPLE_BYTES), wishes, ..order.options.clone() };
+    let requested = Requested { shards: None, ..model_settings.options.requested.clone() };
+    let options =
+        Options { memory: Some(AMPLE_BYTES), requested, ..model_settings.options.clone() };
 
     let rehearsed = serve::blueprint(&prepared, &options, config).and_then(|blueprint| {
         let model = prepared.start(blueprint.as_ref(), Isolation::Rehearsal, |_, _| {})?;

@@ -10,7 +10,7 @@ use tasks::{Answer, Isolation, Notices, Priority, Task};
 use tokio::runtime::Builder;
 
 use super::{Command, Invocation, print};
-use crate::model::{Edge, Order};
+use crate::model::{BodyMemory, ModelSettings};
 use crate::settings::{Group, Usage};
 use crate::start::Prepared;
 
@@ -44,13 +44,14 @@ fn arguments(command: clap::Command) -> clap::Command {
 fn run(invocation: Invocation) -> Result<()> {
     let settings = invocation.settings()?;
     invocation.review_variables()?;
-    let order = Order::new(&settings, &invocation.given)?;
+    let model_settings = ModelSettings::new(&settings, &invocation.given)?;
     let text = input(&invocation.matches)?;
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let prepared = Prepared::new(&order, runtime.handle())?;
+    let prepared = Prepared::new(&model_settings, runtime.handle())?;
     let edge = 2 * text.len() + ANSWER_BYTES;
     let body = body(text, prepared.task(), settings.parameters.clone())?;
-    let blueprint = prepared.plan(&order.options, &Edge { wanted: edge, least: edge })?;
+    let blueprint =
+        prepared.plan(&model_settings.options, &BodyMemory { wanted: edge, least: edge })?;
     let served = prepared.start(blueprint.as_ref(), Isolation::Thread, |_, _| {})?.served;
 
     let (answer, notices) = runtime.block_on(async {

@@ -16,7 +16,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Command, Invocation};
 use crate::logs;
-use crate::model::{Edge, Order};
+use crate::model::{BodyMemory, ModelSettings};
 use crate::models_dir::ModelsDir;
 use crate::settings::{Given, Group, Settings, Usage};
 use crate::several::Several;
@@ -40,9 +40,9 @@ const PARSING_THREADS: usize = 8;
 fn run(invocation: Invocation) -> Result<()> {
     let settings = invocation.settings()?;
     invocation.review_variables()?;
-    let mut order = Order::new(&settings, &invocation.given)?;
+    let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
     let config = config(&settings, &invocation.given)?;
-    order.python.timeout = settings.handler_timeout.unwrap_or(config.deadline);
+    model_settings.python.timeout = settings.handler_timeout.unwrap_or(config.deadline);
     let origin = invocation.given.choice("model").map(|choice| choice.origin.as_str());
     if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
         tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");
@@ -52,7 +52,7 @@ fn run(invocation: Invocation) -> Result<()> {
     }
     let models = settings.multi_model.then(|| models_dir(&settings, &invocation.given));
     let runtime = runtime(&settings)?;
-    let result = runtime.block_on(serve(order, models, config, &settings));
+    let result = runtime.block_on(serve(model_settings, models, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
     result
@@ -71,7 +71,7 @@ pub fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
 
 /// With `models`, it is a multi-model server.
 async fn serve(
-    order: Order,
+    model_settings: ModelSettings,
     models: Option<ModelsDir>,
     config: Config,
     settings: &Settings,
@@ -86,9 +86,10 @@ async fn serve(
     let opening = async {
         match models {
             Some(models) => {
-                open_registry(&server, order, models, &config, isolation, grace).map(|()| None)
+                open_registry(&server, model_settings, models, &config, isolation, grace)
+                    .map(|()| None)
             }
-            None => open(&server, order, config.clone(), isolation).await.map(Some),
+            None => open(&server, model_settings, config.clone(), isolation).await.map(Some),
         }
     };
     let opened = tokio::select! {
@@ -134,14 +135,14 @@ impl Stop {
 
 async fn open(
     server: &Server,
-    order: Order,
+    model_settings: ModelSettings,
     config: Config,
     isolation: Isolation,
 ) -> Result<Served> {
     let runtime = Handle::current();
     let load = move || {
-        let prepared = Prepared::new(&order, &runtime)?;
-        let blueprint = blueprint(&prepared, &order.options, &config)?;
+        let prepared = Prepared::new(&model_settings, &runtime)?;
+        let blueprint = blueprint(&prepared, &model_settings.options, &config)?;
         blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
         let (metrics, on_step) = Metrics::new(blueprint.as_ref().map(|it| &it.plan.limits));
         let model = prepared.start(blueprint.as_ref(), isolation, on_step)?;
@@ -173,7 +174,7 @@ pub fn blueprint(
 
 fn open_registry(
     server: &Server,
-    mut order: Order,
+    mut model_settings: ModelSettings,
     models: ModelsDir,
     config: &Config,
     isolation: Isolation,
@@ -181,8 +182,9 @@ fn open_registry(
 ) -> Result<()> {
     let budget = Budget::new(0);
     let (metrics, on_step) = Metrics::new(None);
-    order.tasks.budget = Some(Arc::clone(&budget));
-    let loader = Several::new(order, models, config.unplanned_bytes(), isolation, on_step)?;
+    model_settings.tasks.budget = Some(Arc::clone(&budget));
+    let loader =
+        Several::new(model_settings, models, config.unplanned_bytes(), isolation, on_step)?;
     Ok(server.open_registry(loader, budget, grace, metrics)?)
 }
 
@@ -193,8 +195,8 @@ fn models_dir(settings: &Settings, given: &Given) -> ModelsDir {
     ModelsDir(folder)
 }
 
-pub fn edge(config: &Config) -> Edge {
-    Edge { wanted: config.wanted_bytes(), least: config.least_bytes() }
+pub fn edge(config: &Config) -> BodyMemory {
+    BodyMemory { wanted: config.wanted_bytes(), least: config.least_bytes() }
 }
 
 pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {

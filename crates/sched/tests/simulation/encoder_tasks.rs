@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ir::{Capacity, PAGE_TOKENS, Picked, Span, Step};
-use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Reading, Rows, Scheduler};
+use plimsoll_sched::{Bounds, EncodeParams, Event, Failure, Job, JobId, Rows, Scheduler};
 
 use crate::world::{roomy, without_allocating};
 
@@ -21,7 +21,7 @@ fn bounds(rng: &mut fastrand::Rng) -> Bounds {
         decoder_rows: rows,
         logit_rows: rng.usize(longest..=rows),
         pages: (1 + encoders) * longest.div_ceil(PAGE_TOKENS) + rng.usize(..5),
-        numbers: Some(WIDTH),
+        head_width: Some(WIDTH),
         ..usual.capacity
     };
     Bounds { capacity, prefill_tokens: rng.usize(1..=rows), ..usual }
@@ -34,8 +34,8 @@ fn job(rng: &mut fastrand::Rng, capacity: &Capacity) -> Job {
     let prompt = tokens(length);
     let listed = (0..length).filter(|&at| at == length / 2 || rng.u8(..9) == 0).collect();
     let rows = rng.choice([Rows::All, Rows::Mean, Rows::At(listed)]).unwrap();
-    let reading = Some(Reading { second_segment: rng.usize(..=length), rows });
-    Job { source, prompt, reading, ..Job::default() }
+    let encode = Some(EncodeParams { second_segment: rng.usize(..=length), rows });
+    Job { source, prompt, encode, ..Job::default() }
 }
 
 /// Small whole numbers, so that sums are exact.
@@ -46,7 +46,7 @@ fn row(source: &[u32], position: usize, segment: bool) -> Vec<f32> {
 }
 
 fn expected(job: &Job) -> Vec<f32> {
-    let Reading { second_segment, rows } = job.reading.as_ref().unwrap();
+    let EncodeParams { second_segment, rows } = job.encode.as_ref().unwrap();
     let source = if job.source.is_empty() { &job.prompt } else { &job.source };
     let row = |at: usize| row(source, at, at >= *second_segment);
     let all = 0..job.prompt.len();
@@ -120,16 +120,21 @@ fn every_reading_gets_its_own_numbers_whatever_is_beside_it() {
                 && let Some(step) = in_flight.pop_front()
             {
                 let rows = run(&step, &bounds.capacity);
-                let picked = |index: usize| Picked { numbers: &rows[index], ..Picked::default() };
+                let picked =
+                    |index: usize| Picked { head_output: &rows[index], ..Picked::default() };
                 without_allocating(|| scheduler.advance(&step, picked, &mut report));
             } else if is_idle && turn > 15 {
                 break;
             }
             for (id, event) in events.drain(..) {
-                let (job, numbers) = open.get_mut(&id).expect("a job that is over is silent");
+                let (job, head_output) = open.get_mut(&id).expect("a job that is over is silent");
                 match event {
-                    Event::Numbers { values, count } => numbers.extend(&values[..count.into()]),
-                    Event::Finished { .. } => assert_eq!(*numbers, expected(job), "seed {seed}"),
+                    Event::HeadOutput { values, count } => {
+                        head_output.extend(&values[..count.into()])
+                    }
+                    Event::Finished { .. } => {
+                        assert_eq!(*head_output, expected(job), "seed {seed}")
+                    }
                     Event::Failed(Failure::NotFinite) if expected(job)[0].is_nan() => failed += 1,
                     _ => assert_eq!(event, Event::Started),
                 }
@@ -147,9 +152,9 @@ fn a_reading_that_would_reach_outside_its_rows_is_refused() {
     let shortest = bounds.shortest_job();
     assert_eq!(bounds.check(&shortest), Ok(()));
     assert!(roomy(50, 1, bounds.capacity.source_length).check(&shortest).is_err());
-    assert!(bounds.check(&Job { reading: None, ..shortest.clone() }).is_err());
+    assert!(bounds.check(&Job { encode: None, ..shortest.clone() }).is_err());
     for positions in [vec![], vec![1], vec![0, 0]] {
-        let reading = Some(Reading { second_segment: 0, rows: Rows::At(positions) });
-        assert!(bounds.check(&Job { reading, ..shortest.clone() }).is_err());
+        let encode = Some(EncodeParams { second_segment: 0, rows: Rows::At(positions) });
+        assert!(bounds.check(&Job { encode, ..shortest.clone() }).is_err());
     }
 }

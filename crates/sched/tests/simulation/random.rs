@@ -78,7 +78,7 @@ impl Dice {
             logit_rows: 1,
             edits: Bounds::edits_for(sequences, own_length, source_length),
             pages: self.size(&[12, 20, 34, 120], &[24, 32, 48]),
-            numbers: None,
+            head_width: None,
         };
         Bounds {
             capacity,
@@ -118,7 +118,7 @@ impl Dice {
             alternatives: if beams.is_some() { 0 } else { self.among(&[0, 0, 3]) },
             score_prompt: self.one_in(4),
             masked: beams.is_none() && self.one_in(5),
-            reading: None,
+            encode: None,
         }
     }
 

@@ -23,7 +23,7 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         logit_rows: sequences,
         edits: Bounds::edits_for(sequences, own_length, source_length),
         pages: 512,
-        numbers: None,
+        head_width: None,
     };
     let encoder_ops = if source_length == 0 { 0 } else { 24 };
     Bounds {

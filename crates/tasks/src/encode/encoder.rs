@@ -159,13 +159,13 @@ impl<'a> Encoder<'a> {
     ) -> Result<(Vec<f32>, impl Send + use<>), Error> {
         let length = encoded.ids.len();
         let bounds = &self.service.model.bounds;
-        let count = bounds.capacity.numbers.unwrap_or(0)
+        let count = bounds.capacity.head_width.unwrap_or(0)
             * match &rows {
                 Rows::At(positions) => positions.len(),
                 Rows::All => length,
                 Rows::Mean => 1,
             };
-        let reading = Some(engine::Reading { second_segment: encoded.second_segment, rows });
+        let encode = Some(engine::EncodeParams { second_segment: encoded.second_segment, rows });
         let (source, prompt) = match self.head.decoder_start {
             Some(start) => (
                 encoded.ids.clone(),
@@ -173,7 +173,7 @@ impl<'a> Encoder<'a> {
             ),
             None => (Vec::new(), encoded.ids.clone()),
         };
-        let job = Job { source, prompt, reading, ..Job::default() };
+        let job = Job { source, prompt, encode, ..Job::default() };
         bounds.check(&job)?;
 
         let began = Instant::now();
@@ -187,7 +187,7 @@ impl<'a> Encoder<'a> {
         while outputs.len() < count {
             match ticket.next().await? {
                 Event::Started => started = Instant::now(),
-                Event::Numbers { values, count } => outputs.extend(&values[..count.into()]),
+                Event::HeadOutput { values, count } => outputs.extend(&values[..count.into()]),
                 Event::Failed(failure) => return Err(failure.into()),
                 _ => {}
             }

@@ -175,7 +175,7 @@ async fn draw(
             options.job.masked,
         ))?;
         match report {
-            Report::Numbers { .. } => {}
+            Report::HeadOutput { .. } => {}
             Report::Started => started = Instant::now(),
             Report::PromptScore { logprob } => {
                 prompt_scores.push((logprob, std::mem::take(&mut builder.top)))

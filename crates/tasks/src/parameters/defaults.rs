@@ -40,7 +40,7 @@ impl Defaults {
         dialect: Dialect,
         tokenizer_end: Option<u32>,
     ) -> Result<Self, StartError> {
-        let is_strict = dialect == Dialect::Toolkit && !model.reads();
+        let is_strict = dialect == Dialect::Toolkit && !model.is_encoder_task();
         let reader = Reader { repository, model, is_strict };
         let (file, keys) = reader.keys()?;
         let mut own = reader.parameters(file, &keys)?;
@@ -158,7 +158,7 @@ impl Reader<'_> {
             };
             // Every dialect needs the tokens that start and end a sequence.
             let is_needed = name.ends_with("_token_id") && name != "forced_eos_token_id";
-            if self.is_strict || (is_needed && !self.model.reads()) {
+            if self.is_strict || (is_needed && !self.model.is_encoder_task()) {
                 return Err(error);
             }
             self.repository.account().add_unused(file, [name]);
@@ -193,7 +193,8 @@ impl Reader<'_> {
 
     fn is_token(&self, id: i64) -> bool {
         // What an encoder gives is not a logit for each token.
-        let count = if self.model.reads() { usize::MAX } else { self.model.program.outputs() };
+        let count =
+            if self.model.is_encoder_task() { usize::MAX } else { self.model.program.outputs() };
         usize::try_from(id).is_ok_and(|id| id < count)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use engine::Wishes;
+use engine::Requested;
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt};
 use plimsoll_tasks::{Error, Load, Priority, Settings};
@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// A tiny model, and the load after each of its steps.
-fn watched(wishes: Wishes) -> (Service, Arc<Mutex<Vec<Load>>>) {
+fn watched(requested: Requested) -> (Service, Arc<Mutex<Vec<Load>>>) {
     let steps = Arc::new(Mutex::new(Vec::new()));
     let log = steps.clone();
     let on_step = move |load: &Load, _| log.lock().unwrap().push(*load);
-    (try_start(&tiny("llama-2"), Settings::default(), wishes, on_step).unwrap(), steps)
+    (try_start(&tiny("llama-2"), Settings::default(), requested, on_step).unwrap(), steps)
 }
 
 fn exactly(tokens: usize) -> Value {
@@ -38,7 +38,7 @@ async fn work_that_nobody_wants_is_cancelled() {
     let tokens = Arc::new(AtomicUsize::new(0));
     let count = tokens.clone();
     let on_step = move |load: &Load, _| _ = count.fetch_add(load.decode_rows, SeqCst);
-    let service = try_start(FLAN_NAME, Settings::default(), Wishes::default(), on_step).unwrap();
+    let service = try_start(FLAN_NAME, Settings::default(), Requested::default(), on_step).unwrap();
     let call = |parameters| body("Write a story about a fox.", parameters);
     let assert_cut_short = async || {
         until(|| {
@@ -67,9 +67,12 @@ async fn work_that_nobody_wants_is_cancelled() {
 
 #[tokio::test]
 async fn more_jobs_than_the_engine_holds_wait_their_turn() {
-    let wishes =
-        Wishes { max_batch_size: Some(2), max_concurrent_requests: Some(2), ..Wishes::default() };
-    let (service, steps) = watched(wishes);
+    let requested = Requested {
+        max_batch_size: Some(2),
+        max_concurrent_requests: Some(2),
+        ..Requested::default()
+    };
+    let (service, steps) = watched(requested);
     let many = json!({"do_sample": true, "num_return_sequences": 9, "max_new_tokens": 4});
     let requests = (0..40).map(|n| body("ab", if n % 4 == 0 { many.clone() } else { exactly(4) }));
     let answers = join_all(requests.map(|request| invoke(&service, request))).await;
@@ -79,7 +82,7 @@ async fn more_jobs_than_the_engine_holds_wait_their_turn() {
 
 #[tokio::test]
 async fn a_huge_list_keeps_its_order_and_lets_a_short_request_by() {
-    let (service, steps) = watched(Wishes::default());
+    let (service, steps) = watched(Requested::default());
     let inputs: Vec<_> = (0..10_000).map(|n| format!("{n}:")).collect();
     let short = async {
         until(|| !steps.lock().unwrap().is_empty()).await;
@@ -100,7 +103,7 @@ async fn a_huge_list_keeps_its_order_and_lets_a_short_request_by() {
 #[tokio::test]
 async fn lists_and_their_answers_have_limits() {
     let settings = Settings { max_inputs: 50, max_answer_bytes: 1000, ..Settings::default() };
-    let service = start(&tiny("llama-2"), settings, Wishes::default());
+    let service = start(&tiny("llama-2"), settings, Requested::default());
     for (inputs, words) in [
         (vec!["a"; 51], ["50", "51"]),
         (vec!["a"; 50], ["1000 bytes", "several requests"]),
@@ -115,7 +118,7 @@ async fn lists_and_their_answers_have_limits() {
 
 #[tokio::test]
 async fn records_are_pulled_as_needed_and_a_bad_one_fails_alone() {
-    let (service, _) = watched(Wishes { max_batch_size: Some(4), ..Wishes::default() });
+    let (service, _) = watched(Requested { max_batch_size: Some(4), ..Requested::default() });
     let pulled = AtomicUsize::new(0);
     let calls = (0..200).map(|n| {
         pulled.fetch_add(1, SeqCst);

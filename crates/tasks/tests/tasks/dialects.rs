@@ -82,8 +82,8 @@ async fn what_has_no_effect_is_named() {
 #[tokio::test]
 async fn only_a_chosen_tgi_dialect_ignores_what_it_cannot_obey() {
     let serve = |compat| {
-        let wishes = engine::Wishes { max_total_tokens: Some(32), ..Default::default() };
-        start(&tiny("llama-2"), Settings { compat, ..Settings::default() }, wishes)
+        let requested = engine::Requested { max_total_tokens: Some(32), ..Default::default() };
+        start(&tiny("llama-2"), Settings { compat, ..Settings::default() }, requested)
     };
     let [guessed, toolkit, chosen] = [Compat::Auto, Compat::Toolkit, Compat::Tgi].map(serve);
     for (name, parameters) in [
@@ -197,12 +197,12 @@ async fn random_parameters_never_break_the_service() {
     for (model, name) in
         [("bart", "summarization"), ("t5", "translation"), ("llama-2", "text-generation")]
     {
-        let wishes = engine::Wishes {
+        let requested = engine::Requested {
             max_input_tokens: Some(24),
             max_total_tokens: Some(40),
             ..Default::default()
         };
-        let service = start(&tiny(model), task(name), wishes);
+        let service = start(&tiny(model), task(name), requested);
         let mut answered = 0;
         for _ in 0..1500 {
             let mut parameters = json!({});

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use engine::{Float, Options, Wishes};
+use engine::{Float, Options, Requested};
 use plimsoll_tasks::{LongInput, Settings, StartError};
 use serde_json::{Value, json};
 use store::{Repository, Source};
@@ -36,10 +36,10 @@ fn open(folder: &Path) -> Repository {
 
 fn load(repository: &Repository, settings: Settings) -> Result<Service, StartError> {
     let dtype = Some(Float::Float32);
-    let wishes = Wishes { dtype, max_batch_total_tokens: Some(256), ..Wishes::default() };
+    let requested = Requested { dtype, max_batch_total_tokens: Some(256), ..Requested::default() };
     let purpose = settings.purpose(repository.config());
     let facts = engine::Facts::read(repository)?;
-    let options = Options { threads: Some(1), wishes, purpose, facts, ..Options::default() };
+    let options = Options { threads: Some(1), requested, purpose, facts, ..Options::default() };
     plimsoll_tasks::Service::start(
         plimsoll_tasks::Isolation::Thread,
         repository,
@@ -294,7 +294,7 @@ async fn every_task_obeys_an_explicit_refusal() {
 
 #[tokio::test]
 async fn a_conversation_that_may_not_be_cut_is_refused() {
-    let service = start(&tiny("llama-2"), task("conversational"), Wishes::default());
+    let service = start(&tiny("llama-2"), task("conversational"), Requested::default());
     let ask = |long_input| {
         let parameters = json!({"max_length": 20, "do_sample": false, "long_input": long_input});
         answer(&service, Route::Invocations, body(json!({"text": "a".repeat(40)}), parameters))

@@ -1,13 +1,13 @@
 //! Input over the limit: refused, truncated or chunked.
 
-use engine::Wishes;
+use engine::Requested;
 use plimsoll_tasks::{LongInput, Settings};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
 fn t5_within(tokens: usize, settings: Settings) -> Service {
-    start(T5_NAME, settings, Wishes { max_input_tokens: Some(tokens), ..Wishes::default() })
+    start(T5_NAME, settings, Requested { max_input_tokens: Some(tokens), ..Requested::default() })
 }
 
 async fn refusal(service: &Service, text: &str) -> String {
@@ -17,7 +17,7 @@ async fn refusal(service: &Service, text: &str) -> String {
 #[tokio::test]
 async fn the_models_positions_are_the_limit() {
     // 320 positions, a token to a character, and two special tokens.
-    let bart = start(&tiny("bart"), task("summarization"), Wishes::default());
+    let bart = start(&tiny("bart"), task("summarization"), Requested::default());
     invoke(&bart, json!({"inputs": "a".repeat(318)})).await;
     let error = refusal(&bart, &"a".repeat(319)).await;
     assert_mentions(error, &["320", "321", "`truncation`", "`truncate`", "`long_input`", "chunk"]);
@@ -48,7 +48,7 @@ async fn a_long_text_is_counted_exactly_and_a_huge_one_is_not() {
         let count = std::thread::spawn(load).join().unwrap().encode(&text, true).unwrap().ids.len();
         assert_mentions(refusal(service, &text).await, &[&format!("Given: {count}.")]);
     }
-    let tiny = start(&tiny("gpt2"), task("text-generation"), Wishes::default());
+    let tiny = start(&tiny("gpt2"), task("text-generation"), Requested::default());
     assert_mentions(refusal(&tiny, &"ab ".repeat(2 << 20)).await, &["Given: over 1048576."]);
 }
 
@@ -58,7 +58,7 @@ async fn a_truncated_prompt_keeps_its_end_and_room_for_the_answer() {
     let llama = start(
         &tiny("llama-2"),
         settings,
-        Wishes { max_total_tokens: Some(32), ..Wishes::default() },
+        Requested { max_total_tokens: Some(32), ..Requested::default() },
     );
     let parameters = json!({"max_new_tokens": 26, "decoder_input_details": true});
     let reply = generate(&llama, body("x".repeat(5 << 20) + "hello", parameters)).await;
@@ -67,8 +67,8 @@ async fn a_truncated_prompt_keeps_its_end_and_room_for_the_answer() {
 
 #[tokio::test]
 async fn a_default_length_is_lowered_to_the_room_left() {
-    let wishes = Wishes { max_total_tokens: Some(32), ..Wishes::default() };
-    let gpt2 = start(&tiny("gpt2"), task("text-generation"), wishes);
+    let requested = Requested { max_total_tokens: Some(32), ..Requested::default() };
+    let gpt2 = start(&tiny("gpt2"), task("text-generation"), requested);
     for route in [Route::Invocations, Route::Generate] {
         let request = body("a".repeat(25), json!({"min_new_tokens": 100}));
         assert_eq!(answer(&gpt2, route, request).await.unwrap().usage.generated_tokens, 7);

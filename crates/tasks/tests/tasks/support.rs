@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use engine::{Float, Options, Wishes};
+use engine::{Float, Options, Requested};
 use futures::TryStreamExt;
 use plimsoll_tasks::{Isolation, Load, Notices, Priority, Settings, StartError, Update, Usage};
 use serde_json::{Value, json};
@@ -47,16 +47,16 @@ pub fn tiny(name: &str) -> String {
 pub fn try_start(
     model: &str,
     settings: Settings,
-    wishes: Wishes,
+    requested: Requested,
     on_step: impl FnMut(&Load, Duration) + Send + 'static,
 ) -> Result<Service, StartError> {
     let source = Source { model: model.into(), ..Source::default() };
     // Downloads block, which an async test's own thread may not.
     let start = move || {
         let repository = Repository::open(&source)?;
-        let wishes = Wishes { dtype: Some(Float::Float32), ..wishes };
+        let requested = Requested { dtype: Some(Float::Float32), ..requested };
         let facts = engine::Facts::read(&repository)?;
-        let options = Options { threads: Some(1), wishes, facts, ..Options::default() };
+        let options = Options { threads: Some(1), requested, facts, ..Options::default() };
         let blueprint = engine::prepare(repository.config(), &options)?;
         plimsoll_tasks::Service::start(
             Isolation::Thread,
@@ -69,8 +69,8 @@ pub fn try_start(
     std::thread::spawn(start).join().unwrap()
 }
 
-pub fn start(model: &str, settings: Settings, wishes: Wishes) -> Service {
-    try_start(model, settings, wishes, |_, _| {}).unwrap()
+pub fn start(model: &str, settings: Settings, requested: Requested) -> Service {
+    try_start(model, settings, requested, |_, _| {}).unwrap()
 }
 
 pub fn task(name: &str) -> Settings {
@@ -80,12 +80,12 @@ pub fn task(name: &str) -> Settings {
 /// With a small cache, since several models are loaded at once.
 pub fn serve(model: &str, name: &str) -> Service {
     let total = (model == SMOL_NAME).then_some(1024);
-    let wishes = Wishes {
+    let requested = Requested {
         max_total_tokens: total,
         max_batch_total_tokens: total.map(|_| 4096),
-        ..Wishes::default()
+        ..Requested::default()
     };
-    start(model, task(name), wishes)
+    start(model, task(name), requested)
 }
 
 pub fn body(inputs: impl Into<Value>, parameters: Value) -> Value {

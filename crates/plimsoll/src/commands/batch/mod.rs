@@ -20,7 +20,7 @@ use super::serve::{self, USUAL_CONCURRENT_REQUESTS};
 use super::{Command, Invocation};
 use crate::failure::RecordsFailed;
 use crate::logs;
-use crate::model::{Edge, Order};
+use crate::model::{BodyMemory, ModelSettings};
 use crate::settings::{Given, Group, Settings, Usage};
 use crate::start::Prepared;
 
@@ -104,16 +104,16 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     }
 
     invocation.review_variables()?;
-    let order = Order::new(settings, given)?;
-    let prepared = Prepared::new(&order, runtime.handle())?;
+    let model_settings = ModelSettings::new(settings, given)?;
+    let prepared = Prepared::new(&model_settings, runtime.handle())?;
     let input = open(prepared.task(), prepared.serving.script.is_some())?;
-    let edge = Edge { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
-    let blueprint = prepared.plan(&order.options, &edge)?;
+    let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
+    let blueprint = prepared.plan(&model_settings.options, &edge)?;
     let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
     let mut output = Output::open(destination, &input, model)?;
     let files = Files(prepared.files.0.clone());
     let serving = prepared.serving.clone();
-    let details = || identity::details(&files, &serving, &order.tasks);
+    let details = || identity::details(&files, &serving, &model_settings.tasks);
     let needs_start = identity::needs_start(&files, &serving);
     if !needs_start {
         output.pin(details()?)?;

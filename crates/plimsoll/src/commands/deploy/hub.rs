@@ -16,7 +16,7 @@ pub fn name_model(
     commit: &str,
     given: &Given,
 ) -> Result<()> {
-    let source = &subject.order.source;
+    let source = &subject.model_settings.source;
     variables.set("HF_MODEL_ID", &source.model);
     variables.set("HF_MODEL_REVISION", commit);
 

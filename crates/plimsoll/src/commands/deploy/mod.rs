@@ -119,7 +119,7 @@ fn model_data(
     is_job: bool,
     is_dry_run: bool,
 ) -> Result<Option<ModelData>, Usage> {
-    let model = &subject.order.source.model;
+    let model = &subject.model_settings.source.model;
     let bucket = match (&subject.place, &account.bucket) {
         (Place::S3(url), _) if is_job && url.is_folder() => {
             return Err(Usage(format!(

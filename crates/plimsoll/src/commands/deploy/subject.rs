@@ -17,14 +17,14 @@ use crate::commands::check::{Examined, examine};
 use crate::commands::{Invocation, pack, plan as planner, serve};
 use crate::failure::DoesNotFit;
 use crate::logs;
-use crate::model::Order;
+use crate::model::ModelSettings;
 use crate::settings::Usage;
 
 const UPLOAD_CONNECTIONS: usize = 8;
 const MOST_OBJECTS: usize = 100_000;
 
 pub struct Subject {
-    pub order: Order,
+    pub model_settings: ModelSettings,
     pub place: Place,
     pub serving: Serving,
     /// The plan for the instance. `None` for a model that Python loads.
@@ -43,24 +43,25 @@ pub enum Place {
 impl Subject {
     /// Fails on a model that does not fit, or with `checks`, that `plimsoll check` would refuse.
     pub fn new(invocation: &Invocation, instance: &Instance, checks: bool) -> Result<Self> {
-        let order = Order::for_any_machine(&invocation.settings()?, &invocation.given)?;
-        refuse_outside_handler(&order.python)?;
-        let model = &order.source.model;
+        let model_settings =
+            ModelSettings::for_any_machine(&invocation.settings()?, &invocation.given)?;
+        refuse_outside_handler(&model_settings.python)?;
+        let model = &model_settings.source.model;
         let is_packed = model.starts_with("s3://") || Path::new(model).is_file();
         // An archive shows its handler only when it is read to its end, which is done once.
         let (repository, serving) = if is_packed && checks {
-            let Examined { repository, serving, .. } = check(invocation, &order)?;
+            let Examined { repository, serving, .. } = check(invocation, &model_settings)?;
             (repository, serving.context("nothing would serve the model")?)
         } else {
-            let files = Files(planner::open(&order.source)?);
-            let serving = Serving::of(&files, &order.python, &order.tasks)?;
+            let files = Files(planner::open(&model_settings.source)?);
+            let serving = Serving::of(&files, &model_settings.python, &model_settings.tasks)?;
             (Some(files.0), serving)
         };
         let (place, stored) = locate(model, repository.as_ref())?;
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
         let repository = repository.filter(|_| serving.is_planned());
-        let bytes = repository.as_ref().map(|it| weight_bytes(it, &order.tasks));
+        let bytes = repository.as_ref().map(|it| weight_bytes(it, &model_settings.tasks));
         let bytes = bytes.transpose()?.max(stored);
         let plan = repository.map(|it| planner::for_outline(invocation, it, Some(instance)));
         let plan = plan.transpose()?;
@@ -75,9 +76,9 @@ impl Subject {
             return Err(DoesNotFit(plan.refusal()).into());
         }
         if checks {
-            check(invocation, &order)?;
+            check(invocation, &model_settings)?;
         }
-        Ok(Self { order, place, serving, plan, bytes })
+        Ok(Self { model_settings, place, serving, plan, bytes })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -85,7 +86,7 @@ impl Subject {
     pub fn is_public(&self, mirror: Option<&str>) -> Result<bool> {
         let empty = tempfile::tempdir()?;
         let cache = Some(empty.path().into());
-        let source = Source { token: None, cache, ..self.order.source.clone() };
+        let source = Source { token: None, cache, ..self.model_settings.source.clone() };
         let variables = |name: &str| match name {
             "HF_HUB_DISABLE_IMPLICIT_TOKEN" => Some("1".into()),
             "HF_ENDPOINT" => mirror.map(String::from),
@@ -98,13 +99,13 @@ impl Subject {
 
     /// The files to upload. `None` for an archive, which goes as it is.
     pub fn package(&self, keep: Vec<String>) -> Result<Option<Package>> {
-        let mut source = self.order.source.clone();
+        let mut source = self.model_settings.source.clone();
         match &self.place {
             Place::Archive | Place::S3(_) => return Ok(None),
             Place::Hub { commit } => source.revision = Some(commit.clone()),
             Place::Folder => {}
         }
-        let trusts_remote_code = self.order.python.trust_remote_code;
+        let trusts_remote_code = self.model_settings.python.trust_remote_code;
         // Had the container downloaded the model, it would not have run that handler either.
         let omits_handler = matches!(self.place, Place::Hub { .. })
             && !trusts_remote_code
@@ -116,7 +117,7 @@ impl Subject {
     /// Uploads the model. It leaves nothing at `url` if it fails, or `stop` is set.
     pub fn upload(&self, package: Option<Package>, url: &Url, stop: &AtomicBool) -> Result<()> {
         let Some(package) = package else {
-            return copy(Path::new(&self.order.source.model), url, stop);
+            return copy(Path::new(&self.model_settings.source.model), url, stop);
         };
         let threads = engine::Options::default().threads()?;
         package.write(&Output::S3(url.clone()), false, threads, stop)?;
@@ -135,9 +136,10 @@ fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
     }
 }
 
-fn check(invocation: &Invocation, order: &Order) -> Result<Examined> {
-    let examined = examine(order, &serve::config(&invocation.settings()?, &invocation.given)?);
-    let model = &order.source.model;
+fn check(invocation: &Invocation, model_settings: &ModelSettings) -> Result<Examined> {
+    let examined =
+        examine(model_settings, &serve::config(&invocation.settings()?, &invocation.given)?);
+    let model = &model_settings.source.model;
     let problems = &examined.report.problems;
     problems.iter().skip(1).for_each(|problem| tracing::error!("{problem}"));
     match problems.first() {

@@ -8,7 +8,7 @@ use clap::ArgMatches;
 use deploy::{Host, LONGEST_TIMEOUT, TRANSFORM_DISK_BYTES, Target, Transform, Workload};
 use engine::Bytes;
 use handler::Script;
-use plan::{Gpu, Instance, Machine, Room};
+use plan::{Gpu, Instance, Machine, MemoryBudget};
 
 use super::subject::Subject;
 use crate::commands::plan::find;
@@ -34,7 +34,7 @@ pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, U
         (Err(_), Some(memory)) if name.starts_with("ml.") => {
             let gpus = settings.gpu_memory.iter().flatten().map(|&size| Gpu::of(size)).collect();
             let threads = settings.threads.unwrap_or(1);
-            let machine = Machine { memory: Room::of(memory), threads, gpus };
+            let machine = Machine { memory: MemoryBudget::of(memory), threads, gpus };
             let name = name.leak();
             Instance {
                 name,

@@ -10,14 +10,14 @@ use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, value_parser};
 use engine::Model;
 use handler::{Files, Runner, Serving};
-use plan::{Instance, Machine, Plan, Question};
+use plan::{Instance, Machine, Plan, PlanInputs};
 use serde_json::json;
 use server::{Config, Platform};
 use store::{Depth, Repository, Source};
 
 use super::{Command, Invocation, print, serve};
 use crate::failure::DoesNotFit;
-use crate::model::Order;
+use crate::model::ModelSettings;
 use crate::settings::{Group, Usage};
 
 pub const COMMAND: Command = Command {
@@ -44,7 +44,7 @@ fn arguments(command: clap::Command) -> clap::Command {
 
 /// What `serve` would be given, to be planned on any machine.
 struct Planner {
-    order: Order,
+    model_settings: ModelSettings,
     repository: Repository,
     serving: Serving,
     model: Model,
@@ -154,10 +154,10 @@ impl Planner {
     ) -> Result<Self> {
         let mut settings = invocation.settings()?;
         let given = &invocation.given;
-        let mut order = Order::for_any_machine(&settings, given)?;
-        let imagined = order.gpus.imagined(order.options.wishes.shards)?;
+        let mut model_settings = ModelSettings::for_any_machine(&settings, given)?;
+        let imagined = model_settings.gpus.imagined(model_settings.options.requested.shards)?;
         if !is_for_instances && imagined.is_none() {
-            order.options.gpus = crate::gpus::of_this_machine(&settings, given)?;
+            model_settings.options.gpus = crate::gpus::of_this_machine(&settings, given)?;
         }
         let here = serve::config(&settings, given)?;
         settings.platform.get_or_insert(Platform::SageMaker);
@@ -165,18 +165,18 @@ impl Planner {
         let on_sagemaker = serve::config(&settings, given);
         let on_sagemaker =
             if is_for_instances { on_sagemaker? } else { on_sagemaker.unwrap_or(here.clone()) };
-        let files = Files(open(&order.source)?);
-        let serving = Serving::of(&files, &order.python, &order.tasks)?;
+        let files = Files(open(&model_settings.source)?);
+        let serving = Serving::of(&files, &model_settings.python, &model_settings.tasks)?;
         // A script's own model is planned as the engine would hold it, to show what deleting the
         // script gains.
-        order.options.purpose = order.tasks.purpose(files.config());
-        order.options.facts = engine::Facts::at_hand(&files.0);
-        let model = match (&serving.runner, order.options.model(files.config())) {
+        model_settings.options.purpose = model_settings.tasks.purpose(files.config());
+        model_settings.options.facts = engine::Facts::at_hand(&files.0);
+        let model = match (&serving.runner, model_settings.options.model(files.config())) {
             (Runner::Engine, model) => model?,
             (Runner::Script, Ok(model)) => model,
             _ => return Err(Unplanned(serving).into()),
         };
-        Ok(Self { order, repository: files.0, serving, model, here, on_sagemaker })
+        Ok(Self { model_settings, repository: files.0, serving, model, here, on_sagemaker })
     }
 
     fn python_note(&self) -> Option<String> {
@@ -190,14 +190,17 @@ impl Planner {
         let (machine, config) = match instance {
             Some(instance) => (self.machine(instance)?, &self.on_sagemaker),
             None => {
-                let machine = self.order.options.machine()?;
-                let imagined = self.order.gpus.imagined(self.order.options.wishes.shards)?;
+                let machine = self.model_settings.options.machine()?;
+                let imagined = self
+                    .model_settings
+                    .gpus
+                    .imagined(self.model_settings.options.requested.shards)?;
                 (Machine { gpus: imagined.unwrap_or(machine.gpus), ..machine }, &self.here)
             }
         };
         let mut plan = self.plan(machine, config)?;
         // A machine with GPUs has said so in its log.
-        if self.order.options.gpus.described.is_empty() {
+        if self.model_settings.options.gpus.described.is_empty() {
             plan.notes.extend(plan.placement.map(|_| UNPROVEN.to_owned()));
         }
         Ok(plan)
@@ -206,25 +209,30 @@ impl Planner {
     /// The instance, as far as the settings let the server use it.
     fn machine(&self, instance: &Instance) -> Result<Machine> {
         let Machine { memory, threads, gpus } = &instance.machine;
-        let options = &self.order.options;
+        let options = &self.model_settings.options;
         Ok(Machine {
             memory: memory.set(options.memory.unwrap_or(memory.bytes)),
             threads: if options.threads.is_some() { options.threads()? } else { *threads },
-            gpus: self.order.gpus.among(gpus, instance.name)?,
+            gpus: self.model_settings.gpus.among(gpus, instance.name)?,
         })
     }
 
-    fn ask<T>(&self, machine: Machine, config: &Config, ask: impl FnOnce(Question) -> T) -> T {
-        let tokenizing = |limits: &_| self.order.tasks.tokenizing_bytes(limits);
+    fn ask<T>(&self, machine: Machine, config: &Config, ask: impl FnOnce(PlanInputs) -> T) -> T {
+        let tokenizing = |limits: &_| self.model_settings.tasks.tokenizing_bytes(limits);
         let edge = serve::edge(config).with(&tokenizing);
-        ask(self.order.options.question(self.repository.config(), &self.model, machine, edge))
+        ask(self.model_settings.options.plan_inputs(
+            self.repository.config(),
+            &self.model,
+            machine,
+            edge,
+        ))
     }
 
     fn plan(&self, machine: Machine, config: &Config) -> Result<Plan> {
         let mut plan =
-            self.ask(machine, config, |question| question.plan()).map_err(engine::Error::from)?;
+            self.ask(machine, config, |inputs| inputs.plan()).map_err(engine::Error::from)?;
         if plan.fits {
-            let tokenizing = self.order.tasks.tokenizing_bytes(&plan.limits);
+            let tokenizing = self.model_settings.tasks.tokenizing_bytes(&plan.limits);
             config.check_memory(plan.limits.edge_bytes, tokenizing)?;
         } else {
             plan.fixes.extend(survey::cheapest(self, plan.placement.is_some()));

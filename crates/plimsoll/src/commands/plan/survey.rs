@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use engine::{Float, Quantization, Quantize};
-use plan::{Bytes, Fix, Instance, Machine, Plan, Question, size_flag};
+use plan::{Bytes, Fix, Instance, Machine, Plan, PlanInputs, size_flag};
 use serde_json::{Value, json};
 
 use super::{Planner, UNPROVEN, print};
@@ -22,9 +22,9 @@ struct Offer {
 
 /// The cheapest instances on which the same settings fit, each with different GPUs.
 pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
-    let order = &planner.order;
+    let model_settings = &planner.model_settings;
     let mut kinds = Vec::new();
-    let mut whole = order.gpus.clone();
+    let mut whole = model_settings.gpus.clone();
     whole.sizes = None;
     let fix = |instance: &Instance| {
         let gpus = whole.among(&instance.machine.gpus, instance.name).ok()?;
@@ -34,13 +34,13 @@ pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
         }
         // Sizes that were given would go on limiting it.
         let mut flags = vec!["--instance".to_owned(), instance.name.to_owned()];
-        if order.options.memory.is_some() {
+        if model_settings.options.memory.is_some() {
             flags.extend(["--memory".into(), size_flag(instance.machine.memory.bytes)]);
         }
-        if let (Some(gpu), Some(_)) = (gpus.first(), &order.gpus.sizes) {
+        if let (Some(gpu), Some(_)) = (gpus.first(), &model_settings.gpus.sizes) {
             flags.extend(["--gpu-memory".into(), size_flag(gpu.memory.bytes)]);
         }
-        let threads = order.options.threads.unwrap_or(instance.machine.threads);
+        let threads = model_settings.options.threads.unwrap_or(instance.machine.threads);
         let machine = Machine { gpus, threads, ..instance.machine };
         let plan = planner.ask(machine, &planner.on_sagemaker, |it| it.plan_without_fixes());
         plan.ok().filter(|plan| plan.fits)?;
@@ -74,22 +74,22 @@ pub fn show(planner: &Planner, as_json: bool) -> Result<()> {
 }
 
 fn offer(planner: &Planner, instance: &Instance) -> Result<Offer> {
-    let descend = |question: Question| {
-        let mut offer = Offer { plan: question.plan_without_fixes()?, flags: Vec::new() };
-        if question.wishes.quantize != Quantize::Never {
+    let descend = |inputs: PlanInputs| {
+        let mut offer = Offer { plan: inputs.plan_without_fixes()?, flags: Vec::new() };
+        if inputs.requested.quantize != Quantize::Never {
             return Ok(offer);
         }
         let mut steps = Vec::new();
-        if question.wishes.dtype.is_none() && offer.plan.precision.float == Float::Float32 {
+        if inputs.requested.dtype.is_none() && offer.plan.precision.float == Float::Float32 {
             steps.push((Some(Float::Bfloat16), Quantize::Never, "--dtype bfloat16".to_owned()));
         }
         for to in [Quantization::Int8, Quantization::Int4] {
-            steps.push((question.wishes.dtype, Quantize::To(to), format!("--quantize {to}")));
+            steps.push((inputs.requested.dtype, Quantize::To(to), format!("--quantize {to}")));
         }
         for (dtype, quantize, flags) in steps {
             if !offer.plan.fits {
-                let mut coarser = question.clone();
-                (coarser.wishes.dtype, coarser.wishes.quantize) = (dtype, quantize);
+                let mut coarser = inputs.clone();
+                (coarser.requested.dtype, coarser.requested.quantize) = (dtype, quantize);
                 let flags = flags.split(' ').map(str::to_owned).collect();
                 offer = Offer { plan: coarser.plan_without_fixes()?, flags };
             }

@@ -1,6 +1,6 @@
 //! Tiny models that between them use every kernel, in sizes that fit no tile.
 
-use engine::{Float, Options, Quantization, Quantize, Wishes};
+use engine::{Float, Options, Quantization, Quantize, Requested};
 use ir::{ReadError, Split, Tensor, TensorSource};
 use plain::RandomWeights;
 use serde_json::{Value, json};
@@ -102,12 +102,14 @@ fn models(devices: usize) -> [(&'static str, Value); 11] {
 /// Every model in every precision and placement that the devices have and the wishes allow.
 pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
     let gpus = &options.gpus.described;
-    let wishes = &options.wishes;
+    let requested = &options.requested;
     let has_bfloat16 = gpus.iter().all(|gpu| gpu.capability >= cuda::BFLOAT16_CAPABILITY);
     let precisions =
-        PRECISIONS.into_iter().filter(|&(float, quantization, _)| match wishes.quantize {
+        PRECISIONS.into_iter().filter(|&(float, quantization, _)| match requested.quantize {
             Quantize::To(to) => quantization == Some(to),
-            _ if wishes.dtype.is_some() => wishes.dtype == Some(float) && quantization.is_none(),
+            _ if requested.dtype.is_some() => {
+                requested.dtype == Some(float) && quantization.is_none()
+            }
             _ => has_bfloat16 || float != Float::Bfloat16,
         });
     let precisions: Vec<_> = precisions.collect();
@@ -126,7 +128,7 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
                 }
                 let mut options = options.clone();
                 options.gpus.described.truncate(shards);
-                options.wishes = Wishes {
+                options.requested = Requested {
                     dtype: Some(float),
                     quantize: quantization.map_or(Quantize::Never, Quantize::To),
                     shards: Some(shards),
@@ -134,7 +136,7 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
                     max_total_tokens: Some(LONGEST_INPUT + 16),
                     max_batch_total_tokens: Some(3 * LONGEST_INPUT),
                     max_batch_prefill_tokens: Some(2 * LONGEST_INPUT),
-                    ..Wishes::default()
+                    ..Requested::default()
                 };
                 let precision = quantization.map_or(float.to_string(), |to| to.to_string());
                 let placement = match split {

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
 use engine::{
-    Beams, Bounds, Command, Device, EarlyStopping, Event, Job, JobId, MAX_CANDIDATES, Pipeline,
-    Reading, Report, Rows, Rules, Runner, Sampling,
+    Beams, Bounds, Command, Device, EarlyStopping, EncodeParams, Event, Job, JobId, MAX_CANDIDATES,
+    Pipeline, Report, Rows, Rules, Runner, Sampling,
 };
 use ir::{Backend, Candidate, Fault, Float, Picked, Step};
 use plain::Interpreter;
@@ -20,7 +20,11 @@ pub fn check(case: &Case) -> Result<f32> {
     let blueprint = engine::prepare(&case.config, &case.options)?;
     let bounds = blueprint.plan.bounds;
     let has_encoder = blueprint.model.is_encoder_decoder();
-    let jobs = if blueprint.model.reads() { readings(has_encoder) } else { jobs(has_encoder) };
+    let jobs = if blueprint.model.is_encoder_task() {
+        encoder_jobs(has_encoder)
+    } else {
+        jobs(has_encoder)
+    };
     let mut device = blueprint.load(&CoarseWeights)?;
     let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
     // A little rounding can move a token across a filter's edge, and so change all the others.
@@ -35,8 +39,8 @@ pub fn check(case: &Case) -> Result<f32> {
             if can_filter || pick.sampling.is_none() {
                 let found = device.picked(index);
                 let expected = plain.picked(index);
-                error = error.max(match bounds.capacity.numbers {
-                    Some(_) => farthest(found.numbers, expected.numbers),
+                error = error.max(match bounds.capacity.head_width {
+                    Some(_) => farthest(found.head_output, expected.head_output),
                     None => distance(found, expected),
                 });
             }
@@ -107,7 +111,7 @@ pub fn generate(
     let mut runner = Runner::new(observed, bounds, listener);
     for (job, id) in jobs.iter().zip(0..) {
         bounds.check(job)?;
-        runner.obey(Command::Submit(JobId(id), Box::new(job.clone())));
+        runner.handle(Command::Submit(JobId(id), Box::new(job.clone())));
     }
     while runner.step()? {}
     Ok(events)
@@ -122,19 +126,19 @@ pub fn job(has_encoder: bool, length: usize, seed: usize, vocabulary: usize) -> 
 }
 
 /// The same for a model that reads, as a pair of texts.
-pub fn reading(has_encoder: bool, length: usize, vocabulary: usize, rows: Rows) -> Job {
+pub fn encoder_job(has_encoder: bool, length: usize, vocabulary: usize, rows: Rows) -> Job {
     let Job { prompt, .. } = job(false, length, length, vocabulary);
     let source = if has_encoder { prompt.clone() } else { Vec::new() };
-    let reading = Some(Reading { second_segment: length / 2, rows });
-    Job { source, prompt, reading, ..Job::default() }
+    let encode = Some(EncodeParams { second_segment: length / 2, rows });
+    Job { source, prompt, encode, ..Job::default() }
 }
 
 /// They need two steps, so that GPUs with whole layers can overlap.
-fn readings(has_encoder: bool) -> [Job; 4] {
+fn encoder_jobs(has_encoder: bool) -> [Job; 4] {
     let long = LONGEST_INPUT;
     let kinds =
         [(long, Rows::At(vec![0, 77])), (1, Rows::All), (17, Rows::All), (long, Rows::Mean)];
-    kinds.map(|(length, rows)| reading(has_encoder, length, VOCABULARY, rows))
+    kinds.map(|(length, rows)| encoder_job(has_encoder, length, VOCABULARY, rows))
 }
 
 fn farthest(found: &[f32], expected: &[f32]) -> f32 {

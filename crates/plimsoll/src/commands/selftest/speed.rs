@@ -8,7 +8,7 @@ use ir::{Op, Split, Step};
 use plain::RandomWeights;
 use serde_json::{Value, json};
 
-use super::compare::{generate, job, reading};
+use super::compare::{encoder_job, generate, job};
 use super::figures::{Figures, OnGpus, Run};
 use super::print;
 
@@ -32,7 +32,7 @@ pub fn report(config: &Value, options: &Options, as_json: bool) -> Result<()> {
     let began = Instant::now();
     let device = blueprint.load(&RandomWeights::new(1))?;
     tell(format!("One copy took {:.1?} to load, on random weights.\n", began.elapsed()))?;
-    if blueprint.model.reads() {
+    if blueprint.model.is_encoder_task() {
         let rate = reading_rate(&blueprint, device)?;
         let json = json!({"reading_tokens_per_second": rate});
         return print(&if as_json {
@@ -55,7 +55,12 @@ fn reading_rate(blueprint: &Blueprint, mut device: Device) -> Result<f64> {
     let count = BATCH.min(bounds.jobs);
     let lengths = (1..=count).map(|part| (part * limits.max_input_tokens).div_ceil(count));
     let job = |length| {
-        reading(model.is_encoder_decoder(), length, bounds.capacity.vocabulary, Rows::At(vec![0]))
+        encoder_job(
+            model.is_encoder_decoder(),
+            length,
+            bounds.capacity.vocabulary,
+            Rows::At(vec![0]),
+        )
     };
     let (jobs, began): (Vec<_>, _) = (lengths.clone().map(job).collect(), Instant::now());
     generate(&mut device, *bounds, &jobs, |_, _, _| Ok(()))?;

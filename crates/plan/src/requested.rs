@@ -3,12 +3,12 @@
 use ir::{Float, Precision, Quantization, Split};
 use serde::{Deserialize, Serialize};
 
-use crate::Question;
+use crate::PlanInputs;
 
 /// The precision, placement and limits that the settings ask for. The planner derives those left
 /// `None` from the model and the memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct Requested {
     pub dtype: Option<Float>,
     pub quantize: Quantize,
     /// The GPUs that one replica spans (`--num-shard`). On a CPU it has no effect.
@@ -40,7 +40,7 @@ pub enum Quantize {
     To(Quantization),
 }
 
-impl Question<'_> {
+impl PlanInputs<'_> {
     /// The precision to run at with this quantization. The dtype never depends on how much memory
     /// there is.
     pub(crate) fn precision(&self, quantization: Option<Quantization>) -> Precision {
@@ -49,16 +49,16 @@ impl Question<'_> {
             // so float16's finer steps are worth more there than bfloat16's range.
             Some(_) => Float::Float16,
             None if self.on_gpu() => self.sixteen_bits(),
-            None => self.subject.float,
+            None => self.spec.float,
         };
-        Precision { float: self.wishes.dtype.unwrap_or(usual), quantization }
+        Precision { float: self.requested.dtype.unwrap_or(usual), quantization }
     }
 
     /// The 16-bit dtype to use. A GPU scales each row and channel into float16's range, so there
     /// bfloat16 is better only for a checkpoint that was saved in it.
     pub(crate) fn sixteen_bits(&self) -> Float {
         let gpus = &self.machine.gpus;
-        let suits = self.subject.float == Float::Bfloat16
+        let suits = self.spec.float == Float::Bfloat16
             && gpus.iter().all(|gpu| gpu.capability >= cuda::BFLOAT16_CAPABILITY);
         if suits || gpus.is_empty() { Float::Bfloat16 } else { Float::Float16 }
     }
