@@ -49,9 +49,10 @@ impl TensorSource for Exact {
             let sign = if rng.bool() { 1.0 } else { -1.0 };
             *weight = if self.nibbles && !is_table {
                 let step = [0.125, -0.0625, 0.03125][(channel + input / 64) % 3];
-                step * if input % 64 == 0 { -8.0 } else { f32::from(rng.i8(-7..8)) }
+                step * if input.is_multiple_of(64) { -8.0 } else { f32::from(rng.i8(-7..8)) }
             } else {
-                sign * if input % 64 == 0 { 127.0 } else { f32::from(rng.u8(..128)) } / 128.0
+                sign * if input.is_multiple_of(64) { 127.0 } else { f32::from(rng.u8(..128)) }
+                    / 128.0
             };
         }
         Ok(())
