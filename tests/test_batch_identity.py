@@ -61,7 +61,9 @@ def test_a_new_file_counts_if_it_is_read_and_a_model_may_move(tmp_path):
     assert "chat_template.json has changed" in cause(batch(*job, model, code=1))
 
 
-@pytest.mark.parametrize("name", ["model/labels.txt", "model/code/more.txt", "model/prompts/b.txt", "mine/helper.py"])
+@pytest.mark.parametrize(
+    "name", ["model/labels.txt", "model/code/more.txt", "model/prompts/b.txt", "mine/helper.py"]
+)
 def test_a_handlers_files_count(tmp_path, name):
     script = "def output_fn(prediction, accept): return 'read from labels.txt', 'prompts'"
     model = model_with(tmp_path / "model", script)

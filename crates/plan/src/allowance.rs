@@ -7,7 +7,7 @@ use crate::bytes::MIB;
 /// The default memory for request handling: bodies, tokenizing and queues.
 pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
 /// The pages of the program and its libraries, which count once in each of our two processes.
-const CODE_BYTES: usize = if cfg!(debug_assertions) { 62 * MIB } else { 36 * MIB };
+const CODE_BYTES: usize = if cfg!(debug_assertions) { 74 * MIB } else { 36 * MIB };
 /// Stacks, the program's description, metrics, and the gaps in both heaps.
 const SLACK_BYTES: usize = 10 * MIB;
 /// The tokenizer's bytes for each token of the vocabulary. Building it takes up to 850, and borrows

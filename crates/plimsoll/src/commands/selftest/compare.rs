@@ -125,7 +125,7 @@ pub fn job(has_encoder: bool, length: usize, seed: usize, vocabulary: usize) -> 
     Job { source, prompt, max_new_tokens: 3, ..Job::default() }
 }
 
-/// The same for a model that reads, as a pair of texts.
+/// The same for an encoder task, as a pair of texts.
 pub fn encoder_job(has_encoder: bool, length: usize, vocabulary: usize, rows: Rows) -> Job {
     let Job { prompt, .. } = job(false, length, length, vocabulary);
     let source = if has_encoder { prompt.clone() } else { Vec::new() };
