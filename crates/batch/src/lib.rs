@@ -4,6 +4,7 @@
 //! order and saves its progress. A record's line depends on nothing but the record, its index and
 //! the job, so a run that is resumed, or cut into shards and [`merge`]d, gives the same bytes.
 
+mod answer;
 mod digest;
 mod error;
 mod input;

@@ -6,11 +6,12 @@ use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
+use crate::answer::{Answer, Fault};
 use crate::error::{Error, Result};
 use crate::input::{Entry, Input, Record, Request};
 use crate::meter::Meter;
 use crate::output::{HELD_BYTES, Output, Totals, UNSAVED_BYTES};
-use crate::target::{Answer, Fault, Target};
+use crate::target::Target;
 
 /// The most records that are put in order of length at once.
 const WINDOW_RECORDS: usize = 1024;

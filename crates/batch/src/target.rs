@@ -5,6 +5,7 @@ use std::sync::Arc;
 use handler::Served;
 use tasks::Summary;
 
+use crate::answer::{Answer, Fault};
 use crate::error::Error;
 use crate::input::Request;
 use crate::remote::Remote;
@@ -13,21 +14,6 @@ use crate::remote::Remote;
 pub enum Target {
     Local(Served),
     Remote(Arc<Remote>),
-}
-
-pub(crate) struct Answer {
-    /// The answer as JSON, on one line.
-    pub json: String,
-    pub notices: Vec<String>,
-    pub input_tokens: u64,
-    pub generated_tokens: u64,
-}
-
-pub(crate) enum Fault {
-    /// A failure of this record alone, which its line reports.
-    Record(String),
-    /// No record could be answered now, so this one is left for the next run.
-    Job(Error),
 }
 
 impl Target {

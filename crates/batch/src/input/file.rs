@@ -3,21 +3,18 @@
 //! What can be read only once, or is far away, is first copied into a temporary file. That has
 //! no name, so it goes with the process however that ends.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use flate2::read::MultiGzDecoder;
 
-use super::format::is_data;
+use super::names::is_data;
 use crate::error::{Error, Result};
-use crate::location::Location;
 
-/// Deeper than this, a link must be leading in a circle.
-const MAX_DEPTH: usize = 32;
 pub const MAX_FILES: usize = 100_000;
 const GZIP: &[u8] = b"\x1f\x8b";
 
@@ -117,64 +114,12 @@ pub enum Found {
     Folder(Vec<InputFile>),
 }
 
-pub fn find(location: &Location) -> Result<Found> {
-    let path = match location {
-        Location::Path(path) => path,
-        Location::S3 { bucket, key } => {
-            return super::s3::download(&aws::Bucket::open(bucket)?, key);
-        }
-        Location::Standard => {
-            return Spool::new()?.add("standard input".into(), io::stdin().lock()).map(Found::One);
-        }
-    };
-    let cannot = |cause| Error::cannot("read", location, cause);
-    if !path.exists() && location.to_string().contains(['*', '?']) {
-        let fix = "give the folder, and all of its files are read";
-        return Err(Error::Usage(format!("--input {location} is a pattern, not a file; {fix}")));
-    }
-    let metadata = path.metadata().map_err(cannot)?;
-    if metadata.is_dir() {
-        let mut files = Vec::new();
-        walk(path, Path::new(""), &mut files)?;
-        files.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Found::Folder(files))
-    } else if metadata.is_file() {
-        Ok(Found::One(on_disk(location.to_string(), path.clone(), &metadata)))
-    } else {
-        Spool::new()?.add(location.to_string(), File::open(path).map_err(cannot)?).map(Found::One)
-    }
-}
-
-fn on_disk(name: String, path: PathBuf, metadata: &Metadata) -> InputFile {
+pub fn on_disk(name: String, path: PathBuf, metadata: &Metadata) -> InputFile {
     InputFile { name, length: metadata.len(), place: Place::Disk { path, stamp: stamp(metadata) } }
 }
 
-fn walk(root: &Path, below: &Path, files: &mut Vec<InputFile>) -> Result<()> {
-    let cannot = |path: &Path, cause| Error::cannot("read", path.display(), cause);
-    let folder = root.join(below);
-    for entry in fs::read_dir(&folder).map_err(|cause| cannot(&folder, cause))? {
-        let below = below.join(entry?.file_name());
-        let name = below.to_string_lossy().into_owned();
-        let path = root.join(&below);
-        if is_hidden(&name) {
-            continue;
-        }
-        if files.len() == MAX_FILES || below.components().count() > MAX_DEPTH {
-            let limits = format!("at most {MAX_FILES} files, {MAX_DEPTH} folders deep");
-            return Err(Error::Failed(format!("{} must hold {limits}", root.display())));
-        }
-        let metadata = path.metadata().map_err(|cause| cannot(&path, cause))?;
-        if metadata.is_dir() {
-            walk(root, &below, files)?;
-        } else if metadata.is_file() && is_wanted(&name) {
-            files.push(on_disk(name, path, &metadata));
-        }
-    }
-    Ok(())
-}
-
 /// Spark and Hadoop keep their notes under names that start with `_`.
-fn is_hidden(name: &str) -> bool {
+pub fn is_hidden(name: &str) -> bool {
     name.split('/').any(|part| part.starts_with(['.', '_']))
 }
 

@@ -1,18 +1,12 @@
 //! Tells how a file is laid out, from its name and its first lines.
 
-use std::str::FromStr;
-
 use wire::table::{self, Edition, Header, NoHeader, Prompt};
 use wire::text::{self, Encoding, Line, Lines, UTF_8};
 
 use super::file::{InputFile, head};
-use super::{Reading, first_edition, json, parquet};
+use super::names::{Format, inner_extension};
+use super::{first_edition, json, parquet};
 use crate::error::{Error, Result};
-use crate::location::extension;
-
-/// What a data set comes with, under a name that could also be data's.
-const NOTES: &str =
-    "authors changelog citation copying copyright licence license makefile manifest notice readme";
 
 /// Files that people try, by their first bytes, with what to do instead.
 const FOREIGN: &[(&[u8], &str)] = &[
@@ -30,45 +24,15 @@ const FOREIGN: &[(&[u8], &str)] = &[
 const PARQUET: &[u8] = b"PAR1";
 const TAR_MARK_AT: usize = 257;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Json,
-    Table,
-    Lines,
-    Parquet,
-}
-
-impl FromStr for Format {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
-        match name {
-            "json" | "jsonl" | "ndjson" | "jsonlines" => Ok(Self::Json),
-            "csv" | "tsv" | "tab" => Ok(Self::Table),
-            "lines" => Ok(Self::Lines),
-            "parquet" | "pq" => Ok(Self::Parquet),
-            _ => Err("it takes one of jsonl, json, csv, tsv, lines, parquet"),
-        }
-    }
-}
-
-fn inner_extension(name: &str) -> String {
-    extension(name.to_lowercase().trim_end_matches(".gz"))
-}
-
-pub fn is_data(name: &str) -> bool {
-    let extension = inner_extension(name);
-    ["", "txt"].contains(&extension.as_str()) || extension.parse::<Format>().is_ok()
-}
-
-/// Whether this is `LICENSE`, `README.txt`, `LICENSE-MIT` or the like.
-pub fn is_note(name: &str) -> bool {
-    let base = name.rsplit('/').next().unwrap_or(name);
-    let stem = base.split(['.', '-', '_']).next().unwrap_or(base);
-    let is_whole = base.split('.').next() == Some(stem);
-    let is_named =
-        |note: &str| stem == note.to_uppercase() || is_whole && stem.eq_ignore_ascii_case(note);
-    inner_extension(name).parse::<Format>().is_err() && NOTES.split(' ').any(is_named)
+/// How to read the input. What is unset is found out.
+#[derive(Clone, Default)]
+pub struct Reading {
+    pub prompt: Prompt,
+    pub format: Option<Format>,
+    pub encoding: Option<&'static Encoding>,
+    /// From 1.
+    pub header_line: Option<usize>,
+    pub edition: Edition,
 }
 
 pub enum Layout {

@@ -4,9 +4,11 @@
 //! ambiguous before a model is loaded. [`Input::records`] then reads it as the job goes.
 
 mod file;
+mod find;
 mod first_edition;
 mod format;
 mod json;
+mod names;
 mod parquet;
 mod record;
 mod s3;
@@ -20,8 +22,10 @@ use serde_json::{Value, json};
 use wire::table::{self, Edition, Prompt};
 use wire::text::{self, Encoding, Line, Lines};
 
-pub(crate) use file::{Found, InputFile, find};
-pub use format::Format;
+pub(crate) use file::{Found, InputFile};
+pub(crate) use find::find;
+pub use format::Reading;
+pub use names::Format;
 pub use record::Defaults;
 pub(crate) use record::{Entry, Record, Request};
 
@@ -29,21 +33,10 @@ use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::location::Location;
 use format::{Layout, TextLayout};
-use record::Row;
+use record::{Row, Rows};
 
 /// The most columns that CSV output repeats.
 pub(crate) const MAX_COLUMNS: usize = 1024;
-
-/// How to read the input. What is unset is found out.
-#[derive(Clone, Default)]
-pub struct Reading {
-    pub prompt: Prompt,
-    pub format: Option<Format>,
-    pub encoding: Option<&'static Encoding>,
-    /// From 1.
-    pub header_line: Option<usize>,
-    pub edition: Edition,
-}
 
 pub struct Input {
     parts: Vec<Part>,
@@ -70,8 +63,6 @@ pub(crate) struct Survey {
     pub columns: Vec<String>,
     pub asks_for_confidence: bool,
 }
-
-type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
 
 impl Part {
     fn rows(&self, edition: Edition) -> io::Result<Rows<'_>> {
@@ -107,7 +98,7 @@ impl Input {
         let mut digest = Digest::new();
         let mut is_revised = false;
         for file in files {
-            if is_folder && reading.edition != Edition::First && format::is_note(&file.name) {
+            if is_folder && reading.edition != Edition::First && names::is_note(&file.name) {
                 tracing::warn!("{} is skipped: its name is that of a note, not of data", file.name);
                 continue;
             }

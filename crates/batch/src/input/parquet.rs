@@ -13,9 +13,8 @@ use serde_json::Value;
 use wire::table::Edition;
 use wire::text::{MAX_RECORD_BYTES, Unreadable};
 
-use super::Rows;
 use super::file::{InputFile, Reader};
-use super::record::{Row, explain};
+use super::record::{Row, Rows, explain};
 
 /// Values that are decoded at a time, for each column.
 const BATCH: usize = 64;

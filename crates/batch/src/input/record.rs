@@ -1,8 +1,12 @@
 //! From a row of any format to the request that it stands for.
 
+use std::io;
+
 use serde_json::{Map, Value};
 use wire::table::{self, CELL_BYTES, Header, ID, INPUTS, PARAMETERS, Prompt, TEXT, own_parameters};
 use wire::text::Unreadable;
+
+pub type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
 
 /// What a row and its request take besides their text.
 const ROW_BYTES: usize = 1 << 10;

@@ -10,8 +10,8 @@ use std::time::Duration;
 use aws::{Bucket, Version};
 use serde::{Deserialize, Serialize};
 
-use super::Store;
 use super::progress::{Progress, SUFFIX, in_use, unrelated};
+use super::store::Store;
 use crate::error::{Error, Result};
 use crate::location::Location;
 

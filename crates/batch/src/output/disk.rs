@@ -7,8 +7,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use super::Store;
 use super::progress::{Progress, SUFFIX, in_use, unrelated};
+use super::store::Store;
 use crate::error::{Error, Result};
 use crate::location::Location;
 

@@ -4,9 +4,9 @@ mod bucket;
 mod disk;
 mod lines;
 mod progress;
+mod store;
 
-use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::{Map, Value};
 use wire::table::Edition;
@@ -19,37 +19,12 @@ use crate::error::{Error, Result};
 use crate::input::{Found, Input, Record, find};
 use crate::{Location, Shard};
 use lines::Style;
+use store::{StandardOutput, Store};
 
 /// Once this much output waits for earlier lines, the job stops running ahead.
 pub(crate) const HELD_BYTES: usize = 4 << 20;
 /// Once this much output is unsaved, it is committed without waiting for the next interval.
 pub(crate) const UNSAVED_BYTES: usize = 4 << 20;
-
-/// Where lines and progress are kept.
-trait Store {
-    fn interval(&self) -> Duration {
-        Duration::from_secs(1)
-    }
-
-    /// Adds `text`, which `progress` counts. Either both last, or neither.
-    fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()>;
-
-    /// Completes the output. It is called after the last commit.
-    fn finish(&mut self, _progress: &Progress) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// Standard output, which keeps no progress and so cannot be resumed.
-struct StandardOutput;
-
-impl Store for StandardOutput {
-    fn commit(&mut self, text: &[u8], _: &Progress) -> Result<()> {
-        let mut output = std::io::stdout().lock();
-        let written = output.write_all(text).and_then(|()| output.flush());
-        written.map_err(|cause| Error::cannot("write", "standard output", cause))
-    }
-}
 
 /// Where a shard's lines go, and in what form.
 pub struct Destination {

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 pub use wire::Address;
 
+use crate::answer::{Answer, Fault};
 use crate::error::{Error, Result};
 use crate::input::Request;
-use crate::target::{Answer, Fault};
 use pace::{Pace, Turn};
 use reply::Reply;
 use wire::Wire;

@@ -6,8 +6,8 @@ use reqwest::header::{CONTENT_LENGTH, HeaderMap, RETRY_AFTER, TRANSFER_ENCODING}
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use crate::answer::Answer;
 use crate::error::excerpt;
-use crate::target::Answer;
 
 const MESSAGE_BYTES: usize = 2048;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::support::in_project;
 
-const FRONT: [&str; 5] = ["engine", "tasks", "wire", "handler", "server"];
+const FRONT: [&str; 6] = ["engine", "tasks", "wire", "handler", "server", "batch"];
 
 /// A module's path below its crate, such as `["text", "stop"]`.
 type Module = Vec<String>;
