@@ -279,3 +279,15 @@ def test_vllms_ways_to_end(smol):
         assert complete(smol, **ends_at_once, **body).json()["usage"]["completion_tokens"] == count
     kept = complete(smol, stop="the", include_stop_str_in_output=True)
     assert only_choice(kept)["text"] == " the"
+
+
+def test_a_truncated_prompts_tokens_are_found_at_its_end(smol):
+    body = {"prompt": "The cat sat on the mat", "echo": True, "logprobs": 0, "max_tokens": 0}
+    response = smol.post("/v1/completions", body | {"truncate_prompt_tokens": 3})
+    scores = response.json()["choices"][0]["logprobs"]
+    assert (scores["tokens"], scores["text_offset"]) == ([" on", " the", " mat"], [11, 14, 18])
+
+
+def test_a_grammar_ends_even_if_the_end_token_is_ignored(smol):
+    body = {"prompt": "Say yes.", "guided_choice": ["yes"], "ignore_eos": True}
+    assert smol.post("/v1/completions", body).json()["choices"][0]["text"] == "yes"

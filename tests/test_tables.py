@@ -25,6 +25,8 @@ READ = [
     ("text\na\ninputs\nb\n", ["a", "inputs", "b"]),
     ('id\treview\r1\t"two\rlines"\r', ["two\nlines"]),
     (f"inputs,parameters\na,\nb,{OWN}\n", ["a", ""]),
+    ("0,inputs\n1,a\n2,b\n", ["a", "b"]),
+    ('id\ttext\tn\n1\t"two\nlines"\t2\n', ["two\nlines"]),
     ("," * 2000 + "text\n" + "1," * 2000 + "a\n", ["a"]),
 ]
 
@@ -55,6 +57,9 @@ def test_the_same_prompts_both_ways(server, tmp_path):
         (",body,type\n0,Where is it,question\n1,It broke,no\n", "line 2 looks like the header", 2),
         ("review;stars\ngood;5\n", "no column is obviously the prompt", 2),
         ('id\ttext\n1\t"Great\n2\tb\n3\t27"\n', "line 2: a quote is closed only on line 4", 4),
+        ('id\ttext\n\t"Great\n\tb\n\t27"\n', "line 2: a quote is closed only on line 4", 4),
+        ('text\tn\tnote\n"Great\t1\nb\t0\n27"\t0\n', "line 2: a quote is closed only on line 4", 4),
+        ("good\nbad\n\nquestion\nfine\n", "line 4 looks like the header", 2),
         ("text,parameters\na,\nb,cold\n", "line 3: `parameters` must be a JSON object", 4),
     ],
 )
@@ -68,6 +73,17 @@ def test_of_two_candidates_batch_asks_and_the_server_names_its_choice(server):
     assert "--column" in cause(batch("-", "-", *FLAGS, stdin=table, code=2))
     response = server.send(table, "text/csv")
     assert texts(response.json()) == ["b"] and "`text` is taken" in response.headers[NOTICES]
+
+
+def test_a_jobs_lone_record_is_not_taken_for_a_header(serve):
+    response = serve(*FLAGS, SAGEMAKER_BATCH="true").send("Question", "text/csv")
+    assert texts(parse_lines(response.text)) == ["Question"]
+
+
+def test_an_empty_column_of_parameters_changes_nothing(serve):
+    server = serve("--model", ROOT / "tests/fixtures/tasks/bert", "--task", "sentence-embeddings")
+    expected = server.send("inputs\na\nb\n", "text/csv").json()
+    assert server.send("inputs,parameters\na,\nb,\n", "text/csv").json() == expected
 
 
 def test_parquets_values_are_spelt_as_usual_and_a_folders_notes_are_left_out(tmp_path):

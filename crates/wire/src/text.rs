@@ -6,6 +6,7 @@
 mod lines;
 
 use std::io::{self, BufRead, BufReader, Read};
+use std::str::Utf8Chunk;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 pub use encoding_rs::{Encoding, UTF_8};
@@ -15,28 +16,32 @@ pub use lines::{Line, Lines, MAX_RECORD_BYTES, Unreadable, utf8};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// The encoding of a file that names none. The detector is slow, so it gets lines only until it
-/// takes them for UTF-8, or has had a buffer of those that are not ASCII.
+/// The encoding of a file that names none, from a buffer of its lines that are not ASCII.
 pub fn detect(bytes: impl Read) -> io::Result<&'static Encoding> {
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    // The detector leans to the encoding of a site's country, and this one's is Windows-1252.
-    let guess = |detector: &EncodingDetector| detector.guess(Some(b"fr"), Utf8Detection::Allow);
     let mut text = decoded(bytes, UTF_8);
-    let mut line = Vec::new();
-    let mut seen = 0;
-    while seen < BUFFER_BYTES && (seen == 0 || guess(&detector) != UTF_8) {
-        line.clear();
-        if text.by_ref().take(BUFFER_BYTES as u64).read_until(b'\n', &mut line)? == 0 {
+    let mut sample = Vec::new();
+    while sample.len() < BUFFER_BYTES {
+        let start = sample.len();
+        if text.by_ref().take(BUFFER_BYTES as u64).read_until(b'\n', &mut sample)? == 0 {
             break;
         }
-        if !line.is_ascii() {
-            seen += line.len();
-            detector.feed(&line, false);
+        if sample[start..].is_ascii() {
+            sample.truncate(start);
         }
     }
-    // A file's last line may lack its line break, without which a cut character would not show.
-    detector.feed(b"\n", seen < BUFFER_BYTES);
-    Ok(guess(&detector))
+    // The detector rules UTF-8 out at one bad byte, which would garble every other record.
+    let count = |of: fn(Utf8Chunk) -> usize| sample.utf8_chunks().map(of).sum::<usize>();
+    let sound = count(|chunk| chunk.valid().chars().filter(|it| !it.is_ascii()).count());
+    if sound >= count(|chunk| usize::from(!chunk.invalid().is_empty())) {
+        return Ok(UTF_8);
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    let is_whole = sample.len() < BUFFER_BYTES;
+    // A last line may lack its line break, without which a cut character would not show.
+    sample.extend(is_whole.then_some(b'\n'));
+    detector.feed(&sample, is_whole);
+    // The detector leans to the encoding of a site's country, and this one's is Windows-1252.
+    Ok(detector.guess(Some(b"fr"), Utf8Detection::Deny))
 }
 
 /// A stream as UTF-8.
@@ -96,6 +101,16 @@ mod tests {
                 assert_eq!(read(&bytes), text);
             }
         }
+    }
+
+    #[test]
+    fn utf_8_stays_so_despite_a_long_line_or_a_bad_byte() {
+        for start in ["", "a", "ab"] {
+            let text = format!("{start}{}", "今日はいい天気ですね。".repeat(3000));
+            assert_eq!(read(text.as_bytes()), text);
+        }
+        let damaged = [b"inputs\n\xe6\x9c\n", "Größe\n".as_bytes()].concat();
+        assert_eq!(detect(&damaged[..]).unwrap(), UTF_8);
     }
 
     #[test]

@@ -113,7 +113,9 @@ async fn answer_table(
         Format::JsonLines | Format::HeadedJsonLines | Format::Text => false,
     };
     let has_parameters = |record: &Record| match &record.content {
-        Ok(Content::Request(body)) => body.get("parameters").is_some(),
+        Ok(Content::Request(body)) => {
+            body["parameters"].as_object().is_some_and(|it| !it.is_empty())
+        }
         _ => false,
     };
     let wanted = wanted.unwrap_or(if as_list { Media::JSON } else { Media::JSON_LINES });

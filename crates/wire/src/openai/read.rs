@@ -105,6 +105,10 @@ impl Api {
             parameters.top_n_tokens = None;
             ask.notices.ignored("top_logprobs", "`logprobs` is not set");
         }
+        // A grammar that is complete allows only an end token, whatever `ignore_eos` says.
+        if parameters.grammar.is_some() {
+            parameters.eos_token_id.take_if(|tokens| tokens.is_empty());
+        }
         parameters.details = Some(ask.logprobs);
         parameters.decoder_input_details = Some(ask.request.echo && ask.logprobs);
         Ok(ask)

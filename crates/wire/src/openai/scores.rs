@@ -67,7 +67,8 @@ pub fn of_completion<'a>(
 /// Finds a prompt's tokens in its text. As in an answer, a character belongs to the token that
 /// completes it. A token that the text lacks, such as an added BOS, takes no room.
 fn locate<'a>(echo: &'a str, prefill: &'a [PromptToken]) -> Vec<Position<'a>> {
-    let (mut at, mut offset) = (0, 0);
+    let mut at = kept_from(echo, prefill);
+    let mut offset = echo[..at].chars().count();
     let position = |PromptToken { id, text, bytes, logprob, top }: &'a PromptToken| {
         let mut position = Position { id: *id, text, logprob: *logprob, top, offset };
         let rest = &echo.as_bytes()[at..];
@@ -88,6 +89,16 @@ fn locate<'a>(echo: &'a str, prefill: &'a [PromptToken]) -> Vec<Position<'a>> {
         position
     };
     prefill.iter().map(position).collect()
+}
+
+/// Where the tokens begin in the text. A prompt that was truncated keeps its end, after any BOS.
+fn kept_from(echo: &str, prefill: &[PromptToken]) -> usize {
+    let start = |tokens: &[PromptToken]| {
+        let kept: Vec<u8> = tokens.iter().flat_map(|token| token.bytes.iter().copied()).collect();
+        echo.as_bytes().strip_suffix(&kept[..]).filter(|_| !kept.is_empty()).map(<[u8]>::len)
+    };
+    let start = start(prefill).or_else(|| start(prefill.get(1..)?));
+    start.filter(|&at| echo.is_char_boundary(at)).unwrap_or(0)
 }
 
 /// The alternatives and the token itself, by their texts. Of two with one text, the likelier stays.

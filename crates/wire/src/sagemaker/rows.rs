@@ -103,6 +103,7 @@ fn find_header(
         Err(ApiError::invalid(problem).fix(fix).logged_as("the table's header is unclear"))
     };
     match Header::find(&sample, asked, Edition::default()) {
+        Ok(header) if job && !is_certain(&header, sample.len()) => Ok(None),
         Ok(header) => {
             if header.line > 1 && !job {
                 notices.push("the lines above the header were skipped");
@@ -122,6 +123,15 @@ fn find_header(
             Ok(None)
         }
     }
+}
+
+/// A job's piece may begin anywhere in its file, so there a word such as `document` is a record,
+/// unless rows follow it.
+fn is_certain(header: &Header, lines: usize) -> bool {
+    let has = |name| header.cells.iter().any(|cell| table::same_name(cell, name));
+    has(INPUTS)
+        || has("question") && has("context")
+        || header.line == 1 && (lines > 1 || ["input", "text", "prompt"].into_iter().any(has))
 }
 
 /// A caller has no flag to choose a column with, so the choice is made and named.

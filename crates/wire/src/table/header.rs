@@ -144,21 +144,25 @@ fn confirm(
     };
     let width = filled(&header.cells);
     let has_number = header.cells.iter().any(|cell| cell.parse::<u64>().is_ok());
+    let has_inputs = |split: &Split| split.cells.iter().any(|name| same_name(name, INPUTS));
+    // A name such as `question` may well be a record's text, unlike one that the user chose.
+    let is_guess = edition != Edition::First
+        && matches!(prompt, Prompt::Obvious | Prompt::Question)
+        && !has_inputs(&header);
     let is_row = |line: &Line| {
         let cells = Cells::of(line, header.delimiter).unwrap_or_default();
         let is_next = line.number + 1 == header.line;
         // A real header may have gaps, as over pandas' index, and a record may hold `question`.
         let is_like_it = cells.len() == header.cells.len()
             && (has_number || filled(&cells) > 1 && (is_next || 2 * filled(&cells) > width));
-        is_next && filled(&cells) >= width
-            || edition != Edition::First && is_like_it && header.known() < 2
+        is_next && filled(&cells) >= width || is_guess && is_like_it && header.known() < 2
     };
-    if above.iter().any(is_row) {
+    if above.iter().any(is_row) || is_guess && header.delimiter.is_none() && above.len() > 1 {
         return doubt("a line above looks like a record, or like the real header");
     }
     let number = |line: &Line| Cells::of(line, header.delimiter)?.first()?.parse::<u32>().ok();
     let counts_on = rest.get(1).and_then(number).and_then(|next| next.checked_sub(1));
-    if edition != Edition::First && counts_on.is_some() && counts_on == number(&rest[0]) {
+    if is_guess && counts_on.is_some() && counts_on == number(&rest[0]) {
         return doubt("it is numbered like the records below");
     }
     // A row that fits this header says nothing, however else it could be split.
@@ -171,7 +175,6 @@ fn confirm(
     let Some(below) = below.filter(|next| next.cells.len() > width && next.known() > 0) else {
         return Ok(header);
     };
-    let has_inputs = |split: &Split| split.cells.iter().any(|name| same_name(name, INPUTS));
     if has_inputs(&below) && !has_inputs(&header) && !is_spaced(&rest[1]) && below.heads(sample) {
         return Ok(below);
     }

@@ -87,7 +87,8 @@ impl<'a, L: Iterator<Item = io::Result<Line>>> Rows<'a, L> {
                 && cells.add(&line.bytes).is_ok();
             more.push(line);
         }
-        let swallowed = self.swallowed(first, &more).map(Unreadable::SwallowsRows);
+        let swallowed =
+            self.swallowed(first, &more, cells.done.len()).map(Unreadable::SwallowsRows);
         // Text is full of commas, so between those this may well be one cell. It has few tabs.
         let is_stray = matches!(self.header.delimiter, Some(b'\t' | b'|'));
         let problem = match swallowed {
@@ -101,12 +102,16 @@ impl<'a, L: Iterator<Item = io::Result<Line>>> Rows<'a, L> {
     }
 
     /// The last of a row's lines, if the first, the last and most of all would each be a whole
-    /// row without their quotes. A writer of TSV often quotes nothing.
-    fn swallowed(&self, first: &Line, more: &[Line]) -> Option<usize> {
+    /// row without their quotes. A writer of TSV often quotes nothing. `width` is the count of cells
+    /// that they make together.
+    fn swallowed(&self, first: &Line, more: &[Line], width: usize) -> Option<usize> {
         let (last, delimiter) = (more.last()?, self.header.delimiter?);
+        // Rows may all leave out their last columns.
+        let width = width.clamp(2, self.header.names.len().max(2));
+        let is_indented = |line: &Line| line.bytes.first() == Some(&delimiter);
         let is_whole = |line: &&Line| {
-            self.delimiters(line) + 1 == self.header.names.len()
-                && line.bytes.first() != Some(&delimiter)
+            [width, self.header.names.len()].contains(&(self.delimiters(line) + 1))
+                && (is_indented(first) || !is_indented(line))
                 && !(is_spaced(line) && b",;".contains(&delimiter))
         };
         let filled = more.iter().filter(|line| !line.is_blank());
