@@ -108,7 +108,7 @@ fn a_txt_is_lines_unless_a_flag_or_a_begun_job_says_otherwise() {
 fn a_data_sets_notes_are_known_by_name() {
     let notes = ["LICENSE", "a/README.txt", "readme", "LICENSE-MIT", "License.txt"];
     let data = ["license.csv", "notice_1.txt", "part-0", "readme/a.txt"];
-    assert!(notes.into_iter().all(format::is_note) && !data.into_iter().any(format::is_note));
+    assert!(notes.into_iter().all(names::is_note) && !data.into_iter().any(names::is_note));
 }
 
 #[test]

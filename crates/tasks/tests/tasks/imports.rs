@@ -30,7 +30,7 @@ fn paths(code: &str) -> Vec<Vec<String>> {
     let words = spaced.split(|it: char| !(it.is_alphanumeric() || "_§{},".contains(it)));
     let mut found = Vec::new();
     let mut prefixes: Vec<Vec<String>> = Vec::new();
-    let mut path = Vec::new();
+    let mut path: Vec<String> = Vec::new();
     let mut goes_on = false;
     for word in words.filter(|word| !word.is_empty()) {
         match (word, std::mem::replace(&mut goes_on, word == "§")) {
@@ -38,7 +38,8 @@ fn paths(code: &str) -> Vec<Vec<String>> {
             ("{", true) => prefixes.push(std::mem::take(&mut path)),
             (_, true) => path.push(word.to_owned()),
             _ => {
-                found.extend((path.len() > 1).then(|| path.clone()));
+                let is_name = path.last().is_some_and(|last| !"{},".contains(last));
+                found.extend((path.len() > 1 && is_name).then(|| path.clone()));
                 if word == "}" {
                     prefixes.pop();
                 }
