@@ -87,7 +87,8 @@ struct Query {
     }
 
     METHOD f32 score(const Attend& a, f32 product, u32 key) const {
-        if (key >= visible) return MINUS_INFINITY;
+        if (key >= visible || key + a.window <= position || position + a.window <= key)
+            return MINUS_INFINITY;
         f32 bias = 0;
         if (a.relative) {
             const u32 column =
@@ -97,7 +98,8 @@ struct Query {
             const f32 rounded = float_of(to_bfloat16(f32(key)) << 16);
             bias = float_of(to_bfloat16(a.slopes[head] * rounded) << 16) * a.scale;
         }
-        return product * a.scale + bias;
+        const f32 scaled = product * a.scale;
+        return (a.softcap ? a.softcap * tanhf(scaled / a.softcap) : scaled) + bias;
     }
 };
 

@@ -310,7 +310,9 @@ impl<'a> Pass<'a> {
             size: op.heads.size as u32,
             group: op.heads.group() as u32,
             reach: reach as u32,
+            window: op.window.unwrap_or(1 << 30) as u32,
             scale: op.scale,
+            softcap: op.softcap.unwrap_or(0.0),
         };
         let grid = [self.rows, op.heads.key_value, op.heads.group().div_ceil(TILE_QUERIES)];
         self.launch(driver, (module, "attend"), grid, record)

@@ -152,7 +152,7 @@ shared! { ARGUMENTS:
 
     struct Attend {
         paging: Paging, queries: Ptr<f32>, output: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>,
-        width: u32, size: u32, group: u32, reach: u32, scale: f32,
+        width: u32, size: u32, group: u32, reach: u32, window: u32, scale: f32, softcap: f32,
     }
 
     struct Terms { terms: Ptr<f32>, output: Ptr<f32>, count: u64, peers: u32, }

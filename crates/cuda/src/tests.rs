@@ -200,7 +200,9 @@ fn a_value_that_is_not_finite_reaches_only_the_rows_that_see_it() {
         size,
         group: 1,
         reach: 0,
+        window: 3,
         scale: 1.0,
+        softcap: 0.0,
     };
     for float in [Float::Float32, Float::Float16, Float::Bfloat16] {
         let module = Module::Attention(float, HEAD);

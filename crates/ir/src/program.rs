@@ -3,6 +3,8 @@
 //! Only attention looks beyond its own row, and only through the paged KV cache, so a program does
 //! not care which sequences a step's rows belong to.
 
+use std::ops::Range;
+
 use crate::{Matrix, Origin, Tensor, Vector};
 
 /// An activation buffer: one row per token of its stage, [`Stage::widths`] columns wide.
@@ -194,16 +196,20 @@ pub struct Attention {
     pub memory: Memory,
     pub layer: usize,
     pub scale: f32,
+    /// Gemma 2's cap `c`: a scaled product `x` becomes `c × tanh(x / c)`, before the bias.
+    pub softcap: Option<f32>,
     pub bias: Bias,
+    /// A sliding window, for self-attention: a row sees only the keys that are fewer than this many
+    /// positions away. At least 1.
+    pub window: Option<usize>,
     pub output: Value,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bias {
     None,
-    /// T5's relative position bias, or a sliding window. `table` is `[query heads, 2 × reach + 1]`,
-    /// indexed by `reach` plus the key's position less the query's, that difference clamped to
-    /// `±reach`.
+    /// T5's relative position bias. `table` is `[query heads, 2 × reach + 1]`, indexed by `reach`
+    /// plus the key's position less the query's, that difference clamped to `±reach`.
     Relative {
         table: VectorId,
         reach: usize,
@@ -219,6 +225,15 @@ impl Heads {
     /// Query heads per key-value head.
     pub const fn group(self) -> usize {
         self.query / self.key_value
+    }
+}
+
+impl Attention {
+    /// The keys that the row at `position` sees, in a page table that holds `length`.
+    pub fn visible(&self, position: usize, length: usize) -> Range<usize> {
+        let end = if self.memory == Memory::Own { position + 1 } else { length };
+        let near = |window| (position + 1).saturating_sub(window)..end.min(position + window);
+        self.window.map_or(0..end, near)
     }
 }
 

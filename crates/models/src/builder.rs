@@ -27,7 +27,9 @@ pub struct Attend {
     pub heads: Heads,
     pub memory: Memory,
     pub scale: f32,
+    pub softcap: Option<f32>,
     pub bias: Bias,
+    pub window: Option<usize>,
 }
 
 /// What follows the decoder: its last norm if it has one, then the projection to logits.
@@ -39,9 +41,10 @@ pub struct Head {
 }
 
 impl Attend {
-    /// Scaled dot-product attention, with no bias.
+    /// Scaled dot-product attention, with no bias, cap or window.
     pub fn scaled(heads: Heads, memory: Memory) -> Self {
-        Self { heads, memory, scale: (heads.size as f64).sqrt().recip() as f32, bias: Bias::None }
+        let scale = (heads.size as f64).sqrt().recip() as f32;
+        Self { heads, memory, scale, softcap: None, bias: Bias::None, window: None }
     }
 
     /// The projections to queries, keys and values, given their names within `module`.
@@ -236,9 +239,10 @@ impl Builder {
 
     /// Attends from `query` to what the cache holds.
     pub fn attention(&mut self, query: Value, attend: Attend, layer: usize) -> Value {
-        let Attend { heads, memory, scale, bias } = attend;
+        let Attend { heads, memory, scale, softcap, bias, window } = attend;
         let output = self.value(heads.query * heads.size);
-        let attention = Attention { query, heads, memory, layer, scale, bias, output };
+        let attention =
+            Attention { query, heads, memory, layer, scale, softcap, bias, window, output };
         self.ops.push(Op::Attention(attention));
         output
     }

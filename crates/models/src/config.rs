@@ -20,8 +20,6 @@ pub mod most {
     pub const POSITIONS: usize = 1 << 24;
     /// How far apart two tokens can be and still have a relative bias of their own.
     pub const DISTANCE: usize = 4096;
-    /// The widest sliding window. It is stored as a table of relative biases.
-    pub const WINDOW: usize = 1 << 15;
     pub const LABELS: usize = 1 << 20;
 }
 

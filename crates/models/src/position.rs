@@ -1,4 +1,4 @@
-//! Position encodings: RoPE, ALiBi, sliding windows and T5's relative buckets.
+//! Position encodings: RoPE, ALiBi and T5's relative buckets.
 //!
 //! Each is rounded where PyTorch rounds it. A frequency's last bit is multiplied by the position,
 //! and a logarithm's last bit can move a distance into the next bucket.
@@ -131,14 +131,6 @@ pub fn alibi(builder: &mut Builder, heads: usize) -> Bias {
     let whole = 1 << heads.ilog2();
     let slopes = series(whole).chain(series(2 * whole).step_by(2)).take(heads).collect();
     Bias::Alibi { slopes: builder.vector(Vector::Constant(slopes)) }
-}
-
-/// Mistral's sliding window: a bias under which keys `window` or more positions back count for
-/// nothing. It is finite, so that a tile of only such keys does not make a NaN.
-pub fn window(builder: &mut Builder, heads: usize, window: usize) -> Bias {
-    let mut row = vec![0.0; 2 * window + 1];
-    row[0] = -1e30;
-    Bias::Relative { table: builder.vector(Vector::Constant(row.repeat(heads))), reach: window }
 }
 
 /// T5's buckets of relative positions: one for each near distance, then ever wider ones.

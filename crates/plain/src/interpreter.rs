@@ -233,20 +233,33 @@ impl Machine {
     }
 
     fn attention(&self, op: &Attention, row: &Row) -> Result<Vec<f32>, Fault> {
-        let Table { pages, visible } = row.table(op.memory);
-        let entries = (0..*visible).map(|position| self.cache.read(pages, op.layer, position));
+        let Attention {
+            query,
+            heads,
+            memory,
+            layer,
+            scale,
+            softcap,
+            bias: _,
+            window: _,
+            output: _,
+        } = *op;
+        let Table { pages, visible } = row.table(memory);
+        let positions = op.visible(row.position, *visible);
+        let entries = positions.clone().map(|position| self.cache.read(pages, layer, position));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
-        let size = op.heads.size;
+        let size = heads.size;
         let mut result = Vec::new();
-        for head in 0..op.heads.query {
-            let query = &row.value(op.query)[head * size..][..size];
-            let key_column = head / op.heads.group() * size;
-            let value_column = key_column + op.heads.key_value * size;
+        for head in 0..heads.query {
+            let query = &row.value(query)[head * size..][..size];
+            let key_column = head / heads.group() * size;
+            let value_column = key_column + heads.key_value * size;
             let score = |(position, entry): (usize, &&[f32])| {
-                let product = dot(query, &entry[key_column..][..size]);
-                product * op.scale + self.bias(op, head, row.position, position)
+                let scaled = dot(query, &entry[key_column..][..size]) * scale;
+                let capped = softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
+                capped + self.bias(op, head, row.position, position)
             };
-            let weights = softmax(&entries.iter().enumerate().map(score).collect::<Vec<_>>());
+            let weights = softmax(&positions.clone().zip(&entries).map(score).collect::<Vec<_>>());
             result.extend((value_column..value_column + size).map(|column| {
                 sum(weights.iter().zip(&entries).map(|(weight, entry)| weight * entry[column]))
             }));

@@ -1,5 +1,7 @@
 //! One head's keys and values for one sequence, and fetching them before they are needed.
 
+use std::ops::Range;
+
 use ir::PAGE_TOKENS;
 
 use crate::cache::{CacheShape, Half, Square, squares_per_head};
@@ -19,6 +21,8 @@ pub struct History<'a, E> {
     first: usize,
     pub squares: usize,
     table: &'a [u32],
+    /// The position at which `table` begins. Pages that have left the window are not in it.
+    pub start: usize,
     pub length: usize,
 }
 
@@ -29,11 +33,13 @@ impl<'a, E: Element> History<'a, E> {
         cache: &'a [Square<E>],
         head: usize,
         table: &'a [u32],
-        length: usize,
+        positions: Range<usize>,
     ) -> Self {
         let squares = squares_per_head(op.heads);
-        let table = &table[..length.div_ceil(PAGE_TOKENS)];
-        Self { cache, shape, layer: op.layer, first: head * squares, squares, table, length }
+        let length = positions.end;
+        let table = &table[positions.start / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS)];
+        let start = positions.start / PAGE_TOKENS * PAGE_TOKENS;
+        Self { cache, shape, layer: op.layer, first: head * squares, squares, table, start, length }
     }
 
     #[inline(always)]

@@ -9,8 +9,10 @@ mod history;
 mod products;
 mod softmax;
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
-use ir::{Heads, Memory, PAGE_TOKENS, Span};
+use ir::{Heads, PAGE_TOKENS, Span};
 
 use self::history::{History, Prefetcher};
 use crate::cache::{Paging, Square, squares_per_head, with_element, zero_padded};
@@ -41,8 +43,9 @@ struct Query {
     row: usize,
     head: usize,
     position: usize,
-    /// How many keys the query attends to.
-    visible: usize,
+    /// The positions of the keys that the query attends to, from `first` up to `end`.
+    first: usize,
+    end: usize,
 }
 
 /// The queries that one task computes, which share a history of keys and values.
@@ -50,7 +53,7 @@ struct Tile<'a, E> {
     task: usize,
     queries: [Query; MAX_TILE_ROWS],
     count: usize,
-    /// The pages that its last query sees, which cover those of the others.
+    /// The pages that any of its queries sees.
     history: History<'a, E>,
     /// Whether this tile is the first to read these pages, so they are likely to be in main memory.
     cold: bool,
@@ -99,12 +102,12 @@ impl<'a, E: Element> Tiles<'a, E> {
         let mut member = first % group;
         for query in &mut queries[..count] {
             let position = paging.positions[row] as usize;
-            let visible = if op.memory == Memory::Own { position + 1 } else { span.length };
-            *query = Query { row, head: key_value_head * group + member, position, visible };
+            let Range { start: first, end } = op.visible(position, span.length);
+            *query = Query { row, head: key_value_head * group + member, position, first, end };
             (row, member) = if member + 1 < group { (row, member + 1) } else { (row + 1, 0) };
         }
         let pages = &paging.pages[span.pages.clone()];
-        let visible = queries[count - 1].visible;
+        let visible = queries[0].first..queries[count - 1].end;
         let history = History::new(op, paging.shape, self.cache, key_value_head, pages, visible);
         Tile { task, queries, count, history, cold: first == 0 }
     }
@@ -204,7 +207,7 @@ impl Attention<'_> {
             #[inline(always)]
             || products::score::<S, E, ROWS, VECTORS>(simd, history, prefetcher, vectors, scores)
         ));
-        let sums = softmax::exponentiate(simd, self.op, self.bias, queries, scores);
+        let sums = softmax::exponentiate(simd, self.op, self.bias, queries, history.start, scores);
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
             || products::mix::<S, E, ROWS, VECTORS>(

@@ -44,7 +44,8 @@ pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
     weights: &[Lanes],
     mixed: &mut [Lanes],
 ) {
-    let (queries, common) = (&queries[..ROWS], queries[0].visible);
+    let queries = &queries[..ROWS];
+    let common = queries[ROWS - 1].first..queries[0].end;
     let weights = weights.as_chunks::<ROWS>().0;
     let mixed = mixed.as_chunks_mut::<ROWS>().0;
     for (first, mixed) in (0..).step_by(VECTORS).zip(mixed.chunks_mut(VECTORS)) {
@@ -52,12 +53,14 @@ pub(super) fn mix<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
         for (page, weights) in weights.iter().enumerate() {
             prefetcher.turn();
             let values = from_fn(|index| history.square(Half::Values, first + index, page));
-            let slots =
-                |visible: usize| visible.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-            accumulate(simd, &mut sums, weights, values, 0..slots(common), |_, _| true);
+            let start = history.start + page * PAGE_TOKENS;
+            let slots = |end: usize| end.saturating_sub(start).min(PAGE_TOKENS);
+            let seen_by_all = if common.start <= start { slots(common.end) } else { 0 };
+            accumulate(simd, &mut sums, weights, values, 0..seen_by_all, |_, _| true);
             // A weight of zero would not keep out a NaN in a value that a query may not see.
-            let is_seen = |row: usize, slot| page * PAGE_TOKENS + slot < queries[row].visible;
-            let rest = slots(common)..slots(history.length);
+            let is_seen =
+                |row: usize, slot| (queries[row].first..queries[row].end).contains(&(start + slot));
+            let rest = seen_by_all..slots(history.length);
             accumulate(simd, &mut sums, weights, values, rest, is_seen);
         }
         spill(sums, mixed);

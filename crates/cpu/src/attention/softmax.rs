@@ -1,30 +1,37 @@
 //! From a tile's scores to its weights.
 
-use ir::{Attention, Bias, PAGE_TOKENS};
+use ir::{Activation, Attention, Bias, PAGE_TOKENS};
 
 use super::Query;
-use crate::simd::math::exp_negative;
+use crate::simd::math::{activate, exp_negative};
 use crate::simd::{Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, round_to_bf16, widen_bf16};
 
 const LANE_INDICES: Lanes = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
 /// Turns `scores`, as `[page][query]`, into weights that are not yet normalized, and returns each
-/// query's sum. `table` is the table or the slopes of the bias.
+/// query's sum. `table` is the table or the slopes of the bias, and `start` the first key's position.
 pub(super) fn exponentiate<S: Simd>(
     simd: S,
     op: &Attention,
     table: &[f32],
     queries: &[Query],
+    start: usize,
     scores: &mut [Lanes],
 ) -> [f32; MAX_TILE_ROWS] {
     simd.enter(
         #[inline(always)]
         || {
+            if let Some(cap) = op.softcap {
+                let factor = simd.splat(op.scale / cap);
+                for lanes in scores.iter_mut() {
+                    *lanes = activate(simd, Activation::Tanh, simd.load(lanes) * factor).lanes();
+                }
+            }
             // One pass after another, so that no query waits for its own largest score.
             let mut largest = [0.0; MAX_TILE_ROWS];
             for (index, query) in queries.iter().enumerate() {
                 let scores = scores.chunks_exact_mut(queries.len()).map(|page| &mut page[index]);
-                largest[index] = adjust(simd, op, table, query, scores);
+                largest[index] = adjust(simd, op, table, query, start, scores);
             }
             let mut sums = [0.0; MAX_TILE_ROWS];
             for index in 0..queries.len() {
@@ -41,32 +48,49 @@ pub(super) fn exponentiate<S: Simd>(
     )
 }
 
-/// Scales, biases and masks one query's scores, and returns the largest.
+/// Scales, biases and masks one query's scores, and returns the largest. Under a softcap they have
+/// been through its `tanh`.
 #[inline(always)]
 fn adjust<'a, S: Simd>(
     simd: S,
     op: &Attention,
     table: &[f32],
     query: &Query,
+    start: usize,
     scores: impl Iterator<Item = &'a mut Lanes>,
 ) -> f32 {
-    let scale = simd.splat(op.scale);
+    // The window has made the query's range, and the rest says where the numbers are.
+    let Attention {
+        scale,
+        softcap,
+        bias,
+        window: _,
+        query: _,
+        heads: _,
+        memory: _,
+        layer: _,
+        output: _,
+    } = *op;
+    let factor = simd.splat(softcap.unwrap_or(scale));
+    let scale = simd.splat(scale);
     let hidden = simd.splat(f32::NEG_INFINITY);
     let mut largest = hidden;
     macro_rules! with_bias {
         (|$first:ident| $bias:expr) => {
             for (page, scores) in scores.enumerate() {
-                let $first = page * PAGE_TOKENS;
-                let mut biased = simd.load(scores).mul_add(scale, $bias);
-                if $first + PAGE_TOKENS > query.visible {
-                    let visible = simd.splat(query.visible.saturating_sub($first) as u32 as f32);
-                    biased = simd.load(&LANE_INDICES).if_below(visible, biased, hidden);
+                let $first = start + page * PAGE_TOKENS;
+                let mut biased = simd.load(scores).mul_add(factor, $bias);
+                if $first < query.first || $first + PAGE_TOKENS > query.end {
+                    let slot = |key: usize| key.saturating_sub($first) as u32 as f32;
+                    let slots = simd.load(&LANE_INDICES);
+                    biased = slots.if_below(simd.splat(slot(query.end)), biased, hidden);
+                    biased = slots.if_below(simd.splat(slot(query.first)), hidden, biased);
                 }
                 (largest, *scores) = (largest.max(biased), biased.lanes());
             }
         };
     }
-    match op.bias {
+    match bias {
         Bias::None => with_bias!(|first| simd.splat(0.0)),
         Bias::Relative { reach, .. } => {
             let table = &table[query.head * (2 * reach + 1)..][..=2 * reach];

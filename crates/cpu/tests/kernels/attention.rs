@@ -29,8 +29,20 @@ fn layer(seed: u64, memory: Memory) -> (Rig, Vec<Sequence>) {
         _ => Bias::Alibi { slopes: rig.vector(heads.query, 0.0..0.5) },
     };
     let scale = 3.0 / (heads.size as f32).sqrt();
+    let softcap = rig.any(&[None, None, Some(2.0)]);
+    let window = rig.any(&[None, None, Some(1), Some(7), Some(21)]);
     rig.push(Op::Store(Store { input, column, heads, memory, layer }));
-    rig.push(Op::Attention(Attention { query: input, heads, memory, layer, scale, bias, output }));
+    rig.push(Op::Attention(Attention {
+        query: input,
+        heads,
+        memory,
+        layer,
+        scale,
+        softcap,
+        bias,
+        window,
+        output,
+    }));
     rig.end(output);
     // The last page is left for a copy.
     let mut free: Vec<_> = (0..PAGES as u32 - 1).collect();
@@ -113,12 +125,17 @@ fn a_row_has_the_same_bits_however_its_sequence_is_sliced() {
 fn a_nan_reaches_only_the_rows_that_see_it() {
     for seed in 0..6 {
         let (rig, _) = layer(seed, Memory::Own);
+        let Some(Op::Attention(op)) = rig.program.decoder.ops.last() else { unreachable!() };
+        let sees_it = |row| op.visible(row, 24).contains(&17);
         let tokens = (0..24).map(|position| u32::from(position != 17)).collect();
         let step = whole(Memory::Own, &[Sequence { tokens, pages: vec![5, 2] }]);
         for isa in instruction_sets() {
             let mut cpu = rig.load(FLOAT32, isa, 1, &Poisoned("table"));
             cpu.run(&step).unwrap();
-            assert!((0..24).all(|row| cpu.picked(row).broken == (row >= 17)), "seed {seed}, {isa}");
+            assert!(
+                (0..24).all(|row| cpu.picked(row).broken == sees_it(row)),
+                "seed {seed}, {isa}"
+            );
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{Described, Family};
 use crate::builder::{Attend, Builder, Head};
 use crate::config::{Config, most};
 use crate::module::Module;
-use crate::position::{self, Rope};
+use crate::position::Rope;
 use crate::tying::embeddings_and_head;
 
 pub const FAMILY: Family = Family {
@@ -92,12 +92,9 @@ fn describe(config: &Config, variant: Variant) -> Described {
     let mut net = Builder::new(NormKind::Rms, config.number("rms_norm_eps", 1e-6)?);
     let (embeddings, head) =
         embeddings_and_head(&mut net, config, model.at("embed_tokens"), [tokens, width], tied);
-    let mut positions = rope.positions;
+    let positions = rope.positions;
     if variant == Variant::Mistral && !config.is_null("sliding_window") {
-        match config.size("sliding_window", 4096, most::POSITIONS)? {
-            window if window >= positions.min(most::WINDOW) => positions = positions.min(window),
-            window => attend.bias = position::window(&mut net, query, window),
-        }
+        attend.window = Some(config.size("sliding_window", 4096, most::POSITIONS)?);
     }
     let x = net.embed(embeddings, 1.0);
     let angles = net.angles(rope.frequencies);

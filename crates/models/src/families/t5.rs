@@ -1,7 +1,7 @@
 //! T5 (Raffel et al., 2020) and its successors v1.1, FLAN-T5, UL2 and mT5: RMS norms, no biases,
 //! and unscaled attention with a learned bias for each relative position.
 
-use ir::{Activation, Bias, Heads, Memory, NormKind, Value};
+use ir::{Activation, Heads, Memory, NormKind, Value};
 
 use super::{Described, Family};
 use crate::builder::{Attend, Builder, Head};
@@ -73,7 +73,7 @@ fn describe(config: &Config, usual: Defaults) -> Described {
         Major::Five => (true, false),
     };
     let heads = Heads { query: count, key_value: count, size };
-    let cross = Attend { heads, memory: Memory::Source, scale: 1.0, bias: Bias::None };
+    let cross = Attend { scale: 1.0, ..Attend::scaled(heads, Memory::Source) };
 
     let model = Module::top().or(&Module::top().at("transformer"));
     let (encoder, decoder) = (model.at("encoder"), model.at("decoder"));
