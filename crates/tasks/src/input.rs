@@ -106,7 +106,9 @@ impl Notices {
     }
 
     pub fn ignored(&mut self, parameter: &str, reason: &str) {
-        self.push(format!("`{parameter}` was ignored: {reason}"));
+        if !self.is_full() {
+            self.push(format!("`{parameter}` was ignored: {reason}"));
+        }
     }
 
     pub fn is_full(&self) -> bool {

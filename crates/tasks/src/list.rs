@@ -12,6 +12,14 @@ use crate::workers::spawn;
 
 /// A request of this many jobs or fewer is not bulk work.
 pub const FEW_JOBS: usize = 4;
+/// Nor is one of this many, if they are brief: of at most [`BRIEF_TOKENS`] in all.
+const FEW_BRIEF_JOBS: usize = 16;
+const BRIEF_TOKENS: usize = 512;
+
+/// Whether so many jobs, of so many tokens each, must leave a part of the engine to other requests.
+pub fn is_bulk(jobs: usize, tokens: usize) -> bool {
+    jobs > FEW_JOBS && (jobs > FEW_BRIEF_JOBS || jobs.saturating_mul(tokens) > BRIEF_TOKENS)
+}
 
 /// Bounds the items of bulk work that are in progress, over all requests. Each request asks for
 /// one turn at a time, so a long one takes turns with a short one.

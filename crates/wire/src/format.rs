@@ -1,11 +1,11 @@
 //! The formats of bodies and answers, and how headers choose them.
 
-use crate::text::{Encoding, UTF_8};
 use http::{HeaderMap, HeaderName, header};
 use mime::Mime;
 use tasks::Dialect;
 
 use crate::error::{ApiError, Kind};
+use crate::text::{Encoding, UTF_8, excerpt};
 
 pub const JSON: &str = "application/json";
 const OFFERED: &str = "application/json, application/jsonlines, text/csv or text/plain";
@@ -58,10 +58,6 @@ fn text(headers: &HeaderMap, name: HeaderName) -> String {
     String::from_utf8_lossy(value).trim().trim_end_matches(';').to_lowercase()
 }
 
-fn excerpt(text: &str) -> &str {
-    &text[..text.floor_char_boundary(80)]
-}
-
 /// A body's format, and the encoding that it claims.
 pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), ApiError> {
     let given = text(headers, header::CONTENT_TYPE);
@@ -69,7 +65,7 @@ pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), 
         return Ok((Format::Json, UTF_8));
     }
     let unknown = |problem: &str, fix: &str| {
-        let problem = format!("Content type {} {problem}", excerpt(&given));
+        let problem = format!("Content type {} {problem}", excerpt(&given, 80));
         ApiError::new(Kind::UnknownContentType, problem)
             .fix(fix.to_owned())
             .logged_as("the content type is not supported")
@@ -104,7 +100,7 @@ pub fn wanted(headers: &HeaderMap, dialect: Dialect) -> Result<Option<Media>, Ap
         }
     }
     if best.is_none() && !any {
-        let problem = format!("Accept type {} is not supported", excerpt(&accept));
+        let problem = format!("Accept type {} is not supported", excerpt(&accept, 80));
         return Err(ApiError::new(Kind::NotAcceptable, problem)
             .fix(format!("Ask for {OFFERED}."))
             .logged_as("no type in `Accept` is supported"));

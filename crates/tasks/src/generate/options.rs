@@ -11,9 +11,10 @@ use super::length::{Lengths, lengths, truncates_unasked};
 use crate::budget::Lease;
 use crate::error::Error;
 use crate::input::{Input, Inputs, Notices};
-use crate::list::FEW_JOBS;
+use crate::list::is_bulk;
 use crate::model::ModelInfo;
 use crate::parameters::Parameters;
+use crate::parameters::foreign::lacking_searches;
 use crate::parameters::value::shorten;
 use crate::settings::Dialect;
 use crate::task::Task;
@@ -125,20 +126,18 @@ pub fn resolve(
     let tidy = model.task == Task::TextGeneration
         && dialect == Dialect::Toolkit
         && model.tokenizer.cleans_up_generated_text();
+    let lengths = lengths(model, &asked, &p, dialect)?;
+    let is_bulk = is_bulk(request.inputs.items.len() * draws, lengths.longest.new_tokens());
     Ok(Options {
         dialect,
         language: source_language,
-        lengths: lengths(model, &asked, &p, dialect)?,
+        lengths,
         clean_up: !job.masked && p.clean_up_tokenization_spaces.unwrap_or(tidy),
         max_time: p
             .max_time
             .filter(|_| beams.is_none())
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
-        priority: if request.inputs.items.len() * draws > FEW_JOBS {
-            Priority::Bulk
-        } else {
-            priority
-        },
+        priority: if is_bulk { Priority::Bulk } else { priority },
         lease: Arc::new(lease),
         keep_stop: request.keep_stop,
         prompt_only: request.prompt_only,
@@ -271,23 +270,13 @@ fn check_search(
     ignores_as_tgi: bool,
     notices: &mut Notices,
 ) -> Result<(), Error> {
-    let (searches, samples) = (p.num_beams > Some(1), p.do_sample == Some(true));
-    let contrasts = !searches && !samples && p.top_k.unwrap_or(LIBRARY_TOP_K) > 1;
-    let lacking = |p: &Parameters| {
-        [
-            ("num_beam_groups", p.num_beam_groups > Some(1), searches, "diverse beam search"),
-            ("diversity_penalty", p.diversity_penalty > Some(0.0), searches, "diverse beam search"),
-            ("penalty_alpha", p.penalty_alpha > Some(0.0), contrasts, "contrastive search"),
-        ]
-    };
-    let refused = lacking(asked).into_iter().find(|&(_, set, applies, _)| set && applies);
-    if let Some((name, .., what)) = refused.filter(|_| !ignores_as_tgi) {
-        return Err(Error::unsupported(name, what));
+    if let Some(search) = lacking_searches(asked, p).find(|it| it.applies && !ignores_as_tgi) {
+        return Err(Error::unsupported(search.parameter, search.name));
     }
-    for (name, .., what) in lacking(p).into_iter().filter(|&(_, set, ..)| set) {
-        notices.ignored(name, &format!("{what} is not supported"));
+    for search in lacking_searches(p, p) {
+        notices.ignored(search.parameter, &format!("{} is not supported", search.name));
     }
-    if searches && asked.max_time.is_some() {
+    if p.num_beams > Some(1) && asked.max_time.is_some() {
         if dialect == Dialect::Tgi && !ignores_as_tgi {
             return Err(engine::Refusal::NotWithBeams("`max_time`").into());
         }

@@ -155,7 +155,7 @@ pub async fn passage(service: &Service, input: Input, p: &Parameters) -> Result<
             Ok(Passage { prefix: "".into(), text: Arc::new(text), special_tokens: false })
         }
         Input::Chat(messages) => {
-            let continued = continues(&messages, p);
+            let continued = continues(&messages, p.continue_final_message);
             let (mut lease, variables) = (service.budget.lease(), p.chat_template_kwargs.clone());
             let render = move |model: &ModelInfo| {
                 lease.grow(cost::rendering(bytes))?;
@@ -234,8 +234,8 @@ pub fn truncated(kept: Keep, tokens: usize) -> String {
 }
 
 /// Whether the answer continues a chat's last message rather than following it.
-pub fn continues(messages: &[Value], p: &Parameters) -> bool {
-    p.continue_final_message
+pub fn continues(messages: &[Value], continue_final_message: Option<bool>) -> bool {
+    continue_final_message
         .unwrap_or_else(|| messages.last().is_some_and(|last| last["role"] == "assistant"))
 }
 

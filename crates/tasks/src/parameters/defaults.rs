@@ -6,7 +6,7 @@ use store::{Major, Repository};
 
 use crate::error::StartError;
 use crate::parameters::Parameters;
-use crate::parameters::foreign::{self, Treatment};
+use crate::parameters::foreign::{self, Treatment, lacking_searches};
 use crate::settings::Dialect;
 use crate::task::Task;
 
@@ -205,15 +205,12 @@ fn is_of_files(name: &str) -> bool {
 
 /// The parameter that asks for a kind of search that the engine lacks, and that kind.
 fn lacking_search(p: &Parameters) -> Option<(&'static str, &'static str)> {
-    let searches = p.num_beams > Some(1);
-    let contrasts = !searches && p.do_sample != Some(true) && p.top_k.is_none_or(|k| k > 1);
-    [
-        (p.num_beams > Some(MAX_BEAMS), "num_beams", "a search with so many beams"),
-        (searches && p.num_beam_groups > Some(1), "num_beam_groups", "diverse beam search"),
-        (contrasts && p.penalty_alpha > Some(0.0), "penalty_alpha", "contrastive search"),
-    ]
-    .into_iter()
-    .find_map(|(is_asked, name, what)| is_asked.then_some((name, what)))
+    if p.num_beams > Some(MAX_BEAMS) {
+        return Some(("num_beams", "a search with so many beams"));
+    }
+    // Without groups, a file's `diversity_penalty` is a leftover.
+    let mut searches = lacking_searches(p, p).filter(|it| it.parameter != "diversity_penalty");
+    searches.find(|it| it.applies).map(|it| (it.parameter, it.name))
 }
 
 fn lacking(name: &str, place: &str, what: &str) -> StartError {

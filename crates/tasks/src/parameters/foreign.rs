@@ -1,4 +1,4 @@
-//! Parameters that one of the containers knows and that have no field in [`Parameters`].
+//! Parameters that one of the containers knows and that the engine does not act on.
 
 use serde_json::Value;
 
@@ -92,6 +92,33 @@ pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {
         _ => name == "guidance_scale" && value.as_f64() == Some(1.0),
     };
     Some(if off { Harmless } else { treatment })
+}
+
+/// A kind of search that the engine lacks.
+pub struct LackingSearch {
+    pub parameter: &'static str,
+    pub name: &'static str,
+    /// Whether transformers would use it, and not pass the parameter over.
+    pub applies: bool,
+}
+
+/// Those that `asked` sets a parameter of. `merged` is `asked` over the model's defaults.
+pub fn lacking_searches(
+    asked: &Parameters,
+    merged: &Parameters,
+) -> impl Iterator<Item = LackingSearch> + use<> {
+    let searches = merged.num_beams > Some(1);
+    let contrasts =
+        !searches && merged.do_sample != Some(true) && merged.top_k.is_none_or(|k| k > 1);
+    let diverse = "diverse beam search";
+    [
+        (asked.num_beam_groups > Some(1), "num_beam_groups", diverse, searches),
+        (asked.diversity_penalty > Some(0.0), "diversity_penalty", diverse, searches),
+        (asked.penalty_alpha > Some(0.0), "penalty_alpha", "contrastive search", contrasts),
+    ]
+    .into_iter()
+    .filter(|&(is_set, ..)| is_set)
+    .map(|(_, parameter, name, applies)| LackingSearch { parameter, name, applies })
 }
 
 /// Every name that a request may use.

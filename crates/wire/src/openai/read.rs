@@ -1,7 +1,7 @@
 //! From OpenAI's request bodies to ours, with OpenAI's meaning of each parameter.
 
 use serde_json::{Map, Value};
-use tasks::{Dialect, FrequencyPenalty, Generate, Input, Inputs, Notices, Parameters};
+use tasks::{Dialect, FrequencyPenalty, Generate, Input, Inputs, LongInput, Notices, Parameters};
 
 use super::api::Api;
 use crate::call::Context;
@@ -141,6 +141,10 @@ impl Ask {
             }
             // vLLM's word for no limit.
             ("top_k", _) if value == -1 => self.request.parameters.top_k = Some(0),
+            // vLLM's word for as many as fit.
+            ("truncate_prompt_tokens", _) if value == -1 => {
+                self.request.parameters.long_input = Some(LongInput::Truncate)
+            }
             ("ignore_eos", _) => {
                 self.request.parameters.eos_token_id = flag(name, value)?.then(Vec::new)
             }
@@ -166,9 +170,12 @@ impl Ask {
     }
 
     fn set_grammar(&mut self, theirs: &str, ours: &str, value: &Value) -> Result<(), ApiError> {
-        let earlier = self.request.parameters.grammar.clone();
+        let earlier = self.request.parameters.grammar.take();
         self.set_ours(theirs, ours, value)?;
-        if earlier.is_some() && earlier != self.request.parameters.grammar {
+        let grammar = &mut self.request.parameters.grammar;
+        if grammar.is_none() {
+            *grammar = earlier;
+        } else if earlier.is_some() && earlier != *grammar {
             return Err(ApiError::invalid(format!("`{theirs}` is a second grammar"))
                 .fix("Send only one of `response_format`, `structured_outputs` and `guided_*`."));
         }

@@ -10,6 +10,8 @@ use tasks::{
 
 /// Keys under which clients nest more parameters.
 const NESTS: [&str; 2] = ["generate_parameters", "generate_kwargs"];
+/// How many of a body's other keys are looked through for a misplaced parameter.
+const CHECKED_KEYS: usize = 256;
 
 /// A body that has been read.
 pub struct Parsed {
@@ -197,7 +199,7 @@ impl Reader {
 
     /// Both containers drop these in silence, which leaves users wondering.
     fn flag_strays(&mut self, body: &Map<String, Value>) {
-        for name in body.keys() {
+        for name in body.keys().take(CHECKED_KEYS) {
             if NESTS.contains(&name.as_str()) || foreign::known_names().any(|known| known == name) {
                 self.notices.ignored(name, "it belongs inside `parameters`");
             } else if name == "max_tokens" {

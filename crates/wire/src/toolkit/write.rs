@@ -3,8 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use tasks::{
-    Answer, Dialect, Encode, Finish, Generate, Input, Output, Parameters, PromptToken, Rank,
-    Reason, Request, Sequence, Span, Task, Token, Usage, content, continues,
+    Answer, Dialect, Encode, Finish, Generate, Input, Output, PromptToken, Rank, Reason, Request,
+    Sequence, Span, Task, Token, Usage, content, continues,
 };
 
 use crate::call::Writer;
@@ -24,8 +24,11 @@ struct Texts {
     keys: (&'static str, &'static str),
     /// Whether an input's one sequence is written alone, and not as a list of one.
     is_bare: bool,
-    /// Only the parameters that shape the answer.
-    asked: Parameters,
+    has_ids: bool,
+    has_details: bool,
+    has_top_tokens: bool,
+    has_confidence: bool,
+    continue_final_message: Option<bool>,
 }
 
 impl Pipeline {
@@ -160,25 +163,16 @@ impl Texts {
         } else {
             is_generate
         };
-        let Parameters {
-            return_tensors,
-            details,
-            decoder_input_details,
-            top_n_tokens,
-            confidence,
-            continue_final_message,
-            ..
-        } = request.parameters;
-        let asked = Parameters {
-            return_tensors,
-            details,
-            decoder_input_details,
-            top_n_tokens,
-            confidence,
-            continue_final_message,
-            ..Parameters::default()
-        };
-        Self { keys, is_bare, asked }
+        let asked = &request.parameters;
+        Self {
+            keys,
+            is_bare,
+            has_ids: asked.return_tensors == Some(true),
+            has_details: asked.details == Some(true) || asked.decoder_input_details == Some(true),
+            has_top_tokens: asked.top_n_tokens > Some(0),
+            has_confidence: asked.confidence == Some(true),
+            continue_final_message: asked.continue_final_message,
+        }
     }
 
     fn write(&self, format: Format, output: &Output) -> Part {
@@ -194,7 +188,7 @@ impl Texts {
     }
 
     fn record(&self, record: Record, output: &Output, sequence: &Sequence) -> Part {
-        let record = if self.asked.return_tensors == Some(true) {
+        let record = if self.has_ids {
             record.json(self.keys.1, &ids(output, sequence))
         } else {
             let (text, reply) = self.text(output, sequence);
@@ -205,13 +199,11 @@ impl Texts {
             generated_text: Some(self.text(output, other).0),
             ..self.details(output, other)
         };
-        let has_details =
-            self.asked.details == Some(true) || self.asked.decoder_input_details == Some(true);
-        let details = has_details.then(|| Details {
+        let details = self.has_details.then(|| Details {
             best_of_sequences: output.runners_up.iter().map(runner_up).collect(),
             ..self.details(output, sequence)
         });
-        let confidence = (self.asked.confidence == Some(true)).then(|| sequence.confidence());
+        let confidence = self.has_confidence.then(|| sequence.confidence());
         record.maybe("details", details).maybe("confidence_score", confidence).end()
     }
 
@@ -226,7 +218,7 @@ impl Texts {
             Some(Input::Chat(messages)) => messages,
         };
         let (earlier, role, begun) = match messages.split_last() {
-            Some((last, earlier)) if continues(messages, &self.asked) => {
+            Some((last, earlier)) if continues(messages, self.continue_final_message) => {
                 (earlier, last["role"].clone(), content(last).unwrap_or_default())
             }
             _ => (&messages[..], "assistant".into(), String::new()),
@@ -249,7 +241,7 @@ impl Texts {
             prefill: &output.prefill,
             tokens,
             best_of_sequences: Vec::new(),
-            top_tokens: if self.asked.top_n_tokens > Some(0) { top.collect() } else { Vec::new() },
+            top_tokens: if self.has_top_tokens { top.collect() } else { Vec::new() },
         }
     }
 }
