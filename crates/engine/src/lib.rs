@@ -27,8 +27,8 @@ pub use handle::Engine;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
 pub use models::{Model, Purpose, describe};
-pub use plan::{Bytes, Limits, Plan, Quantize, Requested};
-pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, serve_parent};
+pub use plan::{Bytes, Limits, ModelSpec, Plan, Quantize, Requested};
+pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, helper, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{
     Beams, Bounds, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,

@@ -5,7 +5,9 @@
 
 #![allow(unsafe_code)]
 
-use std::fs;
+use std::ffi::CStr;
+use std::time::Duration;
+use std::{fs, io};
 
 /// Limits glibc to one arena, and has it map large blocks separately so that freeing one returns
 /// its memory. Call this before starting any thread.
@@ -52,14 +54,50 @@ pub(crate) fn touching<T>(build: impl FnOnce() -> T) -> T {
     built
 }
 
-/// Names this process, and has it killed when its parent ends, even if it is stopped or has hung.
 pub(crate) fn become_engine() {
     set_huge_pages(true);
+    become_child(c"plimsoll-engine");
+}
+
+/// Lets this process map `cap` bytes more than it has. Its stack counts, and may grow to `stack`.
+pub(crate) fn become_helper(cap: usize, stack: usize) -> io::Result<()> {
+    forgo_huge_pages();
+    become_child(c"plimsoll-helper");
+    let limit = |resource, bytes: usize| {
+        let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: each call uses the struct that it is given, and nothing else.
+        let failed = unsafe {
+            libc::getrlimit(resource, &mut limits) != 0 || {
+                limits.rlim_cur = limits.rlim_max.min(bytes as libc::rlim_t);
+                libc::setrlimit(resource, &limits) != 0
+            }
+        };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    limit(libc::RLIMIT_CORE, 0)?;
+    limit(libc::RLIMIT_STACK, stack)?;
+    let mapped = status_bytes(std::process::id(), "VmSize:");
+    mapped.map_or(Ok(()), |mapped| limit(libc::RLIMIT_AS, mapped.saturating_add(cap)))
+}
+
+/// Has this process killed by SIGPROF after this much more processor time. Zero lifts the limit.
+pub(crate) fn limit_processor_time(time: Duration) {
+    let timeval = |time: Duration| libc::timeval {
+        tv_sec: time.as_secs().min(i32::MAX as u64) as _,
+        tv_usec: time.subsec_micros() as _,
+    };
+    let timer = libc::itimerval { it_interval: timeval(Duration::ZERO), it_value: timeval(time) };
+    // SAFETY: it reads the struct that it is given, and takes null for "return nothing".
+    unsafe { libc::setitimer(libc::ITIMER_PROF, &timer, std::ptr::null_mut()) };
+}
+
+/// Names this process, and has it killed when its parent ends, even if it is stopped or has hung.
+fn become_child(_name: &CStr) {
     // SAFETY: the first takes numbers, and the second reads a string up to its NUL.
     #[cfg(target_os = "linux")]
     unsafe {
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
-        libc::prctl(libc::PR_SET_NAME, c"plimsoll-engine".as_ptr());
+        libc::prctl(libc::PR_SET_NAME, _name.as_ptr());
     }
 }
 
@@ -83,7 +121,17 @@ pub(crate) fn processor_ticks(process: u32) -> Option<u64> {
 }
 
 pub fn resident_bytes(process: u32) -> Option<usize> {
+    status_bytes(process, "VmRSS:")
+}
+
+/// The bytes that this process has mapped, and the most that it ever has.
+pub fn address_space() -> Option<(usize, usize)> {
+    let own = |key| status_bytes(std::process::id(), key);
+    own("VmSize:").zip(own("VmPeak:"))
+}
+
+fn status_bytes(process: u32, key: &str) -> Option<usize> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(key))?;
     line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
 }

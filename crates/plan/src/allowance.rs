@@ -1,8 +1,8 @@
 //! What the host needs besides the buffers that the plan lays out. These are measured, not derived,
 //! and `bench/memory.py` checks them.
 
-use crate::ModelSpec;
 use crate::bytes::MIB;
+use crate::{ModelSpec, Parts};
 
 /// The default memory for request handling: bodies, tokenizing and queues.
 pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
@@ -10,16 +10,18 @@ pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
 const CODE_BYTES: usize = if cfg!(debug_assertions) { 74 * MIB } else { 36 * MIB };
 /// Stacks, the program's description, metrics, and the gaps in both heaps.
 const SLACK_BYTES: usize = 10 * MIB;
-/// The tokenizer's bytes for each token of the vocabulary. Building it takes up to 850, and borrows
-/// the difference from the memory for grammars and for request handling, which is unused until the
-/// server is ready.
+/// The bytes for each token of the vocabulary that a tokenizer keeps.
 const TOKENIZER_BYTES: usize = 256;
-/// The bytes for each token of the vocabulary in the tables that the first request with a grammar
-/// builds.
-const GRAMMAR_BYTES: usize = 384;
+/// The further bytes that building it takes. It borrows them from request handling, which is
+/// unused until the server is ready.
+const BUILDING_BYTES: usize = 594;
+/// The kernel's page tables have 8 bytes for each page of 4 KiB, and a cgroup counts them.
+const BYTES_PER_PAGE_TABLE_BYTE: usize = 512;
 
-/// The bytes for code, stacks and the tokenizer, summed over both processes.
-pub fn runtime(spec: ModelSpec) -> usize {
-    // An encoder task has no grammars, but building its tokenizer still borrows their share.
-    CODE_BYTES + SLACK_BYTES + spec.program.vocabulary() * (TOKENIZER_BYTES + GRAMMAR_BYTES)
+/// The host's bytes for code, stacks, the tokenizer and page tables, beside these other parts.
+pub fn runtime(spec: ModelSpec, parts: &Parts) -> usize {
+    let tokens = spec.program.vocabulary();
+    let tokenizer = tokens * TOKENIZER_BYTES + (tokens * BUILDING_BYTES).saturating_sub(parts.edge);
+    let page_tables = (parts.weights + parts.cache) / BYTES_PER_PAGE_TABLE_BYTE;
+    CODE_BYTES + SLACK_BYTES + tokenizer + page_tables
 }

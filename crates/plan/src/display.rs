@@ -6,7 +6,7 @@ use crate::{Bytes, Limits, Memory, Plan};
 
 const BAR_CELLS: usize = 48;
 /// The character that draws each part of the bar, in the order of [`crate::Parts::named`].
-const SHADES: [char; 6] = ['█', '▓', '▒', '=', '+', '░'];
+const SHADES: [char; 7] = ['█', '▓', '▒', '=', '+', '#', '░'];
 
 impl Plan {
     /// Why the model does not fit, and the flags that would make it fit, in one line.

@@ -66,12 +66,14 @@ pub struct RequestMemory<'a> {
     pub least: usize,
     /// The further bytes that tokenizing takes under given limits.
     pub tokenizing: &'a dyn Fn(&Limits) -> usize,
+    /// The bytes for helper processes, which the plan shows as a part of its own.
+    pub helpers: &'a dyn Fn(ModelSpec) -> usize,
 }
 
 impl Default for RequestMemory<'_> {
     fn default() -> Self {
         let usual = allowance::USUAL_EDGE_BYTES;
-        Self { wanted: usual, least: usual, tokenizing: &|_| 0 }
+        Self { wanted: usual, least: usual, tokenizing: &|_| 0, helpers: &|_| 0 }
     }
 }
 

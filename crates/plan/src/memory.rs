@@ -25,6 +25,8 @@ pub struct Parts {
     pub scheduler: usize,
     /// Request handling: bodies, tokenizing and queues.
     pub edge: usize,
+    /// The processes that run grammars, chat templates and other work under a cap.
+    pub helpers: usize,
     /// An allowance for code, stacks and the tokenizer, or for a GPU's context.
     pub runtime: usize,
 }
@@ -50,7 +52,8 @@ pub(crate) fn host(
     parts.scheduler =
         replicas * Scheduler::bytes(bounds) + steps * Step::bytes(&bounds.capacity) + jobs;
     parts.edge = limits.edge_bytes;
-    parts.runtime += allowance::runtime(inputs.spec);
+    parts.helpers = (inputs.edge.helpers)(inputs.spec);
+    parts.runtime += allowance::runtime(inputs.spec, &parts);
     Memory::new("host", inputs.machine.memory.bytes, parts)
 }
 
@@ -75,13 +78,14 @@ impl Parts {
         Self { weights, cache, activations: layout.bytes - weights - cache, ..Self::default() }
     }
 
-    pub fn named(&self) -> [(&'static str, usize); 6] {
+    pub fn named(&self) -> [(&'static str, usize); 7] {
         [
             ("weights", self.weights),
             ("cache", self.cache),
             ("activations", self.activations),
             ("scheduler", self.scheduler),
             ("edge", self.edge),
+            ("helpers", self.helpers),
             ("runtime", self.runtime),
         ]
     }

@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     engine::os::bound_allocator();
+    engine::helper::host::<tasks::TextWork>();
     match commands::dispatch() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => failure::report(&error),

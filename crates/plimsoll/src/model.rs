@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use engine::{Facts, Gpus, Limits, Options, Quantization, Quantize, Requested};
+use engine::{Facts, Gpus, Limits, ModelSpec, Options, Quantization, Quantize, Requested};
 use store::Source;
 
 use crate::gpus::{self, GpuChoice};
@@ -29,8 +29,12 @@ pub struct BodyMemory {
 }
 
 impl BodyMemory {
-    pub fn with<'a>(&self, tokenizing: &'a dyn Fn(&Limits) -> usize) -> plan::RequestMemory<'a> {
-        plan::RequestMemory { wanted: self.wanted, least: self.least, tokenizing }
+    pub fn with<'a>(
+        &self,
+        tokenizing: &'a dyn Fn(&Limits) -> usize,
+        helpers: &'a dyn Fn(ModelSpec) -> usize,
+    ) -> plan::RequestMemory<'a> {
+        plan::RequestMemory { wanted: self.wanted, least: self.least, tokenizing, helpers }
     }
 }
 
@@ -145,6 +149,7 @@ fn task_settings(settings: &Settings, given: &Given) -> tasks::Settings {
         max_stop_sequences: settings.max_stop_sequences,
         max_top_n_tokens: settings.max_top_n_tokens,
         grammar: !settings.disable_grammar_support,
+        helper_caps: tasks::Caps { bytes: settings.helper_memory, time: settings.helper_timeout },
         validation_workers: settings.validation_workers,
         max_inputs: settings.max_inputs,
         ..tasks::Settings::default()

@@ -120,7 +120,8 @@ impl Prepared {
             tracing::info!("Python takes {}, and the plan has the rest", engine::Bytes(python));
         }
         let tokenizing = |limits: &_| self.tasks.tokenizing_bytes(limits);
-        Blueprint::new(self.files.config(), &options, edge.with(&tokenizing)).map(Some)
+        let helpers = self.tasks.helper_bytes(&self.files.0);
+        Blueprint::new(self.files.config(), &options, edge.with(&tokenizing, &helpers)).map(Some)
     }
 
     /// Loads the weights. `blueprint` is from [`Self::plan`].

@@ -69,7 +69,8 @@ pub enum Phase {
 /// takes beyond them comes out of the memory for requests, up to `most`, so that the plan still holds.
 fn overrun(model: &Model, service: &Service, most: usize) -> usize {
     let planned = model.footprint.planned_bytes;
-    let fixed = planned - service.model.limits.edge_bytes;
+    let helpers = model.plan.as_ref().map_or(0, |plan| plan.host.parts.helpers);
+    let fixed = planned - service.model.limits.edge_bytes - helpers;
     let overrun = service.engine.resident_bytes().unwrap_or(0).saturating_sub(fixed);
     if overrun > 0 {
         let taken = overrun.min(most);

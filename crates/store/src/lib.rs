@@ -19,7 +19,7 @@ mod tokenizer;
 mod weights;
 
 pub use account::Account;
-pub use chat::{Chat, ChatTemplate};
+pub use chat::{Chat, ChatTemplate, CompiledTemplate};
 pub use error::{Error, Flaw, some_of};
 pub use folder::list as files_below;
 pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name};

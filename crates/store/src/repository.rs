@@ -155,7 +155,7 @@ impl Repository {
 
     /// Reads a JSON file without recording it as used. Null if it is missing or damaged, which is
     /// for the reader that needs it to report.
-    fn peek(&self, file: &str) -> Value {
+    pub(crate) fn peek(&self, file: &str) -> Value {
         let path = self.locate(file).ok().flatten();
         path.and_then(|path| read_json(&path).ok()).unwrap_or_default()
     }

@@ -8,13 +8,15 @@ use engine::{Blueprint, Load};
 use store::Repository;
 use tokio::sync::Semaphore;
 
-use crate::budget::Budget;
+use crate::budget::{Budget, Lease};
 use crate::error::{Error, StartError};
+use crate::helper::Helpers;
+use crate::input::{Grammar, Notices};
 use crate::list::Window;
 use crate::model::{ModelInfo, choose_task};
 use crate::settings::Settings;
-use crate::text::SHORT_BYTES;
-use crate::text::grammar::Grammars;
+use crate::text::grammar::{Constraint, Grammars, Tokens};
+use crate::text::{SHORT_BYTES, chat};
 use crate::workers::Workers;
 
 /// What the outputs of all encoder jobs take at once, unless a single job's take more.
@@ -29,7 +31,8 @@ pub struct Service {
     /// Turns for the records of a body. A record may hold a list, whose items take `inputs`.
     pub records: Window,
     pub(crate) inputs: Window,
-    pub(crate) grammars: Arc<Grammars>,
+    pub(crate) helpers: Arc<Helpers>,
+    pub(crate) grammars: Grammars,
     /// A permit for each of [`OUTPUT_BYTES`].
     pub(crate) outputs: Arc<Semaphore>,
     workers: Workers,
@@ -65,17 +68,40 @@ impl Service {
         let model = model?;
         let engine = engine?;
         let workers = model.settings.validation_workers;
+        let Settings { helper_caps, grammar, .. } = model.settings;
+        let generates = !blueprint.model.is_encoder_task();
+        if let Some(template) = model.tokenizer.chat_template().filter(|_| generates) {
+            chat::review(template, helper_caps);
+        }
+        let helpers =
+            Helpers::new(helper_caps, grammar.then_some(model.bounds.capacity.vocabulary));
+        let helpers = Arc::new(helpers.map_err(engine::Error::Spawn)?);
         Ok(Arc::new(Self {
             budget: model.settings.budget.clone().unwrap_or_else(|| Budget::new(usize::MAX)),
             records: Window::new(&engine),
             inputs: Window::new(&engine),
-            grammars: Arc::new(Grammars::new(workers, model.bounds, model.is_encoder_decoder)),
+            grammars: Grammars::new(Arc::clone(&helpers), model.bounds),
+            helpers,
             outputs: Arc::new(Semaphore::new(OUTPUT_BYTES)),
             workers: Workers::new(workers),
             long_text: Arc::new(Semaphore::new(1)),
             model: Arc::new(model),
             engine,
         }))
+    }
+
+    /// Compiles a request's grammar, and names the parts of it that cannot be enforced.
+    pub(crate) async fn compile(
+        &self,
+        grammar: Grammar,
+        lease: Lease,
+    ) -> Result<(Constraint, Notices), Error> {
+        let read = |model: &ModelInfo| {
+            let count = model.bounds.capacity.vocabulary;
+            Tokens::read(&model.tokenizer, count, model.is_encoder_decoder)
+        };
+        let tokens = self.grammars.tokens.get_or_try_init(|| self.work(read)).await?;
+        self.grammars.compile(tokens, grammar, lease).await
     }
 
     /// Runs tokenizer work on a validation worker.

@@ -4,10 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use engine::{Limits, Model, Purpose};
+use engine::{Limits, Model, ModelSpec, Purpose};
 use serde_json::Value;
+use store::{ChatTemplate, Repository};
 
 use crate::budget::Budget;
+use crate::helper::Caps;
 use crate::input::LongInput;
 use crate::task::Task;
 use crate::text;
@@ -28,6 +30,7 @@ pub struct Settings {
     pub max_top_n_tokens: Option<usize>,
     /// Whether requests may carry a grammar.
     pub grammar: bool,
+    pub helper_caps: Caps,
     /// Threads that tokenize at once.
     pub validation_workers: usize,
     /// The longest list of inputs in one request.
@@ -50,6 +53,7 @@ impl Default for Settings {
             max_stop_sequences: None,
             max_top_n_tokens: None,
             grammar: true,
+            helper_caps: Caps::default(),
             validation_workers: 2,
             max_inputs: 16_384,
             max_answer_bytes: 16 << 20,
@@ -97,6 +101,16 @@ impl Settings {
         let generates =
             |model: &Model| !model.is_encoder_task() && self.dialect(model).0 == Dialect::Tgi;
         (!engine::describe(config).is_ok_and(|model| generates(&model))).then(|| task.purpose())
+    }
+
+    /// The most memory that the helpers for this model's grammars and chats take.
+    pub fn helper_bytes(&self, repository: &Repository) -> impl Fn(ModelSpec) -> usize {
+        let has_work = self.grammar || ChatTemplate::exists(repository);
+        move |spec| {
+            let vocabulary = self.grammar.then(|| spec.program.vocabulary());
+            let is_used = has_work && !spec.is_encoder_task;
+            if is_used { self.helper_caps.planned_bytes(vocabulary) } else { 0 }
+        }
     }
 
     /// The most memory that tokenizing takes at once, to be set aside from `limits.edge_bytes`.

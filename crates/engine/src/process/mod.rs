@@ -5,6 +5,7 @@
 
 mod child;
 mod frame;
+pub mod helper;
 mod load_request;
 mod watchdog;
 
@@ -148,18 +149,20 @@ fn load(
 }
 
 fn spawn(socket: UnixStream) -> io::Result<Child> {
+    own_program(socket)?.arg(CHILD_COMMAND).stdout(Stdio::null()).spawn()
+}
+
+/// This program as a child, with `socket` as its standard input.
+fn own_program(socket: UnixStream) -> io::Result<std::process::Command> {
     let program = match Path::new(OWN_PROGRAM).exists() {
         true => PathBuf::from(OWN_PROGRAM),
         false => std::env::current_exe()?,
     };
-    std::process::Command::new(program)
-        .arg0(std::env::args_os().next().unwrap_or_default())
-        .arg(CHILD_COMMAND)
-        .stdin(OwnedFd::from(socket))
-        .stdout(Stdio::null())
-        // Ctrl-C goes to a whole group, and the engine is needed until requests have drained.
-        .process_group(0)
-        .spawn()
+    let mut command = std::process::Command::new(program);
+    command.arg0(std::env::args_os().next().unwrap_or_default()).stdin(OwnedFd::from(socket));
+    // Ctrl-C goes to a whole group, and a child is needed until requests have drained.
+    command.process_group(0);
+    Ok(command)
 }
 
 /// Sends the load request and then every command to the child. This has its own thread, since

@@ -116,6 +116,7 @@ pub fn plan_inputs<'a>(rng: &mut Rng, model: &'a Model) -> PlanInputs<'a> {
         wanted: 80 * MIB,
         least: 20 * MIB,
         tokenizing: &|it| 2000 * it.max_input_tokens,
+        helpers: &|spec| 100 * spec.program.vocabulary(),
     };
     PlanInputs { spec, requested: requested(rng, 100_000), machine: machine(rng), edge }
 }

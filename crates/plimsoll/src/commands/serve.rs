@@ -63,8 +63,8 @@ pub fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     // The engine needs the cores, and one thread can feed several of them.
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 8).clamp(1, 4);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    // Tokenizing and grammars have their workers. Large bodies share the rest, for parsing.
-    builder.max_blocking_threads(2 * settings.validation_workers + PARSING_THREADS);
+    // Tokenizing has its workers. Large bodies share the rest, for parsing.
+    builder.max_blocking_threads(settings.validation_workers + PARSING_THREADS);
     engine::os::forgo_huge_pages();
     builder.worker_threads(workers).enable_all().build()
 }

@@ -109,6 +109,12 @@ declare! {
         max_top_n_tokens: Option<usize> = COUNT_OR_ZERO, "5; 20 in OpenAI's API", [MAX_TOP_N_TOKENS];
         /// Refuse `grammar` and `response_format`.
         disable_grammar_support: bool = BOOL, "false", [DISABLE_GRAMMAR_SUPPORT];
+        /// The most memory that one grammar or one chat's template may take. The plan holds one
+        /// and a half times this.
+        helper_memory: usize = SIZE, "24MiB", [];
+        /// The most processor time for compiling a grammar, for one of its tokens, or for a chat's
+        /// template.
+        helper_timeout: Duration = TIME, "5s", [];
         /// Threads that tokenize.
         validation_workers: usize = COUNT, "2", [VALIDATION_WORKERS];
     }

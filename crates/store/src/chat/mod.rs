@@ -10,6 +10,7 @@ use std::io;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, contain};
@@ -50,8 +51,25 @@ impl Default for Chat<'_> {
     }
 }
 
-/// A model's template, or its several named ones.
+/// A model's template, or its several named ones, as text.
+#[derive(Serialize, Deserialize)]
 pub struct ChatTemplate {
+    /// By name.
+    pub sources: BTreeMap<String, String>,
+    special_tokens: Map<String, Value>,
+    #[serde(with = "SerialMajor")]
+    major: Major,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Major")]
+enum SerialMajor {
+    Four,
+    Five,
+}
+
+/// Compiling and rendering take as much memory as a template likes, so both belong under a cap.
+pub struct CompiledTemplate {
     environment: Environment<'static>,
     /// Why a template did not compile. Only a request that needs it fails.
     broken: BTreeMap<String, String>,
@@ -60,6 +78,16 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
+    /// Whether a model may have one, as far as its files show without building the tokenizer.
+    pub fn exists(repository: &Repository) -> bool {
+        let repository = repository.transformer();
+        let config = repository.peek("tokenizer_config.json");
+        let has = |file| repository.has(file).unwrap_or(true);
+        !config["chat_template"].is_null()
+            || has("chat_template.jinja")
+            || has("chat_template.json")
+    }
+
     pub(crate) fn load(
         repository: &Repository,
         config: &Map<String, Value>,
@@ -88,19 +116,30 @@ impl ChatTemplate {
             let name = repository.name();
             Error::Model(format!("chat_template of {name} is neither text nor named templates"))
         })?;
+        let sources = sources.into_iter().map(|(name, text)| (name.into(), text.into())).collect();
+        Ok(Some(Self { sources, special_tokens, major }))
+    }
 
+    pub fn compile(&self) -> CompiledTemplate {
         let mut environment = python::environment();
         environment.set_fuel(Some(FUEL));
         environment.set_recursion_limit(MAX_RECURSION);
         let mut broken = BTreeMap::new();
-        for (name, source) in sources {
-            let add = || environment.add_template_owned(name.to_owned(), python::translate(source));
+        for (name, source) in &self.sources {
+            let add = || environment.add_template_owned(name.clone(), python::translate(source));
             if let Err(problem) = contain(add) {
-                tracing::warn!("the chat template does not compile, so chat will fail: {problem}");
-                broken.insert(name.to_owned(), problem);
+                broken.insert(name.clone(), problem);
             }
         }
-        Ok(Some(Self { environment, broken, special_tokens, major }))
+        let special_tokens = self.special_tokens.clone();
+        CompiledTemplate { environment, broken, special_tokens, major: self.major }
+    }
+}
+
+impl CompiledTemplate {
+    /// Why each template that did not compile did not.
+    pub fn problems(&self) -> Vec<String> {
+        self.broken.values().cloned().collect()
     }
 
     /// The prompt. It holds its special tokens already, so encode it without adding any.

@@ -57,7 +57,7 @@ struct Parts {
     trims_offsets: bool,
     size: usize,
     settings: Settings,
-    chat_template: Option<ChatTemplate>,
+    chat_template: Option<Arc<ChatTemplate>>,
 }
 
 impl Tokenizer {
@@ -79,7 +79,7 @@ impl Tokenizer {
             trims_offsets,
             size,
             settings,
-            chat_template,
+            chat_template: chat_template.map(Arc::new),
         })))
     }
 
@@ -211,7 +211,7 @@ impl Tokenizer {
         self.0.settings.major == Major::Four || self.clean_up_tokenization_spaces()
     }
 
-    pub fn chat_template(&self) -> Option<&ChatTemplate> {
+    pub fn chat_template(&self) -> Option<&Arc<ChatTemplate>> {
         self.0.chat_template.as_ref()
     }
 

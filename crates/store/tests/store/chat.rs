@@ -13,7 +13,7 @@ fn folder(template: &Value) -> Folder {
 }
 
 fn render(repository: &Repository, chat: &Chat) -> Result<String, Error> {
-    repository.tokenizer().unwrap().chat_template().unwrap().render(chat)
+    repository.tokenizer().unwrap().chat_template().unwrap().compile().render(chat)
 }
 
 fn greet(folder: &Folder) -> Result<String, Error> {

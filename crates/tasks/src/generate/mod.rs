@@ -113,12 +113,7 @@ async fn begin(
     let mut options =
         resolve(&service.model, request, service.budget.lease(), priority, &mut summary.notices)?;
     if let Some(grammar) = options.parameters.grammar.take() {
-        let grammars = Arc::clone(&service.grammars);
-        let lease = options.lease.sibling();
-        // What this takes shows only afterwards, so it borrows the memory for a long text.
-        let compiled = service
-            .work_on(usize::MAX, move |model| grammars.compile(&model.tokenizer, grammar, lease));
-        let (constraint, notices) = compiled.await?;
+        let (constraint, notices) = service.compile(grammar, options.lease.sibling()).await?;
         options.constraint = Some(constraint);
         summary.notices.merge(notices);
     }

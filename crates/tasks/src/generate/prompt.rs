@@ -10,13 +10,14 @@ use store::Decoding;
 use super::length::{fit, too_long};
 use super::options::{Generate, Options};
 use crate::answer::{Answer, Sink, Summary, TextToken, Usage};
-use crate::budget::{Lease, Shortage};
+use crate::budget::{Lease, Leased, Shortage};
 use crate::cost;
 use crate::error::Error;
 use crate::input::{Input, Notices};
 use crate::model::ModelInfo;
 use crate::parameters::Parameters;
 use crate::service::Service;
+use crate::text::chat::{self, Rendering};
 use crate::text::{Count, Cut, Encoded, Keep, Passage};
 
 /// Tokens are counted exactly in this much of an input that is being refused.
@@ -140,29 +141,32 @@ pub fn prompt(
 
 /// The text that stands for an input. A chat's template supplies its own special tokens.
 pub async fn passage(service: &Service, input: Input, p: &Parameters) -> Result<Passage, Error> {
-    let bytes = cost::input(&input);
     match input {
         Input::Text(text) => Ok(Passage {
             prefix: p.prefix.as_deref().unwrap_or_default().into(),
             text: Arc::new(text),
             special_tokens: p.add_special_tokens.unwrap_or(true),
+            _lease: None,
         }),
         Input::Tokens(ids) => {
             let how = Decoding { skip_special_tokens: false, clean_up_tokenization_spaces: false };
             let text = service
                 .work(move |model: &ModelInfo| Ok(model.tokenizer.decode(&ids, how)?))
                 .await?;
-            Ok(Passage { prefix: "".into(), text: Arc::new(text), special_tokens: false })
+            Ok(Passage::verbatim(text, None))
         }
         Input::Chat(messages) => {
             let continued = continues(&messages, p.continue_final_message);
-            let (mut lease, variables) = (service.budget.lease(), p.chat_template_kwargs.clone());
-            let render = move |model: &ModelInfo| {
-                lease.grow(cost::rendering(bytes))?;
-                model.tokenizer.render(&plain(messages)?, continued, variables.as_ref())
+            let variables = p.chat_template_kwargs.clone();
+            let mut lease = service.budget.lease();
+            let write = move |_: &ModelInfo| {
+                let chat =
+                    Rendering { messages: plain(messages)?, tools: None, continued, variables };
+                Ok(Leased { value: chat::write(&chat, &mut lease)?, lease })
             };
-            let text = service.work(render).await?;
-            Ok(Passage { prefix: "".into(), text: Arc::new(text), special_tokens: false })
+            let chat = service.work(write).await?;
+            let prompt = chat::render(&service.helpers, &service.model.tokenizer, chat).await?;
+            Ok(Passage::verbatim(prompt.value, Some(prompt.lease)))
         }
     }
 }

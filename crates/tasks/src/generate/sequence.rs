@@ -159,9 +159,9 @@ async fn draw(
     let mut guide = options
         .constraint
         .as_ref()
-        .map(|grammar| grammar.guide(&options.job.end_tokens, forces_next));
+        .map(|grammar| grammar.guide(&service.grammars, &options.job.end_tokens, forces_next));
     if let Some(guide) = &mut guide {
-        ticket.send_mask(guide.mask_after(&service.grammars, None).await?);
+        ticket.send_mask(guide.mask_after(None).await?);
     }
     let wanted = options.job.beams.map_or(1, |beams| beams.returned);
     let (mut sequences, mut prompt_scores) = (Vec::new(), Vec::new());
@@ -192,7 +192,7 @@ async fn draw(
                     builder.report(emitter.later(sequences.len()), ended.as_ref());
                 }
                 if let (None, Some(guide)) = (&ended, &mut guide) {
-                    ticket.send_mask(guide.mask_after(&service.grammars, Some(token)).await?);
+                    ticket.send_mask(guide.mask_after(Some(token)).await?);
                 }
                 sequences.extend(ended);
             }

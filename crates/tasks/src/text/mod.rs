@@ -1,7 +1,7 @@
 //! The tokenizer, used a window at a time so that no input can make it take much memory.
 
+pub mod chat;
 pub mod grammar;
-mod schema_depth;
 pub mod stop;
 
 use std::fmt;
@@ -9,11 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use engine::Limits;
-use serde_json::{Map, Value};
-use store::{Chat, Decoding, Encoding, Side, StreamDecoder, Tokenizer};
+use store::{Decoding, Encoding, Side, StreamDecoder, Tokenizer};
 
 use crate::answer::TextToken;
-use crate::error::{Error, ErrorKind};
+use crate::budget::Lease;
+use crate::error::Error;
 
 /// What the tokenizers crate may take for each byte that it encodes. Prose takes about 100, and
 /// text whose every byte is a word about 440.
@@ -42,6 +42,16 @@ pub struct Passage {
     pub prefix: Arc<str>,
     pub text: Arc<String>,
     pub special_tokens: bool,
+    /// For what a chat template has added to the request's own text.
+    pub _lease: Option<Arc<Lease>>,
+}
+
+impl Passage {
+    /// A text that has its special tokens already.
+    pub fn verbatim(text: String, lease: Option<Lease>) -> Self {
+        let _lease = lease.map(Arc::new);
+        Self { prefix: "".into(), text: Arc::new(text), special_tokens: false, _lease }
+    }
 }
 
 /// A length to cut an input to, its special tokens and prefix included.
@@ -238,30 +248,6 @@ impl WindowedTokenizer {
         // Some tokenizers give trailing white space an empty range at the very end.
         let last = text.len().saturating_sub(1);
         Ok(pieces.filter(|piece| range.contains(&piece.bytes.start.min(last))).collect())
-    }
-
-    pub fn render(
-        &self,
-        messages: &[Value],
-        continued: bool,
-        variables: Option<&Map<String, Value>>,
-    ) -> Result<String, Error> {
-        let Some(template) = self.tokenizer.chat_template() else {
-            return Err(Error::new(ErrorKind::Template, "the model has no chat template").fix(
-                "Send the prompt as a string, or add `chat_template` to tokenizer_config.json.",
-            ));
-        };
-        let chat = Chat {
-            messages,
-            add_generation_prompt: !continued,
-            continue_final_message: continued,
-            variables,
-            ..Chat::default()
-        };
-        template.render(&chat).map_err(|error| {
-            Error::new(ErrorKind::Template, error.to_string())
-                .logged_as("the chat template refused the messages")
-        })
     }
 
     /// What a token adds to an answer, which for a special one is nothing.

@@ -219,7 +219,8 @@ impl Planner {
 
     fn ask<T>(&self, machine: Machine, config: &Config, ask: impl FnOnce(PlanInputs) -> T) -> T {
         let tokenizing = |limits: &_| self.model_settings.tasks.tokenizing_bytes(limits);
-        let edge = serve::edge(config).with(&tokenizing);
+        let helpers = self.model_settings.tasks.helper_bytes(&self.repository);
+        let edge = serve::edge(config).with(&tokenizing, &helpers);
         ask(self.model_settings.options.plan_inputs(
             self.repository.config(),
             &self.model,

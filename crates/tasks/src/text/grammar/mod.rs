@@ -1,0 +1,200 @@
+//! Constrained decoding: a helper says which tokens may come next, and the engine gets a mask.
+
+mod lark;
+mod schema_depth;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use engine::Bounds;
+use engine::helper::Failure;
+use tokio::sync::OnceCell;
+
+use self::lark::{Spelling, not_valid, summary};
+use crate::budget::Lease;
+use crate::cost;
+use crate::error::{Error, ErrorKind};
+use crate::helper::work::{Reply, Request, Vocabulary};
+use crate::helper::{Helpers, Session, Subject};
+use crate::input::{Grammar, Notices};
+use crate::text::WindowedTokenizer;
+
+pub struct Grammars {
+    /// Read by the first request that needs it, since most servers never do.
+    pub tokens: OnceCell<Tokens>,
+    helpers: Arc<Helpers>,
+    bounds: Bounds,
+    sequences: AtomicU64,
+}
+
+/// What grammars must know of a model's tokens.
+pub struct Tokens {
+    vocabulary: Arc<Vocabulary>,
+    spelling: Spelling,
+}
+
+impl Tokens {
+    /// Blocks.
+    pub fn read(
+        tokenizer: &WindowedTokenizer,
+        count: usize,
+        is_encoder_decoder: bool,
+    ) -> Result<Self, Error> {
+        let mut vocabulary = Vocabulary::default();
+        (0..count as u32).for_each(|id| vocabulary.push(&tokenizer.ordinary_bytes(id)));
+        let lacks = |byte: &char| !vocabulary.tokens().any(|token| token == [*byte as u8]);
+        let first = tokenizer.ids("a")?.first().map(|&id| tokenizer.ordinary_bytes(id));
+        let spelling = Spelling {
+            hidden_space: is_encoder_decoder && first.is_some_and(|bytes| bytes.starts_with(b" ")),
+            lacks_for_json: "{}".chars().filter(lacks).collect(),
+        };
+        Ok(Self { vocabulary: Arc::new(vocabulary), spelling })
+    }
+}
+
+impl Grammars {
+    pub fn new(helpers: Arc<Helpers>, bounds: Bounds) -> Self {
+        Self { tokens: OnceCell::new(), helpers, bounds, sequences: 0.into() }
+    }
+
+    /// Also names the parts of a schema that cannot be enforced.
+    pub async fn compile(
+        &self,
+        tokens: &Tokens,
+        grammar: Grammar,
+        mut lease: Lease,
+    ) -> Result<(Constraint, Notices), Error> {
+        let lark: Arc<str> = tokens.spelling.lark(grammar)?.into();
+        lease.extend(cost::grammar(lark.len()))?;
+        let constraint = Constraint(Arc::new(Checked {
+            lark,
+            vocabulary: Arc::clone(&tokens.vocabulary),
+            subject: Subject::new("the grammar", "Simplify it"),
+            _lease: lease,
+        }));
+        let checked = Arc::clone(&constraint.0);
+        let compile = move |session: &mut Session| {
+            checked.ask(session, &Request::Compile(Arc::clone(&checked.lark)))
+        };
+        let Checked { subject, lark, .. } = &*constraint.0;
+        let mut notices = Notices::default();
+        match self.helpers.run_new(subject, lark.len(), compile).await? {
+            Reply::Done(warnings) => warnings.iter().for_each(|warning| {
+                notices.push(format!("part of the schema is not enforced: {}", summary(warning)));
+            }),
+            reply => return Err(not_valid(reply.into_problem())),
+        }
+        Ok((constraint, notices))
+    }
+}
+
+/// A grammar that compiles.
+#[derive(Clone)]
+pub struct Constraint(Arc<Checked>);
+
+struct Checked {
+    lark: Arc<str>,
+    vocabulary: Arc<Vocabulary>,
+    subject: Subject,
+    _lease: Lease,
+}
+
+impl Checked {
+    /// Gives a new helper the vocabulary first.
+    fn ask(&self, session: &mut Session, request: &Request) -> Result<Reply, Failure> {
+        match session.ask(request)? {
+            Reply::Unprepared => {}
+            reply => return Ok(reply),
+        }
+        let vocabulary = Arc::clone(&self.vocabulary);
+        let with_shortcuts = session.is_quick;
+        match session.prepare(&Request::Vocabulary { vocabulary, with_shortcuts })? {
+            Reply::Done(_) => session.ask(request),
+            refusal => Ok(refusal),
+        }
+    }
+}
+
+impl Constraint {
+    pub fn guide<'a>(
+        &self,
+        grammars: &'a Grammars,
+        end_tokens: &'a [u32],
+        forced_next: bool,
+    ) -> Guide<'a> {
+        Guide {
+            grammars,
+            constraint: self.clone(),
+            sequence: grammars.sequences.fetch_add(1, Relaxed),
+            tokens: Arc::default(),
+            end_tokens,
+            forced_next,
+        }
+    }
+}
+
+/// One sequence's place in a grammar.
+pub struct Guide<'a> {
+    grammars: &'a Grammars,
+    constraint: Constraint,
+    sequence: u64,
+    /// All so far, which bring a helper that does not know the sequence to the same place.
+    tokens: Arc<Vec<u32>>,
+    end_tokens: &'a [u32],
+    /// Whether the next token is forced on the model, as BART's first is, whatever the mask.
+    forced_next: bool,
+}
+
+impl Guide<'_> {
+    /// The mask for the token that follows `token`, or for the first.
+    pub async fn mask_after(&mut self, token: Option<u32>) -> Result<Vec<u32>, Error> {
+        let token = token.filter(|_| !std::mem::take(&mut self.forced_next));
+        Arc::make_mut(&mut self.tokens).extend(token);
+        let sequence = self.sequence;
+        let checked = Arc::clone(&self.constraint.0);
+        let tokens = Arc::clone(&self.tokens);
+        let advance = move |session: &mut Session| {
+            let known = token.map(|token| session.ask(&Request::Advance { sequence, token }));
+            match known.transpose()? {
+                None | Some(Reply::Unprepared) => {
+                    let grammar = Arc::clone(&checked.lark);
+                    let tokens = Arc::clone(&tokens);
+                    checked.ask(session, &Request::Replay { sequence, grammar, tokens })
+                }
+                Some(reply) => Ok(reply),
+            }
+        };
+        let mut mask = match self.grammars.helpers.run(&self.constraint.0.subject, advance).await? {
+            Reply::Mask(mask) => mask,
+            reply => return Err(stuck(&reply.into_problem())),
+        };
+
+        // The parser's end is one token past the model's.
+        let capacity = &self.grammars.bounds.capacity;
+        let is_complete = replace_bit(&mut mask, capacity.vocabulary, false);
+        for &token in self.end_tokens {
+            replace_bit(&mut mask, token as usize, is_complete);
+        }
+        mask.truncate(capacity.mask_words());
+        Ok(mask)
+    }
+}
+
+impl Drop for Guide<'_> {
+    fn drop(&mut self) {
+        self.grammars.helpers.forget(self.sequence);
+    }
+}
+
+/// Gives what the bit was.
+fn replace_bit(mask: &mut [u32], index: usize, is_set: bool) -> bool {
+    let word = &mut mask[index / 32];
+    let bit = 1 << (index % 32);
+    std::mem::replace(word, if is_set { *word | bit } else { *word & !bit }) & bit != 0
+}
+
+fn stuck(cause: &str) -> Error {
+    Error::new(ErrorKind::Generation, format!("the grammar cannot continue: {}", summary(cause)))
+        .logged_as("the grammar cannot continue")
+        .fix("Simplify it, and check that the model's tokens can spell what it asks for.")
+}
