@@ -80,10 +80,12 @@ def test_a_jobs_lone_record_is_not_taken_for_a_header(serve):
     assert texts(parse_lines(response.text)) == ["Question"]
 
 
-def test_an_empty_column_of_parameters_changes_nothing(serve):
+def test_a_column_of_parameters_does_not_change_the_answers_shape(serve):
     server = serve("--model", ROOT / "tests/fixtures/tasks/bert", "--task", "sentence-embeddings")
     expected = server.send("inputs\na\nb\n", "text/csv").json()
     assert server.send("inputs,parameters\na,\nb,\n", "text/csv").json() == expected
+    own = '"{""long_input"": ""refuse""}"'
+    assert server.send(f"inputs,parameters\na,\nb,{own}\n", "text/csv").json() == expected
 
 
 def test_parquets_values_are_spelt_as_usual_and_a_folders_notes_are_left_out(tmp_path):

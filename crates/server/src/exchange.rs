@@ -24,6 +24,8 @@ use crate::upload::Upload;
 const REQUEST_BYTES: usize = 8 << 10;
 /// A header's name, and its entry in their table.
 const HEADER_BYTES: usize = 192;
+/// See [`Deadline::limit_early`].
+const MARGIN: Duration = Duration::from_millis(50);
 
 /// An admitted request, apart from its body.
 pub struct Exchange {
@@ -44,6 +46,19 @@ impl Exchange {
     /// In batch transform an error status would lose a whole file, and lines must match one to one.
     pub fn is_job(&self) -> bool {
         self.app.config.platform == Platform::BatchTransform
+    }
+
+    /// Runs the one record of a job's request. The inner error is one to answer with a line.
+    pub async fn run_record<T>(
+        &self,
+        work: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<Result<T, ApiError>, ApiError> {
+        let is_its_own =
+            |kind: Kind| kind.is_bad_input() || matches!(kind, Kind::Deadline | Kind::WorkerDied);
+        match self.deadline.limit_early(work).await {
+            Err(error) if !is_its_own(error.kind) => Err(error),
+            outcome => Ok(outcome),
+        }
     }
 
     /// The engine's service, and what a protocol needs to read a body for it.
@@ -91,10 +106,25 @@ impl Deadline {
         &self,
         work: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
+        Self::race(work, self.passed(Duration::ZERO)).await
+    }
+
+    /// As [`Self::limit`], with time left to deliver what is finished and say what is not.
+    pub async fn limit_early<T>(
+        &self,
+        work: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        Self::race(work, self.passed(MARGIN)).await
+    }
+
+    async fn race<T>(
+        work: impl Future<Output = Result<T, ApiError>>,
+        late: impl Future<Output = ApiError>,
+    ) -> Result<T, ApiError> {
         tokio::select! {
             biased;
             result = work => result,
-            late = self.passed(Duration::ZERO) => Err(late),
+            late = late => Err(late),
         }
     }
 

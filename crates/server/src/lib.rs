@@ -23,6 +23,7 @@ mod model;
 mod models;
 mod net;
 mod observe;
+mod pieces;
 mod registry;
 mod respond;
 mod routes;
@@ -60,9 +61,10 @@ pub struct Server {
 
 impl Server {
     /// Opens the port. Until [`Self::open`], health checks and requests get 503.
-    pub fn listen(config: Config) -> std::io::Result<Self> {
+    pub fn listen(mut config: Config) -> std::io::Result<Self> {
         let listener = net::bind(config.address)?;
         let address = listener.local_addr()?;
+        net::fit_open_files(&mut config);
         let app = Arc::new(App::new(config));
         let serving = tokio::spawn(net::serve(listener, routes::router(&app), Arc::clone(&app)));
         Ok(Self { app, address, serving })

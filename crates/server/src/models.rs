@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, Request, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tasks::Dialect;
@@ -15,6 +15,7 @@ use crate::app::{App, Models};
 use crate::error::Refusal;
 use crate::exchange::authorize;
 use crate::model::Model;
+use crate::net::Connection;
 use crate::registry::Registry;
 use crate::respond::{Endpoint, handle};
 use crate::upload::{Upload, discard};
@@ -94,7 +95,11 @@ pub async fn describe_for_openai(
     Ok(Json(wire::openai::model(id)))
 }
 
-pub async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
+pub async fn load(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: Request,
+) -> Response {
     let (parts, body) = request.into_parts();
     let mut upload = Upload::new(&parts.headers, body);
     let order = async {
@@ -103,7 +108,10 @@ pub async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
         Ok::<_, ApiError>((registry, read_order(&body)?))
     };
     let loaded = match order.await {
-        Ok((registry, Order { model_name, url })) => registry.load(model_name, url).await,
+        Ok((registry, Order { model_name, url })) => {
+            let _busy = connection.busy();
+            registry.load(model_name, url).await
+        }
         Err(error) => {
             upload.drain().await;
             Err(error)
@@ -112,7 +120,13 @@ pub async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
     status(loaded, "Model loaded")
 }
 
-pub async fn unload(State(app): State<Arc<App>>, name: Name, headers: HeaderMap) -> Response {
+pub async fn unload(
+    State(app): State<Arc<App>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    name: Name,
+    headers: HeaderMap,
+) -> Response {
+    let _busy = connection.busy();
     status(async { registry(&app, &headers)?.unload(text(name)).await }.await, "Model unloaded")
 }
 

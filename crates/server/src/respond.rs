@@ -5,7 +5,6 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use tasks::{Dialect, Notices, Usage};
 use tokio::time::Instant;
 use wire::body::{self, Body};
@@ -14,9 +13,9 @@ use wire::{ApiError, Content, Format, Media, Read, Reply};
 use crate::admission::Slot;
 use crate::app::App;
 use crate::exchange::{Exchange, receive};
-use crate::model::Model;
 use crate::net::{Busy, Connection};
 use crate::observe::Record;
+use crate::pieces::Pieces;
 use crate::sagemaker::invocations;
 use crate::sse;
 use crate::upload::Upload;
@@ -91,7 +90,7 @@ async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<R
     let (service, context) = exchange.context(Format::Json)?;
     match read {
         Some(read) => {
-            Reply::to(body.try_map(|body| read(&context, body))?, service, Media::JSON).await
+            Reply::to(body::read(body, |body| read(&context, body))?, service, Media::JSON).await
         }
         None => Reply::written(wire::tgi::vertex(&context, service, body).await?, Media::JSON),
     }
@@ -128,24 +127,11 @@ fn respond(
             add_timings(&mut headers, record.usage(), deadline.started.elapsed());
             // A handler's headers win over ours.
             headers.extend(own.headers);
-            record.response_bytes = body.len();
+            record.response_bytes = body.iter().map(Vec::len).sum();
             record.succeed(own.status);
-            let body = Bytes::from_owner(Sending { body, _model: model, _busy: busy });
-            (own.status, headers, axum::body::Body::from(body)).into_response()
+            let body = Pieces::new(body.value, (body.lease, model, busy));
+            (own.status, headers, axum::body::Body::new(body)).into_response()
         }
-    }
-}
-
-/// An answer, with what it holds until its last byte has been written.
-struct Sending {
-    body: Body,
-    _model: Arc<Model>,
-    _busy: Option<Busy>,
-}
-
-impl AsRef<[u8]> for Sending {
-    fn as_ref(&self) -> &[u8] {
-        &self.body
     }
 }
 

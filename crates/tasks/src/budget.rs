@@ -117,6 +117,11 @@ impl Lease {
         self.bytes
     }
 
+    /// Whether this and its siblings hold over half of the budget.
+    pub fn holds_most(&self) -> bool {
+        self.holder.bytes.load(Relaxed) > self.holder.budget.total.load(Relaxed) / 2
+    }
+
     /// Takes bytes for what a request brings. They must leave a sixteenth free for work that is under way.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
         self.take(bytes, 1)
@@ -193,9 +198,12 @@ impl From<Shortage> for Error {
                 "Model is overloaded: other requests hold the memory for answers",
             )
             .fix("Retry later, or raise --edge-memory."),
-            Shortage::Always { needed, available } => Self::invalid(format!(
-                "the request needs over {needed} bytes of memory, but may have {available}"
-            ))
+            Shortage::Always { needed, available } => Self::new(
+                ErrorKind::OverBudget,
+                format!(
+                    "the request needs over {needed} bytes of memory, but may have {available}"
+                ),
+            )
             .fix("Ask for fewer inputs, tokens or details at once, or raise --edge-memory."),
         }
     }

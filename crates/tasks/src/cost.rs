@@ -73,10 +73,14 @@ pub fn item(bytes: usize) -> usize {
     2 * (bytes + SMALL_VECTOR)
 }
 
-/// An answer while it is written. A text is there three times: in the answer, and in a buffer that
-/// may have just doubled.
+/// A result with a text, while it is written. The text is there three times: in the answer, and in
+/// a buffer that may have just doubled.
+pub fn result(text_bytes: usize) -> usize {
+    RESULT + 3 * text_bytes
+}
+
+/// An answer while it is written.
 pub fn writing(answer: &Answer) -> usize {
-    let result = |text_bytes: usize| RESULT + 3 * text_bytes;
     match answer {
         // These took their memory before the work, so as not to fail after it.
         Answer::Texts(_) | Answer::Conversation { .. } | Answer::Tokens { .. } => 0,
@@ -120,7 +124,7 @@ pub fn input(input: &Input) -> usize {
     }
 }
 
-fn value(json: &Value) -> usize {
+pub fn value(json: &Value) -> usize {
     let inside = match json {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(value).sum(),

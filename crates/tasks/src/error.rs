@@ -25,7 +25,10 @@ pub enum ErrorKind {
     Template,
     /// There is no room for the request now.
     Overloaded,
-    /// What the request brings would not fit in the memory for requests, even alone.
+    /// The request's work or its answer would not fit in the memory for requests, even alone.
+    /// 400 or 422.
+    OverBudget,
+    /// What the request brings would not fit there.
     TooLarge,
     /// The model could not answer this input. 400 in the toolkit, 424 in TGI.
     Generation,
@@ -53,6 +56,11 @@ impl Error {
     /// Refuses a parameter that asks for something which the engine lacks.
     pub fn unsupported(name: &str, what: &str) -> Self {
         Self::invalid(format!("`{name}` asks for {what}, which is not supported")).fix("Remove it.")
+    }
+
+    /// Whether it may succeed once other work has given its memory back.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Overloaded | ErrorKind::OverBudget)
     }
 
     /// Says which item of a list failed.

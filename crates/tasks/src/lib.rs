@@ -44,6 +44,7 @@ pub use generate::{Generate, stream};
 pub use helper::Caps;
 pub use helper::work::TextWork;
 pub use input::{Grammar, Input, Inputs, LongInput, MAX_SEQUENCES, Notices};
+pub use list::is_bulk;
 pub use model::{ModelInfo, choose_task, lack};
 pub use parameters::Parameters;
 pub use parsing::parsing_cost;

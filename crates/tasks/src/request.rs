@@ -2,6 +2,7 @@
 
 use engine::Limits;
 use engine::client::Priority;
+use futures::FutureExt;
 
 use crate::answer::{Answer, Sink, Summary};
 use crate::encode::{self, Encode};
@@ -32,16 +33,13 @@ pub async fn answer(
     sink: Sink<'_>,
 ) -> Result<Summary, Error> {
     // Boxed, so that a request is not as large as the largest task.
-    match request {
-        Request::Generate(request) => {
-            Box::pin(generate::answer(service, request, priority, sink)).await
-        }
-        Request::Converse(turns, request) => {
-            Box::pin(turns.answer(service, request, priority, sink)).await
-        }
-        Request::Tokenize(request) => Box::pin(tokenize(service, request, sink)).await,
-        Request::Encode(request) => request.answer(service, priority, sink).await,
-    }
+    let answering = match request {
+        Request::Generate(request) => generate::answer(service, request, priority, sink).boxed(),
+        Request::Converse(turns, request) => turns.answer(service, request, priority, sink).boxed(),
+        Request::Tokenize(request) => tokenize(service, request, sink).boxed(),
+        Request::Encode(request) => request.answer(service, priority, sink).boxed(),
+    };
+    answering.await
 }
 
 /// Takes a short text through tokenizer, engine and decoder, under the model's own defaults.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use engine::client::{Client, Isolation, acquire};
 use engine::{Blueprint, Load};
 use store::Repository;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::budget::{Budget, Lease};
 use crate::error::{Error, StartError};
@@ -21,6 +21,8 @@ use crate::workers::Workers;
 
 /// What the outputs of all encoder jobs take at once, unless a single job's take more.
 pub const OUTPUT_BYTES: usize = 8 << 20;
+/// A text of up to this much is encoded in less time than a step takes.
+const TINY_BYTES: usize = 1 << 10;
 
 /// What the requests for one model share. The engine stops when it is dropped.
 pub struct Service {
@@ -35,9 +37,13 @@ pub struct Service {
     pub(crate) grammars: Grammars,
     /// A permit for each of [`OUTPUT_BYTES`].
     pub(crate) outputs: Arc<Semaphore>,
+    /// Held by the one bulk job that waits for `outputs`, so that no other job waits behind many.
+    pub(crate) bulk_turn: Mutex<()>,
     workers: Workers,
     /// Held while a long text is encoded.
     long_text: Arc<Semaphore>,
+    /// A permit for each worker, held while a text that is neither long nor tiny is encoded.
+    short_texts: Arc<Semaphore>,
 }
 
 impl Service {
@@ -83,7 +89,9 @@ impl Service {
             grammars: Grammars::new(Arc::clone(&helpers), model.bounds),
             helpers,
             outputs: Arc::new(Semaphore::new(OUTPUT_BYTES)),
+            bulk_turn: Mutex::default(),
             workers: Workers::new(workers),
+            short_texts: Arc::new(Semaphore::new(workers.clamp(1, Semaphore::MAX_PERMITS))),
             long_text: Arc::new(Semaphore::new(1)),
             model: Arc::new(model),
             engine,
@@ -114,13 +122,17 @@ impl Service {
     }
 
     /// Runs tokenizer work that encodes this many bytes. Long texts take turns, which bounds their
-    /// memory and leaves the other workers to short ones.
+    /// memory and leaves the other workers to short ones. A tiny one passes all that wait.
     pub(crate) async fn work_on<T: Send + 'static>(
         &self,
         bytes: usize,
         work: impl FnOnce(&ModelInfo) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = if bytes > SHORT_BYTES { Some(acquire(&self.long_text, 1).await) } else { None };
+        let turn = match bytes {
+            ..=TINY_BYTES => None,
+            _ if bytes <= SHORT_BYTES => Some(acquire(&self.short_texts, 1).await),
+            _ => Some(acquire(&self.long_text, 1).await),
+        };
         self.work(move |model| {
             let _turn = turn;
             work(model)

@@ -37,6 +37,14 @@ pub fn parse(body: Body) -> Result<Leased<Value>, ApiError> {
     })
 }
 
+/// Reads a parsed body into the request that is made of its parts.
+pub fn read<T>(
+    body: Leased<Value>,
+    read: impl FnOnce(Value) -> Result<T, ApiError>,
+) -> Result<Leased<T>, ApiError> {
+    off_thread_if_long(body.lease.bytes(), || body.try_map(read))
+}
+
 /// Runs work on `bytes` of text, first handing other requests to another thread if it is long.
 pub fn off_thread_if_long<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     let has_threads =

@@ -6,15 +6,17 @@ use futures::stream::{self, BoxStream, StreamExt};
 use http::{HeaderMap, HeaderValue, Response, header};
 use serde_json::{Map, Value};
 use tasks::{
-    Answer, Error, Event, Input, Leased, ModelInfo, Notices, Priority, Request, Service, Streamed,
-    Summary, Update, Usage, cost,
+    Answer, Encode, Error, Event, Input, Leased, ModelInfo, Notices, Priority, Request, Service,
+    Streamed, Summary, Update, Usage, cost,
 };
 
-use crate::body::{Body, off_thread_if_long};
+use crate::body::off_thread_if_long;
 use crate::error::ApiError;
 use crate::format::{Format, Media};
 use crate::part::Part;
 use crate::sheet;
+
+const SAMPLED_VECTORS: usize = 16;
 
 /// Reads one route's body.
 pub type Read = fn(&Context, Value) -> Result<Call, ApiError>;
@@ -97,7 +99,8 @@ pub struct Reply {
 }
 
 pub enum Content {
-    Whole(Response<Body>),
+    /// The body is in pieces, since joining them would take their memory twice.
+    Whole(Response<Leased<Vec<Vec<u8>>>>),
     Events(Leased<Updates>, Style),
 }
 
@@ -110,6 +113,8 @@ impl Call {
     pub async fn write(self, service: &Service, priority: Priority) -> Result<Written, Error> {
         let Self { request, notices, writer, .. } = self;
         let most = service.model.settings.max_answer_bytes;
+        let vectors =
+            if let Request::Encode(Encode::Embed(texts)) = &request { texts.count() } else { 0 };
         let mut lease = service.budget.lease();
         let mut items = Vec::new();
         let mut bytes = 0;
@@ -117,17 +122,18 @@ impl Call {
             let part = off_thread_if_long(cost::effort(answer), || {
                 writer.item(position.unwrap_or(0), answer)
             });
-            bytes += part.bytes();
             if position.is_none() {
-                lease.settle(bytes);
+                lease.settle(part.bytes());
             } else {
                 lease.extend(cost::item(part.bytes()))?;
-                if let Some(fix) = writer.if_too_long().filter(|_| bytes > most) {
-                    return Err(Error::invalid(format!(
-                        "the answer to a list must have at most {most} bytes"
-                    ))
-                    .fix(fix));
-                }
+            }
+            bytes += part.bytes();
+            // Vectors are all of about one size, so the first few show that the rest will not fit.
+            let foreseen = bytes / (items.len() + 1).max(SAMPLED_VECTORS) * vectors / 10 * 9;
+            let is_too_long = position.is_some() && bytes.max(foreseen) > most;
+            if let Some(fix) = writer.if_too_long().filter(|_| is_too_long) {
+                let problem = format!("the answer to a list must have at most {most} bytes");
+                return Err(Error::invalid(problem).fix(fix));
             }
             items.push((position, part));
             Ok(())
@@ -181,14 +187,15 @@ impl Reply {
     ) -> Result<Self, ApiError> {
         let bytes = answer.bytes();
         answer.lease.grow(sheet::joining_cost(bytes, media.format))?;
-        let join = |answer| sheet::document(answer, media.format, &mut summary.notices);
+        let join =
+            |answer| sheet::document(answer, media.format, &mut summary.notices).map(|it| vec![it]);
         let body = off_thread_if_long(bytes, || answer.try_map(join))?;
         Ok(Self::whole(body, media, summary))
     }
 
-    pub fn whole(mut body: Body, media: Media, summary: Summary) -> Self {
-        body.value.shrink_to_fit();
-        body.lease.settle(body.len());
+    pub fn whole(mut body: Leased<Vec<Vec<u8>>>, media: Media, summary: Summary) -> Self {
+        body.value.iter_mut().for_each(Vec::shrink_to_fit);
+        body.lease.settle(body.iter().map(|piece| size_of_val(piece) + piece.len()).sum());
         let mut response = Response::new(body);
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media.name));
         Self { content: Content::Whole(response), summary }

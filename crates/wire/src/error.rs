@@ -181,7 +181,7 @@ impl std::fmt::Display for ApiError {
 impl From<tasks::Error> for ApiError {
     fn from(error: tasks::Error) -> Self {
         let kind = match error.kind {
-            ErrorKind::Validation => Kind::Invalid,
+            ErrorKind::Validation | ErrorKind::OverBudget => Kind::Invalid,
             ErrorKind::Template => Kind::Template,
             ErrorKind::Generation => Kind::Generation,
             ErrorKind::Overloaded => Kind::Overloaded { retry_after: Duration::ZERO },

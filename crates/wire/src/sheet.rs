@@ -20,14 +20,25 @@ pub enum Line {
 }
 
 impl Line {
-    /// The memory that this takes, with the text that it will become. An error's body has its
+    /// The memory that this takes, or the text that takes its place. An error's body has its
     /// message twice, and five keys.
     pub fn cost(&self) -> usize {
         match self {
-            Self::Answer(part) => 2 * part.bytes(),
+            Self::Answer(part) => part.bytes() + escapes(part),
             Self::Failure(error) => 3 * error.message().len() + 128,
             Self::Header => 0,
         }
+    }
+}
+
+/// How many bytes of its cells are written as two.
+fn escapes(part: &Part) -> usize {
+    match part {
+        Part::Row { cells, .. } => {
+            cells.iter().map(|it| it.matches(['"', '\r', '\n']).count()).sum()
+        }
+        Part::List(parts) => parts.iter().map(escapes).sum(),
+        Part::Json(_) | Part::Array { .. } => 0,
     }
 }
 
@@ -50,7 +61,8 @@ pub fn document(answer: Part, format: Format, notices: &mut Notices) -> Result<V
         Format::Csv => {
             let rows = rows(answer);
             let header = rows.first().map(|row| row.0.iter().map(|&name| name.into()).collect());
-            csv(header.into_iter().chain(rows.into_iter().map(|row| row.1)), true, notices)
+            let rows = header.into_iter().chain(rows.into_iter().map(|row| row.1));
+            rows.map(|row| csv_row(row, true, notices)).collect()
         }
     };
     Ok(text.into())
@@ -63,10 +75,10 @@ pub fn lines(
     format: Format,
     dialect: Dialect,
     notices: &mut Notices,
-) -> Result<Vec<u8>, ApiError> {
+) -> Result<Vec<Vec<u8>>, ApiError> {
     if format == Format::Npy {
         return match (lines.pop(), lines.is_empty()) {
-            (Some(Line::Answer(answer)), true) => npy(answer),
+            (Some(Line::Answer(answer)), true) => Ok(vec![npy(answer)?]),
             _ => Err(not_one_array()),
         };
     }
@@ -78,10 +90,6 @@ pub fn lines(
         names.unwrap_or(vec!["output"]).into_iter().map(String::from).collect();
     let cells = |answer| rows(answer).into_iter().flat_map(|row| row.1).map(|cell| one_line(&cell));
     let any_failed = lines.iter().any(|line| matches!(line, Line::Failure(_)));
-    let bytes = lines
-        .iter()
-        .map(|line| if let Line::Answer(part) = line { part.bytes() + 1 } else { 0 })
-        .sum();
     let row = |line| {
         let (mut row, last): (Vec<_>, _) = match line {
             Line::Answer(answer) => (cells(answer).collect(), String::new()),
@@ -99,10 +107,11 @@ pub fn lines(
         (Line::Failure(error), _) => error.body(dialect).to_string(),
         (Line::Header, _) => Value::from(&names[..]).to_string(),
     };
-    Ok(match format {
-        Format::Csv => csv(lines.into_iter().map(row), false, notices).into(),
-        _ => join(lines.into_iter().map(|line| text(line) + "\n"), bytes).into(),
-    })
+    let write = |line| match format {
+        Format::Csv => csv_row(row(line), false, notices).into(),
+        _ => [&text(line), "\n"].concat().into(),
+    };
+    Ok(lines.into_iter().map(write).collect())
 }
 
 fn join(texts: impl Iterator<Item = String>, bytes: usize) -> String {
@@ -166,14 +175,11 @@ fn one_line(text: &str) -> String {
     text.replace('\r', "\\r").replace('\n', "\\n")
 }
 
-fn csv(rows: impl Iterator<Item = Vec<String>>, crlf: bool, notices: &mut Notices) -> String {
-    let write = |row: Vec<String>| {
-        if row.iter().any(|cell| is_formula(cell)) {
-            notices.push("an apostrophe was put before text that a spreadsheet would run");
-        }
-        write_row(row, b',', crlf)
-    };
-    rows.map(write).collect()
+fn csv_row(row: Vec<String>, crlf: bool, notices: &mut Notices) -> String {
+    if row.iter().any(|cell| is_formula(cell)) {
+        notices.push("an apostrophe was put before text that a spreadsheet would run");
+    }
+    write_row(row, b',', crlf)
 }
 
 #[cfg(test)]
@@ -184,7 +190,7 @@ mod tests {
         let answer = |text| Line::Answer(format.record().text("generated_text", text).end());
         let failure = Line::Failure(ApiError::invalid("bad\nline").at_line(3));
         let all = vec![Line::Header, answer("a,\nb"), failure, answer("=1+1")];
-        String::from_utf8(lines(all, format, Dialect::Toolkit, notices).unwrap()).unwrap()
+        String::from_utf8(lines(all, format, Dialect::Toolkit, notices).unwrap().concat()).unwrap()
     }
 
     #[test]

@@ -17,16 +17,37 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 pub use connections::{Busy, Connection};
 
 use crate::app::{App, Phase};
-use crate::config::BUFFER_BYTES;
+use crate::config::{BUFFER_BYTES, Config};
 use connections::Connections;
 use socket::Socket;
 
 /// How soon to look again for a connection to close, when there is no room for another.
 const CROWDED_RETRY: Duration = Duration::from_millis(10);
+/// Files that are not connections: the model's, and the sockets and pipes of child processes.
+const OTHER_FILES: usize = 256;
+
+/// Lowers the limits on connections and requests to what the limit on open files has room for.
+pub fn fit_open_files(config: &mut Config) {
+    // Many systems allow 1,024 open files until asked.
+    let files = rlimit::increase_nofile_limit(u64::MAX).map_or(usize::MAX, |limit| limit as usize);
+    let room = files - OTHER_FILES.min(files / 2);
+    if room >= config.max_connections {
+        return;
+    }
+    tracing::warn!(
+        "the limit of {files} open files leaves room for {room} connections, not {}; raise it \
+         with `ulimit -n`",
+        config.max_connections
+    );
+    config.max_connections = room;
+    // A health check needs a connection that is not at work.
+    let admitted = room - room.div_ceil(8);
+    config.max_concurrent_requests = config.max_concurrent_requests.min(admitted);
+    config.max_queued_requests =
+        config.max_queued_requests.min(admitted - config.max_concurrent_requests);
+}
 
 pub fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
-    // Many systems allow 1,024 open files until asked. Failing here only means fewer connections.
-    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
@@ -40,12 +61,11 @@ pub async fn serve(listener: TcpListener, router: Router, app: Arc<App>) {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 // Most likely out of file descriptors.
-                connections.evict_one();
-                tokio::time::sleep(CROWDED_RETRY).await;
+                make_room(&connections).await;
                 continue;
             };
-            while connections.len() >= app.config.max_connections && !connections.evict_one() {
-                tokio::time::sleep(CROWDED_RETRY).await;
+            while connections.len() >= app.config.max_connections {
+                make_room(&connections).await;
             }
             tokio::spawn(converse(stream, connections.admit(), router.clone(), Arc::clone(&app)));
         }
@@ -56,6 +76,16 @@ pub async fn serve(listener: TcpListener, router: Router, app: Arc<App>) {
     }
     drop(listener);
     while connections.len() > 0 {
+        tokio::time::sleep(CROWDED_RETRY).await;
+    }
+}
+
+/// Closes an idle connection, or else waits a little.
+async fn make_room(connections: &Connections) {
+    if connections.evict_one() {
+        // Its own task closes its socket.
+        tokio::task::yield_now().await;
+    } else {
         tokio::time::sleep(CROWDED_RETRY).await;
     }
 }

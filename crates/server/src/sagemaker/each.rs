@@ -1,30 +1,29 @@
 //! Answers a body's records, each on its own, with one line for each.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::time::Duration;
-
 use axum::http::{HeaderValue, header};
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{StreamExt, stream};
 use handler::{Fault, Handler, Request, Served};
 use serde_json::Value;
-use tasks::{ErrorKind, Leased, Priority, Shortage, Summary};
+use tasks::{ErrorKind, Leased, Priority, Service, Summary, Task};
 use wire::body::off_thread_if_long;
 use wire::sagemaker::records::{self, Content, Record, WINDOW};
 use wire::sheet::{self, Line};
-use wire::{ApiError, Format, Kind, Media, Part, Reply, toolkit};
+use wire::{ApiError, Format, Kind, Media, Part, Reply, Written, toolkit};
 
 use crate::exchange::Exchange;
 
-/// Records stop this long before the deadline, so that the finished ones are still delivered.
-const MARGIN: Duration = Duration::from_millis(50);
-
-type Answered = Result<(Part, Summary), tasks::Error>;
-
-/// What has become of a body's records so far.
+/// What has become of a body's records.
 pub struct Tally {
     pub lines: Leased<Vec<Line>>,
     pub summary: Summary,
+}
+
+/// What a record stands for.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Request,
+    /// See [`toolkit::answer_part`].
+    PartOfList,
 }
 
 /// Answers each line of a body. Only a job counts on an answer to the blank lines at the end.
@@ -39,7 +38,7 @@ pub async fn answer_lines(
     let records =
         off_thread_if_long(body.len(), || records::reserve(&mut lease, body).map(|()| read(body)))?;
     let wanted = wanted.unwrap_or(Media::JSON_LINES);
-    Tally::of(exchange, &records, wanted.format).await?.reply(exchange, wanted)
+    Tally::of(exchange, &records, wanted.format, Unit::Request).await?.reply(exchange, wanted)
 }
 
 impl Tally {
@@ -48,46 +47,73 @@ impl Tally {
         exchange: &Exchange,
         records: &[Record<'_>],
         format: Format,
+        unit: Unit,
     ) -> Result<Self, ApiError> {
-        let heading = heading(exchange);
-        let bodies = (0..records.len()).filter_map(|index| {
-            records::body(records[index].content.as_ref().ok()?, &exchange.app.config.parameters)
-        });
-        let answers = match &exchange.model.served {
-            Served::Hooks(_, handler) | Served::Python(handler) => {
-                let answers = bodies.map(|body| through(handler, &heading, body));
-                stream::iter(answers).buffered(handler.width().min(WINDOW)).boxed()
-            }
-            Served::Engine(service) => {
-                let answer = move |body: Result<Value, tasks::Error>| {
-                    let service = Arc::clone(service);
-                    async move { toolkit::answer(&service, body?, format, Priority::Bulk).await }
-                        .boxed()
-                };
-                // A record's own lease lasts until its line is counted with the body's.
-                service
-                    .records
-                    .in_order(bodies.map(answer))
-                    .map(|written| written.map(|it| (it.answer.value, it.summary)))
-                    .boxed()
-            }
+        let lease = exchange.lease.sibling();
+        let mut gathered = Gathered {
+            is_job: exchange.is_job(),
+            records,
+            lines: lease.hold(records.iter().map(|_| None).collect()),
+            summary: Summary::default(),
         };
-        let lines = exchange.lease.sibling().hold(Vec::with_capacity(records.len()));
-        let mut tally = Self { lines, summary: Summary::default() };
-        let late = tokio::select! {
-            done = tally.gather(records, answers) => done.map(|()| None)?,
-            late = exchange.deadline.passed(MARGIN) => Some(late),
-        };
-        if let Some(late) = late {
-            // If the server is stopping, another instance can answer them all.
-            if late.kind == Kind::Unavailable {
-                return Err(late);
-            }
-            for record in &records[tally.lines.len()..] {
-                tally.push(Line::Failure(late.clone().at_line(record.line)))?;
+        let mut requests = Vec::new();
+        for (index, Record { content, .. }) in records.iter().enumerate() {
+            match content {
+                Ok(Content::Header) => gathered.lines.value[index] = Some(Line::Header),
+                Ok(_) => requests.push(index),
+                Err(error) => gathered.fail(index, error.clone())?,
             }
         }
-        Ok(tally)
+        let body = |index: usize| {
+            let content = records[index].content.as_ref().expect("it is a request");
+            let read = || records::body(content, &exchange.app.config.parameters);
+            off_thread_if_long(records[index].bytes(), read).expect("it is a request")
+        };
+        let answering = async {
+            match &exchange.model.served {
+                Served::Hooks(_, handler) | Served::Python(handler) => {
+                    let heading = &heading(exchange);
+                    let answer = |index: usize| async move {
+                        (index, through(exchange, handler, heading, body(index)).await)
+                    };
+                    let answers = stream::iter(requests).map(answer);
+                    let mut answers = answers.buffer_unordered(handler.width().min(WINDOW));
+                    while let Some((index, outcome)) = answers.next().await {
+                        gathered.keep(index, outcome)?;
+                    }
+                    Ok(())
+                }
+                Served::Engine(service) => {
+                    // What a record will generate is not known until it is read.
+                    let tokens = match service.model.task {
+                        Task::Encoder(_) => {
+                            records.iter().map(Record::bytes).max().unwrap_or(0) / 4
+                        }
+                        _ => usize::MAX,
+                    };
+                    let is_bulk = tasks::is_bulk(requests.len(), tokens);
+                    let priority = if is_bulk { Priority::Bulk } else { Priority::Interactive };
+                    let answer = |_, index| unit.answer(service, body(index), format, priority);
+                    let keep = |nth: usize, outcome| gathered.keep(requests[nth], outcome);
+                    service.records.run(requests.clone().into_iter(), 1, answer, keep).await
+                }
+            }
+        };
+        match exchange.deadline.limit_early(answering).await {
+            Ok(()) => {}
+            Err(late) if late.kind == Kind::Deadline => {
+                for index in 0..records.len() {
+                    if gathered.lines[index].is_none() {
+                        gathered.fail(index, late.clone())?;
+                    }
+                }
+            }
+            // If the server is stopping, another instance can answer them all.
+            Err(error) => return Err(error),
+        }
+        let Gathered { lines: Leased { value: lines, lease }, summary, .. } = gathered;
+        let lines = lines.into_iter().map(|line| line.expect("each record has its line"));
+        Ok(Self { lines: lease.hold(lines.collect()), summary })
     }
 
     /// The one line for a request of a job that failed, since any other status would lose the file.
@@ -98,36 +124,6 @@ impl Tally {
         }
     }
 
-    /// `answers` has one for each record that stands for a request.
-    async fn gather(
-        &mut self,
-        records: &[Record<'_>],
-        answers: impl Stream<Item = Answered>,
-    ) -> Result<(), Shortage> {
-        let mut answers = pin!(answers);
-        for Record { line, content } in records {
-            let result = match content {
-                Ok(Content::Header) => Ok(Line::Header),
-                Err(error) => Err(error.clone()),
-                Ok(_) => match answers.next().await.expect("each request has a result") {
-                    Ok((answer, summary)) => {
-                        self.summary.merge(&summary);
-                        Ok(Line::Answer(answer))
-                    }
-                    Err(error) => Err(error.into()),
-                },
-            };
-            self.push(result.unwrap_or_else(|error| Line::Failure(error.at_line(*line))))?;
-        }
-        Ok(())
-    }
-
-    fn push(&mut self, line: Line) -> Result<(), Shortage> {
-        self.lines.lease.grow(line.cost())?;
-        self.lines.value.push(line);
-        Ok(())
-    }
-
     pub fn reply(self, exchange: &Exchange, wanted: Media) -> Result<Reply, ApiError> {
         let Self { mut lines, mut summary } = self;
         if let failed @ 1.. = lines.iter().filter(|line| matches!(line, Line::Failure(_))).count() {
@@ -135,9 +131,11 @@ impl Tally {
             failures.notices.push(format!("{failed} of {} records failed", lines.len()));
             summary.merge(&failures);
         }
-        let bytes = lines.lease.bytes();
-        // Each line has leased twice its size.
-        lines.lease.grow(sheet::joining_cost(bytes / 2, wanted.format))?;
+        // One line at a time is there both as its parts and as its text.
+        let costs = lines.iter().map(Line::cost);
+        let (bytes, largest) = costs.fold((0, 0), |(sum, most), it| (sum + it, it.max(most)));
+        let needed = bytes + largest + sheet::joining_cost(largest, wanted.format);
+        lines.lease.extend(needed.saturating_sub(lines.lease.bytes()))?;
         let join =
             |lines| sheet::lines(lines, wanted.format, exchange.dialect, &mut summary.notices);
         let body = off_thread_if_long(bytes, || lines.try_map(join))?;
@@ -150,9 +148,66 @@ impl Tally {
         // Neither container ends JSON with a line break; a job adds its own.
         if let (Format::Json, wire::Content::Whole(response)) = (wanted.format, &mut reply.content)
         {
-            response.body_mut().value.pop();
+            response.body_mut().value.last_mut().and_then(Vec::pop);
         }
         Ok(reply)
+    }
+}
+
+impl Unit {
+    async fn answer(
+        self,
+        service: &Service,
+        body: Result<Value, tasks::Error>,
+        format: Format,
+        priority: Priority,
+    ) -> Result<Written, tasks::Error> {
+        match self {
+            Self::Request => toolkit::answer(service, body?, format, priority).await,
+            Self::PartOfList => toolkit::answer_part(service, body?, format, priority).await,
+        }
+    }
+}
+
+/// The lines so far, which come in any order.
+struct Gathered<'a> {
+    is_job: bool,
+    records: &'a [Record<'a>],
+    lines: Leased<Vec<Option<Line>>>,
+    summary: Summary,
+}
+
+impl Gathered<'_> {
+    /// Fails if the record found no memory through no fault of its own.
+    fn keep(
+        &mut self,
+        index: usize,
+        outcome: Result<Written, tasks::Error>,
+    ) -> Result<(), ApiError> {
+        let lease = &mut self.lines.lease;
+        match outcome {
+            Ok(Written { answer, summary }) => {
+                self.summary.merge(&summary);
+                let line = Line::Answer(answer.value);
+                // The answer's own lease ends here.
+                lease.settle(lease.bytes() + line.cost());
+                self.lines.value[index] = Some(line);
+                Ok(())
+            }
+            Err(error) if error.kind == ErrorKind::OverBudget && lease.holds_most() => {
+                Err(ApiError::new(Kind::TooLarge, error.problem)
+                    .fix("Send fewer records at once, or raise --edge-memory."))
+            }
+            Err(error) if error.kind == ErrorKind::Overloaded && !self.is_job => Err(error.into()),
+            Err(error) => self.fail(index, error.into()),
+        }
+    }
+
+    fn fail(&mut self, index: usize, error: ApiError) -> Result<(), ApiError> {
+        let line = Line::Failure(error.at_line(self.records[index].line));
+        self.lines.lease.extend(line.cost())?;
+        self.lines.value[index] = Some(line);
+        Ok(())
     }
 }
 
@@ -168,16 +223,21 @@ pub fn heading(exchange: &Exchange) -> Request {
 
 /// Has a handler answer one line of the body that `heading` came with.
 async fn through(
+    exchange: &Exchange,
     handler: &Handler,
     heading: &Request,
     body: Result<Value, tasks::Error>,
-) -> Answered {
+) -> Result<Written, tasks::Error> {
     let mut request = Request { id: heading.id.clone(), ..Request::json(&body?, None) };
     let others =
         heading.headers.iter().filter(|(name, _)| name != "content-type" && name != "accept");
     request.headers.extend(others.cloned());
     match handler.answer_record(&request).await {
-        Ok((json, summary)) => Ok((Part::Json(json), summary)),
+        Ok((json, summary)) => {
+            let mut lease = exchange.lease.sibling();
+            lease.grow(json.len())?;
+            Ok(Written { answer: lease.hold(Part::Json(json)), summary })
+        }
         Err(Fault::Model(error)) => Err(error),
         Err(fault) => Err(tasks::Error::new(ErrorKind::Generation, fault.to_string())),
     }

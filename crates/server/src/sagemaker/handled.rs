@@ -51,13 +51,13 @@ pub async fn answer(
         }
         fault => fault.into(),
     };
-    match handler.answer(&request).await.map_err(refusal) {
-        Ok(response) => Ok(reply(response, lease)),
-        Err(error) if is_job && wanted.is_some() && error.kind.is_bad_input() => {
-            Tally::of_failure(exchange, error).reply_as_document(exchange, Media::JSON)
-        }
-        Err(error) => Err(error),
+    let answering = async { Ok(reply(handler.answer(&request).await.map_err(refusal)?, lease)) };
+    if !is_job || wanted.is_none() {
+        return answering.await;
     }
+    let as_line =
+        |error| Tally::of_failure(exchange, error).reply_as_document(exchange, Media::JSON);
+    exchange.run_record(answering).await?.or_else(as_line)
 }
 
 /// A body that does not parse stays as it is, for Python to read or refuse.
@@ -79,7 +79,7 @@ fn with_defaults(exchange: &Exchange, mut body: Body) -> Result<Body, ApiError> 
 fn reply(response: Response, mut lease: Lease) -> Reply {
     let Response { status, headers, body, mut summary } = response;
     lease.settle(body.len());
-    let mut response = http::Response::new(lease.hold(body));
+    let mut response = http::Response::new(lease.hold(vec![body]));
     *response.status_mut() =
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     for (name, value) in headers {

@@ -8,9 +8,9 @@ use wire::body::{self, Body, off_thread_if_long};
 use wire::sagemaker::records::{self, Content, Record};
 use wire::sagemaker::rows::{self, Table};
 use wire::sheet::Line;
-use wire::{ApiError, Format, Kind, Media, Part, Reply, Written, format};
+use wire::{ApiError, Format, Kind, Media, Reply, Written, format, toolkit};
 
-use super::each::{Tally, answer_lines};
+use super::each::{Tally, Unit, answer_lines};
 use super::handled;
 use crate::config::BatchStrategy;
 use crate::exchange::Exchange;
@@ -76,19 +76,19 @@ async fn answer_document(
     let (service, context) = exchange.context(wanted.format)?;
     let read = |body| wire::sagemaker::read(&context, body);
     if !exchange.is_job() {
-        return Reply::to(document?.try_map(read)?, service, wanted).await;
+        return Reply::to(body::read(document?, read)?, service, wanted).await;
     }
     let written = async {
-        let Leased { value: mut body, lease: _lease } = document?;
-        body.as_object_mut().map(|body| body.shift_remove("stream"));
-        Ok::<_, ApiError>(read(body)?.write(service, Priority::Interactive).await?)
+        let mut body = document?;
+        body.value.as_object_mut().map(|body| body.shift_remove("stream"));
+        let Leased { value: call, lease: _lease } = body::read(body, read)?;
+        Ok(call.write(service, Priority::Interactive).await?)
     };
-    let tally = match written.await {
+    let tally = match exchange.run_record(written).await? {
         Ok(Written { answer, summary }) => {
             Tally { lines: answer.lease.hold(vec![Line::Answer(answer.value)]), summary }
         }
-        Err(error) if error.kind.is_bad_input() => Tally::of_failure(exchange, error),
-        Err(error) => return Err(error),
+        Err(error) => Tally::of_failure(exchange, error),
     };
     tally.reply_as_document(exchange, wanted)
 }
@@ -122,9 +122,9 @@ async fn answer_table(
     let mut reply = if !as_list {
         let is_headed = is_job && has_header && wanted.format == Format::JsonLines;
         let format = if is_headed { Format::HeadedJsonLines } else { wanted.format };
-        Tally::of(exchange, &records, format).await?.reply(exchange, wanted)?
+        Tally::of(exchange, &records, format, Unit::Request).await?.reply(exchange, wanted)?
     } else if records.iter().any(has_parameters) {
-        answer_apart(exchange, records, wanted).await?
+        answer_apart(exchange, task, records, wanted).await?
     } else {
         let inputs = |record| Some(request_of(record)?.map(|mut body| body["inputs"].take()));
         let list: Result<Vec<_>, _> = records.into_iter().filter_map(inputs).collect();
@@ -149,6 +149,7 @@ fn request_of(record: Record) -> Option<Result<Value, ApiError>> {
 /// the answers are joined into the list that one request would have given.
 async fn answer_apart(
     exchange: &Exchange,
+    task: &Task,
     mut records: Vec<Record<'_>>,
     wanted: Media,
 ) -> Result<Reply, ApiError> {
@@ -157,14 +158,18 @@ async fn answer_apart(
             body["inputs"] = Value::Array(vec![body["inputs"].take()]);
         }
     }
-    let Tally { lines, summary } = Tally::of(exchange, &records, wanted.format).await?;
-    let mut items = Vec::new();
+    let Tally { mut lines, summary } =
+        Tally::of(exchange, &records, wanted.format, Unit::PartOfList).await?;
+    let mut parts = Vec::new();
     for line in lines.value {
         match line {
-            Line::Answer(answer) => items.extend(answer.into_items()),
+            Line::Answer(part) => parts.push(part),
             Line::Failure(error) => return answer_document(exchange, Err(error), wanted).await,
             Line::Header => {}
         }
     }
-    Reply::written(Written { answer: lines.lease.hold(Part::List(items)), summary }, wanted)
+    // They are copied into one list.
+    lines.lease.grow(lines.lease.bytes())?;
+    let answer = lines.lease.hold(toolkit::join(task, parts.into_iter(), wanted.format));
+    Reply::written(Written { answer, summary }, wanted)
 }

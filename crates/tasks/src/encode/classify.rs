@@ -1,11 +1,13 @@
 //! `text-classification`.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 use store::Major;
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::head::Head;
@@ -24,7 +26,7 @@ enum Shown {
 }
 
 pub struct Classify {
-    inputs: Inputs<(String, Option<String>)>,
+    inputs: Inputs<(Text, Option<Text>)>,
     shown: Shown,
     squash: Squash,
     fit: Fit,
@@ -59,9 +61,9 @@ impl Classify {
         Ok(Self { inputs, shown, squash, fit, is_wrapped })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         let Self { inputs, shown, squash, fit, is_wrapped } = self;
-        let classify = |(first, second): (String, Option<String>)| async move {
+        let classify = |encoder: Arc<Encoder<'a>>, (first, second): (Text, Option<Text>)| async move {
             // To the pipeline's tokenizer, an empty second text is none.
             let second = second.filter(|it| !it.is_empty());
             let mut scores = encoder.logits(encoder.encode(first, second, fit).await?).await?;
@@ -84,9 +86,9 @@ impl Classify {
 }
 
 /// A text, or two of them as an object or a list.
-pub fn pair(reader: &Reader, input: Value) -> Result<(String, Option<String>), Error> {
+pub fn pair(reader: &Reader, input: Value) -> Result<(Text, Option<Text>), Error> {
     match input {
-        Value::String(text) => Ok((text, None)),
+        Value::String(text) => Ok((text.into(), None)),
         Value::Object(mut fields) if fields.contains_key("text") => {
             let second = fields.shift_remove("text_pair").filter(|it| !it.is_null());
             let second = second.map(|it| reader.text("text_pair", it)).transpose()?;

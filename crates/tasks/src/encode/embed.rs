@@ -1,10 +1,12 @@
 //! `sentence-embeddings`: a vector for each text, as sentence-transformers gives it.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::{Fit, Tokens};
+use super::tokens::{Fit, Text, Tokens};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::head::no_embeddings;
@@ -14,7 +16,7 @@ use crate::model::ModelInfo;
 use crate::task::EncoderTask;
 
 pub struct Embed {
-    inputs: Inputs<String>,
+    inputs: Inputs<Text>,
     fit: Fit,
     /// How many of a vector's first elements are kept.
     dimensions: usize,
@@ -40,19 +42,25 @@ impl Embed {
         let fit = Fit::choose(model.long_input(long_input), Fit::Refuse(max_length(model)?))?;
         let width = model.modules()?.width;
         match dimensions.unwrap_or(width) {
-            dimensions @ 1.. if dimensions <= width => {
-                Ok(Self { inputs: Inputs::list(texts), fit, dimensions })
-            }
+            dimensions @ 1.. if dimensions <= width => Ok(Self {
+                inputs: Inputs::list(texts.into_iter().map(Text::new).collect()),
+                fit,
+                dimensions,
+            }),
             given => Err(Error::invalid(format!(
                 "`dimensions` must be from 1 to {width}. Given: {given}"
             ))),
         }
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+    pub fn count(&self) -> usize {
+        self.inputs.items.len()
+    }
+
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         let Self { inputs, fit, dimensions } = self;
-        let answer = |text| async move {
-            let mut vector = embed(encoder, text, fit).await?;
+        let answer = |encoder: Arc<Encoder<'a>>, text| async move {
+            let mut vector = embed(&encoder, text, fit).await?;
             if dimensions < vector.len() {
                 vector.truncate(dimensions);
                 if encoder.service.model.modules()?.normalizes() {
@@ -76,22 +84,21 @@ pub fn fit(reader: &mut Reader) -> Result<Fit, Error> {
 }
 
 /// A text's tokens after the modules' preprocessing. `is_first` is false for the second of a pair.
-pub async fn tokens(encoder: &Encoder<'_>, text: String, is_first: bool) -> Result<Tokens, Error> {
+pub async fn tokens(encoder: &Encoder<'_>, text: Text, is_first: bool) -> Result<Tokens, Error> {
     let model = &encoder.service.model;
     // Preprocessing copies the text.
     let _copy = encoder.borrow(text.len())?;
-    encoder
-        .tokens(model.modules()?.preprocessing.apply(text, is_first), model.limits.max_input_tokens)
-        .await
+    let text = model.modules()?.preprocessing.apply(Arc::unwrap_or_clone(text), is_first);
+    encoder.tokens(text.into(), model.limits.max_input_tokens).await
 }
 
-pub async fn embed(encoder: &Encoder<'_>, text: String, fit: Fit) -> Result<Vec<f32>, Error> {
+pub async fn embed(encoder: &Encoder<'_>, text: Text, fit: Fit) -> Result<Vec<f32>, Error> {
     let modules = encoder.service.model.modules()?;
     let encoded = encoder.fit(&tokens(encoder, text, true).await?, None, fit)?;
     let rows = modules.rows(encoded.ids.len());
     if modules.is_slow() {
         return encoder
-            .digest(encoded, rows, |model, _, rows| Ok(model.modules()?.finish(&rows)))
+            .digest(encoded, rows, 0, |model, _, rows| Ok(model.modules()?.finish(&rows)))
             .await;
     }
     Ok(modules.finish(&encoder.outputs(&encoded, rows).await?.0))

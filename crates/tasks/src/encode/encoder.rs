@@ -1,11 +1,11 @@
 //! One request's way through the engine: its lists, its jobs, and what it holds meanwhile.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use engine::client::{Delivery, Priority, acquire};
 use engine::{Event, Job, Rows};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use crate::answer::{Answer, Sink, Summary, Usage};
 use crate::budget::Lease;
@@ -13,7 +13,7 @@ use crate::cost;
 use crate::error::Error;
 use crate::head::Head;
 use crate::input::Inputs;
-use crate::list::FEW_JOBS;
+use crate::list::is_bulk;
 use crate::model::ModelInfo;
 use crate::service::{OUTPUT_BYTES, Service};
 use crate::task::EncoderTask;
@@ -29,52 +29,68 @@ pub struct EncodedInput {
     pub start: usize,
 }
 
-/// Runs the jobs of one request for an encoder task.
+/// Runs the jobs of one request for an encoder task, or of one of its inputs.
 pub struct Encoder<'a> {
     pub service: &'a Service,
     pub head: &'a Head,
     pub task: EncoderTask,
+    priority: Priority,
     /// All that the request holds is in siblings of this.
     lease: Lease,
-    state: Mutex<State>,
+    /// What the whole request has sent to the engine. Its jobs lock this to be sent, so they go one
+    /// at a time and take turns with those of other requests.
+    sent: Arc<tokio::sync::Mutex<Sent>>,
+    summary: Mutex<Summary>,
 }
 
-struct State {
-    priority: Priority,
-    summary: Summary,
+#[derive(Default)]
+struct Sent {
+    jobs: usize,
+    tokens: usize,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(service: &'a Service, task: EncoderTask, priority: Priority) -> Result<Self, Error> {
-        let state = Mutex::new(State { priority, summary: Summary::default() });
         Ok(Self {
             service,
             head: service.model.head()?,
             task,
+            priority,
             lease: service.budget.lease(),
-            state,
+            sent: Arc::default(),
+            summary: Mutex::default(),
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// An encoder with a summary of its own, for work that is done twice and must count once.
+    pub fn apart(&self) -> Arc<Self> {
+        Arc::new(Self {
+            lease: self.lease(),
+            sent: Arc::clone(&self.sent),
+            summary: Mutex::default(),
+            ..*self
+        })
     }
 
-    pub fn summary(&self) -> Summary {
-        self.state().summary.clone()
+    pub fn summary(&self) -> MutexGuard<'_, Summary> {
+        self.summary.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn notice(&self, notice: impl Into<String>) {
-        self.state().summary.notices.push(notice);
+        self.summary().notices.push(notice);
     }
 
     pub fn count(&self, usage: Usage) {
-        self.state().summary.usage.merge(&usage);
+        self.summary().usage.merge(&usage);
+    }
+
+    pub fn lease(&self) -> Lease {
+        self.lease.sibling()
     }
 
     /// Takes bytes of the budget until the lease is dropped.
     pub fn borrow(&self, bytes: usize) -> Result<Lease, Error> {
-        let mut lease = self.lease.sibling();
+        let mut lease = self.lease();
         lease.extend(bytes)?;
         Ok(lease)
     }
@@ -91,11 +107,11 @@ impl<'a> Encoder<'a> {
     }
 
     /// Answers the inputs side by side.
-    pub async fn answer_each<I, F: Future<Output = Result<Answer, Error>>>(
+    pub async fn answer_each<I: Clone, F: Future<Output = Result<Answer, Error>>>(
         &self,
         inputs: Inputs<I>,
         sink: Sink<'_>,
-        answer: impl Fn(I) -> F,
+        answer: impl Fn(Arc<Self>, I) -> F,
     ) -> Result<(), Error> {
         let is_list = inputs.is_list;
         self.each(inputs, answer, |index, answer| {
@@ -105,14 +121,20 @@ impl<'a> Encoder<'a> {
     }
 
     /// Runs the inputs side by side, and gives each result to `keep` as it comes.
-    pub async fn each<I, T, F: Future<Output = Result<T, Error>>>(
+    pub async fn each<I: Clone, T, F: Future<Output = Result<T, Error>>>(
         &self,
         inputs: Inputs<I>,
-        run: impl Fn(I) -> F,
-        keep: impl FnMut(usize, T) -> Result<(), Error>,
+        run: impl Fn(Arc<Self>, I) -> F,
+        mut keep: impl FnMut(usize, T) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.service.model.check_count(inputs.items.len())?;
-        self.expect_jobs(inputs.items.len());
+        let run = |input| {
+            let own = self.apart();
+            run(Arc::clone(&own), input).map_ok(|result| (result, own))
+        };
+        let keep = |index, (result, own): (T, Arc<Self>)| {
+            keep(index, result).map(|()| self.summary().merge(&own.summary()))
+        };
         self.service.inputs.each(inputs.items, inputs.is_list, 1, run, keep).await
     }
 
@@ -121,15 +143,7 @@ impl<'a> Encoder<'a> {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        self.expect_jobs(count);
         stream::iter(0..count).map(run).buffered(PARTS).try_collect().await
-    }
-
-    /// If so many jobs are bulk work, all of the request's are from now on.
-    fn expect_jobs(&self, jobs: usize) {
-        if jobs > FEW_JOBS {
-            self.state().priority = Priority::Bulk;
-        }
     }
 
     /// The logits of the token that stands for a whole input: an encoder's first, or the last
@@ -140,15 +154,17 @@ impl<'a> Encoder<'a> {
         Ok(self.outputs(&encoded, Rows::At(vec![position])).await?.0)
     }
 
-    /// Has the engine encode an input, and gives its rows to `digest` on a worker.
+    /// Has the engine encode an input, and gives its rows to `digest` on a worker. That takes about
+    /// as long as encoding a text of `effort` bytes.
     pub async fn digest<T: Send + 'static>(
         &self,
         encoded: EncodedInput,
         rows: Rows,
+        effort: usize,
         digest: impl FnOnce(&ModelInfo, &EncodedInput, Vec<f32>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (outputs, _held) = self.outputs(&encoded, rows).await?;
-        self.service.work(move |model| digest(model, &encoded, outputs)).await
+        self.service.work_on(effort, move |model| digest(model, &encoded, outputs)).await
     }
 
     /// The rows one after another, and what holds their memory.
@@ -178,11 +194,22 @@ impl<'a> Encoder<'a> {
 
         let began = Instant::now();
         let bytes = cost::outputs(count);
-        let priority = self.state().priority;
-        let room = acquire(&self.service.outputs, bytes.min(OUTPUT_BYTES)).await;
-        let lease = self.borrow(cost::job(&job, 2 * length) + bytes)?;
-        let mut ticket =
-            self.service.engine.submit(priority, length, Delivery::AtTheEnd, || job).await?;
+        let (mut ticket, held) = {
+            let mut sent = self.sent.lock().await;
+            sent.jobs += 1;
+            sent.tokens += length;
+            // However many follow, a request's first jobs are as urgent as those of a short one.
+            let is_bulk =
+                self.priority == Priority::Bulk || is_bulk(sent.jobs, sent.tokens / sent.jobs);
+            let priority = if is_bulk { Priority::Bulk } else { Priority::Interactive };
+            let room = {
+                let _turn = if is_bulk { Some(self.service.bulk_turn.lock().await) } else { None };
+                acquire(&self.service.outputs, bytes.min(OUTPUT_BYTES)).await
+            };
+            let lease = self.borrow(cost::job(&job, 2 * length) + bytes)?;
+            let ticket = self.service.engine.submit(priority, length, Delivery::AtTheEnd, || job);
+            (ticket.await?, (room, lease))
+        };
         let (mut outputs, mut started) = (Vec::with_capacity(count), began);
         while outputs.len() < count {
             match ticket.next().await? {
@@ -194,6 +221,6 @@ impl<'a> Encoder<'a> {
         }
         let (queue, inference) = (started - began, started.elapsed());
         self.count(Usage { input_tokens: length, queue, inference, ..Usage::default() });
-        Ok((outputs, (room, lease)))
+        Ok((outputs, held))
     }
 }

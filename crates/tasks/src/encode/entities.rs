@@ -1,5 +1,6 @@
 //! `token-classification`: a label for each token, perhaps settled by word and grouped.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use store::Tokenizer;
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::{Characters, Fit};
+use super::tokens::{Characters, Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
@@ -46,7 +47,7 @@ struct Options {
     strategy: Strategy,
     stride: Option<usize>,
     long_input: LongInput,
-    ignored: Arc<[Value]>,
+    ignored: Arc<HashSet<Value>>,
 }
 
 struct Token<'a> {
@@ -68,7 +69,7 @@ struct Entity {
 }
 
 pub struct Entities {
-    inputs: Inputs<String>,
+    inputs: Inputs<Text>,
     options: Options,
 }
 
@@ -92,52 +93,58 @@ impl Entities {
         }
         let stride = reader.take("stride")?;
         let long_input = reader.long_input_or_windows(stride.is_some())?;
-        let options = Options { strategy, stride, long_input, ignored: ignored.into() };
+        let ignored = Arc::new(ignored.into_iter().collect());
+        let options = Options { strategy, stride, long_input, ignored };
         Ok(Self { inputs: reader.text_inputs(inputs)?, options })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
-        encoder.answer_each(self.inputs, sink, |text| find(encoder, text, &self.options)).await
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
+        let options = &self.options;
+        let answer =
+            |encoder: Arc<Encoder<'a>>, text| async move { find(&encoder, text, options).await };
+        encoder.answer_each(self.inputs, sink, answer).await
     }
 }
 
-async fn find(encoder: &Encoder<'_>, text: String, options: &Options) -> Result<Answer, Error> {
+async fn find(encoder: &Encoder<'_>, text: Text, options: &Options) -> Result<Answer, Error> {
     let &Options { strategy, stride, long_input, ref ignored } = options;
     let length = encoder.service.model.usual_length(encoder.task);
     let room = length.saturating_sub(encoder.special_tokens(false));
     let reads_all = matches!(long_input, LongInput::Auto | LongInput::Chunk);
-    let enough = if reads_all { usize::MAX } else { room };
-    let tokens = &Arc::new(encoder.tokens(text, enough).await?);
-    let count = tokens.pieces.len();
-    let windows = &if reads_all {
-        encoder.windows(count, room, ("stride", stride.unwrap_or(USUAL_STRIDE.min(room / 2))))?
+    let (tokens, windows) = if reads_all {
+        encoder
+            .windows(text, room, ("stride", stride.unwrap_or(USUAL_STRIDE.min(room / 2))))
+            .await?
     } else {
+        let tokens = encoder.tokens(text, room).await?;
         // This refuses the input, or gives notice of its cut.
-        encoder.fit(tokens, None, Fit::choose(long_input, Fit::Cut(length))?)?;
-        vec![encoder.kept(count, room)]
+        encoder.fit(&tokens, None, Fit::choose(long_input, Fit::Cut(length))?)?;
+        let kept = encoder.kept(tokens.pieces.len(), room);
+        (tokens, vec![kept])
     };
-    let label = |index: usize| async move {
-        let (tokens, window, ignored) =
-            (Arc::clone(tokens), windows[index].clone(), Arc::clone(ignored));
-        let (encoded, mut lease) =
-            (encoder.frame(&tokens.pieces[window.clone()], None), encoder.borrow(0)?);
+    let label = |index: usize| {
+        let window = &windows[index];
+        let pieces = tokens.pieces[window.clone()].to_vec();
+        let text = Arc::clone(&tokens.text);
+        let ignored = Arc::clone(ignored);
+        let encoded = encoder.frame(&pieces, None);
+        let mut lease = encoder.lease();
         let first = if reads_all { window.start } else { 0 };
-        let labelled = encoder.digest(encoded, Rows::All, move |model, encoded, mut scores| {
+        encoder.digest(encoded, Rows::All, 0, move |model, encoded, mut scores| {
             let tokenizer = &model.tokenizer;
             let labels = &model.head()?.labels;
             scores.chunks_mut(labels.len()).for_each(softmax);
             let rows = (first..).zip(scores.chunks(labels.len())).skip(encoded.start);
-            let tokens = tokens.pieces[window]
+            let tokens = pieces
                 .iter()
                 .zip(rows)
-                .map(|(piece, row)| Token::new(tokenizer, &tokens.text, piece, row));
+                .map(|(piece, row)| Token::new(tokenizer, &text, piece, row));
             let mut entities = aggregate(tokenizer, labels, strategy, tokens.collect())?;
             entities.retain(|entity| !ignored.contains(&entity.label));
             entities.shrink_to_fit();
             lease.extend(entities.iter().map(|entity| ENTITY_BYTES + entity.word.len()).sum())?;
             Ok((entities, lease))
-        });
-        labelled.await
+        })
     };
     let (found, _leases): (Vec<_>, Vec<_>) =
         encoder.parts(windows.len(), label).await?.into_iter().unzip();

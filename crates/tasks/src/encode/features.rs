@@ -1,17 +1,19 @@
 //! `feature-extraction`: the last layer's output for every token, not pooled.
 
+use std::sync::Arc;
+
 use engine::Rows;
 use serde_json::Value;
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
 
 pub struct Features {
-    inputs: Inputs<String>,
+    inputs: Inputs<Text>,
     fit: Fit,
 }
 
@@ -31,8 +33,8 @@ impl Features {
         Ok(Self { inputs: reader.text_inputs(inputs)?, fit })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
-        let extract = |text| async move {
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
+        let extract = |encoder: Arc<Encoder<'a>>, text| async move {
             let encoded = encoder.encode(text, None, self.fit).await?;
             let (values, _held) = encoder.outputs(&encoded, Rows::All).await?;
             Ok(Answer::HiddenStates { width: values.len() / encoded.ids.len(), values })

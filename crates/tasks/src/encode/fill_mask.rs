@@ -9,16 +9,16 @@ use store::{Decoding, Tokenizer};
 
 use super::encoder::Encoder;
 use super::reader::{Reader, unwrapped};
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::budget::Lease;
+use crate::cost;
 use crate::error::Error;
 use crate::input::Inputs;
 use crate::math::{ranked, softmax};
+use crate::model::ModelInfo;
 use crate::text::{Keep, WindowedTokenizer};
 
-/// An entry of an answer besides its sequence: its word, and its place in a list that has doubled.
-const ENTRY_BYTES: usize = 2 * size_of::<Answer>() + 64;
 const MAX_TARGETS: usize = 4096;
 
 #[derive(Clone)]
@@ -29,7 +29,7 @@ struct Guesses {
 }
 
 pub struct FillMask {
-    inputs: Inputs<String>,
+    inputs: Inputs<Text>,
     count: usize,
     /// The only words to consider.
     targets: Option<Vec<String>>,
@@ -45,11 +45,13 @@ impl FillMask {
         Ok(Self { inputs: reader.text_inputs(unwrapped(inputs))?, count, targets, fit })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         let Self { inputs, count, targets, fit } = self;
         let targets = match targets {
             Some(words) => {
-                Some(encoder.service.work(move |model| target_ids(&model.tokenizer, &words)).await?)
+                let bytes = words.iter().map(String::len).sum();
+                let ids = move |model: &ModelInfo| target_ids(&model.tokenizer, &words);
+                Some(encoder.service.work_on(bytes, ids).await?)
             }
             None => None,
         };
@@ -57,7 +59,7 @@ impl FillMask {
         let tokenizer = &encoder.service.model.tokenizer;
         let mask = tokenizer.named("mask_token");
         let word = &mask.and_then(|id| tokenizer.id_to_token(id)).unwrap_or_default();
-        let fill = |text: String| async move {
+        let fill = |encoder: Arc<Encoder<'a>>, text: Text| async move {
             let is_written = text.contains(word);
             let encoded = encoder.encode(text, None, fit).await?;
             let masks: Vec<_> =
@@ -74,11 +76,18 @@ impl FillMask {
                     false => format!("Write {word} where the word goes."),
                 }));
             }
-            let (guesses, lease) = (guesses.clone(), encoder.borrow(0)?);
-            let filled =
-                encoder.digest(encoded, Rows::At(masks.clone()), move |model, encoded, outputs| {
+            let guesses = guesses.clone();
+            let lease = encoder.lease();
+            // Each guess is decoded with the whole text.
+            let effort = count.saturating_mul(masks.len() * encoded.ids.len());
+            let filled = encoder.digest(
+                encoded,
+                Rows::At(masks.clone()),
+                effort,
+                move |model, encoded, outputs| {
                     guesses.fill(&model.tokenizer, &encoded.ids, &masks, outputs, lease)
-                });
+                },
+            );
             filled.await
         };
         encoder.answer_each(inputs, sink, fill).await
@@ -119,6 +128,9 @@ impl Guesses {
         };
         let (width, pad, mut lists) =
             (outputs.len() / masks.len(), tokenizer.pad_token_id(), Vec::new());
+        // Taken at once, so that an answer which cannot be written is not made first.
+        let entries = self.count.min(self.targets.as_ref().map_or(width, |it| it.len()));
+        lease.extend(masks.len() * entries * cost::result(decode(ids, masks.len() == 1)?.len()))?;
         for (&mask, scores) in masks.iter().zip(outputs.chunks_mut(width)) {
             softmax(scores);
             let mut entries = Vec::new();
@@ -129,7 +141,6 @@ impl Guesses {
                     &filled.filter(|&id| Some(id) != pad).collect::<Vec<_>>(),
                     masks.len() == 1,
                 )?;
-                lease.extend(ENTRY_BYTES + sequence.len())?;
                 let (score, word) = (scores[token as usize], decode(&[token], false)?);
                 entries.push(Answer::Filled { score, token, word, text: sequence });
             }

@@ -17,6 +17,8 @@ mod similarity;
 mod tokens;
 mod zero_shot;
 
+use std::sync::Arc;
+
 use engine::client::Priority;
 use serde_json::{Map, Value};
 
@@ -54,7 +56,7 @@ macro_rules! encoder_tasks {
                         let encoder = Encoder::new(service, EncoderTask::$task, priority)?;
                         // Boxed, so that a request is not as large as the largest task.
                         Box::pin(request.answer(&encoder, sink)).await?;
-                        Ok(encoder.summary())
+                        Ok(std::mem::take(&mut encoder.summary()))
                     })*
                 }
             }
@@ -77,7 +79,7 @@ encoder_tasks! {
 /// Takes a short text through tokenizer and engine.
 pub async fn warm_up(service: &Service, task: EncoderTask) -> Result<(), Error> {
     let encoder = Encoder::new(service, task, Priority::Interactive)?;
-    let encoded = encoder.encode("Hello".into(), None, Fit::Cut(usize::MAX)).await?;
+    let encoded = encoder.encode(Arc::new("Hello".into()), None, Fit::Cut(usize::MAX)).await?;
     encoder.logits(encoded).await.map(drop)
 }
 

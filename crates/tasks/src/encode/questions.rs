@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::encoder::{EncodedInput, Encoder};
 use super::reader::{Reader, unwrapped};
-use super::tokens::{Characters, Fit};
+use super::tokens::{Characters, Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
@@ -39,7 +39,7 @@ struct Candidate {
 
 pub struct Questions {
     /// Questions may share a context.
-    inputs: Inputs<(String, Arc<String>)>,
+    inputs: Inputs<(Text, Text)>,
     options: Options,
 }
 
@@ -75,17 +75,16 @@ impl Questions {
         Ok(Self { inputs: questions(reader, inputs)?, options })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
-        encoder
-            .answer_each(self.inputs, sink, |(question, context)| {
-                ask(encoder, question, context, self.options)
-            })
-            .await
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
+        let answer = |encoder: Arc<Encoder<'a>>, (question, context)| async move {
+            ask(&encoder, question, context, self.options).await
+        };
+        encoder.answer_each(self.inputs, sink, answer).await
     }
 }
 
 /// Questions may also come as one list, with a context for each or one for all.
-fn questions(reader: &Reader, mut inputs: Value) -> Result<Inputs<(String, Arc<String>)>, Error> {
+fn questions(reader: &Reader, mut inputs: Value) -> Result<Inputs<(Text, Text)>, Error> {
     let mut shared = None;
     if let Some(Value::Array(questions)) = inputs.get_mut("question") {
         let questions = std::mem::take(questions);
@@ -125,23 +124,22 @@ fn pair(
     reader: &Reader,
     question: Value,
     context: Value,
-    shared: &Option<Arc<String>>,
-) -> Result<(String, Arc<String>), Error> {
+    shared: &Option<Text>,
+) -> Result<(Text, Text), Error> {
     let filled = |name, text: &str| match text {
         "" => Err(Error::invalid(format!("`{name}` cannot be empty"))),
         _ => Ok(()),
     };
     let question = reader.text("question", question)?;
     filled("question", &question)?;
-    let context =
-        shared.clone().map_or_else(|| reader.text("context", context).map(Arc::new), Ok)?;
+    let context = shared.clone().map_or_else(|| reader.text("context", context), Ok)?;
     filled("context", &context).map(|()| (question, context))
 }
 
 async fn ask(
     encoder: &Encoder<'_>,
-    question: String,
-    context: Arc<String>,
+    question: Text,
+    context: Text,
     options: Options,
 ) -> Result<Answer, Error> {
     let asked = encoder.tokens(question, options.window_tokens).await?;
@@ -155,24 +153,22 @@ async fn ask(
         ))
         .fix("Shorten it, or raise `max_seq_len`."));
     };
-    let context = &Arc::new(encoder.tokens(context, usize::MAX).await?);
     if options.refuses_long {
-        encoder.fit(
-            &asked,
-            Some(context),
-            Fit::Refuse(encoder.service.model.usual_length(encoder.task)),
-        )?;
+        let length = encoder.service.model.usual_length(encoder.task);
+        let start = encoder.apart().tokens(Arc::clone(&context), length).await?;
+        encoder.fit(&asked, Some(&start), Fit::Refuse(length))?;
     }
-    let windows = &encoder.windows(context.pieces.len(), room, ("doc_stride", options.overlap))?;
+    let (context, windows) =
+        encoder.windows(context, room, ("doc_stride", options.overlap)).await?;
     // Each window's candidates are kept, and then copied into one list.
     let _spans =
         encoder.borrow(2 * windows.len() * (options.answers + 2) * size_of::<Candidate>())?;
     let class_token = encoder.service.model.tokenizer.named("cls_token");
     let search = |index: usize| {
-        let (context, window) = (Arc::clone(context), windows[index].clone());
-        let encoded = encoder.frame(question, Some(&context.pieces[window.clone()]));
-        encoder.digest(encoded, Rows::All, move |_, encoded, outputs| {
-            Ok(spans(encoded, &context.pieces[window], class_token, &outputs, options))
+        let pieces = context.pieces[windows[index].clone()].to_vec();
+        let encoded = encoder.frame(question, Some(&pieces));
+        encoder.digest(encoded, Rows::All, 0, move |_, encoded, outputs| {
+            Ok(spans(encoded, &pieces, class_token, &outputs, options))
         })
     };
     let (nones, found): (Vec<f32>, Vec<_>) =
@@ -185,11 +181,14 @@ async fn ask(
     // Answers may overlap, and so together be far longer than the context.
     let _texts = encoder.borrow(found.iter().map(|it| it.bytes.len()).sum())?;
     let mut characters = Characters::new(&context.text);
-    let answer = |Candidate { score, bytes }| {
-        let text = context.text.get(Range::clone(&bytes)).unwrap_or_default();
-        Answer::Span(characters.span(&bytes, score, text.into()))
-    };
-    let mut answers: Vec<_> = found.into_iter().map(answer).collect();
+    // In the order of the text, so that its characters are counted once.
+    let mut found: Vec<_> = found.into_iter().enumerate().collect();
+    found.sort_by_key(|(_, candidate)| candidate.bytes.start);
+    let mut answers: Vec<_> = found.iter().map(|_| Answer::List(Vec::new())).collect();
+    for (rank, Candidate { score, bytes }) in found {
+        let text = context.text.get(bytes.clone()).unwrap_or_default();
+        answers[rank] = Answer::Span(characters.span(&bytes, score, text.into()));
+    }
     Ok(if answers.len() == 1 { answers.remove(0) } else { Answer::List(answers) })
 }
 

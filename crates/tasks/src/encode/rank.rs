@@ -1,20 +1,22 @@
 //! `sentence-ranking`: a cross-encoder's scores for pairs, or texts in order of their scores.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::classify::pair;
 use super::embed::{fit, tokens};
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::{Fit, Tokens};
+use super::tokens::{Fit, Text, Tokens};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
 use crate::math::ranked;
 
 pub enum Rank {
-    Pairs { pairs: Inputs<(String, String)>, fit: Fit },
-    Query { query: String, texts: Vec<String>, shows_texts: bool, fit: Fit },
+    Pairs { pairs: Inputs<(Text, Text)>, fit: Fit },
+    Query { query: Text, texts: Vec<Text>, shows_texts: bool, fit: Fit },
 }
 
 impl Rank {
@@ -56,12 +58,12 @@ impl Rank {
         })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         match self {
             Self::Pairs { pairs, fit } => {
-                let answer = |(first, second)| async move {
-                    let scores =
-                        score(encoder, &tokens(encoder, first, true).await?, second, fit).await?;
+                let answer = |encoder: Arc<Encoder<'a>>, (first, second)| async move {
+                    let first = tokens(&encoder, first, true).await?;
+                    let scores = score(&encoder, &first, second, fit).await?;
                     Ok(if let [score] = scores[..] {
                         Answer::Score(score)
                     } else {
@@ -73,19 +75,17 @@ impl Rank {
             Self::Query { query, mut texts, shows_texts, fit } => {
                 let query = &tokens(encoder, query, true).await?;
                 let mut scores = vec![0.0; texts.len()];
-                let given = &texts;
-                let judge = |index: usize| async move {
-                    // The text is copied, since the answer may repeat it.
-                    let _copy = encoder.borrow(given[index].len())?;
-                    score(encoder, query, given[index].clone(), fit).await
+                let judge = |encoder: Arc<Encoder<'a>>, text| async move {
+                    score(&encoder, query, text, fit).await
                 };
                 let keep = |index: usize, own: Vec<f32>| {
                     scores[index] = own[0];
                     Ok(())
                 };
-                encoder.each(Inputs::list((0..texts.len()).collect()), judge, keep).await?;
+                encoder.each(Inputs::list(texts.clone()), judge, keep).await?;
                 let answer = |index: usize| {
-                    let text = shows_texts.then(|| std::mem::take(&mut texts[index]));
+                    let text = shows_texts
+                        .then(|| Arc::unwrap_or_clone(std::mem::take(&mut texts[index])));
                     Answer::Ranked { index, score: scores[index], text }
                 };
                 encoder.deliver(
@@ -101,7 +101,7 @@ impl Rank {
 async fn score(
     encoder: &Encoder<'_>,
     first: &Tokens,
-    second: String,
+    second: Text,
     fit: Fit,
 ) -> Result<Vec<f32>, Error> {
     let encoded = encoder.fit(first, Some(&tokens(encoder, second, false).await?), fit)?;

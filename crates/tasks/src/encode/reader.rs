@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value};
 
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::error::Error;
 use crate::head::Head;
 use crate::input::{Inputs, LongInput, Notices};
@@ -47,7 +47,7 @@ impl<'a> Reader<'a> {
     }
 
     /// One text, or a list of them.
-    pub fn text_inputs(&self, inputs: Value) -> Result<Inputs<String>, Error> {
+    pub fn text_inputs(&self, inputs: Value) -> Result<Inputs<Text>, Error> {
         self.inputs(inputs, |input| self.text("inputs", input))
     }
 
@@ -57,14 +57,14 @@ impl<'a> Reader<'a> {
             .fix(self.task.example())
     }
 
-    pub fn text(&self, name: &str, value: Value) -> Result<String, Error> {
+    pub fn text(&self, name: &str, value: Value) -> Result<Text, Error> {
         match value {
-            Value::String(text) => Ok(text),
+            Value::String(text) => Ok(text.into()),
             other => Err(self.misshapen(name, "a string", &other)),
         }
     }
 
-    pub fn texts(&self, name: &str, value: Value) -> Result<Vec<String>, Error> {
+    pub fn texts(&self, name: &str, value: Value) -> Result<Vec<Text>, Error> {
         let Value::Array(items) = value else {
             return Err(self.misshapen(name, "a list of strings", &value));
         };
@@ -181,6 +181,9 @@ impl<'a> Reader<'a> {
             EncoderTask::Classify | EncoderTask::Entities | EncoderTask::FillMask
         );
         for (name, value) in &self.given {
+            if self.notices.is_full() && !is_strict {
+                break;
+            }
             if HABITUAL.contains(&name.as_str()) {
                 self.notices
                     .push(format!("`{name}` was ignored: this task takes `long_input` instead"));

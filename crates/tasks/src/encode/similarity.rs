@@ -1,19 +1,21 @@
 //! `sentence-similarity`: the cosine between one text and each of some others.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::embed::{embed, fit};
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
 use crate::math::{dot, normalize};
 
 pub struct Similarity {
-    source: String,
-    sentences: Vec<String>,
+    source: Text,
+    sentences: Vec<Text>,
     fit: Fit,
 }
 
@@ -28,14 +30,17 @@ impl Similarity {
         Ok(Self { source, sentences, fit })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
-        let direction = |text| async move {
-            let mut vector = embed(encoder, text, self.fit).await?;
-            normalize(&mut vector);
-            Ok::<_, Error>(vector)
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
+        let source = &direction(encoder, self.source, self.fit).await?;
+        let compare = |encoder: Arc<Encoder<'a>>, text| async move {
+            Ok(Answer::Score(dot(source, &direction(&encoder, text, self.fit).await?)))
         };
-        let source = &direction(self.source).await?;
-        let compare = |text| async move { Ok(Answer::Score(dot(source, &direction(text).await?))) };
         encoder.answer_each(Inputs::list(self.sentences), sink, compare).await
     }
+}
+
+async fn direction(encoder: &Encoder<'_>, text: Text, fit: Fit) -> Result<Vec<f32>, Error> {
+    let mut vector = embed(encoder, text, fit).await?;
+    normalize(&mut vector);
+    Ok(vector)
 }

@@ -12,6 +12,14 @@ use crate::input::LongInput;
 use crate::task::EncoderTask;
 use crate::text::{Count, Keep, Piece, WindowedTokenizer};
 
+/// An input's text, which workers and attempts share.
+pub type Text = Arc<String>;
+
+/// What a token takes, in a list that may have just doubled.
+const PIECE_BYTES: usize = 2 * size_of::<Piece>();
+/// Prose has about this many bytes to a token.
+const PROSE_BYTES: usize = 4;
+
 /// What to do with an input that has too many tokens. Each length counts the special ones, and
 /// is lowered to the server's limit.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +55,7 @@ impl Fit {
 }
 
 pub struct Tokens {
-    pub text: Arc<String>,
+    pub text: Text,
     pub pieces: Vec<Piece>,
     /// False if the text goes on beyond the pieces.
     is_whole: bool,
@@ -60,19 +68,17 @@ impl Encoder<'_> {
     }
 
     /// All of a text's tokens, or at least `enough` of those at the end that a cut would keep.
-    pub async fn tokens(
-        &self,
-        text: impl Into<Arc<String>>,
-        enough: usize,
-    ) -> Result<Tokens, Error> {
-        let text: Arc<String> = text.into();
+    pub async fn tokens(&self, text: Text, enough: usize) -> Result<Tokens, Error> {
         let began = Instant::now();
         let mut ranges: Vec<_> = self.tokenizer().windows(text.len()).collect();
         let is_backward = self.tokenizer().kept_side() == Keep::End;
         if !is_backward {
             ranges.reverse();
         }
-        let (mut pieces, mut lease) = (Vec::new(), self.borrow(0)?);
+        let mut pieces = Vec::new();
+        // A text that is too long for the memory is refused before it is read.
+        let mut lease = self.lease();
+        lease.grow(PIECE_BYTES * enough.min(text.len() / PROSE_BYTES))?;
         while pieces.len() <= enough
             && let Some(range) = ranges.pop()
         {
@@ -82,11 +88,12 @@ impl Encoder<'_> {
                 model.tokenizer_for(task).pieces_in(&text, range)
             });
             let more = more.await?;
-            // The list of pieces may have just doubled.
-            lease.grow(2 * size_of_val(&more[..]))?;
+            lease
+                .grow((PIECE_BYTES * (pieces.len() + more.len())).saturating_sub(lease.bytes()))?;
             let at = if is_backward { 0 } else { pieces.len() };
             pieces.splice(at..at, more);
         }
+        lease.settle(PIECE_BYTES * pieces.len());
         let input_characters = text.chars().count();
         self.count(Usage { input_characters, validation: began.elapsed(), ..Usage::default() });
         Ok(Tokens { text, pieces, is_whole: ranges.is_empty(), _lease: lease })
@@ -94,8 +101,8 @@ impl Encoder<'_> {
 
     pub async fn encode(
         &self,
-        first: String,
-        second: Option<String>,
+        first: Text,
+        second: Option<Text>,
         fit: Fit,
     ) -> Result<EncodedInput, Error> {
         let most = self.service.model.limits.max_input_tokens;
@@ -179,15 +186,20 @@ impl Encoder<'_> {
         EncodedInput { ids, second_segment, start }
     }
 
-    /// Windows of `room` tokens over `count`, each sharing `overlap` with the one before.
-    pub fn windows(
+    /// A text's tokens, and windows of `room` over them, each sharing `overlap` with the one before.
+    /// No more is tokenized than the most windows can hold.
+    pub async fn windows(
         &self,
-        count: usize,
+        text: Text,
         room: usize,
         (name, overlap): (&str, usize),
-    ) -> Result<Vec<Range<usize>>, Error> {
+    ) -> Result<(Tokens, Vec<Range<usize>>), Error> {
+        let most = self.service.model.settings.max_inputs;
+        let step = room.saturating_sub(overlap);
+        let tokens = self.tokens(text, step.saturating_mul(most - 1).saturating_add(room)).await?;
+        let count = tokens.pieces.len();
         if count <= room {
-            return Ok(std::iter::once(0..count).collect());
+            return Ok((tokens, std::iter::once(0..count).collect()));
         }
         if overlap >= room {
             return Err(Error::invalid(format!(
@@ -196,20 +208,21 @@ impl Encoder<'_> {
             ))
             .fix("Lower it, or shorten the input."));
         }
-        let (windows, most) =
-            (1 + (count - room).div_ceil(room - overlap), self.service.model.settings.max_inputs);
+        let windows = 1 + (count - room).div_ceil(step);
         if windows > most {
+            let windows = if tokens.is_whole { Count::Exactly } else { Count::Over }(windows);
             return Err(Error::invalid(format!(
                 "the input must make at most {most} windows. Given: {windows}"
             ))
             .fix(format!("Lower `{name}`, or shorten the input.")));
         }
-        let starts = (0..windows).map(|window| window * (room - overlap));
+        let starts = (0..windows).map(|window| window * step);
         let windows = starts.map(|start| start..count.min(start + room));
-        Ok(match self.tokenizer().kept_side() {
+        let windows = match self.tokenizer().kept_side() {
             Keep::Start => windows.collect(),
             Keep::End => windows.map(|it| count - it.end..count - it.start).collect(),
-        })
+        };
+        Ok((tokens, windows))
     }
 }
 

@@ -1,11 +1,13 @@
 //! `zero-shot-classification`: each label is put in a sentence, and the model says whether the
 //! text entails that.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::Fit;
+use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
@@ -17,7 +19,7 @@ const MAX_LABELS: usize = 1024;
 const MAX_PHRASE_BYTES: usize = 4096;
 
 pub struct ZeroShot {
-    inputs: Inputs<String>,
+    inputs: Inputs<Text>,
     labels: Vec<Value>,
     template: Template,
     /// Whether each label is scored alone, and not against the others.
@@ -42,15 +44,17 @@ impl ZeroShot {
         Ok(Self { inputs, labels, template, each_alone, fit })
     }
 
-    pub async fn answer(self, encoder: &Encoder<'_>, sink: Sink<'_>) -> Result<(), Error> {
+    pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         let Self { inputs, ref labels, ref template, each_alone, fit } = self;
         let length = fit.length();
         let (entailment, contradiction) = verdicts(encoder);
-        let classify = |text: String| async move {
+        let classify = |encoder: Arc<Encoder<'a>>, text| async move {
+            let encoder = &encoder;
             let premise = &encoder.tokens(text, length).await?;
             let judge = |label: usize| async move {
-                let hypothesis =
-                    encoder.tokens(template.0.join(&spelling(&labels[label])), length).await?;
+                let hypothesis = encoder
+                    .tokens(template.0.join(&spelling(&labels[label])).into(), length)
+                    .await?;
                 let encoded =
                     encoder.fit(premise, Some(&hypothesis), fit).map_err(|error| match fit {
                         Fit::Refuse(_) => error,

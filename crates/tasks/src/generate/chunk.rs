@@ -13,13 +13,16 @@ use super::prompt::{Prepared, Prompt, encode, prompt};
 use super::sequence::{Emitter, run_prompt};
 use crate::answer::{Output, Reason, Sequence, TextToken, Usage};
 use crate::error::Error;
+use crate::list::is_bulk;
 use crate::model::ModelInfo;
 use crate::service::Service;
 use crate::task::Task;
 use crate::text::{Encoded, Passage, WindowedTokenizer};
 use engine::client::Priority;
 
-const MAX_PIECES: usize = 1024;
+/// The bytes that an input may have for each token of a piece, which in prose makes about 1,000
+/// pieces. A limit on the pieces themselves would show only once they had all been tokenized.
+const MAX_BYTES_PER_TOKEN: usize = 4096;
 /// Bytes that are looked at for each token of a piece.
 const BYTES_AHEAD: usize = 8;
 /// Most sentences have no more tokens. Given a longer run of them, translators leave some out.
@@ -87,15 +90,17 @@ async fn pieces(
     let (mut prompts, mut at) = (Vec::new(), 0);
     let aim =
         if service.model.task == Task::Summarization { size } else { size.min(SENTENCE_TOKENS) };
+    let room = aim.min(size.saturating_sub(service.model.tokenizer.overhead(passage)?));
+    let most = room * MAX_BYTES_PER_TOKEN;
+    if room > 0 && passage.text.len() > most {
+        return Err(Error::invalid(format!(
+            "`inputs` must have at most {most} bytes to be split into pieces of {aim} tokens. \
+             Given: {}",
+            passage.text.len()
+        ))
+        .fix("Send it as several requests."));
+    }
     while !passage.text[at..].trim_start().is_empty() {
-        if prompts.len() == MAX_PIECES {
-            return Err(Error::invalid(format!(
-                "`inputs` must split into at most {MAX_PIECES} pieces of {aim} tokens. \
-                 Given: {} bytes, of which {at} fit",
-                passage.text.len()
-            ))
-            .fix("Send it as several requests."));
-        }
         let passage = passage.clone();
         let next = move |model: &ModelInfo| next_piece(&model.tokenizer, &passage, at, size, aim);
         let (ids, end) = service.work_on(size * BYTES_AHEAD, next).await?;
@@ -118,9 +123,11 @@ async fn run_pieces(
     options: &Options,
     pieces: Vec<Prompt>,
 ) -> Result<Vec<Output>, Error> {
-    let options = &Options { priority: Priority::Bulk, ..options.clone() };
+    let is_bulk = is_bulk(pieces.len() * options.draws, options.lengths.longest.new_tokens());
+    let priority = if is_bulk { Priority::Bulk } else { options.priority };
+    let options = &Options { priority, ..options.clone() };
     let runs = stream::iter(pieces).map(|piece| run_prompt(service, options, piece, None));
-    runs.buffered(service.inputs.ahead).try_collect().await
+    runs.buffered(2 * service.engine.bulk_jobs).try_collect().await
 }
 
 /// Translates pieces, and joins them: the best of each, then the second best, and so on.

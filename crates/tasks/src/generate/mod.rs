@@ -32,7 +32,7 @@ use crate::input::{Input, Inputs};
 use crate::parameters::Parameters;
 use crate::service::Service;
 use crate::settings::Dialect;
-use crate::text::{Count, Encoded};
+use crate::text::{Count, Encoded, SHORT_BYTES};
 use crate::workers::spawn;
 
 /// The most sequences in one stream, all of whose events may have to wait for a slow reader.
@@ -49,15 +49,22 @@ pub async fn answer(
     let Generate { inputs: Inputs { items, is_list }, echo, .. } = request;
     service.model.check_count(items.len())?;
     let options = &options;
-    let generate = |input| async move {
+    let generate = |input: Arc<Input>| async move {
+        // An input that may be run again is copied.
+        let mut copy = options.lease.sibling();
+        copy.grow(if Arc::strong_count(&input) > 1 { cost::input(&input) } else { 0 })?;
+        let input = Arc::unwrap_or_clone(input);
         let (prepared, echo) = prepare_echoed(service, options, input, echo, false).await?;
+        drop(copy);
         Ok(Output { echo, ..run(service, options, prepared, None).await? })
     };
     let keep = |index, output: Output| {
-        summary.merge(&output.summary);
+        let own = output.summary.clone();
         sink(is_list.then_some(index), &Answer::Texts(Box::new(output)))
+            .map(|()| summary.merge(&own))
     };
     let is_several = items.len() > 1;
+    let items = items.into_iter().map(Arc::new).collect();
     service.inputs.each(items, is_several, options.draws, generate, keep).await?;
     Ok(summary)
 }
@@ -161,6 +168,9 @@ async fn prepare(service: &Service, options: &Options, input: Input) -> Result<P
     } else {
         service.model.limits.max_input_tokens
     };
+    // A list's long inputs take turns, so that it is refused without the others being read.
+    let is_long = passage.text.len() > SHORT_BYTES;
+    let turn = if is_long { Some(options.long_input_turn.lock().await) } else { None };
     let (encoded, characters) = encode(service, &passage, options.lengths.cut, limit).await?;
     prepared.summary.usage.input_characters = characters;
     match encoded {
@@ -172,7 +182,10 @@ async fn prepare(service: &Service, options: &Options, input: Input) -> Result<P
                 vec![prompt(&service.model, options, ids, &mut prepared.summary.notices)?];
             prepared.summary.usage.input_tokens = prepared.prompts[0].input_tokens();
         }
-        Encoded::Long(_) if is_chunked => chunk(service, options, passage, &mut prepared).await?,
+        Encoded::Long(_) if is_chunked => {
+            drop(turn);
+            chunk(service, options, passage, &mut prepared).await?
+        }
         Encoded::Long(count) => {
             let count = match count {
                 Some(count) => Count::Exactly(count),

@@ -81,6 +81,7 @@ pub struct Options {
     pub priority: Priority,
     /// All that the request holds is in siblings of this.
     pub lease: Arc<Lease>,
+    pub long_input_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Checks a request against what the model can do. It takes the request's parameters.
@@ -139,6 +140,7 @@ pub fn resolve(
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
         priority: if is_bulk { Priority::Bulk } else { priority },
         lease: Arc::new(lease),
+        long_input_turn: Arc::default(),
         keep_stop: request.keep_stop,
         prompt_only: request.prompt_only,
         parameters: p,

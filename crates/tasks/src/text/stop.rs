@@ -1,5 +1,6 @@
 //! Watches growing text for stop strings, wherever they fall among the tokens.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 /// A sequence's text so far.
@@ -11,11 +12,20 @@ pub struct Watch<'a> {
     hidden: Vec<Range<usize>>,
     /// How much of `text` has been given out.
     released: usize,
+    /// What [`Self::awaits`] has found.
+    awaited: HashMap<String, bool>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(stops: &'a [String], keep_stop: bool) -> Self {
-        Self { stops, keep_stop, text: String::new(), hidden: Vec::new(), released: 0 }
+        Self {
+            stops,
+            keep_stop,
+            text: String::new(),
+            hidden: Vec::new(),
+            released: 0,
+            awaited: HashMap::new(),
+        }
     }
 
     /// Appends a token's text. If that completes a stop string, cuts `piece` at its end and
@@ -23,12 +33,13 @@ impl<'a> Watch<'a> {
     pub fn push(&mut self, piece: &mut String) -> bool {
         let before = self.text.len();
         self.text.push_str(piece);
-        let found = self.stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| {
-            let from = self.text.floor_char_boundary(before.saturating_sub(stop.len()));
-            let start = from + self.text[from..].find(stop)?;
-            Some((start + stop.len(), start))
+        // Only a match that ends in `piece` is new, so the time does not grow with a stop's length.
+        let found = piece.char_indices().find_map(|(at, last)| {
+            let text = &self.text[..before + at + last.len_utf8()];
+            let stops = self.stops.iter().filter(|stop| !stop.is_empty() && text.ends_with(*stop));
+            Some((text.len(), text.len() - stops.map(String::len).max()?))
         });
-        let Some((end, start)) = found.min() else { return false };
+        let Some((end, start)) = found else { return false };
         piece.truncate(end - before);
         self.text.truncate(if self.keep_stop { end } else { start });
         true
@@ -45,8 +56,9 @@ impl<'a> Watch<'a> {
 
     /// Whether a stop string holds the whole name of this special token. A part is not enough,
     /// or `s` would stop every text of BART's at its first token, `<s>`.
-    pub fn awaits(&self, name: &str) -> bool {
-        self.stops.iter().any(|stop| stop.contains(name))
+    pub fn awaits(&mut self, name: &str) -> bool {
+        let search = || self.stops.iter().any(|stop| stop.contains(name));
+        *self.awaited.entry(name.into()).or_insert_with(search)
     }
 
     /// As [`Self::push`], for the name of a special token.

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use engine::Requested;
+use futures::StreamExt;
 use futures::future::join_all;
-use futures::{FutureExt, StreamExt};
 use plimsoll_tasks::{Error, Load, Priority, Settings};
 use serde_json::{Value, json};
 
@@ -120,37 +120,41 @@ async fn lists_and_their_answers_have_limits() {
 async fn records_are_pulled_as_needed_and_a_bad_one_fails_alone() {
     let (service, _) = watched(Requested { max_batch_size: Some(4), ..Requested::default() });
     let pulled = AtomicUsize::new(0);
-    let calls = (0..200).map(|n| {
+    let answer = |n: usize, _| {
         pulled.fetch_add(1, SeqCst);
         let body = match n % 4 {
             0 => Err(Error::invalid("malformed")),
             1 => Ok(body("a".repeat(1000), exactly(1))),
             _ => Ok(body([format!("{n}:"), "b".into()], exactly(1 + n % 7))),
         };
-        let service = service.clone();
-        async move {
-                wire::toolkit::answer(&service, body?, wire::Format::Json, Priority::Bulk).await
+        async { wire::toolkit::answer(&service, body?, wire::Format::Json, Priority::Bulk).await }
+    };
+    let mut kept = 0;
+    let keep = |n: usize, outcome: Result<wire::Written, Error>| {
+        match outcome.map(|written| written.answer.value.into_json()) {
+            Ok(json) => {
+                assert!(n % 4 > 1 && json.starts_with(&format!(r#"[{{"generated_text":"{n}:"#)))
             }
-            .boxed()
-    });
-    let mut results = std::pin::pin!(service.records.in_order(calls));
-    for n in 0..200 {
-        match results.next().await.unwrap() {
-            Ok(answer) => assert!(
-                n % 4 > 1
-                    && answer
-                        .answer
-                        .value
-                        .into_json()
-                        .starts_with(&format!(r#"[{{"generated_text":"{n}:"#))
-            ),
             Err(_) => assert!(n % 4 <= 1),
         }
-        assert!(pulled.load(SeqCst) <= n + 8);
-        // While this reader dawdles, other lists go on.
-        if n == 10 {
-            invoke(&service, body(vec!["a"; 20], exactly(1))).await;
-        }
+        assert!(pulled.load(SeqCst) <= kept + 10);
+        kept += 1;
+        Ok::<_, Error>(())
+    };
+    service.records.run(0..200, 1, answer, keep).await.unwrap();
+    assert_eq!(kept, 200);
+}
+
+#[tokio::test]
+async fn a_short_list_passes_one_that_fills_the_share_for_bulk_work() {
+    let (service, steps) = watched(Requested { max_batch_size: Some(8), ..Requested::default() });
+    let short = async {
+        until(|| service.engine.load().running > 0).await;
+        invoke(&service, body(vec!["b"; 6], exactly(2))).await;
+        steps.lock().unwrap().len()
+    };
+    tokio::select! {
+        _ = invoke(&service, body(vec!["a"; 100], exactly(500))) => panic!("it cannot be done yet"),
+        passed_at = short => assert!(passed_at < 500, "{passed_at}"),
     }
-    assert!(results.next().await.is_none());
 }

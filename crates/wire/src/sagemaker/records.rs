@@ -31,6 +31,18 @@ pub enum Content<'a> {
     Header,
 }
 
+impl Record<'_> {
+    /// About the length of its text.
+    pub fn bytes(&self) -> usize {
+        match &self.content {
+            Ok(Content::Json(line)) => line.len(),
+            Ok(Content::Text(text)) => text.len(),
+            Ok(Content::Request(body)) => tasks::cost::value(body),
+            Ok(Content::Header) | Err(_) => 0,
+        }
+    }
+}
+
 /// A last line break ends the last line, and starts no other.
 pub fn lines(body: &[u8]) -> impl Iterator<Item = &[u8]> + Send {
     let end = if body.contains(&b'\n') { b'\n' } else { b'\r' };

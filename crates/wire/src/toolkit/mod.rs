@@ -10,6 +10,7 @@ use self::read::{Parsed, parse};
 use self::write::Pipeline;
 use crate::call::{Call, Written};
 use crate::format::Format;
+use crate::part::Part;
 
 /// Reads a body for the model's own task and dialect. Also says whether it asks for a stream.
 pub fn read(model: &ModelInfo, body: Value, format: Format) -> Result<(Call, bool), Error> {
@@ -38,6 +39,23 @@ pub async fn answer(
     priority: Priority,
 ) -> Result<Written, Error> {
     read(&service.model, body, format)?.0.write(service, priority).await
+}
+
+/// As [`answer`], for a list that is a part of a longer one, which [`join`] puts together.
+pub async fn answer_part(
+    service: &Service,
+    body: Value,
+    format: Format,
+    priority: Priority,
+) -> Result<Written, Error> {
+    let call = read(&service.model, body, format)?.0;
+    let mut writer = Pipeline::new(&service.model.task, &call.request, format, false);
+    writer.key = None;
+    Call::new(call.request, call.notices, writer).write(service, priority).await
+}
+
+pub fn join(task: &Task, parts: impl Iterator<Item = Part>, format: Format) -> Part {
+    write::under(write::key(task), Part::List(parts.flat_map(Part::into_items).collect()), format)
 }
 
 /// Refuses `--parameters` that no model would generate with, so that an operator's mistake shows

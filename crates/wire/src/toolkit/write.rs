@@ -3,8 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use tasks::{
-    Answer, Dialect, Encode, Finish, Generate, Input, Output, PromptToken, Rank, Reason, Request,
-    Sequence, Span, Task, Token, Usage, content, continues,
+    Answer, Dialect, Encode, EncoderTask, Finish, Generate, Input, Output, PromptToken, Rank,
+    Reason, Request, Sequence, Span, Task, Token, Usage, content, continues,
 };
 
 use crate::call::Writer;
@@ -14,7 +14,7 @@ use crate::part::{Part, Record};
 pub struct Pipeline {
     format: Format,
     /// The key that the whole answer goes under, if any.
-    key: Option<&'static str>,
+    pub key: Option<&'static str>,
     texts: Option<Texts>,
 }
 
@@ -31,15 +31,28 @@ struct Texts {
     continue_final_message: Option<bool>,
 }
 
+/// The key that a task's answer to a list goes under, if any.
+pub fn key(task: &Task) -> Option<&'static str> {
+    match task {
+        Task::Encoder(EncoderTask::Embed) => Some("embeddings"),
+        Task::Encoder(EncoderTask::Similarity) => Some("similarities"),
+        Task::Encoder(EncoderTask::Rank) => Some("scores"),
+        _ => None,
+    }
+}
+
+pub fn under(key: Option<&'static str>, answers: Part, format: Format) -> Part {
+    match key {
+        Some(key) => format.record().part(key, answers).end(),
+        None => answers,
+    }
+}
+
 impl Pipeline {
     /// If `is_generate`, the route is TGI's `/generate`, which answers one input with an object.
     pub fn new(task: &Task, request: &Request, format: Format, is_generate: bool) -> Self {
-        let key = match request {
-            Request::Encode(Encode::Embed(_)) => Some("embeddings"),
-            Request::Encode(Encode::Similarity(_)) => Some("similarities"),
-            Request::Encode(Encode::Rank(Rank::Pairs { .. })) => Some("scores"),
-            _ => None,
-        };
+        let is_query = matches!(request, Request::Encode(Encode::Rank(Rank::Query { .. })));
+        let key = key(task).filter(|_| !is_query);
         let texts = if let Request::Generate(request) = request {
             Some(Texts::new(task, request, is_generate))
         } else {
@@ -120,10 +133,7 @@ impl Writer for Pipeline {
     }
 
     fn whole(&self, answers: Part, _: &Usage) -> Part {
-        match self.key {
-            Some(key) => self.format.record().part(key, answers).end(),
-            None => answers,
-        }
+        under(self.key, answers, self.format)
     }
 
     fn if_too_long(&self) -> Option<&'static str> {
