@@ -67,6 +67,21 @@ impl Split {
         self.cells.iter().filter(|name| prompt::is_known(name)).count()
     }
 
+    /// Whether its known name stands above a column of single words, and either comes again there
+    /// or has a phrase beside it.
+    fn is_text_with_label(&self, below: &[Line]) -> bool {
+        let Some(column) = self.cells.iter().position(|name| prompt::is_known(name)) else {
+            return false;
+        };
+        let words = |cell: &String| cell.split_whitespace().count();
+        let cell = |line| Cells::of(line, self.delimiter)?.into_iter().nth(column);
+        let labels: Vec<_> = below.iter().filter_map(cell).collect();
+        let recurs = filled(&self.cells) > 1 && labels.contains(&self.cells[column]);
+        !labels.is_empty()
+            && labels.iter().all(|label| words(label) <= 1)
+            && (recurs || self.cells.iter().any(|cell| words(cell) > 2))
+    }
+
     /// Whether most of the lines below have as many cells.
     fn heads(&self, sample: &[Line]) -> bool {
         let below = sample.iter().filter(|line| line.number > self.line);
@@ -164,6 +179,9 @@ fn confirm(
     let counts_on = rest.get(1).and_then(number).and_then(|next| next.checked_sub(1));
     if is_guess && counts_on.is_some() && counts_on == number(&rest[0]) {
         return doubt("it is numbered like the records below");
+    }
+    if is_guess && header.known() == 1 && header.is_text_with_label(&rest[1..]) {
+        return doubt("it reads like a text and its label, as the records below do");
     }
     // A row that fits this header says nothing, however else it could be split.
     let fits = |line: &Line| {

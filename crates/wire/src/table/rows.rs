@@ -105,7 +105,9 @@ impl<'a, L: Iterator<Item = io::Result<Line>>> Rows<'a, L> {
     /// row without their quotes. A writer of TSV often quotes nothing. `width` is the count of cells
     /// that they make together.
     fn swallowed(&self, first: &Line, more: &[Line], width: usize) -> Option<usize> {
-        let (last, delimiter) = (more.last()?, self.header.delimiter?);
+        let last = more.last().filter(|_| self.edition != Edition::First)?;
+        // With one column, any line is a whole row.
+        let Some(delimiter) = self.header.delimiter else { return Some(last.number) };
         // Rows may all leave out their last columns.
         let width = width.clamp(2, self.header.names.len().max(2));
         let is_indented = |line: &Line| line.bytes.first() == Some(&delimiter);
@@ -116,8 +118,7 @@ impl<'a, L: Iterator<Item = io::Result<Line>>> Rows<'a, L> {
         };
         let filled = more.iter().filter(|line| !line.is_blank());
         let is_most = 2 * filled.clone().filter(is_whole).count() > filled.count();
-        let is_suspect = is_most && is_whole(&first) && is_whole(&last);
-        (is_suspect && self.edition != Edition::First).then_some(last.number)
+        (is_most && is_whole(&first) && is_whole(&last)).then_some(last.number)
     }
 
     fn fit(&self, line: usize, mut cells: Vec<Vec<u8>>, mut notice: Option<Unreadable>) -> Row {

@@ -25,6 +25,7 @@ fn the_header_is_the_first_line_that_names_the_prompt() {
         ("Report,,\nn,question,note\n1,a,b\n", 2),
         ("Exported,2024\n\nid,text\n1,a\n", 3),
         ("Prompts\nInputs;id\na;1\n", 2),
+        ("Where do you live,question\nOslo,Is it cold?\n", 1),
     ] {
         assert_eq!(header(text).unwrap().line, line, "{text:?}");
     }
@@ -38,6 +39,8 @@ fn a_record_that_holds_a_columns_name_is_not_taken_for_the_header() {
         ";body;type\nx;Where is my order;question\n",
         "body,type\n\nWhere is my order,question\n\nIt broke,complaint\n",
         "a\ninputs\nb\n",
+        "Where is my order,question\nIt broke,complaint\n",
+        "Hello?\tquestion\nIt broke\tcomplaint\nWhy?\tquestion\n",
         "1,Where is my order,question\n2,It broke,complaint\n",
     ] {
         assert!(matches!(header(text), Err(NoHeader::Doubtful(_))), "{text:?}");
@@ -49,6 +52,8 @@ fn stray_quotes_do_not_merge_rows_in_silence() {
     let tsv = "id\ttext\n1\t\"Great film\n2\tb\n3\tc\n4\t27\"\n";
     assert_eq!(read(tsv), ["!", "2|b", "3|c", "4|27\""]);
     assert!(rows(&tsv.replace('\t', ","))[0].notice.as_ref().unwrap().contains("line 5"));
+    let one_column = rows("text\n\"Great film\nb\nc\n27\"\n");
+    assert!(one_column[0].notice.as_ref().unwrap().contains("line 5"));
     assert_eq!(read("id\ttext\n1\t\"if a:\n\tb\"\n"), ["1|if a:\n\tb"]);
 }
 
