@@ -44,6 +44,14 @@ def greedy_requests(server: Watched) -> Iterator[tuple[str, object]]:
         yield "/generate", body("a", grammar={"type": "regex", "value": pattern}, max_new_tokens=4)
 
 
+def fill_the_helpers(server: Watched) -> None:
+    """A grammar that passes every cap, one that nearly fills the slow helper, and one for the
+    quick helper. A helper that has died has no high-water mark, so those that live come last."""
+    for repeats in [32_000, 4000, 1500]:
+        grammar = {"type": "regex", "value": r"\w" * repeats}
+        check(server, "/generate", body("a", grammar=grammar))
+
+
 def fill_the_queue(server: Watched, stack: ExitStack) -> None:
     """Requests of the longest input, and lists of the most inputs, that nobody reads."""
     longest, total = server.info["max_input_tokens"], server.info["max_total_tokens"]
@@ -79,6 +87,7 @@ def apply(server: Watched) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for request in greedy_requests(server):
         check(server, *request)
+    fill_the_helpers(server)
     with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
         fill_the_queue(server, stack)
         fill_the_budget(server, stack)

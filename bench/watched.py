@@ -73,14 +73,19 @@ class Watched:
     """`plimsoll serve` on a free port of the loopback interface, ready once it is entered."""
 
     def __init__(
-        self, binary: Path, flags: Sequence[object], env: Mapping[str, str] | None = None
+        self,
+        binary: Path,
+        flags: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        confine: Callable[[], None] | None = None,
     ) -> None:
+        """`confine` runs in the new process before the server does, to put it under a limit."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [str(binary), "serve", *map(str, flags), "--host", "127.0.0.1", "--port", "0"]
         quiet = {"PLIMSOLL_LOG_LEVEL": "info,request=error", **(env or os.environ)}
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=quiet)
+            self.process = subprocess.Popen(command, stderr=log, env=quiet, preexec_fn=confine)
 
     def __enter__(self) -> Self:
         try:

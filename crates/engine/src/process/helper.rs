@@ -20,8 +20,9 @@ use serde::de::DeserializeOwned;
 use super::frame::{Reader, Writer};
 use crate::os;
 
-/// What a helper holds beyond its cap: the pages of the program that it runs.
-pub const CODE_BYTES: usize = if cfg!(debug_assertions) { 16 << 20 } else { 8 << 20 };
+/// What a helper holds beyond its cap. About 4 MiB of it is its own, and the rest is pages of the
+/// program, which it shares with its parent but which a sum of resident sizes counts again.
+pub const CODE_BYTES: usize = if cfg!(debug_assertions) { 24 << 20 } else { 12 << 20 };
 const COMMAND: &str = "helper";
 /// Compilers recurse. What they use of this counts towards the cap.
 const STACK_BYTES: usize = 64 << 20;

@@ -11,11 +11,15 @@ use store::{Chat, ChatTemplate, CompiledTemplate};
 use super::parsers::Parsers;
 pub use super::parsers::Vocabulary;
 
+/// A helper builds its shortcuts after this many masks. They take most of the time of a start, so a
+/// helper that is killed again and again stays quick to replace.
+const MASKS_BEFORE_SHORTCUTS: usize = 256;
+
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Vocabulary {
         vocabulary: Arc<Vocabulary>,
-        with_shortcuts: bool,
+        has_room_for_shortcuts: bool,
     },
     /// Compiles a Lark grammar, to find its faults.
     Compile(Arc<str>),
@@ -49,7 +53,7 @@ pub enum Reply {
     /// The prompt has this many bytes, which is more than were allowed.
     Longer(usize),
     Refused(String),
-    /// The helper is new, and lacks the vocabulary, the template or the sequence.
+    /// The helper lacks the vocabulary, the template or the sequence.
     Unprepared,
 }
 
@@ -75,6 +79,8 @@ pub struct Rendering {
 
 pub struct TextWork {
     parsers: Option<Parsers>,
+    masks: usize,
+    has_room_for_shortcuts: bool,
     template: Option<CompiledTemplate>,
 }
 
@@ -84,18 +90,27 @@ impl Work for TextWork {
     type Reply = Reply;
 
     fn new(_: File) -> Self {
-        Self { parsers: None, template: None }
+        Self { parsers: None, masks: 0, has_room_for_shortcuts: false, template: None }
     }
 
     fn answer(&mut self, request: Request) -> Reply {
-        self.try_answer(request).map_or(Reply::Unprepared, |it| it.unwrap_or_else(Reply::Refused))
+        let reply = self.try_answer(request);
+        if let Some(Ok(Reply::Mask(_))) = reply {
+            self.masks += 1;
+            // The caller then sends the vocabulary and each sequence again, as to a new helper.
+            self.parsers
+                .take_if(|_| self.has_room_for_shortcuts && self.masks == MASKS_BEFORE_SHORTCUTS);
+        }
+        reply.map_or(Reply::Unprepared, |reply| reply.unwrap_or_else(Reply::Refused))
     }
 }
 
 impl TextWork {
     fn try_answer(&mut self, request: Request) -> Option<Result<Reply, String>> {
         Some(match request {
-            Request::Vocabulary { vocabulary, with_shortcuts } => {
+            Request::Vocabulary { vocabulary, has_room_for_shortcuts } => {
+                self.has_room_for_shortcuts = has_room_for_shortcuts;
+                let with_shortcuts = has_room_for_shortcuts && self.masks >= MASKS_BEFORE_SHORTCUTS;
                 Parsers::new(&vocabulary, with_shortcuts).map(|parsers| {
                     self.parsers = Some(parsers);
                     Reply::Done(Vec::new())

@@ -107,8 +107,8 @@ impl Checked {
             reply => return Ok(reply),
         }
         let vocabulary = Arc::clone(&self.vocabulary);
-        let with_shortcuts = session.is_quick;
-        match session.prepare(&Request::Vocabulary { vocabulary, with_shortcuts })? {
+        let has_room_for_shortcuts = session.is_quick;
+        match session.prepare(&Request::Vocabulary { vocabulary, has_room_for_shortcuts })? {
             Reply::Done(_) => session.ask(request),
             refusal => Ok(refusal),
         }

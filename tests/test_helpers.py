@@ -1,0 +1,205 @@
+"""Grammars and chat templates run under caps, and whatever passes one fails alone."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import heaviest
+import pytest
+from conftest import BINARY, ROOT, SMOL, TINY, environment, plimsoll
+from heaviest import body
+from watched import MIB, Watched, children, peak, status_bytes, until
+
+BOMB = {"type": "regex", "value": r"\w" * 32_000}
+CHAT = "/v1/chat/completions"
+# The length of the last message says how often a string doubles.
+DOUBLING = (
+    "{% set all = namespace(text='a') %}"
+    "{% for _ in messages[-1].content %}{% set all.text = all.text ~ all.text %}{% endfor %}"
+    "{{ all.text }}"
+)
+
+
+def regex(pattern):
+    return {"type": "regex", "value": pattern}
+
+
+def optional(count):
+    names = [f"{number:x}" for number in range(count)]
+    return {"type": "json", "value": {"properties": {name: {} for name in names}}}
+
+
+def chat(text):
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+
+
+def helpers(server):
+    def is_helper(child):
+        return Path(f"/proc/{child}/comm").read_text() == "plimsoll-helper\n"
+
+    return [child for child in children(server.process.pid) if is_helper(child)]
+
+
+def text_of(server, request):
+    status, text = server.ask("/generate", request)
+    assert status == 200, text
+    return json.loads(text)["generated_text"]
+
+
+def with_template(folder, template):
+    shutil.copytree(TINY, folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def serve(*flags):
+    return Watched(BINARY, flags, environment({}))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve("--model", with_template(tmp_path_factory.mktemp("model"), DOUBLING)) as server:
+        assert helpers(server) == []
+        yield server
+        assert peak(server.process.pid) <= server.planned
+        assert server.metric("plimsoll_engine_deaths") == 0
+
+
+def test_a_grammar_past_the_cap_is_refused_and_its_neighbours_answers_stay(server):
+    # Every token depends on the place in the grammar, and there are enough for shortcuts too.
+    pattern = regex("(a[b-d][e-h][i-m]){30}")
+    requests = [body("a", grammar=pattern, max_new_tokens=90, seed=n, top_k=50) for n in range(4)]
+    alone = [text_of(server, request) for request in requests]
+    with ThreadPoolExecutor(1) as pool:
+        bomb = pool.submit(server.ask, "/generate", body("a", grammar=BOMB))
+        while not bomb.done():
+            assert [text_of(server, request) for request in requests] == alone
+    status, text = bomb.result()
+    assert status == 422 and b"24 MiB" in text and b"--helper-memory" in text
+
+
+def test_a_sequence_goes_on_in_a_new_helper(server):
+    request = body("a", grammar=regex("(a[b-d][e-h][i-m]){30}"), max_new_tokens=90)
+    expected = text_of(server, request)
+    with server.begin("/generate_stream", request) as connection:
+        lines = (line for line in connection.makefile("rb") if line.startswith(b"data:"))
+        next(lines)
+        for helper in helpers(server):
+            os.kill(helper, signal.SIGKILL)
+        texts = (json.loads(line[5:])["generated_text"] for line in lines)
+        assert next(filter(None, texts)) == expected
+
+
+def test_a_quick_grammar_and_a_chat_pass_a_slow_grammar(server):
+    assert text_of(server, body("a", grammar=regex("a?" * 2000 + r"\w" * 2000))) is not None
+    assert text_of(server, body("a", grammar=regex("y|n"))) in ("y", "n")
+    slow = max(helpers(server), key=lambda helper: status_bytes(helper, "VmData"))
+    os.kill(slow, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            quick = set(helpers(server)) - {slow}
+            bomb = pool.submit(server.ask, "/generate", body("a", grammar=BOMB))
+            until(lambda: not quick & set(children(server.process.pid)), "the bomb to move on")
+            assert text_of(server, body("a", grammar=regex("y|n"))) in ("y", "n")
+            assert server.ask(CHAT, chat("hi"))[0] == 200
+            assert not bomb.done()
+        finally:
+            os.kill(slow, signal.SIGCONT)
+        assert bomb.result()[0] == 422
+
+
+def test_a_template_that_builds_a_huge_string_fails_alone(server):
+    status, text = server.ask(CHAT, chat("x" * 40))
+    assert status == 422 and b"chat template" in text and b"--helper-memory" in text
+    # This one is within the cap, and far longer than its chat.
+    status, text = server.ask(CHAT, chat("x" * 15))
+    assert status == 422 and b"tokens" in text and b"--helper-memory" not in text
+    assert server.ask(CHAT, chat("xx"))[0] == 200
+    server.wait_until_idle()
+
+
+def test_optional_properties_by_the_hundred_are_answered(server):
+    assert text_of(server, body("a", grammar=optional(500), max_new_tokens=12)).startswith("{")
+
+
+def test_the_flags_set_the_caps_and_helpers_end_with_a_killed_server():
+    with serve("--model", TINY, "--helper-memory", "1GiB", "--helper-timeout", "50ms") as server:
+        assert server.info["plan"]["host"]["parts"]["helpers"] > 1536 * MIB
+        status, text = server.ask("/generate", body("a", grammar=optional(5000)))
+        assert status == 422 and b"50ms" in text and b"--helper-timeout" in text
+        assert text_of(server, body("a", grammar=regex("y|n"))) in ("y", "n")
+        [helper] = helpers(server)
+        os.kill(helper, signal.SIGSTOP)
+    until(lambda: not status_bytes(helper, "VmRSS"), "the helper to end")
+
+
+def test_run_is_capped_too():
+    result = plimsoll("run", "--model", TINY, "--parameters", json.dumps({"grammar": BOMB}), "a")
+    assert result.returncode != 0 and "--helper-memory" in result.stderr
+
+
+def test_the_plan_holds_only_the_helpers_that_a_model_can_use(tmp_path):
+    def planned(model, *flags):
+        result = plimsoll("plan", "--model", model, "--json", *flags)
+        return json.loads(result.stdout)["host"]["parts"]["helpers"]
+
+    off = "--disable-grammar-support"
+    plain = shutil.copytree(
+        TINY, tmp_path / "plain", ignore=shutil.ignore_patterns("*token*", "chat*")
+    )
+    assert planned(ROOT / "tests/fixtures/tasks/bert") == planned(plain, off) == 0
+    assert 0 < planned(with_template(tmp_path / "chat", DOUBLING), off) < planned(plain)
+
+
+@contextmanager
+def cgroup(limit):
+    """The file that moves a process into a new child of our own cgroup, or None if there is none."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    groups = dict(line.split(":", 2)[1:] for line in lines)
+    kind, name = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    folder = Path("/sys/fs/cgroup", kind, groups[kind].lstrip("/"), f"plimsoll-{os.getpid()}")
+    try:
+        try:
+            folder.mkdir()
+            (folder / name).write_text(str(limit))
+        except OSError:
+            yield None
+        else:
+            yield folder / "cgroup.procs"
+            until(lambda: not (folder / "cgroup.procs").read_text(), "the cgroup to be empty")
+    finally:
+        if folder.exists():
+            folder.rmdir()
+
+
+@pytest.mark.parametrize(
+    ("model", "load"),
+    [
+        (TINY, heaviest.fill_the_helpers),
+        pytest.param(SMOL, heaviest.apply, marks=pytest.mark.full),
+    ],
+    ids=["tiny", "smol"],
+)
+def test_under_a_real_limit_equal_to_the_plan(model, load):
+    flags = ["--model", model, "--payload-limit", "2MiB"]
+    planned = json.loads(plimsoll("plan", *flags, "--json").stdout)["host"]["planned_bytes"]
+    with cgroup(planned) as processes:
+
+        def limit():
+            if processes:
+                processes.write_text("0")
+            else:
+                resource.setrlimit(resource.RLIMIT_DATA, (planned, planned))
+
+        with Watched(BINARY, [*flags, "--memory", planned], environment({}), limit) as server:
+            with ThreadPoolExecutor(2) as pool:
+                bombs = pool.map(server.ask, ["/generate"] * 2, [body("a", grammar=BOMB)] * 2)
+                load(server)
+                assert {status for status, _ in bombs} <= {422, 429}
+            assert text_of(server, body("a", grammar=regex("y|n"))) in ("y", "n")
+            assert peak(server.process.pid) <= server.planned == planned
