@@ -121,7 +121,9 @@ impl Cpu {
         let pass =
             |stage, values, batch, rows| Pass { stage, values, rows, batch, pages: &step.pages };
         if let Some(stage) = &program.encoder {
-            let encoder = pass(stage, &layout.encoder, &step.encoder, step.encoder.rows());
+            let values =
+                if step.encoder_interrupts { &layout.interruption } else { &layout.encoder };
+            let encoder = pass(stage, values, &step.encoder, step.encoder.rows());
             machine.run(layout, encoder, step.encoder_ops.clone());
         }
         let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());

@@ -184,7 +184,8 @@ impl Cuda {
         if step.encoder.rows() > 0 {
             let rows = step.encoder.rows();
             let ops = step.encoder_ops.clone();
-            replica.walk(driver, Part::Encoder, ops, rows, Way::Launch)?;
+            let part = if step.encoder_interrupts { Part::Interruption } else { Part::Encoder };
+            replica.walk(driver, part, ops, rows, Way::Launch)?;
         }
         if rows > 0 {
             let graphs = graphs.iter().find(|graph| graph.0 == rows);

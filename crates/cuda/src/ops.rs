@@ -23,6 +23,8 @@ pub const STRIDING_BLOCKS: usize = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
     Encoder,
+    /// The encoder, in a step that interrupts a long input.
+    Interruption,
     Decoder,
     Head,
 }
@@ -44,7 +46,10 @@ impl<'a> Pass<'a> {
         let Device { layout, tables, .. } = device;
         let (stage, values, table) = match (part, &program.encoder) {
             (Part::Encoder, Some(encoder)) => (encoder, &layout.encoder, tables.encoder),
-            (Part::Encoder, None) => unreachable!("only an encoder has subgraphs"),
+            (Part::Interruption, Some(encoder)) => (encoder, &layout.interruption, tables.encoder),
+            (Part::Encoder | Part::Interruption, None) => {
+                unreachable!("only an encoder has subgraphs")
+            }
             (Part::Decoder, _) => (&program.decoder, &layout.decoder, tables.decoder),
             (Part::Head, _) => (&program.head, &layout.head, tables.decoder),
         };

@@ -86,7 +86,7 @@ impl Replica {
         mut way: Way,
     ) -> Result<(), Fault> {
         let subgraphs =
-            if part == Part::Encoder { &self.shards.encoder } else { &self.shards.decoder };
+            if part == Part::Decoder { &self.shards.decoder } else { &self.shards.encoder };
         for (index, subgraph) in subgraphs.iter().enumerate() {
             let (start, end) = (ops.start.max(subgraph.ops.start), ops.end.min(subgraph.ops.end));
             if start >= end {

@@ -18,9 +18,9 @@ use crate::{CHECK_INTERVAL, Command, Pipeline, Report, Runner};
 struct Router<L> {
     listener: L,
     replicas: Vec<Replica>,
-    /// Jobs that no replica has started, oldest first. There are at most `most_waiting`.
+    /// Jobs that no replica has started, oldest first. There are at most `bounds.jobs`.
     queue: VecDeque<Waiting>,
-    most_waiting: usize,
+    bounds: Bounds,
     /// The replica of each job that has started and is not over.
     assignments: HashMap<JobId, usize>,
     report_batch: Vec<Report>,
@@ -64,7 +64,7 @@ pub fn serve<B: Pipeline + Send, L: FnMut(&[Report]) + Send>(
         listener,
         replicas: vec![Replica { load, ..Replica::default() }; backends.len()],
         queue: VecDeque::with_capacity(bounds.jobs),
-        most_waiting: bounds.jobs,
+        bounds,
         assignments: HashMap::with_capacity(bounds.jobs),
         report_batch: Vec::with_capacity(OUTBOX_REPORTS),
         has_stopped: false,
@@ -106,7 +106,7 @@ impl<L: FnMut(&[Report])> Router<L> {
     /// queue must wake those that sleep.
     fn route(&mut self, command: Command) -> (Option<usize>, Command) {
         match command {
-            Command::Submit(id, _) if self.queue.len() == self.most_waiting => {
+            Command::Submit(id, _) if self.queue.len() == self.bounds.jobs => {
                 self.forward(0, &[Report::Job(id, Event::Failed(Failure::QueueFull))]);
             }
             Command::Submit(id, job) => self.queue.push_back(Waiting { id, job, mask: None }),
@@ -127,8 +127,9 @@ impl<L: FnMut(&[Report])> Router<L> {
         (None, Command::Ping)
     }
 
-    /// Starts the oldest waiting job on replica `index`, if it has room. A replica that already
-    /// runs its fair share of all jobs leaves the queue to the others, but only for one step.
+    /// Starts the shortest waiting job or else the oldest on replica `index`, if it has room. A
+    /// replica that already runs its fair share of all jobs leaves the queue to the others, but
+    /// only for one step.
     fn dispatch(&mut self, index: usize, scheduler: &mut Scheduler) -> Option<Report> {
         let newest = self.queue.back()?.id;
         let share = (self.assignments.len() + self.queue.len()).div_ceil(self.replicas.len());
@@ -138,10 +139,19 @@ impl<L: FnMut(&[Report])> Router<L> {
             *declined = Some(newest);
             return None;
         }
-        let Waiting { id, job, mask } = self.queue.pop_front()?;
+        let shortest = self.bounds.shortest(self.queue.iter().map(|waiting| &*waiting.job));
+        let may_overtake =
+            |&at: &usize| scheduler.may_overtake(&self.queue[at].job, self.queue[0].id);
+        let mut places = shortest.filter(may_overtake).into_iter().chain([0]);
+        places.find_map(|place| self.start(place, index, scheduler))
+    }
+
+    /// Starts the job at `place` in the queue on replica `index`, if it has room.
+    fn start(&mut self, place: usize, index: usize, scheduler: &mut Scheduler) -> Option<Report> {
+        let Waiting { id, job, mask } = self.queue.remove(place)?;
         match scheduler.start(id, job) {
             Ok(Some(job)) => {
-                self.queue.push_front(Waiting { id, job, mask });
+                self.queue.insert(place, Waiting { id, job, mask });
                 None
             }
             Ok(None) => {

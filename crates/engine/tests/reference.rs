@@ -346,3 +346,19 @@ fn float16_tracks_float32_where_activations_would_overflow_it() {
         assert!(error < 0.05, "off by {error}");
     }
 }
+
+#[test]
+fn a_short_input_that_interrupts_a_long_one_changes_neither_answer() {
+    let folder = fixtures().join("t5-flan");
+    let job = |length: u32| Job {
+        source: (0..length).map(|at| 2 + at * at % 61).collect(),
+        prompt: vec![0],
+        max_new_tokens: 3,
+        ..Job::default()
+    };
+    // The last inputs wait in the queue until the first is part of the way through the encoder.
+    let jobs = [900, 250, 240, 9, 700, 230, 220].map(job);
+    let requested = Requested { max_batch_prefill_tokens: Some(64), ..precision(Float::Float32) };
+    let mut fixture = Fixture::start(&folder, 1, requested);
+    assert_eq!(fixture.run_together(&jobs), fixture.run_alone(&jobs));
+}

@@ -82,6 +82,8 @@ pub struct Layout {
     pub vectors: Vec<Region>,
     /// The activations of each stage, indexed by [`crate::Value`].
     pub encoder: Vec<Region>,
+    /// The encoder's again, for the steps that [interrupt](crate::Step::encoder_interrupts).
+    pub interruption: Vec<Region>,
     pub decoder: Vec<Region>,
     pub head: Vec<Region>,
     pub cache: Region,

@@ -21,5 +21,5 @@ pub use program::{
     NormHeads, NormKind, Op, Program, Stage, Store, Value, VectorId,
 };
 pub use shard::{Shards, Split, Subgraph};
-pub use step::{Batch, PAGE_TOKENS, PageCopy, Span, Step};
+pub use step::{Batch, INTERRUPTING_ROWS, PAGE_TOKENS, PageCopy, Span, Step};
 pub use weights::{Matrix, Origin, Piece, ReadError, Tensor, TensorSource, Vector};

@@ -8,6 +8,9 @@ use crate::{Capacity, Edit, Memory, Pick};
 /// of the sequence's page `p / PAGE_TOKENS`.
 pub const PAGE_TOKENS: usize = 16;
 
+/// The most encoder rows in a step that [interrupts](Step::encoder_interrupts) a long input.
+pub const INTERRUPTING_ROWS: usize = 256;
+
 /// One forward pass over a batch. A back end runs its parts in order: the page copies, the encoder,
 /// the decoder, the picks.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +21,9 @@ pub struct Step {
     /// The encoder's operations to run. A long input takes several steps, each with the same
     /// batch and the next range, so that decoding goes on meanwhile.
     pub encoder_ops: Range<usize>,
+    /// Whether the encoder's rows run, whole, between two steps of a long input. They then have
+    /// activations of their own, so that the long input keeps its.
+    pub encoder_interrupts: bool,
     pub decoder: Batch,
     /// The page tables that spans point into.
     pub pages: Vec<u32>,
@@ -100,6 +106,7 @@ impl Step {
             copies: Vec::with_capacity(capacity.sequences),
             encoder: Batch::with_capacity(capacity.encoder_rows, capacity.sequences),
             encoder_ops: 0..0,
+            encoder_interrupts: false,
             decoder: Batch::with_capacity(capacity.decoder_rows, capacity.sequences),
             pages: Vec::with_capacity(capacity.page_references()),
             picks: Vec::with_capacity(capacity.decoder_rows),
@@ -128,6 +135,7 @@ impl Step {
         self.copies.clear();
         self.encoder.clear();
         self.encoder_ops = 0..0;
+        self.encoder_interrupts = false;
         self.decoder.clear();
         self.pages.clear();
         self.picks.clear();

@@ -84,10 +84,11 @@ impl Backend for Interpreter {
         step.copies.iter().for_each(|&copy| machine.cache.copy(copy));
 
         if let Some(encoder) = encoder.as_ref().filter(|_| !step.encoder_ops.is_empty()) {
+            let encoded = if step.encoder_interrupts { &mut Vec::new() } else { &mut self.encoder };
             if step.encoder_ops.start == 0 {
-                self.encoder = rows(step, &step.encoder, encoder.widths.len());
+                *encoded = rows(step, &step.encoder, encoder.widths.len());
             }
-            machine.run(&encoder.ops[step.encoder_ops.clone()], &mut self.encoder)?;
+            machine.run(&encoder.ops[step.encoder_ops.clone()], encoded)?;
         }
 
         let mut decoded = rows(step, &step.decoder, decoder.widths.len());

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use ir::{Capacity, Layout, Program, Region, Shards, Sizes, Stage, Subgraph};
+use ir::{Capacity, INTERRUPTING_ROWS, Layout, Program, Region, Shards, Sizes, Stage, Subgraph};
 
 /// The layout of a program that one device has to itself.
 pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Layout {
@@ -48,9 +48,15 @@ impl Footprint {
         let rows = [capacity.encoder_rows, capacity.decoder_rows, capacity.logit_rows];
         let [encoder, decoder, head] =
             std::array::from_fn(|stage| space.take_rows(&self.stages[stage], rows[stage]));
+        let interrupting = match capacity.head_width {
+            Some(_) => 0,
+            None => capacity.encoder_rows.min(INTERRUPTING_ROWS),
+        };
+        let interruption = space.take_rows(&self.stages[0], interrupting);
         let scratch = space.take(scratch);
         let (matrices, vectors) = (self.matrices.clone(), self.vectors.clone());
-        Layout { matrices, vectors, encoder, decoder, head, cache, scratch, bytes: space.end }
+        let bytes = space.end;
+        Layout { matrices, vectors, encoder, interruption, decoder, head, cache, scratch, bytes }
     }
 }
 

@@ -1,8 +1,8 @@
 //! The limits on requests and batches: their values if memory were unlimited, and the scheduler's
 //! bounds that follow from them.
 
-use ir::{Capacity, PAGE_TOKENS};
-use sched::{Bounds, MAX_BEAMS};
+use ir::{Capacity, INTERRUPTING_ROWS, PAGE_TOKENS};
+use sched::{Bounds, MAX_BEAMS, SHORT_JOBS};
 use serde::{Deserialize, Serialize};
 
 use crate::{Conflict, ModelSpec, PlanInputs, Requested};
@@ -137,7 +137,7 @@ impl Limits {
     pub(crate) fn bounds(&self, inputs: &PlanInputs) -> Bounds {
         let spec = inputs.spec;
         let requested = &inputs.requested;
-        let sequences = self.sequences();
+        let sequences = self.sequences() + 2 * SHORT_JOBS;
         let encoder = spec.program.encoder.as_ref();
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
@@ -163,11 +163,16 @@ impl Limits {
         if spec.is_encoder_task {
             capacity = self.encoder_task_capacity(spec, prefill);
         }
+        // A batch size that the user has set holds for short jobs too.
+        let beyond = if requested.max_batch_size.is_some() { 0 } else { SHORT_JOBS };
         Bounds {
             capacity,
-            running_jobs: self.max_batch_size,
-            jobs: self.max_concurrent_requests + self.max_batch_size,
+            running_jobs: self.max_batch_size + beyond,
+            long_jobs: self.max_batch_size,
+            long_sequences: self.sequences().min(capacity.sequences),
+            jobs: self.max_concurrent_requests + self.max_batch_size + SHORT_JOBS,
             prefill_tokens: prefill,
+            short_rows: INTERRUPTING_ROWS,
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
             prefix_caching: requested.prefix_caching.unwrap_or(true),
             speculate: requested.speculate,

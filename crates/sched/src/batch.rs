@@ -1,5 +1,4 @@
-//! Builds a step's batch: gives its rows, oldest job first, to jobs that already hold the pages for
-//! them.
+//! Builds a step's batch: gives its rows, in order, to jobs that already hold the pages for them.
 
 use std::ops::Range;
 
@@ -12,25 +11,51 @@ use crate::pages::pages_for;
 use crate::picks;
 use crate::token_sums::TokenSums;
 
-/// Fills the encoder's half of a step. Inputs go in order, so an input that is part-way through the
-/// encoder's layers always comes first.
-pub fn encode(bounds: &Bounds, groups: &mut [SequenceGroup], step: &mut Step) {
-    let budget = bounds.prefill_tokens.min(bounds.capacity.encoder_rows);
-    for group in groups {
-        let State::Encoding(done) = group.state else { continue };
-        let source = &group.entry.job.source;
-        let start = step.encoder.rows();
-        if start > 0 && start + source.len() > budget {
-            return;
-        }
-        let stride = bounds.encoder_ops.div_ceil(source.len().div_ceil(budget));
-        let end = bounds.encoder_ops.min(done + stride);
-        step.encoder_ops = done..end;
-        let rows = push_rows(&mut step.encoder, source, 0..source.len());
-        step.encoder.source.push(span(&mut step.pages, rows, &group.buffers.source, source.len()));
-        group.state =
-            if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
+/// Fills the encoder's half of a step. Urgent inputs and the others take turns to go first. A long
+/// input takes several steps, and an urgent one may interrupt it.
+pub fn encode(
+    bounds: &Bounds,
+    groups: &mut [SequenceGroup],
+    urgent_led: &mut bool,
+    step: &mut Step,
+) {
+    let is_new = |group: &SequenceGroup| group.state == State::Encoding(0);
+    let first_new =
+        |urgent| groups.iter().position(|it| is_new(it) && bounds.is_urgent(it) == urgent);
+    let paused = groups.iter().position(|group| matches!(group.state, State::Encoding(1..)));
+    let urgent = first_new(true);
+    let other = paused.or(first_new(false));
+    let Some(lead) = (if *urgent_led { other.or(urgent) } else { urgent.or(other) }) else {
+        return;
+    };
+    *urgent_led = Some(lead) == urgent;
+    step.encoder_interrupts = *urgent_led && paused.is_some();
+
+    let room = if step.encoder_interrupts { bounds.short_rows } else { usize::MAX };
+    let room = room.min(bounds.prefill_tokens).min(bounds.capacity.encoder_rows);
+    let allowance = room.min(bounds.allowance(groups));
+    let State::Encoding(done) = groups[lead].state else { unreachable!("the lead is encoding") };
+    let length = groups[lead].entry.job.source.len();
+    let slices = if *urgent_led { 1 } else { length.div_ceil(allowance) };
+    step.encoder_ops = done..bounds.encoder_ops.min(done + bounds.encoder_ops.div_ceil(slices));
+    push_input(bounds, &mut groups[lead], step);
+    if done > 0 || slices > 1 {
+        return;
     }
+    for group in groups.iter_mut().filter(|group| is_new(group)) {
+        let most = if bounds.is_urgent(group) { room } else { allowance };
+        if step.encoder.rows() + group.entry.job.source.len() <= most {
+            push_input(bounds, group, step);
+        }
+    }
+}
+
+fn push_input(bounds: &Bounds, group: &mut SequenceGroup, step: &mut Step) {
+    let source = &group.entry.job.source;
+    let rows = push_rows(&mut step.encoder, source, 0..source.len());
+    step.encoder.source.push(span(&mut step.pages, rows, &group.buffers.source, source.len()));
+    let end = step.encoder_ops.end;
+    group.state = if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
 }
 
 /// Fills the decoder's half of a step, and returns its count of decode rows. Rows for decoding
@@ -49,23 +74,53 @@ pub fn decode(
     let set_aside: usize =
         groups.iter().filter(|group| is_decoding(group)).map(|group| group.live).sum();
     let budget = bounds.prefill_tokens.min(bounds.capacity.decoder_rows - set_aside);
+    let allowance = bounds.allowance(groups);
+    let [mut urgent_budget, mut other_budget] = divide(bounds, groups, budget, allowance);
     let share = groups.iter().map(|group| group.live).sum::<usize>().div_ceil(overlap);
     let mut prefill = 0;
     let mut taken = 0;
+    let mut beams = 0;
     for index in 0..groups.len() {
-        let (group, older) = groups[..=index].split_last_mut().expect("the range is not empty");
+        let (group, ahead) = groups[..=index].split_last_mut().expect("the range is not empty");
         let waits_for_prefix = |group: &SequenceGroup| {
-            bounds.reuses_prefixes() && older.iter().any(|o| group.waits_for_prefix(o))
+            bounds.reuses_prefixes() && ahead.iter().any(|it| group.waits_for_prefix(it))
         };
-        if group.awaited_step.is_some() || is_decoding(group) && taken >= share {
+        let is_urgent = bounds.is_urgent(group);
+        if group.awaited_step.is_some() {
             continue;
         } else if is_decoding(group) {
-            taken += feed(bounds, group, group.live, drafter, token_sums, step).min(group.live);
+            // A single sequence may be a stream, and gets its row whatever else is urgent.
+            let gives_way = group.live > 1 && !is_urgent;
+            if taken < share && !(gives_way && beams >= allowance) {
+                let rows = feed(bounds, group, group.live, drafter, token_sums, step);
+                taken += rows.min(group.live);
+                beams += if gives_way { rows } else { 0 };
+            }
         } else if group.state == State::Decoding && !waits_for_prefix(group) {
-            prefill += feed(bounds, group, budget - prefill, drafter, token_sums, step);
+            let left = if is_urgent { &mut urgent_budget } else { &mut other_budget };
+            let rows = feed(bounds, group, *left, drafter, token_sums, step);
+            *left -= rows;
+            prefill += rows;
         }
     }
     step.decoder.rows() - prefill
+}
+
+/// Divides a step's prefill rows between the urgent jobs and the others. Each side can have half,
+/// and whatever the other has no use for, but the others never pass their `allowance`.
+fn divide(
+    bounds: &Bounds,
+    groups: &[SequenceGroup],
+    budget: usize,
+    allowance: usize,
+) -> [usize; 2] {
+    let mut wanted = [0; 2];
+    for group in groups.iter().filter(|it| it.state == State::Decoding && it.prefill_left() > 0) {
+        wanted[usize::from(!bounds.is_urgent(group))] += group.prefill_left() + group.live;
+    }
+    let [urgent, others] = wanted;
+    let others = others.min(allowance).min(budget - urgent.min(budget / 2));
+    [budget - others, others]
 }
 
 /// Gives a job up to `allowed` rows plus any drafts, and returns how many in all. The last rows of

@@ -14,11 +14,16 @@ pub struct Bounds {
     pub capacity: Capacity,
     /// The most jobs that run at once.
     pub running_jobs: usize,
+    /// The most of those that are not short, and the most sequences that they have.
+    pub long_jobs: usize,
+    pub long_sequences: usize,
     /// The most jobs that run or wait.
     pub jobs: usize,
     /// The most prefill tokens, of prompts or encoder inputs, in one step. A longer encoder input
     /// is spread over several steps.
     pub prefill_tokens: usize,
+    /// The most rows of a short job. At most [`ir::INTERRUPTING_ROWS`].
+    pub short_rows: usize,
     /// The number of operations in the encoder. Zero without one.
     pub encoder_ops: usize,
     /// Whether to share the pages of equal prefixes, if the model has no encoder.
@@ -103,7 +108,7 @@ impl Bounds {
     }
 
     fn check_counts(&self, job: &Job) -> Result<(), Refusal> {
-        let Capacity { source_length, own_length, sequences, .. } = self.capacity;
+        let Capacity { source_length, own_length, .. } = self.capacity;
         within("the input's length", job.source.len(), source_length.min(1), source_length)?;
         within("the prompt's length", job.prompt.len(), 1, own_length.saturating_sub(1))?;
         within("`max_new_tokens`", job.max_new_tokens, 1, own_length - job.prompt.len())?;
@@ -117,7 +122,7 @@ impl Bounds {
             within("the length of a banned or biased phrase", phrase.len(), 1, MAX_RULE_TOKENS)?;
         }
         let Some(beams) = job.beams else { return Ok(()) };
-        within("`num_beams`", beams.width, 2, MAX_BEAMS.min(sequences))?;
+        within("`num_beams`", beams.width, 2, MAX_BEAMS.min(self.long_sequences))?;
         within("`num_return_sequences`", beams.returned, 1, beams.width)?;
         let conflicts = [
             (job.masked, "a grammar"),

@@ -18,6 +18,8 @@ pub struct EncoderJobs {
     started: VecDeque<(Option<JobId>, Box<Job>)>,
     /// How many of `started` are in steps in flight. The rest make up the next step.
     fed: usize,
+    /// The job that was oldest in the queue when it was last overtaken.
+    overtaken: Option<JobId>,
 }
 
 impl EncoderJobs {
@@ -26,14 +28,15 @@ impl EncoderJobs {
     }
 
     pub fn new(bounds: &Bounds) -> Self {
-        Self { started: VecDeque::with_capacity(bounds.jobs), fed: 0 }
+        Self { started: VecDeque::with_capacity(bounds.jobs), fed: 0, overtaken: None }
     }
 
     pub fn len(&self) -> usize {
         self.started.len()
     }
 
-    /// Starts waiting jobs in order of arrival, while the next step has room.
+    /// Starts waiting jobs while the next step has room: first a few of the shortest, and then
+    /// others in order of arrival. A job that is overtaken in one step is the first in the next.
     pub fn admit(
         &mut self,
         bounds: &Bounds,
@@ -64,14 +67,18 @@ impl EncoderJobs {
         let mut taken =
             self.started.range(self.fed..).fold([0; 5], |taken, (_, job)| with(taken, job));
         while self.len() < bounds.jobs
-            && let Some(next) = queue.waiting.front()
+            && let Some(oldest) = queue.waiting.front().map(|entry| entry.id)
         {
-            taken = with(taken, &next.job);
+            let is_due = self.len() == self.fed && self.overtaken == Some(oldest);
+            let may_overtake = !is_due && taken[1] < bounds.short_rows;
+            let index = may_overtake.then(|| queue.shortest(bounds)).flatten().unwrap_or(0);
+            taken = with(taken, &queue.waiting[index].job);
             // A job is always admitted to an empty step, even if it exceeds the prefill budget.
             if self.len() > self.fed && taken.iter().zip(&room).any(|(taken, room)| taken > room) {
                 return;
             }
-            let entry = queue.waiting.pop_front().expect("it was just seen");
+            self.overtaken = (index > 0).then_some(oldest);
+            let entry = queue.waiting.remove(index).expect("it was just seen");
             report(entry.id, Event::Started);
             self.started.push_back((Some(entry.id), queue.give_back(entry)));
         }

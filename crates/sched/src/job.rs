@@ -3,7 +3,8 @@
 use ir::Sampling;
 use serde::{Deserialize, Serialize};
 
-/// Names a job in commands and events. The sender never uses one twice.
+/// Names a job in commands and events. The sender never uses one twice, and gives older jobs
+/// lower ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub u64);
 
@@ -43,6 +44,8 @@ pub struct Job {
     /// For guided decoding: before each token, wait for a grammar's mask of those allowed. Not with
     /// beams.
     pub masked: bool,
+    /// One of many that somebody waits for together, so no other job is slowed for its sake.
+    pub bulk: bool,
     /// Set for an encoder task. Of the other fields, only `source` and `prompt` are then used.
     pub encode: Option<EncodeParams>,
 }

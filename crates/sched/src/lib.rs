@@ -6,7 +6,8 @@
 //! or of one for each beam. There are no separate prefill and decode phases: each sequence has
 //! tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap, which gives
 //! chunked prefill. Where a gap closes, `picks` and `edits` say how to choose the next token, and
-//! `output` and `beams` act on the candidates that come back.
+//! `output` and `beams` act on the candidates that come back. Jobs go in order of arrival, except
+//! where `priority` lets a short one through.
 //!
 //! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
 //! has already, and `draft` does speculative decoding with the tokens that `prompt_lookup`
@@ -32,6 +33,7 @@ mod output;
 mod pages;
 mod picks;
 mod prefix_cache;
+mod priority;
 mod prompt_lookup;
 mod queue;
 mod scheduler;
@@ -45,4 +47,5 @@ pub use job::{
     MAX_RULE_TOKENS, Rows, Rules,
 };
 pub use picks::stream;
+pub use priority::SHORT_JOBS;
 pub use scheduler::{Load, Scheduler};

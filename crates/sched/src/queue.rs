@@ -46,6 +46,11 @@ impl Queue {
         Ok(())
     }
 
+    /// The index of the waiting job that has the best claim to overtake the others.
+    pub fn shortest(&self, bounds: &Bounds) -> Option<usize> {
+        bounds.shortest(self.waiting.iter().map(|entry| &*entry.job))
+    }
+
     pub fn remove(&mut self, id: JobId) -> Option<QueueEntry> {
         self.waiting.remove(self.waiting.iter().position(|entry| entry.id == id)?)
     }

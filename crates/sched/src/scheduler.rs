@@ -43,7 +43,7 @@ pub struct Load {
 pub struct Scheduler {
     pub(crate) bounds: Bounds,
     pub(crate) queue: Queue,
-    /// The generation jobs that have started, oldest first.
+    /// The generation jobs that have started, in the order of their claim to pages.
     pub(crate) running: Vec<SequenceGroup>,
     pub(crate) encoder_jobs: EncoderJobs,
     pub(crate) buffer_pool: BufferPool,
@@ -51,6 +51,8 @@ pub struct Scheduler {
     /// The counters of [`Self::load`], which cannot be derived from the other fields.
     pub(crate) counts: Load,
     token_sums: TokenSums,
+    /// Whether an urgent input went first in the encoder's latest step.
+    urgent_led: bool,
     /// The most steps in flight, and how many have been scheduled and advanced so far.
     overlap: usize,
     scheduled: usize,
@@ -76,6 +78,8 @@ impl Scheduler {
         assert!(BufferPool::count(&bounds) > 0 && bounds.prefill_tokens > 0);
         assert!(bounds.capacity.encoder_rows >= source_length);
         assert!(bounds.capacity.decoder_rows >= sequences);
+        assert!(bounds.long_jobs > 0 && (1..=sequences).contains(&bounds.long_sequences));
+        assert!(bounds.short_rows <= ir::INTERRUPTING_ROWS);
         let edits = Bounds::edits_for(sequences, own_length, source_length);
         assert!(bounds.capacity.edits >= edits || bounds.capacity.head_width.is_some());
         Self {
@@ -87,6 +91,7 @@ impl Scheduler {
             pages: Pages::new(&bounds),
             counts: Load::default(),
             token_sums: TokenSums::new(bounds.capacity.vocabulary),
+            urgent_led: false,
             overlap: 1,
             scheduled: 0,
             advanced: 0,
@@ -134,19 +139,15 @@ impl Scheduler {
     /// or a step in flight is advanced.
     pub fn schedule(&mut self, step: &mut Step, report: &mut impl FnMut(JobId, Event)) {
         step.clear();
+        self.admit(report);
         if self.bounds.capacity.head_width.is_some() {
-            self.admit(report);
             self.encoder_jobs.feed(&self.bounds, step);
             self.counts.prefill_rows = step.decoder.rows();
             return;
         }
-        let mut allocated = self.allocate_pages(&mut step.copies);
-        if allocated == self.running.len() {
-            self.admit(report);
-            allocated = self.running.len();
-        }
+        let allocated = self.allocate_pages(&mut step.copies);
         let groups = &mut self.running[..allocated];
-        batch::encode(&self.bounds, groups, step);
+        batch::encode(&self.bounds, groups, &mut self.urgent_led, step);
         let mut drafter = Drafter::new(&self.bounds, &mut self.pages, groups, step);
         let counts = &mut self.counts;
         counts.decode_rows = batch::decode(

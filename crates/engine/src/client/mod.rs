@@ -13,6 +13,7 @@ mod transcript;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sched::{Bounds, SHORT_JOBS};
 use store::Repository;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -53,7 +54,10 @@ pub struct Stopped(pub String);
 /// Dropping it stops the engine.
 pub struct Client {
     tracker: Arc<Tracker>,
+    bounds: Bounds,
+    /// The places in the engine for any job, and those that are kept for short ones.
     jobs: Arc<Semaphore>,
+    reserve: Arc<Semaphore>,
     bulk: Arc<Semaphore>,
     backlog: Arc<Semaphore>,
     /// The input tokens for which a job counts once in the backlog.
@@ -93,12 +97,14 @@ impl Client {
             }
         };
         tracker.install(engine);
-        let bulk = (bounds.running_jobs * 3 / 4).min(bounds.jobs / 2).max(1);
+        let bulk = (bounds.long_jobs * 3 / 4).min((bounds.jobs - SHORT_JOBS) / 2).max(1);
         let backlog =
             if blueprint.model.is_encoder_task() { ENCODER_BACKLOG } else { BULK_BACKLOG };
         let client = Self {
             tracker: Arc::clone(&tracker),
-            jobs: Arc::new(Semaphore::new(bounds.jobs)),
+            bounds: *bounds,
+            jobs: Arc::new(Semaphore::new(bounds.jobs - SHORT_JOBS)),
+            reserve: Arc::new(Semaphore::new(SHORT_JOBS)),
             bulk: Arc::new(Semaphore::new(bulk)),
             backlog: Arc::new(Semaphore::new(backlog)),
             backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(backlog),
@@ -109,7 +115,7 @@ impl Client {
         Ok(client)
     }
 
-    /// Waits for a place in the engine, and only then builds the job.
+    /// Waits for a place in the engine, and only then builds the job, unless its input is short.
     pub async fn submit(
         &self,
         priority: Priority,
@@ -123,10 +129,21 @@ impl Client {
             _bulk = Some(acquire(&self.bulk, 1).await);
             backlog = Some(acquire(&self.backlog, weight).await);
         }
-        let place = acquire(&self.jobs, 1).await;
+        let (place, mut job) = if input_tokens <= self.bounds.short_rows {
+            let job = job();
+            let place = tokio::select! {
+                biased;
+                place = acquire(&self.jobs, 1) => place,
+                place = acquire(&self.reserve, 1), if self.bounds.is_short(&job) => place,
+            };
+            (place, job)
+        } else {
+            (acquire(&self.jobs, 1).await, job())
+        };
+        job.bulk = priority == Priority::Bulk;
         let (sender, events) = mpsc::unbounded_channel();
         let subscriber = Subscriber { events: sender, backlog, _bulk, place };
-        let key = self.tracker.add(job(), delivery, subscriber).ok_or_else(|| self.lost())?;
+        let key = self.tracker.add(job, delivery, subscriber).ok_or_else(|| self.lost())?;
         Ok(Ticket { client: self, key, events })
     }
 

@@ -24,7 +24,7 @@ fn bounds(rng: &mut fastrand::Rng) -> Bounds {
         head_width: Some(WIDTH),
         ..usual.capacity
     };
-    Bounds { capacity, prefill_tokens: rng.usize(1..=rows), ..usual }
+    Bounds { capacity, prefill_tokens: rng.usize(1..=rows), short_rows: rng.usize(..40), ..usual }
 }
 
 fn job(rng: &mut fastrand::Rng, capacity: &Capacity) -> Job {

@@ -5,6 +5,7 @@
 
 mod backend;
 mod encoder_tasks;
+mod fairness;
 mod model;
 mod naive;
 mod naive_beams;

@@ -59,9 +59,11 @@ fn check_encoder(bounds: &Bounds, previous: &Step, step: &Step) {
     assert!(ops.end <= bounds.encoder_ops);
     if encoder.rows() > bounds.prefill_tokens {
         assert_eq!(encoder.source.len(), 1, "a long input runs alone");
-    } else if encoder.rows() > 0 {
+    }
+    if encoder.source.len() > 1 || step.encoder_interrupts {
         assert_eq!(*ops, 0..bounds.encoder_ops);
     }
+    assert!(!step.encoder_interrupts || encoder.rows() <= bounds.short_rows);
     if ops.start > 0 {
         let table = |step: &Step| step.pages[step.encoder.source[0].pages.clone()].to_vec();
         assert_eq!(ops.start, previous.encoder_ops.end);

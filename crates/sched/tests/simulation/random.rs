@@ -83,8 +83,11 @@ impl Dice {
         Bounds {
             capacity,
             running_jobs: self.size(&[2, sequences, 100], &[sequences]),
+            long_jobs: self.among(&[2, 100, 100]),
+            long_sequences: sequences.min(self.among(&[MAX_BEAMS, 100])),
             jobs: self.size(&[4, 30, 30], &[30]),
             prefill_tokens,
+            short_rows: self.among(&[0, 40, 80, 160]),
             encoder_ops: if source_length == 0 { 0 } else { encoder_ops },
             prefix_caching: !self.one_in(5),
             speculate: self.among(&[0, 1, 3, 8, 40]),
@@ -118,6 +121,7 @@ impl Dice {
             alternatives: if beams.is_some() { 0 } else { self.among(&[0, 0, 3]) },
             score_prompt: self.one_in(4),
             masked: beams.is_none() && self.one_in(5),
+            bulk: self.one_in(4),
             encode: None,
         }
     }

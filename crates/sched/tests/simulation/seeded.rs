@@ -121,7 +121,8 @@ impl<'a> Traffic<'a> {
         self.world.cancel(id);
     }
 
-    /// Sends some of the masks that are due. Says whether the oldest job has all that it needs.
+    /// Sends some of the masks that are due. Says whether the job with the first claim to pages
+    /// has all that it needs.
     fn send_masks(&mut self) -> bool {
         let mut late = BTreeSet::new();
         let masked = self.world.open.iter().filter(|(_, job)| job.masked);
@@ -137,7 +138,9 @@ impl<'a> Traffic<'a> {
             }
         }
         self.seen.note("late masks", late.len());
-        self.world.open.keys().next().is_some_and(|oldest| !late.contains(oldest))
+        let oldest_has_it = self.world.open.keys().next().is_some_and(|id| !late.contains(id));
+        // Where jobs may overtake, any of them may have that claim.
+        oldest_has_it && (self.world.bounds.short_rows == 0 || late.is_empty())
     }
 
     /// The next operation of an encoder pass that is under way, else zero.
@@ -163,6 +166,7 @@ impl<'a> Traffic<'a> {
         seen.note("beams catching up", step.decoder.own.windows(2).any(catches_up));
         seen.note("split passes", step.encoder_ops.start > 0);
         seen.note("abandoned passes", step.encoder_ops.start != paused);
+        seen.note("interrupted passes", step.encoder_interrupts);
         seen.note("shared passes", step.encoder.source.len() > 1);
         seen.note("full caches", load.pages_used == load.pages);
     }

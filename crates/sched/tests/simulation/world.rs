@@ -9,7 +9,7 @@ use crate::backend::Fake;
 use crate::model::Model;
 use crate::promises;
 
-/// Bounds that are generous for short jobs, with neither reuse nor drafts. `source_length` is zero
+/// Bounds that are generous for short jobs, with no reuse, drafts or overtaking. `source_length` is zero
 /// for a decoder-only model.
 pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bounds {
     let own_length = 256;
@@ -29,8 +29,11 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
     Bounds {
         capacity,
         running_jobs: sequences,
+        long_jobs: sequences,
+        long_sequences: sequences,
         jobs: 64,
         prefill_tokens: 32,
+        short_rows: 0,
         encoder_ops,
         prefix_caching: false,
         speculate: 0,
@@ -52,6 +55,7 @@ pub struct World {
     /// The jobs that run or wait.
     pub open: BTreeMap<JobId, Job>,
     pub events: BTreeMap<JobId, Vec<Event>>,
+    /// The latest step before it that interrupted no input.
     previous: Step,
     /// Steps that have been scheduled but have not run, and the most that there may be.
     pub in_flight: VecDeque<Step>,
@@ -114,7 +118,9 @@ impl World {
 
     /// Schedules one step, and runs the oldest if no other can join it. Says whether it did either.
     pub fn turn(&mut self) -> bool {
-        std::mem::swap(&mut self.step, &mut self.previous);
+        if !self.step.encoder_interrupts {
+            std::mem::swap(&mut self.step, &mut self.previous);
+        }
         let mut reported = Vec::new();
         let mut report = |id, event| allocation_counter::opt_out(|| reported.push((id, event)));
         without_allocating(|| self.scheduler.schedule(&mut self.step, &mut report));
@@ -149,14 +155,16 @@ impl World {
         self.events[&id].clone()
     }
 
-    /// Sequences and pages are held by started jobs only, and those are the oldest.
+    /// Sequences and pages are held by started jobs only, and only short starts overtake.
     fn check_load(&self) {
         let load = self.scheduler.load();
         let started: Vec<_> = self.open.keys().map(|id| !self.events[id].is_empty()).collect();
-        assert!(started.is_sorted_by(|older, younger| older >= younger), "a job was overtaken");
+        let mut later = self.open.values().zip(&started).skip_while(|(_, started)| **started);
+        let is_long = |job: &Job| self.bounds.shortest([job].into_iter()).is_none();
+        assert!(!later.any(|(job, &started)| started && is_long(job)), "a long job overtook");
         assert_eq!(load.running, started.iter().filter(|&&started| started).count());
         assert_eq!(load.running + load.waiting, self.open.len());
-        let running = || self.open.values().take(load.running);
+        let running = || self.open.values().zip(&started).filter(|it| *it.1).map(|it| it.0);
         assert_eq!(load.sequences, running().map(Job::width).sum::<usize>());
         assert!(load.pages_used <= running().map(Job::most_pages).sum::<usize>());
         assert!(load.running <= self.bounds.running_jobs);
