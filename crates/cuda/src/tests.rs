@@ -58,6 +58,7 @@ fn random_step(rng: &mut Rng) -> Step {
     let word = |_| (0..sparseness).fold(u32::MAX, |word, _| word & rng.u32(..));
     let masks = (0..CAPACITY.mask_words()).map(word).collect();
     let pick = Pick {
+        favored: None,
         row: 0,
         beam: rng.bool(),
         unnormalized: rng.bool(),

@@ -33,6 +33,6 @@ pub use runner::{Pipeline, Runner};
 pub use sched::{
     Beams, Bounds, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
     FrequencyPenalty, Job, JobId, Load, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Refusal, Rows,
-    Rules,
+    Rules, Watermark,
 };
 pub use weights::{Tensors, audit};

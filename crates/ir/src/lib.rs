@@ -14,7 +14,9 @@ mod weights;
 
 pub use backend::{Backend, Fault};
 pub use layout::{Capacity, Layout, Region, Sizes};
-pub use pick::{Candidate, Edit, MAX_CANDIDATES, Pick, Picked, Sampling, noise, noise_ceiling};
+pub use pick::{
+    Candidate, Edit, Favored, MAX_CANDIDATES, Pick, Picked, Sampling, noise, noise_ceiling,
+};
 pub use precision::{Float, Precision, Quantization};
 pub use program::{
     Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, MatrixId, Memory, Norm,

@@ -12,7 +12,7 @@ pub const MAX_CANDIDATES: usize = 128;
 ///
 /// 1. If any logit is NaN or infinite, stop: the pick is [`Picked::broken`].
 /// 2. For a beam, take the log-softmax.
-/// 3. Apply the edits, then the mask, then the forced token.
+/// 3. Raise the favored tokens. Apply the edits, then the mask, then the forced token.
 /// 4. When sampling, apply the filters of [`Sampling`].
 /// 5. Unless it is `unnormalized`, take the log-softmax. The results are the candidates' `logprob`.
 /// 6. Rank by `key`, ties going to the lower token. Tokens at minus infinity are never returned.
@@ -25,6 +25,7 @@ pub struct Pick {
     pub beam: bool,
     /// Skips step 5. It is set for beams, unless the request has `renormalize_logits`.
     pub unnormalized: bool,
+    pub favored: Option<Favored>,
     /// A range of [`crate::Step::edits`], applied in order.
     pub edits: Range<usize>,
     /// Where a mask starts in [`crate::Step::masks`]: bit `t % 32` of its word `t / 32` is set
@@ -41,6 +42,14 @@ pub struct Pick {
     pub alternatives: usize,
     /// A token whose `logprob` is wanted whatever its rank, to score a prompt.
     pub scored: Option<u32>,
+}
+
+/// An amount that is added to the scores of many tokens, as a watermark does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Favored {
+    /// The tokens, in the form of [`Pick::mask`].
+    pub mask: usize,
+    pub amount: f32,
 }
 
 /// A change to one token's score.

@@ -28,9 +28,15 @@ pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> PickR
         return PickResult { broken: true, ..PickResult::default() };
     }
     let mut scores = if pick.beam { log_softmax(logits) } else { logits.to_vec() };
+    let has = |mask: usize, token: usize| masks[mask + token / 32] >> (token % 32) & 1 == 1;
+    for (token, score) in scores.iter_mut().enumerate() {
+        if let Some(favored) = pick.favored.filter(|favored| has(favored.mask, token)) {
+            *score += favored.amount;
+        }
+    }
     edits[pick.edits.clone()].iter().for_each(|&edit| apply(edit, &mut scores));
     for (token, score) in scores.iter_mut().enumerate() {
-        if pick.mask.is_some_and(|start| masks[start + token / 32] >> (token % 32) & 1 == 0) {
+        if pick.mask.is_some_and(|mask| !has(mask, token)) {
             *score = BANNED;
         }
     }

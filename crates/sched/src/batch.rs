@@ -136,8 +136,10 @@ fn feed(
     let first_row = step.decoder.rows();
     let first_pick = step.picks.len();
     let runnable = group.runnable();
+    let masks = step.masks.len() / bounds.capacity.mask_words();
     let can_pick = runnable == group.live
         && group.prefill_left() + group.live <= allowed
+        && masks + group.live * group.entry.job.masks() <= bounds.capacity.sequences
         && !group.entry.awaits_mask();
     let edits =
         can_pick.then(|| picks::edit(group, token_sums, step, bounds.capacity.edits)).flatten();
@@ -153,7 +155,7 @@ fn feed(
         let mut rows = push_rows(&mut step.decoder, &sequence.tokens, positions.clone());
         picks::score_prompt(group, positions.clone(), rows.start, step);
         if let Some(edits) = &edits {
-            picks::next_token(group, beam, rows.end - 1, edits[beam].clone(), step);
+            picks::next_token(group, beam, rows.end - 1, edits[beam].clone(), token_sums, step);
             rows.end += drafter.extend(group, token_sums, step);
         }
         let sequence = &mut group.buffers.sequences[beam];

@@ -121,6 +121,7 @@ impl Bounds {
         for phrase in phrases.chain(&job.rules.bad_words) {
             within("the length of a banned or biased phrase", phrase.len(), 1, MAX_RULE_TOKENS)?;
         }
+        within("the count of masks for a token", job.masks(), 0, self.capacity.sequences)?;
         let Some(beams) = job.beams else { return Ok(()) };
         within("`num_beams`", beams.width, 2, MAX_BEAMS.min(self.long_sequences))?;
         within("`num_return_sequences`", beams.returned, 1, beams.width)?;
@@ -182,6 +183,12 @@ fn check_numbers(job: &Job) -> Result<(), Refusal> {
         ("frequency_penalty", frequency.is_none_or(f32::is_finite)),
         ("presence_penalty", rules.presence_penalty.is_none_or(f32::is_finite)),
         ("sequence_bias", rules.sequence_bias.iter().all(|(_, bias)| *bias < f32::INFINITY)),
+        (
+            "watermark",
+            rules
+                .watermark
+                .is_none_or(|it| (0.0..=1.0).contains(&it.gamma) && it.delta.is_finite()),
+        ),
         ("length_penalty", job.beams.is_none_or(|beams| beams.length_penalty.is_finite())),
     ];
     match checks.into_iter().find(|&(_, valid)| !valid) {
@@ -194,6 +201,11 @@ impl Job {
     /// How many sequences this job runs at once: one, or one for each beam.
     pub fn width(&self) -> usize {
         self.beams.map_or(1, |beams| beams.width)
+    }
+
+    /// The masks that each of its picks has: a grammar's, and a watermark's.
+    pub(crate) fn masks(&self) -> usize {
+        usize::from(self.masked) + usize::from(self.rules.watermark.is_some())
     }
 
     /// The most pages that this job can hold at once. Beams share the source and the full pages of

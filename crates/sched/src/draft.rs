@@ -58,7 +58,7 @@ impl<'a> Drafter<'a> {
         step: &mut Step,
     ) -> usize {
         let job = &group.entry.job;
-        if self.depth == 0 || job.beams.is_some() || job.masked || !self.is_worthwhile(1.0) {
+        if self.depth == 0 || job.beams.is_some() || job.masks() > 0 || !self.is_worthwhile(1.0) {
             return 0;
         }
         let Some(mut found) = group.lookup.find(&job.source, &group.buffers.sequences[0].tokens)
@@ -120,7 +120,7 @@ impl<'a> Drafter<'a> {
         let sequence = &mut group.buffers.sequences[0];
         self.pages.grow(&mut sequence.table, position + 1);
         let rows = batch::push_rows(&mut step.decoder, &sequence.tokens, position..position + 1);
-        picks::next_token(group, 0, rows.start, edits, step);
+        picks::next_token(group, 0, rows.start, edits, token_sums, step);
         true
     }
 }

@@ -3,6 +3,8 @@
 use ir::Sampling;
 use serde::{Deserialize, Serialize};
 
+use crate::watermark::Watermark;
+
 /// Names a job in commands and events. The sender never uses one twice, and gives older jobs
 /// lower ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -93,6 +95,8 @@ pub enum EarlyStopping {
 /// unless stated.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
+    /// TGI's, which comes before all the other rules.
+    pub watermark: Option<Watermark>,
     /// Added to a sequence's last token wherever the tokens before it have just occurred.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
     /// Applies to the tokens of the encoder's input, or in a decoder-only model to the prompt's.

@@ -39,6 +39,7 @@ mod queue;
 mod scheduler;
 mod sequence;
 mod token_sums;
+mod watermark;
 
 pub use bounds::{Bounds, Refusal};
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
@@ -49,3 +50,4 @@ pub use job::{
 pub use picks::stream;
 pub use priority::SHORT_JOBS;
 pub use scheduler::{Load, Scheduler};
+pub use watermark::Watermark;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ir::{MAX_CANDIDATES, Pick, Sampling, Step};
+use ir::{Favored, MAX_CANDIDATES, Pick, Sampling, Step};
 
 use crate::edits::Position;
 use crate::group::SequenceGroup;
@@ -81,17 +81,26 @@ pub fn next_token(
     beam: usize,
     row: usize,
     edits: Range<usize>,
+    token_sums: &mut TokenSums,
     step: &mut Step,
 ) {
     let job = &group.entry.job;
     let position = group.position(beam);
     let mask = job.masked.then_some(step.masks.len());
     step.masks.extend_from_slice(&group.entry.mask);
+    let favored = job.rules.watermark.map(|watermark| {
+        let order = token_sums.scratch();
+        let mask = step.masks.len();
+        step.masks.resize(mask + order.len().div_ceil(32), 0);
+        watermark.mark_green(position.history[group.length() - 1], order, &mut step.masks[mask..]);
+        Favored { mask, amount: watermark.delta }
+    });
     let keep = |sampling: Sampling| sampling.keep.max(job.candidates_per_beam() as u32);
     step.picks.push(Pick {
         row,
         beam: job.beams.is_some(),
         unnormalized: job.beams.is_some() && !job.rules.renormalize_logits,
+        favored,
         edits,
         mask,
         forced: position.forced(),

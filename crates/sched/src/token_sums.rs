@@ -26,6 +26,12 @@ impl TokenSums {
         &mut self.entries[*place as usize].1
     }
 
+    /// A place for every token, to use for anything while the set is empty.
+    pub fn scratch(&mut self) -> &mut [u32] {
+        debug_assert!(self.entries.is_empty());
+        &mut self.places
+    }
+
     /// Yields each token with its sum, and leaves the set empty.
     pub fn drain(&mut self) -> impl Iterator<Item = (u32, f32)> {
         self.entries.drain(..)

@@ -4,7 +4,7 @@ mod filter;
 mod scores;
 
 use bytemuck::cast_slice_mut;
-use ir::{Candidate, Edit, MAX_CANDIDATES, Pick, Picked, Step, noise, noise_ceiling};
+use ir::{Candidate, Edit, Favored, MAX_CANDIDATES, Pick, Picked, Step, noise, noise_ceiling};
 
 use self::scores::{BANNED, Normalizer, Ranked, Scores, TopK};
 use crate::disjoint::Disjoint;
@@ -134,9 +134,16 @@ fn pick_row<S: Simd>(
     outcome.scored = pick.scored.map_or(0.0, |token| normalizer.logprob(scores.get(token)));
 }
 
-/// Applies the edits, the mask and the forced token.
+/// Raises the favored tokens, and applies the edits, the mask and the forced token.
 #[inline(always)]
 fn constrain(scores: &mut [f32], pick: &Pick, step: &Step) {
+    if let Some(Favored { mask, amount }) = pick.favored {
+        for (scores, word) in scores.chunks_mut(32).zip(&step.masks[mask..]) {
+            for (bit, score) in scores.iter_mut().enumerate() {
+                *score += if word >> bit & 1 == 1 { amount } else { 0.0 };
+            }
+        }
+    }
     for &edit in &step.edits[pick.edits.clone()] {
         let (Edit::Add { token, .. } | Edit::Penalize { token, .. } | Edit::Boost { token, .. }) =
             edit;

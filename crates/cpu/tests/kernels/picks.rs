@@ -1,4 +1,4 @@
-use ir::{Backend, Candidate, Edit, Embed, Op, Pick, Sampling, Step};
+use ir::{Backend, Candidate, Edit, Embed, Favored, Op, Pick, Sampling, Step};
 use plain::RandomWeights;
 
 use crate::rig::{FLOAT32, Rig, instruction_sets, logits};
@@ -19,6 +19,8 @@ fn random_pick(rig: &mut Rig, row: usize, step: &mut Step) -> Pick {
     }
     let mask = (rig.rng.u8(..4) == 0).then_some(step.masks.len());
     step.masks.extend((0..vocabulary.div_ceil(32)).map(|_| rig.rng.u32(..)));
+    // Any row's mask will do, and the first is always there.
+    let favored = row.is_multiple_of(5).then_some(Favored { mask: 0, amount: 2.0 });
     let sampling = Sampling {
         temperature: rig.any(&[1.0, 0.3, 1.9]),
         top_k: rig.any(&[0, 0, 1, 50, 1 << 30]),
@@ -34,6 +36,7 @@ fn random_pick(rig: &mut Rig, row: usize, step: &mut Step) -> Pick {
         row,
         beam,
         unnormalized: beam && !row.is_multiple_of(3),
+        favored,
         edits: first..step.edits.len(),
         mask,
         forced: (rig.rng.u8(..10) == 0).then(|| rig.rng.u32(..vocabulary)),

@@ -98,6 +98,11 @@ pub fn process(model: &Model, job: &Job, history: &[u32], beam: usize, scores: &
     let prompt = job.prompt.len();
     let input = if job.source.is_empty() { &job.prompt } else { &job.source };
 
+    if let Some(watermark) = rules.watermark {
+        for token in green_list(scores.len(), watermark.gamma, history[length - 1]) {
+            scores[token] += watermark.delta;
+        }
+    }
     add_biases(scores, history, &rules.sequence_bias);
     if let Some(penalty) = rules.encoder_repetition_penalty
         && (beam == 0 || rules.penalizes_every_beam)
@@ -193,4 +198,22 @@ fn ban_ngrams(scores: &mut [f32], history: &[u32], text: &[u32], size: usize) {
             scores[text[end] as usize] = BANNED;
         }
     }
+}
+
+fn green_list(vocabulary: usize, gamma: f64, previous: u32) -> Vec<usize> {
+    let mut generator = rand_mt::Mt::new((15_485_863 * u64::from(previous)) as u32);
+    let mut tokens: Vec<_> = (0..vocabulary).collect();
+    for place in 0..vocabulary - 1 {
+        tokens.swap(place, place + generator.next_u32() as usize % (vocabulary - place));
+    }
+    tokens.truncate((gamma * vocabulary as f64) as usize);
+    tokens.sort_unstable();
+    tokens
+}
+
+/// The lists are those of `WatermarkLogitsProcessor` in transformers 5.27.1, on a CPU.
+#[test]
+fn green_lists_are_those_of_transformers() {
+    assert_eq!(green_list(40, 0.25, 39), [0, 2, 3, 13, 15, 18, 26, 35, 37, 39]);
+    assert_eq!(green_list(1000, 0.01, 999), [143, 156, 244, 404, 446, 452, 467, 770, 808, 979]);
 }

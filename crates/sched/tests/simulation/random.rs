@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 use ir::{Capacity, PAGE_TOKENS, Sampling};
-use plimsoll_sched::{Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, MAX_BEAMS, Rules};
+use plimsoll_sched::{
+    Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, MAX_BEAMS, Rules, Watermark,
+};
 
 pub struct Dice {
     pub rng: Rng,
@@ -96,7 +98,10 @@ impl Dice {
 
     pub fn job(&mut self, capacity: &Capacity) -> Job {
         let mut jobs = std::iter::repeat_with(|| self.job_of_any_size(capacity));
-        jobs.find(|job| job.most_pages() <= capacity.pages).unwrap()
+        let masks =
+            |job: &Job| usize::from(job.masked) + usize::from(job.rules.watermark.is_some());
+        jobs.find(|job| job.most_pages() <= capacity.pages && masks(job) <= capacity.sequences)
+            .unwrap()
     }
 
     fn job_of_any_size(&mut self, capacity: &Capacity) -> Job {
@@ -150,6 +155,8 @@ impl Dice {
         use FrequencyPenalty::{Count, Share};
         let bias = |dice: &mut Self| (dice.phrase(), dice.among(&[0.7, -1.3, 2.1, 4.0]));
         Rules {
+            watermark: self
+                .sometimes(|dice| Watermark { gamma: dice.among(&[0.25, 0.5]), delta: 2.0 }),
             sequence_bias: self.sometimes(|dice| dice.list(1..=20, bias)).unwrap_or_default(),
             encoder_repetition_penalty: self.sometimes(|dice| dice.among(&[0.7, 1.3])),
             penalizes_every_beam: self.rng.bool(),

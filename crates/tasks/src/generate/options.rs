@@ -301,6 +301,7 @@ fn rules(p: &Parameters, end_tokens: &[u32], saved_by: Major) -> Rules {
     // transformers never lets an end token be a bad word.
     bad_words.retain(|word| !matches!(word[..], [token] if end_tokens.contains(&token)));
     Rules {
+        watermark: None,
         sequence_bias,
         encoder_repetition_penalty: factor(p.encoder_repetition_penalty),
         penalizes_every_beam: saved_by == Major::Five,
