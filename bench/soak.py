@@ -17,19 +17,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from watched import MIB, RELEASE, ROOT, Failure, Watched, encode, peak, resident, until
+from watched import MIB, RELEASE, ROOT, Failure, Watched, encode, head, peak, resident, until
 
 # How many of a hundred requests are of each kind.
 MIX = {
-    "greedy": 18,
+    "greedy": 16,
+    "long": 1,
     "sampled": 12,
     "beams": 12,
     "stream": 20,
     "list": 4,
-    "grammar": 4,
+    "grammar": 5,
     "invalid": 10,
     "over-long": 10,
     "cancelled": 10,
@@ -37,6 +37,10 @@ MIX = {
 STATUS = {"invalid": {400, 422}, "over-long": {422}}
 # What memory may gain after the first quarter of the run, as the heap settles.
 DRIFT = 8 * MIB
+GRAMMARS = [
+    {"type": "regex", "value": "[a-z]{3,12}"},
+    {"type": "json", "value": {"type": "object", "properties": {"a": {"type": "boolean"}}}},
+]
 WORDS = re.findall(r"\w+", "the sea is wide and a ship rides low when it is loaded to the line")
 
 
@@ -75,7 +79,9 @@ def invent(kind: str, rng: random.Random, longest_input: int) -> Request:
         case "list":
             inputs = [text() for _ in range(rng.randint(2, 8))]
         case "grammar":
-            parameters["grammar"] = {"type": "regex", "value": "[a-z]{3,12}"}
+            parameters["grammar"] = rng.choice(GRAMMARS)
+        case "long":
+            inputs = " ".join(rng.choices(WORDS, k=80))
         case "cancelled":
             parameters |= {"min_new_tokens": 100, "max_new_tokens": 100}
         case "over-long":
@@ -86,10 +92,40 @@ def invent(kind: str, rng: random.Random, longest_input: int) -> Request:
     return Request(kind, path, body[:-2] if kind == "invalid" and rng.random() < 0.3 else body)
 
 
-def exchange(client: HTTPConnection, request: Request) -> tuple[int, bytes]:
-    client.request("POST", request.path, request.body)
-    response = client.getresponse()
-    return response.status, response.read()
+class Client:
+    """A connection that reads only an answer's status and body.
+
+    `http.client` would spend longer on the headers than the server spends on the request.
+    """
+
+    def __init__(self, server: Watched) -> None:
+        self.server = server
+        self.socket = server.send(b"")
+        self.reader = self.socket.makefile("rb")
+
+    def exchange(self, request: Request) -> tuple[int, bytes]:
+        self.socket.sendall(head(request.path, len(request.body)) + request.body)
+        status = int(self.reader.readline()[9:12])
+        length = None
+        while (line := self.reader.readline()).strip():
+            if line.startswith(b"content-length:"):
+                length = int(line[15:])
+        if length is not None:
+            return status, self.reader.read(length)
+        chunks = []
+        while size := int(self.reader.readline(), 16):
+            chunks.append(self.reader.read(size + 2)[:-2])
+        self.reader.readline()
+        return status, b"".join(chunks)
+
+    def reconnect(self) -> None:
+        self.close()
+        self.socket = self.server.send(b"")
+        self.reader = self.socket.makefile("rb")
+
+    def close(self) -> None:
+        self.reader.close()
+        self.socket.close()
 
 
 class Soak:
@@ -126,18 +162,18 @@ class Soak:
         return report
 
     def record_solo_answers(self) -> None:
-        with closing(self.server.client()) as client:
+        with closing(Client(self.server)) as client:
             for request in self.corpus:
                 if request.kind == "cancelled":
                     continue
-                status, answer = self.solo[request] = exchange(client, request)
+                status, answer = self.solo[request] = client.exchange(request)
                 if status not in STATUS.get(request.kind, {200}) or (
                     status == 200 and b'"error_type"' in answer
                 ):
                     raise Failure(f"alone, {request.body[:200]!r} got {status}: {answer!r}")
 
     def work(self, turns: Iterator[int]) -> None:
-        with closing(self.server.client()) as client:
+        with closing(Client(self.server)) as client:
             for turn in turns:
                 if turn in self.kill_at:
                     self.kill()
@@ -147,7 +183,7 @@ class Soak:
                     self.report.kinds[request.kind] += 1
                     self.report.problems += [f"{request.kind} {turn}: {problem}"] if problem else []
 
-    def send(self, client: HTTPConnection, request: Request, turn: int) -> str | None:
+    def send(self, client: Client, request: Request, turn: int) -> str | None:
         """What went wrong, if anything did."""
         try:
             if request.kind == "cancelled":
@@ -156,9 +192,9 @@ class Soak:
                     for _ in range(turn % 3):
                         connection.recv(4096)
                 return None
-            answer, solo = exchange(client, request), self.solo[request]
-        except (OSError, HTTPException) as error:
-            client.close()
+            answer, solo = client.exchange(request), self.solo[request]
+        except (OSError, ValueError) as error:
+            client.reconnect()
             return f"lost: {error!r}"
         return None if answer == solo else f"got {answer!r}, but alone {solo!r}"
 
