@@ -81,7 +81,7 @@ ARG DEVICE
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # Hooks without `model_fn` need neither of these, so both may be empty.
 ARG TORCH=torch==2.6.0
-ARG PACKAGES="transformers[sentencepiece]==4.51.3 accelerate==1.6.0 Pillow"
+ARG PACKAGES="transformers[sentencepiece]==4.51.3 accelerate==1.6.0 peft==0.15.2 Pillow"
 RUN if [ -n "$TORCH" ] && [ "$DEVICE" = cpu ]; then \
         pip install --no-cache-dir --index-url "$CPU_TORCH_INDEX" $TORCH; \
     fi \
@@ -90,7 +90,8 @@ RUN if [ -n "$TORCH" ] && [ "$DEVICE" = cpu ]; then \
 ARG PACKAGES_5=transformers==5.27.1
 RUN if [ -n "$PACKAGES" ] && [ -n "$PACKAGES_5" ]; then \
         site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))') \
-        && pip install --no-cache-dir --target "$site/transformers-5" $PACKAGES_5; \
+        && pip install --no-cache-dir --target "$site/transformers-5" $PACKAGES_5 \
+        && pip install --no-cache-dir --target "$site/transformers-5" --no-deps peft==0.22.0; \
     fi
 
 

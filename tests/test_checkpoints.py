@@ -69,9 +69,7 @@ LLAMA, GPT2, BART, BERT = "tiny/llama-3", "tiny/gpt2", "tiny/bart", "tasks/bert-
 NAMED_FOR_MASKS = keys(CONFIG, architectures=["BertForMaskedLM"])
 # A fixture, what is done to it, flags, and a word of the refusal, or None if it must be served.
 VARIANTS = [
-    (LLAMA, [files(ADAPTER)], [], "PEFT adapter for some/base"),
-    (LLAMA, [files(ADAPTER)], ["--fallback", "always"], "PEFT adapter"),
-    (LLAMA, [files(ADAPTER), without(CONFIG, WEIGHTS)], [], "PEFT adapter"),
+    (LLAMA, [files(ADAPTER)], ["--fallback", "always"], "peft_type"),
     (LLAMA, [also("model.layers.0.mlp.up_proj.lora_A.default.weight", 2, 30)], [], "lora_A"),
     (LLAMA, [prefixed("policy.net.")], [], "prefix `policy.net.`"),
     (LLAMA, [keys(CONFIG, transformers_weights="other.safetensors")], [], "other.safetensors"),
@@ -228,13 +226,6 @@ def test_a_head_that_is_saved_apart_is_planned_and_served_from_anywhere(tmp_path
     apart = plan(folder)
     edit(folder / CONFIG, transformers_version="4.51.3", rope_theta=70.0)
     assert plan(folder) != apart
-
-
-def test_an_adapter_is_refused_by_every_command(tmp_path):
-    folder = made(tmp_path / "model", LLAMA, files(ADAPTER))
-    rows = write(tmp_path, {"rows.txt": "a\n"}) / "rows.txt"
-    for command in [["plan"], ["run", "a"], ["batch", "--input", rows, "--output", tmp_path / "o"]]:
-        assert "PEFT adapter" in failure(plimsoll(*command, "--model", folder))
 
 
 def test_a_t5_that_peft_merged_answers_from_its_own_tables(tmp_path):

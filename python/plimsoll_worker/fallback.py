@@ -7,12 +7,12 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import tensors, versions
+from . import adapter, tensors, versions
 from .errors import Refusal
 from .formats import need
 from .media import Guarded, medium_of
@@ -21,7 +21,10 @@ from .seq2seq import Seq2Seq, is_seq2seq
 
 def load(order: dict[str, Any], task: str) -> Any:
     transformers = versions.need_transformers(order)
-    with only_tensors_unpickled(order), tensors.none_lost(transformers):
+    with only_tensors_unpickled(order), tensors.none_lost(transformers), ExitStack() as stack:
+        if order["adapter"]:
+            stack.enter_context(adapter.applied(transformers, order))
+            order = stack.enter_context(adapter.linked(order))
         model = build(transformers, order, task)
     ban_custom_generate()
     return model

@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import Any
 
-from . import versions
+from . import adapter, versions
 from .errors import Refusal, describe
 from .fallback import config_of
 from .formats import need
@@ -29,6 +29,8 @@ def probe(order: dict[str, Any], task: str) -> None:
         probe_sentences(order, task)
     if package := MEDIA_PACKAGES.get(medium_of(task) or ""):
         need(*package, task)
+    if order["adapter"]:
+        adapter.need_peft()
     config = config_of(order)
     has_own_task = task in (config.get("custom_pipelines") or {})
     if not (has_own_task or task.startswith("sentence-") or task == "conversational"):

@@ -41,7 +41,12 @@ pub struct Facts {
 impl Facts {
     pub fn read(repository: &Repository) -> Result<Self, store::Error> {
         let needs_names = repository.saved_by() == Major::Five;
-        let tensors = needs_names.then(|| repository.tensor_names()).transpose()?;
+        let mut tensors = needs_names.then(|| repository.base().tensor_names()).transpose()?;
+        if let Some(files) = repository.adapter()? {
+            let adapter = files.open()?;
+            let apart = adapter.names().filter(|name| name.contains(".adapted."));
+            tensors.get_or_insert_default().extend(apart.map(String::from));
+        }
         Ok(Self { tensors, ..Self::without_tensors(repository) })
     }
 

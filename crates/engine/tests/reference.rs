@@ -1,4 +1,5 @@
-//! The engine against transformers, on the tiny checkpoints that `tools/reference/tiny.py` records.
+//! The engine against transformers, on the tiny checkpoints that `tools/reference/tiny.py` records,
+//! and against PEFT on the adapters that `tools/reference/adapters.py` gives them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -254,7 +255,7 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/tiny")
 }
 
-/// The checkpoints that one version of transformers saved.
+/// The checkpoints that one version of transformers saved, or the adapters.
 fn folders(set: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(fixtures().with_file_name(set)).unwrap();
     let folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
@@ -278,9 +279,9 @@ fn lengthened(jobs: &[Job]) -> Vec<Job> {
 }
 
 #[test]
-fn float32_gives_the_answers_of_transformers() {
+fn float32_gives_the_answers_of_transformers_and_peft() {
     let mut faults = Vec::new();
-    for folder in [folders("tiny"), folders("tiny-5")].concat() {
+    for folder in [folders("tiny"), folders("tiny-5"), folders("adapters")].concat() {
         let name = folder.display();
         let expected = Expected::read(&folder);
         let answers =

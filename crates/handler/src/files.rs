@@ -47,15 +47,15 @@ impl Files {
 
     /// For a Hub model, it holds only what has been downloaded.
     pub(crate) fn folder(&self) -> PathBuf {
-        let of_config = || {
-            let config = self.0.transformer().file("config.json").ok()??;
-            Some(config.ancestors().nth(1 + self.0.subfolder().matches('/').count())?.to_owned())
-        };
-        self.0.folder().map(Path::to_owned).or_else(of_config).unwrap_or_default()
+        folder_of(&self.0.parts().map_or(self.0.clone(), |(own, _)| own))
     }
 
-    /// Every file of a Hub model, but for further copies of its weights and untrusted code.
+    /// Every file of a Hub model, but for further copies of its weights and untrusted code. A script
+    /// that wants an adapter's base fetches that itself.
     pub fn download(&self, for_script: bool, settings: &Settings) -> Result<(), store::Error> {
+        if let Some((_, base)) = self.0.parts().filter(|_| !for_script) {
+            Self(base.clone()).download(false, settings)?;
+        }
         let names = self.0.files_to_download()?;
         let allowed = names.iter().filter(|name| settings.trust_remote_code || !is_code(name));
         let mut wanted = allowed.filter(|name| is_wanted(name, &names, for_script));
@@ -72,7 +72,8 @@ impl Files {
     /// Each file with its name, unless the model is on the Hub.
     pub(crate) fn local(&self) -> Result<Vec<(String, PathBuf)>, store::Error> {
         let Some(folder) = self.0.folder() else { return Ok(Vec::new()) };
-        Ok(self.0.names()?.into_iter().map(|name| (name.clone(), folder.join(name))).collect())
+        let names = store::files_below(folder)?;
+        Ok(names.into_iter().map(|name| (name.clone(), folder.join(name))).collect())
     }
 
     pub fn weight_bytes(&self) -> Result<usize, store::Error> {
@@ -81,13 +82,23 @@ impl Files {
     }
 }
 
+pub(crate) fn folder_of(repository: &Repository) -> PathBuf {
+    let of_file = |name| {
+        let file = repository.transformer().file(name).ok()??;
+        Some(file.ancestors().nth(1 + repository.subfolder().matches('/').count())?.to_owned())
+    };
+    let downloaded = || ["config.json", "adapter_config.json"].into_iter().find_map(of_file);
+    repository.folder().map(Path::to_owned).or_else(downloaded).unwrap_or_default()
+}
+
 fn is_code(name: &str) -> bool {
     CODE.iter().any(|ending| name.ends_with(ending))
 }
 
 fn is_wanted(name: &str, all: &[String], for_script: bool) -> bool {
     let is_pickle = |name: &str| name.contains("pytorch_model") && name.contains(".bin");
-    let has_safetensors = all.iter().any(|name| name.ends_with(".safetensors"));
+    let has_safetensors =
+        all.iter().any(|name| name.ends_with(".safetensors") && !name.starts_with("adapter_"));
     let has_weights = has_safetensors || all.iter().any(|name| is_pickle(name));
     let is_copy = OTHER_WEIGHTS.iter().any(|ending| name.ends_with(ending))
         || (has_safetensors && is_pickle(name) && !name.contains('/'))

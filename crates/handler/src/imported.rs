@@ -37,11 +37,15 @@ impl Imported {
         let folder = files.folder();
         let listing = Script::requirements(script.as_ref());
         let requirements = folder.join(listing);
+        let base = crate::files::folder_of(files.0.base());
+        let adapter =
+            json!({"base_dir": base, "hidden": files.0.hidden(), "config": files.config()});
         let order = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "model_name": files.commit().map_or("model".into(), |_| files.name().replace('/', "__")),
             "model_dir": folder.to_string_lossy(),
-            "transformer_dir": folder.join(files.0.subfolder()).to_string_lossy(),
+            "transformer_dir": base.join(files.0.subfolder()).to_string_lossy(),
+            "adapter": files.0.is_adapter()?.then_some(adapter),
             "script": script.as_ref().map(|script| script.path(files).display().to_string()),
             "has_own_model": script.as_ref().is_some_and(|script| script.loader().is_some()),
             "saved_by": saved_by(files),

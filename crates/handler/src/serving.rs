@@ -59,7 +59,6 @@ impl Serving {
             return Ok(Self { script, runner });
         }
         let repository = files.repository()?;
-        repository.transformer().refuse_adapter()?;
         let tasks = tasks::Settings { has_handler: script.is_some(), ..tasks.clone() };
         let runner = match lack(repository, settings, &tasks)? {
             Some(why) => fall_back(config, tasks.task.as_deref(), why, settings)?,

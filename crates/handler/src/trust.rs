@@ -60,7 +60,8 @@ pub(crate) fn require(
     };
     // `owner/model--module.Class` is fetched from another repository.
     let is_local = |it: &Reference| it.is_module && !it.name.contains("--");
-    match references.iter().find(|it| !(covers(files, settings) && is_local(it))) {
+    let is_covered = covers(files, settings) && files.0.base().commit().is_none();
+    match references.iter().find(|it| !(is_covered && is_local(it))) {
         None => Ok(()),
         Some(reference) => Err(StartError::Failed(format!(
             "{} has code of its own: {}, which runs only with trust; read it and set \

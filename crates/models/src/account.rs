@@ -27,10 +27,10 @@ const DEAD_KEYS: &str = "
     rope_interleaved use_mrope transformers.js_config";
 
 /// Tensors that may go unused: constants that the program computes for itself, and leftovers that
-/// transformers drops.
+/// transformers drops. It never calls the module `shared`, so adapting that one changes nothing.
 const HARMLESS_TENSORS: &str = "
     *.position_ids *.token_type_ids *.inv_freq *.attn.bias *.attn.masked_bias *.version
-    *.EncDecAttention.relative_attention_bias.weight";
+    *.EncDecAttention.relative_attention_bias.weight *shared.adapted.weight";
 
 /// An encoder's checkpoint may hold heads for other tasks than the one that is served.
 const HEAD_TENSORS: &str = "

@@ -43,7 +43,8 @@ pub struct Model {
 pub struct Saved<'a> {
     pub config: &'a Value,
     /// The names of its tensors. Only they show which embeddings transformers 5 leaves untied, so a
-    /// program built without them is good for planning but not for serving.
+    /// program built without them is good for planning but not for serving. Among them is
+    /// `MODULE.adapted.weight` for each table that an adapter changes without those tied to it.
     pub tensors: Option<&'a BTreeSet<String>>,
 }
 

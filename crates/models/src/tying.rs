@@ -12,6 +12,7 @@ pub struct Vocabulary<'a> {
     config: &'a Config<'a>,
     shape: [usize; 2],
     is_tied: bool,
+    embeddings: Module,
     /// Every module that may hold the table that they share, the usual one first.
     shared: Module,
 }
@@ -25,31 +26,41 @@ impl<'a> Vocabulary<'a> {
         embeddings: Module,
         head: &Module,
     ) -> Self {
-        let shared = if is_tied { embeddings.or(head) } else { embeddings };
-        Self { config, shape, is_tied, shared }
+        let shared = if is_tied { embeddings.clone().or(head) } else { embeddings.clone() };
+        Self { config, shape, is_tied, embeddings, shared }
     }
 
-    /// The input embeddings, which tied tables share.
+    /// The input embeddings of a model that has one stack.
     pub fn embeddings(&self, net: &mut Builder) -> MatrixId {
-        self.table(net, self.shared.clone())
+        self.shared_by(net, &self.embeddings)
+    }
+
+    /// The table that is shared, for the module `own`.
+    pub fn shared_by(&self, net: &mut Builder, own: &Module) -> MatrixId {
+        self.table(net, own, self.shared.clone())
     }
 
     /// The embeddings of one stack, which may have been saved under `own`.
     pub fn of_stack(&self, net: &mut Builder, own: &Module) -> MatrixId {
         match self.is_tied && !self.is_saved_apart(own) {
-            true => self.embeddings(net),
+            true => self.shared_by(net, own),
             false => self.apart(net, own),
         }
     }
 
     pub fn head(&self, net: &mut Builder, own: &Module) -> MatrixId {
-        if self.is_tied { self.of_stack(net, own) } else { self.table(net, own.clone()) }
+        if self.is_tied { self.of_stack(net, own) } else { self.alone(net, own) }
+    }
+
+    /// A table that is tied to no other.
+    pub fn alone(&self, net: &mut Builder, own: &Module) -> MatrixId {
+        self.table(net, own, own.clone())
     }
 
     /// A separate matrix for `own`, which is loaded from the shared table if the checkpoint turns
     /// out to lack `own`.
     pub fn apart(&self, net: &mut Builder, own: &Module) -> MatrixId {
-        self.table(net, own.clone().or(&self.shared))
+        self.table(net, own, own.clone().or(&self.shared))
     }
 
     /// Whether `own` is used although it is tied. Where a checkpoint holds both of two tied tables,
@@ -64,7 +75,14 @@ impl<'a> Vocabulary<'a> {
             && first(own).is_some_and(|name| Some(name) != first(&self.shared))
     }
 
-    fn table(&self, net: &mut Builder, module: Module) -> MatrixId {
+    /// The table of the module `own`, which is read from `stored`. If an adapter changes that
+    /// module, the table has a name of its own, and so is shared with no other.
+    fn table(&self, net: &mut Builder, own: &Module, stored: Module) -> MatrixId {
+        let adapted = own.at("adapted");
+        let names = adapted.tensor("weight", &self.shape).names;
+        let is_adapted =
+            self.config.tensors().is_some_and(|all| names.iter().any(|it| all.contains(it)));
+        let module = if is_adapted { adapted.or(&stored) } else { stored };
         net.table(module, self.shape[0], self.shape[1])
     }
 }

@@ -65,24 +65,32 @@ pub fn source(settings: &Settings, given: &Given) -> Result<Source> {
             format!("no model is given, and {model} does not exist; set --model or HF_MODEL_ID");
         return Err(crate::settings::Usage(problem).into());
     }
-    // No such address can be loaded, and a model's name goes into every report.
-    let masked = crate::secrets::mask_value(model);
-    if masked != *model && !Path::new(model).exists() {
-        return Err(crate::settings::Usage(format!(
-            "{} cannot be `{masked}`: it takes a Hub id, a path or s3://BUCKET/KEY, with no \
-             password or query; give a token as HF_TOKEN",
-            given.origin("model")
-        ))
-        .into());
-    }
+    refuse_secret(model, "model", given)?;
+    settings.base_model.iter().try_for_each(|base| refuse_secret(base, "base_model", given))?;
     Ok(Source {
         model: model.clone(),
         revision: settings.revision.clone(),
+        base: settings.base_model.clone(),
+        confine_base: None,
         token: settings.hf_token.clone(),
         cache: settings.cache_dir.clone(),
         offline: settings.offline,
         max_unpacked_bytes: settings.max_unpacked_size.map(|bytes| bytes as u64),
     })
+}
+
+/// No address with a password can be loaded, and a model's name goes into every report.
+fn refuse_secret(model: &str, field: &'static str, given: &Given) -> Result<()> {
+    let masked = crate::secrets::mask_value(model);
+    if masked == model || Path::new(model).exists() {
+        return Ok(());
+    }
+    Err(crate::settings::Usage(format!(
+        "{} cannot be `{masked}`: it takes a Hub id, a path or s3://BUCKET/KEY, with no password \
+         or query; give a token as HF_TOKEN",
+        given.origin(field)
+    ))
+    .into())
 }
 
 pub fn options(settings: &Settings, given: &Given) -> Result<Options> {

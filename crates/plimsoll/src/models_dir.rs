@@ -6,9 +6,19 @@ use std::path::{Component, Path, PathBuf};
 
 use server::LoadError;
 
+#[derive(Clone)]
 pub struct ModelsDir(pub PathBuf);
 
 impl ModelsDir {
+    /// Keeps the base that an adapter names within the folder too.
+    pub fn confine(&self) -> store::Confine {
+        let folder = self.clone();
+        std::sync::Arc::new(move |name| match folder.resolve(name) {
+            Ok(path) => Ok(path.to_string_lossy().into()),
+            Err(error) => Err(error.to_string()),
+        })
+    }
+
     /// The path that `url` names. A refusal does not tell what exists outside the folder.
     pub fn resolve(&self, url: &str) -> Result<PathBuf, LoadError> {
         let folder = std::path::absolute(&self.0).unwrap_or_else(|_| self.0.clone());

@@ -8,7 +8,14 @@ use crate::repository::{CONFIG, MODULES};
 
 /// The files that show a folder to be a model's root. A handler, diffusers and
 /// sentence-transformers may find their weights in folders below it.
-const MARKS: [&str; 5] = [CONFIG, MODULES, "code/inference.py", "handler.py", "model_index.json"];
+const MARKS: [&str; 6] = [
+    CONFIG,
+    crate::adapter::CONFIG,
+    MODULES,
+    "code/inference.py",
+    "handler.py",
+    "model_index.json",
+];
 /// How far, and among how many folders, a wrapped model is looked for.
 const MAX_WRAPPINGS: usize = 8;
 const MAX_FOLDERS: usize = 1000;

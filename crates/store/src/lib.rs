@@ -19,6 +19,8 @@ mod tokenizer;
 mod weights;
 
 pub use account::Account;
+pub use adapter::base::with_labels;
+pub use adapter::{Adapter, AdapterFiles, Update};
 pub use chat::{Chat, ChatTemplate, CompiledTemplate};
 pub use error::{Error, Flaw, some_of};
 pub use folder::list as files_below;
@@ -26,6 +28,6 @@ pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name};
 pub use progress::Progress;
 pub use reference::Major;
 pub use repository::Repository;
-pub use source::Source;
+pub use source::{Confine, Source};
 pub use tokenizer::{Decoding, Encoding, PairFrame, Side, StreamDecoder, Tokenizer};
 pub use weights::{Checkpoint, Listed, TensorId, WeightFiles, Weights};

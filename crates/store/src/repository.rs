@@ -22,21 +22,27 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const MODULES: &str = "modules.json";
 
 /// A folder, perhaps unpacked, or one commit of a Hub model. Its methods block while they download.
+///
+/// If it is an adapter, it also has those files of its base that it lacks itself.
 #[derive(Clone)]
 pub struct Repository {
-    name: String,
+    pub(crate) name: String,
     place: Arc<Place>,
     /// The folder that names of files are relative to, with its slash. Empty for the root.
     scope: String,
     /// See [`Self::subfolder`].
-    subfolder: String,
+    pub(crate) subfolder: String,
     /// Keys that replace those of `tokenizer_config.json`.
     tokenizer_arguments: Map<String, Value>,
     /// The parsed `config.json`, or why there is none.
-    config: Result<Value>,
+    pub(crate) config: Result<Value>,
     /// Holds the stand-ins for files that are not wanted whole.
     outlines: Option<Arc<TempDir>>,
-    account: Arc<Account>,
+    pub(crate) account: Arc<Account>,
+    /// Set for an adapter whose base is elsewhere.
+    pub(crate) base: Option<Arc<Repository>>,
+    /// The base's files that the adapter's own tokenizer stands in for.
+    pub(crate) hidden: Vec<&'static str>,
 }
 
 impl Repository {
@@ -71,9 +77,6 @@ impl Repository {
     }
 
     fn lacks_config(&self) -> Error {
-        if let Err(adapter) = self.refuse_adapter() {
-            return adapter;
-        }
         if let Some(kind) = self.first_module()["type"].as_str()
             && !kind.ends_with(".Transformer")
         {
@@ -101,8 +104,12 @@ impl Repository {
     }
 
     fn tolerating(source: &Source, depth: Depth, variables: Variables) -> Result<Self> {
+        Self::tolerating_in(|flaws| Self::find(source, depth, variables, flaws))
+    }
+
+    fn tolerating_in(find: impl FnOnce(&mut Vec<Flaw>) -> Result<Self>) -> Result<Self> {
         let mut flaws = Vec::new();
-        let found = Self::find(source, depth, variables, &mut flaws);
+        let found = find(&mut flaws);
         if let Some(fatal) = flaws.iter().find(|flaw| flaw.is_fatal) {
             return Err(Error::Model(fatal.to_string()));
         }
@@ -111,6 +118,33 @@ impl Repository {
     }
 
     fn find(
+        source: &Source,
+        depth: Depth,
+        variables: Variables,
+        flaws: &mut Vec<Flaw>,
+    ) -> Result<Self> {
+        let mut repository = Self::find_alone(source, depth, variables, flaws)?;
+        if !repository.is_adapter()? {
+            if let Some(base) = source.base.as_ref().filter(|_| source.confine_base.is_none()) {
+                tracing::warn!("the base {base} is ignored: {} is no adapter", source.model);
+            }
+        } else if depth == Depth::Config {
+            // The shapes of an adapter's tensors are part of its configuration.
+            return Self::find(source, Depth::Outline, variables, &mut Vec::new());
+        } else {
+            // A handler may still load an adapter that we cannot.
+            let found = repository.find_base(source, depth, variables, flaws);
+            repository.config = found.and_then(|()| repository.trained_config());
+        }
+        Ok(repository)
+    }
+
+    /// Opens no base. It is for an adapter that is to be served beside one.
+    pub fn open_alone(depth: Depth, source: &Source) -> Result<Self> {
+        Self::tolerating_in(|flaws| Self::find_alone(source, depth, &environment, flaws))
+    }
+
+    pub(crate) fn find_alone(
         source: &Source,
         depth: Depth,
         variables: Variables,
@@ -126,6 +160,8 @@ impl Repository {
             config: Ok(Value::Null),
             outlines: outlines.map(Arc::new),
             account: Arc::default(),
+            base: None,
+            hidden: Vec::new(),
         };
         repository.subfolder = repository.find_subfolder();
         let config = repository.transformer().parse(CONFIG).transpose();
@@ -185,7 +221,8 @@ impl Repository {
 
     /// `message`, with the model's own name in place of a temporary folder's.
     pub fn rename_in(&self, message: &str) -> String {
-        let Some(outlines) = &self.outlines else { return message.into() };
+        let message = self.base.as_ref().map_or(message.into(), |base| base.rename_in(message));
+        let Some(outlines) = &self.outlines else { return message };
         message.replace(&*outlines.path().to_string_lossy(), self.name.trim_end_matches('/'))
     }
 
@@ -195,6 +232,14 @@ impl Repository {
 
     pub fn commit(&self) -> Option<&str> {
         self.snapshot().map(Snapshot::commit)
+    }
+
+    /// The Hub's name for all of its files, as they are now. `None` if some are not from the Hub.
+    pub fn version(&self) -> Option<String> {
+        let own = format!("{}@{}", self.name, self.commit()?);
+        self.base
+            .as_ref()
+            .map_or(Some(own.clone()), |it| Some(format!("{own} on {}", it.version()?)))
     }
 
     /// The task that the Hub lists for the model. Each call asks it once, unless offline.
@@ -224,6 +269,10 @@ impl Repository {
     /// Whether the model has a file. Downloads nothing.
     pub fn has(&self, file: &str) -> Result<bool> {
         let file = &self.full_name(file)?;
+        self.base_for(file)?.unwrap_or(self).has_own(file)
+    }
+
+    pub(crate) fn has_own(&self, file: &str) -> Result<bool> {
         match &*self.place {
             Place::Folder(_) => Ok(self.locate(file)?.is_some()),
             Place::Hub(snapshot) => snapshot.has(file),
@@ -233,7 +282,8 @@ impl Repository {
     /// Where a file is on this machine, once downloaded, if the model has it.
     pub fn file(&self, file: &str) -> Result<Option<PathBuf>> {
         let file = &self.full_name(file)?;
-        Ok(self.locate(file)?.inspect(|_| self.account.add_file(file)))
+        let holder = self.base_for(file)?.unwrap_or(self);
+        Ok(holder.locate(file)?.inspect(|_| self.account.add_file(file)))
     }
 
     fn locate(&self, file: &str) -> Result<Option<PathBuf>> {
@@ -266,7 +316,7 @@ impl Repository {
     /// cached.
     pub fn stream(&self, file: &str) -> Result<Option<(u64, Box<dyn Read + '_>)>> {
         let name = &self.full_name(file)?;
-        let path = match self.snapshot() {
+        let path = match self.base_for(name)?.unwrap_or(self).snapshot() {
             Some(snapshot) => match snapshot.stream(name)? {
                 Some((bytes, stream)) => return Ok(Some((bytes, Box::new(stream)))),
                 None => snapshot.fetch(name)?,
@@ -282,10 +332,13 @@ impl Repository {
     /// The names of its files, in order. A Hub mirror may list too few, or list files that it does
     /// not have.
     pub fn names(&self) -> Result<Vec<String>> {
-        let names = match &*self.place {
+        let mut names = match &*self.place {
             Place::Folder(path) => folder::list(path)?,
             Place::Hub(snapshot) => snapshot.names(),
         };
+        if let Some(base) = &self.base {
+            names.extend(base.names()?.into_iter().filter(|name| self.inherits(name)));
+        }
         let in_scope = names.iter().filter_map(|name| name.strip_prefix(&self.scope));
         let mut names: Vec<_> = in_scope.map(String::from).collect();
         names.sort();
@@ -295,12 +348,12 @@ impl Repository {
 
     /// Whether it has weights under a name that transformers would look for.
     pub fn has_weights(&self) -> Result<bool> {
-        WeightFiles::exist(&self.transformer())
+        WeightFiles::exist(&self.base().transformer())
     }
 
     /// Finds the weights, and downloads no more than their index.
     pub fn weight_files(&self) -> Result<WeightFiles> {
-        let WeightFiles { index, shards } = WeightFiles::find(&self.transformer())?;
+        let WeightFiles { index, shards } = WeightFiles::find(&self.base().transformer())?;
         let placed = |name| format!("{}{name}", self.subfolder);
         Ok(WeightFiles {
             index: index.map(placed),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::TempDir;
 
@@ -12,12 +13,19 @@ use crate::packed::{self, Depth, outline};
 
 pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
+/// Gives the path that a name stands for, or the reason why it may not be loaded.
+pub type Confine = Arc<dyn Fn(&str) -> Result<String, String> + Send + Sync>;
+
 /// Which model to load. What is left unset comes from the Hub's usual environment variables.
 #[derive(Clone, Default)]
 pub struct Source {
     /// A Hub id, a folder, an archive or an `s3://` URL. A path that exists wins.
     pub model: String,
     pub revision: Option<String>,
+    /// The base of an adapter, in place of the one that it names. A Hub id may end in `@REVISION`.
+    pub base: Option<String>,
+    /// Set where the model is a caller's choice, so that its files cannot name just any base.
+    pub confine_base: Option<Confine>,
     pub token: Option<String>,
     /// The folder that holds `models--*`.
     pub cache: Option<PathBuf>,
@@ -31,6 +39,7 @@ impl fmt::Debug for Source {
         f.debug_struct("Source")
             .field("model", &self.model)
             .field("revision", &self.revision)
+            .field("base", &self.base)
             .field("token", &self.token.as_ref().map(|_| "<hidden>"))
             .field("cache", &self.cache)
             .field("offline", &self.offline)
@@ -45,6 +54,16 @@ pub(crate) enum Place {
 }
 
 impl Source {
+    /// Splits a Hub model's `ID@REVISION`. Anything else is a model with no revision.
+    pub fn split_revision(name: &str) -> (String, Option<String>) {
+        match name.split_once('@') {
+            Some((id, revision)) if hub::is_id(id) && !Path::new(name).exists() => {
+                (id.into(), Some(revision.into()))
+            }
+            _ => (name.into(), None),
+        }
+    }
+
     /// Finds the model. Also returns the temporary folder that holds its outlines, if there is one.
     pub(crate) fn locate(
         &self,

@@ -145,7 +145,7 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
     let source = match is_shared {
         true => vocabulary.of_stack(&mut net, &source),
-        false => net.table(source, tokens, width),
+        false => vocabulary.alone(&mut net, &source),
     };
     let target = vocabulary.of_stack(&mut net, &target);
     // A classifier has no head over the vocabulary, tied or not.

@@ -89,7 +89,7 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
     let [source, target] = [&encoder, &decoder].map(|stack| match tied {
         true => vocabulary.of_stack(&mut net, &stack.at("embed_tokens")),
-        false => vocabulary.embeddings(&mut net),
+        false => vocabulary.shared_by(&mut net, &stack.at("embed_tokens")),
     });
     // An unscaled T5 nearly always has a head of its own, so a plan must leave room for one.
     let matrix = match tied && !scaled && config.tensors().is_none() {

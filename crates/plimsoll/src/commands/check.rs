@@ -38,7 +38,7 @@ fn arguments(command: clap::Command) -> clap::Command {
 /// What was learnt of a model.
 pub struct Examined {
     pub report: Report,
-    /// The model's files without their tensors, if our engine would load it.
+    /// The model's files without their tensors.
     pub repository: Option<Repository>,
     pub serving: Option<Serving>,
     /// Such as "t5 for summarization", if our engine would load it.
@@ -60,8 +60,9 @@ fn run(invocation: Invocation) -> Result<()> {
     if is_sized && serving.as_ref().is_some_and(|serving| !serving.is_planned()) {
         report.note("plan", "there is no plan for a model that Python loads", None);
     }
-    let plan =
-        repository.filter(|_| is_sized).map(|it| plan::for_outline(&invocation, it, instance));
+    let plan = repository
+        .filter(|_| is_sized && served_as.is_some())
+        .map(|it| plan::for_outline(&invocation, it, instance));
     let plan = plan.and_then(|plan| report.expect("plan", plan, "change the settings"));
     let is_sound = report.problems.is_empty();
     let refusal = plan.as_ref().filter(|plan| !plan.fits).map(|plan| plan.refusal());
@@ -147,7 +148,7 @@ fn inspect(model_settings: &ModelSettings, config: &Config, is_for_here: bool) -
         }
     }
     report.rename(repository);
-    Examined { report, repository: served_as.is_some().then_some(files.0), serving, served_as }
+    Examined { report, repository: Some(files.0), serving, served_as }
 }
 
 fn notes_on_python(serving: &Serving, repository: &Repository, report: &mut Report) {

@@ -83,7 +83,7 @@ fn run(invocation: Invocation) -> Result<()> {
 pub fn package(source: &Source, packing: &Packing) -> Result<Package> {
     let package = Package::new(source, packing).map_err(classify)?;
     let files = Files(package.repository().clone());
-    if files.commit().is_none() || packing.trusts_remote_code {
+    if files.commit().or(files.0.base().commit()).is_none() || packing.trusts_remote_code {
         return Ok(package);
     }
     // From a folder of this machine, sentence-transformers would import it without trust.

@@ -23,6 +23,9 @@ declare! {
         /// The Hub branch, tag or commit.
         revision: Option<String> = text("REVISION"), "main",
             [HF_MODEL_REVISION, REVISION, HF_REVISION];
+        /// The base of a model that is a LoRA adapter, in any form that `--model` takes. A Hub id
+        /// may end in `@REVISION`.
+        base_model: Option<String> = text("MODEL"), "the one that it lies beside or names", [];
         /// Such as `summarization`, `translation_XX_to_YY`, `text-classification` or
         /// `sentence-embeddings`. docs/tasks.md lists them all.
         task: Option<String> = text("TASK"), "from the architecture", [HF_TASK];

@@ -73,7 +73,10 @@ impl Report {
         let repository = Repository::inspect(Depth::Outline, source, &mut flaws);
         flaws.iter().for_each(|flaw| self.problem("packing", flaw, ""));
         let repository = self.expect("files", repository, "mend the file, or copy it again")?;
-        self.files(&repository);
+        match repository.parts() {
+            Some((adapter, base)) => [&adapter, base].into_iter().for_each(|it| self.files(it)),
+            None => self.files(&repository),
+        }
         Some(repository)
     }
 
@@ -121,8 +124,8 @@ impl Report {
         repository: &Repository,
         names: impl IntoIterator<Item = &'a String>,
     ) -> bool {
-        let open =
-            |name: &String| Checkpoint::new(repository.file(name)?.into_iter().collect())?.open();
+        let base = repository.base();
+        let open = |name: &String| Checkpoint::new(base.file(name)?.into_iter().collect())?.open();
         let failed = names
             .into_iter()
             .filter(|name| self.expect("weights", open(name), COPY_AGAIN).is_none());

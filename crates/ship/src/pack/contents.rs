@@ -19,7 +19,24 @@ const MAX_LISTED: usize = 200;
 /// Files by their names in the package, each with its local path unless it is on the Hub.
 pub type Files = BTreeMap<String, Option<PathBuf>>;
 
+/// Of an adapter, these are its own files and its base's, so that it comes to lie beside its base.
 pub fn gather(
+    repository: &Repository,
+    weights: Option<&WeightFiles>,
+    packing: &Packing,
+) -> Result<Files> {
+    let Some((adapter, base)) = repository.parts() else {
+        return gather_alone(repository, weights, packing);
+    };
+    let of_base = Packing { code: None, keep: Vec::new(), omits_handler: true, ..packing.clone() };
+    let mut files = gather_alone(base, weights, &of_base)?;
+    files.retain(|name, _| !repository.hidden().contains(&name.as_str()));
+    let own = gather_alone(&adapter, weights, packing)?;
+    files.extend(own.into_iter().filter(|(name, _)| name != super::CONFIG));
+    Ok(files)
+}
+
+fn gather_alone(
     repository: &Repository,
     weights: Option<&WeightFiles>,
     packing: &Packing,

@@ -38,6 +38,7 @@ use sinks::{Entry, Sink};
 use writers::Named;
 
 const CONFIG: &str = "config.json";
+const ADAPTER: &str = "adapter_config.json";
 const MODULES: &str = "modules.json";
 /// Like one with a handler, a model that has one of these may keep its weights elsewhere than at its root, or have none.
 const LAYOUTS: [&str; 2] = ["code", "model_index.json"];
@@ -72,9 +73,12 @@ pub struct Package {
 impl Package {
     pub fn new(source: &Source, packing: &Packing) -> Result<Self> {
         // The Hub's weights are streamed later. An archive cannot be read in our order.
-        let is_packed = source.model.starts_with("s3://") || Path::new(&source.model).is_file();
-        let repository =
-            Repository::open_to(if is_packed { Depth::Whole } else { Depth::Outline }, source)?;
+        let is_packed = |model: &str| model.starts_with("s3://") || Path::new(model).is_file();
+        let depth = if is_packed(&source.model) { Depth::Whole } else { Depth::Outline };
+        let mut repository = Repository::open_to(depth, source)?;
+        if depth != Depth::Whole && is_packed(repository.base().name()) {
+            repository = Repository::open_to(Depth::Whole, source)?;
+        }
         let holds = |name: &&str| match repository.folder() {
             Some(folder) => folder.join(name).exists(),
             None => repository.has(name).unwrap_or(false),
@@ -108,7 +112,7 @@ impl Package {
             archive_mode: archive.map_or(u32::MAX, |it| it.permissions().mode()),
             bytes: 0,
         };
-        package.inputs = package.find_inputs(source, packing)?;
+        package.inputs = package.find_inputs(packing)?;
         package.verify()?;
         package.bytes = package.names().map(|name| Ok(package.open(name)?.0)).sum::<Result<_>>()?;
         Ok(package)
@@ -119,20 +123,23 @@ impl Package {
         self.files.keys().chain(weights)
     }
 
-    fn find_inputs(&self, source: &Source, packing: &Packing) -> Result<Inputs> {
+    fn find_inputs(&self, packing: &Packing) -> Result<Inputs> {
         let mut inputs = Inputs::default();
-        if source.model.starts_with("s3://") {
-            inputs.add_s3(&source.model.parse()?);
-        } else if self.repository.commit().is_none() {
-            inputs.add_root(source.model.as_ref());
-        } else if let Some(first) =
-            [CONFIG, MODULES].iter().find_map(|it| self.repository.file(it).ok()?)
-        {
-            // The model's folder in the cache, which holds `snapshots/COMMIT/FILE`.
-            inputs.add_root(first.ancestors().nth(3).unwrap_or(&first));
+        for repository in [&self.repository, self.repository.base()] {
+            let model = repository.name();
+            if model.starts_with("s3://") {
+                inputs.add_s3(&model.parse()?);
+            } else if repository.commit().is_none() {
+                inputs.add_root(model.as_ref());
+            } else if let Some(first) =
+                [ADAPTER, CONFIG, MODULES].iter().find_map(|it| repository.file(it).ok()?)
+            {
+                // The model's folder in the cache, which holds `snapshots/COMMIT/FILE`.
+                inputs.add_root(first.ancestors().nth(3).unwrap_or(&first));
+            }
+            repository.folder().into_iter().for_each(|folder| inputs.add_root(folder));
         }
-        let folders = self.repository.folder().into_iter().chain(packing.code.as_deref());
-        folders.for_each(|folder| inputs.add_root(folder));
+        packing.code.iter().for_each(|folder| inputs.add_root(folder));
         for name in self.names() {
             self.path(name).map_or(Ok(()), |path| inputs.add_file(name, &path))?;
         }
@@ -158,7 +165,7 @@ impl Package {
         if let Some(weights) = &self.weights {
             // The headers of the Hub's .bin files would cost a second download.
             let is_cheap = |name: &&String| {
-                self.repository.folder().is_some() || name.ends_with(".safetensors")
+                self.repository.base().folder().is_some() || name.ends_with(".safetensors")
             };
             report.shards(&self.repository, weights.shards.iter().filter(is_cheap));
         }
@@ -206,12 +213,13 @@ impl Package {
         let watch = Watch { progress: RefCell::new(progress), stop };
         // Weights go last, so that `plan` need not read them.
         for name in self.files.keys() {
-            match self.dtype {
-                Some(float) if name.strip_prefix(self.weights_folder()) == Some(CONFIG) => {
+            let is_config = name.strip_prefix(self.weights_folder()) == Some(CONFIG);
+            match is_config.then(|| self.changed_config(name)).transpose()?.flatten() {
+                Some(config) => {
                     watch.pass(self.open(name)?.0)?;
-                    add_json(&mut *sink, self.entry(name, 0), &self.config_in(name, float)?)?;
+                    add_json(&mut *sink, self.entry(name, 0), &config)?;
                 }
-                _ => self.copy(name, &mut *sink, &watch)?,
+                None => self.copy(name, &mut *sink, &watch)?,
             }
         }
         match (&self.weights, self.dtype) {
@@ -230,7 +238,8 @@ impl Package {
 
     /// Where a file is on this machine, unless it is the Hub's.
     fn path(&self, name: &str) -> Option<PathBuf> {
-        self.files.get(name).cloned().unwrap_or_else(|| Some(self.repository.folder()?.join(name)))
+        let of_weights = || Some(self.repository.base().folder()?.join(name));
+        self.files.get(name).cloned().unwrap_or_else(of_weights)
     }
 
     fn entry<'a>(&self, name: &'a str, bytes: u64) -> Entry<'a> {
@@ -245,7 +254,9 @@ impl Package {
         let cannot =
             |cause: &dyn std::fmt::Display| Error::Failed(format!("cannot read {name}: {cause}"));
         let Some(path) = self.path(name) else {
-            return self.repository.stream(name)?.ok_or_else(|| cannot(&"it has gone"));
+            let own = if name == CONFIG { None } else { self.repository.stream(name)? };
+            let found = own.map_or_else(|| self.repository.base().stream(name), |it| Ok(Some(it)));
+            return found?.ok_or_else(|| cannot(&"it has gone"));
         };
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (bytes, file) = opened.map_err(|error| cannot(&error))?;
@@ -264,14 +275,22 @@ impl Package {
         first.map_or("", |name| names::split(name).0)
     }
 
-    /// A configuration file, with its dtype changed to `float`.
-    fn config_in(&self, name: &str, float: Float) -> Result<Value> {
-        let mut config = self.repository.json(name)?.unwrap_or_default();
-        if !set_dtype(&mut config, float) {
+    /// The configuration, if it needs another dtype, or the labels that lay beside an adapter.
+    fn changed_config(&self, name: &str) -> Result<Option<Value>> {
+        let beside = self.repository.parts().map(|(adapter, _)| adapter.json(CONFIG));
+        let beside = beside.transpose()?.flatten();
+        if self.dtype.is_none() && beside.is_none() {
+            return Ok(None);
+        }
+        let config = self.repository.base().json(name)?.unwrap_or_default();
+        let mut config = store::with_labels(config, &beside.unwrap_or_default());
+        if let Some(float) = self.dtype
+            && !set_dtype(&mut config, float)
+        {
             let is_newer = self.repository.saved_by() == Major::Five;
             config[if is_newer { "dtype" } else { "torch_dtype" }] = float.to_string().into();
         }
-        Ok(config)
+        Ok(Some(config))
     }
 
     fn convert(
@@ -318,7 +337,7 @@ impl Package {
         if name.ends_with(".safetensors") {
             return Converted::of_safetensors(input, float);
         }
-        let (weights, progress) = if let Some(folder) = self.repository.folder() {
+        let (weights, progress) = if let Some(folder) = self.repository.base().folder() {
             (Checkpoint::new(vec![folder.join(name)])?.open()?, bytes)
         } else {
             // One shard at a time. The temporary file is unlinked once it is open.
@@ -326,7 +345,7 @@ impl Package {
             input.copy(bytes, &mut Named(copy.as_file(), copy.path()))?;
             (Checkpoint::new(vec![copy.path().into()])?.open()?, 0)
         };
-        Ok(Converted::of_pytorch(weights, progress, float, self.repository.config()))
+        Ok(Converted::of_pytorch(weights, progress, float, self.repository.base().config()))
     }
 }
 

@@ -109,7 +109,8 @@ impl Checkpoint {
     /// Computes the files' checksums on a thread of its own. Until that is done, a file that is
     /// merely touched or copied over counts as changed.
     pub fn take_checksums(&self) {
-        let Self { files, fingerprints } = self.clone();
+        self.adapter.iter().for_each(|adapter| adapter.weights.take_checksums());
+        let Self { files, fingerprints, .. } = self.clone();
         let take = move || {
             for (path, fingerprint) in files.iter().zip(&fingerprints) {
                 // Without a checksum, the stamp decides.
@@ -121,6 +122,7 @@ impl Checkpoint {
 
     /// Fails if a file has changed. [`Self::open`] does this too.
     pub fn verify(&self) -> Result<()> {
+        self.adapter.iter().try_for_each(|adapter| adapter.weights.verify())?;
         self.files.iter().zip(&self.fingerprints).try_for_each(|(path, fingerprint)| {
             fingerprint.verify(path, &File::open(path).map_err(|error| Error::file(path, error))?)
         })

@@ -18,8 +18,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::repository::{read_json, stays_inside};
-use crate::{Repository, adapter};
+use crate::{AdapterFiles, Repository, adapter};
 use fingerprint::Fingerprint;
+pub(crate) use names::unwrapped;
 use stored::Stored;
 
 /// The names of weight files, in transformers' order of preference. Each may instead be sharded,
@@ -33,6 +34,8 @@ pub struct Checkpoint {
     files: Vec<PathBuf>,
     /// One for each file, so that an engine that starts later cannot load other weights unnoticed.
     fingerprints: Vec<Fingerprint>,
+    /// What is to be merged into them.
+    adapter: Option<Box<AdapterFiles>>,
 }
 
 #[derive(Deserialize)]
@@ -122,8 +125,11 @@ fn shards(repository: &Repository, index: &Path) -> Result<Vec<String>> {
 
 impl Checkpoint {
     pub(crate) fn fetch(repository: &Repository) -> Result<Self> {
-        let fetch = |name: &String| repository.file(name)?.ok_or_else(|| repository.lacks(name));
-        Self::new(repository.weight_files()?.shards.iter().map(fetch).collect::<Result<_>>()?)
+        let adapter = repository.adapter()?.map(Box::new);
+        let base = repository.base();
+        let fetch = |name: &String| base.file(name)?.ok_or_else(|| base.lacks(name));
+        let files = base.weight_files()?.shards.iter().map(fetch).collect::<Result<_>>()?;
+        Ok(Self { adapter, ..Self::new(files)? })
     }
 
     /// The weights of a small module that has a folder of its own.
@@ -141,11 +147,15 @@ impl Checkpoint {
             let read = File::open(path).and_then(|file| Fingerprint::of(&file));
             read.map_err(|error| Error::file(path, error))
         });
-        Ok(Self { fingerprints: fingerprints.collect::<Result<_>>()?, files })
+        Ok(Self { fingerprints: fingerprints.collect::<Result<_>>()?, files, adapter: None })
     }
 
     pub fn files(&self) -> &[PathBuf] {
         &self.files
+    }
+
+    pub fn adapter(&self) -> Option<&AdapterFiles> {
+        self.adapter.as_deref()
     }
 
     /// Reads every header, and checks that each file is long enough for its tensors.
@@ -220,7 +230,7 @@ impl Weights {
         let Some((name, &id)) = self.ids.iter().find(|(name, _)| adapter::owns(name)) else {
             return Ok(());
         };
-        let problem = format!("tensor {name} is of a PEFT adapter, and adapters are not supported");
+        let problem = format!("tensor {name} is of a PEFT adapter, but lies among its base's");
         Err(Error::file(&self.get(id).0.path, format!("{problem}; {}", adapter::MERGE)))
     }
 
@@ -228,10 +238,18 @@ impl Weights {
         names.iter().any(|name| self.ids.contains_key(name))
     }
 
+    /// The first of `names` that the checkpoint has, whatever it holds.
+    pub fn named(&self, names: &[String]) -> Option<TensorId> {
+        names.iter().find_map(|name| self.ids.get(name)).copied()
+    }
+
+    pub fn shape(&self, tensor: TensorId) -> &[usize] {
+        &self.get(tensor).1.shape
+    }
+
     /// The first of `names` that the checkpoint has. It must hold floats of this shape.
     pub fn find(&self, names: &[String], shape: &[usize]) -> Result<TensorId> {
-        let id = names.iter().find_map(|name| self.ids.get(name));
-        let id = *id.ok_or_else(|| self.missing(names, shape))?;
+        let id = self.named(names).ok_or_else(|| self.missing(names, shape))?;
         let (shard, tensor) = self.get(id);
         let name = &tensor.name;
         let problem = if let Err(kind) = &tensor.element {

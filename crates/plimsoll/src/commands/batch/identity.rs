@@ -35,8 +35,8 @@ pub fn identity(
     settings: &Settings,
 ) -> Result<Value> {
     let Prepared { files, serving, tasks, .. } = prepared;
-    let model = match (files.commit(), blueprint) {
-        (Some(commit), _) => format!("{}@{commit}", files.name()),
+    let model = match (files.0.version(), blueprint) {
+        (Some(version), _) => version,
         (None, Some(_)) => {
             let repository = files.repository()?;
             let mut paths = repository.checkpoint()?.files().to_vec();
@@ -83,7 +83,7 @@ fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings
 /// Whether only loading the model shows which files count. A Hub model's commit stands for all of
 /// its files, and of one that Python loads, `identity` has hashed all.
 pub fn needs_start(files: &Files, serving: &Serving) -> bool {
-    serving.is_planned() && files.commit().is_none()
+    serving.is_planned() && files.0.version().is_none()
 }
 
 /// The rest of the identity: every other file that has been read, or that the handler may read, and

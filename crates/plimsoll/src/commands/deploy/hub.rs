@@ -19,6 +19,7 @@ pub fn name_model(
     let source = &subject.model_settings.source;
     variables.set("HF_MODEL_ID", &source.model);
     variables.set("HF_MODEL_REVISION", commit);
+    subject.base.iter().for_each(|base| variables.set("PLIMSOLL_BASE_MODEL", base));
 
     let mut other_fix = String::new();
     if let Some(mirror) = given.environment.get(MIRROR).filter(|_| variables.get(MIRROR).is_none())

@@ -26,6 +26,8 @@ const MOST_OBJECTS: usize = 100_000;
 pub struct Subject {
     pub model_settings: ModelSettings,
     pub place: Place,
+    /// `ID@COMMIT` of an adapter's base, if that is on the Hub.
+    pub base: Option<String>,
     pub serving: Serving,
     /// The plan for the instance. `None` for a model that Python loads.
     pub plan: Option<Plan>,
@@ -34,7 +36,10 @@ pub struct Subject {
 }
 
 pub enum Place {
-    Hub { commit: String },
+    Hub {
+        commit: String,
+    },
+    /// Files that are packed here. An adapter's and its base's may come from anywhere.
     Folder,
     Archive,
     S3(Url),
@@ -58,6 +63,7 @@ impl Subject {
             (Some(files.0), serving)
         };
         let (place, stored) = locate(model, repository.as_ref())?;
+        let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
         let repository = repository.filter(|_| serving.is_planned());
@@ -78,7 +84,7 @@ impl Subject {
         if checks {
             check(invocation, &model_settings)?;
         }
-        Ok(Self { model_settings, place, serving, plan, bytes })
+        Ok(Self { model_settings, place, base, serving, plan, bytes })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -105,6 +111,7 @@ impl Subject {
             Place::Hub { commit } => source.revision = Some(commit.clone()),
             Place::Folder => {}
         }
+        source.base = self.base.clone().or(source.base);
         let trusts_remote_code = self.model_settings.python.trust_remote_code;
         // Had the container downloaded the model, it would not have run that handler either.
         let omits_handler = matches!(self.place, Place::Hub { .. })
@@ -151,7 +158,7 @@ fn check(invocation: &Invocation, model_settings: &ModelSettings) -> Result<Exam
 /// The header of a Hub model's .bin file costs a download of all of it.
 fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
     let weights =
-        repository.filter(|it| it.commit().is_some()).and_then(|it| it.weight_files().ok());
+        repository.filter(|it| it.base().commit().is_some()).and_then(|it| it.weight_files().ok());
     let is_cheap =
         weights.is_none_or(|it| it.shards.iter().all(|name| name.ends_with(".safetensors")));
     if !is_cheap {
@@ -162,6 +169,9 @@ fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
 
 /// Finds where the model is, and its size unless it is on the Hub.
 fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option<u64>)> {
+    if repository.is_some_and(|it| it.parts().is_some() && it.version().is_none()) {
+        return Ok((Place::Folder, None));
+    }
     if let Some(commit) = repository.and_then(Repository::commit) {
         return Ok((Place::Hub { commit: commit.into() }, None));
     }

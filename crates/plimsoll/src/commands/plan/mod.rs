@@ -131,7 +131,11 @@ pub fn open(source: &Source) -> Result<Repository, store::Error> {
     let config = repository.config();
     let is_t5 = config["model_type"].as_str().is_some_and(|it| it.ends_with("t5"));
     let may_be_tied = is_t5 || config["tie_word_embeddings"] != false;
-    match is_cut_short && may_be_tied && repository.saved_by() == store::Major::Five {
+    match is_cut_short
+        && may_be_tied
+        && !repository.is_adapter()?
+        && repository.saved_by() == store::Major::Five
+    {
         true => Repository::open_to(Depth::Outline, source),
         false => Ok(repository),
     }
