@@ -50,7 +50,7 @@ def test_a_packed_adapter_needs_nothing_else_and_keeps_its_labels(tmp_path):
 def test_a_table_that_is_untied_is_in_the_plan():
     def weights(name):
         plan = json.loads(plimsoll("plan", "--json", "--model", ADAPTERS / name).stdout)
-        return next(it["bytes"] for it in plan["host"]["parts"] if it["name"] == "weights")
+        return plan["host"]["parts"]["weights"]
 
     assert weights("llama-head") > weights("llama")
 
