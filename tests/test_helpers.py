@@ -80,7 +80,7 @@ def test_a_grammar_past_the_cap_is_refused_and_its_neighbours_answers_stay(serve
         while not bomb.done():
             assert [text_of(server, request) for request in requests] == alone
     status, text = bomb.result()
-    assert status == 422 and b"24 MiB" in text and b"--helper-memory" in text
+    assert status == 422 and b"20 MiB" in text and b"--helper-memory" in text
 
 
 def test_a_sequence_goes_on_in_a_new_helper(server):
@@ -158,7 +158,7 @@ def test_the_plan_holds_only_the_helpers_that_a_model_can_use(tmp_path):
 
 @contextmanager
 def cgroup(limit):
-    """The file that moves a process into a new child of our own cgroup, or None if there is none."""
+    """The file that moves a process into a new child of our own cgroup, if one can be made."""
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     groups = dict(line.split(":", 2)[1:] for line in lines)
     kind, name = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")

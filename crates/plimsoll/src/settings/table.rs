@@ -114,7 +114,7 @@ declare! {
         disable_grammar_support: bool = BOOL, "false", [DISABLE_GRAMMAR_SUPPORT];
         /// The most memory that one grammar or one chat's template may take. The plan holds one
         /// and a half times this.
-        helper_memory: usize = SIZE, "24MiB", [];
+        helper_memory: usize = SIZE, "20MiB", [];
         /// The most processor time for compiling a grammar, for one of its tokens, or for a chat's
         /// template.
         helper_timeout: Duration = TIME, "5s", [];

@@ -14,9 +14,9 @@ use std::{io, thread};
 
 use engine::Bytes;
 use engine::helper::{CODE_BYTES, Failure, Helper};
-use tokio::sync::{Mutex, MutexGuard, oneshot};
+use tokio::sync::{Mutex, MutexGuard, OwnedSemaphorePermit, Semaphore, oneshot};
 
-use self::work::{Reply, Request, TextWork};
+use self::work::{Reply, Request, TextWork, Vocabulary};
 use crate::error::{Error, ErrorKind};
 
 /// The processor time for a call to the quick helper. An ordinary one takes a hundredth of it.
@@ -25,6 +25,13 @@ const QUICK_TIME: Duration = Duration::from_millis(if cfg!(debug_assertions) { 2
 /// for the tokens of JSON strings, and in the slow helper's, which have none.
 const QUICK_TABLE_BYTES: usize = 384;
 const SLOW_TABLE_BYTES: usize = 128;
+/// What building the latter takes, before any grammar has a use for the cap.
+const BUILDING_BYTES: usize = 256;
+/// Shortcuts take most of the time of a start. After a death they wait for this many masks, so that
+/// a helper which is killed again and again stays quick to replace.
+const MASKS_BEFORE_SHORTCUTS: usize = 256;
+/// What an ordinary grammar holds while its sequences run.
+const GRAMMAR_BYTES: usize = 160 << 10;
 
 /// What one grammar or chat may take: `--helper-memory` and `--helper-timeout`.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +42,7 @@ pub struct Caps {
 
 impl Default for Caps {
     fn default() -> Self {
-        Self { bytes: 24 << 20, time: Duration::from_secs(5) }
+        Self { bytes: 20 << 20, time: Duration::from_secs(5) }
     }
 }
 
@@ -44,7 +51,8 @@ impl Caps {
     /// grammars. Chats alone need no quick helper, since a template's steps are limited.
     fn of_each(self, vocabulary: Option<usize>) -> (Option<usize>, usize) {
         let quick = vocabulary.map(|tokens| self.bytes / 2 + tokens * QUICK_TABLE_BYTES);
-        (quick, self.bytes.saturating_add(vocabulary.unwrap_or(0) * SLOW_TABLE_BYTES))
+        let tokens = vocabulary.unwrap_or(0);
+        (quick, self.bytes.saturating_add(tokens * SLOW_TABLE_BYTES).max(tokens * BUILDING_BYTES))
     }
 
     /// The most that a model's helpers hold.
@@ -58,6 +66,8 @@ pub struct Helpers {
     caps: Caps,
     quick: Option<mpsc::Sender<Job>>,
     slow: mpsc::Sender<Job>,
+    /// A permit for each grammar that the quick helper has room for.
+    places: Arc<Semaphore>,
     /// One for each power of two of bytes: see [`Self::run_new`].
     turns: [Mutex<()>; usize::BITS as usize],
 }
@@ -67,18 +77,25 @@ type Job = Box<dyn FnOnce(&mut Session) + Send>;
 /// A helper, for the length of one job.
 pub struct Session {
     helper: Helper<TextWork>,
-    pub is_quick: bool,
+    is_quick: bool,
     full_time: Duration,
+    has_died: bool,
 }
 
 impl Session {
     pub fn new(cap: usize, is_quick: bool, full_time: Duration) -> Self {
-        Self { helper: Helper::new(cap), is_quick, full_time }
+        Self { helper: Helper::new(cap), is_quick, full_time, has_died: false }
     }
 
     pub fn ask(&mut self, request: &Request) -> Result<Reply, Failure> {
         let time = if self.is_quick { QUICK_TIME.min(self.full_time) } else { self.full_time };
-        self.helper.call(request, time)
+        self.helper.call(request, time).inspect_err(|_| self.has_died = true)
+    }
+
+    pub fn send_vocabulary(&mut self, vocabulary: Arc<Vocabulary>) -> Result<Reply, Failure> {
+        let masks = if self.has_died { MASKS_BEFORE_SHORTCUTS } else { 0 };
+        let shortcuts_after = self.is_quick.then_some(masks);
+        self.prepare(&Request::Vocabulary { vocabulary, shortcuts_after })
     }
 
     /// Sends something of the model's, whose time is no request's fault.
@@ -93,11 +110,12 @@ pub struct Subject {
     name: &'static str,
     remedy: &'static str,
     is_slow: AtomicBool,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Subject {
     pub fn new(name: &'static str, remedy: &'static str) -> Self {
-        Self { name, remedy, is_slow: false.into() }
+        Self { name, remedy, is_slow: false.into(), _place: None }
     }
 }
 
@@ -115,8 +133,16 @@ impl Helpers {
             caps,
             quick: quick.map(|cap| attend(cap, true)).transpose()?,
             slow: attend(slow, false)?,
+            places: Arc::new(Semaphore::new(caps.bytes / 2 / GRAMMAR_BYTES)),
             turns: std::array::from_fn(|_| Mutex::new(())),
         })
+    }
+
+    /// For a subject that stays in a helper between jobs. Once the quick helper is full, more go to
+    /// the slow one, which is better than to kill the quick one with their number.
+    pub fn admit(&self, subject: Subject) -> Subject {
+        let place = Arc::clone(&self.places).try_acquire_owned().ok();
+        Subject { is_slow: place.is_none().into(), _place: place, ..subject }
     }
 
     /// Runs a job, which may be called again after a helper has died.

@@ -11,15 +11,12 @@ use store::{Chat, ChatTemplate, CompiledTemplate};
 use super::parsers::Parsers;
 pub use super::parsers::Vocabulary;
 
-/// A helper builds its shortcuts after this many masks. They take most of the time of a start, so a
-/// helper that is killed again and again stays quick to replace.
-const MASKS_BEFORE_SHORTCUTS: usize = 256;
-
 #[derive(Serialize, Deserialize)]
 pub enum Request {
+    /// The helper builds its shortcuts once it has given this many masks, if ever.
     Vocabulary {
         vocabulary: Arc<Vocabulary>,
-        has_room_for_shortcuts: bool,
+        shortcuts_after: Option<usize>,
     },
     /// Compiles a Lark grammar, to find its faults.
     Compile(Arc<str>),
@@ -80,7 +77,7 @@ pub struct Rendering {
 pub struct TextWork {
     parsers: Option<Parsers>,
     masks: usize,
-    has_room_for_shortcuts: bool,
+    shortcuts_after: Option<usize>,
     template: Option<CompiledTemplate>,
 }
 
@@ -90,7 +87,7 @@ impl Work for TextWork {
     type Reply = Reply;
 
     fn new(_: File) -> Self {
-        Self { parsers: None, masks: 0, has_room_for_shortcuts: false, template: None }
+        Self { parsers: None, masks: 0, shortcuts_after: None, template: None }
     }
 
     fn answer(&mut self, request: Request) -> Reply {
@@ -98,8 +95,7 @@ impl Work for TextWork {
         if let Some(Ok(Reply::Mask(_))) = reply {
             self.masks += 1;
             // The caller then sends the vocabulary and each sequence again, as to a new helper.
-            self.parsers
-                .take_if(|_| self.has_room_for_shortcuts && self.masks == MASKS_BEFORE_SHORTCUTS);
+            self.parsers.take_if(|_| self.shortcuts_after == Some(self.masks));
         }
         reply.map_or(Reply::Unprepared, |reply| reply.unwrap_or_else(Reply::Refused))
     }
@@ -108,9 +104,9 @@ impl Work for TextWork {
 impl TextWork {
     fn try_answer(&mut self, request: Request) -> Option<Result<Reply, String>> {
         Some(match request {
-            Request::Vocabulary { vocabulary, has_room_for_shortcuts } => {
-                self.has_room_for_shortcuts = has_room_for_shortcuts;
-                let with_shortcuts = has_room_for_shortcuts && self.masks >= MASKS_BEFORE_SHORTCUTS;
+            Request::Vocabulary { vocabulary, shortcuts_after } => {
+                self.shortcuts_after = shortcuts_after;
+                let with_shortcuts = shortcuts_after.is_some_and(|masks| self.masks >= masks);
                 Parsers::new(&vocabulary, with_shortcuts).map(|parsers| {
                     self.parsers = Some(parsers);
                     Reply::Done(Vec::new())

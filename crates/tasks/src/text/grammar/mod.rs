@@ -3,8 +3,8 @@
 mod lark;
 mod schema_depth;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use engine::Bounds;
 use engine::helper::Failure;
@@ -24,6 +24,7 @@ pub struct Grammars {
     pub tokens: OnceCell<Tokens>,
     helpers: Arc<Helpers>,
     bounds: Bounds,
+    in_use: Mutex<Vec<Weak<Shared>>>,
     sequences: AtomicU64,
 }
 
@@ -54,7 +55,13 @@ impl Tokens {
 
 impl Grammars {
     pub fn new(helpers: Arc<Helpers>, bounds: Bounds) -> Self {
-        Self { tokens: OnceCell::new(), helpers, bounds, sequences: 0.into() }
+        Self {
+            tokens: OnceCell::new(),
+            helpers,
+            bounds,
+            in_use: Mutex::default(),
+            sequences: 0.into(),
+        }
     }
 
     /// Also names the parts of a schema that cannot be enforced.
@@ -66,17 +73,12 @@ impl Grammars {
     ) -> Result<(Constraint, Notices), Error> {
         let lark: Arc<str> = tokens.spelling.lark(grammar)?.into();
         lease.extend(cost::grammar(lark.len()))?;
-        let constraint = Constraint(Arc::new(Checked {
-            lark,
-            vocabulary: Arc::clone(&tokens.vocabulary),
-            subject: Subject::new("the grammar", "Simplify it"),
-            _lease: lease,
-        }));
-        let checked = Arc::clone(&constraint.0);
+        let constraint = Constraint { shared: self.share(lark, tokens), _lease: Arc::new(lease) };
+        let shared = Arc::clone(&constraint.shared);
         let compile = move |session: &mut Session| {
-            checked.ask(session, &Request::Compile(Arc::clone(&checked.lark)))
+            shared.ask(session, &Request::Compile(Arc::clone(&shared.lark)))
         };
-        let Checked { subject, lark, .. } = &*constraint.0;
+        let Shared { subject, lark, .. } = &*constraint.shared;
         let mut notices = Notices::default();
         match self.helpers.run_new(subject, lark.len(), compile).await? {
             Reply::Done(warnings) => warnings.iter().for_each(|warning| {
@@ -86,29 +88,43 @@ impl Grammars {
         }
         Ok((constraint, notices))
     }
+
+    /// Requests with the same grammar have one place in a helper between them.
+    fn share(&self, lark: Arc<str>, tokens: &Tokens) -> Arc<Shared> {
+        let mut in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        in_use.retain(|shared| shared.strong_count() > 0);
+        let same = in_use.iter().filter_map(Weak::upgrade).find(|shared| shared.lark == lark);
+        same.unwrap_or_else(|| {
+            let subject = self.helpers.admit(Subject::new("the grammar", "Simplify it"));
+            let vocabulary = Arc::clone(&tokens.vocabulary);
+            let shared = Arc::new(Shared { lark, vocabulary, subject });
+            in_use.push(Arc::downgrade(&shared));
+            shared
+        })
+    }
 }
 
 /// A grammar that compiles.
 #[derive(Clone)]
-pub struct Constraint(Arc<Checked>);
+pub struct Constraint {
+    shared: Arc<Shared>,
+    _lease: Arc<Lease>,
+}
 
-struct Checked {
+struct Shared {
     lark: Arc<str>,
     vocabulary: Arc<Vocabulary>,
     subject: Subject,
-    _lease: Lease,
 }
 
-impl Checked {
+impl Shared {
     /// Gives a new helper the vocabulary first.
     fn ask(&self, session: &mut Session, request: &Request) -> Result<Reply, Failure> {
         match session.ask(request)? {
             Reply::Unprepared => {}
             reply => return Ok(reply),
         }
-        let vocabulary = Arc::clone(&self.vocabulary);
-        let has_room_for_shortcuts = session.is_quick;
-        match session.prepare(&Request::Vocabulary { vocabulary, has_room_for_shortcuts })? {
+        match session.send_vocabulary(Arc::clone(&self.vocabulary))? {
             Reply::Done(_) => session.ask(request),
             refusal => Ok(refusal),
         }
@@ -151,23 +167,24 @@ impl Guide<'_> {
         let token = token.filter(|_| !std::mem::take(&mut self.forced_next));
         Arc::make_mut(&mut self.tokens).extend(token);
         let sequence = self.sequence;
-        let checked = Arc::clone(&self.constraint.0);
+        let shared = Arc::clone(&self.constraint.shared);
         let tokens = Arc::clone(&self.tokens);
         let advance = move |session: &mut Session| {
             let known = token.map(|token| session.ask(&Request::Advance { sequence, token }));
             match known.transpose()? {
                 None | Some(Reply::Unprepared) => {
-                    let grammar = Arc::clone(&checked.lark);
+                    let grammar = Arc::clone(&shared.lark);
                     let tokens = Arc::clone(&tokens);
-                    checked.ask(session, &Request::Replay { sequence, grammar, tokens })
+                    shared.ask(session, &Request::Replay { sequence, grammar, tokens })
                 }
                 Some(reply) => Ok(reply),
             }
         };
-        let mut mask = match self.grammars.helpers.run(&self.constraint.0.subject, advance).await? {
-            Reply::Mask(mask) => mask,
-            reply => return Err(stuck(&reply.into_problem())),
-        };
+        let mut mask =
+            match self.grammars.helpers.run(&self.constraint.shared.subject, advance).await? {
+                Reply::Mask(mask) => mask,
+                reply => return Err(stuck(&reply.into_problem())),
+            };
 
         // The parser's end is one token past the model's.
         let capacity = &self.grammars.bounds.capacity;
