@@ -21,6 +21,15 @@ class Refusal(ValueError):
     """Its message says it all, so no traceback is logged."""
 
 
+class UnsupportedFormatError(Refusal):
+    """Under the name by which handlers catch and raise it."""
+
+    def __init__(self, content_type: object, message: str | None = None) -> None:
+        super().__init__(
+            message or f"Content type {content_type} is not supported by this framework."
+        )
+
+
 def describe(error: BaseException) -> str:
     """For the caller of a request: the exception's text, as in the toolkit."""
     try:

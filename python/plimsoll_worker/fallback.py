@@ -31,39 +31,68 @@ def load(order: dict[str, Any], task: str) -> Any:
 
 
 def build(transformers: Any, order: dict[str, Any], task: str) -> Any:
-    folder, gpu, torch = order["model_dir"], order["gpu_id"], sys.modules["torch"]
-    options = {"torch_dtype": getattr(torch, order["dtype"])} if order["dtype"] else {}
+    gpu, torch = order["gpu_id"], sys.modules["torch"]
     device = f"cuda:{gpu}" if gpu is not None and torch.cuda.is_available() else "cpu"
     trust = {"trust_remote_code": order["trust_remote_code"]}
     if task == "text-to-image":
+        return pipeline(order, task, device, order["model_dir"])
+    if task.startswith("sentence-"):
+        options = precision(transformers, order)
+        return Sentences(task, order["model_dir"], device=device, model_kwargs=options, **trust)
+    folder = order["transformer_dir"]
+    if task == "conversational":
+        has_encoder = transformers.AutoConfig.from_pretrained(folder, **trust).is_encoder_decoder
+        task = "text2text-generation" if has_encoder else "text-generation"
+        return Conversation(pipeline(order, task, device, folder))
+    if medium_of(task) == "audio" and not shutil.which("ffmpeg"):
+        print("ffmpeg is not on PATH, so the only audio that can be read is 16-bit WAV")
+    return Guarded.of(pipeline(order, task, device, folder), order)
+
+
+def pipeline(order: dict[str, Any], task: str, device: Any, folder: str, **chosen: Any) -> Any:
+    """Also what a script gets from the toolkit's `get_pipeline`, whose `device` is a number."""
+    transformers = versions.need_transformers(order)
+    order = order | {"transformer_dir": folder}
+    if isinstance(device, int):
+        device = f"cuda:{device}" if device >= 0 else "cpu"
+    trust = {"trust_remote_code": order["trust_remote_code"]}
+    if task == "text-to-image":
         diffusers = need("diffusers", "diffusers", task)
-        options |= trust if order["trust_remote_code"] else {}
+        options = torch_dtype(order) | (trust if order["trust_remote_code"] else {}) | chosen
         painter = diffusers.AutoPipelineForText2Image.from_pretrained(folder, **options).to(device)
         return lambda prompt, **parameters: painter(prompt, **parameters).images[0]
     is_version_5 = versions.major(transformers) >= 5
-    if is_version_5:
-        # Unlike 4, it would take the checkpoint's precision. A quantizer has a choice of its own.
-        usual = "auto" if config_of(order).get("quantization_config") else "float32"
-        options = {"dtype": order["dtype"] or usual}
-    if task.startswith("sentence-"):
-        return Sentences(task, folder, device=device, model_kwargs=options, **trust)
-    folder = order["transformer_dir"]
+    has_precision = chosen.keys() & {"dtype", "torch_dtype"}
+    options = trust | ({} if has_precision else precision(transformers, order)) | chosen
+    if is_version_5 and is_seq2seq(task):
+        made: Any = Seq2Seq(transformers, task, folder, device, **options)
+    else:
+        made = transformers.pipeline(task=task, model=folder, device=device, **options)
+    if is_version_5 and order["saved_by"]["transformers"] == 4:
+        stand_in_for_4(transformers, made, config_of(order))
+    return made
 
-    def pipeline(name: str) -> Any:
-        if is_version_5 and is_seq2seq(name):
-            made: Any = Seq2Seq(transformers, name, folder, device, **trust, **options)
-        else:
-            made = transformers.pipeline(task=name, model=folder, device=device, **trust, **options)
-        if is_version_5 and order["saved_by"]["transformers"] == 4:
-            stand_in_for_4(transformers, made, config_of(order))
-        return made
 
-    if task == "conversational":
-        has_encoder = transformers.AutoConfig.from_pretrained(folder, **trust).is_encoder_decoder
-        return Conversation(pipeline("text2text-generation" if has_encoder else "text-generation"))
-    if medium_of(task) == "audio" and not shutil.which("ffmpeg"):
-        print("ffmpeg is not on PATH, so the only audio that can be read is 16-bit WAV")
-    return Guarded.of(pipeline(task), order)
+def torch_dtype(order: dict[str, Any]) -> dict[str, Any]:
+    return {"torch_dtype": getattr(sys.modules["torch"], order["dtype"])} if order["dtype"] else {}
+
+
+def precision(transformers: Any, order: dict[str, Any]) -> dict[str, Any]:
+    if versions.major(transformers) < 5:
+        return torch_dtype(order)
+    # Unlike 4, it would take the checkpoint's precision. A quantizer has a choice of its own.
+    usual = "auto" if config_of(order).get("quantization_config") else "float32"
+    return {"dtype": order["dtype"] or usual}
+
+
+def predict(order: dict[str, Any], data: Any, model: Any) -> Any:
+    """The default `predict_fn`."""
+    if not isinstance(data, dict):
+        raise Refusal('the body must be a JSON object. Send {"inputs": …, "parameters": {…}}.')
+    parameters = data.pop("parameters", None) or {}
+    if not isinstance(parameters, dict):
+        raise Refusal("`parameters` must be an object")
+    return Guarded.of(model, order)(data.pop("inputs", data), **parameters)
 
 
 def config_of(order: dict[str, Any]) -> Any:

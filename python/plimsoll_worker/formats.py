@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import csv
+import datetime
 import importlib
 import io
 import json
 from typing import Any
 
-from .errors import Refusal
+from .errors import Refusal, UnsupportedFormatError
 
 JSON = "application/json"
 CSV = "text/csv"
@@ -77,9 +78,10 @@ def decode(content: str | bytes | bytearray, content_type: str | None = JSON) ->
         return {"inputs": data}
     if kind == NPY:
         return need("numpy", "numpy", NPY).load(io.BytesIO(data), allow_pickle=False)
-    raise Refusal(
+    raise UnsupportedFormatError(
+        kind,
         f"Content type {kind[:80]} is not supported by this framework. Send {JSON}, {CSV}, {TEXT}, "
-        f"{NPY}, an image, audio or video; or define input_fn."
+        f"{NPY}, an image, audio or video; or define input_fn.",
     )
 
 
@@ -135,9 +137,10 @@ def encode(prediction: Any, accept: str | None = JSON) -> str | bytes:
         return write_image(prediction, IMAGE_FORMATS[kind])
     if kind == TEXT and isinstance(prediction, str):
         return prediction
-    raise Refusal(
+    raise UnsupportedFormatError(
+        kind,
         f"Accept type {kind[:80]} is not supported for this result. Ask for {JSON}, {CSV} or "
-        f"{NPY}; or define output_fn."
+        f"{NPY}; or define output_fn.",
     )
 
 
@@ -156,6 +159,8 @@ def to_json(value: Any) -> str:
 def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, datetime.datetime):
+        return str(value)
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if is_image(value):

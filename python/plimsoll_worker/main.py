@@ -39,12 +39,14 @@ def main(order: dict[str, Any]) -> None:
         script = Script(order | {"gpu_id": choose_gpu(order["worker"])})
         wire.send("imported", hooks=script.defined())
         model = await_model(wire, script, files)
-        load(script, model, turns)
+        context = Context(script.order, turns.request)
+        load(script, model, turns, context)
+        leaves_room = model["by"] == "engine" or gpus_have_room(script.order)
     except BaseException as error:
         errors.log(error)
         cause, is_short = errors.explain(error), errors.is_out_of_memory(error)
         return wire.send("failed", cause=cause, out_of_memory=is_short)
-    wire.send("ready")
+    wire.send("loaded", leaves_room=leaves_room)
 
     threading.excepthook = lambda failure: errors.log_without_text(failure.exc_value)
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -53,9 +55,9 @@ def main(order: dict[str, Any]) -> None:
     while True:
         # A model may have set things up for the thread that loaded it.
         if model["width"] == 1:
-            answer(script, turns, jobs.get())
+            answer(script, turns, context, jobs.get())
         else:
-            threads.submit(answer, script, turns, jobs.get())
+            threads.submit(answer, script, turns, context, jobs.get())
 
 
 def await_model(wire: Wire, script: Script, files_before: set[str]) -> dict[str, Any]:
@@ -88,9 +90,20 @@ def choose_gpu(worker: int) -> int | None:
     return worker % count if count else None
 
 
-def load(script: Script, model: dict[str, Any], turns: Turns) -> None:
+def gpus_have_room(order: dict[str, Any]) -> bool:
+    """For another copy of what they hold, and for both to work. Only PyTorch can be asked."""
+    if order["gpu_id"] is None:
+        return True
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return False
+    used = [gpu for gpu in range(cuda.device_count()) if cuda.memory_reserved(gpu)]
+    return all(3 * free > 2 * total for free, total in map(cuda.mem_get_info, used))
+
+
+def load(script: Script, model: dict[str, Any], turns: Turns, context: Context) -> None:
     if model["by"] == "script":
-        script.load()
+        script.load(context)
         if not script.hooks.keys() & {"predict_fn", "transform_fn"} and not script.endpoint:
             fallback.ban_custom_generate()
     elif model["by"] == "engine":
@@ -113,7 +126,7 @@ def listen(turns: Turns, jobs: queue.SimpleQueue[Job]) -> None:
         os._exit(1)
 
 
-def answer(script: Script, turns: Turns, job: Job) -> None:
+def answer(script: Script, turns: Turns, context: Context, job: Job) -> None:
     number = job.head["id"]
     with turns.run(job):
         try:
@@ -121,11 +134,10 @@ def answer(script: Script, turns: Turns, job: Job) -> None:
                 raise errors.Refusal(ABANDONED)
             if job.head["seed"] is not None and not isinstance(script.model, Engine):
                 fallback.seed(job.head["seed"])
-            context = Context(script.order, job.head)
             accept = formats.choose(context.get_request_property("accept"))
             body = script.answer(job.body, accept, context)
-            headers = [*context.response_headers.items(), ("content-type", accept)]
-            outcome = {"answered": {"status": context.status, "headers": headers}}
+            headers = [*context.get_response_headers().items(), ("content-type", accept)]
+            outcome = {"answered": {"status": context.get_response_status()[0], "headers": headers}}
             is_broken = errors.device_is_broken(None)
             turns.wire.send("done", body, id=number, outcome=outcome, broken=is_broken)
         except BaseException as error:

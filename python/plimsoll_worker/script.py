@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import formats
+from . import fallback, formats, toolkit
 from .context import Context
 from .errors import Refusal
-from .media import Guarded
 
 # The arguments of each, before the optional `context`.
 HOOKS = {
@@ -24,13 +24,13 @@ HOOKS = {
     "transform_fn": ("model", "input_data", "content_type", "accept"),
 }
 ENDPOINT = "EndpointHandler"
-TOOLKIT = "sagemaker_huggingface_inference_toolkit"
+FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TMPDIR")
 
 
 class Script:
     def __init__(self, order: dict[str, Any]) -> None:
         self.order = order
-        module = import_file(Path(order["script"])) if order["script"] else None
+        module = import_script(order) if order["script"] else None
         found = {name: getattr(module, name, None) for name in HOOKS}
         self.hooks = {name: adapt(name, hook) for name, hook in found.items() if hook is not None}
         self.endpoint = None if self.hooks else getattr(module, ENDPOINT, None)
@@ -42,12 +42,12 @@ class Script:
     def defined(self) -> list[str]:
         return [ENDPOINT] if self.endpoint else list(self.hooks)
 
-    def load(self) -> None:
+    def load(self, context: Context) -> None:
         folder = self.order["model_dir"]
         if self.endpoint:
             self.model = self.endpoint(folder)
         else:
-            self.model = self.hooks["model_fn"](Context(self.order), folder)
+            self.model = self.hooks["model_fn"](context, folder)
 
     def answer(self, body: bytes, accept: str, context: Context) -> bytes:
         hooks, content_type = self.hooks, context.get_request_property("content-type")
@@ -74,14 +74,7 @@ class Script:
         return data
 
     def predict(self, _: Context, data: Any, model: Any) -> Any:
-        if self.endpoint:
-            return model(data)
-        if not isinstance(data, dict):
-            raise Refusal('the body must be a JSON object. Send {"inputs": …, "parameters": {…}}.')
-        parameters = data.pop("parameters", None) or {}
-        if not isinstance(parameters, dict):
-            raise Refusal("`parameters` must be an object")
-        return Guarded.of(model, self.order)(data.pop("inputs", data), **parameters)
+        return model(data) if self.endpoint else fallback.predict(self.order, data, model)
 
 
 def encode(_: Context, prediction: Any, accept: str) -> str | bytes:
@@ -105,10 +98,15 @@ def adapt(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def import_file(path: Path) -> ModuleType:
+def import_script(order: dict[str, Any]) -> ModuleType:
+    path = Path(order["script"])
     place = path.parent if path.name == "__init__.py" else path
     sys.path.insert(0, str(place.parent))
-    offer_toolkit()
+    enter(order["model_dir"])
+    if order["trusts_folder"]:
+        # Last, so that a training script such as datasets.py hides no library.
+        sys.path.append(order["model_dir"])
+    toolkit.offer(order)
     spec = importlib.util.spec_from_file_location(place.stem, path)
     if spec is None or spec.loader is None:
         raise Refusal(f"{path} is not a Python module")
@@ -118,21 +116,10 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def offer_toolkit() -> None:
-    """Scripts import the toolkit's own encoders, which its image has without being asked."""
-    if importlib.util.find_spec(TOOLKIT):
-        return
-    package = sys.modules[TOOLKIT] = ModuleType(TOOLKIT)
-    contents: dict[str, dict[str, object]] = {
-        "decoder_encoder": {
-            "decode": formats.decode,
-            "decode_json": formats.decode,
-            "encode": formats.encode,
-            "encode_json": formats.to_json,
-        },
-        "content_types": {"JSON": formats.JSON, "CSV": formats.CSV, "NPY": formats.NPY},
-    }
-    for name, members in contents.items():
-        module = sys.modules[f"{TOOLKIT}.{name}"] = ModuleType(f"{TOOLKIT}.{name}")
-        vars(module).update(members)
-        setattr(package, name, module)
+def enter(folder: str) -> None:
+    """The toolkit's workers start in the model's folder. The operator's folders stay as meant."""
+    for name in FOLDER_VARIABLES:
+        if os.environ.get(name):
+            os.environ[name] = os.path.abspath(os.path.expanduser(os.environ[name]))
+    if os.path.isdir(folder):
+        os.chdir(folder)

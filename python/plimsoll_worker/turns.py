@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from .context import RequestProcessor
 from .errors import Refusal
 from .wire import Wire
 
@@ -25,6 +26,7 @@ ABANDONED = "the caller has gone"
 class Job:
     head: dict[str, Any]
     body: bytes
+    request: RequestProcessor
     thread: int | None = None
     is_abandoned: bool = False
     calls: dict[int, Future[bytes]] = field(default_factory=dict)
@@ -41,9 +43,15 @@ class Turns:
         self._jobs: dict[int, Job] = {}
 
     def admit(self, head: dict[str, Any], body: bytes) -> Job:
+        request = RequestProcessor(dict(head["headers"]), head["request_id"])
         with self._books:
-            job = self._jobs[head["id"]] = Job(head, body)
+            job = self._jobs[head["id"]] = Job(head, body, request)
         return job
+
+    def request(self) -> RequestProcessor | None:
+        """The one whose turn it is."""
+        job = self._running
+        return job.request if job else None
 
     @contextmanager
     def run(self, job: Job) -> Iterator[None]:

@@ -19,6 +19,15 @@ pub fn memory() -> Result<usize, Error> {
     Ok(limit.unwrap_or_else(|| system.available_memory() as usize))
 }
 
+/// The bytes that no process holds now, of the container's limit and of the machine.
+pub fn free_memory() -> usize {
+    let Ok(mut system) = System::new() else { return 0 };
+    system.refresh_memory();
+    let held = system.cgroup_limits().map_or(0, |group| group.rss as usize);
+    let limit = Cgroups::under(Path::new("/")).memory().unwrap_or(usize::MAX);
+    limit.saturating_sub(held).min(system.available_memory() as usize)
+}
+
 pub fn threads(wanted: Option<usize>) -> Result<usize, Error> {
     match wanted {
         Some(threads @ 1..=MAX_THREADS) => Ok(threads),

@@ -25,6 +25,7 @@ pub use cpu::Isa;
 pub use device::{Device, Gpus};
 pub use error::Error;
 pub use handle::Engine;
+pub use host::free_memory;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
 pub use models::{Model, Purpose, describe};

@@ -1,20 +1,26 @@
 //! One request's way through a worker, with the calls that its hooks make on the engine.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use serde_json::Value;
 use tasks::{Error, ErrorKind, Priority, Summary};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use wire::{Format, Written};
 
 use crate::Fault;
 use crate::frame::{Completion, Frame, ToWorker};
 use crate::launch::Backing;
-use crate::pool::{Event, Pool};
+use crate::pool::{Blame, Event, Guest, Link, Loss, Pool};
 
-/// A request that has seen this many workers die in other requests' turns fails too.
+/// A request that has seen this many workers die under it fails, though none died in its turn.
 const MOST_LOSSES: usize = 8;
+/// How often a request that waits looks for workers that have got stuck.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -71,6 +77,7 @@ impl Pool {
     /// dropping the future cancels the request and its calls on the engine.
     pub async fn answer(&self, request: &Request) -> Result<Response, Fault> {
         let mut losses = 0;
+        let mut is_alone = self.launch.width(&self.backing) == 1;
         loop {
             let seat = tokio::select! {
                 biased;
@@ -78,14 +85,19 @@ impl Pool {
                     let problem = format!("the Python worker has stopped: {cause}");
                     return Err(Error::new(ErrorKind::Unavailable, problem).into());
                 }
-                seat = self.seat(request) => seat,
+                seat = self.seat(request, is_alone) => seat,
             };
-            match seat.attend(request.seed).await {
+            let Loss { cause, blame } = match seat.attend(request.seed).await {
                 Ok(result) => return result,
-                Err(_) if self.stopped.borrow().is_some() => {}
-                Err(Loss { is_to_blame: false, .. }) if losses < MOST_LOSSES => losses += 1,
-                Err(Loss { cause, .. }) => return Err(Fault::Died(cause)),
+                Err(_) if self.stopped.borrow().is_some() => continue,
+                Err(loss) => loss,
+            };
+            losses += usize::from(blame != Blame::None);
+            if blame == Blame::Certain || losses > MOST_LOSSES {
+                return Err(Fault::Died(cause));
             }
+            // Alone, a suspect shows its guilt, and a bystander is safe from any number of them.
+            is_alone |= blame == Blame::Likely || losses > 1;
         }
     }
 }
@@ -98,35 +110,47 @@ struct Seat<'a> {
     events: mpsc::UnboundedReceiver<Event>,
 }
 
-struct Loss {
-    cause: String,
-    is_to_blame: bool,
+/// Counts a request among those that wait, until it is dropped.
+struct Waiting<'a>(&'a Pool);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Pool {
-    async fn seat(&self, request: &Request) -> Seat<'_> {
+    async fn seat(&self, request: &Request, is_alone: bool) -> Seat<'_> {
+        self.waiting.fetch_add(1, Relaxed);
+        let _waiting = Waiting(self);
         let _first_in_line = self.door.lock().await;
         loop {
-            if let Some(seat) = self.try_seat(request) {
+            if let Some(seat) = self.try_seat(request, is_alone) {
                 return seat;
             }
             self.demand.notify_one();
-            self.vacancy.notified().await;
+            let _ = timeout(LOOK_EVERY, self.vacancy.notified()).await;
         }
     }
 
-    fn try_seat(&self, request: &Request) -> Option<Seat<'_>> {
+    fn try_seat(&self, request: &Request, is_alone: bool) -> Option<Seat<'_>> {
+        let width = if is_alone { 1 } else { self.launch.width(&self.backing) };
+        let has_room = |link: &Link| {
+            link.requests.len() < width && !link.requests.values().any(|guest| guest.is_alone)
+        };
         let mut state = self.state();
         state.requests += 1;
         let id = state.requests;
         let links = state.workers.iter_mut().enumerate();
-        let links = links.filter_map(|(index, worker)| Some((index, worker.link()?)));
-        let (worker, link) = links.min_by_key(|(_, link)| link.requests.len())?;
-        if link.requests.len() >= self.launch.width(&self.backing) {
-            return None;
-        }
+        let (worker, link) = links
+            .filter_map(|(index, worker)| Some((index, worker.link()?)))
+            .filter(|(_, link)| !link.is_stuck(self.stuck_after()))
+            .take(self.most_workers)
+            .filter(|(_, link)| has_room(link))
+            .min_by_key(|(_, link)| link.requests.len())?;
         let (sender, events) = mpsc::unbounded_channel();
-        link.requests.insert(id, sender);
+        link.requests
+            .insert(id, Guest { events: sender, since: Instant::now(), calls: 0, is_alone });
         let Request { id: request_id, headers, body, seed } = request;
         link.send(ToWorker::Request { id, request_id, headers, seed: *seed }.with(body.clone()));
         Some(Seat { pool: self, worker, id, events })
@@ -159,10 +183,8 @@ impl Seat<'_> {
                         calls.push(async move { (call, pool.call(body, seed).await) });
                     }
                     Some(Event::Done { outcome, body }) => break (outcome, body),
-                    Some(Event::Lost { cause, is_to_blame }) => {
-                        return Err(Loss { cause, is_to_blame });
-                    }
-                    None => return Err(Loss { cause: "it is gone".into(), is_to_blame: true }),
+                    Some(Event::Lost(loss)) => return Err(loss),
+                    None => return Err(Loss { cause: "it is gone".into(), blame: Blame::Certain }),
                 },
                 Some((call, answer)) = calls.next() => self.send(match answer {
                     Ok(answer) => {

@@ -14,6 +14,9 @@ const EXPORTS: &[&str] = &["onnx", "openvino", "coreml", "original/"];
 /// What Python could import or install.
 const CODE: &[&str] = &[".py", ".pyc", ".so", ".whl", ".egg", "requirements.txt"];
 
+const WEIGHTS: &[&str] = &[".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx"];
+const SETTINGS: &[&str] = &[".json", ".jinja", ".model", ".spm", "merges.txt", "vocab.txt"];
+
 /// It may have no `config.json`, and a script or diffusers still load it.
 pub struct Files(pub Repository);
 
@@ -45,7 +48,8 @@ impl Files {
         self.0.file(name)
     }
 
-    /// For a Hub model, it holds only what has been downloaded.
+    /// For a Hub model, it holds only what has been downloaded. It is absolute, since a script's
+    /// worker changes its working folder.
     pub(crate) fn folder(&self) -> PathBuf {
         folder_of(&self.0.parts().map_or(self.0.clone(), |(own, _)| own))
     }
@@ -76,6 +80,12 @@ impl Files {
         Ok(names.into_iter().map(|name| (name.clone(), folder.join(name))).collect())
     }
 
+    /// The weights and settings that transformers may load, unless the model is on the Hub.
+    pub fn loadable(&self) -> Result<Vec<PathBuf>, store::Error> {
+        let files = self.local()?.into_iter().filter(|(name, _)| is_loadable(name));
+        Ok(files.map(|(_, path)| path).filter(|path| path.is_file()).collect())
+    }
+
     pub fn weight_bytes(&self) -> Result<usize, store::Error> {
         let sizes = self.weights()?.into_iter().filter_map(|path| path.metadata().ok());
         Ok(sizes.map(|file| file.len() as usize).sum())
@@ -88,7 +98,21 @@ pub(crate) fn folder_of(repository: &Repository) -> PathBuf {
         Some(file.ancestors().nth(1 + repository.subfolder().matches('/').count())?.to_owned())
     };
     let downloaded = || ["config.json", "adapter_config.json"].into_iter().find_map(of_file);
-    repository.folder().map(Path::to_owned).or_else(downloaded).unwrap_or_default()
+    let folder = repository.folder().map(Path::to_owned).or_else(downloaded).unwrap_or_default();
+    std::path::absolute(&folder).unwrap_or(folder)
+}
+
+pub(crate) fn is_weights(name: &str) -> bool {
+    is_settled(name, WEIGHTS)
+}
+
+pub(crate) fn is_loadable(name: &str) -> bool {
+    is_weights(name) || is_settled(name, SETTINGS)
+}
+
+/// Whether it has one of `endings`, and lies outside the folders that a trainer keeps replacing.
+fn is_settled(name: &str, endings: &[&str]) -> bool {
+    !name.starts_with("checkpoint-") && endings.iter().any(|ending| name.ends_with(ending))
 }
 
 fn is_code(name: &str) -> bool {

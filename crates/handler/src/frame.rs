@@ -58,6 +58,10 @@ pub enum FromWorker {
         hooks: Vec<String>,
     },
     Ready,
+    /// It has its model. Unless `leaves_room`, another copy would not fit on the GPUs.
+    Loaded {
+        leaves_room: bool,
+    },
     Forkable {
         is_safe: bool,
     },

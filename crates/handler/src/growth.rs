@@ -1,19 +1,28 @@
-//! Adds workers while requests wait, since one that holds a single request cannot fill a batch.
+//! Adds workers while requests wait: to fill the engine's batch, which a worker that holds a single
+//! request cannot, and to stand in for workers that are stuck.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use engine::Bytes;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use crate::launch::MOST_STAND_INS;
 use crate::pool::{Pool, Worker};
 use crate::supervisor::Supervisor;
 
 /// Requests go to the first worker that is free, so the first few have grown the most.
 const WORKERS_MEASURED: usize = 4;
+/// The first request has this long to show what one takes.
+const FIRST_REQUEST: Duration = Duration::from_millis(500);
 /// Before another try, when memory is short or a start has failed.
 const PAUSE: Duration = Duration::from_secs(1);
+
+const FIX_FOR_TOO_FEW: &str =
+    "set --handler-workers, or --handler-concurrency if the hooks keep no state";
+const FIX_FOR_STUCK: &str = "a lower --handler-timeout would replace them sooner";
 
 /// Returns when the pool has stopped, and the workers that it added are gone.
 pub(crate) async fn grow(pool: Arc<Pool>) {
@@ -27,47 +36,87 @@ pub(crate) async fn grow(pool: Arc<Pool>) {
 }
 
 async fn add_workers(pool: &Arc<Pool>, supervisors: &mut JoinSet<()>) {
-    let spare = pool.launch.settings.spare_bytes;
-    let mut has_warned = false;
-    while pool.state().workers.len() < pool.most_workers {
+    let mut warned = Vec::new();
+    loop {
         pool.demand.notified().await;
-        let Some(busy) = all_busy(pool) else { continue };
-        let index = busy.len();
-        let measured = busy.iter().take(WORKERS_MEASURED).map(|&id| private_bytes(id));
-        let each = measured.max().unwrap_or(0);
-        let problem = if (index + 1) * each > spare {
-            format!("each takes {}, and they may have {}", Bytes(each), Bytes(spare))
-        } else {
-            match pool.launch.start(index, &pool.backing).await {
+        let index = pool.state().workers.len();
+        let (verdict, fix) = match (growth(pool), are_all_stuck(pool)) {
+            (Some(Ok(())), _) => (Ok(()), FIX_FOR_TOO_FEW),
+            (_, true) => (room_for_stand_in(pool), FIX_FOR_STUCK),
+            (Some(refusal), false) => (refusal, FIX_FOR_TOO_FEW),
+            (None, false) => continue,
+        };
+        let problem = match verdict {
+            Err(problem) => problem,
+            Ok(()) => match pool.launch.start(index, &pool.backing).await {
                 Ok(process) => {
+                    if fix == FIX_FOR_STUCK {
+                        let after = pool.stuck_after();
+                        tracing::warn!(
+                            "a Python worker was added, since each of the others has been on one \
+                             request for over {after:.1?}"
+                        );
+                    }
                     let starting = Worker::Restarting { since: Instant::now(), failing: false };
                     pool.state().workers.push(starting);
                     supervisors.spawn(Supervisor { pool: Arc::clone(pool), index }.run(process));
                     continue;
                 }
-                Err(error) => format!("another failed to start: {error}"),
-            }
+                Err(error) => {
+                    // A second copy of a model may not load at all, as when it takes a port.
+                    pool.launch.may_load_again.store(false, Relaxed);
+                    format!("another failed to start: {error}")
+                }
+            },
         };
-        if !std::mem::replace(&mut has_warned, true) {
-            tracing::warn!(
-                "requests wait for the {index} Python workers, since {problem}; set \
-                 --handler-workers, or --handler-concurrency if the hooks keep no state"
-            );
+        if !warned.contains(&fix) {
+            warned.push(fix);
+            tracing::warn!("requests wait for the {index} Python workers, since {problem}; {fix}");
         }
-        sleep(PAUSE).await;
+        sleep(PAUSE.min(pool.stuck_after() / 4)).await;
     }
+}
+
+/// Whether their share of memory holds another worker, if the batch calls for one.
+fn growth(pool: &Pool) -> Option<Result<(), String>> {
+    let busy = all_busy(pool).filter(|busy| busy.len() < pool.most_workers)?;
+    let each = busy.iter().take(WORKERS_MEASURED).map(|&id| private_bytes(id)).max()?;
+    let spare = pool.launch.settings.spare_bytes;
+    let refusal = || format!("each takes {}, and they may have {}", Bytes(each), Bytes(spare));
+    Some(if (busy.len() + 1) * each > spare { Err(refusal()) } else { Ok(()) })
 }
 
 /// The workers' processes, if each holds a request and what one takes can be measured.
 fn all_busy(pool: &Pool) -> Option<Vec<u32>> {
     let mut state = pool.state();
-    if !state.has_run_hooks {
-        return None;
-    }
+    let has_run_hooks = state.has_run_hooks;
     let busy = |worker: &mut Worker| {
-        worker.link().filter(|link| !link.requests.is_empty()).map(|link| link.process_id)
+        let link = worker.link().filter(|link| !link.requests.is_empty())?;
+        (has_run_hooks || link.is_stuck(FIRST_REQUEST)).then_some(link.process_id)
     };
     state.workers.iter_mut().map(busy).collect()
+}
+
+fn are_all_stuck(pool: &Pool) -> bool {
+    let is_stuck = |it: &mut Worker| it.link().is_some_and(|it| it.is_stuck(pool.stuck_after()));
+    pool.state().workers.iter_mut().all(is_stuck)
+}
+
+/// No memory is set aside for a stand-in, so it gets only what nothing else has taken.
+pub(crate) fn room_for_stand_in(pool: &Pool) -> Result<(), String> {
+    // Loading takes more memory than a model keeps.
+    let needed = 2 * pool.worker_bytes;
+    let free = engine::free_memory();
+    let lack = if pool.state().workers.len() >= pool.most_workers + MOST_STAND_INS {
+        format!("{MOST_STAND_INS} have been added already")
+    } else if !pool.launch.may_load_again.load(Relaxed) {
+        "another could not load the model beside them".into()
+    } else if needed > free {
+        format!("another needs {}, of which {} is free", Bytes(needed), Bytes(free))
+    } else {
+        return Ok(());
+    };
+    Err(format!("each is stuck on one request, and {lack}"))
 }
 
 /// What a process shares with no other, or where the system does not say, all that it holds.

@@ -1,12 +1,13 @@
 //! A model's Python workers, as their callers see them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use crate::growth::{grow, private_bytes};
+use crate::growth::{grow, private_bytes, room_for_stand_in};
 use crate::launch::{Backing, Launch};
 use crate::pool::{Link, Pool, State, Worker};
 use crate::process::Process;
@@ -24,12 +25,17 @@ impl Handler {
     pub(crate) fn new(launch: Launch, backing: Backing, processes: Vec<Process>) -> Self {
         let starting = |_| Worker::Restarting { since: Instant::now(), failing: false };
         let workers = processes.iter().map(starting).collect();
+        // A forked worker has yet to touch most of its template's pages.
+        let template = launch.template.iter().map(|template| template.process_id);
+        let ids = processes.iter().map(|process| process.life.id).chain(template);
         let pool = Arc::new(Pool {
+            worker_bytes: ids.filter_map(engine::os::resident_bytes).max().unwrap_or(0),
             most_workers: launch.most_workers(&backing),
             launch,
             backing,
             state: Mutex::new(State { workers, requests: 0, deaths: 0, has_run_hooks: false }),
             door: tokio::sync::Mutex::new(()),
+            waiting: 0.into(),
             vacancy: Notify::new(),
             demand: Notify::new(),
             stopped: watch::Sender::new(None),
@@ -56,7 +62,13 @@ impl Handler {
         Ok((response.line()?, response.summary))
     }
 
-    /// How many requests can be in progress at once.
+    /// How many requests have no place in a worker yet.
+    pub fn waiting(&self) -> usize {
+        self.pool.waiting.load(Relaxed)
+    }
+
+    /// How many requests can be in progress at once. Callers pass on [`crate::MOST_STAND_INS`] more,
+    /// since only a request that waits here gets a stand-in.
     pub fn width(&self) -> usize {
         self.pool.most_workers * self.pool.launch.width(&self.pool.backing)
     }
@@ -84,7 +96,11 @@ impl Handler {
             }
             _ => None,
         };
-        self.pool.state().workers.iter().map(outage).collect::<Option<Vec<_>>>()?.pop()
+        let mut state = self.pool.state();
+        let outage = state.workers.iter().map(outage).collect::<Option<Vec<_>>>()?.pop();
+        let are_all_up = state.workers.iter_mut().all(|worker| worker.link().is_some());
+        drop(state);
+        outage.filter(|_| !are_all_up || room_for_stand_in(&self.pool).is_err())
     }
 
     /// How often a worker has been replaced.

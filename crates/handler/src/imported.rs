@@ -50,13 +50,21 @@ impl Imported {
             "has_own_model": script.as_ref().is_some_and(|script| script.loader().is_some()),
             "saved_by": saved_by(files),
             "trust_remote_code": settings.trust_remote_code,
+            "trusts_folder": trust::covers(files, &settings),
             "allow_urls": settings.allow_urls,
             "allow_paths": settings.allow_paths,
             "parameters": settings.parameters,
             "dtype": settings.dtype,
         });
-        let mut launch =
-            Launch { settings, script, template: None, loaded: None, order, environment: None };
+        let mut launch = Launch {
+            settings,
+            script,
+            template: None,
+            loaded: None,
+            order,
+            environment: None,
+            may_load_again: false.into(),
+        };
         let started = async {
             if files.commit().is_some() && files.0.has(listing).unwrap_or(false) {
                 tracing::warn!("the requirements.txt of a Hub download is not installed");

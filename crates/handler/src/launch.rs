@@ -2,18 +2,28 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use store::Checkpoint;
 use tasks::Service;
 use tempfile::TempDir;
 
+use crate::files::{is_loadable, is_weights};
 use crate::frame::{FromWorker, ToWorker};
 use crate::process::Process;
 use crate::template::Template;
 use crate::{Script, Settings, StartError};
 
 pub const MOST_WORKERS: usize = 256;
+/// The workers that may be added to those, for requests that would wait behind one that is stuck.
+pub const MOST_STAND_INS: usize = 8;
+/// A request is stuck after this part of the deadline. The rest is for a stand-in to load and
+/// answer, even if the next few requests get stuck too.
+const STUCK_AFTER_PART: u32 = 6;
+/// In a worker that is shared, Python is meant to run only for moments.
+const SHARED_STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// What the hooks get as their `model`.
 #[derive(Clone)]
@@ -33,20 +43,17 @@ pub(crate) struct Launch {
     pub order: Value,
     /// Holds what `requirements.txt` asked for.
     pub environment: Option<TempDir>,
+    /// Whether the latest load succeeded, and left room for another on the GPUs.
+    pub may_load_again: AtomicBool,
 }
 
 impl Backing {
     /// Whether a file of the model decides what Python answers. The engine watches its own.
     pub fn may_load(&self, name: &str) -> bool {
-        const WEIGHTS: &[&str] = &[".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx"];
-        const SETTINGS: &[&str] = &[".json", ".jinja", ".model", ".spm", "merges.txt", "vocab.txt"];
-        let is = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
         match self {
             Self::Engine(_) => false,
-            // A trainer keeps replacing these.
-            _ if name.starts_with("checkpoint-") => false,
-            Self::Script => is(WEIGHTS),
-            Self::Fallback { .. } => is(WEIGHTS) || is(SETTINGS),
+            Self::Script => is_weights(name),
+            Self::Fallback { .. } => is_loadable(name),
         }
     }
 }
@@ -60,6 +67,12 @@ impl Launch {
             }
             Backing::Script | Backing::Fallback { .. } => 1,
         }
+    }
+
+    /// How long a request may keep a worker from others before they are given another.
+    pub fn stuck_after(&self, backing: &Backing) -> Duration {
+        let part = self.settings.deadline.map_or(Duration::MAX, |it| it / STUCK_AFTER_PART);
+        if self.width(backing) > 1 { part.min(SHARED_STUCK_AFTER) } else { part }
     }
 
     /// Whether workers are added while requests wait.
@@ -139,7 +152,10 @@ impl Launch {
         };
         let order = ToWorker::Load { by, task, width: self.width(backing) };
         let context = format!("{subject} cannot load the model");
-        process.ask(order).await.map(drop).map_err(|error| error.during(&context))
+        let loaded = process.ask(order).await.map_err(|error| error.during(&context))?;
+        let has_room = matches!(loaded, FromWorker::Loaded { leaves_room: true });
+        self.may_load_again.store(has_room, Relaxed);
+        Ok(())
     }
 
     async fn spawn(&self, order: Value) -> Result<Process, StartError> {

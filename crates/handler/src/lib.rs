@@ -31,6 +31,7 @@ pub use exchange::{Request, Response};
 pub use files::Files;
 pub use handler::Handler;
 pub use imported::Imported;
+pub use launch::MOST_STAND_INS;
 pub use probe::probe_fallback;
 pub use runner::Runner;
 pub use script::Script;

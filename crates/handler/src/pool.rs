@@ -1,8 +1,9 @@
 //! The workers of one model, and which request sits in which.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -12,10 +13,15 @@ use crate::launch::{Backing, Launch};
 pub(crate) struct Pool {
     pub launch: Launch,
     pub backing: Backing,
+    /// Stand-ins are not counted. No more than these take requests at once, unless one is stuck.
     pub most_workers: usize,
+    /// What a worker held once it had loaded its model.
+    pub worker_bytes: usize,
     pub state: Mutex<State>,
     /// Requests queue for this, and its holder waits for a place.
     pub door: tokio::sync::Mutex<()>,
+    /// The requests that have no place yet.
+    pub waiting: AtomicUsize,
     /// A place may have come free.
     pub vacancy: Notify,
     /// A request has found no place.
@@ -42,32 +48,57 @@ pub(crate) struct Link {
     /// Holds at most a few frames for each request in `requests`.
     pub outbox: mpsc::UnboundedSender<Frame>,
     /// A request keeps its place until the worker is done with it, even if its caller has gone.
-    pub requests: HashMap<u64, mpsc::UnboundedSender<Event>>,
+    pub requests: HashMap<u64, Guest>,
     /// Whose turn it is.
     pub running: Option<u64>,
     /// Since when the next move has been the worker's.
     pub busy_since: Option<Instant>,
+    /// Whether it has begun any request.
+    pub has_worked: bool,
+}
+
+/// A request in a worker.
+pub(crate) struct Guest {
+    pub events: mpsc::UnboundedSender<Event>,
+    pub since: Instant,
+    /// How often it has called the engine.
+    pub calls: usize,
+    /// Whether it shares the worker with no other.
+    pub is_alone: bool,
+}
+
+/// What a request had to do with the loss of its place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Blame {
+    /// It hung, or the worker died in its turn and held no other.
+    Certain,
+    /// The worker died in its turn, but a thread of another request may have caused that.
+    Likely,
+    /// The worker died while it was waiting.
+    Unlikely,
+    /// Another request is stuck in the worker.
+    None,
 }
 
 pub(crate) enum Event {
-    Call {
-        call: u64,
-        body: Vec<u8>,
-    },
-    Done {
-        outcome: Completion,
-        body: Vec<u8>,
-    },
-    /// The worker died, and `is_to_blame` if it did so in this request's turn.
-    Lost {
-        cause: String,
-        is_to_blame: bool,
-    },
+    Call { call: u64, body: Vec<u8> },
+    Done { outcome: Completion, body: Vec<u8> },
+    Lost(Loss),
+}
+
+/// The worker will not answer the request.
+pub(crate) struct Loss {
+    pub cause: String,
+    pub blame: Blame,
 }
 
 impl Pool {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn stuck_after(&self) -> Duration {
+        self.launch.stuck_after(&self.backing)
     }
 
     pub fn stop(&self, cause: String) {
@@ -93,6 +124,14 @@ impl Worker {
 }
 
 impl Link {
+    /// Whether one request has kept others out for `patience`: by running Python, or by calling the
+    /// engine over and over.
+    pub fn is_stuck(&self, patience: Duration) -> bool {
+        let loops = |it: &Guest| it.is_alone && it.calls > 1 && it.since.elapsed() >= patience;
+        self.busy_since.is_some_and(|since| since.elapsed() >= patience)
+            || self.requests.values().any(loops)
+    }
+
     /// A worker that has died ignores it, and its supervisor tells the requests.
     pub fn send(&mut self, frame: Frame) {
         self.busy_since.get_or_insert_with(Instant::now);

@@ -28,7 +28,8 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = sources!(
     "adapter" "boot" "context" "engine" "errors" "fallback" "forking" "formats" "main" "media"
-    "probe" "requirements" "script" "seq2seq" "tensors" "turns" "versions" "wire"
+    "probe" "requirements" "sagemaker" "script" "seq2seq" "tensors" "toolkit" "turns" "versions"
+    "wire"
 );
 /// Reads those and the order from one line. Nothing is imported from the working folder.
 const FIRST_WORDS: &str = "import sys; sys.path[:] = filter(None, sys.path); import json; \

@@ -22,6 +22,8 @@ pub struct Settings {
     pub concurrency: usize,
     /// How long Python may run for one request without a break.
     pub timeout: Duration,
+    /// How long a request may take in all, if there is a limit.
+    pub deadline: Option<Duration>,
     pub allow_urls: bool,
     pub allow_paths: bool,
     /// For inputs in formats that have no place for parameters.
@@ -44,6 +46,7 @@ impl Default for Settings {
             spare_bytes: 0,
             concurrency: 1,
             timeout: Duration::from_secs(3600),
+            deadline: None,
             allow_urls: false,
             allow_paths: false,
             parameters: Map::new(),

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::frame::{Frame, FromWorker};
-use crate::pool::{Event, Link, Pool, Worker};
+use crate::pool::{Blame, Event, Link, Loss, Pool, Worker};
 use crate::process::Process;
 
 /// After this many failed starts in a row, nobody should count on the next,
@@ -57,6 +57,7 @@ impl Supervisor {
             requests: HashMap::new(),
             running: None,
             busy_since: None,
+            has_worked: false,
         });
         self.pool.vacancy.notify_one();
         frames
@@ -80,16 +81,15 @@ impl Supervisor {
             }
             None
         };
-        let known_cause = tokio::select! {
-            cause = listen => cause,
-            cause = self.hang() => Some(cause),
-            cause = self.pool.until_stopped() => Some(cause),
-            () = write => None,
+        let (known_cause, has_hung) = tokio::select! {
+            cause = listen => (cause, false),
+            cause = self.hang() => (Some(cause), true),
+            cause = self.pool.until_stopped() => (Some(cause), false),
+            () = write => (None, false),
         };
         let restarting = Worker::Restarting { since: Instant::now(), failing: false };
         let mut worker = std::mem::replace(&mut self.pool.state().workers[self.index], restarting);
-        let was_busy =
-            known_cause.is_some() || worker.link().is_some_and(|it| it.running.is_some());
+        let was_busy = known_cause.is_some() || worker.link().is_some_and(|it| it.has_worked);
         let text = match known_cause {
             Some(cause) => cause,
             None => life.cause().await,
@@ -100,9 +100,14 @@ impl Supervisor {
             tracing::error!("the Python worker is being replaced: {text}");
         }
         if let Worker::Up(Link { requests, running, .. }) = worker {
-            for (id, events) in requests {
-                let is_to_blame = running == Some(id);
-                drop(events.send(Event::Lost { cause: text.clone(), is_to_blame }));
+            for (id, guest) in requests {
+                let blame = match running {
+                    Some(it) if it == id && (has_hung || guest.is_alone) => Blame::Certain,
+                    Some(it) if it == id => Blame::Likely,
+                    Some(_) if has_hung => Blame::None,
+                    _ => Blame::Unlikely,
+                };
+                drop(guest.events.send(Event::Lost(Loss { cause: text.clone(), blame })));
             }
         }
         Death { text, was_busy }
@@ -111,28 +116,26 @@ impl Supervisor {
     /// False if the worker must go.
     fn hear(&self, message: FromWorker, body: Vec<u8>) -> bool {
         let mut state = self.pool.state();
-        if !state.has_run_hooks && !matches!(message, FromWorker::Turn { .. }) {
-            state.has_run_hooks = true;
-            // So that a request which waits asks for another worker again.
-            self.pool.vacancy.notify_one();
-        }
+        state.has_run_hooks |= !matches!(message, FromWorker::Turn { .. });
         let Some(link) = state.workers[self.index].link() else { return false };
         match message {
             FromWorker::Turn { id } => {
                 (link.running, link.busy_since) = (Some(id), Some(Instant::now()));
+                link.has_worked = true;
             }
             FromWorker::Call { id, call, yields } => {
                 if yields {
                     (link.running, link.busy_since) = (None, None);
                 }
-                if let Some(events) = link.requests.get(&id) {
-                    drop(events.send(Event::Call { call, body }));
+                if let Some(guest) = link.requests.get_mut(&id) {
+                    guest.calls += 1;
+                    drop(guest.events.send(Event::Call { call, body }));
                 }
             }
             FromWorker::Done { id, outcome, broken } => {
                 (link.running, link.busy_since) = (None, None);
-                if let Some(events) = link.requests.remove(&id) {
-                    drop(events.send(Event::Done { outcome, body }));
+                if let Some(guest) = link.requests.remove(&id) {
+                    drop(guest.events.send(Event::Done { outcome, body }));
                 }
                 self.pool.vacancy.notify_one();
                 return !broken;
@@ -143,16 +146,32 @@ impl Supervisor {
         true
     }
 
+    /// Returns once the worker has been on one request for too long.
     async fn hang(&self) -> String {
         let timeout = self.pool.launch.settings.timeout;
+        let stuck_after = self.pool.stuck_after();
         let busy_since = || self.pool.state().workers[self.index].link()?.busy_since;
         let busy_for = || busy_since().map_or(Duration::ZERO, |since| since.elapsed());
         while let Some(left) = timeout.checked_sub(busy_for()) {
-            sleep(left).await;
+            let until_stuck = stuck_after.checked_sub(busy_for()).unwrap_or_else(|| {
+                self.release_bystanders();
+                stuck_after
+            });
+            sleep(left.min(until_stuck)).await;
         }
         format!(
             "it ran for over {timeout:?} on one request; if that is right, raise --handler-timeout"
         )
+    }
+
+    /// Sends the requests that wait for their turn in this worker to look for another.
+    fn release_bystanders(&self) {
+        let mut state = self.pool.state();
+        let Some(link) = state.workers[self.index].link() else { return };
+        for (_, guest) in link.requests.iter().filter(|&(&id, _)| Some(id) != link.running) {
+            let loss = Loss { cause: "it is stuck".into(), blame: Blame::None };
+            drop(guest.events.send(Event::Lost(loss)));
+        }
     }
 
     async fn restart(&self, failures: &mut u32, mut cause: String) -> Result<Process, String> {

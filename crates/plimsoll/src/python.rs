@@ -12,7 +12,7 @@ pub fn settings(settings: &Settings, given: &Given) -> handler::Settings {
     let usual = handler::Settings::default();
     let variables = [
         ("CUDA_VISIBLE_DEVICES", visible_gpus(settings, given)),
-        ("OMP_NUM_THREADS", settings.threads.map(|threads| threads.to_string())),
+        ("OMP_NUM_THREADS", threads(settings).map(|threads| threads.to_string())),
         ("HF_TOKEN", settings.hf_token.clone()),
         ("HF_HUB_CACHE", settings.cache_dir.as_ref().map(|path| path.display().to_string())),
         ("HF_HUB_OFFLINE", settings.offline.then(|| "1".to_owned())),
@@ -29,12 +29,21 @@ pub fn settings(settings: &Settings, given: &Given) -> handler::Settings {
         spare_bytes: spare_bytes(settings),
         concurrency: settings.handler_concurrency,
         timeout: settings.handler_timeout.unwrap_or(usual.timeout),
+        deadline: None,
         allow_urls: settings.allow_input_urls,
         allow_paths: settings.allow_input_paths,
         parameters: settings.parameters.clone(),
         dtype: settings.dtype.0.map(|float| float.to_string()),
         variables: variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
     }
+}
+
+/// Each worker's share of the processors. Left alone, PyTorch counts the host's, whatever the quota.
+fn threads(settings: &Settings) -> Option<usize> {
+    let is_chosen = std::env::var_os("OMP_NUM_THREADS").is_some_and(|value| !value.is_empty());
+    let processors = std::thread::available_parallelism().ok().filter(|_| !is_chosen);
+    let share = processors.map(|all| (all.get() / settings.handler_workers.unwrap_or(1)).max(1));
+    settings.threads.or(share)
 }
 
 /// The memory for workers that are added while requests wait, unless their number is settled.

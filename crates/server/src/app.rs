@@ -143,7 +143,9 @@ impl App {
              the deadline is {deadline:?}, or {stream_deadline:?} for a stream",
         );
         budget.limit_to(body_bytes);
-        let queue = Queue::new(running, waiting);
+        // Python sees some of those that wait, so that it can add a worker if its own are stuck.
+        let passed_on = (waiting - queued).min(handler::MOST_STAND_INS);
+        let queue = Queue::new(running + passed_on, waiting - passed_on);
         let uploads = (queued > 0).then(|| Uploads::new(payload_limit));
         self.ready.get_or_init(|| {
             Arc::new(Ready {

@@ -43,6 +43,7 @@ fn run(invocation: Invocation) -> Result<()> {
     let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
     let config = config(&settings, &invocation.given)?;
     model_settings.python.timeout = settings.handler_timeout.unwrap_or(config.deadline);
+    model_settings.python.deadline = Some(config.deadline);
     let origin = invocation.given.choice("model").map(|choice| choice.origin.as_str());
     if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
         tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");

@@ -102,7 +102,9 @@ impl Metrics {
         let sum = |of: fn(&Load) -> usize| loads.iter().map(|(load, _)| of(load)).sum::<usize>();
         let cached = loads.iter().map(|(load, cache)| cache * load.pages_used / load.pages.max(1));
         let cache = loads.iter().map(|(_, cache)| cache).sum();
-        let waiting = queued + sum(|load| load.waiting);
+        let handlers = || models.iter().filter_map(|model| model.served.handler());
+        let for_python: usize = handlers().map(|it| it.waiting()).sum();
+        let waiting = queued + for_python + sum(|load| load.waiting);
         let now = Catalogue(Registry::new());
         for (name, help, value) in [
             ("tgi_queue_size", "Requests that wait", waiting),
@@ -118,9 +120,8 @@ impl Metrics {
         }
         let [reused, drafted, accepted] =
             [sum(|it| it.reused_tokens), sum(|it| it.drafted_tokens), sum(|it| it.accepted_tokens)];
-        let handlers = models.iter().filter_map(|model| model.served.handler());
         let deaths: [usize; 2] =
-            [services().map(|it| it.engine.deaths()).sum(), handlers.map(|it| it.deaths()).sum()];
+            [services().map(|it| it.engine.deaths()).sum(), handlers().map(|it| it.deaths()).sum()];
         for (name, help, value) in [
             ("plimsoll_reused_tokens", "Tokens that were found in the cache", reused),
             ("plimsoll_drafted_tokens", "Tokens that speculation drafted", drafted),
