@@ -1,6 +1,7 @@
 """`plimsoll batch` with --url and --endpoint."""
 
 import json
+import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -37,13 +38,18 @@ def endpoint(url):
 
 
 @contextmanager
-def mock(reply):
+def mock(reply, info=None):
     """The address of a server whose `reply(body, request)` gives a status, a body and headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             self.data = self.rfile.read(int(self.headers["Content-Length"]))
-            status, body, *headers = reply(json.loads(self.data), self)
+            self.answer(*reply(json.loads(self.data), self))
+
+        def do_GET(self):
+            self.answer(200 if info else 404, info)
+
+        def answer(self, status, body, *headers):
             self.send_response(status)
             for header in headers:
                 self.send_header(*header)
@@ -228,3 +234,86 @@ def test_only_a_key_that_is_meant_for_it_is_sent():
         assert texts(result) == ["none"] and "API_KEY is not sent" in result.stderr
         assert texts(batch(*job, "--api-key", "k", stdin="a", **foreign)) == ["Bearer k"]
         assert texts(batch(*job, stdin="a", PLIMSOLL_API_KEY="k", **foreign)) == ["Bearer k"]
+
+
+def test_a_refusal_that_speaks_of_a_seed_fails_only_its_record():
+    def reply(body, _):
+        if "bird" in body["inputs"]:
+            return 400, {"message": f"cannot take {body['inputs']}"}
+        return 200, [{"generated_text": "seed" in body["parameters"]}]
+
+    with mock(reply) as url:
+        flags = ["--url", url, "--max-concurrent-requests", 1]
+        bad, *good = texts(batch("-", "-", *flags, stdin="bird seed\na\nb", code=4))
+    assert "bird seed" in bad["error"]["message"] and good == [True, True]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, {"Message": "Request 1 has oversize body."}, ("x-amzn-ErrorType", "ValidationError")),
+        (400, {"Message": "Not that one"}, ("x-amzn-ErrorType", "ValidationError")),
+        (413, "HTTP content length exceeded 5246976 bytes."),
+    ],
+)
+def test_a_record_that_sagemaker_refuses_fails_alone(refusal):
+    with mock(lambda body, _: refusal if body["inputs"] == "large" else echo(body)) as url:
+        flags = ["--endpoint", "e", "--max-concurrent-requests", 1]
+        bad, good = texts(batch("-", "-", *flags, stdin="large\na", code=4, **endpoint(url)))
+    assert "error" in bad and good == "a"
+
+
+def test_records_that_bring_the_server_down_fail_no_others():
+    down_until = [0.0]
+
+    def reply(body, _):
+        if body["inputs"].startswith("poison"):
+            down_until[0] = time.monotonic() + 0.03
+        time.sleep(0.01)
+        return (502, "Bad Gateway") if time.monotonic() < down_until[0] else echo(body)
+
+    records = [f"poison {n}" if n % 10 == 3 else f"record {n}" for n in range(30)]
+    with mock(reply) as url:
+        answers = texts(batch("-", "-", "--url", url, stdin="\n".join(records), code=4))
+    assert [it for it in answers if isinstance(it, str)] == [it for it in records if "rec" in it]
+
+
+def test_a_server_that_is_not_ours_is_known_by_its_info(tmp_path):
+    source, output = write_lines(tmp_path / "in.jsonl", prompts(20)), tmp_path / "out"
+    info, budget = {"model_id": "a/b", "model_sha": "1"}, [10]
+
+    def reply(*_):
+        budget[0] -= 1
+        info["model_sha"] = "1" if budget[0] >= 0 else "2"
+        return 200, [{"generated_text": info["model_sha"]}]
+
+    with mock(reply, info) as url:
+        assert "model_sha has changed" in cause(batch(source, output, "--url", url, code=1))
+        assert "another job" in cause(batch(source, output, "--url", url, code=1))
+        info["model_sha"], budget[0] = "1", 20
+        batch(source, output, "--url", url)
+    assert {it["output"][0]["generated_text"] for it in parse_lines(output.read_text())} == {"1"}
+
+
+@pytest.mark.parametrize("is_endpoint", [False, True])
+def test_other_weights_at_the_same_path_stop_the_job(tmp_path, is_endpoint):
+    source, output = write_lines(tmp_path / "in.jsonl", prompts(200)), tmp_path / "out"
+    model = shutil.copytree(TINY_T5, tmp_path / "model")
+    weights = model / "model.safetensors"
+    original, flags = weights.read_bytes(), ["--model", model, "--threads", 1]
+    with Server(*flags) as first:
+        url = first.ready().url
+        target = ["--endpoint", "e"] if is_endpoint else ["--url", url]
+        remote = [*PARAMETERS, *target, "--max-concurrent-requests", 2]
+        with running(source, output, *remote, **endpoint(url)) as job:
+            while_running(job, lambda: first.metric("tgi_request_success") > 5)
+            first.process.kill()
+            weights.write_bytes(original[:-4] + bytes(4))
+            with Server(*flags, PORT=first.port):
+                assert job.wait(120) == 1 and "another model" in job.stderr.read()
+                refused = batch(source, output, *remote, code=1, **endpoint(url))
+                assert "fingerprint" in cause(refused)
+    weights.write_bytes(original)
+    with Server(*flags, PORT=first.port):
+        batch(source, output, *remote, **endpoint(url))
+    assert output.read_text() == batch(source, "-", *TINY_JOB).stdout

@@ -36,6 +36,12 @@ impl Write for Digest {
     }
 }
 
+pub fn digest(text: &str) -> String {
+    let mut digest = Digest::new();
+    digest.0.update(text.as_bytes());
+    digest.finish()
+}
+
 /// A hash of the files' contents, which does not depend on their paths.
 pub fn fingerprint(files: &[PathBuf]) -> io::Result<String> {
     let mut digest = Digest::new();

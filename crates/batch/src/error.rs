@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use serde_json::{Map, Value};
 pub(crate) use wire::text::excerpt;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -11,6 +12,9 @@ pub enum Error {
     Usage(String),
     #[error("{0}")]
     Failed(String),
+    /// A server has come to serve another model than the one that the job's answers are from.
+    #[error("{0}")]
+    OtherModel(String),
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
@@ -20,7 +24,7 @@ impl Error {
     pub(crate) fn within(self, name: impl Display) -> Self {
         match self {
             Self::Usage(problem) => Self::Usage(format!("{name}: {problem}")),
-            Self::Failed(problem) => Self::Failed(format!("{name}: {problem}")),
+            other => Self::Failed(format!("{name}: {other}")),
         }
     }
 
@@ -39,4 +43,14 @@ impl From<aws::Error> for Error {
     fn from(error: aws::Error) -> Self {
         Self::Failed(error.to_string())
     }
+}
+
+/// The first of the things that decide a job's output to have changed, for a message.
+pub(crate) fn difference(old: &Map<String, Value>, new: &Map<String, Value>) -> Option<String> {
+    let show = |value: Option<&Value>| match value {
+        None | Some(Value::Null) => "unset".to_owned(),
+        Some(value) => excerpt(&value.to_string(), 200),
+    };
+    let name = old.keys().chain(new.keys()).find(|name| old.get(*name) != new.get(*name))?;
+    Some(format!("{name} has changed, from {} to {}", show(old.get(name)), show(new.get(name))))
 }

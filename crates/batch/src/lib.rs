@@ -17,7 +17,7 @@ mod run;
 mod shard;
 mod target;
 
-pub use digest::fingerprint;
+pub use digest::{digest, fingerprint};
 pub use error::Error;
 pub use input::{Defaults, Format, Input, Reading};
 pub use location::Location;

@@ -1,9 +1,9 @@
 //! Puts shards together, into the very output that one run would have given.
 
-use std::io::{BufRead, BufReader};
+use std::io::BufReader;
 
 use crate::error::{Error, Result};
-use crate::input::{Found, InputFile, find};
+use crate::input::{InputFile, find_file};
 use crate::output::{Output, OutputFormat, Progress, SUFFIX, Totals};
 use crate::{Location, Shard};
 
@@ -26,7 +26,16 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     }
     let mut fresh = Progress::new(job, Shard::WHOLE, style.clone(), records);
     fresh.edition = edition;
+    // What an earlier merge has written, if the shards are still as they were.
+    let mut earlier = fresh.clone();
+    earlier.count(style.header().as_bytes());
+    let mut totals = Totals::default();
+    shards.iter().for_each(|shard| totals += shard.progress.totals);
     let mut output = Output::resume(into, fresh)?;
+    if output.is_complete() && totals.errors < output.totals().errors {
+        tracing::info!("the shards have fewer errors than {into}, which is written anew");
+        output.rewrite()?;
+    }
     if let Some(details) = shards.iter().find_map(|shard| shard.progress.details.clone()) {
         output.pin(details)?;
     }
@@ -35,20 +44,25 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     for shard in &shards {
         readers.push(BufReader::new(shard.file.read_from(style.header().len() as u64)?));
     }
-    let mut totals = Totals::default();
-    shards.iter().for_each(|shard| totals += shard.progress.totals);
     let lacking = output.lacking();
+    let first_lacking = output.done();
     for (index, turn) in (0..records).zip((0..shards.len()).cycle()) {
-        let mut line = String::new();
         let name = &shards[turn].location;
-        while readers[turn].read_line(&mut line)? > 0 && !style.is_whole(&line) {}
+        let line = style.read_line(&mut readers[turn])?;
         if !line.ends_with('\n') || !style.may_be_of(index, &line) {
             return Err(Error::Failed(format!("{name} does not have record {index} in its place")));
+        }
+        if index == first_lacking && !output.has_written(&earlier) {
+            return Err(Error::Failed(format!(
+                "the shards have changed since {into} was begun; delete it and {into}{SUFFIX}"
+            )));
         }
         if lacking(index) {
             let counted = if index + 1 == records { totals } else { Totals::default() };
             output.put_line(index, line, counted);
-            output.save_if_due()?;
+            output.advance()?;
+        } else {
+            earlier.count(line.as_bytes());
         }
     }
     output.finish()
@@ -68,7 +82,7 @@ fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
         }
     } else {
         // A shell's `out-*` names the progress files too.
-        let outputs = locations.iter().filter(|name| !name.to_string().ends_with(SUFFIX));
+        let outputs = locations.iter().filter(|name| !is_progress(&name.to_string()));
         shards = outputs.map(Finished::open).collect::<Result<_>>()?;
     }
     shards.sort_by_key(|shard| shard.progress.shard.index);
@@ -98,13 +112,13 @@ fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
     Ok(shards)
 }
 
+fn is_progress(name: &str) -> bool {
+    name.trim_end_matches(".retry").trim_end_matches(".next").ends_with(SUFFIX)
+}
+
 impl Finished {
     fn open(location: &Location) -> Result<Self> {
-        let fetch = |location: &Location| match find(location)? {
-            Found::One(file) => Ok(file),
-            Found::Folder(_) => Err(Error::Failed(format!("{location} is not a file"))),
-        };
-        let saved = fetch(&location.with_suffix(SUFFIX)).map_err(|error| {
+        let saved = find_file(&location.with_suffix(SUFFIX)).map_err(|error| {
             Error::Failed(format!("a shard needs the progress that is written beside it; {error}"))
         })?;
         let progress: Progress = Progress::read(saved.read()?, location)?;
@@ -116,7 +130,8 @@ impl Finished {
                 progress.written
             )));
         }
-        let file = fetch(location)?;
+        let file = find_file(location)?;
+        let progress = progress.settled(file.length, || Ok(file.read()?))?;
         if file.length != progress.bytes || !progress.vouches_for(file.read()?)? {
             return Err(Error::Failed(format!(
                 "{location} has changed since it was written; delete it, and run shard {} again",

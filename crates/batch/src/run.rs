@@ -28,27 +28,39 @@ type Answered = std::result::Result<Answer, Fault>;
 /// Answers the records that `output` lacks. The target's work runs on `runtime`'s own threads,
 /// so it goes on while this one reads and writes.
 pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime) -> Result<Totals> {
+    pin(&target, &mut output)?;
     let mut meter = Meter::start(output.share(), output.totals());
     let mut records = input.records(output.lacking()).fuse();
     let mut pool = Pool::new(target, runtime)?;
     let stopped = loop {
+        output.advance()?;
+        meter.show(output.totals());
         if output.is_complete() {
             break None;
         }
         if let Err(error) = pool.step(&mut records, &mut output) {
             break Some(error);
         }
-        output.save_if_due()?;
-        meter.show(output.totals());
     };
     meter.finish(output.totals());
     let Some(cause) = stopped else { return output.finish() };
+    if matches!(cause, Error::OtherModel(_)) {
+        // A retry may be of any one model, so the next need not wait for this one's.
+        output.restart_retry()?;
+    }
+    output.advance()?;
     output.save()?;
     let done = output.done();
     let share = output.share();
     Err(Error::Failed(format!(
         "stopped at {done} of {share} records, to go on when run again: {cause}"
     )))
+}
+
+/// Has the progress say which model a server has, as soon as that is known.
+fn pin(target: &Target, output: &mut Output) -> Result<()> {
+    let Target::Remote(remote) = target else { return Ok(()) };
+    remote.details(output.details()).map_or(Ok(()), |details| output.pin(details))
 }
 
 struct Pool<'a> {
@@ -105,6 +117,9 @@ impl<'a> Pool<'a> {
         while let Some(task) = ended {
             let (record, outcome) = task.map_err(|cause| Error::Failed(cause.to_string()))?;
             self.running_bytes -= record.weight;
+            if output.details().is_none() {
+                pin(&self.target, output)?;
+            }
             report(record, outcome, output)?;
             ended = self.running.try_join_next();
         }

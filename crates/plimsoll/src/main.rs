@@ -2,6 +2,7 @@
 
 mod commands;
 mod failure;
+mod fingerprint;
 mod gpus;
 mod logs;
 mod model;

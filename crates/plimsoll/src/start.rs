@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use engine::{Blueprint, Facts, Load, Options};
 use handler::{Files, Imported, Runner, Script, Served, Serving};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use server::{Footprint, Model};
 use tasks::{Isolation, Service, Task};
 use tokio::runtime::Handle;
 
+use crate::fingerprint;
 use crate::model::{BodyMemory, ModelSettings};
 
 /// A model of which it is settled what will serve it. No weight has been read.
@@ -20,6 +21,8 @@ pub struct Prepared {
     pub serving: Serving,
     pub tasks: tasks::Settings,
     parameters: Map<String, Value>,
+    /// The fallback's precision.
+    dtype: Option<String>,
     python: Option<Imported>,
     runtime: Handle,
 }
@@ -71,7 +74,8 @@ impl Prepared {
         }
         model_settings.conditional.report(&serving);
         let parameters = model_settings.python.parameters.clone();
-        Ok(Self { files, serving, tasks, parameters, python, runtime: runtime.clone() })
+        let dtype = model_settings.python.dtype.clone();
+        Ok(Self { files, serving, tasks, parameters, dtype, python, runtime: runtime.clone() })
     }
 
     /// For `check`, which reads a script and never runs it. Start it as [`Isolation::Rehearsal`].
@@ -86,7 +90,15 @@ impl Prepared {
             ..model_settings.tasks.clone()
         };
         let parameters = model_settings.python.parameters.clone();
-        Self { files, serving, tasks, parameters, python: None, runtime: runtime.clone() }
+        Self {
+            files,
+            serving,
+            tasks,
+            parameters,
+            dtype: None,
+            python: None,
+            runtime: runtime.clone(),
+        }
     }
 
     /// That of the engine, if there is to be one, or else the one that was asked for.
@@ -131,7 +143,8 @@ impl Prepared {
         isolation: Isolation,
         on_step: impl FnMut(&Load, Duration) + Send + 'static,
     ) -> Result<Model> {
-        let Self { files, serving, tasks, parameters, python, runtime } = self;
+        let Self { files, serving, tasks, parameters, dtype, python, runtime } = self;
+        let weights = fingerprint::weights(&files, &serving);
         let start = |blueprint| {
             anyhow::Ok(Service::start(isolation, files.repository()?, blueprint, tasks, on_step)?)
         };
@@ -149,7 +162,10 @@ impl Prepared {
             python_bytes: served.handler().map_or(0, |handler| handler.resident_bytes()),
             gpu_bytes: Vec::new(),
         };
+        let precision = blueprint.map(|blueprint| blueprint.plan.precision.to_string()).or(dtype);
+        let settings = json!([precision, parameters]);
         Ok(Model {
+            fingerprint: fingerprint::of(&files, weights, &serving, &served, settings)?,
             served,
             serving,
             id: files.name(),

@@ -1,6 +1,7 @@
 //! The routes that report on the server: health, metrics, and `/info` with TGI's fields and ours.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -13,6 +14,9 @@ use crate::model::Model;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use tasks::Dialect;
+
+/// How long `/info` waits for a fingerprint that is still being computed. Then it says null.
+const FINGERPRINT_WAIT: Duration = Duration::from_secs(1);
 
 /// Reads a few flags and takes no lock that work holds, so it never waits.
 pub async fn health(State(app): State<Arc<App>>) -> Response {
@@ -43,7 +47,11 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
         "stream_deadline_seconds": config.stream_deadline.as_secs_f64(),
     });
     let more = match &ready.models {
-        Models::One(model) => describe(model),
+        Models::One(model) => {
+            let fingerprint = tokio::time::timeout(FINGERPRINT_WAIT, model.fingerprint.get()).await;
+            info["model_fingerprint"] = fingerprint.ok().into();
+            describe(model)
+        }
         Models::Many(registry) => registry.describe(),
     };
     for (key, value) in more.as_object().into_iter().flatten() {

@@ -17,6 +17,7 @@ mod config;
 mod cross_site;
 mod error;
 mod exchange;
+mod fingerprint;
 mod info;
 mod lock;
 mod model;
@@ -43,6 +44,7 @@ use tokio::time::timeout;
 
 pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
 pub use cross_site::{Hosts, Origins};
+pub use fingerprint::Fingerprint;
 pub use model::{Footprint, Model};
 pub use observe::{Collector, Metrics, OnStep, OtlpProtocol};
 pub use registry::{LoadError, Loader};

@@ -8,6 +8,8 @@ use tasks::{Dialect, Service};
 
 use wire::{ApiError, Kind};
 
+use crate::fingerprint::Fingerprint;
+
 pub struct Model {
     pub served: Served,
     pub serving: Serving,
@@ -17,6 +19,7 @@ pub struct Model {
     /// The memory plan, if there is an engine.
     pub plan: Option<Plan>,
     pub footprint: Footprint,
+    pub fingerprint: Fingerprint,
 }
 
 /// What a model takes from a server that has several.

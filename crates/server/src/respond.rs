@@ -8,21 +8,19 @@ use axum::response::{IntoResponse, Response};
 use tasks::{Dialect, Notices, Usage};
 use tokio::time::Instant;
 use wire::body::{self, Body};
+use wire::sagemaker::CUSTOM_ATTRIBUTES;
 use wire::{ApiError, Content, Format, Media, Read, Reply};
 
 use crate::admission::Slot;
 use crate::app::App;
 use crate::exchange::{Exchange, receive};
+use crate::fingerprint::{self, ATTRIBUTE_BYTES};
 use crate::net::{Busy, Connection};
 use crate::observe::Record;
 use crate::pieces::Pieces;
 use crate::sagemaker::invocations;
 use crate::sse;
 use crate::upload::Upload;
-
-pub const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
-/// SageMaker's limit on that header.
-const NOTICE_BYTES: usize = 1024;
 
 /// How a route's body is answered.
 #[derive(Clone, Copy)]
@@ -66,18 +64,27 @@ async fn run(
     if let Endpoint::Invocations = endpoint {
         exchange.dialect = exchange.model.dialect();
     }
+    let expected = fingerprint::take_expected(&mut exchange.headers);
+    let mut fingerprint = None;
     let deadline = &exchange.deadline;
     let work = async {
+        if let Some(expected) = &expected {
+            fingerprint = Some(exchange.model.fingerprint.check(expected).await?);
+        }
         let arrived = Instant::now();
         let patience = deadline.allowed.saturating_sub(arrived - deadline.started);
         let slot = exchange.ready.queue.enter(patience).await?;
         record.waited = arrived.elapsed();
         Ok((exchange.lease.sibling().cover(answer(&exchange, body, endpoint)).await?, slot))
     };
-    match deadline.limit(work).await {
+    let mut response = match deadline.limit(work).await {
         Ok((reply, slot)) => respond(exchange, reply, slot, busy, record),
         Err(error) => record.refuse(&error, exchange.dialect),
+    };
+    if let Some(fingerprint) = fingerprint {
+        fingerprint::announce(response.headers_mut(), &fingerprint);
     }
+    response
 }
 
 async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<Reply, ApiError> {
@@ -141,7 +148,7 @@ fn add_notices(headers: &mut HeaderMap, notices: &Notices) {
         return;
     }
     let printable = |character| if (' '..='~').contains(&character) { character } else { '?' };
-    let text: String = notices.join("; ").chars().map(printable).take(NOTICE_BYTES).collect();
+    let text: String = notices.join("; ").chars().map(printable).take(ATTRIBUTE_BYTES).collect();
     headers.insert(CUSTOM_ATTRIBUTES, text.trim().try_into().expect("it is printable"));
 }
 

@@ -98,6 +98,7 @@ fn faults(folder: &str, task: &str, cases: Vec<Case>) -> Vec<String> {
         commit: None,
         plan: None,
         footprint,
+        fingerprint: plimsoll_server::Fingerprint::new(String::new),
     };
     server.open(model, Metrics::new(None).0).unwrap();
     runtime.block_on(tasks::warm_up(&service)).unwrap();

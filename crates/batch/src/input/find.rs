@@ -39,6 +39,13 @@ pub fn find(location: &Location) -> Result<Found> {
     }
 }
 
+pub fn find_file(location: &Location) -> Result<InputFile> {
+    match find(location)? {
+        Found::One(file) => Ok(file),
+        Found::Folder(_) => Err(Error::Failed(format!("{location} is not a file"))),
+    }
+}
+
 fn walk(root: &Path, below: &Path, files: &mut Vec<InputFile>) -> Result<()> {
     let cannot = |path: &Path, cause| Error::cannot("read", path.display(), cause);
     let folder = root.join(below);

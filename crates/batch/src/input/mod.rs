@@ -22,8 +22,10 @@ use serde_json::{Value, json};
 use wire::table::{self, Edition, Prompt};
 use wire::text::{self, Encoding, Line, Lines};
 
-pub(crate) use file::{Found, InputFile};
-pub(crate) use find::find;
+use file::Found;
+pub(crate) use file::InputFile;
+use find::find;
+pub(crate) use find::find_file;
 pub use format::Reading;
 pub use names::Format;
 pub use record::Defaults;

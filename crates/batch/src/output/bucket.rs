@@ -2,7 +2,8 @@
 //!
 //! Each commit is an object of its own, and they are joined when the job is complete. The progress
 //! is only ever replaced on condition that it is the one that this run wrote, so of two runs one
-//! stops at its next commit, before anything of its own counts.
+//! stops at its next commit, before anything of its own counts. A retry's pieces are joined in
+//! the same way, over the output.
 
 use std::io::{Read, Write};
 use std::time::Duration;
@@ -66,21 +67,38 @@ impl Objects {
         let progress = match saved.filter(|(_, pieces)| existing.is_some() || !pieces.joined) {
             None if existing.is_some() => return Err(unrelated(&objects.output)),
             None => fresh,
-            Some((progress, pieces)) => {
+            Some((mut progress, pieces)) => {
                 progress.check_job(&fresh, &objects.output)?;
                 objects.pieces = pieces;
-                if existing.is_some() {
+                if let Some(object) = &existing {
+                    let read = || Ok(objects.bucket.read(&objects.key)?);
+                    progress = progress.settled(object.bytes, read)?;
                     objects.check_joined(&progress)?;
-                } else {
+                }
+                if existing.is_none() || progress.retry.is_some() {
                     tracing::info!("waiting {SILENCE:?} to see that no other run is at work");
                     std::thread::sleep(SILENCE);
                 }
                 progress
             }
         };
-        objects.pieces.runs.push((format!("{:016x}", fastrand::u64(..)), 0));
+        objects.begin_run();
         objects.save(&progress)?;
         Ok((objects, progress))
+    }
+
+    fn begin_run(&mut self) {
+        self.pieces.runs.push((format!("{:016x}", fastrand::u64(..)), 0));
+    }
+
+    /// Saves that the output is whole, and deletes its pieces.
+    fn close(&mut self, progress: &Progress) -> Result<()> {
+        self.pieces = Pieces { joined: true, ..Pieces::default() };
+        self.save(progress)?;
+        if let Err(error) = self.bucket.delete_folder(&self.folder()) {
+            tracing::warn!("the output is complete, but its pieces remain: {error}");
+        }
+        Ok(())
     }
 
     /// Fails unless the object that exists is the whole of this job's output.
@@ -163,11 +181,21 @@ impl Store for Objects {
         } else {
             self.join(progress)?;
         }
-        self.pieces = Pieces { joined: true, ..Pieces::default() };
-        self.save(progress)?;
-        if let Err(error) = self.bucket.delete_folder(&self.folder()) {
-            tracing::warn!("the output is complete, but its pieces remain: {error}");
+        // The pieces are then those of a retry that has stopped.
+        if progress.retry.is_some() { Ok(()) } else { self.close(progress) }
+    }
+
+    fn divert(&mut self, retry: &Progress) -> Result<bool> {
+        if retry.bytes == 0 {
+            self.pieces.runs.clear();
+            self.begin_run();
         }
-        Ok(())
+        Ok(true)
+    }
+
+    fn replace(&mut self, progress: &Progress) -> Result<()> {
+        let retried = progress.retried();
+        self.join(&retried)?;
+        self.close(&retried)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Lines reach the disk before the progress that counts them, and the progress is replaced in
 //! one step. So whenever the process or the machine stops, the two agree up to the saved length.
+//! A retry is written in the same way to another file, which is then renamed.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
@@ -15,6 +16,8 @@ use crate::location::Location;
 pub struct Disk {
     file: File,
     path: PathBuf,
+    /// The text of a retry, which commits then add to.
+    retry: Option<File>,
 }
 
 impl Disk {
@@ -31,7 +34,7 @@ impl Disk {
         };
         fs::create_dir_all(path.parent().unwrap_or(Path::new(""))).map_err(cannot)?;
         let file = File::options().read(true).append(true).create(true).open(path);
-        let disk = Self { file: file.map_err(cannot)?, path: path.into() };
+        let disk = Self { file: file.map_err(cannot)?, path: path.into(), retry: None };
         disk.file.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => in_use(&output),
             TryLockError::Error(cause) => Error::cannot("lock", &output, cause),
@@ -49,9 +52,14 @@ impl Disk {
                 return Err(unrelated(&output));
             }
             disk.save(&fresh).map_err(cannot)?;
+            disk.discard_retry();
             return Ok((disk, fresh));
         };
         saved.check_job(&fresh, &output)?;
+        let saved = saved.settled(length, || Ok(File::open(path)?))?;
+        if saved.retry.is_none() {
+            disk.discard_retry();
+        }
         if !disk.is_output_of(&saved, length).map_err(cannot)? {
             return Err(unrelated(&output));
         }
@@ -74,9 +82,19 @@ impl Disk {
     }
 
     fn beside(&self, suffix: &str) -> PathBuf {
-        let mut name = self.path.clone().into_os_string();
-        name.push(suffix);
-        name.into()
+        with_suffix(&self.path, suffix)
+    }
+
+    /// The file that the output is, if it is a link, and the retry's file beside that.
+    fn retry_paths(&self) -> io::Result<(PathBuf, PathBuf)> {
+        let target = self.path.canonicalize()?;
+        let retry = with_suffix(&target, &format!("{SUFFIX}.retry"));
+        Ok((target, retry))
+    }
+
+    fn discard_retry(&self) {
+        // There is rarely one, and it harms nothing.
+        let _ = self.retry_paths().and_then(|(_, retry)| fs::remove_file(retry));
     }
 
     fn save(&self, progress: &Progress) -> io::Result<()> {
@@ -88,21 +106,68 @@ impl Disk {
             fs::rename(&next, self.beside(SUFFIX))
         };
         write().inspect_err(|_| drop(fs::remove_file(&next)))?;
-        let folder = self.path.parent().filter(|folder| *folder != Path::new(""));
-        // Some network file systems cannot do this, and have no need to.
-        let _ = File::open(folder.unwrap_or(Path::new("."))).and_then(|folder| folder.sync_all());
+        sync_folder_of(&self.path);
         Ok(())
     }
+
+    fn cannot_write(&self, cause: io::Error) -> Error {
+        let cause = format!("{cause}. Once that is mended, the same command continues");
+        Error::cannot("write", self.path.display(), cause)
+    }
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+fn sync_folder_of(path: &Path) {
+    let folder = path.parent().filter(|folder| *folder != Path::new(""));
+    // Some network file systems cannot do this, and have no need to.
+    let _ = File::open(folder.unwrap_or(Path::new("."))).and_then(|folder| folder.sync_all());
 }
 
 impl Store for Disk {
     fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()> {
-        let written = self.file.write_all(text).and_then(|()| self.file.sync_data());
+        let (mut file, counted) = match (&self.retry, &progress.retry) {
+            (Some(file), Some(retry)) => (file, retry.bytes),
+            _ => (&self.file, progress.bytes),
+        };
+        let written = file.write_all(text).and_then(|()| file.sync_data());
         written.and_then(|()| self.save(progress)).map_err(|cause| {
             // Leave no half of a line, and give back the room.
-            let _ = self.file.set_len(progress.bytes - text.len() as u64);
-            let cause = format!("{cause}. Once that is mended, the same command continues");
-            Error::cannot("write", self.path.display(), cause)
+            let _ = file.set_len(counted - text.len() as u64);
+            self.cannot_write(cause)
         })
+    }
+
+    fn divert(&mut self, retry: &Progress) -> Result<bool> {
+        // This gives up the lock on an earlier text.
+        self.retry = None;
+        let open = || {
+            let path = self.retry_paths()?.1;
+            let file = File::options().read(true).append(true).create(true).open(path)?;
+            // It will be the output, which this run must still hold then.
+            file.try_lock()?;
+            // Some file systems have no permissions.
+            let _ = file.set_permissions(self.file.metadata()?.permissions());
+            let is_there = retry.vouches_for(&file)?;
+            file.set_len(if is_there { retry.bytes } else { 0 })?;
+            Ok((file, is_there))
+        };
+        let (file, is_there) = open().map_err(|cause| self.cannot_write(cause))?;
+        self.retry = Some(file);
+        Ok(is_there)
+    }
+
+    fn replace(&mut self, progress: &Progress) -> Result<()> {
+        let replace = || {
+            let (target, retry) = self.retry_paths()?;
+            fs::rename(retry, &target)?;
+            sync_folder_of(&target);
+            self.save(&progress.retried())
+        };
+        replace().map_err(|cause| self.cannot_write(cause))
     }
 }

@@ -1,8 +1,10 @@
 //! A record's line: JSON, or a row for a spreadsheet.
 
 use std::fmt::Write;
+use std::io::{self, BufRead};
 use std::str::FromStr;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wire::table::cell;
@@ -49,7 +51,7 @@ pub struct Style {
     pub format: OutputFormat,
     /// The input's columns, which CSV and TSV output repeat.
     pub columns: Vec<String>,
-    confidence: bool,
+    pub confidence: bool,
 }
 
 impl Style {
@@ -99,9 +101,37 @@ impl Style {
         self.row(cells)
     }
 
-    /// Whether `text`, which ends with a line break, is all of a record's line.
-    pub fn is_whole(&self, text: &str) -> bool {
-        self.format == OutputFormat::Jsonl || text.matches('"').count().is_multiple_of(2)
+    /// The next record's line of an output. It lacks a line break if the output ends first.
+    pub fn read_line(&self, output: &mut impl BufRead) -> io::Result<String> {
+        let mut line = String::new();
+        let mut quotes = 0;
+        loop {
+            let start = line.len();
+            if output.read_line(&mut line)? == 0 || self.format == OutputFormat::Jsonl {
+                return Ok(line);
+            }
+            quotes += line[start..].matches('"').count();
+            if quotes.is_multiple_of(2) {
+                return Ok(line);
+            }
+        }
+    }
+
+    /// Whether a record's line reports an error.
+    pub fn is_error(&self, line: &str) -> bool {
+        #[derive(Deserialize)]
+        struct Keys {
+            error: Option<IgnoredAny>,
+        }
+        if self.format == OutputFormat::Jsonl {
+            return serde_json::from_str(line).is_ok_and(|Keys { error }| error.is_some());
+        }
+        let mut builder = csv::ReaderBuilder::new();
+        let rows =
+            builder.has_headers(false).delimiter(self.delimiter()).from_reader(line.as_bytes());
+        // The last two cells are `error` and `notices`.
+        let row = rows.into_byte_records().next().and_then(|row| row.ok());
+        row.is_some_and(|row| row.iter().nth_back(1).is_some_and(|error| !error.is_empty()))
     }
 
     /// Whether `line` could be record `index`'s. A JSON line names its record, but a table's row
@@ -111,7 +141,11 @@ impl Style {
     }
 
     fn row(&self, cells: Vec<String>) -> String {
-        write_row(cells, if self.format == OutputFormat::Tsv { b'\t' } else { b',' }, true)
+        write_row(cells, self.delimiter(), true)
+    }
+
+    fn delimiter(&self) -> u8 {
+        if self.format == OutputFormat::Tsv { b'\t' } else { b',' }
     }
 }
 

@@ -4,6 +4,7 @@ mod bucket;
 mod disk;
 mod lines;
 mod progress;
+mod retry;
 mod store;
 
 use std::time::Instant;
@@ -15,10 +16,11 @@ pub use lines::OutputFormat;
 pub use progress::Totals;
 pub(crate) use progress::{Progress, SUFFIX};
 
-use crate::error::{Error, Result};
-use crate::input::{Found, Input, Record, find};
+use crate::error::{Error, Result, difference};
+use crate::input::{Input, Record, find_file};
 use crate::{Location, Shard};
 use lines::Style;
+use retry::Retry;
 use store::{StandardOutput, Store};
 
 /// Once this much output waits for earlier lines, the job stops running ahead.
@@ -31,6 +33,8 @@ pub struct Destination {
     location: Location,
     format: OutputFormat,
     shard: Shard,
+    /// The finished job whose errors are to be answered again.
+    finished: Option<Progress>,
 }
 
 impl Destination {
@@ -51,7 +55,27 @@ impl Destination {
             return Err(Error::Usage(format!("--output {location} is a folder; {fix}")));
         }
         let format = format.or(OutputFormat::promised_by(&location)?);
-        Ok(Self { location, format: format.unwrap_or(OutputFormat::Jsonl), shard })
+        Ok(Self { location, format: format.unwrap_or(OutputFormat::Jsonl), shard, finished: None })
+    }
+
+    /// Asks for the errors of the job that has finished here to be answered again.
+    pub fn for_retry(self) -> Result<Self> {
+        let location = &self.location;
+        if *location == Location::Standard {
+            let problem = "--retry-errors needs the --output of a finished job, which - cannot be";
+            return Err(Error::Usage(problem.into()));
+        }
+        let finished = self.saved().map_err(|error| unfinished(location, error))?;
+        if !finished.is_complete() {
+            let share = finished.shard.share(finished.records);
+            let problem = format!("it has {} of its {share} records", finished.written);
+            return Err(unfinished(location, problem));
+        }
+        Ok(Self { finished: Some(finished), ..self })
+    }
+
+    fn saved(&self) -> Result<Progress> {
+        Progress::read(find_file(&self.location.with_suffix(SUFFIX))?.read()?, &self.location)
     }
 
     /// Of the rules that a job begun here read its input by. Progress that cannot be read is
@@ -62,20 +86,24 @@ impl Destination {
             Location::Path(path) => !path.exists(),
             Location::S3 { .. } => false,
         };
-        let saved = || {
-            let Found::One(file) = find(&self.location.with_suffix(SUFFIX)).ok()? else {
-                return None;
-            };
-            Progress::read::<Progress>(file.read().ok()?, &self.location).ok()
-        };
-        (!is_new).then(saved).flatten().map(|saved| saved.edition).unwrap_or_default()
+        let saved = (!is_new).then(|| self.saved().ok()).flatten();
+        saved.map(|saved| saved.edition).unwrap_or_default()
     }
+}
+
+fn unfinished(output: &Location, problem: impl std::fmt::Display) -> Error {
+    Error::Failed(format!(
+        "--retry-errors needs a finished job, and {output} is none: {problem}. Run the job to its \
+         end without that flag first"
+    ))
 }
 
 pub struct Output {
     location: Location,
     store: Box<dyn Store>,
+    /// In a retry, this is of the new text.
     progress: Progress,
+    retry: Option<Retry>,
     /// Lines in order that the store does not have yet.
     unsaved: Vec<u8>,
     held_bytes: usize,
@@ -85,7 +113,7 @@ pub struct Output {
 impl Output {
     /// Begins or continues a job. `model` is all about the model that decides its answers.
     pub fn open(destination: Destination, input: &Input, model: Value) -> Result<Self> {
-        let Destination { location, format, shard } = destination;
+        let Destination { location, format, shard, finished } = destination;
         let parts = [input.identity(), model, serde_json::json!({"--output-format": format})];
         let job: Map<_, _> = parts
             .iter()
@@ -96,7 +124,63 @@ impl Output {
         let style = Style::new(format, &input.survey)?;
         let mut fresh = Progress::new(job, shard, style, input.survey.records);
         fresh.edition = input.reading.edition;
-        Self::resume(&location, fresh)
+        let Some(finished) = finished else { return Self::resume(&location, fresh) };
+
+        retry::check(&finished, &fresh, &location)?;
+        // Opening an output that is gone would start its job again.
+        let file = find_file(&location).map_err(|error| unfinished(&location, error))?;
+        if file.length == 0 {
+            return Err(unfinished(&location, "it is empty"));
+        }
+        let mut output = Self::resume(&location, finished.restarted())?;
+        let finished = output.progress.clone();
+        // Another run may have ended since the file was found.
+        if !finished.is_complete() || !finished.vouches_for(file.read()?)? {
+            return Err(progress::in_use(&location));
+        }
+        if finished.totals.errors > 0 {
+            tracing::info!("answering the {} records in error again", finished.totals.errors);
+            if let Some(difference) = finished.difference(&fresh) {
+                tracing::warn!("they are not answered as the others were: {difference}");
+            }
+            output.begin(Retry::of_errors(finished, fresh, file)?)?;
+        }
+        Ok(output)
+    }
+
+    /// Has a complete output take all its lines anew. It stays as it is until it has them.
+    pub(crate) fn rewrite(&mut self) -> Result<()> {
+        let finished = Progress { retry: None, ..self.progress.clone() };
+        self.begin(Retry::of_all(finished, find_file(&self.location)?)?)
+    }
+
+    /// Goes on with the retry that has stopped, if it had the same settings.
+    fn begin(&mut self, mut retry: Retry) -> Result<()> {
+        let stopped = retry.finished.retry.take();
+        let stopped = stopped.filter(|stopped| stopped.difference(&retry.fresh).is_none());
+        self.retry = Some(retry);
+        match stopped {
+            Some(stopped) if self.store.divert(&stopped)? => self.go_on_from(*stopped),
+            _ => self.restart_retry(),
+        }
+    }
+
+    /// Drops what a retry has answered, none of which is in the output yet. Otherwise does nothing.
+    pub(crate) fn restart_retry(&mut self) -> Result<()> {
+        let Some(Retry { fresh, .. }) = &self.retry else { return Ok(()) };
+        self.store.divert(fresh)?;
+        self.go_on_from(fresh.clone())
+    }
+
+    fn go_on_from(&mut self, progress: Progress) -> Result<()> {
+        self.retry.iter_mut().try_for_each(|retry| retry.seek(progress.written))?;
+        self.held_bytes = progress.held.values().map(String::len).sum();
+        self.progress = progress;
+        self.unsaved.clear();
+        if self.progress.bytes == 0 {
+            self.append(&self.progress.style.header());
+        }
+        Ok(())
     }
 
     pub(crate) fn resume(location: &Location, fresh: Progress) -> Result<Self> {
@@ -111,27 +195,41 @@ impl Output {
                 (Box::new(objects), progress)
             }
         };
-        let held_bytes = progress.held.values().map(String::len).sum();
         let mut output = Self {
             location: location.clone(),
             store,
-            progress,
+            progress: progress.restarted(),
+            retry: None,
             unsaved: Vec::new(),
-            held_bytes,
+            held_bytes: 0,
             saved_at: Instant::now(),
         };
-        if output.progress.bytes == 0 {
-            output.append(&output.progress.style.header());
-        }
+        output.go_on_from(progress)?;
         if output.done() > 0 {
             tracing::info!("{location} has {} of its {} records", output.done(), output.share());
         }
         Ok(output)
     }
 
-    /// Adds to what decides the answers, before the first is put. Fails if they had other details.
+    /// Adds to what decides the answers, before the first is put. Fails if they had other details,
+    /// but for a retry, which starts again.
     pub fn pin(&mut self, details: Map<String, Value>) -> Result<()> {
+        if let Some(Retry { finished, .. }) = &self.retry
+            && self.details() != Some(&details)
+        {
+            if let Some(change) = finished.details.as_ref().and_then(|it| difference(it, &details))
+            {
+                tracing::warn!("the errors are not answered as the others were: {change}");
+            }
+            if self.details().is_some() {
+                self.restart_retry()?;
+            }
+        }
         self.progress.pin(details, &self.location)
+    }
+
+    pub(crate) fn details(&self) -> Option<&Map<String, Value>> {
+        self.progress.details.as_ref()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -144,7 +242,10 @@ impl Output {
     }
 
     pub(crate) fn done(&self) -> u64 {
-        self.progress.written + self.progress.held.len() as u64
+        match self.retry {
+            Some(_) => self.progress.totals.records,
+            None => self.progress.written + self.progress.held.len() as u64,
+        }
     }
 
     pub(crate) fn totals(&self) -> Totals {
@@ -155,11 +256,15 @@ impl Output {
     pub(crate) fn lacking(&self) -> impl Fn(u64) -> bool + use<> {
         let Progress { shard, written, .. } = self.progress;
         let held: Vec<_> = self.progress.held.keys().copied().collect();
-        move |index| {
-            shard
-                .position(index)
-                .is_some_and(|at| at >= written && held.binary_search(&at).is_err())
-        }
+        let again = self.retry.as_ref().map(|retry| retry.again.clone());
+        let is_wanted = move |at| again.as_ref().is_none_or(|again| again.contains(at));
+        let is_lacking = move |at| at >= written && held.binary_search(&at).is_err();
+        move |index| shard.position(index).is_some_and(|at| is_lacking(at) && is_wanted(at))
+    }
+
+    /// Whether `text` is what has been written so far.
+    pub(crate) fn has_written(&self, text: &Progress) -> bool {
+        (text.bytes, text.crc32) == (self.progress.bytes, self.progress.crc32)
     }
 
     pub(crate) fn is_crowded(&self) -> bool {
@@ -181,10 +286,19 @@ impl Output {
         self.progress.totals += totals;
         self.held_bytes += line.len();
         self.progress.held.insert(position, line);
-        while let Some(line) = self.progress.held.remove(&self.progress.written) {
-            self.held_bytes -= line.len();
-            self.progress.written += 1;
-            self.append(&line);
+    }
+
+    /// The line that comes next in the text, if it is known.
+    fn next_line(&mut self) -> Result<Option<String>> {
+        let position = self.progress.written;
+        let held = self.progress.held.remove(&position);
+        self.held_bytes -= held.as_ref().map_or(0, String::len);
+        match &mut self.retry {
+            Some(retry) if held.is_some() => retry.next_line().map(|_replaced| held),
+            Some(retry) if !self.progress.is_complete() && !retry.again.contains(position) => {
+                retry.next_line().map(Some)
+            }
+            _ => Ok(held),
         }
     }
 
@@ -193,14 +307,28 @@ impl Output {
         self.unsaved.extend_from_slice(text.as_bytes());
     }
 
-    pub(crate) fn save_if_due(&mut self) -> Result<()> {
-        let is_due = self.saved_at.elapsed() >= self.store.interval();
-        if is_due || self.unsaved.len() >= UNSAVED_BYTES { self.save() } else { Ok(()) }
+    /// Adds the lines whose turn has come to the text, and commits it if that is due.
+    pub(crate) fn advance(&mut self) -> Result<()> {
+        while let Some(line) = self.next_line()? {
+            self.progress.written += 1;
+            self.append(&line);
+            if self.unsaved.len() >= UNSAVED_BYTES {
+                self.save()?;
+            }
+        }
+        if self.saved_at.elapsed() >= self.store.interval() { self.save() } else { Ok(()) }
+    }
+
+    /// What is saved during a retry: the output's own progress, with the new text's inside it.
+    fn with_retry(&self) -> Option<Progress> {
+        let finished = self.retry.as_ref()?.finished.clone();
+        Some(Progress { retry: Some(Box::new(self.progress.clone())), ..finished })
     }
 
     /// Commits the unsaved lines and the progress. After a failure, this must not be called again.
     pub(crate) fn save(&mut self) -> Result<()> {
-        self.store.commit(&self.unsaved, &self.progress)?;
+        let with_retry = self.with_retry();
+        self.store.commit(&self.unsaved, with_retry.as_ref().unwrap_or(&self.progress))?;
         self.unsaved.clear();
         self.saved_at = Instant::now();
         Ok(())
@@ -210,7 +338,10 @@ impl Output {
     pub fn finish(mut self) -> Result<Totals> {
         assert!(self.is_complete(), "every record has a line");
         self.save()?;
-        self.store.finish(&self.progress)?;
+        match self.with_retry() {
+            Some(progress) => self.store.replace(&progress)?,
+            None => self.store.finish(&self.progress)?,
+        }
         Ok(self.progress.totals)
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use wire::table::Edition;
 
 use super::lines::Style;
-use crate::error::{Error, Result, excerpt};
+use crate::error::{Error, Result, difference};
 use crate::{Location, Shard};
 
 const VERSION: u64 = 1;
@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Progress {
-    version: u64,
+    pub(super) version: u64,
     /// Everything that decides the output, keyed by the names that a message uses for it.
     pub job: Map<String, Value>,
     /// Further things that decide the output, such as each file that the model read. Progress may
@@ -41,6 +41,9 @@ pub struct Progress {
     pub totals: Totals,
     /// Lines that wait for an earlier one, by their position in the shard.
     pub held: BTreeMap<u64, String>,
+    /// Of the text that is to replace this complete output, in which errors are answered again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry: Option<Box<Progress>>,
 }
 
 fn first_edition() -> Edition {
@@ -80,6 +83,28 @@ impl Progress {
             crc32,
             totals,
             held,
+            retry: None,
+        }
+    }
+
+    /// Of the same job, with no record answered.
+    pub fn restarted(&self) -> Self {
+        let fresh = Self::new(self.job.clone(), self.shard, self.style.clone(), self.records);
+        Self { edition: self.edition, ..fresh }
+    }
+
+    /// Once the retry's text has replaced the output. The job stays the one that was begun, so that
+    /// its shards still merge.
+    pub fn retried(&self) -> Self {
+        let Self { bytes, crc32, totals, .. } = *self.retry.as_deref().unwrap_or(self);
+        Self { bytes, crc32, totals, retry: None, ..self.clone() }
+    }
+
+    /// The output is replaced before its progress says so, and a run may have died in between.
+    pub fn settled<R: Read>(self, length: u64, output: impl FnOnce() -> Result<R>) -> Result<Self> {
+        match self.retry.as_ref().filter(|retry| retry.is_complete() && retry.bytes == length) {
+            Some(retry) if retry.vouches_for(output()?)? => Ok(self.retried()),
+            _ => Ok(self),
         }
     }
 
@@ -156,15 +181,6 @@ impl Progress {
         checksum.update(text);
         (self.crc32, self.bytes) = (checksum.finalize(), self.bytes + text.len() as u64);
     }
-}
-
-fn difference(old: &Map<String, Value>, new: &Map<String, Value>) -> Option<String> {
-    let show = |value: Option<&Value>| match value {
-        None | Some(Value::Null) => "unset".to_owned(),
-        Some(value) => excerpt(&value.to_string(), 200),
-    };
-    let name = old.keys().chain(new.keys()).find(|name| old.get(*name) != new.get(*name))?;
-    Some(format!("{name} has changed, from {} to {}", show(old.get(name)), show(new.get(name))))
 }
 
 fn another_job(output: &Location, difference: &str) -> Error {

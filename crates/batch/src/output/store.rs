@@ -19,6 +19,17 @@ pub trait Store {
     fn finish(&mut self, _progress: &Progress) -> Result<()> {
         Ok(())
     }
+
+    /// Has commits add to the text that `retry` counts, apart from the complete output. Says whether
+    /// that text is there, as it is for a retry that has none yet.
+    fn divert(&mut self, _retry: &Progress) -> Result<bool> {
+        Err(Error::Usage("standard output keeps no records to answer again".into()))
+    }
+
+    /// Puts the text of the complete retry in `progress` in the output's place, in one step.
+    fn replace(&mut self, _progress: &Progress) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Standard output, which keeps no progress and so cannot be resumed.

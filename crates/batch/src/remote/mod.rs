@@ -1,48 +1,63 @@
 //! A running server or a SageMaker endpoint as a job's target.
 //!
-//! A failure is the record's only if it recurs while the server answers others. Any other is
-//! waited out, however many times the record has to be sent.
+//! A failure is the record's only if it recurs while the record has a working server to itself. Any
+//! other is waited out, however many times the record has to be sent. No reply counts until it is
+//! known to come from the model that gave the others.
 
+mod identity;
 mod pace;
 mod reply;
 mod wire;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use futures::future::Either;
+use serde_json::{Map, Value, json};
+use tokio::sync::{Mutex, RwLock};
 
 pub use wire::Address;
 
 use crate::answer::{Answer, Fault};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, difference};
 use crate::input::Request;
+use identity::Identity;
 use pace::{Pace, Turn};
 use reply::Reply;
 use wire::Wire;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// How many failures make a record an error. One counts only if the server has answered another
-/// record since the last.
-const STRIKES: u32 = 6;
+/// After this many failures, a record is sent only while no other is in progress.
+const FAILURES_IN_COMPANY: u32 = 2;
+/// The strikes that make a record an error. A failure is one, and a costly failure two.
+const STRIKES: u32 = 4;
 /// Failing this long is worth a line in the log.
 const NOTABLE: Duration = Duration::from_secs(2);
-/// A request that shows whether the server is up, for when no other record is left to show it.
+/// A request that shows whether the server is up, or takes a seed.
 const PROBE: &str = r#"{"inputs":"Hello","parameters":{"max_new_tokens":1}}"#;
+const SEEDED_PROBE: &str = r#"{"inputs":"Hello","parameters":{"max_new_tokens":1,"seed":1}}"#;
 
 pub struct Remote {
     wire: Wire,
     pace: Pace,
     /// The longest outage that is waited out.
     patience: Duration,
-    takes_seeds: AtomicBool,
+    /// Each request holds this, and that of a suspect holds it alone.
+    floor: RwLock<()>,
+    /// From `/info`, or else from the job's progress or its first answer.
+    identity: OnceLock<Identity>,
+    /// If the server has `/info`: when the latest request for it began, that showed `identity`.
+    confirmed: Option<Mutex<Instant>>,
+    /// Unset until the server has shown it.
+    takes_seeds: OnceLock<bool>,
     is_reported_down: AtomicBool,
 }
 
 /// What a server tells of itself.
 pub struct Description {
-    /// Everything that decides the server's answers, which a resumed job compares.
+    /// What decides the server's answers, which a resumed job compares.
     pub identity: Value,
     pub has_handler: bool,
 }
@@ -50,9 +65,16 @@ pub struct Description {
 impl Remote {
     /// `most` requests are in progress at once, if the server keeps up with them.
     pub fn new(address: Address, most: usize, patience: Duration) -> Result<Self> {
-        let wire = Wire::new(address)?;
-        let pace = Pace::new(most);
-        Ok(Self { wire, pace, patience, takes_seeds: true.into(), is_reported_down: false.into() })
+        Ok(Self {
+            wire: Wire::new(address)?,
+            pace: Pace::new(most),
+            patience,
+            floor: RwLock::new(()),
+            identity: OnceLock::new(),
+            confirmed: None,
+            takes_seeds: OnceLock::new(),
+            is_reported_down: false.into(),
+        })
     }
 
     pub(crate) fn width(&self) -> usize {
@@ -61,20 +83,19 @@ impl Remote {
 
     /// Asks the server what it serves. A server that says which model it has may move to a new
     /// address.
-    pub async fn describe(&self) -> Result<Description> {
+    pub async fn describe(&mut self) -> Result<Description> {
         while !self.wire.is_endpoint() {
             let turn = self.pace.turn().await;
-            let info: Value = match self.wire.info().await {
-                Reply::Answer(answer) => serde_json::from_str(&answer.json).unwrap_or_default(),
-                Reply::Busy { cause, retry_after } => {
+            let info = match self.info().await {
+                Ok(info) if info["model_id"].is_string() => info,
+                Err(Reply::Busy { cause, retry_after }) => {
                     self.pause(turn, &cause, retry_after, 0).await?;
                     continue;
                 }
                 _ => break,
             };
-            if !info["model_id"].is_string() {
-                break;
-            }
+            self.identity = Identity::of_info(&info).into();
+            self.confirmed = Some(Instant::now().into());
             let identity = json!({
                 "the server's model": [info["model_id"], info["model_sha"]],
                 "the server's precision": info["plan"]["precision"],
@@ -89,62 +110,159 @@ impl Remote {
         Ok(Description { identity: json!({"the server": self.wire.name()}), has_handler: false })
     }
 
-    pub(crate) async fn answer(&self, mut request: Request) -> std::result::Result<Answer, Fault> {
+    async fn info(&self) -> std::result::Result<Value, Reply> {
+        let info: Value = match self.wire.info().await {
+            Reply::Answer(answer) => serde_json::from_str(&answer.json).unwrap_or_default(),
+            other => return Err(other),
+        };
+        if info.get("model_fingerprint").is_some_and(Value::is_null) {
+            return Err(Reply::busy("it is still computing its model's fingerprint"));
+        }
+        Ok(info)
+    }
+
+    /// The rest of what decides the answers, once it is known. Unless the server has said
+    /// otherwise, that is what the job has `saved`.
+    pub(crate) fn details(&self, saved: Option<&Map<String, Value>>) -> Option<Map<String, Value>> {
+        if let Some(saved) = saved {
+            self.identity.get_or_init(|| Identity(saved.clone()));
+        }
+        self.identity.get().map(|identity| identity.0.clone())
+    }
+
+    pub(crate) async fn answer(&self, request: Request) -> std::result::Result<Answer, Fault> {
+        let mut pauses = 0;
         let mut failures = 0;
         let mut strikes = 0;
-        let mut answers_then = None;
         loop {
             let turn = self.pace.turn().await;
-            let is_up = answers_then.is_some_and(|then| self.pace.answers() > then);
-            request.seed = request.seed.filter(|_| self.takes_seeds.load(Relaxed));
-            let (cause, retry_after) = match self
-                .wire
-                .post(tasks::python_json::to_string(&request.clone().into_body()))
-                .await
-            {
+            let is_suspect = failures >= FAILURES_IN_COMPANY;
+            let floor = match is_suspect {
+                true => Either::Left(self.floor.write().await),
+                false => Either::Right(self.floor.read().await),
+            };
+            let is_on_trial = is_suspect && (!self.pace.is_failing() || self.probe(&turn).await);
+            let (cause, strike) = match self.send(&request).await {
                 Reply::Answer(answer) => {
-                    self.answered(turn);
+                    self.answered(&turn);
                     return Ok(answer);
                 }
-                Reply::Refusal(problem) if request.seed.is_some() && problem.contains("seed") => {
-                    if self.takes_seeds.swap(false, Relaxed) {
-                        tracing::warn!("the server takes no `seed`, so samples will not repeat");
-                    }
-                    continue;
-                }
                 Reply::Refusal(problem) => {
-                    self.answered(turn);
+                    self.answered(&turn);
                     return Err(Fault::Record(problem));
                 }
-                Reply::Denial(cause) if self.pace.answers() == 0 => {
+                Reply::OtherModel(change) => {
+                    return Err(Fault::Job(Error::OtherModel(format!(
+                        "{} serves another model than the job's answers are from: {change}. Put \
+                         that one back, or choose another --output",
+                        self.wire.name()
+                    ))));
+                }
+                Reply::Busy { cause, retry_after } => {
+                    drop(floor);
+                    self.pause(turn, &cause, retry_after, pauses).await.map_err(Fault::Job)?;
+                    pauses += 1;
+                    continue;
+                }
+                Reply::Denial(cause) if self.pace.answers() == 0 && !self.probe(&turn).await => {
                     return Err(Fault::Job(Error::cannot("use", self.wire.name(), cause)));
                 }
                 // An endpoint that has answered, and is now unknown, is being deployed anew.
-                Reply::Denial(cause) => (cause, Duration::ZERO),
-                Reply::Busy { cause, retry_after } => (cause, retry_after),
-                Reply::Failure(cause) => {
-                    strikes += u32::from(is_up);
-                    if strikes == STRIKES {
-                        return Err(Fault::Record(format!(
-                            "the server keeps failing on it: {cause}"
-                        )));
-                    }
-                    answers_then = Some(self.pace.answers());
-                    (cause, Duration::ZERO)
-                }
+                Reply::Denial(cause) | Reply::Failure(cause) => (cause, u32::from(is_on_trial)),
+                Reply::Timeout(cause) => (cause, 2 * u32::from(is_on_trial)),
+                Reply::Death(cause) => (cause, 2),
             };
-            self.pause(turn, &cause, retry_after, failures).await.map_err(Fault::Job)?;
+            // Before the floor is free, so that the next suspect does not trust a broken server.
+            turn.failed();
+            drop(floor);
             failures += 1;
-            if failures > 2 && answers_then == Some(self.pace.answers()) {
-                let turn = self.pace.turn().await;
-                if let Reply::Answer(_) | Reply::Refusal(_) = self.wire.post(PROBE.into()).await {
-                    self.answered(turn);
-                }
+            strikes += strike;
+            if strikes >= STRIKES {
+                return Err(Fault::Record(format!("the server keeps failing on it: {cause}")));
             }
+            self.pause(turn, &cause, Duration::ZERO, pauses).await.map_err(Fault::Job)?;
+            pauses += 1;
         }
     }
 
-    fn answered(&self, turn: Turn) {
+    /// Whether the server answers something harmless.
+    async fn probe(&self, turn: &Turn<'_>) -> bool {
+        let is_up = self.wire.post(PROBE.into(), None).await.0.is_verdict();
+        if is_up {
+            self.answered(turn);
+        }
+        is_up
+    }
+
+    /// Sends a record, without its seed if the server takes none. A refusal that speaks of a seed
+    /// does not show that, since it may quote the record.
+    async fn send(&self, request: &Request) -> Reply {
+        let unseeded = || Request { seed: None, ..request.clone() };
+        if request.seed.is_none() || self.takes_seeds.get() == Some(&false) {
+            return self.post(unseeded()).await;
+        }
+        let reply = self.post(request.clone()).await;
+        let may_be_the_seed = matches!(&reply, Reply::Refusal(problem) if problem.contains("seed"));
+        if matches!(reply, Reply::Answer(_))
+            || may_be_the_seed
+                && self.takes_seeds.get().is_none()
+                && matches!(self.wire.post(SEEDED_PROBE.into(), None).await.0, Reply::Answer(_))
+        {
+            self.takes_seeds.get_or_init(|| true);
+        }
+        if !may_be_the_seed || self.takes_seeds.get() == Some(&true) {
+            return reply;
+        }
+        let reply = self.post(unseeded()).await;
+        if matches!(reply, Reply::Answer(_)) && self.takes_seeds.set(false).is_ok() {
+            tracing::warn!("the server takes no `seed`, so samples will not repeat");
+        }
+        reply
+    }
+
+    /// An answer or a refusal is given only if it is the job's model's.
+    async fn post(&self, request: Request) -> Reply {
+        let body = tasks::python_json::to_string(&request.into_body());
+        let expected = self.identity.get().and_then(Identity::fingerprint);
+        let (reply, fingerprint) = self.wire.post(body, expected).await;
+        let checked = match (&reply, fingerprint.as_deref(), &self.confirmed) {
+            _ if !reply.is_verdict() => Ok(()),
+            (_, None, Some(confirmed)) => self.confirm(confirmed).await,
+            // SageMaker passes on no header of a refusal.
+            (Reply::Refusal(_), None, None) => Ok(()),
+            (_, fingerprint, _) => {
+                let known = self.identity.get_or_init(|| Identity::of_fingerprint(fingerprint));
+                self.compare(&known.clone().with_fingerprint(fingerprint))
+            }
+        };
+        checked.err().unwrap_or(reply)
+    }
+
+    /// Asks `/info` whether the model is still the same. One request serves all the replies that
+    /// had come before it began.
+    async fn confirm(&self, confirmed: &Mutex<Instant>) -> std::result::Result<(), Reply> {
+        let replied = Instant::now();
+        let mut confirmed = confirmed.lock().await;
+        if *confirmed <= replied {
+            let began = Instant::now();
+            let info = match self.info().await {
+                Ok(info) => info,
+                // A server that has lost its `/info` is another.
+                Err(Reply::Denial(_) | Reply::Refusal(_)) => Value::Null,
+                Err(_) => return Err(Reply::busy("its /info does not say which model it has")),
+            };
+            self.compare(&Identity::of_info(&info))?;
+            *confirmed = began;
+        }
+        Ok(())
+    }
+
+    fn compare(&self, now: &Identity) -> std::result::Result<(), Reply> {
+        let change = self.identity.get().and_then(|known| difference(&known.0, &now.0));
+        change.map_or(Ok(()), |change| Err(Reply::OtherModel(change)))
+    }
+
+    fn answered(&self, turn: &Turn) {
         if let Some(down) = turn.answered()
             && self.is_reported_down.swap(false, Relaxed)
         {

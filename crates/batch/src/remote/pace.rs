@@ -53,6 +53,11 @@ impl Pace {
         self.state().answers
     }
 
+    /// Whether a request has failed since the last answer.
+    pub fn is_failing(&self) -> bool {
+        self.state().down_since.is_some()
+    }
+
     pub async fn turn(&self) -> Turn<'_> {
         loop {
             let freed = self.freed.notified();
@@ -70,7 +75,7 @@ impl Pace {
 
 impl Turn<'_> {
     /// Records an answer. Returns how long the server had been failing, if it had.
-    pub fn answered(self) -> Option<Duration> {
+    pub fn answered(&self) -> Option<Duration> {
         let mut state = self.pace.state();
         let growth = if state.limit < state.threshold { 1.0 } else { 1.0 / state.limit };
         state.limit = (state.limit + growth).min(self.pace.most as f64);
@@ -112,7 +117,7 @@ mod tests {
     #[test]
     fn the_limit_doubles_until_a_failure_and_halves_once_for_a_burst_of_them() {
         let pace = Pace::new(100);
-        let round = || all_turns(&pace).into_iter().map(Turn::answered).count();
+        let round = || all_turns(&pace).into_iter().map(|turn| turn.answered()).count();
         assert_eq!([round(), round(), round(), round()], [2, 4, 8, 16]);
         all_turns(&pace).into_iter().for_each(|turn| _ = turn.failed());
         assert_eq!([round(), round(), round()], [16, 16, 17]);

@@ -4,16 +4,16 @@ use std::error::Error as _;
 use std::time::Duration;
 
 use reqwest::{Client, RequestBuilder, Url};
+use wire::sagemaker::{ANY_FINGERPRINT, CUSTOM_ATTRIBUTES, FINGERPRINT_ATTRIBUTE};
 
-use super::reply::Reply;
+use super::reply::{Reply, attributes};
 use crate::error::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a server's own longest deadline.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3700);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
-const HEADERS: [(&str, &str); 2] =
-    [("content-type", "application/json"), ("accept", "application/json")];
+const JSON: &str = "application/json";
 
 pub enum Address {
     /// A bare host stands for its `/invocations`.
@@ -66,29 +66,35 @@ impl Wire {
     pub async fn info(&self) -> Reply {
         let mut url = self.url.clone();
         url.path_segments_mut().map(|mut path| _ = path.pop().push("info")).ok();
-        self.send(self.client.get(url)).await
+        self.send(self.client.get(url)).await.0
     }
 
-    pub async fn post(&self, body: String) -> Reply {
+    /// Gives the reply, and the fingerprint of the model that gave it if the server says. Ours
+    /// refuses the request if it has another than the one `expected`.
+    pub async fn post(&self, body: String, expected: Option<&str>) -> (Reply, Option<String>) {
+        let attribute = format!("{FINGERPRINT_ATTRIBUTE}{}", expected.unwrap_or(ANY_FINGERPRINT));
+        let headers = [("content-type", JSON), ("accept", JSON), (CUSTOM_ATTRIBUTES, &attribute)];
         let request = match &self.access {
-            Access::Aws(endpoint) => match endpoint.post(&HEADERS, body).await {
+            Access::Aws(endpoint) => match endpoint.post(&headers, body).await {
                 Ok(signed) => signed,
-                Err(cause) => return Reply::Denial(cause.to_string()),
+                Err(cause) => return (Reply::Denial(cause.to_string()), None),
             },
             Access::Key(_) => {
                 let request = self.client.post(self.url.clone()).body(body);
-                HEADERS.iter().fold(request, |request, &(name, value)| request.header(name, value))
+                headers.iter().fold(request, |request, &(name, value)| request.header(name, value))
             }
         };
         self.send(request).await
     }
 
-    async fn send(&self, mut request: RequestBuilder) -> Reply {
+    async fn send(&self, mut request: RequestBuilder) -> (Reply, Option<String>) {
         if let Access::Key(Some(key)) = &self.access {
             request = request.bearer_auth(key);
         }
+        let mut fingerprint = None;
         let exchange = async {
             let mut response = request.send().await?;
+            fingerprint = attributes(response.headers()).0;
             let mut body = Vec::new();
             while let Some(chunk) = response.chunk().await? {
                 if body.len() + chunk.len() > MAX_ANSWER_BYTES {
@@ -100,16 +106,18 @@ impl Wire {
             }
             Ok(Reply::read(response.status().as_u16(), response.headers(), &body))
         };
-        exchange.await.unwrap_or_else(|error: reqwest::Error| {
+        let reply = exchange.await.unwrap_or_else(|error: reqwest::Error| {
             // The outermost text holds the address, and the innermost the cause.
             let root = std::iter::successors(error.source(), |&error| error.source()).last();
             let cause = root.map_or("there was no reply".into(), ToString::to_string);
             match error {
                 _ if error.is_builder() => Reply::Denial(cause),
                 _ if error.is_connect() => Reply::busy(cause),
+                _ if error.is_timeout() => Reply::Timeout(cause),
                 _ => Reply::Failure(cause),
             }
-        })
+        });
+        (reply, fingerprint)
     }
 }
 

@@ -243,6 +243,8 @@ declare! {
         shard: Option<Shard> = named::<Shard>("I/N"), "0/1", [];
         /// The N of `--shard` in a Kubernetes indexed Job, whose `JOB_COMPLETION_INDEX` is the I.
         shards: Option<usize> = COUNT, "none", [];
+        /// Answer the records in error of a finished output again. Other settings may differ.
+        retry_errors: bool = BOOL, "false", [];
         /// Send the records to this running server, instead of loading a model.
         url: Option<Url> = URL, "none", [];
         /// Send the records to the SageMaker endpoint of this name.

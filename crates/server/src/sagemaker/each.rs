@@ -77,7 +77,8 @@ impl Tally {
                         (index, through(exchange, handler, heading, body(index)).await)
                     };
                     let answers = stream::iter(requests).map(answer);
-                    let mut answers = answers.buffer_unordered(handler.width().min(WINDOW));
+                    let width = handler.width() + handler::MOST_STAND_INS;
+                    let mut answers = answers.buffer_unordered(width.min(WINDOW));
                     while let Some((index, outcome)) = answers.next().await {
                         gathered.keep(index, outcome)?;
                     }

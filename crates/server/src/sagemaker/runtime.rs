@@ -11,9 +11,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::app::{App, Models};
-use crate::respond::{CUSTOM_ATTRIBUTES, Endpoint, handle};
+use crate::respond::{Endpoint, handle};
 use crate::upload::discard;
-use wire::sagemaker::eventstream;
+use wire::sagemaker::{CUSTOM_ATTRIBUTES, eventstream};
 
 /// The API's cap on each text in a `ModelError`.
 const MESSAGE_BYTES: usize = 2048;

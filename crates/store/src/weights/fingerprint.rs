@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
@@ -118,6 +118,21 @@ impl Checkpoint {
             }
         };
         let _ = std::thread::Builder::new().name("checksums".into()).spawn(take);
+    }
+
+    /// Describes what each file held at first: by its length and checksum, which a copy shares. A
+    /// file that has changed before its checksum was taken is described by its stamp, which nothing
+    /// shares.
+    pub fn contents(&self) -> Vec<String> {
+        let describe = |(path, fingerprint): (&PathBuf, &Fingerprint)| {
+            // The clone shows that the checksum is still wanted.
+            let _ = fingerprint.clone().take_checksum(path);
+            match fingerprint.checksum.get() {
+                Some(checksum) => format!("{} {checksum:08x}", fingerprint.stamp.length),
+                None => serde_json::json!(fingerprint.stamp).to_string(),
+            }
+        };
+        self.files.iter().zip(&self.fingerprints).map(describe).collect()
     }
 
     /// Fails if a file has changed. [`Self::open`] does this too.

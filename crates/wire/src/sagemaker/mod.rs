@@ -12,6 +12,12 @@ use crate::layering::with_defaults;
 use crate::openai::{Api, embeddings};
 use crate::{tgi, toolkit};
 
+pub const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
+/// Begins the custom attribute that names a model's fingerprint, in a request or an answer.
+pub const FINGERPRINT_ATTRIBUTE: &str = "model-fingerprint=";
+/// In a request, this asks for the fingerprint and expects none in particular.
+pub const ANY_FINGERPRINT: &str = "any";
+
 /// A body's keys say which protocol it is in.
 pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
     if let Some(api) = Api::of(&body) {

@@ -81,7 +81,11 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         let problem = "a job needs --input and --output; - is standard input or output";
         return Err(Usage(problem.into()).into());
     };
-    let destination = Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
+    let mut destination =
+        Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
+    if settings.retry_errors {
+        destination = destination.for_retry()?;
+    }
     let mut reading = Reading { edition: destination.edition(), ..reading(settings)? };
     let mut defaults = defaults(settings)?;
     let open = |task: Option<Task>, has_handler: bool| {
@@ -95,11 +99,16 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         }
         Input::open(from, reading, defaults)
     };
-    if let Some(remote) = remote(settings, given)? {
+    // Then no record is left to answer, and the model does not matter.
+    let is_retried = |output: &Output| settings.retry_errors && output.is_complete();
+    if let Some(mut remote) = remote(settings, given)? {
         let mut input = open(named_task(settings), false)?;
         let server = runtime.block_on(remote.describe())?;
         input.defaults.has_handler = server.has_handler;
         let output = Output::open(destination, &input, server.identity)?;
+        if is_retried(&output) {
+            return Ok(output.finish()?);
+        }
         return Ok(batch::run(&input, output, Target::Remote(Arc::new(remote)), runtime)?);
     }
 
@@ -111,6 +120,9 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     let blueprint = prepared.plan(&model_settings.options, &edge)?;
     let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
     let mut output = Output::open(destination, &input, model)?;
+    if is_retried(&output) {
+        return Ok(output.finish()?);
+    }
     let files = Files(prepared.files.0.clone());
     let serving = prepared.serving.clone();
     let details = || identity::details(&files, &serving, &model_settings.tasks);
