@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import heaviest
+import pyarrow.parquet
 import pytest
 from conftest import BINARY, ROOT, SMOL, TINY, environment, plimsoll
 from heaviest import body
@@ -203,3 +207,49 @@ def test_under_a_real_limit_equal_to_the_plan(model, load):
                 assert {status for status, _ in bombs} <= {422, 429}
             assert text_of(server, body("a", grammar=regex("y|n"))) in ("y", "n")
             assert peak(server.process.pid) <= server.planned == planned
+
+
+def batch(source, *flags):
+    """The exit code, the lines, the log, and the highest sum of resident memory that was seen."""
+    output, log = source.with_name("out.jsonl"), source.with_name("log")
+    command = [BINARY, "batch", "--model", TINY, "--input", source, "--output", output, *flags]
+    command += ["--parameters", '{"max_new_tokens": 1}', "--disable-grammar-support"]
+    with log.open("w") as errors:
+        job = subprocess.Popen(command, stderr=errors, env=environment({}))
+    most = 0
+    while job.poll() is None:
+        most = max(most, peak(job.pid))
+        time.sleep(0.01)
+    lines = [json.loads(line) for line in output.read_text().splitlines()]
+    return job.returncode, lines, log.read_text(), most
+
+
+@pytest.fixture
+def swollen(tmp_path):
+    """A few kilobytes, whose second row group has a page of 64 MiB in a column that is not used."""
+    images = [b""] * 4 + [b"\xff" * 64 * MIB] + [b""] * 4
+    table = pyarrow.table({"text": list("abcdefghi"), "image": images})
+    path = tmp_path / "in.parquet"
+    pyarrow.parquet.write_table(
+        table, path, compression="zstd", row_group_size=3, write_statistics=False
+    )
+    return path
+
+
+def test_parquet_past_its_cap_fails_its_row_group_alone(swollen):
+    code, lines, _, _ = batch(swollen, "--parquet-memory", "16MiB")
+    assert (code, ["error" in line for line in lines]) == (
+        4,
+        [False] * 3 + [True] * 3 + [False] * 3,
+    )
+    assert "16 MiB" in lines[3]["error"]["message"]
+    assert "--parquet-memory" in lines[3]["error"]["message"]
+
+
+def test_the_plan_holds_what_parquet_takes(tmp_path):
+    source = tmp_path / "in.parquet"
+    table = pyarrow.table({"text": ["a"] * 80, "notes": [f"{n}" + " " * MIB for n in range(80)]})
+    pyarrow.parquet.write_table(table, source, compression="zstd")
+    code, lines, log, most = batch(source)
+    assert (code, len(lines)) == (0, 80)
+    assert 80 * MIB < most <= int(re.search(r"host: (\d+) MiB", log)[1]) * MIB

@@ -31,6 +31,8 @@ pub struct Settings {
     /// Whether requests may carry a grammar.
     pub grammar: bool,
     pub helper_caps: Caps,
+    /// The memory of helpers that run beside the model's own, as one that decodes a job's input.
+    pub other_helper_bytes: usize,
     /// Threads that tokenize at once.
     pub validation_workers: usize,
     /// The longest list of inputs in one request.
@@ -54,6 +56,7 @@ impl Default for Settings {
             max_top_n_tokens: None,
             grammar: true,
             helper_caps: Caps::default(),
+            other_helper_bytes: 0,
             validation_workers: 2,
             max_inputs: 16_384,
             max_answer_bytes: 16 << 20,
@@ -103,13 +106,14 @@ impl Settings {
         (!engine::describe(config).is_ok_and(|model| generates(&model))).then(|| task.purpose())
     }
 
-    /// The most memory that the helpers for this model's grammars and chats take.
+    /// The most memory that helpers take beside this model.
     pub fn helper_bytes(&self, repository: &Repository) -> impl Fn(ModelSpec) -> usize {
         let has_work = self.grammar || ChatTemplate::exists(repository);
         move |spec| {
             let vocabulary = self.grammar.then(|| spec.program.vocabulary());
             let is_used = has_work && !spec.is_encoder_task;
-            if is_used { self.helper_caps.planned_bytes(vocabulary) } else { 0 }
+            let own = if is_used { self.helper_caps.planned_bytes(vocabulary) } else { 0 };
+            own.saturating_add(self.other_helper_bytes)
         }
     }
 

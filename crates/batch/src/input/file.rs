@@ -5,6 +5,7 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,6 +40,12 @@ fn stamp(metadata: &Metadata) -> Stamp {
 }
 
 impl InputFile {
+    /// The file that has this [`Reader::extent`].
+    pub fn within(file: &Arc<File>, extent: Range<u64>) -> Self {
+        let place = Place::Spool { file: Arc::clone(file), start: extent.start };
+        Self { name: String::new(), length: extent.end - extent.start, place }
+    }
+
     pub fn read(&self) -> io::Result<Reader> {
         self.read_from(0)
     }
@@ -73,16 +80,28 @@ pub struct Reader {
     stamp: Option<Stamp>,
 }
 
+impl Reader {
+    /// The file that is read, and where in it the rest lies.
+    pub fn extent(&self) -> (&File, Range<u64>) {
+        (&self.file, self.at..self.end)
+    }
+
+    /// No byte may be answered that is not of the input whose fingerprint the job has.
+    pub fn check_unchanged(&self) -> io::Result<()> {
+        match self.stamp {
+            Some(before) if before != stamp(&self.file.metadata()?) => {
+                Err(io::Error::other("it changed while the job was reading it"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let most = buffer.len().min((self.end - self.at).try_into().unwrap_or(usize::MAX));
         let count = self.file.read_at(&mut buffer[..most], self.at)?;
-        // No byte may be answered that is not of the input whose fingerprint the job has.
-        if let Some(before) = self.stamp
-            && before != stamp(&self.file.metadata()?)
-        {
-            return Err(io::Error::other("it changed while the job was reading it"));
-        }
+        self.check_unchanged()?;
         self.at += count as u64;
         Ok(count)
     }

@@ -33,6 +33,7 @@ pub struct Reading {
     /// From 1.
     pub header_line: Option<usize>,
     pub edition: Edition,
+    pub parquet_memory: parquet::ParquetMemory,
 }
 
 pub enum Layout {
@@ -61,7 +62,10 @@ impl Layout {
         }
         let named = reading.format.or(inner_extension(&file.name).parse().ok());
         if named == Some(Format::Parquet) || start.starts_with(PARQUET) && start.contains(&0) {
-            return Ok((Self::Parquet, !is_first && parquet::has_respelt_column(file)));
+            return Ok((
+                Self::Parquet,
+                !is_first && parquet::has_respelt_column(file, &reading.parquet_memory),
+            ));
         }
 
         let encoding = encoding(file, &start, reading)?;

@@ -28,6 +28,7 @@ use find::find;
 pub(crate) use find::find_file;
 pub use format::Reading;
 pub use names::Format;
+pub use parquet::{ParquetMemory, ParquetWork};
 pub use record::Defaults;
 pub(crate) use record::{Entry, Record, Request};
 
@@ -67,9 +68,10 @@ pub(crate) struct Survey {
 }
 
 impl Part {
-    fn rows(&self, edition: Edition) -> io::Result<Rows<'_>> {
+    fn rows<'a>(&'a self, reading: &'a Reading) -> io::Result<Rows<'a>> {
+        let edition = reading.edition;
         let Layout::Text(encoding, layout) = &self.layout else {
-            return parquet::rows(&self.file, edition);
+            return parquet::rows(&self.file, edition, &reading.parquet_memory);
         };
         let text = text::decoded(self.file.unpacked()?, encoding);
         let read: fn(Line) -> Row = match layout {
@@ -127,7 +129,14 @@ impl Input {
         let mut input =
             Self { parts, is_folder, reading, is_revised, defaults, fingerprint, survey };
         input.survey = input.survey(location)?;
+        input.reading.parquet_memory.end_first_pass();
         Ok(input)
+    }
+
+    /// The memory of the helper that decodes it, if it needs one.
+    pub fn helper_bytes(&self) -> usize {
+        let has_parquet = self.parts.iter().any(|part| matches!(part.layout, Layout::Parquet));
+        if has_parquet { self.reading.parquet_memory.planned_bytes() } else { 0 }
     }
 
     fn survey(&self, location: &Location) -> Result<Survey> {
@@ -180,9 +189,8 @@ impl Input {
         wanted: impl Fn(u64) -> bool + 'a,
     ) -> impl Iterator<Item = Result<Entry>> + 'a {
         let rows = self.parts.iter().flat_map(|part| {
-            let rows = part
-                .rows(self.reading.edition)
-                .unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            let rows =
+                part.rows(&self.reading).unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
             rows.map(move |row| (part, row))
         });
         (0..).zip(rows).filter_map(move |(index, (part, row))| match row {
@@ -203,7 +211,7 @@ impl Input {
 
     /// All about the input that decides the output, under names for a message.
     pub(crate) fn identity(&self) -> Value {
-        let Reading { prompt, format, encoding, header_line, edition } = &self.reading;
+        let Reading { prompt, format, encoding, header_line, edition, .. } = &self.reading;
         let (column, template) = match prompt {
             Prompt::Obvious | Prompt::Question => (None, None),
             Prompt::Column(name) => (Some(name), None),

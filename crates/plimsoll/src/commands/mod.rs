@@ -77,6 +77,7 @@ impl Invocation {
 
 /// Runs the command that the process's arguments name. On wrong usage, clap exits with 2.
 pub fn dispatch() -> anyhow::Result<()> {
+    ::engine::helper::host::<::batch::ParquetWork>();
     let parsed = interface().try_get_matches_from(arguments());
     let matches = parsed.unwrap_or_else(|error| masked(error).exit()).remove_subcommand();
     let (name, matches) = matches.expect("a command is required");

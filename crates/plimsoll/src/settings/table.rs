@@ -234,6 +234,8 @@ declare! {
         encoding: Option<&'static Encoding> = ENCODING, "from the content", [];
         /// The line of a table that names its columns, from 1.
         header_line: Option<usize> = COUNT, "the first that names the prompt", [];
+        /// The most memory that decoding Parquet may take. The plan holds what the input needs.
+        parquet_memory: Option<usize> = SIZE, "a quarter of the memory", [];
         /// `jsonl`, `csv` or `tsv`.
         output_format: Option<OutputFormat> = named::<OutputFormat>("FORMAT"),
             "from the name, else jsonl", [];

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use batch::{
-    Address, Defaults, Destination, Input, Location, Output, Prompt, Reading, Remote, Shard,
-    Target, Totals,
+    Address, Defaults, Destination, Input, Location, Output, ParquetMemory, Prompt, Reading,
+    Remote, Shard, Target, Totals,
 };
 use clap::{Arg, ArgMatches, value_parser};
 use handler::Files;
@@ -114,8 +114,9 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
 
     invocation.review_variables()?;
     let model_settings = ModelSettings::new(settings, given)?;
-    let prepared = Prepared::new(&model_settings, runtime.handle())?;
+    let mut prepared = Prepared::new(&model_settings, runtime.handle())?;
     let input = open(prepared.task(), prepared.serving.script.is_some())?;
+    prepared.tasks.other_helper_bytes = input.helper_bytes();
     let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
     let blueprint = prepared.plan(&model_settings.options, &edge)?;
     let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
@@ -178,15 +179,18 @@ fn shard(settings: &Settings, given: &Given) -> Result<Shard, Usage> {
     }
 }
 
-fn reading(settings: &Settings) -> Result<Reading, Usage> {
+fn reading(settings: &Settings) -> Result<Reading> {
     let prompt = match (&settings.column, &settings.template) {
-        (Some(_), Some(_)) => return Err(both("--column", "--template")),
+        (Some(_), Some(_)) => return Err(both("--column", "--template").into()),
         (Some(name), None) => Prompt::Column(name.clone()),
         (None, Some(template)) => Prompt::Template(template.clone()),
         (None, None) => Prompt::Obvious,
     };
     let Settings { input_format: format, encoding, header_line, .. } = *settings;
-    Ok(Reading { prompt, format, encoding, header_line, ..Reading::default() })
+    let host = engine::Options { memory: settings.memory, ..Default::default() }.machine()?;
+    let parquet_memory =
+        ParquetMemory::new(settings.parquet_memory.unwrap_or(host.memory.bytes / 4));
+    Ok(Reading { prompt, format, encoding, header_line, parquet_memory, ..Reading::default() })
 }
 
 /// A `seed` among the parameters is the job's, since the same seed for every record would tie
