@@ -1,12 +1,10 @@
 //! How a command fails: the cause as its last line, and an exit code.
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use tasks::StartError;
 
 use crate::logs;
-use crate::secrets::mask_urls;
 use crate::settings::Usage;
 
 const FAILED: u8 = 1;
@@ -49,7 +47,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     if logs::is_json() && tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{cause}");
     } else {
-        let _ = writeln!(std::io::stderr(), "error: {}", mask_urls(&cause));
+        logs::print(&format!("error: {cause}\n"));
     }
+    logs::flush();
     code.into()
 }

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write, stderr};
 use std::sync::OnceLock;
 
+use server::LogQueue;
 use tracing::Level;
 use tracing_subscriber::EnvFilter;
 
@@ -22,8 +23,6 @@ pub fn start(level: &str, json: bool) {
         let usual = if has_level { "" } else { "info," };
         let filter = EnvFilter::new(format!("{usual}{quiet}{level}"));
         let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Masked);
-        // A closed standard error must not stop the server.
-        let log = log.log_internal_errors(false);
         if json {
             log.json().flatten_event(true).init();
         } else {
@@ -33,17 +32,43 @@ pub fn start(level: &str, json: bool) {
     });
 }
 
-/// Standard error, with the secrets in URLs masked. The log writes each line in one piece.
+/// From here on, nothing waits for whoever reads standard error. A file has no reader to wait for,
+/// and is written at once, so that it lacks no line if the process is killed.
+pub fn never_block() -> io::Result<()> {
+    if std::fs::metadata("/dev/fd/2").is_ok_and(|it| it.is_file()) {
+        return Ok(());
+    }
+    std::panic::set_hook(Box::new(|panic| print(&format!("{panic}\n"))));
+    LogQueue::start()
+}
+
+/// Writes whole lines, with the secrets in URLs masked.
+pub fn print(text: &str) {
+    let text = mask_urls(text);
+    match LogQueue::get() {
+        Some(queue) => queue.push(&text),
+        None => drop(stderr().write_all(text.as_bytes())),
+    }
+}
+
+/// Gives the last lines time to be written, before the process ends.
+pub fn flush() {
+    if let Some(queue) = LogQueue::get() {
+        queue.flush();
+    }
+}
+
+/// The log writes each line in one piece.
 struct Masked;
 
 impl Write for Masked {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        stderr().write_all(mask_urls(&String::from_utf8_lossy(line)).as_bytes())?;
+        print(&String::from_utf8_lossy(line));
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        stderr().flush()
+        Ok(())
     }
 }
 
@@ -56,6 +81,6 @@ pub fn show_plan(plan: &engine::Plan) {
     if is_json() {
         tracing::info!(plan = %serde_json::json!(plan), "{plan}");
     } else if !plan.fits || tracing::enabled!(Level::INFO) {
-        let _ = writeln!(stderr(), "{}", plan.to_string().trim_end());
+        print(&format!("{}\n", plan.to_string().trim_end()));
     }
 }

@@ -98,7 +98,7 @@ impl App {
                 let tokenizing = service.model.settings.tokenizing_bytes(limits);
                 let mut allowance = config.allowance(limits.edge_bytes, tokenizing)?;
                 allowance.body_bytes -= overrun(&model, service, allowance.body_bytes / 2);
-                (allowance, Arc::clone(&service.budget), limits.max_concurrent_requests)
+                (allowance, Arc::clone(&service.budget), limits.max_concurrent_requests.min(most))
             }
             None => {
                 let width = model.served.handler().map_or(most, |handler| handler.width());

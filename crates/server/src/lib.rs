@@ -46,7 +46,7 @@ pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
 pub use cross_site::{Hosts, Origins};
 pub use fingerprint::Fingerprint;
 pub use model::{Footprint, Model};
-pub use observe::{Collector, Metrics, OnStep, OtlpProtocol};
+pub use observe::{Collector, LogQueue, Metrics, OnStep, OtlpProtocol};
 pub use registry::{LoadError, Loader};
 pub use reqwest::Url;
 pub use ui::picture;

@@ -38,6 +38,7 @@ const SPARE_CONNECTIONS: usize = 384;
 const PARSING_THREADS: usize = 8;
 
 fn run(invocation: Invocation) -> Result<()> {
+    logs::never_block()?;
     let settings = invocation.settings()?;
     invocation.review_variables()?;
     let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
@@ -56,7 +57,7 @@ fn run(invocation: Invocation) -> Result<()> {
     let result = runtime.block_on(serve(model_settings, models, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
-    result
+    result.inspect(|()| logs::flush())
 }
 
 /// The threads that feed an engine.

@@ -11,6 +11,7 @@ use prometheus::{
 };
 use tasks::Usage;
 
+use super::log_queue::LogQueue;
 use crate::model::Model;
 
 const FAILURES: [&str; 6] =
@@ -102,6 +103,7 @@ impl Metrics {
         let sum = |of: fn(&Load) -> usize| loads.iter().map(|(load, _)| of(load)).sum::<usize>();
         let cached = loads.iter().map(|(load, cache)| cache * load.pages_used / load.pages.max(1));
         let cache = loads.iter().map(|(_, cache)| cache).sum();
+        let dropped_lines = LogQueue::get().map_or(0, LogQueue::dropped_lines);
         let handlers = || models.iter().filter_map(|model| model.served.handler());
         let for_python: usize = handlers().map(|it| it.waiting()).sum();
         let waiting = queued + for_python + sum(|load| load.waiting);
@@ -128,6 +130,7 @@ impl Metrics {
             ("plimsoll_accepted_tokens", "Drafted tokens that were right", accepted),
             ("plimsoll_engine_deaths", "Times that the engine has died", deaths[0]),
             ("plimsoll_python_deaths", "Times that a Python worker was replaced", deaths[1]),
+            ("plimsoll_dropped_log_lines", "Lines of the log that nobody read", dropped_lines),
         ] {
             now.counter(name, help).inc_by(value as u64);
         }
