@@ -61,6 +61,7 @@ T5 = model("tiny/t5", "summarization", "--max-input-tokens", 32)
 CLASSIFIER = model("tasks/bert-ranker", "text-classification")
 EMBEDDER = model("tasks/bert", "sentence-embeddings")
 NER = model("tasks/bert", "ner")
+NER_LABELS = ["O", "B-PER", "I-PER", "I-LOC", "MISC"]
 MASKS = model("tasks/bert", "fill-mask")
 QUESTIONS = model("tasks/bert-qa", "question-answering")
 ZERO_SHOT = model("tasks/bart-nli", "zero-shot-classification")
@@ -119,7 +120,8 @@ def question(context: str, **parameters: object) -> Request:
 
 # fmt: off
 SIZES = [
-    Size("Bytes of a body", LLAMA, 25 * MIB, lambda n: generate(prose(n - 99), truncate=8)),
+    Size("Bytes of a body", LLAMA, 25 * MIB,
+         lambda n: generate(prose(n - 120), truncate=8, return_full_text=False)),
     Size("Bytes of headers", LLAMA, 16 * KIB,
          lambda n: Request(generate().body, headers={"X-Padding": "x" * (n - 200)})),
     Size("Levels of JSON", CLASSIFIER, 127, nested),
@@ -162,7 +164,8 @@ SIZES = [
     Size("Bytes of a grammar", LLAMA, 64 * KIB, lambda n: regex("a" * n)),
     Size("Optional parts of a grammar", LLAMA, 2048, lambda n: regex("ab?" * n)),
     Size("Properties of a schema", LLAMA, 1000, schema, is_stated=False),
-    Size("Windows of a text", NER, 16_384, lambda n: ask("a " * (n + 45), stride=45)),
+    Size("Windows of a text", NER, 16_384,
+         lambda n: ask("a " * (n + 45), stride=45, ignore_labels=NER_LABELS)),
     Size("Bytes of a context", QUESTIONS, 256 * KIB, lambda n: question(prose(n)), is_stated=False),
     Size("`ignore_labels`", NER, 100_000,
          lambda n: ask(prose(4000), ignore_labels=list(keys(n))), is_stated=False),

@@ -288,6 +288,12 @@ def test_a_truncated_prompts_tokens_are_found_at_its_end(smol):
     assert (scores["tokens"], scores["text_offset"]) == ([" on", " the", " mat"], [11, 14, 18])
 
 
+def test_a_prompt_is_truncated_to_what_fits(serve):
+    server = serve("--model", TINY, "--max-input-tokens", 9)
+    body = {"prompt": "a" * 99, "max_tokens": 1, "truncate_prompt_tokens": -1}
+    assert server.post("/v1/completions", body).json()["usage"]["prompt_tokens"] == 9
+
+
 def test_a_grammar_ends_even_if_the_end_token_is_ignored(smol):
     body = {"prompt": "Say yes.", "guided_choice": ["yes"], "ignore_eos": True}
     assert smol.post("/v1/completions", body).json()["choices"][0]["text"] == "yes"
