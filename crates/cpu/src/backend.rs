@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ir::{
-    Backend, Batch, Bias, Capacity, Fault, Layout, MatrixId, Op, Picked, Precision, Program,
-    ReadError, Region, Stage, Step, TensorSource, Value, VectorId,
+    AdapterSource, Backend, Batch, Bias, Capacity, Fault, Layout, Lora, MatrixId, Op, Picked,
+    Precision, Program, ReadError, Region, Slot, Stage, Step, TensorSource, Value, VectorId,
 };
 use memmap2::MmapMut;
 
@@ -17,6 +17,7 @@ use crate::linear::Linear;
 use crate::linear::format::{Geometry, Packed};
 use crate::linear::pack::pack;
 use crate::linear::prefetch::PrefetchTarget;
+use crate::lora::{Groups, SlotShape, Slots};
 use crate::pick::{PickResult, pick_rows};
 use crate::pool::Pool;
 use crate::rows::{self, Rows};
@@ -52,6 +53,9 @@ pub struct Cpu {
     setup: Setup,
     machine: Machine,
     tail: Tail,
+    /// The shape of a slot of each matrix. Empty if the program has no slots.
+    slots: Vec<SlotShape>,
+    groups: Groups,
     outcomes: Vec<PickResult>,
 }
 
@@ -73,6 +77,7 @@ struct Pass<'a> {
     rows: usize,
     batch: &'a Batch,
     pages: &'a [u32],
+    slots: &'a [SlotShape],
 }
 
 impl Cpu {
@@ -107,33 +112,79 @@ impl Cpu {
         }
         let outcomes = vec![PickResult::new(); capacity.decoder_rows];
         let tail = Tail::of(&program.decoder);
-        Ok(Self { setup, machine, tail, outcomes })
+        let mut slots = Vec::new();
+        for (id, lora) in program.loras() {
+            slots.resize_with(program.matrices.len(), SlotShape::default);
+            slots[id.0] = SlotShape::new(program.matrix(id), lora.rank, precision.float);
+        }
+        let groups = Groups::with_capacity(capacity.decoder_rows.max(capacity.encoder_rows));
+        Ok(Self { setup, machine, tail, slots, groups, outcomes })
+    }
+
+    /// Replaces the adapter in a slot.
+    pub fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
+        let Setup { program, layout, precision, .. } = &self.setup;
+        for (id, _) in program.loras() {
+            let matrix = program.matrix(id);
+            let shape = &self.slots[id.0];
+            let (_, [slots]) = self.machine.borrow([layout.slots[id.0]]);
+            let bytes = &mut slots[usize::from(slot.0) * shape.bytes..][..shape.bytes];
+            for section in 0..matrix.sections.len() {
+                shape.pack(
+                    precision.float,
+                    bytes,
+                    section,
+                    matrix.low_rank(section, source)?.as_ref(),
+                );
+            }
+        }
+        Ok(())
     }
 
     /// As [`Backend::run`], but shows each pick's logits to `observe`, with its index.
     pub fn run_observed(&mut self, step: &Step, mut observe: impl FnMut(usize, &[f32])) {
-        let Self { setup: Setup { program, capacity, layout, .. }, machine, tail, outcomes } = self;
+        let Self {
+            setup: Setup { program, capacity, layout, .. },
+            machine,
+            tail,
+            slots,
+            groups,
+            outcomes,
+        } = self;
         if !step.copies.is_empty() {
             let shape = machine.cache;
             let (mut workers, [cache]) = machine.borrow([layout.cache]);
             shape.copy_pages(&mut workers, cache, &step.copies);
         }
-        let pass =
-            |stage, values, batch, rows| Pass { stage, values, rows, batch, pages: &step.pages };
+        let pass = |stage, values, batch, rows| Pass {
+            stage,
+            values,
+            rows,
+            batch,
+            pages: &step.pages,
+            slots,
+        };
+        // Each pass groups its own rows: after the tail's start they are the picks, renumbered.
+        let mut run = |machine: &mut Machine, pass: Pass, ops, origin: &dyn Fn(usize) -> usize| {
+            if !slots.is_empty() {
+                groups.regroup((0..pass.rows).map(|row| pass.batch.slot(origin(row))));
+            }
+            machine.run(layout, pass, groups, ops);
+        };
         if let Some(stage) = &program.encoder {
             let values =
                 if step.encoder_interrupts { &layout.interruption } else { &layout.encoder };
             let encoder = pass(stage, values, &step.encoder, step.encoder.rows());
-            machine.run(layout, encoder, step.encoder_ops.clone());
+            run(machine, encoder, step.encoder_ops.clone(), &|row| row);
         }
         let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());
-        machine.run(layout, decoder, 0..tail.start);
+        run(machine, decoder, 0..tail.start, &|row| row);
         for &value in &tail.inputs {
             let (_, [bytes]) = machine.borrow([decoder.region(value)]);
             decoder.rows(value, bytes).keep(step.picks.iter().map(|pick| pick.row));
         }
         let decoder = Pass { rows: step.picks.len(), ..decoder };
-        machine.run(layout, decoder, tail.start..decoder.stage.ops.len());
+        run(machine, decoder, tail.start..decoder.stage.ops.len(), &|row| step.picks[row].row);
         let slices = step.picks.chunks(capacity.logit_rows);
         for (first, picks) in (0..).step_by(capacity.logit_rows).zip(slices) {
             let head = pass(&program.head, &layout.head, &step.decoder, picks.len());
@@ -141,7 +192,7 @@ impl Cpu {
                 machine.borrow([decoder.region(decoder.stage.output), head.region(Value(0))]);
             let (from, to) = (decoder.rows(decoder.stage.output, from), head.rows(Value(0), to));
             to.values.copy_from_slice(from.rows(first..first + picks.len()));
-            machine.run(layout, head, 0..head.stage.ops.len());
+            run(machine, head, 0..head.stage.ops.len(), &|row| picks[row].row);
             let (mut workers, [logits]) = machine.borrow([head.region(head.stage.output)]);
             let logits = head.rows(head.stage.output, logits);
             (0..picks.len()).for_each(|row| observe(first + row, &logits.row(row)[..logits.width]));
@@ -196,9 +247,9 @@ impl Machine {
         (workers, parts.expect("an operation's regions lie apart"))
     }
 
-    fn run(&mut self, layout: &Layout, pass: Pass, ops: Range<usize>) {
+    fn run(&mut self, layout: &Layout, pass: Pass, groups: &Groups, ops: Range<usize>) {
         if pass.rows > 0 {
-            ops.for_each(|index| self.run_op(layout, pass, index));
+            ops.for_each(|index| self.run_op(layout, pass, groups, index));
         }
     }
 
@@ -210,7 +261,30 @@ impl Machine {
         Some(PrefetchTarget { address, geometry: self.matrices[index] })
     }
 
-    fn run_op(&mut self, layout: &Layout, pass: Pass, index: usize) {
+    /// Computes what the rows' adapters add to a product. False, with nothing written, if none does.
+    fn run_lora(
+        &mut self,
+        layout: &Layout,
+        pass: Pass,
+        groups: &Groups,
+        op: &ir::Linear,
+        lora: Lora,
+    ) -> bool {
+        let float = self.cache.float;
+        let values = [op.input, lora.shrunk, lora.addend];
+        let [input, shrunk, addend] = values.map(|value| pass.region(value));
+        let (mut workers, [bytes, input, shrunk, addend]) =
+            self.borrow([layout.slots[op.matrix.0], input, shrunk, addend]);
+        let slots = Slots { shape: &pass.slots[op.matrix.0], float, bytes };
+        let is_used = slots.are_used_by(groups);
+        if is_used {
+            let buffers = [pass.rows(lora.shrunk, shrunk), pass.rows(lora.addend, addend)];
+            slots.run(&mut workers, groups, &pass.rows(op.input, input), buffers);
+        }
+        is_used
+    }
+
+    fn run_op(&mut self, layout: &Layout, pass: Pass, groups: &Groups, index: usize) {
         let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
         let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
         let shape = self.cache;
@@ -240,12 +314,15 @@ impl Machine {
                 let (weights, geometry) = matrix(op.matrix);
                 let upcoming = self.first_matrix(layout, &pass.stage.ops[index + 1..]);
                 let [input, output] = [op.input, op.output].map(|value| pass.region(value));
-                let (mut workers, [bytes, bias, input, output]) =
-                    self.borrow([weights, vector(op.bias), input, output]);
+                let lora = op.lora.filter(|&lora| self.run_lora(layout, pass, groups, op, lora));
+                let addend = lora.map_or(Region::default(), |lora| pass.region(lora.addend));
+                let (mut workers, [bytes, bias, addend, input, output]) =
+                    self.borrow([weights, vector(op.bias), addend, input, output]);
+                let addend = lora.map(|lora| pass.rows(lora.addend, addend));
                 let matrix = Packed { geometry, bytes };
                 let bias = op.bias.map(|_| cast_slice(bias));
                 let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
-                Linear { matrix, bias, epilogue: op.epilogue, upcoming }.run(
+                Linear { matrix, bias, addend, epilogue: op.epilogue, upcoming }.run(
                     &mut workers,
                     input,
                     output,

@@ -10,6 +10,7 @@ mod cache;
 mod disjoint;
 mod isa;
 mod linear;
+mod lora;
 mod pick;
 mod pool;
 mod rows;

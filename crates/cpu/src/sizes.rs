@@ -6,6 +6,7 @@ use ir::{Capacity, Matrix, Op, Precision, Program, Sizes};
 use crate::cache::CacheShape;
 use crate::isa::{Isa, Kind};
 use crate::linear::format::Geometry;
+use crate::lora::{Groups, SlotShape};
 use crate::simd::LANES;
 use crate::simd::plain::Plain;
 use crate::{attention, linear, pick, pool};
@@ -46,6 +47,10 @@ impl Sizes for CpuSizes {
         Geometry::new(self.precision, Isa(Kind::Plain(Plain)), matrix).bytes()
     }
 
+    fn slot(&self, matrix: &Matrix, rank: usize) -> usize {
+        SlotShape::new(matrix, rank, self.precision.float).bytes
+    }
+
     /// Padded, so that a whole SIMD vector can be read from any element, or from just past the
     /// last.
     fn vector(&self, elements: usize) -> usize {
@@ -65,6 +70,8 @@ impl Sizes for CpuSizes {
     }
 
     fn host(&self, capacity: &Capacity) -> usize {
-        capacity.decoder_rows * size_of::<pick::PickResult>() + self.threads * pool::STACK_BYTES
+        capacity.decoder_rows * size_of::<pick::PickResult>()
+            + Groups::bytes(capacity.decoder_rows.max(capacity.encoder_rows))
+            + self.threads * pool::STACK_BYTES
     }
 }

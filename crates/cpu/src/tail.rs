@@ -4,7 +4,7 @@ use ir::{Op, Stage, Value};
 
 pub struct Tail {
     /// The index of the tail's first operation. From there on, no operation depends on a row's
-    /// token, position or sequence.
+    /// token or position, nor on its sequence but through its adapter's slot.
     pub start: usize,
     /// The values that the tail, or the head, takes over from earlier operations.
     pub inputs: Vec<Value>,

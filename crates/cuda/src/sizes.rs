@@ -140,6 +140,10 @@ impl Sizes for CudaSizes {
         Packing::new(self.precision, matrix).bytes()
     }
 
+    fn slot(&self, _: &Matrix, _: usize) -> usize {
+        0
+    }
+
     fn vector(&self, elements: usize) -> usize {
         elements * size_of::<f32>()
     }

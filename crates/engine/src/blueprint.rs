@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cpu::Isa;
 use ir::TensorSource;
-use models::{Model, Purpose, Saved};
+use models::{Model, Purpose, Saved, Slots};
 use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, RequestMemory, Requested};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,7 @@ pub struct Options {
     /// The task head that the model runs with. `None` is the one that it was saved with.
     pub purpose: Option<Purpose>,
     pub facts: Facts,
+    pub slots: Option<Slots>,
     pub memory: Option<usize>,
     pub threads: Option<usize>,
     /// The name of an [`Isa`].
@@ -70,6 +71,7 @@ impl Facts {
 pub struct Blueprint {
     pub model: Model,
     pub facts: Facts,
+    pub slots: Option<Slots>,
     pub plan: Plan,
     pub threads: usize,
     pub isa: Isa,
@@ -84,7 +86,8 @@ pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
 impl Options {
     /// Builds the program for `config`, with the head that these options ask for.
     pub fn model(&self, config: &Value) -> Result<Model, models::Error> {
-        models::describe_for(Saved { config, tensors: self.facts.tensors.as_ref() }, self.purpose)
+        let saved = Saved { config, tensors: self.facts.tensors.as_ref(), slots: self.slots };
+        models::describe_for(saved, self.purpose)
     }
 
     pub fn threads(&self) -> Result<usize, Error> {
@@ -140,6 +143,7 @@ impl Blueprint {
         Ok(Self {
             model,
             facts: options.facts.clone(),
+            slots: options.slots,
             plan,
             threads,
             isa,

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use cpu::Cpu;
 use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
-use ir::{Backend, Fault, Layout, Picked, Precision, Program, Step, TensorSource};
+use ir::{
+    AdapterSource, Backend, Fault, Layout, Picked, Precision, Program, ReadError, Slot, Step,
+    TensorSource,
+};
 use plan::{Gpu, MemoryBudget, Placement};
 use sched::Bounds;
 use serde::{Deserialize, Serialize};
@@ -87,6 +90,13 @@ impl Pipeline for Device {
         match self {
             Self::Cpu(_) => Ok(()),
             Self::Cuda(cuda) => cuda.finish(),
+        }
+    }
+
+    fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
+        match self {
+            Self::Cpu(cpu) => cpu.adapt(slot, source),
+            Self::Cuda(_) => Err(ReadError("slots are not supported on a GPU".into())),
         }
     }
 }

@@ -18,6 +18,7 @@ mod process;
 mod rehearsal;
 mod replicas;
 mod runner;
+mod slots;
 mod weights;
 
 pub use blueprint::{Blueprint, Facts, Options, prepare};
@@ -28,13 +29,14 @@ pub use handle::Engine;
 pub use host::free_memory;
 pub use ir::{Float, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
-pub use models::{Model, Purpose, describe};
+pub use models::{Model, Purpose, Slots, describe};
 pub use plan::{Bytes, Limits, ModelSpec, Plan, Quantize, Requested};
 pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, helper, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{
     Beams, Bounds, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
-    FrequencyPenalty, Job, JobId, Load, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Refusal, Rows,
-    Rules, Watermark,
+    FrequencyPenalty, Job, JobId, Load, Loaded, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
+    Refusal, Rows, Rules, Scope, Watermark,
 };
+pub use slots::{Fitted, SlotRules};
 pub use weights::{Tensors, audit};

@@ -204,7 +204,7 @@ impl Factors {
     }
 }
 
-const OTHER_BASE: &str = "give the model that it was trained on with --base-model";
+pub const OTHER_BASE: &str = "give the model that it was trained on with --base-model";
 
 /// A tensor's name as its owner knows it.
 pub fn spoken(name: &str) -> String {

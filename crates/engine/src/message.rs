@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use sched::{Event, Job, JobId, Load};
+use sched::{Event, Job, JobId, Load, Loaded};
 use serde::{Deserialize, Serialize};
+
+use crate::Fitted;
 
 /// A message to an engine. After any command, a healthy engine reports again by the end of its next
 /// step.
@@ -14,6 +16,8 @@ pub enum Command {
     /// is allowed.
     Mask(JobId, Vec<u32>),
     Cancel(JobId),
+    /// Loads an adapter into a slot that no unfinished job uses.
+    Adapt(Loaded, Box<Fitted>),
     /// Lets the engine buffer its reports for this long, unless a job starts or ends. That saves
     /// time, since the thread that wakes to read them takes a core from the kernels.
     Coalesce(Duration),
@@ -30,6 +34,8 @@ pub enum Report {
         load: Load,
         took: Duration,
     },
+    /// An adapter could not be loaded, for this reason. What its jobs report is meaningless.
+    NotAdapted(Loaded, String),
     /// The engine has failed for this reason, and its unfinished jobs are lost.
     Stopped(String),
 }

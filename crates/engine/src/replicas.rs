@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ir::{Backend, Fault, Picked, Step};
+use ir::{AdapterSource, Backend, Fault, Picked, ReadError, Slot, Step};
 use sched::{Bounds, Event, Failure, Job, JobId, Load, Scheduler};
 
 use crate::runner::OUTBOX_REPORTS;
@@ -122,7 +122,7 @@ impl<L: FnMut(&[Report])> Router<L> {
                 Some(replica) => return (Some(replica), command),
                 None => self.queue.retain(|waiting| waiting.id != id),
             },
-            Command::Coalesce(_) | Command::Ping => return (None, command),
+            Command::Adapt(..) | Command::Coalesce(_) | Command::Ping => return (None, command),
         }
         (None, Command::Ping)
     }
@@ -171,7 +171,7 @@ impl<L: FnMut(&[Report])> Router<L> {
         for mut report in reports.iter().cloned() {
             match &mut report {
                 Report::Job(id, event) if event.is_final() => drop(self.assignments.remove(id)),
-                Report::Job(..) => {}
+                Report::Job(..) | Report::NotAdapted(..) => {}
                 Report::Step { load, .. } => {
                     self.replicas[index].load = *load;
                     *load = self.total(*load);
@@ -242,6 +242,10 @@ impl<B: Pipeline, L> Pipeline for Watched<'_, B, L> {
 
     fn finish(&mut self) -> Result<(), Fault> {
         self.watch(B::finish)
+    }
+
+    fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
+        self.watch(|backend| backend.adapt(slot, source))
     }
 }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use ir::{Backend, Fault, Step};
+use ir::{AdapterSource, Backend, Fault, ReadError, Slot, Step};
 use sched::{Bounds, Event, Load, Scheduler};
 
 use crate::{Command, Report};
@@ -27,6 +27,11 @@ pub trait Pipeline: Backend {
 
     /// Waits for the oldest step in flight, whose results [`Backend::picked`] then gives.
     fn finish(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Replaces the adapter in a slot.
+    fn adapt(&mut self, _: Slot, _: &dyn AdapterSource) -> Result<(), ReadError> {
         Ok(())
     }
 }
@@ -108,6 +113,8 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
                     while let Some(report) = take(&mut self.scheduler) {
                         self.outbox.push(report);
                     }
+                    // A job that was just taken may need an adapter that was sent just before it.
+                    commands.try_iter().for_each(|command| self.handle(command));
                     if !self.step()? {
                         let Ok(command) = commands.recv() else { return Ok(()) };
                         self.handle(command);
@@ -128,6 +135,13 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
             Command::Cancel(id) => {
                 self.scheduler.cancel(id);
                 // The sender reuses the job's place only once it has heard from us, so report soon.
+                self.outbox.urgent = true;
+            }
+            Command::Adapt(loaded, fitted) => {
+                let source = fitted.open().map_err(|error| ReadError(error.to_string()));
+                if let Err(error) = source.and_then(|it| self.backend.adapt(loaded.slot, &it)) {
+                    self.outbox.push(Report::NotAdapted(loaded, error.0));
+                }
                 self.outbox.urgent = true;
             }
             Command::Coalesce(time) => self.outbox.coalesce = time,

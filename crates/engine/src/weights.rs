@@ -1,8 +1,9 @@
 //! A checkpoint as a program's source of tensors.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
-use ir::{Program, ReadError, Tensor, TensorSource};
+use ir::{Linear, Op, Program, ReadError, Tensor, TensorSource};
 use models::Model;
 use store::{Checkpoint, Error, Repository, Weights};
 
@@ -43,6 +44,9 @@ pub fn audit(repository: &Repository, model: &Model) -> Vec<Error> {
 pub struct Tensors {
     base: Weights,
     merge: Option<Merge>,
+    /// The first names of the tensors that the checkpoint may have too few rows of, or none. The
+    /// rest are zeros.
+    padded: HashSet<String>,
 }
 
 impl Tensors {
@@ -56,7 +60,22 @@ impl Tensors {
 
     fn unchecked(checkpoint: &Checkpoint, program: &Program) -> Result<Self, Error> {
         let adapter = checkpoint.adapter().map(|files| files.open()).transpose()?;
-        Ok(Self { base: checkpoint.open()?, merge: adapter.map(|it| Merge::new(it, program)) })
+        let mut padded = HashSet::new();
+        // BART's biases of the logits are in no adapter, though that may have added tokens.
+        padded.extend(adapter.is_some().then(|| "final_logits_bias".to_owned()));
+        // Adapters in slots may bring a classifier that the base lacks, or one with more labels.
+        for op in &program.head.ops {
+            if let Op::Linear(op @ Linear { lora: Some(lora), .. }) = op
+                && lora.rank >= program.matrix(op.matrix).outputs()
+                && program.outputs() != program.vocabulary()
+            {
+                let weights = program.matrix(op.matrix).pieces().map(|piece| &piece.tensor);
+                let bias = op.bias.iter().flat_map(|id| program.vectors[id.0].tensors());
+                padded.extend(weights.chain(bias).map(|tensor| tensor.names[0].clone()));
+            }
+        }
+        let merge = adapter.map(|adapter| Merge::new(adapter, program));
+        Ok(Self { base: checkpoint.open()?, merge, padded })
     }
 
     fn faults<'a>(&self, program: &'a Program) -> impl Iterator<Item = (&'a Tensor, Error)> {
@@ -68,6 +87,7 @@ impl Tensors {
     }
 
     fn check(&self, tensor: &Tensor) -> Result<(), Error> {
+        let tensor = &self.as_stored(tensor);
         if let Some(merge) = &self.merge {
             let change = merge.change(&self.base, tensor);
             merge.check(&change, tensor)?;
@@ -75,21 +95,27 @@ impl Tensors {
                 return Ok(());
             }
         }
-        self.read_base(tensor, 0, &mut [])
+        if tensor.elements() == 0 {
+            Ok(())
+        } else {
+            self.base.find(&tensor.names, &tensor.shape).map(drop)
+        }
     }
 
-    fn read_base(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), Error> {
-        // BART's biases of the logits are in no adapter. Tokens that one has added get zeros.
-        if self.merge.is_some()
-            && tensor.names[0] == "final_logits_bias"
-            && let Some(id) = self.base.named(&tensor.names)
-        {
-            let stored = self.base.shape(id).iter().product::<usize>();
-            let (known, added) = out.split_at_mut(stored.saturating_sub(start).min(out.len()));
-            added.fill(0.0);
-            return self.base.read(id, start.min(stored), known);
+    /// The tensor without its padding.
+    pub(crate) fn as_stored<'a>(&self, tensor: &'a Tensor) -> Cow<'a, Tensor> {
+        if !self.padded.contains(&tensor.names[0]) {
+            return Cow::Borrowed(tensor);
         }
-        self.base.read(self.base.find(&tensor.names, &tensor.shape)?, start, out)
+        let replaced = self.merge.as_ref().and_then(|merge| {
+            Some(merge.adapter.weights.shape(merge.change(&self.base, tensor).replacement?))
+        });
+        let stored = replaced.or_else(|| Some(self.base.shape(self.base.named(&tensor.names)?)));
+        // The rows are along the first axis that is longer than 1.
+        let axis = usize::from(tensor.shape.len() > 1 && tensor.shape[0] == 1);
+        let mut tensor = tensor.clone();
+        tensor.shape[axis] = stored.and_then(|shape| shape.get(axis).copied()).unwrap_or(0);
+        Cow::Owned(tensor)
     }
 }
 
@@ -100,7 +126,16 @@ impl TensorSource for Tensors {
     }
 
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
-        let base = |start, out: &mut [f32]| self.read_base(tensor, start, out);
+        let tensor = &*self.as_stored(tensor);
+        let (out, padding) =
+            out.split_at_mut(tensor.elements().saturating_sub(start).min(out.len()));
+        padding.fill(0.0);
+        if out.is_empty() {
+            return Ok(());
+        }
+        let base = |start, out: &mut [f32]| {
+            self.base.read(self.base.find(&tensor.names, &tensor.shape)?, start, out)
+        };
         let read = match &self.merge {
             Some(merge) => merge.read(&merge.change(&self.base, tensor), tensor, &base, start, out),
             None => base(start, out),

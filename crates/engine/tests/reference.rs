@@ -208,7 +208,9 @@ impl Fixture {
                     events[(id - first) as usize].push(event);
                 }
                 Report::Step { load, .. } => self.preemptions = load.preemptions,
-                Report::Stopped(reason) => panic!("the engine stopped: {reason}"),
+                Report::NotAdapted(_, reason) | Report::Stopped(reason) => {
+                    panic!("the engine stopped: {reason}")
+                }
             }
         }
         events.into_iter().map(answer).collect()

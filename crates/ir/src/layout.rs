@@ -47,6 +47,8 @@ impl Capacity {
 pub trait Sizes {
     /// The bytes of a packed matrix, scales included.
     fn matrix(&self, matrix: &Matrix) -> usize;
+    /// The bytes of one of a matrix's slots, for adapters of up to `rank`.
+    fn slot(&self, matrix: &Matrix, rank: usize) -> usize;
     fn vector(&self, elements: usize) -> usize;
     /// The bytes of one row of an activation that is `width` wide.
     fn row(&self, width: usize) -> usize;
@@ -80,6 +82,8 @@ impl Region {
 pub struct Layout {
     pub matrices: Vec<Region>,
     pub vectors: Vec<Region>,
+    /// All the slots of each matrix, one after another. Empty for a matrix that has none.
+    pub slots: Vec<Region>,
     /// The activations of each stage, indexed by [`crate::Value`].
     pub encoder: Vec<Region>,
     /// The encoder's again, for the steps that [interrupt](crate::Step::encoder_interrupts).

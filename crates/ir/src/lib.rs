@@ -5,6 +5,7 @@
 
 mod backend;
 mod layout;
+mod lora;
 mod pick;
 mod precision;
 mod program;
@@ -14,6 +15,7 @@ mod weights;
 
 pub use backend::{Backend, Fault};
 pub use layout::{Capacity, Layout, Region, Sizes};
+pub use lora::{AdapterSource, Lora, LowRank, RANK_GRAIN, Slot};
 pub use pick::{
     Candidate, Edit, Favored, MAX_CANDIDATES, Pick, Picked, Sampling, noise, noise_ceiling,
 };

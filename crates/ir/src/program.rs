@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{Matrix, Origin, Tensor, Vector};
+use crate::{Lora, Matrix, Origin, Tensor, Vector};
 
 /// An activation buffer: one row per token of its stage, [`Stage::widths`] columns wide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,6 +130,7 @@ pub struct Linear {
     pub matrix: MatrixId,
     /// One value per output channel of the matrix.
     pub bias: Option<VectorId>,
+    pub lora: Option<Lora>,
     pub epilogue: Epilogue,
     pub output: Value,
 }
@@ -242,6 +243,9 @@ impl Op {
     pub fn values(&self) -> Vec<Value> {
         match *self {
             Self::Embed(Embed { output, .. }) | Self::Angles { output, .. } => vec![output],
+            Self::Linear(Linear { input, lora: Some(lora), output, .. }) => {
+                vec![input, lora.shrunk, lora.addend, output]
+            }
             Self::Norm(Norm { input, output, .. })
             | Self::Linear(Linear { input, output, .. })
             | Self::Attention(Attention { query: input, output, .. }) => vec![input, output],

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Capacity, Edit, Memory, Pick};
+use crate::{Capacity, Edit, Memory, Pick, Slot};
 
 /// The tokens in a page of the KV cache (vLLM's block size). Position `p` is slot `p % PAGE_TOKENS`
 /// of the sequence's page `p / PAGE_TOKENS`.
@@ -50,6 +50,8 @@ pub struct Batch {
     /// For an encoder task, each row's token type: whether it is in the second text of a pair.
     /// Otherwise empty.
     pub segments: Vec<bool>,
+    /// The slot of each row's adapter. Read it with [`Self::slot`].
+    pub slots: Vec<Option<Slot>>,
     /// One span per sequence, whose rows have consecutive positions ending at `length - 1`.
     /// Spans are in row order and cover every row. Empty in the encoder.
     pub own: Vec<Span>,
@@ -74,6 +76,7 @@ impl Batch {
             tokens: Vec::with_capacity(rows),
             positions: Vec::with_capacity(rows),
             segments: Vec::with_capacity(rows),
+            slots: Vec::with_capacity(rows),
             own: Vec::with_capacity(spans),
             source: Vec::with_capacity(spans),
         }
@@ -81,6 +84,11 @@ impl Batch {
 
     pub fn rows(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// A row past the end of `slots` has no adapter.
+    pub fn slot(&self, row: usize) -> Option<Slot> {
+        *self.slots.get(row)?
     }
 
     pub fn spans(&self, memory: Memory) -> &[Span] {
@@ -94,6 +102,7 @@ impl Batch {
         self.tokens.clear();
         self.positions.clear();
         self.segments.clear();
+        self.slots.clear();
         self.own.clear();
         self.source.clear();
     }
@@ -121,7 +130,7 @@ impl Step {
         let words =
             2 * rows + capacity.page_references() + capacity.sequences * capacity.mask_words();
         words * size_of::<u32>()
-            + rows * size_of::<bool>()
+            + rows * (size_of::<bool>() + size_of::<Option<Slot>>())
             + capacity.sequences * (size_of::<PageCopy>() + 4 * size_of::<Span>())
             + capacity.decoder_rows * size_of::<Pick>()
             + capacity.edits * size_of::<Edit>()

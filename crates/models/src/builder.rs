@@ -198,7 +198,7 @@ impl Builder {
         let bias = (!bias.is_empty()).then(|| self.vector(Vector::Stored(bias)));
         let width = self.matrices[matrix.0].outputs() / if gated { 2 } else { 1 };
         let output = output.unwrap_or_else(|| self.value(width));
-        self.ops.push(Op::Linear(Linear { input, matrix, bias, epilogue, output }));
+        self.ops.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, output }));
         output
     }
 
@@ -269,7 +269,14 @@ impl Builder {
     pub fn logits(&mut self, input: Value, matrix: MatrixId, bias: Option<Vector>) -> Value {
         let bias = bias.map(|bias| self.vector(bias));
         let output = self.value(self.matrices[matrix.0].outputs());
-        self.ops.push(Op::Linear(Linear { input, matrix, bias, epilogue: Epilogue::None, output }));
+        self.ops.push(Op::Linear(Linear {
+            input,
+            matrix,
+            bias,
+            lora: None,
+            epilogue: Epilogue::None,
+            output,
+        }));
         output
     }
 

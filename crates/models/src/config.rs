@@ -144,11 +144,12 @@ impl<'a> Config<'a> {
 
     /// How many classes a classifier has.
     pub fn labels(&self, default: usize) -> Result<usize, Error> {
-        match self.read("id2label", "an object", Value::as_object)? {
+        let own = match self.read("id2label", "an object", Value::as_object)? {
             Some(labels) if (1..=most::LABELS).contains(&labels.len()) => Ok(labels.len()),
             Some(_) => Err(self.refuse("id2label", format!("from 1 to {} labels", most::LABELS))),
             None => self.size("num_labels", default, most::LABELS),
-        }
+        };
+        Ok(own?.max(self.saved.slots.map_or(0, |slots| slots.labels.min(most::LABELS))))
     }
 
     pub fn flag(&self, key: impl Key, default: bool) -> Result<bool, Error> {

@@ -10,6 +10,7 @@ mod families;
 mod module;
 mod position;
 mod purpose;
+mod slots;
 mod tying;
 
 use std::collections::BTreeSet;
@@ -21,6 +22,7 @@ use serde_json::Value;
 use crate::config::Config;
 use crate::families::{FAMILIES, Family};
 pub use crate::purpose::Purpose;
+pub use crate::slots::Slots;
 
 /// Everything that `config.json` says about how to run a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,11 +48,13 @@ pub struct Saved<'a> {
     /// program built without them is good for planning but not for serving. Among them is
     /// `MODULE.adapted.weight` for each table that an adapter changes without those tied to it.
     pub tensors: Option<&'a BTreeSet<String>>,
+    /// The room for the adapters that are to be served beside it.
+    pub slots: Option<Slots>,
 }
 
 impl<'a> From<&'a Value> for Saved<'a> {
     fn from(config: &'a Value) -> Self {
-        Self { config, tensors: None }
+        Self { config, tensors: None, slots: None }
     }
 }
 
@@ -88,11 +92,13 @@ pub fn describe_for<'a>(
     saved: impl Into<Saved<'a>>,
     purpose: Option<Purpose>,
 ) -> Result<Model, Error> {
-    let config = Config::new(saved.into());
+    let saved = saved.into();
+    let config = Config::new(saved);
     let family = family(&config)?;
     let purpose = Purpose::choose(&config, family, purpose)?;
     account::refuse_unsupported(&config)?;
-    let (program, positions) = (family.describe)(&config, purpose)?;
+    let (mut program, positions) = (family.describe)(&config, purpose)?;
+    saved.slots.iter().for_each(|slots| slots.add_to(&mut program, purpose));
     let model = Model {
         family: family.name,
         purpose,

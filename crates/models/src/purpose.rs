@@ -48,6 +48,11 @@ impl Purpose {
         matches!(self, Self::Sequences | Self::Tokens)
     }
 
+    /// Whether the head is a few small layers, which an adapter may bring with it.
+    pub fn has_classifier(self) -> bool {
+        self.has_labels() || self == Self::Spans
+    }
+
     /// The purpose that is `wanted`, or else that of the class that the checkpoint was saved from.
     ///
     /// transformers loads whatever head a task needs, whichever class is named. So only the tensors

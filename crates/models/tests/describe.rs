@@ -125,7 +125,8 @@ fn a_head_takes_memory_of_its_own_only_where_its_version_keeps_it_apart() {
         keys["transformers_version"] = version.into();
         let config = &config(model_type, keys);
         let tensors = stored.map(|names| names.iter().map(|it| format!("{it}.weight")).collect());
-        let model = describe_for(Saved { config, tensors: tensors.as_ref() }, None).unwrap();
+        let model =
+            describe_for(Saved { config, tensors: tensors.as_ref(), slots: None }, None).unwrap();
         let tokens = model.program.outputs();
         model.program.matrices.iter().filter(|matrix| matrix.outputs() == tokens).count()
     };

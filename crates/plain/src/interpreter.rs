@@ -1,9 +1,12 @@
 //! Running a step, one operation and one row at a time.
 
+use std::collections::BTreeMap;
+
 use half::bf16;
 use ir::{
-    Attention, Backend, Batch, Bias, Capacity, Embed, Epilogue, Fault, Index, Linear, Memory, Norm,
-    NormKind, Op, Picked, Program, ReadError, Step, TensorSource, Value,
+    AdapterSource, Attention, Backend, Batch, Bias, Capacity, Embed, Epilogue, Fault, Index,
+    Linear, LowRank, Memory, Norm, NormKind, Op, Picked, Program, ReadError, Slot, Step,
+    TensorSource, Value,
 };
 
 use crate::cache::Cache;
@@ -24,8 +27,13 @@ struct Machine {
     /// The weights of each matrix, as `[outputs, inputs]`.
     matrices: Vec<Vec<Vec<f32>>>,
     vectors: Vec<Vec<f32>>,
+    /// The adapters, by slot and matrix.
+    slots: BTreeMap<(Slot, usize), Sections>,
     cache: Cache,
 }
+
+/// For each section of a matrix, its outputs and what an adapter adds to them.
+type Sections = Vec<(usize, Option<LowRank>)>;
 
 /// One token on its way through a stage.
 #[derive(Default)]
@@ -33,6 +41,7 @@ struct Row {
     token: usize,
     position: usize,
     segment: bool,
+    slot: Option<Slot>,
     /// The tokens before it in its sequence, as far as this step has them.
     earlier: Vec<u32>,
     own: Table,
@@ -57,6 +66,7 @@ impl Interpreter {
         let mut machine = Machine {
             matrices: Vec::new(),
             vectors: Vec::new(),
+            slots: BTreeMap::new(),
             cache: Cache::new(capacity.pages),
         };
         for matrix in &program.matrices {
@@ -70,6 +80,17 @@ impl Interpreter {
             machine.vectors.push(elements);
         }
         Ok(Self { program: program.clone(), machine, encoder: Vec::new(), picks: Vec::new() })
+    }
+
+    /// Replaces the adapter in a slot.
+    pub fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
+        for (id, _) in self.program.loras() {
+            let matrix = self.program.matrix(id);
+            let read = |(index, outputs)| Ok((outputs, matrix.low_rank(index, source)?));
+            let sections = matrix.section_outputs().enumerate().map(read);
+            self.machine.slots.insert((slot, id.0), sections.collect::<Result<_, _>>()?);
+        }
+        Ok(())
     }
 
     /// The logits that `step.picks[index]` of the latest step started from.
@@ -98,6 +119,7 @@ impl Backend for Interpreter {
         for request in &step.picks {
             let mut row = [Row { values: vec![Vec::new(); head.widths.len()], ..Row::default() }];
             row[0].values[0] = decoded[request.row].value(decoder.output).to_vec();
+            row[0].slot = decoded[request.row].slot;
             machine.run(&head.ops, &mut row)?;
             let logits = row[0].value(head.output);
             self.picks.push((logits.to_vec(), pick(logits, request, &step.edits, &step.masks)));
@@ -125,12 +147,18 @@ fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
             earlier: batch.tokens[index.saturating_sub(batch.positions[index] as usize)..index]
                 .into(),
             segment: batch.segments.get(index) == Some(&true),
+            slot: batch.slot(index),
             own: table(Memory::Own).unwrap_or_default(),
             source: table(Memory::Source).unwrap_or_default(),
             values: vec![Vec::new(); values],
         }
     };
     (0..batch.rows()).map(row).collect()
+}
+
+fn apply_low_rank(LowRank { rank, a, b, bias }: &LowRank, input: &[f32]) -> Vec<f32> {
+    let shrunk: Vec<_> = a.chunks(input.len()).map(|weights| dot(input, weights)).collect();
+    b.chunks(*rank).zip(bias).map(|(weights, bias)| dot(&shrunk, weights) + bias).collect()
 }
 
 impl Row {
@@ -222,6 +250,13 @@ impl Machine {
             channels.map(|weights| dot(row.value(op.input), weights)).collect();
         if let Some(bias) = op.bias {
             update(&mut result, &self.vectors[bias.0], |x, bias| x + bias);
+        }
+        if let Some(sections) = row.slot.and_then(|slot| self.slots.get(&(slot, op.matrix.0))) {
+            let addend = sections.iter().flat_map(|(outputs, low_rank)| match low_rank {
+                Some(low_rank) => apply_low_rank(low_rank, row.value(op.input)),
+                None => vec![0.0; *outputs],
+            });
+            update(&mut result, &addend.collect::<Vec<_>>(), |x, addend| x + addend);
         }
         match op.epilogue {
             Epilogue::None | Epilogue::Add => result,

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use cpu::CpuSizes;
 use cuda::CudaSizes;
-use ir::{Layout, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
+use ir::{Layout, Lora, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
 
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
-use crate::{Limits, Placement, Plan, PlanInputs, Requested};
+use crate::{Bytes, Limits, Placement, Plan, PlanInputs, Requested};
 
 /// The lowest `max_total_tokens` that a plan falls back to. A lower one is of no use unless the
 /// user asked for it.
@@ -50,12 +50,19 @@ impl<'a> Fitter<'a> {
         let mut plan = self.plan(limits);
         if plan.fits {
             plan.notes = notes(&self.inputs.requested, &wanted, &limits);
+            plan.notes.extend(self.note_on_slots(&plan.layouts));
             let Placement { replicas, shards, .. } = self.placement;
             if let idle @ 1.. = plan.devices.len().saturating_sub(replicas * shards) {
                 plan.notes.push(format!("--num-shard {shards} leaves {idle} of the GPUs idle"));
             }
         }
         plan
+    }
+
+    fn note_on_slots(&self, layouts: &[Layout]) -> Option<String> {
+        let Lora { slots, rank, .. } = self.inputs.spec.program.loras().next()?.1;
+        let bytes = Bytes(layouts.iter().flat_map(|it| &it.slots).map(|it| it.bytes).sum());
+        Some(format!("{bytes} of the weights are slots for adapters: {slots}, of rank {rank}"))
     }
 
     /// Starts with every limit at its lowest, and raises them one after another towards `wanted`.

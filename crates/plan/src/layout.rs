@@ -16,6 +16,8 @@ pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Lay
 pub(crate) struct Footprint {
     matrices: Vec<Region>,
     vectors: Vec<Region>,
+    slots: Vec<Region>,
+    /// The bytes of the matrices, the vectors and the slots.
     pub weights: usize,
     pub page: usize,
     /// The values of the encoder, the decoder and the head, as they would lie for one row.
@@ -34,12 +36,16 @@ impl Footprint {
         let matrices = program.matrices.iter().map(|m| space.take(sizes.matrix(m))).collect();
         let vectors =
             program.vectors.iter().map(|v| space.take(sizes.vector(v.elements()))).collect();
+        let mut slots = vec![Region::default(); program.matrices.len()];
+        for (id, lora) in program.loras() {
+            slots[id.0] = space.take(lora.slots * sizes.slot(program.matrix(id), lora.rank));
+        }
         let stages = [
             program.encoder.as_ref().map_or(Vec::new(), |stage| overlap(stage, encoder, sizes)),
             overlap(&program.decoder, decoder, sizes),
             overlap(&program.head, &[], sizes),
         ];
-        Self { matrices, vectors, weights: space.end, page: sizes.page(program), stages }
+        Self { matrices, vectors, slots, weights: space.end, page: sizes.page(program), stages }
     }
 
     pub fn lay_out(&self, capacity: &Capacity, scratch: usize) -> Layout {
@@ -56,7 +62,18 @@ impl Footprint {
         let scratch = space.take(scratch);
         let (matrices, vectors) = (self.matrices.clone(), self.vectors.clone());
         let bytes = space.end;
-        Layout { matrices, vectors, encoder, interruption, decoder, head, cache, scratch, bytes }
+        Layout {
+            matrices,
+            vectors,
+            slots: self.slots.clone(),
+            encoder,
+            interruption,
+            decoder,
+            head,
+            cache,
+            scratch,
+            bytes,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Adds up the memory that a set of limits takes.
 
-use ir::{Layout, Step};
+use ir::{Layout, Lora, MatrixId, Program, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
@@ -48,13 +48,21 @@ pub(crate) fn host(
         Parts::of(layout)
     };
     let steps = replicas * placement.steps_in_flight();
-    parts.activations += steps * backend;
+    parts.activations += steps * backend + replicas * adapter_loading(inputs.spec.program);
     parts.scheduler =
         replicas * Scheduler::bytes(bounds) + steps * Step::bytes(&bounds.capacity) + jobs;
     parts.edge = limits.edge_bytes;
     parts.helpers = (inputs.edge.helpers)(inputs.spec);
     parts.runtime += allowance::runtime(inputs.spec, &parts);
     Memory::new("host", inputs.machine.memory.bytes, parts)
+}
+
+/// An adapter comes into its slot a layer at a time: whole, cut for a device, and packed.
+fn adapter_loading(program: &Program) -> usize {
+    let floats = |(id, lora): (MatrixId, Lora)| {
+        lora.rank * (program.matrix(id).inputs() + program.matrix(id).outputs())
+    };
+    3 * size_of::<f32>() * program.loras().map(floats).max().unwrap_or(0)
 }
 
 /// Adds up each GPU's memory. `layouts` has an entry for each shard of one replica.

@@ -114,6 +114,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
     Ok(Options {
         purpose: None,
         facts: Facts::default(),
+        slots: None,
         memory: settings.memory,
         threads: settings.threads,
         cpu_kernels: settings.cpu_kernels.clone(),

@@ -163,7 +163,8 @@ impl Scheduler {
         }
         let length = job.prompt.len() + job.resumed.len();
         let skippable = &job.prompt[..job.skippable(length, 0).min(job.prompt.len())];
-        let needed = pages_for(job.source.len()) + pages_for(length) - self.pages.in_use(skippable);
+        let needed = pages_for(job.source.len()) + pages_for(length)
+            - self.pages.in_use(job.scope, skippable);
         let claims = self.running.iter().map(|group| group.pages_to_extend() + group.headroom());
         self.has_room(self.running.len(), needed, claims.sum::<usize>() + job.headroom(length))
     }

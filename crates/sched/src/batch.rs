@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use ir::{Batch, Span, Step};
 
-use crate::Bounds;
 use crate::draft::Drafter;
 use crate::group::{SequenceGroup, State};
 use crate::pages::pages_for;
 use crate::picks;
 use crate::token_sums::TokenSums;
+use crate::{Bounds, Job};
 
 /// Fills the encoder's half of a step. Urgent inputs and the others take turns to go first. A long
 /// input takes several steps, and an urgent one may interrupt it.
@@ -53,6 +53,7 @@ pub fn encode(
 fn push_input(bounds: &Bounds, group: &mut SequenceGroup, step: &mut Step) {
     let source = &group.entry.job.source;
     let rows = push_rows(&mut step.encoder, source, 0..source.len());
+    assign_slot(&mut step.encoder, &group.entry.job);
     step.encoder.source.push(span(&mut step.pages, rows, &group.buffers.source, source.len()));
     let end = step.encoder_ops.end;
     group.state = if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
@@ -164,6 +165,7 @@ fn feed(
         sequence.computed = positions.end;
     }
 
+    assign_slot(&mut step.decoder, &group.entry.job);
     let rows = first_row..step.decoder.rows();
     let source = group.entry.job.source.len();
     if source > 0 && !rows.is_empty() {
@@ -183,6 +185,11 @@ pub fn push_rows(batch: &mut Batch, tokens: &[u32], positions: Range<usize>) -> 
     batch.tokens.extend_from_slice(&tokens[positions.clone()]);
     batch.positions.extend(positions.map(|position| position as u32));
     start..batch.rows()
+}
+
+/// Gives the rows that `job` has just added, drafts included, its adapter.
+pub fn assign_slot(batch: &mut Batch, job: &Job) {
+    batch.slots.resize(batch.rows(), job.scope.adapter.map(|adapter| adapter.slot));
 }
 
 fn span(pages: &mut Vec<u32>, rows: Range<usize>, table: &[u32], length: usize) -> Span {

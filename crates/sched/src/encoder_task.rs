@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use ir::{Pick, Picked, Span, Step};
 
-use crate::batch::push_rows;
+use crate::batch::{assign_slot, push_rows};
 use crate::buffers::BufferPool;
 use crate::pages::pages_for;
 use crate::queue::Queue;
@@ -141,6 +141,8 @@ fn feed(job: &Job, step: &mut Step) {
         Rows::At(positions) => step.picks.extend(positions.iter().copied().map(pick)),
         Rows::All | Rows::Mean => step.picks.extend((0..own.length).map(pick)),
     }
+    assign_slot(&mut step.encoder, job);
+    assign_slot(&mut step.decoder, job);
     step.decoder.own.push(own);
     step.decoder.source.push(source);
 }

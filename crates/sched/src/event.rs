@@ -68,6 +68,9 @@ pub enum Failure {
     /// The scheduler never reports this. The engine's supervisor does, after the engine has died.
     #[error("the engine stopped while running this request")]
     EngineLost,
+    /// Nor this: the engine's client does.
+    #[error("the adapter could not be loaded; the server's log says why")]
+    AdapterLost,
 }
 
 impl Finish {

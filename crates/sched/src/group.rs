@@ -89,7 +89,7 @@ impl SequenceGroup {
         let shared = self.common_pages();
         let own = pages_for(self.length()) - shared;
         let all = pages_for(self.entry.job.source.len()) + shared + self.live * own;
-        all - pages.in_use(self.skippable())
+        all - pages.in_use(self.entry.job.scope, self.skippable())
     }
 
     /// Allocates pages for every token so far, at admission or after a preemption. Those not in the

@@ -5,18 +5,21 @@ use std::iter::successors;
 
 use ir::PAGE_TOKENS;
 
+use crate::Scope;
+
 /// All that a page's contents depend on. The page before it is in the index too, so it stands for
 /// every earlier token, exactly.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PageKey {
+    scope: Scope,
     previous: Option<u32>,
     tokens: [u32; PAGE_TOKENS],
 }
 
 impl PageKey {
     /// The key for page `number` of a sequence.
-    pub fn new(previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
-        Self { previous, tokens: tokens.as_chunks().0[number] }
+    pub fn new(scope: Scope, previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
+        Self { scope, previous, tokens: tokens.as_chunks().0[number] }
     }
 }
 

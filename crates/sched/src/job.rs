@@ -1,6 +1,6 @@
 //! A request as the engine sees it: token ids and parameters, no text.
 
-use ir::Sampling;
+use ir::{Sampling, Slot};
 use serde::{Deserialize, Serialize};
 
 use crate::watermark::Watermark;
@@ -48,8 +48,27 @@ pub struct Job {
     pub masked: bool,
     /// One of many that somebody waits for together, so no other job is slowed for its sake.
     pub bulk: bool,
-    /// Set for an encoder task. Of the other fields, only `source` and `prompt` are then used.
+    pub scope: Scope,
+    /// Set for an encoder task. Of the other fields, only `source`, `prompt` and `scope` are then
+    /// used.
     pub encode: Option<EncodeParams>,
+}
+
+/// Whose weights a job runs on, and with whom it may share the prefix cache: only with jobs whose
+/// scope is equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Scope {
+    pub adapter: Option<Loaded>,
+    /// A hash of the request's `cache_salt`.
+    pub salt: Option<u64>,
+}
+
+/// An adapter in its slot. The sender keeps it there until all of its jobs have ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Loaded {
+    pub slot: Slot,
+    /// Tells it from all else that any slot has held. The sender never uses one twice.
+    pub number: u64,
 }
 
 /// The parameters of an encoder task's job, which generates nothing.

@@ -44,8 +44,8 @@ mod watermark;
 pub use bounds::{Bounds, Refusal};
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
-    Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, MAX_BEAMS, MAX_END_TOKENS,
-    MAX_RULE_TOKENS, Rows, Rules,
+    Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,
+    MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules, Scope,
 };
 pub use picks::stream;
 pub use priority::SHORT_JOBS;

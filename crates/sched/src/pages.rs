@@ -8,9 +8,9 @@
 
 use ir::{PAGE_TOKENS, PageCopy};
 
-use crate::Bounds;
 use crate::free::FreeList;
 use crate::index::{PageKey, PrefixIndex};
+use crate::{Bounds, Scope};
 
 pub fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS)
@@ -55,11 +55,11 @@ impl Pages {
 
     /// How many leading pages of `tokens` are in use already, so that sharing them takes no free
     /// page.
-    pub fn in_use(&self, tokens: &[u32]) -> usize {
+    pub fn in_use(&self, scope: Scope, tokens: &[u32]) -> usize {
         let Some(index) = &self.index else { return 0 };
         let mut page = None;
         let is_held = |&number: &usize| {
-            page = index.find(&PageKey::new(page, tokens, number));
+            page = index.find(&PageKey::new(scope, page, tokens, number));
             page.is_some_and(|page| self.ref_counts[page as usize] > 0)
         };
         (0..tokens.len() / PAGE_TOKENS).take_while(is_held).count()

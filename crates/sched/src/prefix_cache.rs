@@ -24,7 +24,8 @@ impl SequenceGroup {
         {
             let first = &self.buffers.sequences[0];
             let number = self.indexed;
-            let key = PageKey::new(first.table[..number].last().copied(), &first.tokens, number);
+            let previous = first.table[..number].last().copied();
+            let key = PageKey::new(self.entry.job.scope, previous, &first.tokens, number);
             match index.find(&key) {
                 Some(page) => self.adopt(page, pages),
                 None if number < filled => index.insert(first.table[number], key),
@@ -39,7 +40,8 @@ impl SequenceGroup {
     /// Skipping that step is how samples of one prompt, which arrive together, compute it once.
     pub fn waits_for_prefix(&self, older: &SequenceGroup) -> bool {
         let shared = ..(self.indexed + 1) * PAGE_TOKENS;
-        self.indexed < self.skippable_pages()
+        self.entry.job.scope == older.entry.job.scope
+            && self.indexed < self.skippable_pages()
             && (older.indexed..older.filled_pages()).contains(&self.indexed)
             && self.buffers.sequences[0].tokens[shared] == older.buffers.sequences[0].tokens[shared]
     }

@@ -95,7 +95,9 @@ impl From<Refusal> for Error {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let kind = match failure {
-            Failure::NotFinite | Failure::NoTokenLeft => ErrorKind::Generation,
+            Failure::NotFinite | Failure::NoTokenLeft | Failure::AdapterLost => {
+                ErrorKind::Generation
+            }
             Failure::Invalid => ErrorKind::Validation,
             Failure::QueueFull => ErrorKind::Overloaded,
             Failure::EngineLost => {

@@ -26,6 +26,8 @@ pub struct Linear<'a> {
     pub matrix: Packed<'a>,
     /// The bias. It is padded, so that a whole SIMD vector can be read past its end.
     pub bias: Option<&'a [f32]>,
+    /// What adapters add to each row's product, with a column for each channel.
+    pub addend: Option<Rows<'a>>,
     pub epilogue: Epilogue,
     /// The matrix of the next product, whose prefetching begins before this one ends.
     pub upcoming: Option<PrefetchTarget>,

@@ -149,7 +149,7 @@ impl<P: Product> Work<'_, P> {
         totals: &mut [Totals],
     ) {
         let simd = self.product.simd();
-        let Linear { matrix, bias, epilogue, .. } = self.linear;
+        let Linear { matrix, bias, addend, epilogue, .. } = self.linear;
         let stride = padded(matrix.geometry.width);
         let width = matrix.geometry.strip_width();
         let columns = |row: usize, strip: usize| {
@@ -173,8 +173,10 @@ impl<P: Product> Work<'_, P> {
         for (index, strip) in strips.enumerate() {
             let scales = matrix.strip(strip).scales;
             let mut biases = [simd.splat(0.0); PANELS];
+            let mut firsts = [0; PANELS];
             for (panel, lanes) in biases.iter_mut().enumerate() {
                 let first = matrix.geometry.channels(strip, panel).start;
+                firsts[panel] = first;
                 if let Some(bias) = bias.and_then(|bias| bias[first..].first_chunk()) {
                     *lanes = simd.load(bias);
                 }
@@ -187,6 +189,11 @@ impl<P: Product> Work<'_, P> {
                             let mut results = biases;
                             for (panel, result) in results.iter_mut().enumerate() {
                                 let total = simd.load(&totals[index * PANELS + panel]);
+                                if let Some(addend) = addend
+                                    && let Some(lanes) = addend.row(row)[firsts[panel]..].first_chunk()
+                                {
+                                    *result = *result + simd.load(lanes);
+                                }
                                 *result = total.mul_add(simd.load(&scales[panel]), *result);
                             }
                             finish(simd, epilogue, results, columns(row, strip));

@@ -18,7 +18,7 @@ fn layer(seed: u64) -> (Rig, Step) {
     let (input, output) = (rig.embed(inputs), rig.embed(width));
     let matrix = rig.matrix("matrix", [channels, inputs], gated);
     let bias = rig.rng.bool().then(|| rig.vector(channels, -1.0..1.0));
-    rig.push(Op::Linear(Linear { input, matrix, bias, epilogue, output }));
+    rig.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, output }));
     rig.end(output);
     let rows = if seed.is_multiple_of(13) { 270 } else { rig.rng.usize(1..28) };
     let step = rig.rows(rows);
@@ -62,7 +62,14 @@ fn rounding_to_integers_hides_no_nan() {
     let mut rig = Rig::new(0);
     let (input, output) = (rig.embed(100), rig.value(40));
     let matrix = rig.matrix("matrix", [40, 100], false);
-    rig.push(Op::Linear(Linear { input, matrix, bias: None, epilogue: Epilogue::None, output }));
+    rig.push(Op::Linear(Linear {
+        input,
+        matrix,
+        bias: None,
+        lora: None,
+        epilogue: Epilogue::None,
+        output,
+    }));
     rig.end(output);
     let mut step = rig.rows(2);
     step.decoder.tokens = vec![0, 1];

@@ -6,6 +6,7 @@
 mod ledger;
 #[cfg(test)]
 mod simulation;
+mod slots;
 mod supervisor;
 mod tracker;
 mod transcript;
@@ -19,9 +20,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub use self::ledger::Delivery;
 use self::ledger::Key;
+pub use self::slots::Lora;
+use self::slots::{Occupant, Slots};
 use self::supervisor::supervise;
 use self::tracker::{Health, OnStep, Subscriber, Tracker};
-use crate::{Blueprint, Engine, Error, Event, Job, Launch, Load, audit};
+use crate::{Blueprint, Engine, Error, Event, Failure, Job, Launch, Load, audit};
 
 /// Bulk jobs that may wait in the engine: enough to keep it fed, and few to be stuck behind.
 pub const BULK_BACKLOG: usize = 16;
@@ -62,6 +65,7 @@ pub struct Client {
     backlog: Arc<Semaphore>,
     /// The input tokens for which a job counts once in the backlog.
     backlog_tokens: usize,
+    slots: Slots,
     /// How many bulk jobs the engine may hold at once.
     pub bulk_jobs: usize,
 }
@@ -108,6 +112,7 @@ impl Client {
             bulk: Arc::new(Semaphore::new(bulk)),
             backlog: Arc::new(Semaphore::new(backlog)),
             backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(backlog),
+            slots: Slots::new(blueprint.slots.map_or(0, |slots| slots.count)),
             bulk_jobs: bulk,
         };
         let thread = std::thread::Builder::new().name("supervisor".into());
@@ -115,14 +120,25 @@ impl Client {
         Ok(client)
     }
 
-    /// Waits for a place in the engine, and only then builds the job, unless its input is short.
+    /// Has the engine load an adapter before its first job, if a slot is idle.
+    pub async fn preload(&self, lora: &Arc<Lora>) {
+        let _ = tokio::time::timeout(Duration::ZERO, self.slots.lease(lora, &self.tracker)).await;
+    }
+
+    /// Waits for the adapter's slot and a place in the engine, and only then builds the job, unless its input is short.
     pub async fn submit(
         &self,
         priority: Priority,
         input_tokens: usize,
         delivery: Delivery,
+        lora: Option<&Arc<Lora>>,
         job: impl FnOnce() -> Job,
     ) -> Result<Ticket<'_>, Stopped> {
+        let slot = match lora {
+            Some(lora) => Some(self.slots.lease(lora, &self.tracker).await),
+            None => None,
+        };
+        let occupant = slot.as_ref().map(|slot| Arc::clone(&slot.occupant));
         let (mut _bulk, mut backlog) = (None, None);
         if priority == Priority::Bulk {
             let weight = input_tokens.div_ceil(self.backlog_tokens).clamp(1, BULK_BACKLOG / 2);
@@ -141,10 +157,11 @@ impl Client {
             (acquire(&self.jobs, 1).await, job())
         };
         job.bulk = priority == Priority::Bulk;
+        job.scope.adapter = occupant.as_ref().map(|occupant| occupant.loaded);
         let (sender, events) = mpsc::unbounded_channel();
-        let subscriber = Subscriber { events: sender, backlog, _bulk, place };
+        let subscriber = Subscriber { events: sender, backlog, _bulk, _slot: slot, place };
         let key = self.tracker.add(job, delivery, subscriber).ok_or_else(|| self.lost())?;
-        Ok(Ticket { client: self, key, events })
+        Ok(Ticket { client: self, key, events, occupant })
     }
 
     /// The queue and the cache, as of the engine's latest step.
@@ -207,11 +224,14 @@ pub struct Ticket<'a> {
     client: &'a Client,
     key: Key,
     events: mpsc::UnboundedReceiver<Event>,
+    occupant: Option<Arc<Occupant>>,
 }
 
 impl Ticket<'_> {
     pub async fn next(&mut self) -> Result<Event, Stopped> {
-        self.events.recv().await.ok_or_else(|| self.client.lost())
+        let event = self.events.recv().await.ok_or_else(|| self.client.lost())?;
+        let is_lost = self.occupant.as_ref().is_some_and(|it| it.failure.get().is_some());
+        Ok(if is_lost { Event::Failed(Failure::AdapterLost) } else { event })
     }
 
     pub fn send_mask(&self, mask: Vec<u32>) {

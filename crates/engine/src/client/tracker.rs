@@ -1,14 +1,17 @@
 //! The ledger and the running engine under one lock, which requests, the engine's reports and the
 //! supervisor share.
 
+use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::{Engine, Event, Failure, Job, Load, Report};
+use ir::Slot;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
 use super::ledger::{Delivery, Key, Ledger};
+use super::slots::{Occupant, SlotLease};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -44,6 +47,8 @@ struct State {
     /// The places of cancelled jobs, kept until the engine next speaks. So jobs that come and go
     /// during a long step cannot pile up in front of it.
     vacated: Vec<OwnedSemaphorePermit>,
+    /// What the slots hold, in this engine and in the next.
+    occupants: BTreeMap<Slot, Arc<Occupant>>,
     load: Load,
     on_step: OnStep,
     deaths: usize,
@@ -59,6 +64,7 @@ pub struct Subscriber {
     pub events: mpsc::UnboundedSender<Event>,
     pub backlog: Option<OwnedSemaphorePermit>,
     pub _bulk: Option<OwnedSemaphorePermit>,
+    pub _slot: Option<SlotLease>,
     pub place: OwnedSemaphorePermit,
 }
 
@@ -76,6 +82,7 @@ impl Tracker {
             ledger: Ledger::new(),
             engine: None,
             vacated: Vec::new(),
+            occupants: BTreeMap::new(),
             load: Load { pages, ..Load::default() },
             on_step,
             deaths: 0,
@@ -127,6 +134,17 @@ impl Tracker {
         })
     }
 
+    pub fn occupant(&self, slot: Slot) -> Option<Arc<Occupant>> {
+        self.lock().occupants.get(&slot).cloned()
+    }
+
+    /// Has the engine load an adapter, before any job that is added from now on.
+    pub fn occupy(&self, occupant: Arc<Occupant>) {
+        let mut state = self.lock();
+        state.engine.iter().for_each(|engine| engine.send(occupant.command()));
+        state.occupants.insert(occupant.loaded.slot, occupant);
+    }
+
     pub fn mask(&self, key: Key, words: Vec<u32>) {
         self.change(|state| state.ledger.mask(key, words));
     }
@@ -159,6 +177,11 @@ impl Tracker {
                     }
                     (state.on_step)(load, *took);
                 }
+                Report::NotAdapted(loaded, cause) => {
+                    tracing::error!("an adapter could not be loaded: {cause}");
+                    let occupant = state.occupants.get(&loaded.slot);
+                    occupant.filter(|it| it.loaded == *loaded).map(|it| it.failure.set(()));
+                }
                 Report::Stopped(cause) => drop(self.supervisor.send(Signal::Died(cause.clone()))),
             }
         }
@@ -171,6 +194,7 @@ impl Tracker {
         }
         self.change(|state| {
             if self.set_health(Health::Up) {
+                state.occupants.values().for_each(|occupant| engine.send(occupant.command()));
                 (state.engine, state.has_worked, state.is_watched) = (Some(engine), false, true);
                 state.ledger.engine_ready();
             }
@@ -217,6 +241,7 @@ impl Tracker {
         let _ = self.supervisor.send(Signal::Close);
         let mut state = self.lock();
         state.ledger = Ledger::new();
+        state.occupants.clear();
         state.vacated.clear();
         let engine = state.engine.take();
         drop(state);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use models::{Purpose, Saved};
+use models::{Purpose, Saved, Slots};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::Checkpoint;
@@ -19,6 +19,7 @@ pub struct LoadRequest {
     config: String,
     purpose: Purpose,
     tensors: Option<BTreeSet<String>>,
+    slots: Option<Slots>,
     checkpoint: Checkpoint,
     pub load_plan: LoadPlan,
     pub step_timeout: Duration,
@@ -39,13 +40,22 @@ impl LoadRequest {
         let load_plan = LoadPlan::new(blueprint);
         let purpose = blueprint.model.purpose;
         let tensors = blueprint.facts.tensors.clone();
-        Self { config, purpose, tensors, checkpoint, load_plan, step_timeout, warm_up: false }
+        Self {
+            config,
+            purpose,
+            tensors,
+            slots: blueprint.slots,
+            checkpoint,
+            load_plan,
+            step_timeout,
+            warm_up: false,
+        }
     }
 
     /// Loads the model, and returns a back end for each replica.
     pub fn load(self) -> Result<Vec<Device>, Error> {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
-        let saved = Saved { config: &config, tensors: self.tensors.as_ref() };
+        let saved = Saved { config: &config, tensors: self.tensors.as_ref(), slots: self.slots };
         let program = models::describe_for(saved, Some(self.purpose))?.program;
         self.load_plan.load_all(&program, &Tensors::open(&self.checkpoint, &program)?)
     }

@@ -82,6 +82,7 @@ impl Share<'_> {
                     self.share_outputs(op, unit)?;
                     let matrix = &self.matrices[op.matrix.0];
                     stage.widths[op.output.0] = matrix.outputs() / if matrix.gated { 2 } else { 1 };
+                    op.lora.iter().for_each(|lora| stage.widths[lora.addend.0] = matrix.outputs());
                     columns[op.output.0] = Some(self.part(width));
                 }
                 Op::Rotate { value, heads: count, .. } => {

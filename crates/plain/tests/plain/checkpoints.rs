@@ -68,7 +68,8 @@ fn load(folder: &Path) -> (Program, Interpreter, Vec<Scored>) {
     let bytes = read("model.safetensors");
     let checkpoint = Checkpoint(SafeTensors::deserialize(&bytes).unwrap());
     let tensors = checkpoint.0.names().into_iter().map(String::from).collect();
-    let saved = models::Saved { config: &json("config.json"), tensors: Some(&tensors) };
+    let saved =
+        models::Saved { config: &json("config.json"), tensors: Some(&tensors), slots: None };
     let program = models::describe_for(saved, None).unwrap().program;
     let interpreter = Interpreter::new(&program, &CAPACITY, &checkpoint).unwrap();
     (program, interpreter, Deserialize::deserialize(&json("expected.json")["scored"]).unwrap())

@@ -113,6 +113,7 @@ impl Dice {
         let max_new_tokens = self.size(&[room.min(3), some, room], &[room]);
         let beams = (sequences > 1 && self.one_in(2)).then(|| self.beams(sequences));
         Job {
+            scope: Default::default(),
             source: self.list(source_length.min(1)..=source_length, Self::token),
             prompt,
             resumed: Vec::new(),

@@ -207,7 +207,8 @@ impl<'a> Encoder<'a> {
                 acquire(&self.service.outputs, bytes.min(OUTPUT_BYTES)).await
             };
             let lease = self.borrow(cost::job(&job, 2 * length) + bytes)?;
-            let ticket = self.service.engine.submit(priority, length, Delivery::AtTheEnd, || job);
+            let ticket =
+                self.service.engine.submit(priority, length, Delivery::AtTheEnd, None, || job);
             (ticket.await?, (room, lease))
         };
         let (mut outputs, mut started) = (Vec::with_capacity(count), began);

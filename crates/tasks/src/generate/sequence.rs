@@ -154,7 +154,7 @@ async fn draw(
     let delivery =
         if emitter.is_some() || may_intervene { Delivery::EachToken } else { Delivery::AtTheEnd };
     let job = || prompt.job(options, seed);
-    let mut ticket = service.engine.submit(options.priority, length, delivery, job).await?;
+    let mut ticket = service.engine.submit(options.priority, length, delivery, None, job).await?;
     let forces_next = options.job.rules.forced_second.is_some() && prompt.start.len() == 1;
     let mut guide = options
         .constraint
