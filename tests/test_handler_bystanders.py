@@ -4,12 +4,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 from batching import batch, parse_lines, write_lines
 from conftest import wait_for
 from handlers import model_with
 
 HOOKS = """
-    import json, os, re, time
+    import json, os, re, socket, time
 
     def misbehave(text, hook):
         if text.endswith(hook):
@@ -63,6 +64,21 @@ def test_the_neighbours_of_a_request_that_spins_are_answered(serve, tmp_path, sc
         assert not any(culprit.done() for culprit in culprits)
         assert server.get("/ping").status_code == 200
         server.process.kill()
+
+
+def test_with_no_room_for_a_stand_in_a_worker_is_taken_from_a_caller_who_left(serve, tmp_path):
+    takes_a_port = """
+    def model_fn(folder):
+        global port
+        port = socket.socket(socket.AF_UNIX)
+        port.bind(f"\\0bystanders-{os.getppid()}")
+    """
+    model = model_with(tmp_path / "model", HOOKS + takes_a_port)
+    server = serve("--model", model, "--deadline", "6s", "--handler-timeout", "1h")
+    with pytest.raises(requests.Timeout):
+        requests.post(f"{server.url}/invocations", json={"inputs": "spin before"}, timeout=0.3)
+    assert ask(server, "a").json() == "a"
+    assert "caller had gone" in server.log
 
 
 def test_a_request_that_is_only_slow_is_answered_too(serve, tmp_path):

@@ -1,7 +1,7 @@
 //! One request's way through a worker, with the calls that its hooks make on the engine.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -15,12 +15,10 @@ use wire::{Format, Written};
 use crate::Fault;
 use crate::frame::{Completion, Frame, ToWorker};
 use crate::launch::Backing;
-use crate::pool::{Blame, Event, Guest, Link, Loss, Pool};
+use crate::pool::{Blame, Event, Guest, LOOK_EVERY, Link, Loss, Pool};
 
 /// A request that has seen this many workers die under it fails, though none died in its turn.
 const MOST_LOSSES: usize = 8;
-/// How often a request that waits looks for workers that have got stuck.
-const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {

@@ -9,7 +9,6 @@ use engine::Bytes;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::launch::MOST_STAND_INS;
 use crate::pool::{Pool, Worker};
 use crate::supervisor::Supervisor;
 
@@ -42,7 +41,7 @@ async fn add_workers(pool: &Arc<Pool>, supervisors: &mut JoinSet<()>) {
         let index = pool.state().workers.len();
         let (verdict, fix) = match (growth(pool), are_all_stuck(pool)) {
             (Some(Ok(())), _) => (Ok(()), FIX_FOR_TOO_FEW),
-            (_, true) => (room_for_stand_in(pool), FIX_FOR_STUCK),
+            (_, true) => (pool.room_for_stand_in(), FIX_FOR_STUCK),
             (Some(refusal), false) => (refusal, FIX_FOR_TOO_FEW),
             (None, false) => continue,
         };
@@ -100,23 +99,6 @@ fn all_busy(pool: &Pool) -> Option<Vec<u32>> {
 fn are_all_stuck(pool: &Pool) -> bool {
     let is_stuck = |it: &mut Worker| it.link().is_some_and(|it| it.is_stuck(pool.stuck_after()));
     pool.state().workers.iter_mut().all(is_stuck)
-}
-
-/// No memory is set aside for a stand-in, so it gets only what nothing else has taken.
-pub(crate) fn room_for_stand_in(pool: &Pool) -> Result<(), String> {
-    // Loading takes more memory than a model keeps.
-    let needed = 2 * pool.worker_bytes;
-    let free = engine::free_memory();
-    let lack = if pool.state().workers.len() >= pool.most_workers + MOST_STAND_INS {
-        format!("{MOST_STAND_INS} have been added already")
-    } else if !pool.launch.may_load_again.load(Relaxed) {
-        "another could not load the model beside them".into()
-    } else if needed > free {
-        format!("another needs {}, of which {} is free", Bytes(needed), Bytes(free))
-    } else {
-        return Ok(());
-    };
-    Err(format!("each is stuck on one request, and {lack}"))
 }
 
 /// What a process shares with no other, or where the system does not say, all that it holds.

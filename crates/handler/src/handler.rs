@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use crate::growth::{grow, private_bytes, room_for_stand_in};
+use crate::growth::{grow, private_bytes};
 use crate::launch::{Backing, Launch};
 use crate::pool::{Link, Pool, State, Worker};
 use crate::process::Process;
@@ -100,7 +100,7 @@ impl Handler {
         let outage = state.workers.iter().map(outage).collect::<Option<Vec<_>>>()?.pop();
         let are_all_up = state.workers.iter_mut().all(|worker| worker.link().is_some());
         drop(state);
-        outage.filter(|_| !are_all_up || room_for_stand_in(&self.pool).is_err())
+        outage.filter(|_| !are_all_up || self.pool.room_for_stand_in().is_err())
     }
 
     /// How often a worker has been replaced.

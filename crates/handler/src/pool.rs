@@ -1,14 +1,19 @@
 //! The workers of one model, and which request sits in which.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use engine::Bytes;
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::frame::{Completion, Frame};
-use crate::launch::{Backing, Launch};
+use crate::launch::{Backing, Launch, MOST_STAND_INS};
+
+/// How often requests that wait and workers that are stuck are looked at again. Both change with
+/// time alone.
+pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub(crate) struct Pool {
     pub launch: Launch,
@@ -99,6 +104,23 @@ impl Pool {
 
     pub fn stuck_after(&self) -> Duration {
         self.launch.stuck_after(&self.backing)
+    }
+
+    /// No memory is set aside for a stand-in, so it gets only what nothing else has taken.
+    pub fn room_for_stand_in(&self) -> Result<(), String> {
+        // Loading takes more memory than a model keeps.
+        let needed = 2 * self.worker_bytes;
+        let free = engine::free_memory();
+        let lack = if self.state().workers.len() >= self.most_workers + MOST_STAND_INS {
+            format!("{MOST_STAND_INS} have been added already")
+        } else if !self.launch.may_load_again.load(Relaxed) {
+            "another could not load the model beside them".into()
+        } else if needed > free {
+            format!("another needs {}, of which {} is free", Bytes(needed), Bytes(free))
+        } else {
+            return Ok(());
+        };
+        Err(format!("each is stuck on one request, and {lack}"))
     }
 
     pub fn stop(&self, cause: String) {

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::frame::{Frame, FromWorker};
-use crate::pool::{Blame, Event, Link, Loss, Pool, Worker};
+use crate::pool::{Blame, Event, LOOK_EVERY, Link, Loss, Pool, Worker};
 use crate::process::Process;
 
 /// After this many failed starts in a row, nobody should count on the next,
@@ -153,11 +154,14 @@ impl Supervisor {
         let busy_since = || self.pool.state().workers[self.index].link()?.busy_since;
         let busy_for = || busy_since().map_or(Duration::ZERO, |since| since.elapsed());
         while let Some(left) = timeout.checked_sub(busy_for()) {
-            let until_stuck = stuck_after.checked_sub(busy_for()).unwrap_or_else(|| {
+            let until_stuck = stuck_after.checked_sub(busy_for());
+            if until_stuck.is_none() {
                 self.release_bystanders();
-                stuck_after
-            });
-            sleep(left.min(until_stuck)).await;
+                if self.is_in_the_way() {
+                    return "it was stuck on a request whose caller had gone".into();
+                }
+            }
+            sleep(left.min(until_stuck.unwrap_or(LOOK_EVERY))).await;
         }
         format!(
             "it ran for over {timeout:?} on one request; if that is right, raise --handler-timeout"
@@ -172,6 +176,13 @@ impl Supervisor {
             let loss = Loss { cause: "it is stuck".into(), blame: Blame::None };
             drop(guest.events.send(Event::Lost(loss)));
         }
+    }
+
+    /// Whether requests wait that only this worker's end can help, and nobody wants its answer.
+    fn is_in_the_way(&self) -> bool {
+        let is_unwanted = |link: &mut Link| link.requests.values().all(|it| it.events.is_closed());
+        let is_unwanted = self.pool.state().workers[self.index].link().is_some_and(is_unwanted);
+        is_unwanted && self.pool.waiting.load(Relaxed) > 0 && self.pool.room_for_stand_in().is_err()
     }
 
     async fn restart(&self, failures: &mut u32, mut cause: String) -> Result<Process, String> {

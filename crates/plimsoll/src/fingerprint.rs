@@ -10,7 +10,7 @@ use store::Checkpoint;
 /// what was loaded. A Hub model's commit stands for its files.
 pub fn weights(files: &Files, serving: &Serving) -> Option<Checkpoint> {
     // The load reports weights that cannot be read.
-    (serving.is_planned() && files.commit().is_none()).then(|| files.0.checkpoint().ok())?
+    (serving.is_planned() && files.0.version().is_none()).then(|| files.0.checkpoint().ok())?
 }
 
 /// For a model that has started, with the `settings` that change its answers. It depends on no
@@ -47,7 +47,8 @@ pub fn of(
         let long_input = format!("{:?}", model.settings.long_input);
         [model.task.to_string(), model.dialect.to_string(), long_input]
     });
-    let identity = json!([files.commit(), engine, pipeline, settings]);
+    let base = files.0.parts().and_then(|(_, base)| base.commit());
+    let identity = json!([files.commit(), base, engine, pipeline, settings]);
     Ok(Fingerprint::new(move || {
         let mut contents: Vec<_> =
             weights.iter().chain([&others]).flat_map(Checkpoint::contents).collect();

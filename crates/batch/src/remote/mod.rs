@@ -31,7 +31,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// After this many failures, a record is sent only while no other is in progress.
 const FAILURES_IN_COMPANY: u32 = 2;
-/// The strikes that make a record an error. A failure is one, and a costly failure two.
+/// The strikes that make a record an error. A failure is one, and a costly failure more.
 const STRIKES: u32 = 4;
 /// Failing this long is worth a line in the log.
 const NOTABLE: Duration = Duration::from_secs(2);
@@ -90,6 +90,13 @@ impl Remote {
                 Ok(info) if info["model_id"].is_string() => info,
                 Err(Reply::Busy { cause, retry_after }) => {
                     self.pause(turn, &cause, retry_after, 0).await?;
+                    continue;
+                }
+                // A gateway says this while the server behind it is away.
+                Err(Reply::Failure(cause) | Reply::Timeout(cause))
+                    if cause.starts_with("status 502") || cause.starts_with("status 504") =>
+                {
+                    self.pause(turn, &cause, Duration::ZERO, 0).await?;
                     continue;
                 }
                 _ => break,
@@ -169,8 +176,8 @@ impl Remote {
                 }
                 // An endpoint that has answered, and is now unknown, is being deployed anew.
                 Reply::Denial(cause) | Reply::Failure(cause) => (cause, u32::from(is_on_trial)),
-                Reply::Timeout(cause) => (cause, 2 * u32::from(is_on_trial)),
-                Reply::Death(cause) => (cause, 2),
+                Reply::Timeout(cause) => (cause, STRIKES * u32::from(is_on_trial)),
+                Reply::Death(cause) => (cause, STRIKES / 2),
             };
             // Before the floor is free, so that the next suspect does not trust a broken server.
             turn.failed();
