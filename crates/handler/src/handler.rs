@@ -22,7 +22,12 @@ pub struct Handler {
 }
 
 impl Handler {
-    pub(crate) fn new(launch: Launch, backing: Backing, processes: Vec<Process>) -> Self {
+    pub(crate) fn new(
+        launch: Launch,
+        backing: Backing,
+        processes: Vec<Process>,
+        start_time: Duration,
+    ) -> Self {
         let starting = |_| Worker::Restarting { since: Instant::now(), failing: false };
         let workers = processes.iter().map(starting).collect();
         // A forked worker has yet to touch most of its template's pages.
@@ -35,6 +40,8 @@ impl Handler {
             backing,
             state: Mutex::new(State { workers, requests: 0, deaths: 0, has_run_hooks: false }),
             door: tokio::sync::Mutex::new(()),
+            start_time,
+            longest_turn: 0.into(),
             waiting: 0.into(),
             vacancy: Notify::new(),
             demand: Notify::new(),

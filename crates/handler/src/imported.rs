@@ -1,6 +1,7 @@
 //! The first Python worker of a model, between importing its script and loading the model.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use store::{Checkpoint, Major, Repository};
@@ -15,6 +16,7 @@ use crate::{Files, Handler, Script, Settings, StartError, trust};
 pub struct Imported {
     launch: Launch,
     process: Process,
+    import_time: Duration,
     /// The script's modules.
     code: Vec<PathBuf>,
     /// All other files of a model in a local folder, by name. Those of a Hub's commit never change.
@@ -65,12 +67,14 @@ impl Imported {
             environment: None,
             may_load_again: false.into(),
         };
+        let mut began = Instant::now();
         let started = async {
             if files.commit().is_some() && files.0.has(listing).unwrap_or(false) {
                 tracing::warn!("the requirements.txt of a Hub download is not installed");
             } else if files.commit().is_none() && requirements.is_file() {
                 launch.environment = Some(launch.install(&requirements).await?);
             }
+            began = Instant::now();
             launch.import(0).await
         };
         let (process, hooks) = started.await.map_err(|error| match error {
@@ -82,7 +86,13 @@ impl Imported {
         // A folder that is too large to list can still be served.
         let code = launch.script.as_ref().and_then(|script| script.modules(files).ok());
         let data = files.local().unwrap_or_default();
-        Ok(Self { launch, process, code: code.unwrap_or_default(), data })
+        Ok(Self {
+            launch,
+            process,
+            import_time: began.elapsed(),
+            code: code.unwrap_or_default(),
+            data,
+        })
     }
 
     /// Fails if this Python could not load the model for the fallback. No weight is needed.
@@ -108,7 +118,8 @@ impl Imported {
 
     /// Returns when every worker can answer.
     pub(crate) async fn load(self, backing: Backing) -> Result<Handler, StartError> {
-        let Self { mut launch, mut process, code, data } = self;
+        let Self { mut launch, mut process, import_time, code, data } = self;
+        let began = Instant::now();
         let mut processes = Vec::new();
         if launch.grows(&backing) && is_forkable(&mut process).await? {
             launch.template = Some(Template::new(process));
@@ -126,7 +137,7 @@ impl Imported {
         let loaded = Checkpoint::new(data.chain(code).filter(|path| path.is_file()).collect())?;
         loaded.take_checksums();
         launch.loaded = Some(loaded);
-        Ok(Handler::new(launch, backing, processes))
+        Ok(Handler::new(launch, backing, processes, import_time + began.elapsed()))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 use store::Checkpoint;
@@ -19,11 +18,6 @@ use crate::{Script, Settings, StartError};
 pub const MOST_WORKERS: usize = 256;
 /// The workers that may be added to those, for requests that would wait behind one that is stuck.
 pub const MOST_STAND_INS: usize = 8;
-/// A request is stuck after this part of the deadline. The rest is for a stand-in to load and
-/// answer, even if the next few requests get stuck too.
-const STUCK_AFTER_PART: u32 = 6;
-/// In a worker that is shared, Python is meant to run only for moments.
-const SHARED_STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// What the hooks get as their `model`.
 #[derive(Clone)]
@@ -67,12 +61,6 @@ impl Launch {
             }
             Backing::Script | Backing::Fallback { .. } => 1,
         }
-    }
-
-    /// How long a request may keep a worker from others before they are given another.
-    pub fn stuck_after(&self, backing: &Backing) -> Duration {
-        let part = self.settings.deadline.map_or(Duration::MAX, |it| it / STUCK_AFTER_PART);
-        if self.width(backing) > 1 { part.min(SHARED_STUCK_AFTER) } else { part }
     }
 
     /// Whether workers are added while requests wait.

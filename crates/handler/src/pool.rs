@@ -1,7 +1,7 @@
 //! The workers of one model, and which request sits in which.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,12 @@ use crate::launch::{Backing, Launch, MOST_STAND_INS};
 /// time alone.
 pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(50);
 
+/// A request is stuck after this part of the deadline. The rest is for a stand-in to load and
+/// answer, even if the next few requests get stuck too.
+const STUCK_AFTER_PART: u32 = 6;
+/// In a worker that is shared, Python is meant to run only for moments.
+const SHARED_STUCK_AFTER: Duration = Duration::from_secs(5);
+
 pub(crate) struct Pool {
     pub launch: Launch,
     pub backing: Backing,
@@ -22,6 +28,10 @@ pub(crate) struct Pool {
     pub most_workers: usize,
     /// What a worker held once it had loaded its model.
     pub worker_bytes: usize,
+    /// How long the first workers took to import the script and load their model.
+    pub start_time: Duration,
+    /// The longest that Python has run for a request and then gone on, in milliseconds.
+    pub longest_turn: AtomicU64,
     pub state: Mutex<State>,
     /// Requests queue for this, and its holder waits for a place.
     pub door: tokio::sync::Mutex<()>,
@@ -102,8 +112,19 @@ impl Pool {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A turn of this length is unlike any that has ended.
+    pub fn unusual_turn(&self) -> Duration {
+        2 * Duration::from_millis(self.longest_turn.load(Relaxed))
+    }
+
+    /// How long a request may keep a worker from others before they are given another. It is longer
+    /// for a model that is slow by nature, whose copies would only slow each other.
     pub fn stuck_after(&self) -> Duration {
-        self.launch.stuck_after(&self.backing)
+        let deadline = self.launch.settings.deadline.unwrap_or(Duration::MAX);
+        let is_shared = self.launch.width(&self.backing) > 1;
+        let least = deadline / STUCK_AFTER_PART;
+        let least = if is_shared { least.min(SHARED_STUCK_AFTER) } else { least };
+        self.unusual_turn().clamp(least, deadline / 2)
     }
 
     /// No memory is set aside for a stand-in, so it gets only what nothing else has taken.

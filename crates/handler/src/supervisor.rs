@@ -126,7 +126,7 @@ impl Supervisor {
             }
             FromWorker::Call { id, call, yields } => {
                 if yields {
-                    (link.running, link.busy_since) = (None, None);
+                    self.end_turn(link);
                 }
                 if let Some(guest) = link.requests.get_mut(&id) {
                     guest.calls += 1;
@@ -134,7 +134,7 @@ impl Supervisor {
                 }
             }
             FromWorker::Done { id, outcome, broken } => {
-                (link.running, link.busy_since) = (None, None);
+                self.end_turn(link);
                 if let Some(guest) = link.requests.remove(&id) {
                     drop(guest.events.send(Event::Done { outcome, body }));
                 }
@@ -147,17 +147,24 @@ impl Supervisor {
         true
     }
 
+    fn end_turn(&self, link: &mut Link) {
+        link.running = None;
+        let lasted = link.busy_since.take().map_or(0, |since| since.elapsed().as_millis());
+        self.pool.longest_turn.fetch_max(lasted as u64, Relaxed);
+    }
+
     /// Returns once the worker has been on one request for too long.
     async fn hang(&self) -> String {
         let timeout = self.pool.launch.settings.timeout;
-        let stuck_after = self.pool.stuck_after();
         let busy_since = || self.pool.state().workers[self.index].link()?.busy_since;
         let busy_for = || busy_since().map_or(Duration::ZERO, |since| since.elapsed());
         while let Some(left) = timeout.checked_sub(busy_for()) {
-            let until_stuck = stuck_after.checked_sub(busy_for());
+            let until_stuck = self.pool.stuck_after().checked_sub(busy_for());
             if until_stuck.is_none() {
                 self.release_bystanders();
-                if self.is_in_the_way() {
+                // Waiting a little longer is cheaper than a needless start.
+                let worth_a_start = self.pool.start_time.max(self.pool.unusual_turn());
+                if busy_for() > worth_a_start && self.is_in_the_way() {
                     return "it was stuck on a request whose caller had gone".into();
                 }
             }
