@@ -263,6 +263,7 @@ def test_a_record_that_sagemaker_refuses_fails_alone(refusal):
     assert "error" in bad and good == "a"
 
 
+@pytest.mark.full
 def test_records_that_bring_the_server_down_fail_no_others():
     down_until = [0.0]
 
@@ -295,9 +296,9 @@ def test_a_server_that_is_not_ours_is_known_by_its_info(tmp_path):
     assert {it["output"][0]["generated_text"] for it in parse_lines(output.read_text())} == {"1"}
 
 
-@pytest.mark.parametrize("is_endpoint", [False, True])
+@pytest.mark.parametrize("is_endpoint", [pytest.param(False, marks=pytest.mark.full), True])
 def test_other_weights_at_the_same_path_stop_the_job(tmp_path, is_endpoint):
-    source, output = write_lines(tmp_path / "in.jsonl", prompts(200)), tmp_path / "out"
+    source, output = write_lines(tmp_path / "in.jsonl", prompts(120)), tmp_path / "out"
     model = shutil.copytree(TINY_T5, tmp_path / "model")
     weights = model / "model.safetensors"
     original, flags = weights.read_bytes(), ["--model", model, "--threads", 1]

@@ -48,7 +48,7 @@ def retried(output):
     )
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "csv", "tsv"])
+@pytest.mark.parametrize("ending", ["jsonl", "csv", pytest.param("tsv", marks=pytest.mark.full)])
 def test_only_the_errors_are_answered_again(job, tmp_path, ending):
     (source, *flags), output, clean = job, tmp_path / f"out.{ending}", tmp_path / f"clean.{ending}"
     batch(source, clean, *flags)

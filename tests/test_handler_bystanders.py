@@ -91,11 +91,15 @@ def test_a_request_that_is_only_slow_is_answered_too(serve, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [(OWN_MODEL, []), pytest.param(HOOKS, SHARED, marks=pytest.mark.full)],
+    [
+        (OWN_MODEL, DEADLINE),
+        # A shared worker starts three times here: twice for the crash, and once as a stand-in.
+        pytest.param(HOOKS, [*SHARED, "--deadline", "12s"], marks=pytest.mark.full),
+    ],
     ids=["own model", "shared"],
 )
 def test_the_lines_after_one_that_spins_are_answered(serve, tmp_path, script, flags):
-    server = serve("--model", model_with(tmp_path / "model", script), *DEADLINE, *flags)
+    server = serve("--model", model_with(tmp_path / "model", script), *flags)
     texts = ["a", "crash after", "spin before", *map(str, range(40))]
     body = "".join(json.dumps({"inputs": text}) + "\n" for text in texts)
     reply = server.post(
@@ -106,7 +110,9 @@ def test_the_lines_after_one_that_spins_are_answered(serve, tmp_path, script, fl
     assert "Worker died" in crashed["error"] and "deadline" in late["error"]
 
 
-@pytest.mark.parametrize("flags", [[], SHARED], ids=["light", "shared"])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(SHARED, marks=pytest.mark.full)], ids=["light", "shared"]
+)
 def test_only_the_records_that_crash_or_spin_are_errors(tmp_path, flags):
     bad = {n: "crash after" if n % 40 == 7 else "crash before" for n in range(7, 200, 20)}
     bad[100] = "spin after"
