@@ -1,19 +1,25 @@
 // Stands in for libcuda, libnvrtc and libnccl, so that the code that calls them runs without a GPU.
 // It ends the process at a call that breaks a rule of their manuals. Work is done at once, by the
-// kernels' emulation; when it is done is for the emulator's own tests.
+// kernels' emulation; when it is done is for the emulator's own tests. Whatever the manuals allow
+// to block until every rank has come, does.
 //
-// MOCK_GPUS and MOCK_DRIVER_VERSION describe the machine. Making the file MOCK_FAULT_FILE has the
-// last GPU fault and the others wait for it for ever. MOCK_SMALL_SHM fails the first gather.
+// MOCK_GPUS and MOCK_DRIVER_VERSION describe the machine, and MOCK_SMALL_SHM fails every exchange.
+// Making the file MOCK_FAULT_FILE stops all work for ever. What is then reported is set by
+// MOCK_FAULT: by default an illegal address on the last GPU, with `nccl` an error of NCCL's own, and
+// with `hang` nothing.
 
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,12 +36,14 @@
 using std::string;
 using Work = std::vector<std::function<void()>>;
 constexpr size_t GPU_BYTES = size_t(2) << 30, CONTEXT_BYTES = 300 << 20;
-constexpr int OUT_OF_MEMORY = 2, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700;
+constexpr int OUT_OF_MEMORY = 2, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
+              ALREADY_ENABLED = 704, NCCL_SYSTEM_ERROR = 2;
 
 struct Context {
     // Its streams, events, modules and graphs.
     int holders, objects;
     std::map<char*, size_t> memory;
+    std::set<Context*> peers;
 };
 struct Graph {
     Context* context;
@@ -60,13 +68,29 @@ struct Function {
     const char* (*entry)(const unsigned* grid, unsigned threads, const void* record);
     size_t record_bytes;
 };
-struct Communicator {
-    int rank, count, device;
-};
-struct Gather {
-    char* all;
+// One rank's share in an exchange: what it sends to each rank, and where it receives from each.
+struct Share {
+    string kind;
     size_t bytes;
+    std::map<int, char*> sends, receives;
+};
+struct Ranks {
+    size_t count, meetings;
+    std::map<int, Share> arrived;
+    // The kinds of exchange that have run, and so have their connections.
+    std::set<string> connected;
+};
+struct Communicator {
+    int rank, device;
+    std::shared_ptr<Ranks> ranks;
+    // Each graph that holds one of its exchanges has a copy of this.
+    std::shared_ptr<int> token = std::make_shared<int>();
+    bool is_in_call;
+};
+struct Group {
     Communicator* communicator;
+    Stream* stream;
+    Share share;
 };
 
 static std::recursive_mutex lock;
@@ -74,9 +98,12 @@ static Context contexts[8], pinned;
 static bool is_initialized, has_faulted;
 static thread_local Context* current;
 static thread_local bool is_capturing;
-static thread_local std::vector<Gather>* group;
+static thread_local Group* group;
+// It is never destroyed, since that would wait for threads that are stuck in it.
+static auto& met = *new std::condition_variable_any;
 
 static int number(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+static string fault_kind() { return getenv("MOCK_FAULT") ?: "address"; }
 static int gpus() { return number("MOCK_GPUS", 1); }
 
 static bool holds(Context* owner, const char* start, size_t bytes) {
@@ -123,8 +150,61 @@ static void copy(Stream* stream, Context* owner, char* to, Context* source, char
 static int query(Context* context, bool& is_busy) {
     REQUIRE(!is_capturing);
     if (const char* file = getenv("MOCK_FAULT_FILE")) has_faulted |= unlink(file) == 0;
-    if (has_faulted) return context == &contexts[gpus() - 1] ? ILLEGAL_ADDRESS : NOT_READY;
+    if (has_faulted) {
+        const bool is_culprit = fault_kind() == "address" && context == &contexts[gpus() - 1];
+        return is_culprit ? ILLEGAL_ADDRESS : NOT_READY;
+    }
     return is_busy ? (is_busy = false, NOT_READY) : 0;
+}
+
+// Blocks until every rank has come with a share of the same kind, and then makes the copies.
+static void meet(Communicator* communicator, const Share& share) {
+    Ranks& ranks = *communicator->ranks;
+    REQUIRE(!communicator->is_in_call);
+    ranks.arrived[communicator->rank] = share;
+    if (ranks.arrived.size() < ranks.count) {
+        communicator->is_in_call = true;
+        auto others_came = [&, seen = ranks.meetings] { return ranks.meetings > seen; };
+        REQUIRE(met.wait_for(lock, std::chrono::seconds(120), others_came));
+        communicator->is_in_call = false;
+        return;
+    }
+    for (auto& [sender, from] : ranks.arrived) {
+        REQUIRE(from.kind == share.kind && from.bytes == share.bytes);
+        for (auto [receiver, start] : from.sends)
+            memmove(ranks.arrived[receiver].receives.at(sender), start, share.bytes);
+    }
+    ranks.arrived.clear(), ranks.meetings++, met.notify_all();
+}
+
+static int exchange(Communicator* communicator, Stream* stream, Share share) {
+    Ranks& ranks = *communicator->ranks;
+    Context* context = &contexts[communicator->device];
+    REQUIRE(stream->context == context && share.sends.size() == share.receives.size());
+    for (auto& buffers : {share.sends, share.receives})
+        for (auto [_, start] : buffers) REQUIRE(holds(context, start, share.bytes));
+    if (getenv("MOCK_SMALL_SHM")) return NCCL_SYSTEM_ERROR;
+    if (stream->capture) {
+        // Connecting allocates, which a capture forbids. Registering buffers takes every rank.
+        REQUIRE(ranks.connected.count(share.kind));
+        meet(communicator, {"capture of " + share.kind, share.bytes});
+    } else {
+        ranks.connected.insert(share.kind);
+    }
+    // A captured exchange can only meet others that were captured.
+    if (stream->capture) share.kind += " in a graph";
+    queue(stream, [=, held = communicator->token] { meet(communicator, share); });
+    // NCCL changes the current device as it goes.
+    return current = nullptr, 0;
+}
+
+static void transfer(std::map<int, char*> Share::* side, char* buffer, size_t bytes, int type,
+                     int peer, Communicator* communicator, Stream* stream) {
+    // Outside a group, a send waits for its receiver.
+    REQUIRE(group && type == 1 && size_t(peer) < communicator->ranks->count);
+    if (!group->communicator) *group = {communicator, stream, {"send and receive", bytes}};
+    REQUIRE(group->communicator == communicator && group->stream == stream);
+    REQUIRE(group->share.bytes == bytes && (group->share.*side).emplace(peer, buffer).second);
 }
 
 CALL(cuInit, (unsigned flags), REQUIRE(!flags); is_initialized = true)
@@ -143,8 +223,13 @@ CALL(cuDevicePrimaryCtxRetain, (Context * *context, int device),
      (*context = &contexts[device])->holders++)
 CALL(cuDevicePrimaryCtxRelease_v2, (int device), {
     Context& context = contexts[device];
-    REQUIRE(context.holders-- > 0 && !context.objects && context.memory.empty());
+    REQUIRE(context.holders-- > 0);
+    if (!context.holders) REQUIRE(!context.objects && context.memory.empty());
 })
+CALL(cuDeviceCanAccessPeer, (int* can, int device, int peer), *can = device != peer)
+CALL(cuCtxEnablePeerAccess, (Context * peer, unsigned flags),
+     REQUIRE(current && peer != current && peer->holders && !flags);
+     if (!current->peers.insert(peer).second) return ALREADY_ENABLED)
 CALL(cuCtxSetCurrent, (Context * context), REQUIRE(context->holders); current = context)
 
 CALL(cuMemAlloc_v2, (char** start, size_t bytes), REQUIRE(current && bytes && !is_capturing);
@@ -163,12 +248,14 @@ CALL(cuMemcpyDtoHAsync_v2, (char* to, char* from, size_t bytes, Stream* stream),
      copy(stream, &pinned, to, current, from, bytes))
 CALL(cuMemcpyPeerAsync,
      (char* to, Context* owner, char* from, Context* source, size_t bytes, Stream* stream),
-     REQUIRE(!stream->capture);
+     // Without peer access, the copy would pass through the host.
+     REQUIRE(!stream->capture && owner->peers.count(source) && source->peers.count(owner));
      copy(stream, owner, to, source, from, bytes))
 
 CALL(cuStreamCreate, (Stream * *stream, unsigned), *stream = make(Stream{current}))
 CALL(cuStreamDestroy_v2, (Stream * stream), destroy(stream))
-CALL(cuStreamQuery, (Stream * stream), return query(stream->context, stream->is_busy))
+CALL(cuStreamQuery, (Stream * stream), REQUIRE(!stream->capture);
+     return query(stream->context, stream->is_busy))
 CALL(cuStreamWaitEvent, (Stream * stream, Event*, unsigned flags),
      REQUIRE(!stream->capture && !flags))
 CALL(cuEventCreate, (Event * *event, unsigned), *event = make(Event{current}))
@@ -188,6 +275,7 @@ CALL(cuGraphInstantiateWithFlags, (Graph * *made, Graph* graph, unsigned long lo
      *made = make(*graph))
 CALL(cuGraphUpload, (Graph * graph, Stream* stream), REQUIRE(graph->context == stream->context))
 CALL(cuGraphLaunch, (Graph * graph, Stream* stream), REQUIRE(graph->context == stream->context);
+     REQUIRE(!stream->capture);
      for (auto& work : graph->work) queue(stream, work))
 CALL(cuGraphDestroy, (Graph * graph), destroy(graph))
 CALL(cuGraphExecDestroy, (Graph * graph), destroy(graph))
@@ -238,29 +326,36 @@ CALL(nvrtcGetProgramLog, (string*, char* log), *log = 0)
 CALL(nvrtcDestroyProgram, (string * *program), delete *program)
 
 CALL(ncclCommInitAll, (Communicator * *all, int count, const int* devices), {
+    const auto ranks = std::make_shared<Ranks>(Ranks{size_t(count)});
     for (int rank = 0; rank < count; ++rank)
-        all[rank] = new Communicator{rank, count, devices[rank]};
+        all[rank] = new Communicator{rank, devices[rank], ranks};
 })
-CALL(ncclCommAbort, (Communicator * communicator), delete communicator)
-CALL(ncclGroupStart, (), REQUIRE(!group); group = new std::vector<Gather>)
+CALL(ncclCommGetAsyncError, (Communicator * communicator, int* error),
+     REQUIRE(!communicator->is_in_call);
+     *error = has_faulted && fault_kind() == "nccl" ? NCCL_SYSTEM_ERROR : 0)
+// It would wait for ever for a graph that has not been destroyed.
+CALL(ncclCommAbort, (Communicator * communicator), REQUIRE(communicator->token.use_count() == 1);
+     meet(communicator, {"abort"}); delete communicator)
+CALL(ncclGroupStart, (), REQUIRE(!group); group = new Group{})
+CALL(ncclGroupEnd, (), {
+    const std::unique_ptr<Group> ended(group);
+    group = nullptr;
+    return exchange(ended->communicator, ended->stream, ended->share);
+})
 // The type 1 is a byte.
 CALL(ncclAllGather,
      (char* own, char* all, size_t bytes, int type, Communicator* communicator, Stream* stream), {
-         Context* context = &contexts[communicator->device];
-         REQUIRE(group && type == 1 && stream->context == context && !stream->capture);
-         REQUIRE(own == all + communicator->rank * bytes);
-         REQUIRE(holds(context, all, communicator->count * bytes));
-         group->push_back({all, bytes, communicator});
+         REQUIRE(!group && type == 1 && own == all + communicator->rank * bytes);
+         Share share = {"all-gather", bytes};
+         for (size_t rank = 0; rank < communicator->ranks->count; ++rank)
+             share.sends[rank] = own, share.receives[rank] = all + rank * bytes;
+         return exchange(communicator, stream, share);
      })
-CALL(ncclGroupEnd, (), {
-    for (Gather& from : *group) {
-        REQUIRE(group->size() == from.communicator->count && from.bytes == group->at(0).bytes);
-        const size_t part = from.communicator->rank * from.bytes;
-        for (Gather& to : *group) memmove(to.all + part, from.all + part, from.bytes);
-    }
-    // NCCL changes the current device as it goes.
-    delete group, group = nullptr, current = nullptr;
-    if (getenv("MOCK_SMALL_SHM")) return 2;
-})
+CALL(ncclSend, (char* from, size_t bytes, int type, int peer, Communicator* end, Stream* stream),
+     transfer(&Share::sends, from, bytes, type, peer, end, stream))
+CALL(ncclRecv, (char* to, size_t bytes, int type, int peer, Communicator* end, Stream* stream),
+     transfer(&Share::receives, to, bytes, type, peer, end, stream))
 extern "C" const char* ncclGetErrorString(int) { return "unhandled system error"; }
-extern "C" const char* ncclGetLastError(void*) { return "no room for /dev/shm/nccl-1"; }
+extern "C" const char* ncclGetLastError(void*) {
+    return getenv("MOCK_SMALL_SHM") ? "no room for /dev/shm/nccl-1" : "a proxy thread failed";
+}

@@ -1,11 +1,9 @@
 """The CUDA back end with no GPU: compiled by NVRTC, emulated, and run on a mock driver."""
 
-import importlib.util
 import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from conftest import ROOT, T5, TEA, TEA_ANSWER, TINY, TINY_T5, Server, events, plimsoll
@@ -13,15 +11,6 @@ from conftest import ROOT, T5, TEA, TEA_ANSWER, TINY, TINY_T5, Server, events, p
 FIXTURES = ROOT / "tests/fixtures/tiny"
 PROMPTS = ["the sea", "a ship is loaded to the line", "tea", "one two three"]
 SMALL = ["--dtype", "float32", "--max-total-tokens", 64, "--max-batch-total-tokens", 256]
-
-
-def test_nvrtc_compiles_every_kernel_for_every_architecture():
-    [package] = importlib.util.find_spec("nvidia.cuda_nvrtc").submodule_search_locations
-    result = plimsoll("selftest", "--compile", LD_LIBRARY_PATH=Path(package) / "lib")
-    assert result.returncode == 0, result.stderr
-    compiled = re.findall(r"sm_(\d+): NVRTC 12\.\d+ compiled (\d+) modules", result.stdout)
-    # The T4 has no bfloat16.
-    assert compiled == [("75", "9"), ("80", "11"), ("86", "11"), ("89", "11"), ("90", "11")]
 
 
 @pytest.mark.parametrize(

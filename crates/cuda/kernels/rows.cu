@@ -31,16 +31,6 @@ KERNEL(take_picked_rows, PickedRows, THREADS) {
     for (u32 i = threadIdx.x; i < a.width; i += THREADS) output[i] = input[i];
 }
 
-// Every device adds the same terms in the same order, so all keep the same residual stream.
-KERNEL(add_terms, Terms, THREADS) {
-    for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < a.count;
-         i += u64(gridDim.x) * THREADS) {
-        f32 sum = a.terms[i];
-        for (u32 peer = 1; peer < a.peers; ++peer) sum += a.terms[peer * a.count + i];
-        a.output[i] += sum;
-    }
-}
-
 // A thread has the same place in every page, so the copies take effect in their order.
 KERNEL(copy_pages, Copies, THREADS) {
     const u64 words = a.page_bytes / sizeof(Words);

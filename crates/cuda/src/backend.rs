@@ -1,18 +1,22 @@
-//! One replica of a model on its devices. One thread queues a whole step on all of them, and may
-//! queue further steps before it waits.
+//! One replica of a model on its devices. A whole step is queued on all of them at once, and
+//! further steps may be queued before the first is waited for.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ir::{Backend, Capacity, Fault, Layout, Picked, Precision, Region, Shards, Step, TensorSource};
 
+use crate::allowance;
 use crate::device::Device;
 use crate::driver::{Driver, Event, Graph};
 use crate::load::{self, LoadError};
 use crate::module::Module;
 use crate::ops::{Part, STRIDING_BLOCKS};
+use crate::patience::Patience;
 use crate::records::Copies;
 use crate::replica::{Replica, Way};
-use crate::sizes::{CudaSizes, Tables, allowance};
+use crate::sizes::{CudaSizes, Tables};
 use crate::step::{self, Pinned, Results};
 
 /// The decoder is captured as CUDA graphs for these counts of rows, and a step is padded to the
@@ -29,12 +33,19 @@ pub struct Setup {
     pub precision: Precision,
     /// The most steps in flight.
     pub depth: usize,
+    /// The lowest compute capability among the devices.
+    pub capability: u32,
+    /// How long the devices may take before they count as hung. `None` goes by the work.
+    pub timeout: Option<Duration>,
+    /// Whether loading captures the decoder's CUDA graphs, and runs a first step.
+    pub warms_up: bool,
 }
 
 pub struct Cuda {
     pub(crate) driver: Box<dyn Driver>,
     pub(crate) replica: Replica,
     tables: Tables,
+    patience: Patience,
     /// The host's buffers for each step in flight, used in turn. A device needs only one copy of
     /// the tables, since it takes steps in order.
     flights: Vec<Flight>,
@@ -52,16 +63,20 @@ struct Flight {
     outcomes: Region,
     /// An event on each device that marks the end of the step.
     ends: Vec<Event>,
+    /// The arithmetic that the step has left to do.
+    operations: f64,
 }
 
 impl Cuda {
-    /// Loads one replica. `driver` has a device for each shard. When this returns, each has run the
-    /// decoder.
+    /// Loads one replica. `driver` has a device for each shard.
     pub fn load(
         mut driver: Box<dyn Driver>,
-        Setup { shards, layouts, capacity, precision, depth }: Setup,
+        setup: Setup,
         source: &dyn TensorSource,
     ) -> Result<Self, LoadError> {
+        let Setup { shards, layouts, capacity, precision, depth, .. } = setup;
+        let patience = Patience::new(&shards, setup.timeout);
+        driver.set_patience(patience.for_loading());
         let sizes = CudaSizes { precision, peers: shards.peers() };
         let tables = Tables::new(&capacity);
         // Whatever is missing should be found before minutes of loading.
@@ -75,24 +90,42 @@ impl Cuda {
         let flight = |_| {
             let ends = devices.iter().map(|it| driver.event(it.index)).collect::<Result<_, _>>()?;
             let pinned = Pinned::new(&mut *driver, tables.pinned_bytes())?;
-            Ok(Flight { pinned, outcomes: Region::default(), ends })
+            Ok(Flight { pinned, outcomes: Region::default(), ends, operations: 0.0 })
         };
         let mut flights: Vec<_> = (0..depth).map(flight).collect::<Result<_, Fault>>()?;
-        let replica = Replica::new(shards, capacity, devices);
+        let replica = Replica { shards, capacity, devices };
         let results = Results::new(&capacity);
         if sizes.peers > 1 {
-            replica.try_gathering(&mut *driver)?;
+            replica.rehearse_exchanges(&mut *driver, &GRAPH_ROWS)?;
         }
         for (device, program) in replica.devices.iter().zip(&replica.shards.programs) {
             load::fill(&mut *driver, &mut flights[0].pinned, device, program, source)?;
         }
         let (begun, finished, graphs) = Default::default();
-        let mut cuda = Self { driver, replica, tables, flights, begun, finished, results, graphs };
-        cuda.record()?;
-        cuda.begin_padded(&Step::default(), 1)?;
-        cuda.finish()?;
-        cuda.check_allowance()?;
+        let mut cuda =
+            Self { driver, replica, tables, patience, flights, begun, finished, results, graphs };
+        if setup.warms_up {
+            cuda.record()?;
+            cuda.begin_padded(&Step::default(), 1)?;
+            cuda.finish()?;
+            cuda.check_allowance(allowance::device(setup.capability, sizes.peers))?;
+        }
         Ok(cuda)
+    }
+
+    /// Frees the model, and gives back the devices.
+    pub fn unload(mut self) -> Result<Box<dyn Driver>, Fault> {
+        self.driver.reset().map(|()| self.driver)
+    }
+
+    /// How often each kernel was launched or recorded since the last call, on all devices together.
+    pub fn take_launches(&self) -> BTreeMap<String, usize> {
+        let mut all = BTreeMap::new();
+        let each = self.replica.devices.iter().flat_map(|device| device.kernels.take_launches());
+        for (name, launches) in each.filter(|&(_, launches)| launches > 0) {
+            *all.entry(name).or_default() += launches;
+        }
+        all
     }
 
     /// Captures the decoder's CUDA graphs. Graphs take memory that only the driver knows, so they
@@ -122,10 +155,10 @@ impl Cuda {
 
     /// Compares the driver's memory use with the plan's allowance. Nothing more is allocated from
     /// here on, so an excess is only worth a warning.
-    fn check_allowance(&mut self) -> Result<(), Fault> {
+    fn check_allowance(&mut self, allowed_bytes: usize) -> Result<(), Fault> {
         for (used, device) in self.used_bytes()?.into_iter().zip(&self.replica.devices) {
             let beyond = used.saturating_sub(device.layout.bytes) >> 20;
-            let allowed = allowance::device(device.sizes.peers) >> 20;
+            let allowed = allowed_bytes >> 20;
             if beyond > allowed {
                 tracing::warn!(
                     "CUDA and other processes take {beyond} MiB of a GPU, but the plan allows \
@@ -144,14 +177,20 @@ impl Cuda {
     pub fn begin(&mut self, step: &Step) -> Result<(), Fault> {
         let rows = step.decoder.rows();
         let padded = self.graphs.iter().map(|graph| graph.0).find(|&it| rows > 0 && it >= rows);
+        let turn = self.begun % self.depth();
+        self.flights[turn].operations = self.patience.operations(step);
+        let in_flight = self.flights.iter().map(|flight| flight.operations).sum();
+        self.driver.set_patience(self.patience.for_steps(in_flight));
         self.begin_padded(step, padded.unwrap_or(rows))
     }
 
     /// Waits for the oldest step in flight. Its results last until another begins.
     pub fn finish(&mut self) -> Result<(), Fault> {
         assert!(self.finished < self.begun, "no step is in flight");
-        let flight = &self.flights[self.finished % self.depth()];
+        let turn = self.finished % self.depth();
+        let flight = &mut self.flights[turn];
         self.driver.wait_for(&flight.ends)?;
+        flight.operations = 0.0;
         if self.replica.capacity.head_width.is_none() {
             self.results.read(flight.pinned.get(flight.outcomes));
         }
@@ -165,7 +204,7 @@ impl Cuda {
         let turn = self.begun % self.depth();
         let Self { driver, replica, tables, flights, graphs, .. } = self;
         let driver = &mut **driver;
-        let Flight { pinned, outcomes, ends } = &mut flights[turn];
+        let Flight { pinned, outcomes, ends, .. } = &mut flights[turn];
         let used = step::write(pinned, tables, &replica.capacity, step, rows)?;
         let last = replica.devices.last().expect("there is a device");
         for device in &replica.devices {

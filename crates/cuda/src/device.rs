@@ -1,5 +1,6 @@
 //! One GPU's allocation and kernels.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use ir::{Capacity, Fault, Layout, MatrixId, Program, Region, Sizes, VectorId};
@@ -13,7 +14,12 @@ use crate::sizes::{CudaSizes, Tables, Workspace};
 /// The kernels that are loaded on a device.
 pub struct Kernels {
     device: usize,
-    modules: Vec<(Module, Vec<Function>)>,
+    modules: Vec<(Module, Vec<Loaded>)>,
+}
+
+struct Loaded {
+    function: Function,
+    launches: Cell<usize>,
 }
 
 impl Kernels {
@@ -21,10 +27,20 @@ impl Kernels {
         let mut modules = Vec::new();
         for (index, &module) in wanted.iter().enumerate() {
             if !wanted[..index].contains(&module) {
-                modules.push((module, driver.load(device, module)?));
+                let loaded = |function| Loaded { function, launches: Cell::new(0) };
+                let functions = driver.load(device, module)?.into_iter();
+                modules.push((module, functions.map(loaded).collect()));
             }
         }
         Ok(Self { device, modules })
+    }
+
+    /// Each kernel's name, and how often it was launched or recorded since the last call.
+    pub fn take_launches(&self) -> impl Iterator<Item = (String, usize)> {
+        self.modules.iter().flat_map(|(module, loaded)| {
+            let kernels = module.kernels().iter().zip(loaded);
+            kernels.map(move |(kernel, it)| (format!("{module}/{}", kernel.0), it.launches.take()))
+        })
     }
 
     /// # Safety
@@ -40,8 +56,9 @@ impl Kernels {
     ) -> Result<(), Fault> {
         let loaded = self.modules.iter().find(|(loaded, _)| *loaded == module);
         let mut kernels = module.kernels().iter().zip(&loaded.expect("the program needs it").1);
-        let (&(_, threads), &function) =
+        let (&(_, threads), &Loaded { function, ref launches }) =
             kernels.find(|(it, _)| it.0 == name).expect("it is listed");
+        launches.set(launches.get() + 1);
         let start = (&raw const record).cast::<MaybeUninit<u8>>();
         // SAFETY: the slice is the record's own bytes, and the rest is the caller's promise.
         unsafe {
@@ -112,6 +129,7 @@ impl Device {
         let mut modules = vec![Module::Rows];
         let chooses = capacity.head_width.is_none() && !program.head.ops.is_empty();
         modules.extend(chooses.then_some(Module::Pick));
+        modules.extend((sizes.peers > 1).then_some(Module::Exchange));
         modules.extend(matrices.iter().map(|&(format, _)| Module::Matrix(format)));
         modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
         Ok(Self {

@@ -15,6 +15,7 @@ use crate::records;
 pub enum Module {
     Rows,
     Pick,
+    Exchange,
     Matrix(Format),
     /// Attention for one cache dtype, and the size that heads are padded to.
     Attention(Float, usize),
@@ -36,6 +37,7 @@ impl Module {
     /// Every kernel in every format that a GPU of this capability has, with the usual head sizes.
     pub fn samples(capability: u32) -> Vec<Self> {
         let mut modules = vec![Self::Rows, Self::Pick, Self::Attention(Float::Float16, 256)];
+        modules.push(Self::Exchange);
         modules.extend([Format::Int8, Format::Int4].map(Self::Matrix));
         for (float, head) in [(Float::Float32, 64), (Float::Float16, 64), (Float::Bfloat16, 128)] {
             if float != Float::Bfloat16 || capability >= crate::BFLOAT16_CAPABILITY {
@@ -51,11 +53,11 @@ impl Module {
                 ("angles", 128),
                 ("norm_heads", 128),
                 ("take_picked_rows", 128),
-                ("add_terms", 128),
                 ("copy_pages", 128),
                 ("sweep", 128),
             ],
             Self::Pick => &[("pick", 256)],
+            Self::Exchange => &[("pack_term", 128), ("add_terms", 128)],
             Self::Matrix(_) => &[
                 ("pack", 32),
                 ("embed", 128),
@@ -84,6 +86,7 @@ impl Module {
         let own = match self {
             Self::Rows => file!("rows.cu").to_owned(),
             Self::Pick => file!("pick.cu").to_owned(),
+            Self::Exchange => file!("exchange.cu").to_owned(),
             Self::Matrix(format) => {
                 defined(format) + file!("packing.cuh") + file!("matrix.cu") + file!("product.cu")
             }
@@ -102,6 +105,7 @@ impl fmt::Display for Module {
         match self {
             Self::Rows => write!(f, "rows"),
             Self::Pick => write!(f, "pick"),
+            Self::Exchange => write!(f, "exchange"),
             Self::Matrix(Format::Float(float)) => write!(f, "matrix-{float}"),
             Self::Matrix(Format::Int8) => write!(f, "matrix-int8"),
             Self::Matrix(Format::Int4) => write!(f, "matrix-int4"),

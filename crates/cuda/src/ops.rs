@@ -37,6 +37,8 @@ pub struct Pass<'a> {
     values: &'a [Region],
     table: Ptr<Row>,
     pub rows: usize,
+    /// Under tensor parallelism, whether the workspace has a term that the next is added to.
+    pub holds_term: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -53,7 +55,7 @@ impl<'a> Pass<'a> {
             (Part::Decoder, _) => (&program.decoder, &layout.decoder, tables.decoder),
             (Part::Head, _) => (&program.head, &layout.head, tables.decoder),
         };
-        Self { device, stage, values, table: device.in_scratch(table), rows }
+        Self { device, stage, values, table: device.in_scratch(table), rows, holds_term: false }
     }
 
     pub fn value(&self, value: Value) -> Ptr<f32> {
@@ -67,12 +69,6 @@ impl<'a> Pass<'a> {
 
     fn width(&self, value: Value) -> u32 {
         self.stage.width(value) as u32
-    }
-
-    /// The value that this operation adds to, if every peer has a term for it.
-    pub fn shared_sum(&self, op: &Op) -> Option<Value> {
-        let Op::Linear(op) = op else { return None };
-        (op.epilogue == Epilogue::Add && self.device.sizes.peers > 1).then_some(op.output)
     }
 
     fn launch<R: Copy>(
@@ -215,9 +211,7 @@ impl<'a> Pass<'a> {
         let mut output = self.value(op.output);
         let mut add = op.epilogue == Epilogue::Add;
         if add && device.sizes.peers > 1 {
-            let count = self.bytes(op.output) / size_of::<f32>();
-            (output, add) =
-                (device.in_scratch(device.workspace.terms).skip(device.index * count), false);
+            (output, add) = (device.in_scratch(device.workspace.terms), self.holds_term);
         }
         let activation = match op.epilogue {
             Epilogue::None | Epilogue::Add => records::IDENTITY,
@@ -248,20 +242,6 @@ impl<'a> Pass<'a> {
             add: add.into(),
         };
         self.launch(driver, (module, name), [blocks, 1, 1], record)
-    }
-
-    /// Adds every device's term of a tensor-parallel sum to `to`. The terms must have been
-    /// gathered.
-    pub fn add_terms(&self, driver: &mut dyn Driver, to: Value) -> Result<(), Fault> {
-        let count = self.bytes(to) / size_of::<f32>();
-        let record = records::Terms {
-            terms: self.device.in_scratch(self.device.workspace.terms),
-            output: self.value(to),
-            count: count as u64,
-            peers: self.device.sizes.peers as u32,
-        };
-        let blocks = count.div_ceil(512).min(STRIDING_BLOCKS);
-        self.launch(driver, (Module::Rows, "add_terms"), [blocks, 1, 1], record)
     }
 
     fn paging(&self, heads: ir::Heads, memory: Memory, layer: usize) -> (Module, Paging) {

@@ -93,6 +93,7 @@ shared! { TABLES:
 
 // Each kernel takes one of these. A `u32` with the name of a property is a boolean.
 shared! { ARGUMENTS:
+    const PACKET_COLUMNS: usize = 256;
     const IDENTITY: u32 = 0;
     const RELU: u32 = 1;
     const GELU: u32 = 2;
@@ -155,7 +156,19 @@ shared! { ARGUMENTS:
         width: u32, size: u32, group: u32, reach: u32, window: u32, scale: f32, softcap: f32,
     }
 
-    struct Terms { terms: Ptr<f32>, output: Ptr<f32>, count: u64, peers: u32, }
+    /// Rows of float32.
+    struct Dense { first: Ptr<f32>, rows: u32, width: u32, }
+
+    /// Terms as they travel between devices: see `exchange.cu`.
+    struct Packets { first: Ptr<u32>, is_wide: u32, }
+
+    struct PackTerm { term: Dense, packets: Packets, count: u32, }
+
+    /// Each of `terms` has `count` packets, and begins `stride` after the last. Their total goes
+    /// to `sum`, or if that is null is added to `stream`.
+    struct AddTerms {
+        packets: Packets, terms: u32, stride: u32, count: u32, sum: Packets, stream: Dense,
+    }
 
     struct Copies { copies: Ptr<PageCopy>, cache: Ptr<u8>, page_bytes: u64, count: u32, }
 

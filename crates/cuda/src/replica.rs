@@ -8,6 +8,7 @@ use ir::{Capacity, Fault, Shards, Value};
 
 use crate::device::Device;
 use crate::driver::{Driver, Graph};
+use crate::exchange::{self, Sum};
 use crate::ops::{Part, Pass};
 
 /// The parts of a loaded replica that no step changes.
@@ -15,13 +16,10 @@ pub struct Replica {
     pub shards: Arc<Shards>,
     pub capacity: Capacity,
     pub devices: Vec<Device>,
-    /// Where each device keeps the terms of a shared sum.
-    terms: Vec<u64>,
 }
 
-/// What becomes of each device's launches from one meeting of devices to the next. The meetings
-/// stay outside graphs: launching one that holds a gather may block, and so keep one thread from
-/// ever launching those of the peers.
+/// What becomes of a subgraph's launches and exchanges. Each of its devices has one CUDA graph for
+/// them all.
 pub enum Way<'a> {
     Launch,
     Record(&'a mut Vec<Graph>),
@@ -33,21 +31,21 @@ impl Way<'_> {
     pub fn take(
         &mut self,
         driver: &mut dyn Driver,
-        device: usize,
+        mut devices: Range<usize>,
         launches: impl FnOnce(&mut dyn Driver) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         match self {
             Self::Launch => launches(driver),
             Self::Record(graphs) => {
-                driver.record(device)?;
+                devices.clone().try_for_each(|device| driver.record(device))?;
                 launches(driver)?;
-                driver.finish_recording(device).map(|graph| graphs.push(graph))
+                devices.try_for_each(|it| driver.finish_recording(it).map(|it| graphs.push(it)))
             }
-            Self::Replay(graphs) => {
+            Self::Replay(graphs) => devices.try_for_each(|device| {
                 let graph = *graphs.next().expect("it was recorded on the same walk");
                 // SAFETY: it holds the launches that would be made otherwise.
                 unsafe { driver.replay(device, graph) }
-            }
+            }),
         }
     }
 
@@ -57,17 +55,18 @@ impl Way<'_> {
 }
 
 impl Replica {
-    pub fn new(shards: Arc<Shards>, capacity: Capacity, devices: Vec<Device>) -> Self {
-        let terms = devices.iter().map(|it| it.in_scratch::<f32>(it.workspace.terms).0).collect();
-        Self { shards, capacity, devices, terms }
-    }
-
-    /// Runs a trial all-gather. NCCL makes its connections, and takes their memory, only at the
-    /// first gather.
-    pub fn try_gathering(&self, driver: &mut dyn Driver) -> Result<(), Fault> {
-        let bytes = self.devices[0].workspace.terms.bytes / self.devices.len();
-        // SAFETY: every peer's workspace has this room for each term.
-        unsafe { driver.gather(&self.terms, bytes) }?;
+    /// Makes the exchanges of each stage once, for each count of `rows` and for the most. NCCL then
+    /// has all its memory, and has nothing to set up during a recording.
+    pub fn rehearse_exchanges(&self, driver: &mut dyn Driver, rows: &[usize]) -> Result<(), Fault> {
+        let program = &self.shards.programs[0];
+        let encoder = program.encoder.iter().map(|stage| (stage, self.capacity.encoder_rows));
+        for (stage, most) in encoder.chain([(&program.decoder, self.capacity.decoder_rows)]) {
+            let Some(stream) = stage.ops.iter().find_map(exchange::summed) else { continue };
+            for &rows in rows.iter().filter(|&&rows| rows < most).chain([&most]) {
+                let sum = Sum::new(self.devices[0].sizes, rows, stage.width(stream));
+                self.devices.iter().try_for_each(|device| sum.rehearse(driver, device))?;
+            }
+        }
         driver.wait()
     }
 
@@ -99,38 +98,39 @@ impl Replica {
             }
             let own = start - subgraph.ops.start + subgraph.first
                 ..end - subgraph.ops.start + subgraph.first;
-            self.run_together(driver, subgraph.devices.clone(), (part, rows), own, &mut way)?;
+            way.take(driver, subgraph.devices.clone(), |driver| match subgraph.devices.len() {
+                1 => self.pass(subgraph.devices.start, part, rows).run(driver, own),
+                _ => self.run_in_parallel(driver, part, rows, own),
+            })?;
         }
         Ok(())
     }
 
-    /// Runs the same operations on each device, and adds up the sums that they share.
-    fn run_together(
+    /// Runs the same operations on every device, and adds up the sums that they share.
+    fn run_in_parallel(
         &self,
         driver: &mut dyn Driver,
-        devices: Range<usize>,
-        (part, rows): (Part, usize),
+        part: Part,
+        rows: usize,
         mut ops: Range<usize>,
-        way: &mut Way,
     ) -> Result<(), Fault> {
-        let first = self.pass(devices.start, part, rows);
-        let mut gathered = None;
-        while !ops.is_empty() || gathered.is_some() {
-            let sum =
-                ops.clone().find_map(|op| Some((op, first.shared_sum(&first.stage.ops[op])?)));
-            let end = sum.map_or(ops.end, |(op, _)| op + 1);
-            for device in devices.clone() {
-                let pass = self.pass(device, part, rows);
-                way.take(driver, device, |driver| {
-                    gathered.map_or(Ok(()), |value| pass.add_terms(driver, value))?;
-                    pass.run(driver, ops.start..end)
-                })?;
+        let all = &self.pass(0, part, rows).stage.ops;
+        let mut holds_term = false;
+        while !ops.is_empty() {
+            let sum = ops.clone().find(|&op| exchange::summed(&all[op]).is_some());
+            let last = sum.unwrap_or(ops.end - 1);
+            // An encoder may stop after any operation, and other steps then use the workspace.
+            let waits = part == Part::Decoder && exchange::can_wait(&all[last..]);
+            for device in 0..self.devices.len() {
+                let mut pass = self.pass(device, part, rows);
+                pass.holds_term = holds_term;
+                pass.run(driver, ops.start..last + 1)?;
+                if let Some(stream) = exchange::summed(&all[last]).filter(|_| !waits) {
+                    exchange::add_terms(driver, &pass, stream)?;
+                }
             }
-            (ops.start, gathered) = (end, sum.map(|(_, value)| value));
-            if let Some(value) = gathered.filter(|_| way.runs()) {
-                // SAFETY: the workspace has room for every peer's term of the widest sum.
-                unsafe { driver.gather(&self.terms, first.bytes(value)) }?;
-            }
+            holds_term = waits;
+            ops.start = last + 1;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
 
+use crate::exchange::Sum;
 use crate::packing::{Packing, layer_bytes};
 use crate::records::{Edit, PageCopy, Pick, PickResult, Row};
 
@@ -10,29 +11,6 @@ const MIB: usize = 1 << 20;
 pub const LOADING_BYTES: usize = 16 * MIB;
 /// The rows of one matrix instruction.
 pub const TILE_ROWS: usize = 8;
-
-/// What NVIDIA's libraries take for themselves. These are estimates from public reports.
-pub mod allowance {
-    use super::MIB;
-
-    /// The context, the kernels' code and their graphs, and the difference between drivers.
-    const CONTEXT_BYTES: usize = 768 * MIB;
-    /// The part of `CONTEXT_BYTES` that CUDA graphs may take.
-    pub(crate) const GRAPH_BYTES: usize = 256 * MIB;
-    const NCCL_BYTES: usize = 256 * MIB;
-    /// The host memory of the driver, and of the compiler while it runs.
-    const HOST_LIBRARY_BYTES: usize = 768 * MIB;
-    const HOST_BYTES_PER_GPU: usize = 384 * MIB;
-
-    /// The allowance on one GPU, in a tensor-parallel group of `peers`.
-    pub fn device(peers: usize) -> usize {
-        CONTEXT_BYTES + if peers > 1 { NCCL_BYTES } else { 0 }
-    }
-
-    pub fn host(gpus: usize) -> usize {
-        HOST_LIBRARY_BYTES + gpus * HOST_BYTES_PER_GPU
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct CudaSizes {
@@ -60,7 +38,7 @@ pub struct Workspace {
     /// The input of a matrix product, as the matrix instructions take it, and each row's scale.
     pub staged: Region,
     pub row_scales: Region,
-    /// Every peer's term of a sum.
+    /// This device's term of a sum, as float32, and then the buffers of its exchange.
     pub terms: Region,
 }
 
@@ -122,7 +100,8 @@ impl CudaSizes {
                 let packing = Packing::new(self.precision, program.matrix(op.matrix));
                 staged = staged.max(padded * packing.staged_bytes());
                 if op.epilogue == Epilogue::Add && self.peers > 1 {
-                    term = term.max(rows * stage.width(op.output));
+                    term =
+                        term.max(Sum::new(*self, rows, stage.width(op.output)).workspace_bytes());
                 }
             }
         }
@@ -130,7 +109,7 @@ impl CudaSizes {
         Workspace {
             staged: cursor.take::<u8>(staged),
             row_scales: cursor.take::<f32>(scales),
-            terms: cursor.take::<f32>(self.peers * term),
+            terms: cursor.take::<u8>(term),
         }
     }
 }

@@ -178,7 +178,7 @@ fn seconds(
     launches: impl FnOnce(&mut dyn Driver) -> Result<(), Fault>,
 ) -> Result<f64, Fault> {
     let mut graphs = Vec::new();
-    Way::Record(&mut graphs).take(driver, device, launches)?;
+    Way::Record(&mut graphs).take(driver, device..device + 1, launches)?;
     let mut repeats = 1;
     loop {
         let began = Instant::now();

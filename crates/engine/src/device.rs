@@ -153,7 +153,18 @@ impl LoadPlan {
         let shards = placement.shard(program, &gpus.described).expect("it was planned so");
         let shards = Arc::new(shards);
         let depth = placement.steps_in_flight();
-        let setup = cuda::Setup { shards, layouts, capacity, precision, depth };
+        let capability = gpus.described.iter().map(|gpu| gpu.capability).min().unwrap_or(0);
+        let (timeout, warms_up) = (None, true);
+        let setup = cuda::Setup {
+            shards,
+            layouts,
+            capacity,
+            precision,
+            depth,
+            capability,
+            timeout,
+            warms_up,
+        };
         Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
     }
 

@@ -162,7 +162,12 @@ fn more_memory<'a>(same: &Trial<'a>, failed: &Plan) -> Option<Trial<'a>> {
         let sizes = vec![size_flag(bytes); failed.devices.len()].join(",");
         let summary = format!("give it at least {} on each GPU", Bytes(bytes));
         trial = trial.with(&summary, &[("--gpu-memory", &sizes)], |inputs| {
-            inputs.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = gpu.memory.set(bytes));
+            for gpu in &mut inputs.machine.gpus {
+                match gpu.memory.installed {
+                    Some(_) => gpu.memory = gpu.memory.set(bytes),
+                    None => *gpu = Gpu::of(bytes),
+                }
+            }
         });
     }
     if !failed.host.fits() {

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// A little less than the smaller A100 has.
+const A100_BYTES: usize = 39 << 30;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub memory: MemoryBudget,
@@ -47,10 +50,12 @@ impl MemoryBudget {
 }
 
 impl Gpu {
-    /// A recent GPU of which only the size is known.
+    /// A recent GPU of which only the size is known. If it is large enough it may be an A100, on
+    /// which NCCL takes more.
     pub fn of(bytes: usize) -> Self {
         let memory = MemoryBudget::of(bytes);
-        let capability = cuda::BFLOAT16_CAPABILITY;
+        let is_a100 = bytes >= A100_BYTES;
+        let capability = if is_a100 { cuda::BFLOAT16_CAPABILITY } else { cuda::A10G_CAPABILITY };
         Self { name: "GPU".into(), memory, capability, bandwidth: None }
     }
 }

@@ -4,7 +4,7 @@ use ir::{Layout, Lora, MatrixId, Program, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
-use crate::{Limits, Placement, PlanInputs, allowance};
+use crate::{Gpu, Limits, Placement, PlanInputs, allowance};
 
 /// The memory of the host or of one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -72,11 +72,13 @@ pub(crate) fn devices(
     peers: usize,
     layouts: &[Layout],
 ) -> Vec<Memory> {
-    let runtime = cuda::allowance::device(peers);
-    let used = layouts.iter().map(|layout| Parts { runtime, ..Parts::of(layout) });
-    let parts = used.cycle().take(replicas * shards).chain(std::iter::repeat(Parts::default()));
-    let gpus = inputs.machine.gpus.iter().zip(parts);
-    gpus.map(|(gpu, parts)| Memory::new(&gpu.name, gpu.memory.bytes, parts)).collect()
+    let used = layouts.iter().cycle().take(replicas * shards).map(Some);
+    let memory = |(gpu, layout): (&Gpu, Option<&Layout>)| {
+        let runtime = cuda::allowance::device(gpu.capability, peers);
+        let parts = layout.map_or(Parts::default(), |it| Parts { runtime, ..Parts::of(it) });
+        Memory::new(&gpu.name, gpu.memory.bytes, parts)
+    };
+    inputs.machine.gpus.iter().zip(used.chain(std::iter::repeat(None))).map(memory).collect()
 }
 
 impl Parts {

@@ -106,8 +106,10 @@ impl Placement {
                 // it.
                 let least = |shard| {
                     let hosts = gpus.chunks_exact(self.shards).map(|copy| &copy[shard]);
-                    let memory = hosts.map(|gpu: &Gpu| gpu.memory.bytes).min().unwrap_or(0);
-                    memory.saturating_sub(cuda::allowance::device(1)).max(1)
+                    let room = |gpu: &Gpu| {
+                        gpu.memory.bytes.saturating_sub(cuda::allowance::device(gpu.capability, 1))
+                    };
+                    hosts.map(room).min().unwrap_or(0).max(1)
                 };
                 Shards::layers(program, &(0..self.shards).map(least).collect::<Vec<usize>>())
             }

@@ -18,11 +18,13 @@ use std::{env, fs};
 use ir::{Fault, Region};
 use libloading::Library;
 
-use super::{Driver, Event, Function, Graph, Launch, Properties};
+use super::{Collective, Driver, Event, Exchange, Function, Graph, Launch, Properties};
 use crate::module::{EMULATION, Module, cached};
 
 /// If the file that this variable names exists, it is removed and the device faults.
 const FAULT_FILE: &str = "EMULATED_GPU_FAULT_FILE";
+/// The kernel that this variable names does nothing, as if a GPU had miscompiled it.
+const BROKEN_KERNEL: &str = "EMULATED_GPU_BROKEN_KERNEL";
 const GPU_BYTES: usize = 2 << 30;
 /// The C++ compiler's options. Like NVRTC's, they leave the rounding of each operation as it is
 /// written.
@@ -44,9 +46,9 @@ pub struct Emulator {
     streams: Vec<Stream>,
     events: Vec<Place>,
     is_eager: bool,
-    recording: Option<Vec<Work>>,
     graphs: Vec<(usize, Vec<Work>)>,
     fault_file: Option<PathBuf>,
+    broken_kernel: Option<String>,
 }
 
 /// The work of one device.
@@ -54,6 +56,7 @@ pub struct Emulator {
 struct Stream {
     done: usize,
     queue: VecDeque<Work>,
+    recording: Option<Vec<Work>>,
 }
 
 /// A device, and a count of its pieces of work.
@@ -62,6 +65,7 @@ type Place = (usize, usize);
 #[derive(Clone)]
 enum Work {
     Follow(Place),
+    Exchange(usize, Exchange),
     Kernel { function: usize, grid: [u32; 3], threads: u32, record: Vec<MaybeUninit<u64>> },
     Copy { from: u64, to: u64, bytes: usize },
 }
@@ -71,11 +75,12 @@ impl Emulator {
         let mut emulator = Self::default();
         emulator.streams = vec![Stream::default(); devices];
         emulator.fault_file = env::var_os(FAULT_FILE).map(PathBuf::from);
+        emulator.broken_kernel = env::var(BROKEN_KERNEL).ok();
         emulator
     }
 
     pub fn properties() -> Properties {
-        let capability = crate::BFLOAT16_CAPABILITY;
+        let capability = crate::A10G_CAPABILITY;
         Properties { name: "emulated GPU".into(), bytes: GPU_BYTES, capability }
     }
 
@@ -92,9 +97,10 @@ impl Emulator {
     }
 
     fn push(&mut self, device: usize, work: Work) {
-        match &mut self.recording {
+        let stream = &mut self.streams[device];
+        match &mut stream.recording {
             Some(recording) => recording.push(work),
-            None => self.streams[device].queue.push_back(work),
+            None => stream.queue.push_back(work),
         }
     }
 
@@ -102,22 +108,54 @@ impl Emulator {
         self.streams.iter().map(|stream| stream.done + stream.queue.len()).enumerate().collect()
     }
 
-    /// Makes each device wait for all the others.
-    fn meet(&mut self) {
-        let follows: Vec<_> = self.ends().into_iter().map(Work::Follow).collect();
-        self.streams.iter_mut().for_each(|stream| stream.queue.extend(follows.clone()));
+    /// Brings every other device to its next exchange, and then makes all the copies.
+    fn meet(&mut self, device: usize, own: Exchange) -> Result<(), Fault> {
+        let mut shares = vec![own; self.streams.len()];
+        for peer in (0..shares.len()).filter(|&peer| peer != device) {
+            shares[peer] = loop {
+                self.streams[peer].done += 1;
+                match self.streams[peer].queue.pop_front() {
+                    Some(Work::Exchange(_, share))
+                        if (share.collective, share.bytes) == (own.collective, own.bytes) =>
+                    {
+                        break share;
+                    }
+                    Some(Work::Exchange(..)) | None => {
+                        return Err(Fault("a device has no share in an exchange".into()));
+                    }
+                    Some(work) => self.run(&work)?,
+                }
+            };
+        }
+        let bytes = own.bytes;
+        for (sender, receiver) in
+            (0..shares.len().pow(2)).map(|n| (n / shares.len(), n % shares.len()))
+        {
+            let part = if own.collective == Collective::AllToAll { receiver } else { 0 };
+            let from = shares[sender].from + (part * bytes) as u64;
+            let to = shares[receiver].to + (sender * bytes) as u64;
+            self.check_copy([(Some(sender), from), (Some(receiver), to)], bytes)?;
+            self.run(&Work::Copy { from, to, bytes })?;
+        }
+        Ok(())
     }
 
-    /// Copies `bytes`. Each of `ends` is a device, or `None` for the host, and an address.
-    fn copy(&mut self, ends: [(Option<usize>, u64); 2], bytes: usize) -> Result<(), Fault> {
+    /// Each of `ends` is a device, or `None` for the host, and an address.
+    fn check_copy(&self, ends: [(Option<usize>, u64); 2], bytes: usize) -> Result<(), Fault> {
         for (owner, start) in ends {
             let holds = |(device, range): &(_, Range<u64>)| {
                 *device == owner && range.start <= start && start + bytes as u64 <= range.end
             };
-            if self.recording.is_some() || !self.allocations.iter().any(holds) {
+            let is_recording = owner.is_some_and(|it| self.streams[it].recording.is_some());
+            if is_recording || !self.allocations.iter().any(holds) {
                 return Err(Fault("a copy leaves its memory, or is made while recording".into()));
             }
         }
+        Ok(())
+    }
+
+    fn copy(&mut self, ends: [(Option<usize>, u64); 2], bytes: usize) -> Result<(), Fault> {
+        self.check_copy(ends, bytes)?;
         let device = ends[1].0.or(ends[0].0).expect("one end is a device");
         self.push(device, Work::Copy { from: ends[0].1, to: ends[1].1, bytes });
         Ok(())
@@ -142,6 +180,7 @@ impl Emulator {
                 }
                 Ok(())
             }
+            &Work::Exchange(device, share) => self.meet(device, share),
             &Work::Copy { from, to, bytes } => {
                 // SAFETY: both ends were found within allocations.
                 unsafe { ptr::copy(from as *const u8, to as *mut u8, bytes) };
@@ -227,6 +266,9 @@ impl Driver for Emulator {
         if owner != device {
             return Err(Fault(format!("the kernel {name} was loaded on another device")));
         }
+        if self.broken_kernel.as_deref() == Some(name) {
+            return Ok(());
+        }
         let mut record = vec![MaybeUninit::<u64>::uninit(); bytes.len().div_ceil(8)];
         // SAFETY: the copy has room for it.
         unsafe {
@@ -258,23 +300,18 @@ impl Driver for Emulator {
         self.copy([(Some(from.0), from.1), (Some(to.0), to.1)], bytes)
     }
 
-    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault> {
-        self.meet();
-        for sender in 0..buffers.len() {
-            let part = |device: usize| (Some(device), buffers[device] + (sender * bytes) as u64);
-            (0..buffers.len()).try_for_each(|to| self.copy([part(sender), part(to)], bytes))?;
-        }
-        self.meet();
+    unsafe fn exchange(&mut self, device: usize, exchange: Exchange) -> Result<(), Fault> {
+        self.push(device, Work::Exchange(device, exchange));
         Ok(())
     }
 
-    fn record(&mut self, _: usize) -> Result<(), Fault> {
-        self.recording = Some(Vec::new());
+    fn record(&mut self, device: usize) -> Result<(), Fault> {
+        self.streams[device].recording = Some(Vec::new());
         Ok(())
     }
 
     fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault> {
-        self.graphs.push((device, self.recording.take().unwrap_or_default()));
+        self.graphs.push((device, self.streams[device].recording.take().unwrap_or_default()));
         Ok(Graph(self.graphs.len() - 1))
     }
 
@@ -308,6 +345,11 @@ impl Driver for Emulator {
 
     fn wait(&mut self) -> Result<(), Fault> {
         self.reach(self.ends())
+    }
+
+    fn reset(&mut self) -> Result<(), Fault> {
+        *self = Self::new(self.streams.len());
+        Ok(())
     }
 }
 

@@ -2,12 +2,15 @@
 
 mod calls;
 mod emulator;
+mod feeder;
 mod nccl;
 mod nvidia;
 mod nvrtc;
+mod stream;
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use ir::Fault;
 
@@ -46,9 +49,27 @@ pub struct Launch<'a> {
     pub record: &'a [MaybeUninit<u8>],
 }
 
+/// One device's share in an exchange, which moves `bytes` from every device to every device.
+#[derive(Clone, Copy, Debug)]
+pub struct Exchange {
+    pub collective: Collective,
+    pub from: u64,
+    /// A buffer that gets each device's part, in the order of their ranks.
+    pub to: u64,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    /// `from` has one part, for all devices. It may be the device's own place in `to`.
+    AllGather,
+    /// `from` has a part for each device.
+    AllToAll,
+}
+
 /// The devices of one copy of a model, numbered from zero. Each does its work in order, but
 /// keeps pace with the host and with the others only through events and waits. What is allocated
-/// lives as long as the driver.
+/// lives as long as the driver, or until [`Self::reset`].
 ///
 /// The unsafe methods need every address that they reach to lie in an allocation of the device
 /// in question, or in pinned memory that the host then leaves alone until it has waited.
@@ -65,7 +86,7 @@ pub trait Driver: Send {
     /// Compiles a module, and gives its kernels in their order.
     fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault>;
 
-    /// Prepares for [`Self::gather`].
+    /// Prepares for [`Self::exchange`]. From then on, no device may [follow](Self::follow) another.
     fn connect(&mut self) -> Result<(), Fault>;
 
     unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault>;
@@ -83,11 +104,12 @@ pub trait Driver: Send {
         bytes: usize,
     ) -> Result<(), Fault>;
 
-    /// An all-gather. Each device has a buffer with `bytes` for every device, and has filled its
-    /// own part. Afterwards each has all the parts.
-    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault>;
+    /// Every device must be given its share before any is given much more work. Either all shares
+    /// are recorded, or none.
+    unsafe fn exchange(&mut self, device: usize, exchange: Exchange) -> Result<(), Fault>;
 
-    /// Until [`Self::finish_recording`], launches go into a graph instead of running.
+    /// Until [`Self::finish_recording`], the device's launches and exchanges go into a graph
+    /// instead of running.
     fn record(&mut self, device: usize) -> Result<(), Fault>;
 
     fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault>;
@@ -106,4 +128,11 @@ pub trait Driver: Send {
 
     /// Blocks until every device has finished all its work.
     fn wait(&mut self) -> Result<(), Fault>;
+
+    /// Makes a wait fail after so long. Devices that cannot hang ignore it.
+    fn set_patience(&mut self, _: Duration) {}
+
+    /// Frees all memory, graphs and events, so that another model can be loaded. The devices stay
+    /// connected, and compile no module twice.
+    fn reset(&mut self) -> Result<(), Fault>;
 }

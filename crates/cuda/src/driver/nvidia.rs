@@ -1,31 +1,38 @@
 //! NVIDIA's driver, through only those calls that CUDA 11.4 to 13 all have.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::{NonNull, null, null_mut};
+use std::ptr::{NonNull, null_mut};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use ir::Fault;
 
-use super::nccl::Nccl;
-use super::{Driver, Event, Function, Graph, Launch, Nvrtc, Properties};
+use super::feeder::Feeder;
+use super::nccl::Communicator;
+use super::stream::{Record, Stream, Work, call, check, is_done};
+use super::{Driver, Event, Exchange, Function, Graph, Launch, Nvrtc, Properties};
 use crate::module::Module;
 
 /// The oldest supported CUDA version: that of driver 470, which SageMaker's T4 and A10G instances
 /// have by default.
 const LEAST_VERSION: (i32, i32) = (11, 4);
-const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 const WITHOUT_TIMING: u32 = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+/// A wait spins for so long, which sees out a step that decodes, and then naps between polls.
+const SPIN: Duration = Duration::from_millis(50);
+const NAP: Duration = Duration::from_micros(100);
 
 pub struct Nvidia {
     compiler: Nvrtc,
     gpus: Vec<Gpu>,
     pinned: Vec<*mut c_void>,
     functions: Vec<sys::CUfunction>,
-    graphs: Vec<sys::CUgraphExec>,
     /// Each event, with the index of its device.
     events: Vec<(usize, sys::CUevent)>,
-    nccl: Option<Nccl>,
+    patience: Duration,
+    /// Whether a wait has failed. Any further call might then block for ever.
+    has_failed: Cell<bool>,
 }
 
 struct Gpu {
@@ -33,46 +40,14 @@ struct Gpu {
     device: sys::CUdevice,
     capability: u32,
     context: sys::CUcontext,
-    stream: sys::CUstream,
+    feeder: Feeder,
+    graphs: usize,
     allocations: Vec<u64>,
-    modules: Vec<sys::CUmodule>,
+    modules: Vec<(Module, sys::CUmodule)>,
 }
 
 // SAFETY: the handles belong to no thread, and each call first makes its context current.
 unsafe impl Send for Nvidia {}
-
-/// Calls the driver, and names the call if it fails.
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        // SAFETY: the driver is loaded. Handles came from it, results go to live locals, and
-        // device addresses are the caller's promise.
-        check(stringify!($function), unsafe { sys::$function($($argument),*) })
-    };
-}
-
-fn check(call: &str, result: CUresult) -> Result<(), Fault> {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
-    let mut text = null();
-    // SAFETY: the driver points `text` at a static string, or leaves it null.
-    let text = unsafe {
-        sys::cuGetErrorString(result, &mut text);
-        if text.is_null() { c"an unknown error" } else { CStr::from_ptr(text) }
-    };
-    Err(Fault(format!(
-        "CUDA's {call} failed with error {}: {}",
-        result as u32,
-        text.to_string_lossy()
-    )))
-}
-
-fn is_done(query: &str, result: CUresult) -> Result<bool, Fault> {
-    match result {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        result => check(query, result).map(|()| true),
-    }
-}
 
 impl Nvidia {
     /// The GPUs that this process may use. It makes no context, and so takes none of their memory.
@@ -112,11 +87,15 @@ impl Nvidia {
         (0..count).map(describe).collect()
     }
 
+    /// The driver's version of CUDA.
+    fn version() -> Result<(i32, i32), Fault> {
+        let mut number = 0;
+        call!(cuDriverGetVersion(&mut number)).map(|()| (number / 1000, number % 1000 / 10))
+    }
+
     /// The compiler for this driver, once [`Self::list`] has found a GPU.
     pub fn compiler() -> Result<Nvrtc, Fault> {
-        let mut number = 0;
-        call!(cuDriverGetVersion(&mut number))?;
-        let version @ (major, minor) = (number / 1000, number % 1000 / 10);
+        let version @ (major, minor) = Self::version()?;
         if version < LEAST_VERSION {
             return Err(Fault(format!(
                 "NVIDIA's driver is for CUDA {major}.{minor}; install driver 470 or later"
@@ -134,35 +113,115 @@ impl Nvidia {
             let capability = listed.get(number).ok_or_else(gone)?.capability;
             let mut device = 0;
             let mut context = null_mut();
-            let mut stream = null_mut();
             let number = number as c_int;
             call!(cuDeviceGet(&mut device, number))?;
             // NCCL works in the primary context.
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-            call!(cuCtxSetCurrent(context))?;
-            call!(cuStreamCreate(&mut stream, NON_BLOCKING))?;
-            let (allocations, modules) = Default::default();
-            Ok(Gpu { number, device, capability, context, stream, allocations, modules })
+            let feeder = Feeder::new(Stream::new(context)?);
+            let (graphs, allocations, modules) = Default::default();
+            Ok(Gpu { number, device, capability, context, feeder, graphs, allocations, modules })
         };
         let gpus = numbers.iter().map(open).collect::<Result<_, Fault>>()?;
-        let (pinned, functions, graphs, events, nccl) = Default::default();
-        Ok(Self { compiler, gpus, pinned, functions, graphs, events, nccl })
+        let (pinned, functions, events, has_failed) = Default::default();
+        let patience = Duration::MAX;
+        let opened = Self { compiler, gpus, pinned, functions, events, patience, has_failed };
+        opened.enable_peer_access().map(|()| opened)
     }
 
-    /// Makes a device current, and gives its stream.
-    fn enter(&self, device: usize) -> Result<sys::CUstream, Fault> {
-        let gpu = &self.gpus[device];
-        call!(cuCtxSetCurrent(gpu.context)).map(|()| gpu.stream)
+    /// Lets the GPUs copy directly wherever they can, and not through the host.
+    fn enable_peer_access(&self) -> Result<(), Fault> {
+        for (device, gpu) in self.gpus.iter().enumerate() {
+            self.enter(device)?;
+            for peer in self.gpus.iter().filter(|peer| peer.number != gpu.number) {
+                let mut is_linked = 0;
+                call!(cuDeviceCanAccessPeer(&mut is_linked, gpu.device, peer.device))?;
+                // It fails if access was enabled before, or to too many. Copies work all the same.
+                if is_linked != 0
+                    && let Err(fault) = call!(cuCtxEnablePeerAccess(peer.context, 0))
+                {
+                    tracing::debug!("from GPU {} to GPU {}, {fault}", gpu.number, peer.number);
+                }
+            }
+        }
+        Ok(())
     }
 
-    /// Whether all devices have done all their work. To block on one of them instead would be to
-    /// hang, if it waits in a gather for another that has faulted.
-    fn poll(&self) -> Result<bool, Fault> {
-        (0..self.gpus.len()).try_fold(true, |all, device| {
-            let stream = self.enter(device)?;
-            // SAFETY: the stream is live.
-            Ok(is_done("cuStreamQuery", unsafe { sys::cuStreamQuery(stream) })? && all)
-        })
+    fn enter(&self, device: usize) -> Result<(), Fault> {
+        call!(cuCtxSetCurrent(self.gpus[device].context))
+    }
+
+    /// Makes a device current, and loads a module there unless it has it.
+    fn module(&mut self, device: usize, module: Module) -> Result<sys::CUmodule, Fault> {
+        self.enter(device)?;
+        let gpu = &mut self.gpus[device];
+        if let Some(&(_, loaded)) = gpu.modules.iter().find(|(known, _)| *known == module) {
+            return Ok(loaded);
+        }
+        let code = self.compiler.machine_code(module, gpu.capability)?;
+        let mut loaded = null_mut();
+        call!(cuModuleLoadData(&mut loaded, code.as_ptr().cast()))?;
+        gpu.modules.push((module, loaded));
+        Ok(loaded)
+    }
+
+    fn feed(&mut self, device: usize, work: Work) -> Result<(), Fault> {
+        if !self.gpus[device].feeder.has_room() {
+            self.until(|_| Ok(self.gpus[device].feeder.has_room()))?;
+        }
+        self.gpus[device].feeder.feed(work)
+    }
+
+    /// Polls every device until `is_over`, which is told whether they have done all their work. To
+    /// block on one of them instead would be to hang, if it waits for a peer that has faulted.
+    fn until(&self, is_over: impl Fn(bool) -> Result<bool, Fault>) -> Result<(), Fault> {
+        let waited = self.poll_until(is_over);
+        self.has_failed.set(self.has_failed.get() || waited.is_err());
+        waited
+    }
+
+    fn poll_until(&self, is_over: impl Fn(bool) -> Result<bool, Fault>) -> Result<(), Fault> {
+        let mut since = Instant::now();
+        let mut backlog = self.backlog();
+        loop {
+            // The time is read first, so that work that ends while we are suspended is not late.
+            let waited = since.elapsed();
+            let are_idle =
+                self.gpus.iter().try_fold(true, |all, gpu| Ok(gpu.feeder.poll()? && all));
+            if is_over(are_idle?)? {
+                return Ok(());
+            } else if self.backlog() < backlog {
+                (since, backlog) = (Instant::now(), self.backlog());
+            } else if waited > self.patience {
+                return Err(Fault(format!(
+                    "a GPU hung: its work was not done in {:.0?}; if it is only slow, raise \
+                     --step-timeout",
+                    self.patience
+                )));
+            }
+            if waited < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+        }
+    }
+
+    fn backlog(&self) -> usize {
+        self.gpus.iter().map(|gpu| gpu.feeder.backlog()).sum()
+    }
+
+    fn close(&mut self) -> Result<(), Fault> {
+        self.reset()?;
+        // One may wait for the others, so each is closed on a thread of its own.
+        thread::scope(|scope| {
+            for end in self.gpus.iter().filter_map(|gpu| gpu.feeder.stream().communicator.take()) {
+                scope.spawn(|| end.close());
+            }
+        });
+        for gpu in &self.gpus {
+            call!(cuCtxSetCurrent(gpu.context))?;
+            // NCCL keeps the context alive, so releasing it would not free these.
+            gpu.modules.iter().try_for_each(|&(_, module)| call!(cuModuleUnload(module)))?;
+            gpu.feeder.stream().destroy()?;
+            call!(cuDevicePrimaryCtxRelease_v2(gpu.device))?;
+        }
+        Ok(())
     }
 }
 
@@ -189,16 +248,13 @@ impl Driver for Nvidia {
     fn used_bytes(&mut self, device: usize) -> Result<usize, Fault> {
         let mut free = 0;
         let mut total = 0;
+        self.wait()?;
         self.enter(device)?;
         call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| total - free)
     }
 
     fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault> {
-        let code = self.compiler.machine_code(module, self.gpus[device].capability)?;
-        let mut loaded = null_mut();
-        self.enter(device)?;
-        call!(cuModuleLoadData(&mut loaded, code.as_ptr().cast()))?;
-        self.gpus[device].modules.push(loaded);
+        let loaded = self.module(device, module)?;
         let find = |&(name, _): &(&str, u32)| {
             let name = CString::new(name).expect("it is a name");
             let mut function = null_mut();
@@ -210,22 +266,29 @@ impl Driver for Nvidia {
     }
 
     fn connect(&mut self) -> Result<(), Fault> {
+        if self.gpus[0].feeder.stream().communicator.is_some() {
+            return Ok(());
+        }
         let numbers: Vec<_> = self.gpus.iter().map(|gpu| gpu.number).collect();
-        self.nccl = Some(Nccl::connect(&numbers)?);
-        Ok(())
+        let (cuda, _) = Self::version()?;
+        // It has a thread, so that it can be given up on.
+        let connecting = thread::spawn(move || Communicator::connect(&numbers, cuda));
+        self.until(|_| Ok(connecting.is_finished()))?;
+        let communicators = connecting.join().expect("connecting does not panic")?;
+        self.gpus.iter_mut().zip(communicators).try_for_each(|(gpu, communicator)| {
+            gpu.feeder.stream().communicator = Some(communicator);
+            gpu.feeder.start_thread()
+        })
     }
 
     unsafe fn launch(&mut self, device: usize, launch: Launch) -> Result<(), Fault> {
-        let Launch { function, grid: [x, y, z], threads, record } = launch;
+        let Launch { function, grid, threads, record } = launch;
         let function = self.functions[function.0];
-        let stream = self.enter(device)?;
-        let mut record = record.as_ptr().cast_mut().cast::<c_void>();
-        call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, &mut record, null_mut()))
+        self.feed(device, Work::Launch { function, grid, threads, record: Record::new(record) })
     }
 
     unsafe fn upload(&mut self, device: usize, to: u64, from: NonNull<[u8]>) -> Result<(), Fault> {
-        let stream = self.enter(device)?;
-        call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream))
+        self.feed(device, Work::Upload { to, from })
     }
 
     unsafe fn download(
@@ -234,49 +297,34 @@ impl Driver for Nvidia {
         from: u64,
         to: NonNull<[u8]>,
     ) -> Result<(), Fault> {
-        let stream = self.enter(device)?;
-        call!(cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from, to.len(), stream))
+        self.feed(device, Work::Download { from, to })
     }
 
     unsafe fn fetch(
         &mut self,
-        from: (usize, u64),
-        to: (usize, u64),
+        (sender, from): (usize, u64),
+        (receiver, to): (usize, u64),
         bytes: usize,
     ) -> Result<(), Fault> {
-        let sender = &self.gpus[from.0];
-        let receiver = &self.gpus[to.0];
-        let stream = self.enter(to.0)?;
-        call!(cuMemcpyPeerAsync(to.1, receiver.context, from.1, sender.context, bytes, stream))
+        self.feed(receiver, Work::Fetch { sender: self.gpus[sender].context, from, to, bytes })
     }
 
-    unsafe fn gather(&mut self, buffers: &[u64], bytes: usize) -> Result<(), Fault> {
-        let ends = self.gpus.iter().zip(buffers).map(|(gpu, &buffer)| (gpu.stream, buffer));
-        // SAFETY: the buffers are the caller's promise.
-        unsafe { self.nccl.as_ref().expect("it was connected").gather(ends, bytes) }
+    unsafe fn exchange(&mut self, device: usize, exchange: Exchange) -> Result<(), Fault> {
+        self.feed(device, Work::Exchange(exchange))
     }
 
     fn record(&mut self, device: usize) -> Result<(), Fault> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        let stream = self.enter(device)?;
-        call!(cuStreamBeginCapture_v2(stream, mode))
+        self.feed(device, Work::Record)
     }
 
     fn finish_recording(&mut self, device: usize) -> Result<Graph, Fault> {
-        let stream = self.enter(device)?;
-        let mut recorded = null_mut();
-        let mut graph = null_mut();
-        call!(cuStreamEndCapture(stream, &mut recorded))?;
-        call!(cuGraphInstantiateWithFlags(&mut graph, recorded, 0))?;
-        call!(cuGraphDestroy(recorded))?;
-        self.graphs.push(graph);
-        // Upload the graph so that its memory is taken now, and not at its first use.
-        call!(cuGraphUpload(graph, stream)).map(|()| Graph(self.graphs.len() - 1))
+        self.feed(device, Work::FinishRecording)?;
+        self.gpus[device].graphs += 1;
+        Ok(Graph(self.gpus[device].graphs - 1))
     }
 
     unsafe fn replay(&mut self, device: usize, graph: Graph) -> Result<(), Fault> {
-        let stream = self.enter(device)?;
-        call!(cuGraphLaunch(self.graphs[graph.0], stream))
+        self.feed(device, Work::Replay(graph.0))
     }
 
     fn event(&mut self, device: usize) -> Result<Event, Fault> {
@@ -289,49 +337,52 @@ impl Driver for Nvidia {
 
     fn signal(&mut self, event: Event) -> Result<(), Fault> {
         let (device, event) = self.events[event.0];
-        let stream = self.enter(device)?;
-        call!(cuEventRecord(event, stream))
+        self.feed(device, Work::Signal(event))
     }
 
     fn follow(&mut self, device: usize, event: Event) -> Result<(), Fault> {
-        let stream = self.enter(device)?;
-        call!(cuStreamWaitEvent(stream, self.events[event.0].1, 0))
+        self.feed(device, Work::Follow(self.events[event.0].1))
     }
 
     fn wait_for(&mut self, events: &[Event]) -> Result<(), Fault> {
-        for event in events {
+        events.iter().try_for_each(|event| {
+            let (device, event) = self.events[event.0];
+            // Until the device's thread has moved the event, it marks an earlier step.
+            let is_moved = || self.gpus[device].feeder.backlog() == 0;
             // SAFETY: the event is live.
-            while !is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.events[event.0].1) })? {
-                self.poll()?;
-                thread::yield_now();
-            }
-        }
-        Ok(())
+            let is_reached = || is_done("cuEventQuery", unsafe { sys::cuEventQuery(event) });
+            self.until(|_| Ok(is_moved() && is_reached()?))
+        })
     }
 
     fn wait(&mut self) -> Result<(), Fault> {
-        while !self.poll()? {
-            thread::yield_now();
-        }
-        Ok(())
+        self.until(Ok)
+    }
+
+    fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
+    fn reset(&mut self) -> Result<(), Fault> {
+        self.wait()?;
+        self.functions.clear();
+        self.events.drain(..).try_for_each(|(_, event)| call!(cuEventDestroy_v2(event)))?;
+        self.pinned.drain(..).try_for_each(|memory| call!(cuMemFreeHost(memory)))?;
+        // NCCL may have lent any GPU's buffers to its peers, for as long as the graphs live.
+        self.gpus.iter().try_for_each(|gpu| gpu.feeder.stream().destroy_graphs())?;
+        self.gpus.iter_mut().try_for_each(|gpu| {
+            gpu.graphs = 0;
+            call!(cuCtxSetCurrent(gpu.context))?;
+            gpu.allocations.drain(..).try_for_each(|address| call!(cuMemFree_v2(address)))
+        })
     }
 }
 
-/// Errors are ignored: after a fault every call fails, and the process is about to end anyway.
+/// After a failure nothing is freed, since that may hang. The process is about to end anyway.
 impl Drop for Nvidia {
     fn drop(&mut self) {
-        self.nccl = None;
-        let _ = self.wait();
-        self.graphs.iter().for_each(|&graph| drop(call!(cuGraphExecDestroy(graph))));
-        self.events.iter().for_each(|&(_, event)| drop(call!(cuEventDestroy_v2(event))));
-        self.pinned.iter().for_each(|&memory| drop(call!(cuMemFreeHost(memory))));
-        for (device, gpu) in self.gpus.iter().enumerate() {
-            let _ = self.enter(device);
-            gpu.allocations.iter().for_each(|&address| drop(call!(cuMemFree_v2(address))));
-            // NCCL keeps the context alive, so releasing it would not free these.
-            gpu.modules.iter().for_each(|&module| drop(call!(cuModuleUnload(module))));
-            let _ = call!(cuStreamDestroy_v2(gpu.stream));
-            let _ = call!(cuDevicePrimaryCtxRelease_v2(gpu.device));
+        if !self.has_failed.get() {
+            drop(self.close());
         }
     }
 }
