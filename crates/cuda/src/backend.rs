@@ -33,7 +33,7 @@ pub struct Setup {
     pub precision: Precision,
     /// The most steps in flight.
     pub depth: usize,
-    /// The lowest compute capability among the devices.
+    /// The devices' compute capability.
     pub capability: u32,
     /// How long the devices may take before they count as hung. `None` goes by the work.
     pub timeout: Option<Duration>,

@@ -1,7 +1,7 @@
 //! How long each kernel takes, and the best that the device can do. Timing spoils the cache and
 //! the values, so it is only for a model that serves nobody.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ir::{Backend, Batch, Fault, MatrixId, Memory, Op, Region, Step, Value};
 
@@ -12,8 +12,6 @@ use crate::ops::{Part, Pass, STRIDING_BLOCKS};
 use crate::records::{Spin, Sweep};
 use crate::replica::Way;
 
-/// Launches are repeated for about this long.
-const SECONDS: f64 = 0.05;
 /// In a round of `spin`, each of a block's four warps makes eight products of 16 x 16 by 16 x 8.
 const SPIN_OPERATIONS: usize = 4 * 8 * 2 * 16 * 16 * 8;
 
@@ -22,7 +20,8 @@ const SPIN_OPERATIONS: usize = 4 * 8 * 2 * 16 * 16 * 8;
 pub struct Ceilings {
     /// The bytes that it reads from its memory.
     pub bytes: f64,
-    /// Multiplications and additions, with the instructions that the model's products use.
+    /// Multiplications and additions, with the instruction that the model's products use. An H100
+    /// has a faster one, which cuBLAS uses.
     pub operations: f64,
 }
 
@@ -51,7 +50,8 @@ type Launch<'a> = Box<dyn Fn(&mut dyn Driver) -> Result<(), Fault> + 'a>;
 
 impl Cuda {
     /// Measures the bandwidth and the arithmetic rate of the last device, which has the head.
-    pub fn measure_ceilings(&mut self) -> Result<Ceilings, Fault> {
+    /// Here and below, launches are repeated for about `duration`.
+    pub fn measure_ceilings(&mut self, duration: Duration) -> Result<Ceilings, Fault> {
         let device = self.replica.devices.last().expect("there is a device");
         let driver = &mut *self.driver;
         let kernels = &device.kernels;
@@ -60,19 +60,19 @@ impl Cuda {
         let sink = device.tables.outcomes;
         let bytes = device.layout.scratch.offset as u64;
         let sweep = Sweep { memory, sink: device.in_scratch(sink), bytes };
-        let reading = seconds(driver, device.index, |driver| {
+        let reading = seconds(driver, device.index, duration, |driver| {
             // SAFETY: it reads up to the scratch, and may write one word of that.
             unsafe { kernels.launch(driver, (Module::Rows, "sweep"), grid, sweep) }
         })?;
         let mut spin = Spin { sink: device.in_scratch(sink), rounds: 1 };
         loop {
-            let spinning = seconds(driver, device.index, |driver| {
+            let spinning = seconds(driver, device.index, duration, |driver| {
                 // SAFETY: it may write that same word.
                 unsafe {
                     kernels.launch(driver, (device.matrix(MatrixId(0)).0, "spin"), grid, spin)
                 }
             })?;
-            if spinning > SECONDS / 32.0 {
+            if spinning > duration.as_secs_f64() / 32.0 {
                 let operations = STRIDING_BLOCKS * spin.rounds as usize * SPIN_OPERATIONS;
                 let operations = operations as f64 / spinning;
                 return Ok(Ceilings { bytes: bytes as f64 / reading, operations });
@@ -83,7 +83,7 @@ impl Cuda {
 
     /// Runs a step, and then times the last device's kernels for its encoder or else its decoder.
     /// Each shape goes through all its layers in turn, so that no weight is found in a cache.
-    pub fn time_kernels(&mut self, step: &Step) -> Result<Vec<Timing>, Fault> {
+    pub fn time_kernels(&mut self, step: &Step, duration: Duration) -> Result<Vec<Timing>, Fault> {
         self.run(step)?;
         let replica = &self.replica;
         let driver = &mut *self.driver;
@@ -106,7 +106,7 @@ impl Cuda {
             if timings.iter().all(|timed| key(timed) != key(timing)) {
                 let alike = || all.iter().filter(|(other, _)| key(other) == key(timing));
                 let each = |driver: &mut dyn Driver| alike().try_for_each(|it| it.1(driver));
-                let seconds = seconds(driver, last, each)? / alike().count() as f64;
+                let seconds = seconds(driver, last, duration, each)? / alike().count() as f64;
                 timings.push(Timing { seconds, ..timing.clone() });
             }
         }
@@ -175,10 +175,12 @@ fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
 fn seconds(
     driver: &mut dyn Driver,
     device: usize,
+    duration: Duration,
     launches: impl FnOnce(&mut dyn Driver) -> Result<(), Fault>,
 ) -> Result<f64, Fault> {
     let mut graphs = Vec::new();
     Way::Record(&mut graphs).take(driver, device..device + 1, launches)?;
+    let wanted = duration.as_secs_f64();
     let mut repeats = 1;
     loop {
         let began = Instant::now();
@@ -186,9 +188,9 @@ fn seconds(
         (0..repeats).try_for_each(|_| unsafe { driver.replay(device, graphs[0]) })?;
         driver.wait()?;
         let took = began.elapsed().as_secs_f64();
-        if took > SECONDS / 2.0 {
+        if took > wanted / 2.0 {
             return Ok(took / repeats as f64);
         }
-        repeats = (repeats as f64 * SECONDS / took) as usize;
+        repeats = (repeats as f64 * wanted / took) as usize;
     }
 }

@@ -1,6 +1,7 @@
 //! The back ends, and how a plan is loaded onto one.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cpu::Cpu;
 use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
@@ -12,6 +13,7 @@ use plan::{Gpu, MemoryBudget, Placement};
 use sched::Bounds;
 use serde::{Deserialize, Serialize};
 
+use crate::known_answer::Check;
 use crate::{Blueprint, Error, Pipeline, host};
 
 /// GPUs of this machine.
@@ -35,6 +37,14 @@ impl Gpus {
 
     pub fn emulated(count: usize) -> Self {
         Self::new(vec![Emulator::properties(); count], true)
+    }
+
+    /// Opens the GPUs with these device indices, for one replica.
+    pub fn open(&self, numbers: &[usize]) -> Result<Box<dyn Driver>, Fault> {
+        Ok(match self.are_emulated {
+            true => Box::new(Emulator::new(numbers.len())),
+            false => Box::new(Nvidia::open(numbers)?),
+        })
     }
 
     fn new(listed: Vec<Properties>, are_emulated: bool) -> Self {
@@ -112,6 +122,10 @@ pub struct LoadPlan {
     gpus: Gpus,
     threads: usize,
     isa: String,
+    /// Whether GPUs must pass the known-answer check before they get the model.
+    pub checks_gpus: bool,
+    /// How long GPUs may take before they count as hung, if the user has said.
+    pub gpu_timeout: Option<Duration>,
 }
 
 impl LoadPlan {
@@ -124,6 +138,8 @@ impl LoadPlan {
             gpus: gpus.clone(),
             threads: *threads,
             isa: isa.to_string(),
+            checks_gpus: true,
+            gpu_timeout: None,
         }
     }
 
@@ -144,27 +160,24 @@ impl LoadPlan {
             let setup = cpu::Setup { program, capacity, layout, precision, threads, isa };
             return Ok(Device::Cpu(Box::new(Cpu::load(setup, source)?)));
         }
-        let driver: Box<dyn Driver> = if gpus.are_emulated {
-            Box::new(Emulator::new(placement.shards))
-        } else {
-            let numbers = &gpus.numbers[replica * placement.shards..][..placement.shards];
-            Box::new(Nvidia::open(numbers).map_err(cuda::LoadError::from)?)
-        };
-        let shards = placement.shard(program, &gpus.described).expect("it was planned so");
-        let shards = Arc::new(shards);
-        let depth = placement.steps_in_flight();
-        let capability = gpus.described.iter().map(|gpu| gpu.capability).min().unwrap_or(0);
-        let (timeout, warms_up) = (None, true);
+        let numbers = &gpus.numbers[replica * placement.shards..][..placement.shards];
+        let shard = |it: &Program| placement.shard(it, &gpus.described).expect("it was planned so");
         let setup = cuda::Setup {
-            shards,
+            shards: Arc::new(shard(program)),
             layouts,
             capacity,
             precision,
-            depth,
-            capability,
-            timeout,
-            warms_up,
+            depth: placement.steps_in_flight(),
+            capability: gpus.described[replica * placement.shards].capability,
+            timeout: self.gpu_timeout,
+            warms_up: true,
         };
+        let mut driver = gpus.open(numbers).map_err(cuda::LoadError::from)?;
+        if self.checks_gpus {
+            let open = |number| gpus.open(&[number]);
+            let check = Check { setup: &setup, shard: &shard, numbers, open: &open };
+            driver = check.run(driver, program)?;
+        }
         Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
     }
 

@@ -22,6 +22,9 @@ pub enum Error {
     Load(#[from] cpu::LoadError),
     #[error(transparent)]
     LoadOnGpu(#[from] cuda::LoadError),
+    /// A GPU failed its known-answer check, and would fail it again.
+    #[error("{0}")]
+    WrongAnswer(String),
     #[error("the engine could not be started: {0}")]
     Spawn(std::io::Error),
     /// An error from the engine's process, which sends only its message.

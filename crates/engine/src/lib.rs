@@ -11,6 +11,7 @@ mod device;
 mod error;
 mod handle;
 mod host;
+mod known_answer;
 mod merge;
 mod message;
 pub mod os;

@@ -11,6 +11,12 @@ pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Lay
     Footprint::new(program, [&[], &[]], sizes).lay_out(capacity, scratch)
 }
 
+/// The layout of each device of one replica.
+pub fn lay_out_shards(shards: &Shards, capacity: &Capacity, sizes: &dyn Sizes) -> Vec<Layout> {
+    let each = Footprint::of_each(shards, sizes).into_iter().zip(&shards.programs);
+    each.map(|(it, program)| it.lay_out(capacity, sizes.scratch(program, capacity))).collect()
+}
+
 /// The part of a layout that does not depend on the limits. It is computed once, so that trying
 /// many limits is cheap.
 pub(crate) struct Footprint {

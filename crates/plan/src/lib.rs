@@ -27,7 +27,7 @@ pub use bytes::Bytes;
 pub use conflict::Conflict;
 pub use fixes::{Fix, size_flag};
 pub use instances::Instance;
-pub use layout::lay_out;
+pub use layout::{lay_out, lay_out_shards};
 pub use limits::Limits;
 pub use machine::{Gpu, Machine, MemoryBudget};
 pub use memory::{Memory, Parts};

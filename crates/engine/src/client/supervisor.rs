@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::{CHECK_INTERVAL, Engine, Launch};
+use crate::{CHECK_INTERVAL, Engine, Error, Launch};
 
 use super::tracker::{Health, Signal, Tracker};
 
@@ -65,6 +65,7 @@ fn restart(
                 tracing::info!("a new engine is ready after {:.1?}", since.elapsed());
                 return Ok(engine);
             }
+            Err(Error::WrongAnswer(cause)) => return Err(cause),
             Err(error) => (cause, *failures) = (error.to_string(), *failures + 1),
         }
         tracing::error!("a new engine failed to start ({failures} in a row): {cause}");

@@ -10,7 +10,7 @@ use std::{process, thread};
 use sched::JobId;
 
 use super::frame::{Reader, Writer};
-use super::load_request::{LoadRequest, LoadResult};
+use super::load_request::{LoadFailure, LoadRequest, LoadResult};
 use crate::runner::OUTBOX_REPORTS;
 use crate::{Command, Error, Report, Runner, os, replicas};
 
@@ -53,7 +53,7 @@ pub fn serve_parent() -> Result<(), Error> {
         }
         loaded => loaded.map(|mut backends| backends.remove(0)),
     };
-    let runner = loaded.map_err(|error| error.to_string()).and_then(|backend| {
+    let runner = loaded.map_err(LoadFailure::from).and_then(|backend| {
         let mut runner = os::touching(|| {
             let mut writer = Writer::new(&socket, REPORT_BUFFER_BYTES);
             Runner::new(backend, bounds, move |report_batch: &[Report]| {
@@ -64,11 +64,12 @@ pub fn serve_parent() -> Result<(), Error> {
         });
         if wants_warm_up {
             runner.handle(Command::Submit(JobId(u64::MAX), Box::new(bounds.shortest_job())));
-            while runner.step().map_err(|fault| format!("the device failed: {fault}"))? {}
+            let failed = |fault| Error::Child(format!("the device failed: {fault}"));
+            while runner.step().map_err(failed)? {}
         }
         Ok(runner)
     });
-    let result: LoadResult = runner.as_ref().map(drop).map_err(String::clone);
+    let result: LoadResult = runner.as_ref().map(drop).map_err(LoadFailure::clone);
     is_ready.set(Writer::new(&socket, 0).write(&result).is_ok());
     if let Ok(runner) = runner {
         runner.serve(&commands);

@@ -27,7 +27,26 @@ pub struct LoadRequest {
 }
 
 /// The child's answer to a [`LoadRequest`]: it is ready, or why it is not.
-pub type LoadResult = Result<(), String>;
+pub type LoadResult = Result<(), LoadFailure>;
+
+/// All of an [`Error`] that the parent needs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LoadFailure {
+    message: String,
+    is_wrong_answer: bool,
+}
+
+impl From<Error> for LoadFailure {
+    fn from(error: Error) -> Self {
+        Self { message: error.to_string(), is_wrong_answer: matches!(error, Error::WrongAnswer(_)) }
+    }
+}
+
+impl From<LoadFailure> for Error {
+    fn from(LoadFailure { message, is_wrong_answer }: LoadFailure) -> Self {
+        if is_wrong_answer { Self::WrongAnswer(message) } else { Self::Child(message) }
+    }
+}
 
 impl LoadRequest {
     pub fn new(

@@ -55,11 +55,10 @@ impl Launch {
         step_timeout: Option<Duration>,
     ) -> Self {
         let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
-        let step_timeout = step_timeout.unwrap_or(usual);
-        Self {
-            request: LoadRequest::new(config, blueprint, checkpoint.clone(), step_timeout),
-            checkpoint,
-        }
+        let mut request =
+            LoadRequest::new(config, blueprint, checkpoint.clone(), step_timeout.unwrap_or(usual));
+        request.load_plan.gpu_timeout = step_timeout;
+        Self { request, checkpoint }
     }
 
     /// Makes each start run a warm-up job, and fail if that does. A broken device is then never
@@ -137,15 +136,14 @@ fn load(
     let mut reports = Reader::new(BufReader::new(socket));
     let result = forward(reports.source().get_ref(), request, commands)
         .and_then(|()| shared.await_load(&mut reports));
-    let cause = match result {
-        Ok(Ok(())) => return Ok((shared, reports)),
-        Ok(Err(cause)) => {
+    match result {
+        Ok(Ok(())) => Ok((shared, reports)),
+        Ok(Err(failure)) => {
             shared.end();
-            cause
+            Err(failure.into())
         }
-        Err(_) => format!("the engine stopped while loading: {}", shared.end()),
-    };
-    Err(Error::Child(cause))
+        Err(_) => Err(Error::Child(format!("the engine stopped while loading: {}", shared.end()))),
+    }
 }
 
 fn spawn(socket: UnixStream) -> io::Result<Child> {

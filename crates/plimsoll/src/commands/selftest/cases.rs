@@ -1,8 +1,7 @@
 //! Tiny models that between them use every kernel, in sizes that fit no tile.
 
 use engine::{Float, Options, Quantization, Quantize, Requested};
-use ir::{ReadError, Split, Tensor, TensorSource};
-use plain::RandomWeights;
+use ir::Split;
 use serde_json::{Value, json};
 
 /// More than the threads of a pick.
@@ -35,7 +34,7 @@ const PLACEMENTS: [(usize, Split); 5] = [
 ];
 
 /// Each has at least as many layers as there are `devices`, and heads that they divide.
-fn models(devices: usize) -> [(&'static str, Value); 11] {
+fn models(devices: usize) -> [(&'static str, Value); 12] {
     let layers = devices.max(2);
     [
         (
@@ -43,6 +42,12 @@ fn models(devices: usize) -> [(&'static str, Value); 11] {
             json!({"model_type": "llama", "hidden_size": 72, "intermediate_size": 330,
                 "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 12,
                 "num_hidden_layers": layers, "attention_bias": true, "mlp_bias": true}),
+        ),
+        (
+            "llama-128",
+            json!({"model_type": "llama", "hidden_size": 20, "intermediate_size": 24,
+                "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128,
+                "num_hidden_layers": devices}),
         ),
         ("gpt2", json!({"model_type": "gpt2", "n_embd": 36, "n_head": 4, "n_layer": layers})),
         (
@@ -153,47 +158,4 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
         }
     }
     cases
-}
-
-/// As in the largest T5 models, the weights are within float16's range but the activations are not.
-const T5_FACTORS: [(&str, f32); 6] = [
-    (".wi.weight", 1.5e5),
-    (".wi_1.weight", 1.5e5),
-    (".wo.weight", 1e-3),
-    (".o.weight", 150.0),
-    ("shared.weight", 150.0),
-    // T5 does not scale its scores.
-    (".q.weight", 0.25),
-];
-
-/// Random weights that every format holds almost exactly, so that one tolerance can be tight for
-/// all. Each is zero, or plus or minus a size that varies with its channel and its group.
-pub struct CoarseWeights;
-
-impl TensorSource for CoarseWeights {
-    fn contains(&self, _: &Tensor) -> bool {
-        true
-    }
-
-    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
-        RandomWeights::new(1).read(tensor, start, out)?;
-        let &[_, columns] = &tensor.shape[..] else { return Ok(()) };
-        let name = &tensor.names[0];
-        let usual = (1.0 / columns as f32).sqrt();
-        let t5 = T5_FACTORS.iter().find(|(ending, _)| name.ends_with(ending));
-        // BART has a `shared` too.
-        let t5 = t5.filter(|_| !name.starts_with("model."));
-        let size = usual * t5.map_or(1.0, |&(_, factor)| factor);
-        // GPT-2's channels are its tensors' columns.
-        let is_transposed = name.contains(".c_");
-        for (weight, index) in out.iter_mut().zip(start..) {
-            let (row, column) = (index / columns, index % columns);
-            let (channel, input) = if is_transposed { (column, row) } else { (row, column) };
-            let factor =
-                [1.0, 1.25, 1.5][channel % 3] * [1.0, 4.0 / 7.0][(channel + input / 64) % 2];
-            *weight =
-                if weight.abs() < 0.5 * usual { 0.0 } else { (size * factor).copysign(*weight) };
-        }
-        Ok(())
-    }
 }

@@ -7,10 +7,10 @@ use engine::{
     Beams, Bounds, Command, Device, EarlyStopping, EncodeParams, Event, Job, JobId, MAX_CANDIDATES,
     Pipeline, Report, Rows, Rules, Runner, Sampling,
 };
-use ir::{Backend, Candidate, Fault, Float, Picked, Step};
-use plain::Interpreter;
+use ir::{Backend, Fault, Float, Picked, Step};
+use plain::{CoarseWeights, Interpreter};
 
-use super::cases::{Case, CoarseWeights, LONGEST_INPUT, VOCABULARY};
+use super::cases::{Case, LONGEST_INPUT, VOCABULARY};
 
 /// Prompts are cut into slices of this many tokens when they run alone.
 const SLICE_TOKENS: usize = 29;
@@ -25,7 +25,7 @@ pub fn check(case: &Case) -> Result<f32> {
     } else {
         jobs(has_encoder)
     };
-    let mut device = blueprint.load(&CoarseWeights)?;
+    let mut device = blueprint.load_unchecked(&CoarseWeights)?;
     let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
     // A little rounding can move a token across a filter's edge, and so change all the others.
     let can_filter = blueprint.plan.precision.float == Float::Float32;
@@ -37,12 +37,9 @@ pub fn check(case: &Case) -> Result<f32> {
         plain.run(&step)?;
         for (index, pick) in step.picks.iter().enumerate() {
             if can_filter || pick.sampling.is_none() {
+                let is_head_output = bounds.capacity.head_width.is_some();
                 let found = device.picked(index);
-                let expected = plain.picked(index);
-                error = error.max(match bounds.capacity.head_width {
-                    Some(_) => farthest(found.head_output, expected.head_output),
-                    None => distance(found, expected),
-                });
+                error = error.max(plain::distance(found, plain.picked(index), is_head_output));
             }
         }
         Ok(())
@@ -52,7 +49,8 @@ pub fn check(case: &Case) -> Result<f32> {
     ensure!(together.iter().all(has_finished), "a job did not finish");
     ensure!(has_overlapped == (device.depth() > 1), "the devices took turns");
 
-    let one_at_a_time = Bounds { running_jobs: 1, prefill_tokens: SLICE_TOKENS, ..bounds };
+    let one_at_a_time =
+        Bounds { running_jobs: 1, prefill_tokens: SLICE_TOKENS, short_rows: 0, ..bounds };
     let alone = generate(&mut device, one_at_a_time, &jobs, |_, _, _| Ok(()))?;
     ensure!(alone == together, "the batch changed an answer");
     Ok(error)
@@ -141,12 +139,6 @@ fn encoder_jobs(has_encoder: bool) -> [Job; 4] {
     kinds.map(|(length, rows)| encoder_job(has_encoder, length, VOCABULARY, rows))
 }
 
-fn farthest(found: &[f32], expected: &[f32]) -> f32 {
-    let is_sound = found.len() == expected.len() && found.iter().all(|number| number.is_finite());
-    let gaps = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs());
-    if is_sound { gaps.fold(0.0, f32::max) } else { f32::INFINITY }
-}
-
 fn jobs(has_encoder: bool) -> [Job; 4] {
     let job = |length| job(has_encoder, length, length, VOCABULARY);
     let rules =
@@ -173,30 +165,4 @@ fn jobs(has_encoder: bool) -> [Job; 4] {
         Job { beams, ..job(15) },
         Job { alternatives, sampling: Some(sampling), ..job(6) },
     ]
-}
-
-/// Infinite if the two do not even have the same form, or if one holds NaN.
-fn distance(found: Picked, expected: Picked) -> f32 {
-    let apart = |a: f32, b: f32| match (a - b).abs() {
-        _ if a == b => 0.0,
-        apart if apart.is_nan() => f32::INFINITY,
-        apart => apart,
-    };
-    // Near ties may swap, so each is compared with its rank, and with its token if that is there.
-    let list = |found: &[Candidate], expected: &[Candidate]| {
-        let each = found.iter().zip(expected).map(|(found, ranked)| {
-            let same = expected.iter().find(|it| it.token == found.token);
-            let bound = same.or(expected.last()).unwrap_or(ranked);
-            let logprob = same.map_or(0.0, |same| apart(found.logprob, same.logprob));
-            apart(found.key, ranked.key).max(apart(found.key, bound.key)).max(logprob)
-        });
-        if found.len() == expected.len() { each.fold(0.0, f32::max) } else { f32::INFINITY }
-    };
-    let lists = list(found.candidates, expected.candidates)
-        .max(list(found.alternatives, expected.alternatives));
-    if found.broken || expected.broken {
-        f32::INFINITY
-    } else {
-        lists.max(apart(found.scored, expected.scored))
-    }
 }

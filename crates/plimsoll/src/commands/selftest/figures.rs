@@ -7,6 +7,8 @@ use engine::Bytes;
 use plan::Memory;
 use serde_json::{Value, json};
 
+use super::decoding::Decoding;
+
 /// Rises when a key of the JSON goes or changes its meaning.
 const VERSION: u32 = 1;
 
@@ -34,7 +36,17 @@ pub struct OnGpus {
     pub ceilings: Ceilings,
     /// The speed of one request, as a share of what the time to read its weights allows.
     pub bandwidth_share: f64,
+    /// The bytes that each GPU receives from its peers, for each token of a long prompt.
+    pub exchanged: usize,
+    pub decoding: Vec<Decoding>,
     pub kernels: Vec<Timing>,
+}
+
+impl OnGpus {
+    /// A step's speed, as a share of what the time to read its weights and its cache allows.
+    fn share(&self, step: &Decoding) -> f64 {
+        step.bytes as f64 / self.ceilings.bytes / step.seconds
+    }
 }
 
 impl Run {
@@ -59,8 +71,13 @@ impl Figures {
                 json!({"kernel": timing.kernel, "rows": timing.rows, "widths": timing.widths,
                     "seconds": timing.seconds, "share": timing.share(it.ceilings)})
             });
+            let decoding = it.decoding.iter().map(|step| {
+                json!({"rows": step.rows, "context": step.context, "seconds": step.seconds,
+                    "share": it.share(step)})
+            });
             json!({"mixed": it.mixed.json(), "memory": memory.collect::<Value>(),
                 "ceilings": {"bytes": it.ceilings.bytes, "operations": it.ceilings.operations},
+                "exchanged_bytes": it.exchanged, "decoding": decoding.collect::<Value>(),
                 "bandwidth_share": it.bandwidth_share, "kernels": kernels.collect::<Value>()})
         });
         json!({"version": VERSION, "prompt": self.prompt.json(), "alone": self.alone.json(),
@@ -87,9 +104,25 @@ impl fmt::Display for OnGpus {
         writeln!(f, "A mixed batch of {count}: {throughput:.1} output tokens a second")?;
         let bytes = self.ceilings.bytes / 1e9;
         let operations = self.ceilings.operations / 1e12;
-        writeln!(f, "Measured ceilings: {bytes:.0} GB/s and {operations:.1} TFLOP/s")?;
+        writeln!(
+            f,
+            "Measured ceilings: {bytes:.0} GB/s, and {operations:.1} TFLOP/s with mma.sync"
+        )?;
+        if self.exchanged > 0 {
+            writeln!(f, "Each GPU receives {} bytes for each token of a prompt", self.exchanged)?;
+        }
         let share = 100.0 * self.bandwidth_share;
         writeln!(f, "One request decodes at {share:.0}% of the bandwidth's limit\n")?;
+        if !self.decoding.is_empty() {
+            writeln!(f, "Sampled rows  Context        µs  Tokens/s  Of bandwidth")?;
+            for step @ Decoding { rows, context, seconds, .. } in &self.decoding {
+                let time = seconds * 1e6;
+                let rate = *rows as f64 / seconds;
+                let share = 100.0 * self.share(step);
+                writeln!(f, "{rows:12}{context:9}{time:10.0}{rate:10.0}{share:13.0}%")?;
+            }
+            writeln!(f)?;
+        }
         writeln!(
             f,
             "Kernel            Rows      In     Out        µs    GB/s TFLOP/s  Of ceiling"

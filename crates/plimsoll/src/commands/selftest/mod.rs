@@ -2,6 +2,7 @@
 
 mod cases;
 mod compare;
+mod decoding;
 mod figures;
 mod speed;
 
@@ -14,7 +15,7 @@ use store::Repository;
 
 use super::{Command, Invocation, print};
 use crate::model;
-use crate::settings::Group;
+use crate::settings::{Group, Usage};
 
 pub const COMMAND: Command = Command {
     name: "selftest",
@@ -35,6 +36,15 @@ fn arguments(command: clap::Command) -> clap::Command {
         )
         .arg(switch("compile").conflicts_with("quick").help(compile))
         .arg(switch("json").conflicts_with_all(["quick", "compile"]).help(json))
+        .arg(
+            Arg::new("case")
+                .long("case")
+                .value_name("TEXT")
+                .conflicts_with_all(["compile", "json"])
+                .help(
+                    "Run only the checks that have TEXT as a word of their name, and time nothing",
+                ),
+        )
         .after_help(
             "With --model, it runs that model on random weights instead, from its config.json.",
         )
@@ -63,7 +73,19 @@ fn run(invocation: Invocation) -> Result<()> {
         "On: {}\n",
         if names.is_empty() { "the CPU".into() } else { names.join(", ") }
     ))?;
-    let cases = cases::all(&options, is_quick);
+    let mut cases = cases::all(&options, is_quick);
+    let chosen = matches.get_one::<String>("case");
+    if let Some(chosen) = chosen {
+        cases.retain(|case| case.name.split(' ').any(|word| word == chosen));
+        let examples = "llama, float16 or whole";
+        ensure!(
+            !cases.is_empty(),
+            Usage(format!("--case is `{chosen}`, which names no check; try {examples}"))
+        );
+    }
+    // While the GPUs are open, no check has to wait for their contexts to be made.
+    let held = options.gpus.described.first().map(|_| options.gpus.open(&options.gpus.numbers));
+    let held = held.transpose()?;
     let mut failures = 0;
     for case in &cases {
         let verdict = match compare::check(case) {
@@ -77,7 +99,8 @@ fn run(invocation: Invocation) -> Result<()> {
     }
     ensure!(failures == 0, "{failures} of {} checks failed", cases.len());
     print(&format!("All {} checks passed.\n", cases.len()))?;
-    if is_quick || options.gpus.are_emulated {
+    drop(held);
+    if is_quick || chosen.is_some() || options.gpus.are_emulated {
         return Ok(());
     }
     speed::report(&usual_model, &options, false)

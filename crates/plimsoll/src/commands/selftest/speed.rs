@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use cuda::CudaSizes;
 use engine::{Blueprint, Device, Event, Job, Options, Plan, Rows};
-use ir::{Op, Split, Step};
+use ir::Step;
 use plain::RandomWeights;
 use serde_json::{Value, json};
 
 use super::compare::{encoder_job, generate, job};
+use super::decoding::{self, bytes_in_turn};
 use super::figures::{Figures, OnGpus, Run};
 use super::print;
 
@@ -16,6 +18,10 @@ use super::print;
 const DECODED: [usize; 2] = [32, 32];
 const BATCH: usize = 32;
 const MIXED_BATCH: usize = 64;
+/// How long a kernel is repeated for, and a whole step for five times as long. An emulated device
+/// only rehearses.
+const REPEATS: Duration = Duration::from_millis(50);
+const EMULATED_REPEATS: Duration = Duration::from_millis(1);
 
 /// A Llama too large for any cache of the device, and quick to fill.
 pub fn usual_model(is_for_gpu: bool) -> Value {
@@ -101,13 +107,21 @@ impl Bench<'_> {
         let Device::Cuda(cuda) = &mut self.device else { unreachable!("it was placed on GPUs") };
         // Timing makes graphs of its own, which are no part of the plan.
         let memory = cuda.used_bytes()?.into_iter().zip(plan.devices.clone()).collect();
-        let ceilings = cuda.measure_ceilings()?;
+        let duration = if self.blueprint.gpus.are_emulated { EMULATED_REPEATS } else { REPEATS };
+        let ceilings = cuda.measure_ceilings(duration)?;
         let mut kernels = Vec::new();
         for step in steps {
-            kernels.extend(cuda.time_kernels(step)?);
+            kernels.extend(cuda.time_kernels(step, duration)?);
         }
-        let bandwidth_share = alone.decoding * bytes_in_turn(plan) as f64 / ceilings.bytes;
-        Ok(OnGpus { mixed, memory, ceilings, bandwidth_share, kernels })
+        let decoding = match self.blueprint.model.is_encoder_decoder() {
+            true => Vec::new(),
+            false => decoding::measure(&mut self.device, plan, 5 * duration)?,
+        };
+        let bandwidth_share = alone.decoding * bytes_in_turn(plan, 1, 1) as f64 / ceilings.bytes;
+        let sizes = CudaSizes { precision: plan.precision, peers: plan.shards.peers() };
+        let rows = plan.bounds.prefill_tokens;
+        let exchanged = cuda::exchanged_bytes(&plan.shards.programs[0].decoder, sizes, rows) / rows;
+        Ok(OnGpus { mixed, memory, ceilings, bandwidth_share, exchanged, decoding, kernels })
     }
 
     /// Lengths are cut to the limits. It also gives the fullest step that decodes, or if none
@@ -156,16 +170,4 @@ impl Bench<'_> {
         };
         Ok((run, fullest.1))
     }
-}
-
-/// The weights that one token of one request waits for. Peers read theirs at the same time.
-fn bytes_in_turn(plan: &Plan) -> usize {
-    let each = plan.shards.programs.iter().zip(&plan.layouts).map(|(program, layout)| {
-        let read = program.decoder.ops.iter().chain(&program.head.ops).map(|op| match op {
-            Op::Linear(op) => layout.matrices[op.matrix.0].bytes,
-            _ => 0,
-        });
-        read.sum::<usize>()
-    });
-    if plan.shards.split == Split::Layers { each.sum() } else { each.max().unwrap_or(0) }
 }
