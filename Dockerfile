@@ -44,19 +44,23 @@ CMD ["serve"]
 
 
 # NVIDIA's wheels hold the libraries that we load. A SageMaker host has driver 470 unless it is asked
-# for another, and that runs only CUDA 11. So there is an NVRTC for each, and the NCCL that suits both.
+# for another, and that runs only CUDA 11. So there is an NVRTC for each, and an NCCL: the one for
+# CUDA 11 has no code for the H100. Both NCCLs have one name, so that one is kept apart.
 FROM ${BASE} AS nvidia
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates python3-pip \
     && rm -rf /var/lib/apt/lists/*
 ARG NVRTC="nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-nvrtc-cu11==11.8.89"
-ARG NCCL=nvidia-nccl-cu11==2.21.5
+ARG NCCL=nvidia-nccl-cu12==2.21.5
+ARG NCCL_11=nvidia-nccl-cu11==2.21.5
 RUN pip install --no-cache-dir --no-deps --target /wheels $NVRTC $NCCL \
-    && mkdir -p /nvidia/lib /nvidia/share/doc \
+    && pip install --no-cache-dir --no-deps --target /wheels-11 $NCCL_11 \
+    && mkdir -p /nvidia/lib/cuda-11 /nvidia/share/doc \
     && mv /wheels/nvidia/*/lib/lib*.so.* /nvidia/lib/ \
+    && mv /wheels-11/nvidia/nccl/lib/libnccl.so.2 /nvidia/lib/cuda-11/ \
     && rm -f /nvidia/lib/*.alt.* \
-    && mv /wheels/*.dist-info /nvidia/share/doc/
+    && cp -r /wheels*/*.dist-info /nvidia/share/doc/
 
 FROM cpu-system AS cuda-system
 COPY --from=nvidia /nvidia /usr/local

@@ -1,12 +1,26 @@
-"""The CUDA back end with no GPU: compiled by NVRTC, emulated, and run on a mock driver."""
+"""The CUDA back end with no GPU: emulated, and run on a mock driver."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import ROOT, T5, TEA, TEA_ANSWER, TINY, TINY_T5, Server, events, plimsoll
+from conftest import (
+    BINARY,
+    ROOT,
+    T5,
+    TEA,
+    TEA_ANSWER,
+    TINY,
+    TINY_T5,
+    Server,
+    environment,
+    events,
+    plimsoll,
+)
 
 FIXTURES = ROOT / "tests/fixtures/tiny"
 PROMPTS = ["the sea", "a ship is loaded to the line", "tea", "one two three"]
@@ -14,31 +28,125 @@ SMALL = ["--dtype", "float32", "--max-total-tokens", 64, "--max-batch-total-toke
 
 
 @pytest.mark.parametrize(
-    ("flags", "checks"),
-    [
-        ("--device cpu", 55),
-        ("--device emulated:4 --quick", 49),
-        pytest.param("--device emulated:4", 245, marks=pytest.mark.full),
-    ],
+    ("device", "checks"), [("cpu", 60), pytest.param("emulated:4", 270, marks=pytest.mark.full)]
 )
-def test_selftest(flags, checks):
-    result = plimsoll("selftest", *flags.split())
+def test_selftest(device, checks):
+    result = plimsoll("selftest", "--device", device)
     assert f"All {checks} checks passed" in result.stdout, result.stdout + result.stderr
     assert result.returncode == 0
 
 
-def test_selftest_runs_a_model_from_its_config_alone(tmp_path):
-    (tmp_path / "config.json").write_bytes((TINY / "config.json").read_bytes())
-    flags = ["--device", "emulated:1", "--max-total-tokens", 8, "--max-batch-size", 2]
-    result = plimsoll("selftest", "--model", tmp_path, *flags)
-    assert result.returncode == 0, result.stderr
-    used, planned = re.search(r"GPU 0: (\d+) MiB used, (\d+) MiB planned", result.stdout).groups()
-    # An emulated device has no context, and takes just what was laid out.
-    assert int(planned) - int(used) == 768
-    assert re.search(r"Decoding 2 requests: [1-9]", result.stdout)
-    timed = re.findall(r"^([a-z]+) +\d+ +\d+ +\d+ +\d+\.\d .* \d+%$", result.stdout, re.M)
+def gpu_check(folder, *arguments, **variables):
+    """Runs `tools/gpu-check.sh all`. It gives the exit status, the table's rows and the log."""
+    sanitizer = folder / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\necho "under $2" >&2\nshift 6\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    env = environment({"PLIMSOLL_BINARY": BINARY, "PYTHON": sys.executable} | variables)
+    env["PATH"] = f"{folder}:{env['PATH']}"
+    command = [ROOT / "tools/gpu-check.sh", "all", "--output", folder, *map(str, arguments)]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1200)
+    assert result.stdout == (folder / "table.md").read_text(), result.stderr
+    rows = [line[2:-2].split(" | ") for line in result.stdout.splitlines()[4:]]
+    return result.returncode, rows, (folder / "check.log").read_text()
+
+
+def test_the_checks_for_a_card_run_on_emulated_devices(tmp_path):
+    # Two stages need PyTorch, so they fail here, and the others must go on.
+    (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")
+    status, rows, log = gpu_check(tmp_path, "--device", "emulated:4", PYTHONPATH=tmp_path)
+    assert [(part, verdict) for part, *_, verdict in rows] == [
+        *[("1", "ok")] * 2,
+        *[("2", "ok")] * 4,
+        *[("3", "rehearsed")] * 4,
+        *[("3", "FAILED")] * 2,
+        *[("4", "ok")] * 3,
+    ], log
+    assert status == 1
+    results = [result for _, _, result, _, _ in rows]
+    assert results[:2] == ["All 54 checks passed.", "4 of 4 servers passed, with 12 answers."]
+    for _, _, used, planned, _ in rows[2:6]:
+        # An emulated device has no context, and takes just what was laid out.
+        assert int(planned.split()[3]) - int(used.split()[0]) == 768
+    assert [target for *_, target, _ in rows[6:10]] == ["80%", "80%", "70%", "70%"]
+    assert results[10:12] == ["ImportError: no PyTorch here"] * 2
+    assert re.findall(r"under (\w+)", log) == ["memcheck", "synccheck", "racecheck"]
+
+
+def test_a_part_keeps_to_its_time_and_adds_to_the_table(tmp_path):
+    hung = tmp_path / "hung"
+    hung.write_text("#!/bin/sh\nsleep 600\n")
+    hung.chmod(0o755)
+    gpu_check(tmp_path, 4, "--part-seconds", 0.3, PLIMSOLL_BINARY=hung)
+    status, rows, log = gpu_check(tmp_path, 2, "--part-seconds", 0.4, PLIMSOLL_BINARY=hung)
+    assert [(part, result) for part, _, result, _, _ in rows] == [
+        (part, "it ran out of time") for part in "2222444"
+    ]
+    assert status == 1 and log.count("status None") == 7
+
+
+@pytest.mark.full
+def test_the_comparisons_with_pytorch_run_on_emulated_devices(tmp_path):
+    python = os.environ.get("PLIMSOLL_TORCH_PYTHON")
+    if not python:
+        pytest.skip("set PLIMSOLL_TORCH_PYTHON to a Python that has torch and transformers")
+    status, rows, log = gpu_check(tmp_path, 3, "--device", "emulated:1", PYTHON=python)
+    assert [target for *_, target, _ in rows[4:]] == ["0.8", "", "0.7", "3", "5"], log
+    assert status == 0
+
+
+def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
+    # Its MLP is wide enough for the products that split their inputs.
+    config = json.loads((FIXTURES / "qwen3/config.json").read_text())
+    config |= {"intermediate_size": 1030, "hidden_size": 8, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    broken = tmp_path / "broken"
+
+    def start(gpus, kernel):
+        broken.write_text(kernel)
+        flags = ["--device", f"emulated:{gpus}", "--num-shard", gpus, "--dtype", "float16"]
+        flags += ["--max-total-tokens", 8, "--max-batch-size", 2, "--log-level", "debug"]
+        return plimsoll("selftest", "--model", tmp_path, *flags, EMULATED_GPU_BROKEN_FILE=broken)
+
+    tried = set()
+    for gpus in [1, 2]:
+        sound = start(gpus, "")
+        assert sound.returncode == 0, sound.stderr
+        [checked] = re.findall(r"known answers are off by .*", sound.stderr)
+        for kernel in sorted(set(re.findall(r"/(\w+)", checked)) - tried):
+            result = start(gpus, kernel)
+            blamed = re.search(r"failed its known-answer check: (.*) is off by", result.stderr)
+            assert result.returncode == 1 and blamed, f"{kernel}: {result.stderr}"
+            suspects = re.findall(r"/(\w+)", blamed[1])
+            assert kernel in suspects and len(suspects) <= 3, f"{kernel}: {blamed[1]}"
+            tried.add(kernel)
+    sources = "".join(file.read_text() for file in (ROOT / "crates/cuda/kernels").glob("*.cu"))
+    # These two only measure the ceilings.
+    assert set(re.findall(r"^KERNEL\((\w+)", sources, re.M)) - tried == {"sweep", "spin"}
+
+    assert re.search(r"Decoding 2 requests: [1-9]", sound.stdout)
+    assert re.search(r"Each GPU receives [1-9]\d* bytes", sound.stdout)
+    timed = re.findall(r"^([a-z]+) +\d+ +\d+ +\d+ +\d+\.\d .* \d+%$", sound.stdout, re.M)
     rows = {"embed", "angles", "normalize", "stage", "rotate", "store", "pick"}
     assert set(timed) == rows | {"product", "attend"}
+
+
+def test_a_gpu_that_answers_wrongly_is_never_ready_and_is_not_tried_again(serve, tmp_path):
+    broken, fault = tmp_path / "broken", tmp_path / "fault"
+    flags = ["--model", TINY, *SMALL, "--device", "emulated:1"]
+    variables = {"EMULATED_GPU_BROKEN_FILE": broken, "EMULATED_GPU_FAULT_FILE": fault}
+    server = serve(*flags, **variables)
+    broken.write_text("embed")
+    fault.touch()
+    assert server.post("/generate", {"inputs": "a"}).status_code >= 500
+    assert server.process.wait(30) == 1
+    assert "failed its known-answer check" in server.log and "in a row" not in server.log
+
+    with Server(*flags, **variables) as server:
+        assert server.process.wait(30) == 1
+        assert re.search(r"failed its known-answer check: on GPU 0, .*/embed", server.log)
+    result = plimsoll("run", *flags, "a", **variables)
+    assert (result.returncode, result.stdout) == (1, "") and "/embed" in result.stderr
 
 
 def answers(server, **parameters):
@@ -151,16 +259,22 @@ def mock_nvidia(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("model", "gpus", "shards", "placement"),
-    [("llama-3", 4, 2, [2, 2, "tensor_parallel"]), ("falcon-7b", 2, 2, [1, 2, "layers"])],
+    ("model", "gpus", "shards", "placement", "kind", "cause"),
+    [
+        ("llama-3", 4, 2, [2, 2, "tensor_parallel"], "address", "an illegal memory access"),
+        # Three GPUs send each other slices.
+        ("qwen3", 3, 3, [1, 3, "tensor_parallel"], "nccl", "a proxy thread failed"),
+        ("falcon-7b", 2, 2, [1, 2, "layers"], "hang", "a GPU hung: its work was not done in 10s"),
+    ],
 )
 def test_a_server_keeps_the_drivers_rules_and_outlives_a_fault(
-    serve, mock_nvidia, tmp_path, model, gpus, shards, placement
+    serve, mock_nvidia, tmp_path, model, gpus, shards, placement, kind, cause
 ):
     flags, fault = ["--model", FIXTURES / model, *SMALL, "--memory", "8GiB"], tmp_path / "fault"
     on_cpu = serve(*flags, "--device", "cpu")
+    machine = {"MOCK_GPUS": gpus, "MOCK_FAULT_FILE": fault, "MOCK_FAULT": kind}
     # The device is left to `auto`.
-    server = serve(*flags, NUM_SHARD=shards, MOCK_GPUS=gpus, MOCK_FAULT_FILE=fault, **mock_nvidia)
+    server = serve(*flags, NUM_SHARD=shards, **machine, **mock_nvidia)
     assert [*server.get("/info").json()["plan"]["placement"].values()] == placement
     found = answers(server)
     assert_near(found, answers(on_cpu))
@@ -168,17 +282,27 @@ def test_a_server_keeps_the_drivers_rules_and_outlives_a_fault(
     fault.touch()
     assert answers(server) == found
     assert server.log.count("the engine died") == 1
-    assert "an illegal memory access" in server.log and "mock NVIDIA" not in server.log
+    assert cause in server.log and "mock NVIDIA" not in server.log
+
+
+def test_an_exchange_that_hangs_fails_the_start(mock_nvidia, tmp_path):
+    (tmp_path / "fault").touch()
+    machine = {"MOCK_GPUS": 2, "MOCK_FAULT_FILE": tmp_path / "fault", "MOCK_FAULT": "hang"}
+    flags = ["--model", TINY, *SMALL, "--num-shard", 2, "--step-timeout", 1]
+    with Server(*flags, **machine, **mock_nvidia) as server:
+        assert server.process.wait(120) == 1
+        assert "a GPU hung: its work was not done in 1s" in server.log
 
 
 def test_selftest_measures_through_the_driver(mock_nvidia):
     flags = ["--dtype", "float32", "--max-total-tokens", 8, "--max-batch-size", 2, "--json"]
-    result = plimsoll("selftest", "--model", TINY, "--device", "cuda", *flags, **mock_nvidia)
+    flags += ["--model", TINY, "--device", "cuda", "--num-shard", 2]
+    result = plimsoll("selftest", *flags, MOCK_GPUS=2, **mock_nvidia)
     assert result.returncode == 0, result.stderr
     figures = json.loads(result.stdout)["on_gpus"]
-    [memory] = figures["memory"]
-    # The mock's context takes 300 MiB.
-    assert memory["planned_bytes"] - memory["used_bytes"] == (768 - 300) << 20
+    # The mock's context takes 300 MiB, and its NCCL nothing.
+    spare = [memory["planned_bytes"] - memory["used_bytes"] for memory in figures["memory"]]
+    assert spare == [(768 + 256 - 300) << 20] * 2
     assert {it["rows"] for it in figures["kernels"] if it["kernel"] == "product"} == {1, 2, 7}
 
 

@@ -3,7 +3,7 @@
 #
 #   tools/check-image.sh BINARY [cpu] [cuda] [python]       (cpu if none is named)
 #
-# Needs root, buildah, debootstrap, ip, pgrep, strip and curl. Everything is kept below TMPDIR and removed
+# Needs root, buildah, debootstrap, ip, pgrep, strip, curl and python3. Everything is kept below TMPDIR and removed
 # at the end; set SCRATCH to keep it in a folder, and reuse its layers in the next run.
 # BUILD_FLAGS go to `buildah build`, as in BUILD_FLAGS="--build-arg TORCH= --build-arg PACKAGES=".
 set -euo pipefail
@@ -114,8 +114,20 @@ check_cpu() {
     inside sh -c '! command -v python3' || fail "cpu has Python"
 }
 
+# check_nccl LIBRARY ARCHITECTURE…: without machine code, a driver compiles NCCL for minutes.
+check_nccl() {
+    local found
+    [[ -z $(inside env "LD_PRELOAD=$1" true 2>&1) ]] || fail "$1 does not load"
+    found=$(python3 tools/fatbin_architectures.py "$(buildah mount "$container")$1")
+    for architecture in "${@:2}"; do
+        [[ $found == *$architecture* ]] || fail "$1 has code for $found, and not $architecture"
+    done
+}
+
 check_cuda() {
-    [[ -z $(inside env LD_PRELOAD=libnccl.so.2 true 2>&1) ]] || fail "libnccl.so.2 does not load"
+    # Code for sm_70 runs on a T4, and that for sm_80 on an A10G, an L4 and an L40S.
+    check_nccl /usr/local/lib/libnccl.so.2 sm_70 sm_80 sm_90
+    check_nccl /usr/local/lib/cuda-11/libnccl.so.2 sm_70 sm_80
     inside plimsoll selftest --compile || fail "NVRTC 12 does not work"
     # With no driver to go by, the binary takes NVRTC 11 only if there is no other.
     inside rm /usr/local/lib/libnvrtc.so.12

@@ -39,6 +39,9 @@ pub struct Setup {
     pub timeout: Option<Duration>,
     /// Whether loading captures the decoder's CUDA graphs, and runs a first step.
     pub warms_up: bool,
+    /// Whether each weight and activation, and the cache, gets a further allocation of its own.
+    /// Only then can compute-sanitizer see a kernel leave one for the next.
+    pub is_apart: bool,
 }
 
 pub struct Cuda {
@@ -85,7 +88,15 @@ impl Cuda {
         }
         let mut devices = Vec::new();
         for (index, (program, layout)) in shards.programs.iter().zip(layouts).enumerate() {
-            devices.push(Device::new(&mut *driver, index, program, layout, &capacity, sizes)?);
+            devices.push(Device::new(
+                &mut *driver,
+                index,
+                program,
+                layout,
+                &capacity,
+                sizes,
+                setup.is_apart,
+            )?);
         }
         let flight = |_| {
             let ends = devices.iter().map(|it| driver.event(it.index)).collect::<Result<_, _>>()?;

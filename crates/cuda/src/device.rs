@@ -69,10 +69,41 @@ impl Kernels {
     }
 }
 
+/// Where the regions of a layout lie.
+struct Memory {
+    base: u64,
+    /// Regions that have allocations of their own.
+    apart: Vec<(Region, u64)>,
+}
+
+impl Memory {
+    fn new(
+        driver: &mut dyn Driver,
+        device: usize,
+        layout: &Layout,
+        is_apart: bool,
+    ) -> Result<Self, Fault> {
+        let mut memory = Self { base: driver.allocate(device, layout.bytes)?, apart: Vec::new() };
+        if is_apart {
+            let Layout { matrices, vectors, encoder, interruption, decoder, head, .. } = layout;
+            let lists = [matrices, vectors, encoder, interruption, decoder, head];
+            for &region in lists.into_iter().flatten().chain([&layout.cache]) {
+                memory.apart.push((region, driver.allocate(device, region.bytes.max(1))?));
+            }
+        }
+        Ok(memory)
+    }
+
+    fn address(&self, region: Region) -> u64 {
+        let own = self.apart.iter().find(|(apart, _)| *apart == region);
+        own.map_or(self.base + region.offset as u64, |&(_, address)| address)
+    }
+}
+
 pub struct Device {
     /// The device's rank within its replica.
     pub index: usize,
-    base: u64,
+    memory: Memory,
     pub layout: Layout,
     pub sizes: CudaSizes,
     pub tables: Tables,
@@ -94,6 +125,7 @@ impl Device {
         layout: Layout,
         capacity: &Capacity,
         sizes: CudaSizes,
+        is_apart: bool,
     ) -> Result<Self, Fault> {
         let float = sizes.precision.float;
         let page_bytes = sizes.page(program);
@@ -102,7 +134,7 @@ impl Device {
                 && layout.cache.bytes >= capacity.pages * page_bytes,
             "the layout was made for other sizes"
         );
-        let base = driver.allocate(index, layout.bytes).map_err(|Fault(cause)| {
+        let memory = Memory::new(driver, index, &layout, is_apart).map_err(|Fault(cause)| {
             let used = driver.used_bytes(index).unwrap_or(0) >> 20;
             Fault(format!(
                 "a GPU with {used} MiB already in use refused the {} MiB of the plan ({cause}); \
@@ -113,7 +145,7 @@ impl Device {
         let matrices = program.matrices.iter().zip(&layout.matrices).map(|(matrix, region)| {
             let packing = Packing::new(sizes.precision, matrix);
             assert_eq!(region.bytes, packing.bytes(), "the layout was made for other sizes");
-            let weights = Ptr::at(base + region.offset as u64);
+            let weights = Ptr::at(memory.address(*region));
             let packed = Packed {
                 weights,
                 scales: Ptr::at(weights.skip(packing.scales()).0),
@@ -134,7 +166,7 @@ impl Device {
         modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
         Ok(Self {
             index,
-            base,
+            memory,
             layout,
             sizes,
             tables: Tables::new(capacity),
@@ -148,7 +180,7 @@ impl Device {
     }
 
     pub fn at<T>(&self, region: Region) -> Ptr<T> {
-        Ptr::at(self.base + region.offset as u64)
+        Ptr::at(self.memory.address(region))
     }
 
     /// A region of the tables or the workspace.

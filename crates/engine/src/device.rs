@@ -23,6 +23,8 @@ pub struct Gpus {
     /// The CUDA device index of each GPU in `described`.
     pub numbers: Vec<usize>,
     pub are_emulated: bool,
+    /// Whether they run under compute-sanitizer.
+    pub are_sanitized: bool,
 }
 
 impl Gpus {
@@ -55,7 +57,8 @@ impl Gpus {
             capability,
             bandwidth: None,
         };
-        Self { described: listed.into_iter().map(describe).collect(), numbers, are_emulated }
+        let described = listed.into_iter().map(describe).collect();
+        Self { described, numbers, are_emulated, are_sanitized: false }
     }
 }
 
@@ -139,7 +142,7 @@ impl LoadPlan {
             threads: *threads,
             isa: isa.to_string(),
             checks_gpus: true,
-            gpu_timeout: None,
+            gpu_timeout: gpus.are_sanitized.then_some(Duration::MAX),
         }
     }
 
@@ -171,6 +174,7 @@ impl LoadPlan {
             capability: gpus.described[replica * placement.shards].capability,
             timeout: self.gpu_timeout,
             warms_up: true,
+            is_apart: gpus.are_sanitized,
         };
         let mut driver = gpus.open(numbers).map_err(cuda::LoadError::from)?;
         if self.checks_gpus {

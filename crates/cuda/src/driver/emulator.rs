@@ -23,8 +23,8 @@ use crate::module::{EMULATION, Module, cached};
 
 /// If the file that this variable names exists, it is removed and the device faults.
 const FAULT_FILE: &str = "EMULATED_GPU_FAULT_FILE";
-/// The kernel that this variable names does nothing, as if a GPU had miscompiled it.
-const BROKEN_KERNEL: &str = "EMULATED_GPU_BROKEN_KERNEL";
+/// If the file that this variable names holds a kernel's name, that kernel does nothing.
+const BROKEN_FILE: &str = "EMULATED_GPU_BROKEN_FILE";
 const GPU_BYTES: usize = 2 << 30;
 /// The C++ compiler's options. Like NVRTC's, they leave the rounding of each operation as it is
 /// written.
@@ -75,7 +75,8 @@ impl Emulator {
         let mut emulator = Self::default();
         emulator.streams = vec![Stream::default(); devices];
         emulator.fault_file = env::var_os(FAULT_FILE).map(PathBuf::from);
-        emulator.broken_kernel = env::var(BROKEN_KERNEL).ok();
+        emulator.broken_kernel =
+            env::var_os(BROKEN_FILE).and_then(|it| fs::read_to_string(it).ok());
         emulator
     }
 

@@ -1,5 +1,6 @@
 //! Properties of every plan, on seeded random models, settings and machines.
 
+mod exchanges;
 mod layouts;
 mod limits;
 mod random;

@@ -36,6 +36,8 @@ fn arguments(command: clap::Command) -> clap::Command {
         )
         .arg(switch("compile").conflicts_with("quick").help(compile))
         .arg(switch("json").conflicts_with_all(["quick", "compile"]).help(json))
+        .arg(switch("untimed").conflicts_with("json").help("Check every tiny model, but time nothing"))
+        .arg(switch("sanitized").requires("quick").help("For compute-sanitizer: give each buffer its own allocation, and wait for a GPU however long it takes"))
         .arg(
             Arg::new("case")
                 .long("case")
@@ -68,6 +70,7 @@ fn run(invocation: Invocation) -> Result<()> {
     }
 
     let is_quick = matches.get_flag("quick");
+    options.gpus.are_sanitized = matches.get_flag("sanitized");
     let names: Vec<_> = options.gpus.described.iter().map(|gpu| &*gpu.name).collect();
     print(&format!(
         "On: {}\n",
@@ -100,7 +103,8 @@ fn run(invocation: Invocation) -> Result<()> {
     ensure!(failures == 0, "{failures} of {} checks failed", cases.len());
     print(&format!("All {} checks passed.\n", cases.len()))?;
     drop(held);
-    if is_quick || chosen.is_some() || options.gpus.are_emulated {
+    let is_untimed = is_quick || chosen.is_some() || matches.get_flag("untimed");
+    if is_untimed || options.gpus.are_emulated {
         return Ok(());
     }
     speed::report(&usual_model, &options, false)
