@@ -147,7 +147,17 @@ fn load(
 }
 
 fn spawn(socket: UnixStream) -> io::Result<Child> {
-    own_program(socket)?.arg(CHILD_COMMAND).stdout(Stdio::null()).spawn()
+    let (errors, sink) = io::pipe()?;
+    thread::Builder::new().name("errors".into()).spawn(|| log_errors(errors))?;
+    own_program(socket)?.arg(CHILD_COMMAND).stdout(Stdio::null()).stderr(sink).spawn()
+}
+
+/// Logs what the child prints, such as a panic. On our standard error, it could block.
+fn log_errors(errors: io::PipeReader) {
+    let lines = io::BufRead::split(BufReader::new(errors), b'\n').map_while(Result::ok);
+    for line in lines.filter(|line| !line.is_empty()) {
+        tracing::error!("engine: {}", String::from_utf8_lossy(&line));
+    }
 }
 
 /// This program as a child, with `socket` as its standard input.
