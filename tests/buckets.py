@@ -15,10 +15,14 @@ class Quiet(WSGIRequestHandler):
 
 
 class Bucket:
-    """A bucket of its own, whose requests fail while `fails(method, path, query)` says so."""
+    """A bucket of its own, whose requests fail while `fails(method, path, query)` says so.
+
+    `relay(request, answer)` may watch a request, or change the body that `answer()` gives.
+    """
 
     def __init__(self):
         moto, self.fails = create_backend_app("s3"), lambda *_: False
+        self.relay = lambda request, answer: answer()
         # The Authorization header of the latest request.
         self.signature = None
 
@@ -27,7 +31,7 @@ class Bucket:
             if self.fails(request["REQUEST_METHOD"], request["PATH_INFO"], request["QUERY_STRING"]):
                 respond("500 Internal Server Error", [("Connection", "close")])
                 return [b""]
-            return moto(request, respond)
+            return self.relay(request, lambda: moto(request, respond))
 
         self.server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=Quiet)
         threading.Thread(target=self.server.serve_forever, args=[0.01]).start()

@@ -1,129 +1,144 @@
-//! One S3 bucket.
+//! One S3 bucket. A key is taken as it is, whatever slashes it has.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, future};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
-use object_store::path::Path;
-use object_store::{
-    ClientConfigKey, CredentialProvider, Error as Refusal, GetOptions, ObjectMeta, ObjectStore,
-    ObjectStoreExt, PutMode, RetryConfig,
-};
+use futures::{TryStreamExt, future, stream};
+use percent_encoding::percent_decode_str;
+use reqwest::Method;
+use serde::Deserialize;
 
-pub use object_store::UpdateVersion as Version;
+use crate::s3::{self, Fault, Request, S3};
+use crate::{Download, Result, Upload, wait};
 
-use crate::{Download, Error, Result, Upload, config, wait};
-
-const USUAL_ATTEMPTS: usize = 11;
+const DELETIONS_AT_ONCE: usize = 32;
 
 #[derive(Clone)]
-pub struct Bucket {
-    name: String,
-    store: AmazonS3,
-}
+pub struct Bucket(Arc<S3>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Object {
-    /// The object's key. That of a folder's marker lacks its final `/`.
+    #[serde(rename = "Key")]
     pub key: String,
+    #[serde(rename = "Size")]
     pub bytes: u64,
     /// The ETag, which changes when the object does.
+    #[serde(rename = "ETag", default)]
     pub tag: String,
 }
 
-impl From<ObjectMeta> for Object {
-    fn from(meta: ObjectMeta) -> Self {
-        let tag = meta.e_tag.unwrap_or_else(|| meta.last_modified.to_string());
-        Self { key: meta.location.into(), bytes: meta.size, tag }
-    }
+/// What an object held when it was read or written.
+#[derive(Clone, Debug)]
+pub struct Version(String);
+
+/// A page of a listing.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Page {
+    #[serde(default)]
+    contents: Vec<Object>,
+    encoding_type: Option<String>,
+    next_continuation_token: Option<String>,
 }
 
 impl Bucket {
     /// Finds credentials for a bucket, without sending it a request.
     pub fn open(name: &str) -> Result<Self> {
-        config::credentials()?;
-        let max_retries = config::max_retries(USUAL_ATTEMPTS);
-        let retry_timeout = Duration::from_secs(600);
-        // A large object takes as long as it takes, but it must keep coming.
-        let mut builder = (AmazonS3Builder::from_env().with_bucket_name(name))
-            .with_credentials(Arc::new(Chain))
-            .with_retry(RetryConfig { max_retries, retry_timeout, ..Default::default() })
-            .with_config(Key::Client(ClientConfigKey::Timeout), "1day")
-            .with_config(Key::Client(ClientConfigKey::ReadTimeout), "60s");
-        let region = config::region().unwrap_or("us-east-1".into());
-        if let Some(address) = config::address("S3") {
-            builder = builder.with_allow_http(true).with_endpoint(address);
-        } else if region.starts_with("cn-") {
-            // object_store knows only the usual domain.
-            let domain = config::domain(&region);
-            builder = builder.with_endpoint(format!("https://s3.{region}.{domain}"));
-        }
-        let store = builder.with_region(region).build();
-        Ok(Self { name: name.into(), store: store.map_err(|cause| failed("reach", "S3", &cause))? })
+        S3::new(name).map(Arc::new).map(Self)
     }
 
     pub fn url(&self, key: &str) -> String {
-        format!("s3://{}/{key}", self.name)
+        self.0.url(key)
     }
 
-    /// Runs `work` on the object `key`. `verb` is for the message if that fails.
+    /// Waits for `work` on the object `key`. `verb` is for the message if that fails.
     fn call<T>(
         &self,
         verb: &str,
         key: &str,
-        work: impl AsyncFnOnce(&Path) -> object_store::Result<T>,
+        work: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T> {
-        wait(async { work(&Path::parse(key)?).await })
-            .map_err(|cause| failed(verb, &self.url(key), &cause))
+        wait(work).map_err(|fault| self.0.failed(verb, key, &fault))
     }
 
     /// An object's size and ETag, or `None` if it does not exist.
     pub fn head(&self, key: &str) -> Result<Option<Object>> {
-        self.call("read", key, async |path| if_found(self.store.head(path).await.map(Object::from)))
+        self.call("read", key, async {
+            let found = if_found(self.0.send(&Request::new(Method::HEAD, key)).await)?;
+            let Some(response) = found else { return Ok(None) };
+            let bytes = s3::header(&response, "content-length").and_then(|it| it.parse().ok());
+            let bytes = bytes.ok_or_else(|| Fault::malformed("it has no length"))?;
+            Ok(Some(Object { key: key.into(), bytes, tag: s3::tag(&response)? }))
+        })
     }
 
     /// The objects below a folder, in order. It stops at `most + 1`, so that the caller can tell
     /// there are too many.
     pub fn list(&self, folder: &str, most: usize) -> Result<Vec<Object>> {
-        self.call("list", folder, async |path| {
-            self.store.list(Some(path)).map_ok(Object::from).take(most + 1).try_collect().await
+        self.call("list", folder, async {
+            let mut objects = Vec::new();
+            let mut token = None;
+            while objects.len() <= most {
+                let page = self.page(folder, token.as_deref()).await?;
+                objects.extend(page.contents);
+                token = page.next_continuation_token;
+                if token.is_none() {
+                    break;
+                }
+            }
+            objects.truncate(most.saturating_add(1));
+            Ok(objects)
         })
+    }
+
+    async fn page(&self, folder: &str, token: Option<&str>) -> Result<Page, Fault> {
+        let slash = if folder.is_empty() || folder.ends_with('/') { "" } else { "/" };
+        let prefix = format!("{folder}{slash}");
+        // XML cannot hold every character that a key can.
+        let mut query = vec![("list-type", "2"), ("encoding-type", "url"), ("prefix", &prefix)];
+        query.extend(token.map(|token| ("continuation-token", token)));
+        let request = Request { query: &query, ..Request::new(Method::GET, "") };
+        let mut page: Page = self.0.ask(&request).await?;
+        page.next_continuation_token.take_if(|token| token.is_empty());
+        for object in &mut page.contents {
+            if page.encoding_type.as_deref() == Some("url") {
+                let spaced = object.key.replace('+', " ");
+                object.key = percent_decode_str(&spaced).decode_utf8_lossy().into();
+            }
+            if !object.key.starts_with(&prefix) {
+                return Err(Fault::malformed(format!("it lists {:?}", object.key)));
+            }
+        }
+        Ok(page)
     }
 
     /// A small object, if it exists.
     pub fn get(&self, key: &str) -> Result<Option<(Bytes, Version)>> {
-        self.call("read", key, async |path| {
-            let Some(found) = if_found(self.store.get(path).await)? else { return Ok(None) };
-            let version = Version { e_tag: found.meta.e_tag.clone(), version: None };
-            Ok(Some((found.bytes().await?, version)))
+        self.call("read", key, async {
+            let found = if_found(Download::begin(&self.0, key).await)?;
+            let Some(mut download) = found else { return Ok(None) };
+            let mut bytes = Vec::new();
+            while let Some(chunk) = download.next().await? {
+                bytes.extend_from_slice(&chunk);
+            }
+            Ok(Some((bytes.into(), Version(download.tag))))
         })
     }
 
     pub fn read(&self, key: &str) -> Result<Download> {
-        self.call("read", key, async |path| self.store.get(path).await.map(Download::new))
-    }
-
-    /// Downloads a range of an object's bytes, which must not be empty.
-    pub fn read_range(&self, key: &str, range: Range<u64>) -> Result<Download> {
-        let options = GetOptions { range: Some(range.into()), ..Default::default() };
-        self.call("read", key, async |path| {
-            self.store.get_opts(path, options).await.map(Download::new)
-        })
+        self.call("read", key, Download::begin(&self.0, key))
     }
 
     /// Begins several downloads at once, so that small objects do not each wait their turn.
     pub fn read_all(&self, keys: &[String]) -> Result<Vec<Download>> {
         wait(future::try_join_all(keys.iter().map(async |key| {
-            let begun = async { self.store.get(&Path::parse(key)?).await }.await;
-            begun.map(Download::new).map_err(|cause| failed("read", &self.url(key), &cause))
+            Download::begin(&self.0, key).await.map_err(|fault| self.0.failed("read", key, &fault))
         })))
     }
 
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<()> {
-        self.call("write", key, async |path| self.store.put(path, bytes.into()).await.map(drop))
+        let request = Request { body: bytes.into(), ..Request::new(Method::PUT, key) };
+        self.call("write", key, self.0.send(&request)).map(drop)
     }
 
     /// A conditional write: it succeeds only if the object is still at version `before`, or for no
@@ -134,11 +149,12 @@ impl Bucket {
         bytes: Vec<u8>,
         before: Option<Version>,
     ) -> Result<Option<Version>> {
-        let mode = before.map_or(PutMode::Create, PutMode::Update);
-        self.call("write", key, async |path| {
-            match self.store.put_opts(path, bytes.into(), mode.into()).await {
-                Err(Refusal::Precondition { .. } | Refusal::AlreadyExists { .. }) => Ok(None),
-                put => Ok(Some(put?.into())),
+        let headers = &[before.as_ref().map_or(("if-none-match", "*"), |it| ("if-match", &it.0))];
+        let request = Request { headers, body: bytes.into(), ..Request::new(Method::PUT, key) };
+        self.call("write", key, async {
+            match self.0.send(&request).await {
+                Err(fault) if fault.is_conflict() || fault.is_absence() => Ok(None),
+                put => Ok(Some(Version(s3::tag(&put?)?))),
             }
         })
     }
@@ -146,58 +162,29 @@ impl Bucket {
     /// Begins a multipart upload. `expected_bytes` sets the size of the parts, and may be 0 for an
     /// object below 80 GB.
     pub fn upload(&self, key: &str, expected_bytes: u64) -> Result<Upload> {
-        let upload = self.call("write", key, async |path| self.store.put_multipart(path).await)?;
-        Ok(Upload::new(self.url(key), upload, expected_bytes))
+        self.call("write", key, Upload::begin(&self.0, key, expected_bytes))
     }
 
     /// Deletes an object. It is no error if the object does not exist.
     pub fn delete(&self, key: &str) -> Result<()> {
-        self.call("delete", key, async |path| if_found(self.store.delete(path).await).map(drop))
+        wait(self.deletion(key))
     }
 
-    pub fn delete_folder(&self, key: &str) -> Result<()> {
-        self.call("delete", key, async |path| {
-            let paths = self.store.list(Some(path)).map_ok(|meta| meta.location).boxed();
-            self.store.delete_stream(paths).try_for_each(async |_| Ok(())).await
-        })
+    pub fn delete_folder(&self, folder: &str) -> Result<()> {
+        let objects = self.list(folder, usize::MAX)?;
+        let keys = stream::iter(objects.iter().map(|object| Ok(&object.key)));
+        wait(keys.try_for_each_concurrent(DELETIONS_AT_ONCE, |key| self.deletion(key)))
+    }
+
+    async fn deletion(&self, key: &str) -> Result<()> {
+        let deleted = if_found(self.0.send(&Request::new(Method::DELETE, key)).await);
+        deleted.map(drop).map_err(|fault| self.0.failed("delete", key, &fault))
     }
 }
 
-fn if_found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {
+fn if_found<T>(result: Result<T, Fault>) -> Result<Option<T>, Fault> {
     match result {
-        Err(Refusal::NotFound { .. }) => Ok(None),
+        Err(fault) if fault.is_absence() => Ok(None),
         other => other.map(Some),
-    }
-}
-
-pub(crate) fn failed(verb: &str, url: &str, cause: &Refusal) -> Error {
-    let text = cause.to_string();
-    let problem = match cause {
-        _ if text.contains("NoSuchBucket") => "there is no such bucket".into(),
-        _ if text.contains("redirect without LOCATION") => {
-            "the bucket is in another region; set AWS_REGION to that one".into()
-        }
-        _ => text,
-    };
-    Error(format!("cannot {verb} {url}: {problem}"))
-}
-
-/// The standard chain, as object_store asks for it.
-#[derive(Debug)]
-struct Chain;
-
-#[async_trait::async_trait]
-impl CredentialProvider for Chain {
-    type Credential = AwsCredential;
-
-    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let found = config::credentials_async().await;
-        let found =
-            found.map_err(|cause| Refusal::Generic { store: "S3", source: cause.into() })?;
-        Ok(Arc::new(AwsCredential {
-            key_id: found.access_key_id().into(),
-            secret_key: found.secret_access_key().into(),
-            token: found.session_token().map(String::from),
-        }))
     }
 }

@@ -5,7 +5,12 @@
 mod bucket;
 mod client;
 mod config;
-mod transfer;
+mod download;
+mod endpoint;
+mod s3;
+mod sign;
+mod trust;
+mod upload;
 mod url;
 
 use std::sync::LazyLock;
@@ -13,16 +18,19 @@ use std::sync::LazyLock;
 use tokio::runtime::{Builder, Runtime};
 
 pub use bucket::{Bucket, Object, Version};
-pub use client::{Client, Service};
-pub use config::{max_retries, required_region};
-pub use transfer::{Download, Upload};
+pub use client::Client;
+pub use config::{http, max_retries, required_region};
+pub use download::Download;
+pub use endpoint::Service;
+pub use trust::CaBundle;
+pub use upload::Upload;
 pub use url::Url;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// This crate's own runtime, so that it can be used before a command has started one, or beside it.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {

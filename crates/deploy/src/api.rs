@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ExponentialBuilder};
-use reqwest::{Client, redirect};
+use reqwest::Client;
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
@@ -79,7 +79,7 @@ impl Api {
         let region = aws::required_region()?;
         let cannot =
             |cause: &dyn std::error::Error| Error(format!("cannot make a client: {cause}"));
-        let client = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
+        let client = aws::http()?.timeout(TIMEOUT);
         // Nothing drives a connection between calls, so none is kept.
         let client = client.pool_max_idle_per_host(0).build().map_err(|e| cannot(&e))?;
         let runtime = Builder::new_current_thread().enable_all().build().map_err(|e| cannot(&e))?;

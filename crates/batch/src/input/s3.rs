@@ -15,9 +15,9 @@ pub fn download(bucket: &Bucket, key: &str) -> Result<Found> {
     if !key.is_empty() && !key.ends_with('/') && bucket.head(key)?.is_some() {
         return spool.add(address, bucket.read(key)?).map(Found::One);
     }
-    let folder = key.trim_end_matches('/');
+    let folder = key.strip_suffix('/').unwrap_or(key);
     let below = |key: &str| key[folder.len()..].trim_start_matches('/').to_owned();
-    let objects = bucket.list(folder, MAX_FILES)?;
+    let objects = bucket.list(key, MAX_FILES)?;
     let is_too_many = objects.len() > MAX_FILES;
     // The console marks a folder with an empty object.
     let objects = objects.into_iter().filter(|object| object.bytes > 0);

@@ -35,7 +35,9 @@ enum Access {
 
 impl Wire {
     pub fn new(address: Address) -> Result<Self> {
-        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT);
+        let is_endpoint = matches!(address, Address::Endpoint(_));
+        let client = if is_endpoint { aws::http()? } else { Client::builder() };
+        let client = client.connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT);
         let client = client.redirect(reqwest::redirect::Policy::none()).build();
         let client = client.map_err(|cause| Error::cannot("make", "a client", cause))?;
         let (url, access) = match address {

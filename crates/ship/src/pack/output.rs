@@ -97,7 +97,7 @@ impl Output {
             }
             Self::S3(url) => {
                 let objects = Bucket::open(&url.bucket)?.list(&url.key, MAX_OBJECTS)?;
-                let start = url.key.trim_start_matches('/').len();
+                let start = url.key.len();
                 objects.iter().map(|object| object.key.get(start..).unwrap_or("").into()).collect()
             }
         })
