@@ -3,7 +3,7 @@
 //! ```text
 //! models--OWNER--NAME/refs/REVISION            holds a commit
 //!                    /snapshots/COMMIT/FILE    links to a blob
-//!                    /blobs/ETAG               the bytes; ETAG.incomplete while they arrive
+//!                    /blobs/ETAG               the bytes; ETAG.*.incomplete while they arrive
 //!                    /.no_exist/COMMIT/FILE    the commit has no such file
 //! .locks/models--OWNER--NAME/ETAG.lock
 //! ```
@@ -12,9 +12,12 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::client::Entry;
 use super::is_commit;
+use super::partial::Partial;
 use crate::error::{Error, Result};
 
+#[derive(Clone)]
 pub struct Cache {
     folder: PathBuf,
     locks: PathBuf,
@@ -66,17 +69,22 @@ impl Cache {
         &self,
         commit: &str,
         file: &str,
-        etag: &str,
+        Entry { etag, size, .. }: &Entry,
         unwritable: impl Fn(io::Error) -> Error,
         complete: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<PathBuf> {
         let _lock = self.lock(file, etag).map_err(&unwritable)?;
         let blob = self.folder.join("blobs").join(etag);
-        if !blob.is_file() {
-            let path = blob.with_added_extension("incomplete");
-            let mut partial = append_to(&path).map_err(&unwritable)?;
-            complete(&mut partial)?;
-            partial.sync_all().and_then(|()| fs::rename(path, &blob)).map_err(&unwritable)?;
+        let is_here = || blob.metadata().is_ok_and(|it| size.is_none_or(|size| it.len() == size));
+        if !is_here() {
+            let mut partial = Partial::begin(&blob).map_err(&unwritable)?;
+            complete(&mut partial.file)?;
+            // Where locks hold nobody, another process may have finished first, and be reading it.
+            if is_here() {
+                partial.discard()
+            } else {
+                partial.publish(&blob).map_err(&unwritable)?
+            }
         }
         match self.file(commit, file) {
             Some(path) => Ok(path),
@@ -85,7 +93,9 @@ impl Cache {
     }
 
     fn lock(&self, file: &str, etag: &str) -> io::Result<File> {
-        let lock = append_to(&self.locks.join(format!("{etag}.lock")))?;
+        fs::create_dir_all(&self.locks)?;
+        let path = self.locks.join(format!("{etag}.lock"));
+        let lock = File::options().create(true).append(true).open(path)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             tracing::info!("waiting for another process that is downloading {file}");
             lock.lock()?;
@@ -96,13 +106,16 @@ impl Cache {
     fn link(&self, commit: &str, file: &str, blob: &Path) -> io::Result<PathBuf> {
         let path = self.path("snapshots", commit, file);
         create_parent(&path)?;
-        if path.is_symlink() {
+        if path.is_symlink() && !path.exists() {
             fs::remove_file(&path)?;
         }
         // A relative link survives when the cache is moved or mounted elsewhere.
         let up = PathBuf::from("../".repeat(1 + file.split('/').count()));
         let target = up.join(blob.strip_prefix(&self.folder).unwrap_or(blob));
-        std::os::unix::fs::symlink(target, &path).or_else(|_| fs::rename(blob, &path))?;
+        // Another process may have made the link, or the file system may have no links.
+        if std::os::unix::fs::symlink(target, &path).is_err() && !path.is_file() {
+            fs::rename(blob, &path)?;
+        }
         Ok(path)
     }
 
@@ -113,11 +126,6 @@ impl Cache {
 
 fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
-}
-
-fn append_to(path: &Path) -> io::Result<File> {
-    create_parent(path)?;
-    File::options().create(true).append(true).open(path)
 }
 
 /// Writes a small bookkeeping file. These only help later runs, so a read-only cache is no error.

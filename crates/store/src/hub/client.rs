@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use aws::CaBundle;
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::header::{AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Method, Response, StatusCode, Url};
@@ -13,9 +14,12 @@ use super::{Settings, is_commit, is_plain};
 use crate::Progress;
 use crate::error::Error;
 
+/// Tries in a row that may fail before we give up. The usual pauses between them add up to 15 s.
+const ATTEMPTS: usize = 6;
 const MAX_REDIRECTS: usize = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Twice the window over which the Hub counts requests.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -34,10 +38,17 @@ pub enum Fault {
     /// Worth another try, after `pause` if the Hub named one.
     #[error("the Hub cannot be reached ({cause})")]
     Transient { cause: String, pause: Option<Duration> },
+    /// A 429, which is worth another try in the same way.
+    #[error("the Hub's rate limit is reached (429); an account's HF_TOKEN has a higher one")]
+    Limited { pause: Option<Duration> },
     #[error("the Hub's answer makes no sense ({0}); check HF_ENDPOINT and any proxy")]
     Malformed(String),
     #[error("the Hub sent more than the {0} bytes announced; check HF_ENDPOINT and any proxy")]
     Oversized(u64),
+    #[error(
+        "its bytes do not have the SHA-256 that the Hub announced; check HF_ENDPOINT and any proxy"
+    )]
+    Corrupt,
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
@@ -49,7 +60,7 @@ impl Fault {
 
     /// How long to wait before the next try, if there is to be one. `usual` is the backoff's pause.
     pub fn pause(&self, usual: Option<Duration>) -> Option<Duration> {
-        let Self::Transient { pause, .. } = self else { return None };
+        let (Self::Transient { pause, .. } | Self::Limited { pause }) = self else { return None };
         usual.map(|usual| pause.unwrap_or(usual).min(LONGEST_PAUSE))
     }
 
@@ -77,6 +88,28 @@ pub struct Entry {
     pub size: Option<u64>,
 }
 
+/// Which faults are worth waiting for.
+#[derive(Clone, Copy)]
+pub enum Patience {
+    Full,
+    /// The answer is optional, so only a rate limit is waited out.
+    Optional,
+    /// The cache has an answer. A network fault gets one more try, and a rate limit no long wait.
+    Cached,
+}
+
+impl Patience {
+    fn retries(self, fault: &Fault, failures: usize) -> bool {
+        match (self, fault) {
+            (Self::Full, _) | (Self::Optional, Fault::Limited { .. }) => true,
+            (Self::Optional, _) => false,
+            (Self::Cached, _) => {
+                failures == 1 && fault.pause(Some(FIRST_PAUSE)) <= Some(FIRST_PAUSE)
+            }
+        }
+    }
+}
+
 pub struct Client {
     http: reqwest::Client,
     /// The client's own runtime. It is `None` only while the client is dropped.
@@ -94,7 +127,9 @@ impl Client {
             Error::Model(format!("cannot set up the Hub client: {error:?}"))
         };
         let authorization = settings.token.as_deref().map(bearer).transpose()?;
+        let ca_bundle = settings.ca_bundle.as_ref().map(|(name, path)| CaBundle::read(name, path));
         let http = reqwest::Client::builder()
+            .tls_certs_merge(ca_bundle.transpose()?.iter().flat_map(CaBundle::certificates))
             .user_agent(concat!("plimsoll/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
@@ -113,8 +148,8 @@ impl Client {
         })
     }
 
-    pub fn entry(&self, revision: &str, file: &str, attempts: usize) -> Result<Entry, Fault> {
-        let response = self.retry(file, attempts, || {
+    pub fn entry(&self, revision: &str, file: &str, patience: Patience) -> Result<Entry, Fault> {
+        let response = self.retry(file, patience, || {
             within(self.head_timeout, self.send(Method::HEAD, self.file_url(revision, file), 0))
         })?;
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
@@ -129,10 +164,15 @@ impl Client {
     }
 
     /// The Hub's description of the model. Each attempt may take as long as `timeout`.
-    pub fn card(&self, commit: &str, timeout: Duration, attempts: usize) -> Result<Value, Fault> {
+    pub fn card(
+        &self,
+        commit: &str,
+        timeout: Duration,
+        patience: Patience,
+    ) -> Result<Value, Fault> {
         let path = ["api", "models"].into_iter().chain(self.model.split('/'));
         let url = &self.url(path.chain(["revision", commit]));
-        self.retry(&self.model, attempts, || {
+        self.retry(&self.model, patience, || {
             within(timeout, async move {
                 let body = self.send(Method::GET, url.clone(), 0).await?.bytes().await?;
                 serde_json::from_slice(&body).map_err(|error| Fault::Malformed(error.to_string()))
@@ -147,10 +187,14 @@ impl Client {
     fn retry<T: Send, F: Future<Output = Result<T, Fault>> + Send>(
         &self,
         subject: &str,
-        attempts: usize,
+        patience: Patience,
         request: impl FnMut() -> F + Send,
     ) -> Result<T, Fault> {
-        let retrying = request.retry(backoff(attempts)).adjust(Fault::pause);
+        let mut failures = 0;
+        let retrying = request.retry(backoff()).adjust(Fault::pause).when(|fault: &Fault| {
+            failures += 1;
+            patience.retries(fault, failures)
+        });
         self.wait(retrying.notify(|fault: &Fault, pause| fault.warn(subject, pause)))
     }
 
@@ -211,9 +255,9 @@ impl Drop for Client {
     }
 }
 
-/// The pauses between `attempts` tries, each twice the last.
-pub fn backoff(attempts: usize) -> ExponentialBuilder {
-    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(attempts - 1)
+/// The pauses between tries, each twice the last.
+pub fn backoff() -> ExponentialBuilder {
+    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(ATTEMPTS - 1)
 }
 
 fn bearer(token: &str) -> Result<HeaderValue, Error> {
@@ -244,10 +288,26 @@ fn check(response: Response) -> Result<Response, Fault> {
         (_, Some("EntryNotFound")) => Fault::NoFile,
         (401 | 403, _) => Fault::Denied(status),
         (404, _) => Fault::NotFound,
-        (408 | 429 | 500.., _) => {
-            let seconds = header(&response, "retry-after").and_then(|value| value.parse().ok());
-            Fault::Transient { cause: status.to_string(), pause: seconds.map(Duration::from_secs) }
+        (429, _) => Fault::Limited { pause: until_reset(&response).or(retry_after(&response)) },
+        (408 | 500.., _) => {
+            Fault::Transient { cause: status.to_string(), pause: retry_after(&response) }
         }
         _ => Fault::Malformed(status.to_string()),
+    })
+}
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    header(response, "retry-after")?.parse().ok().map(Duration::from_secs)
+}
+
+/// Reads a header such as `RateLimit: "api";r=0;t=55`: no request remains for 55 s. That may have
+/// been rounded down, so a second is added.
+fn until_reset(response: &Response) -> Option<Duration> {
+    header(response, "ratelimit")?.split(',').find_map(|limit| {
+        let mut pairs = limit.split(';').filter_map(|pair| pair.split_once('='));
+        let mut number =
+            |key| pairs.find(|(name, _)| name.trim() == key)?.1.trim().parse::<u32>().ok();
+        let is_spent = number("r")? == 0;
+        is_spent.then_some(Duration::from_secs(u64::from(number("t")?) + 1))
     })
 }

@@ -4,26 +4,27 @@
 //! buffers no memory plan covers.
 
 mod cache;
+mod checksum;
 mod client;
+mod partial;
 mod settings;
 mod stream;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
+
+use serde_json::Value;
 
 use crate::Source;
 use crate::error::{Error, Result};
 use crate::repository::{CONFIG, MODULES, stays_inside};
 use cache::Cache;
-use client::{Client, Entry, Fault};
+use client::{Client, Entry, Fault, Patience};
 pub(crate) use settings::Settings;
 use stream::Stream;
 
-/// Tries in a row that may fail before we give up. The pauses between them add up to 15 s.
-const ATTEMPTS: usize = 6;
-/// The tries when the model is cached, and so can be used without the Hub.
-const ATTEMPTS_WITH_CACHE: usize = 2;
 /// How long to wait for a model's task tag, which is optional, unlike the list of its files.
 const TAG_TIMEOUT: Duration = Duration::from_secs(3);
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,6 +35,10 @@ pub(crate) struct Snapshot {
     cache: Cache,
     /// None when offline, by choice or because the Hub did not answer.
     client: Option<Client>,
+    /// How long to wait for the task tag. A model that is cached starts without it.
+    tag_patience: Patience,
+    /// The Hub's description of the commit. Each request for it counts against the rate limit.
+    card: OnceLock<Result<Value>>,
 }
 
 /// Whether `model` has the form `name` or `owner/name`.
@@ -64,6 +69,14 @@ impl Snapshot {
         let is_begun =
             |commit: &String| [CONFIG, MODULES].iter().any(|it| cache.file(commit, it).is_some());
         let cached = cache.commit(revision).filter(is_begun);
+        let at = |commit, client, tag_patience| Self {
+            model: model.clone(),
+            commit,
+            cache: cache.clone(),
+            client,
+            tag_patience,
+            card: OnceLock::new(),
+        };
         if settings.offline {
             let commit = cached.ok_or_else(|| {
                 Error::Model(format!(
@@ -72,22 +85,24 @@ impl Snapshot {
                     settings.cache.display()
                 ))
             })?;
-            return Ok(Self { model, commit, cache, client: None });
+            return Ok(at(commit, None, Patience::Cached));
         }
 
         let client = Client::new(&settings, &model)?;
         // Ask even about a cached commit, so as to learn now whether the Hub is in reach.
-        let attempts = if cached.is_some() { ATTEMPTS_WITH_CACHE } else { ATTEMPTS };
-        let ask = |file| client.entry(revision, file, attempts).map(|entry| (file, entry));
+        let patience = if cached.is_some() { Patience::Cached } else { Patience::Full };
+        let ask = |file| client.entry(revision, file, patience).map(|entry| (file, entry));
         // sentence-transformers may keep config.json in a module's folder.
         let first = ask(CONFIG).or_else(|fault| match fault {
-            Fault::NoFile | Fault::NotFound => ask(MODULES).map_err(|_| fault),
+            Fault::NoFile | Fault::NotFound => ask(MODULES).map_err(|second| match second {
+                Fault::Limited { .. } => second,
+                _ => fault,
+            }),
             fault => Err(fault),
         });
         match (first, cached) {
             (Ok((file, entry)), _) => {
-                let commit = entry.commit.clone();
-                let snapshot = Self { model, commit, cache, client: Some(client) };
+                let snapshot = at(entry.commit.clone(), Some(client), Patience::Optional);
                 if let (None, Some(client)) = (snapshot.cached(file), &snapshot.client) {
                     snapshot.download(client, file, &entry)?;
                 }
@@ -96,7 +111,9 @@ impl Snapshot {
             }
             (Err(fault), Some(commit)) if !matches!(fault, Fault::NoRevision) => {
                 tracing::warn!("{fault}; using the cached copy of {model}, commit {commit}");
-                Ok(Self { model, commit, cache, client: None })
+                // A rate limit passes, so a file that the cache lacks is waited for.
+                let client = matches!(fault, Fault::Limited { .. }).then_some(client);
+                Ok(at(commit, client, Patience::Cached))
             }
             (Err(fault), _) => Err(Error::Model(explain(&fault, &model, revision, &settings))),
         }
@@ -111,14 +128,21 @@ impl Snapshot {
     }
 
     pub fn pipeline_tag(&self) -> Option<String> {
-        let card = self.client.as_ref()?.card(&self.commit, TAG_TIMEOUT, 1).ok()?;
-        card["pipeline_tag"].as_str().map(String::from)
+        if self.card.get().is_none() {
+            let card =
+                self.client.as_ref()?.card(&self.commit, TAG_TIMEOUT, self.tag_patience).ok()?;
+            let _ = self.card.set(Ok(card));
+        }
+        self.card.get()?.as_ref().ok()?["pipeline_tag"].as_str().map(String::from)
     }
 
     pub fn files(&self) -> Result<Vec<String>> {
         let Some(client) = &self.client else { return Ok(Vec::new()) };
-        let card = client.card(&self.commit, LIST_TIMEOUT, ATTEMPTS);
-        let card = card.map_err(|fault| self.failed("the list of files", &fault))?;
+        let card = self.card.get_or_init(|| {
+            let card = client.card(&self.commit, LIST_TIMEOUT, Patience::Full);
+            card.map_err(|fault| self.failed("the list of files", &fault))
+        });
+        let card = card.as_ref().map_err(Error::clone)?;
         let files = card["siblings"].as_array().into_iter().flatten();
         Ok(files.filter_map(|file| file["rfilename"].as_str().map(String::from)).collect())
     }
@@ -150,8 +174,8 @@ impl Snapshot {
         if self.cached(file).is_some() {
             return Ok(None);
         }
-        let sized = self.entry(file)?.and_then(|(client, entry)| Some((client, entry.size?)));
-        Ok(sized.map(|(client, size)| (size, Stream::new(client, &self.commit, file, Some(size)))))
+        let Some((client, entry)) = self.entry(file)? else { return Ok(None) };
+        Ok(entry.size.map(|size| (size, Stream::new(client, &self.commit, file, &entry))))
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
@@ -163,7 +187,7 @@ impl Snapshot {
         if self.cache.is_absent(&self.commit, file) {
             return Ok(None);
         }
-        match client.entry(&self.commit, file, ATTEMPTS) {
+        match client.entry(&self.commit, file, Patience::Full) {
             Ok(entry) => Ok(Some((client, entry))),
             Err(Fault::NoFile) => {
                 self.cache.note_absent(&self.commit, file);
@@ -180,12 +204,19 @@ impl Snapshot {
             let fix = "set HF_HOME to a writable folder with room for the model";
             Error::file(self.cache.folder(), format!("cannot store {file}: {error}; {fix}"))
         };
-        self.cache.store(&self.commit, file, &entry.etag, unwritable, |partial| {
-            Stream::new(client, &self.commit, file, entry.size).save(partial).map_err(|fault| {
-                match fault {
-                    Fault::Disk(error) => unwritable(error),
-                    fault => self.failed(file, &fault),
+        self.cache.store(&self.commit, file, entry, unwritable, |partial| {
+            let mut save = || Stream::new(client, &self.commit, file, entry).save(partial);
+            // The wrong bytes may have been an earlier run's, so they get one fresh start.
+            let saved = match save() {
+                Err(fault @ Fault::Corrupt) => {
+                    fault.warn(file, Duration::ZERO);
+                    save()
                 }
+                saved => saved,
+            };
+            saved.map_err(|fault| match fault {
+                Fault::Disk(error) => unwritable(error),
+                fault => self.failed(file, &fault),
             })
         })
     }

@@ -14,6 +14,8 @@ pub struct Settings {
     pub cache: PathBuf,
     /// Where archives are unpacked.
     pub unpack_root: PathBuf,
+    /// The variable that names further certificate authorities, and its value.
+    pub ca_bundle: Option<(&'static str, String)>,
     pub offline: bool,
     pub progress_bars: bool,
     /// The longest wait for a file's description.
@@ -33,6 +35,9 @@ impl Settings {
             token: token.or_else(|| variables.token()),
             cache: source.cache.clone().unwrap_or_else(|| variables.cache()),
             unpack_root: source.cache.clone().unwrap_or_else(|| variables.home()).join("plimsoll"),
+            ca_bundle: ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]
+                .into_iter()
+                .find_map(|name| Some((name, variables.get(name)?))),
             offline: source.offline
                 || variables.is_on("HF_HUB_OFFLINE")
                 || variables.is_on("TRANSFORMERS_OFFLINE"),

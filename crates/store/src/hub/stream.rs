@@ -1,14 +1,14 @@
 //! A file of the Hub as it arrives, resumed wherever the connection breaks.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 
 use backon::{BackoffBuilder, ExponentialBackoff};
 use bytes::{Buf, Bytes};
 use reqwest::{Method, Response, StatusCode, Url};
 
-use super::ATTEMPTS;
-use super::client::{Client, Fault, backoff};
+use super::checksum::Checksum;
+use super::client::{Client, Entry, Fault, backoff};
 use crate::Progress;
 
 pub struct Stream<'a> {
@@ -16,6 +16,7 @@ pub struct Stream<'a> {
     file: String,
     url: Url,
     size: Option<u64>,
+    checksum: Checksum,
     /// How much of the file has arrived.
     reached: u64,
     /// The open response, and the position in the file of its next chunk.
@@ -26,16 +27,17 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(client: &'a Client, commit: &str, file: &str, size: Option<u64>) -> Self {
+    pub fn new(client: &'a Client, commit: &str, file: &str, entry: &Entry) -> Self {
         Self {
             client,
             file: file.into(),
             url: client.file_url(commit, file),
-            size,
+            size: entry.size,
+            checksum: Checksum::new(entry),
             reached: 0,
             response: None,
             unread: Bytes::new(),
-            pauses: backoff(ATTEMPTS).build(),
+            pauses: backoff().build(),
         }
     }
 
@@ -44,10 +46,12 @@ impl<'a> Stream<'a> {
         let held = partial.metadata()?.len();
         self.reached = if self.size.is_some_and(|size| held < size) { held } else { 0 };
         partial.set_len(self.reached)?;
+        partial.rewind()?;
+        io::copy(partial, &mut self.checksum)?;
         let client = self.client;
         let mut progress = client.progress(&self.file, self.size);
         while let Err(fault) = client.wait(self.append(partial, &mut progress)) {
-            if matches!(fault, Fault::Oversized(_)) {
+            if matches!(fault, Fault::Oversized(_) | Fault::Corrupt) {
                 // The partial download belongs to some other file, which the next run must not
                 // resume.
                 partial.set_len(0)?;
@@ -95,7 +99,11 @@ impl<'a> Stream<'a> {
         let Some(chunk) = response.chunk().await? else {
             let size = self.size.unwrap_or(reached);
             let short = Fault::transient(format!("got {position} of {size} bytes"));
-            return if position < size { Err(short) } else { Ok(None) };
+            return if position < size {
+                Err(short)
+            } else {
+                self.checksum.verify().map(|()| None)
+            };
         };
         let end = position + chunk.len() as u64;
         if let Some(size) = self.size.filter(|&size| end > size) {
@@ -103,12 +111,18 @@ impl<'a> Stream<'a> {
         }
         if end > reached {
             // A long download may break many times, so long as it keeps advancing.
-            self.pauses = backoff(ATTEMPTS).build();
+            self.pauses = backoff().build();
             self.reached = end;
         }
-        self.response = Some((response, end));
         // A server that cannot resume sends again what has arrived already.
-        Ok(Some(chunk.slice((reached.min(end) - position) as usize..)))
+        let chunk = chunk.slice((reached.min(end) - position) as usize..);
+        self.checksum.write_all(&chunk)?;
+        // A reader that knows the size may not ask again, so the last bytes wait for the check.
+        if self.size == Some(end) {
+            self.checksum.verify()?;
+        }
+        self.response = Some((response, end));
+        Ok(Some(chunk))
     }
 
     /// Sleeps until the next try, or gives `fault` back if there is to be none.

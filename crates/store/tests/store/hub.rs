@@ -1,11 +1,12 @@
 use std::fs;
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use plimsoll_store::{Error, Repository, Source};
 use tempfile::TempDir;
 
-use crate::mock::{Hub, MODEL, Mishap};
+use crate::mock::{Hub, MODEL, Mishap, etag};
 use crate::{fails, source};
 
 const CONFIG: (&str, &str) = ("config.json", r#"{"n": 1}"#);
@@ -34,6 +35,12 @@ impl World {
 
     fn open(&self) -> Result<Repository, Error> {
         self.open_with(&source(MODEL), &[])
+    }
+
+    /// Where the cache keeps the weights, with `ending` after the name.
+    fn blob(&self, ending: &str) -> PathBuf {
+        let blobs = self.home.path().join(".cache/huggingface/hub/models--owner--model/blobs");
+        blobs.join(etag(WEIGHTS.1.as_bytes()) + ending)
     }
 
     fn home(&self) -> &str {
@@ -188,6 +195,64 @@ fn bytes_of_a_file_that_overruns_its_size_are_not_resumed() {
     world.hub.requests();
     assert_eq!(weights(&repository).unwrap(), WEIGHTS.1);
     assert!(world.hub.requests().iter().all(|request| !request.headers.contains_key("range")));
+}
+
+#[test]
+fn only_bytes_of_the_right_length_and_checksum_become_the_blob() {
+    for (ending, left) in [(".incomplete", "01xx"), (".plimsoll-a.incomplete", "x"), ("", "0123")] {
+        let world = World::new(&[CONFIG, WEIGHTS]);
+        let repository = world.open().unwrap();
+        fs::write(world.blob(ending), left).unwrap();
+        assert_eq!(weights(&repository).unwrap(), WEIGHTS.1);
+        assert_eq!(world.blob("").parent().unwrap().read_dir().unwrap().count(), 2);
+    }
+    let world = World::new(&[CONFIG, WEIGHTS]);
+    let repository = world.open().unwrap();
+    (0..3).for_each(|_| world.hub.expect("GET", Mishap::Garble));
+    fails(weights(&repository), &[WEIGHTS.0, "SHA-256"]);
+    assert!(!world.blob("").exists());
+    let (_, mut stream) = repository.stream(WEIGHTS.0).unwrap().unwrap();
+    fails(stream.read_exact(&mut [0; 10]), &["SHA-256"]);
+}
+
+#[test]
+fn a_download_survives_another_that_no_lock_holds() {
+    let world = World::new(&[CONFIG, WEIGHTS]);
+    let repository = world.open().unwrap();
+    let shared = world.blob(".incomplete");
+    // The other process takes ours for a leftover, and writes a file of its own.
+    let interfere = move || {
+        let paths = shared.parent().unwrap().read_dir().unwrap().map(|it| it.unwrap().path());
+        let ours: Vec<_> = paths.filter(|path| path.extension().is_some()).collect();
+        ours.iter().for_each(|path| fs::remove_file(path).unwrap());
+        fs::write(&shared, "012").unwrap();
+    };
+    world.hub.expect("GET", Mishap::Meanwhile(Box::new(interfere)));
+    assert_eq!(weights(&repository).unwrap(), WEIGHTS.1);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_and_the_model_described_once() {
+    let world = World::new(&[CONFIG, WEIGHTS]);
+    let repository = world.open().unwrap();
+    world.hub.requests();
+    world.hub.expect("GET", Mishap::Limited(r#""api";r=9;t=300"#));
+    world.hub.expect("GET", Mishap::Limited(r#""api";r=0;t=1"#));
+    let began = Instant::now();
+    assert_eq!(repository.pipeline_tag().unwrap(), "translation");
+    assert!(began.elapsed() >= Duration::from_secs(2));
+    repository.names().and(repository.files_to_download()).unwrap();
+    assert_eq!(world.hub.requests().len(), 3);
+}
+
+#[test]
+fn under_a_rate_limit_the_cache_is_used_and_what_it_lacks_is_fetched() {
+    for (limit, count) in [(r#""resolvers";r=0;t=300"#, 1), ("", 4)] {
+        let world = World::new(&[CONFIG, WEIGHTS]);
+        world.open().unwrap();
+        (0..count).for_each(|_| world.hub.expect("HEAD", Mishap::Limited(limit)));
+        assert_eq!(weights(&world.open().unwrap()).unwrap(), WEIGHTS.1);
+    }
 }
 
 #[test]

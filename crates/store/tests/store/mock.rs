@@ -1,10 +1,11 @@
 //! A Hub on loopback that holds one model, `owner/model`.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+
+use aws_lc_rs::digest::{SHA256, digest};
 
 pub const MODEL: &str = "owner/model";
 
@@ -21,6 +22,12 @@ pub enum Mishap {
     Status(u16, &'static str),
     /// The connection closes after this many bytes of the body.
     Cut(usize),
+    /// A 429 with this `RateLimit`.
+    Limited(&'static str),
+    /// The body has the right length, and other bytes.
+    Garble,
+    /// This runs before the answer.
+    Meanwhile(Box<dyn Fn() + Send>),
     IgnoreRange,
     /// The body is longer than the size that was announced.
     Overrun,
@@ -90,6 +97,10 @@ impl Hub {
     }
 }
 
+pub fn etag(body: &[u8]) -> String {
+    hex::encode(digest(&SHA256, body))
+}
+
 fn read(stream: &TcpStream) -> Request {
     let mut lines = BufReader::new(stream).lines().map(Result::unwrap);
     let first = lines.next().unwrap();
@@ -112,8 +123,13 @@ impl State {
         self.requests.push(request.clone());
         let mishap = self.mishaps.pop_front_if(|(method, _)| *method == request.method);
         let mishap = mishap.map(|(_, mishap)| mishap);
-        if let Some(Mishap::Status(status, code)) = mishap {
-            return refusal(status, code);
+        match &mishap {
+            Some(Mishap::Status(status, code)) => return refusal(*status, code),
+            Some(Mishap::Limited(limit)) => {
+                return head(429, &format!("ratelimit: {limit}\r\n"), 0);
+            }
+            Some(Mishap::Meanwhile(act)) => act(),
+            _ => {}
         }
         if request.path.starts_with(&format!("/api/models/{MODEL}/revision/")) {
             let body = br#"{"pipeline_tag": "translation"}"#;
@@ -128,10 +144,7 @@ impl State {
             let known = self.files.keys().any(|(known, _)| known == commit);
             return refusal(404, if known { "EntryNotFound" } else { "RevisionNotFound" });
         };
-        let mut hasher = DefaultHasher::new();
-        body.hash(&mut hasher);
-        let facts =
-            format!("x-repo-commit: {commit}\r\nx-linked-etag: \"{}\"\r\n", hasher.finish());
+        let facts = format!("x-repo-commit: {commit}\r\nx-linked-etag: \"{}\"\r\n", etag(body));
         let range =
             request.headers.get("range").filter(|_| !matches!(mishap, Some(Mishap::IgnoreRange)));
         let from = range.map_or(0, |range| range[6..range.len() - 1].parse().unwrap());
@@ -144,6 +157,9 @@ impl State {
             }
             Some(Mishap::Overrun) => {
                 return [&head(200, &facts, 2 * body.len())[..], body, body].concat();
+            }
+            Some(Mishap::Garble) => {
+                return [head(200, &facts, body.len()), vec![b'?'; body.len()]].concat();
             }
             _ if request.method == "HEAD" => 0,
             Some(Mishap::Cut(count)) => *count,
