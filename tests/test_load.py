@@ -7,11 +7,13 @@ import os
 import socket
 import subprocess
 import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from signal import SIGINT, SIGTERM
 
 import pytest
 from buckets import Bucket
-from conftest import ROOT, TINY_T5, plimsoll
+from conftest import BINARY, ROOT, TINY_T5, environment, plimsoll, wait_for
 from packing import (
     WEIGHTS,
     answer,
@@ -179,9 +181,12 @@ def test_damage_within_an_archive_is_named(model, home):
         boundary = entries.getmembers()[-1].offset
     flipped = bytearray(gzip.compress(whole, 0))
     flipped[len(flipped) // 2] ^= 1
+    padded = bytearray(gzip.compress(whole + bytes(3 << 20), 0))
+    padded[len(whole) // 2] ^= 1
     for data, words in [
         (gzip.compress(whole[:boundary]), "is truncated"),
         (flipped, "checksum"),
+        (padded, "checksum"),
         (gzip.compress(gzip.compress(whole)), "compressed twice"),
     ]:
         archive.write_bytes(data)
@@ -219,9 +224,60 @@ def test_links_within_an_archive_are_followed(model, home, usual):
     assert answer(tar(model), **home) == usual
 
 
+@pytest.mark.parametrize("form", ["gnu", "0.0", "0.1", "1.0"])
+def test_a_sparse_file_is_unpacked_with_its_holes(model, home, tmp_path, form):
+    with (model / "holes").open("wb") as file:
+        for index in range(1, 60):
+            file.seek(index << 14)
+            file.write(b"run %d" % index)
+        file.truncate(1 << 20)
+    flags = ["--format=gnu"] if form == "gnu" else ["--format=posix", f"--sparse-version={form}"]
+    archive = tmp_path / "model.tar.gz"
+    subprocess.run(["tar", "-S", "--hole-detection=raw", *flags, "-czf", archive, "."], cwd=model)
+    with tarfile.open(archive) as entries:
+        assert entries.getmember("./holes").issparse()
+    answer(archive, **home)
+    assert files_in(unpacked(home)[0].parent) == files_in(model)
+
+
+def test_many_small_files_are_unpacked(model, home):
+    extra = [{"name": f"notes/{index}", "size": 1} for index in range(200)]
+    answer(tar(model, extra=extra), **home)
+    assert len(list((unpacked(home)[0].parent / "notes").iterdir())) == 200
+
+
+@pytest.mark.parametrize(
+    ("command", "sent"), [("serve", SIGTERM), ("run a", SIGINT), ("check", SIGTERM)]
+)
+def test_a_signal_while_unpacking_leaves_nothing(model, home, tmp_path, command, sent):
+    (scratch := tmp_path / "scratch").mkdir()
+    over = threading.Event()
+
+    def stall(request, answer):
+        body = b"".join(answer())
+        yield body[: len(body) // 2]
+        if body:
+            over.wait(60)
+
+    def left():
+        return [*scratch.rglob("*.json"), *home["HF_HUB_CACHE"].rglob("*.json")]
+
+    with Bucket() as s3:
+        url = s3.put("model.tar", tar(model, mode="w").read_bytes())
+        s3.relay = stall
+        env = environment(s3.variables | home | {"TMPDIR": scratch, "PORT": 0})
+        with subprocess.Popen([BINARY, *command.split(), "--model", url], env=env) as process:
+            wait_for(left)
+            process.send_signal(sent)
+        over.set()
+    assert (process.returncode, left()) == (0 if command == "serve" else -sent, [])
+
+
 def test_unpacking_has_limits(model, home):
     archive = tar(model)
     assert "raise --max-unpacked-size" in refusal(archive, "--max-unpacked-size", "50KB", **home)
+    archive.write_bytes(gzip.compress(tar(model, mode="w").read_bytes() + bytes(4 << 20), 1))
+    assert "raise --max-unpacked-size" in refusal(archive, "--max-unpacked-size", "2MB", **home)
     huge = tarfile.TarInfo("huge")
     huge.size = 2 << 30
     archive.write_bytes(gzip.compress(huge.tobuf()))

@@ -1,8 +1,11 @@
 """SageMaker's contract for a multi-model endpoint, and the memory behind it."""
 
+import gzip
 import json
+import os
 import re
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -74,6 +77,35 @@ def test_a_load_that_fails_leaves_nothing_behind(several, tmp_path):
         refusal(server.post("/models", body), 400)
     assert (children(server.process.pid), memory(server)) == ([], before)
     assert server.get("/ping").status_code == load(server, "a", TINY).status_code == 200
+
+
+def test_an_archives_copy_goes_with_its_last_model(several, tmp_path):
+    cache = tmp_path / "cache"
+    server = several("--cache-dir", cache, "--max-unpacked-size", 1 << 49)
+
+    def held():
+        folder = f"/proc/{server.process.pid}/fd"
+        targets = [os.path.realpath(f"{folder}/{number}") for number in os.listdir(folder)]
+        return [*cache.glob("plimsoll/*/*"), *(it for it in targets if str(cache) in it)]
+
+    archive = shutil.make_archive(tmp_path / "sound", "gztar", TINY_T5)
+    assert load(server, "a", archive).status_code == load(server, "b", archive).status_code == 200
+    assert unload(server, "a").status_code == 200
+    assert len(list(cache.rglob("model.safetensors"))) == 1
+    assert unload(server, "b").status_code == 200
+    assert held() == []
+
+    (broken := model_with(tmp_path / "broken") / "model.safetensors").write_bytes(b"")
+    refusal(load(server, "a", shutil.make_archive(broken.parent, "gztar", broken.parent)), 400)
+    assert held() == []
+    larger_than_the_disk = tarfile.TarInfo("model.safetensors")
+    larger_than_the_disk.size = 1 << 48
+    (tmp_path / "vast.tar.gz").write_bytes(gzip.compress(larger_than_the_disk.tobuf()))
+    assert "no space left" in refusal(load(server, "a", tmp_path / "vast.tar.gz"), 507)
+    filling = model_with(
+        tmp_path / "filling", "def model_fn(d): open('/dev/full', 'wb', 0).write(b'a')"
+    )
+    assert "No space left" in refusal(load(server, "a", filling), 507)
 
 
 def test_only_the_models_folder_is_loaded_from(several, tmp_path):

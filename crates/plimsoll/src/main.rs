@@ -18,7 +18,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     engine::os::bound_allocator();
     engine::helper::host::<tasks::TextWork>();
-    match commands::dispatch() {
+    let outcome = commands::dispatch();
+    store::remove_unfinished();
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => failure::report(&error),
     }

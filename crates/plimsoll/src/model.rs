@@ -76,6 +76,7 @@ pub fn source(settings: &Settings, given: &Given) -> Result<Source> {
         cache: settings.cache_dir.clone(),
         offline: settings.offline,
         max_unpacked_bytes: settings.max_unpacked_size.map(|bytes| bytes as u64),
+        discards_copy: false,
     })
 }
 

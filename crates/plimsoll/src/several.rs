@@ -24,6 +24,7 @@ const LEAST_BYTES: usize = 16 << 20;
 /// The server holds the bodies for all models, so a model's own plan needs request memory only for
 /// tokenizing.
 const NO_BODIES: BodyMemory = BodyMemory { wanted: 0, least: 0 };
+const SHORTAGES: [&str; 3] = ["out of memory", "no space left on device", "disk quota exceeded"];
 
 pub struct Several<F> {
     model_settings: ModelSettings,
@@ -94,6 +95,7 @@ impl<F: OnStep> Several<F> {
         on_host(LEAST_BYTES)?;
         let mut model_settings = self.model_settings.clone();
         model_settings.source.model = url.to_owned();
+        model_settings.source.discards_copy = true;
         let prepared = Prepared::new(&model_settings, &self.runtime)?;
         let gpus_left = self.gpus_left(loaded);
         let (blueprint, gpu_bytes) = place(&prepared, &model_settings.options, &gpus_left)?;
@@ -109,8 +111,10 @@ impl<F: OnStep> Several<F> {
             require(needed, left, &format!("GPU {index}"))?;
         }
         blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
+        let files = prepared.files.0.clone();
         let mut model = prepared.start(blueprint.as_ref(), self.isolation, self.on_step.clone())?;
         model.footprint.gpu_bytes = gpu_bytes;
+        model.footprint.files = Some(files);
         let outcome = start::warm_up(&model, &self.runtime).and(on_host(model.host_bytes()));
         if outcome.is_err() {
             self.runtime.block_on(model.served.stop());
@@ -189,9 +193,10 @@ fn classify(error: &anyhow::Error, url: &str) -> LoadError {
         return LoadError::NoRoom(format!("even with no other loaded, {}", plan.refusal()));
     }
     // An engine's process reports in words, as when another program has taken its GPU's memory.
+    // So do pip and a handler. Unloading another model frees the disk as it frees memory.
     let words = cause.replace(url, "").to_lowercase().replace(['-', '_'], " ");
     let is_short = error.is::<NoRoom>()
         || matches!(error.downcast_ref(), Some(handler::StartError::OutOfMemory(_)))
-        || words.contains("out of memory");
+        || SHORTAGES.iter().any(|shortage| words.contains(shortage));
     if is_short { LoadError::NoRoom(cause) } else { LoadError::Refused(cause) }
 }

@@ -160,7 +160,7 @@ impl Prepared {
         let footprint = Footprint {
             planned_bytes: blueprint.map_or(0, |blueprint| blueprint.plan.host.planned_bytes),
             python_bytes: served.handler().map_or(0, |handler| handler.resident_bytes()),
-            gpu_bytes: Vec::new(),
+            ..Footprint::default()
         };
         let precision = blueprint.map(|blueprint| blueprint.plan.precision.to_string()).or(dtype);
         let settings = json!([precision, parameters]);

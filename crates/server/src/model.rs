@@ -23,13 +23,15 @@ pub struct Model {
 }
 
 /// What a model takes from a server that has several.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Footprint {
     pub planned_bytes: usize,
     /// What Python held once the model had loaded.
     pub python_bytes: usize,
     /// What the plan takes on each GPU of the server.
     pub gpu_bytes: Vec<usize>,
+    /// Holds an archive's unpacked copy, which is removed with the model.
+    pub files: Option<store::Repository>,
 }
 
 impl Model {

@@ -24,7 +24,7 @@ pub use adapter::{Adapter, AdapterFiles, Update};
 pub use chat::{Chat, ChatTemplate, CompiledTemplate};
 pub use error::{Error, Flaw, some_of};
 pub use folder::list as files_below;
-pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name};
+pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name, remove_unfinished};
 pub use progress::Progress;
 pub use reference::Major;
 pub use repository::Repository;

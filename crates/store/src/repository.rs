@@ -9,11 +9,10 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tempfile::TempDir;
 
 use crate::error::{Error, Flaw, Result};
 use crate::hub::Snapshot;
-use crate::packed::{self, Depth, outline};
+use crate::packed::{self, Depth, Temporary, outline};
 use crate::source::{Place, Source, Variables};
 use crate::{Account, Checkpoint, Major, Tokenizer, WeightFiles, folder};
 
@@ -36,8 +35,8 @@ pub struct Repository {
     tokenizer_arguments: Map<String, Value>,
     /// The parsed `config.json`, or why there is none.
     pub(crate) config: Result<Value>,
-    /// Holds the stand-ins for files that are not wanted whole.
-    outlines: Option<Arc<TempDir>>,
+    /// Holds the stand-ins for files that are not wanted whole, or a copy that is not to be kept.
+    temporary: Option<Arc<Temporary>>,
     pub(crate) account: Arc<Account>,
     /// Set for an adapter whose base is elsewhere.
     pub(crate) base: Option<Arc<Repository>>,
@@ -150,7 +149,7 @@ impl Repository {
         variables: Variables,
         flaws: &mut Vec<Flaw>,
     ) -> Result<Self> {
-        let (place, outlines) = source.locate(depth, variables, flaws)?;
+        let (place, temporary) = source.locate(depth, variables, flaws)?;
         let mut repository = Self {
             name: source.model.clone(),
             place: Arc::new(place),
@@ -158,7 +157,7 @@ impl Repository {
             subfolder: String::new(),
             tokenizer_arguments: Map::new(),
             config: Ok(Value::Null),
-            outlines: outlines.map(Arc::new),
+            temporary: temporary.map(Arc::new),
             account: Arc::default(),
             base: None,
             hidden: Vec::new(),
@@ -222,8 +221,8 @@ impl Repository {
     /// `message`, with the model's own name in place of a temporary folder's.
     pub fn rename_in(&self, message: &str) -> String {
         let message = self.base.as_ref().map_or(message.into(), |base| base.rename_in(message));
-        let Some(outlines) = &self.outlines else { return message };
-        message.replace(&*outlines.path().to_string_lossy(), self.name.trim_end_matches('/'))
+        let Some(temporary) = &self.temporary else { return message };
+        message.replace(&*temporary.path().to_string_lossy(), self.name.trim_end_matches('/'))
     }
 
     pub fn name(&self) -> &str {
@@ -242,7 +241,7 @@ impl Repository {
             .map_or(Some(own.clone()), |it| Some(format!("{own} on {}", it.version()?)))
     }
 
-    /// The task that the Hub lists for the model. Each call asks it once, unless offline.
+    /// The task that the Hub lists for the model. It is asked for once, unless offline.
     pub fn pipeline_tag(&self) -> Option<String> {
         self.snapshot()?.pipeline_tag()
     }
@@ -397,7 +396,7 @@ impl Repository {
 
     /// The stand-in for a Hub model's weights, if that is all that is wanted of them.
     fn outline(&self, snapshot: &Snapshot, file: &str) -> Result<Option<PathBuf>> {
-        let folder = self.outlines.as_ref().filter(|_| outline::is_weights(file));
+        let folder = self.temporary.as_ref().filter(|_| outline::is_weights(file));
         let Some(path) = folder.map(|folder| folder.path().join(file)) else { return Ok(None) };
         if !path.is_file() {
             let Some((bytes, stream)) = snapshot.stream(file)? else { return Ok(None) };

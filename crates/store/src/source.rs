@@ -4,12 +4,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tempfile::TempDir;
-
 use crate::error::{Error, Flaw, Result};
 use crate::folder;
 use crate::hub::{self, Settings, Snapshot};
-use crate::packed::{self, Depth, outline};
+use crate::packed::{self, Depth, Temporary, outline};
 
 pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -32,6 +30,9 @@ pub struct Source {
     pub offline: bool,
     /// The most that an archive or an S3 prefix may hold.
     pub max_unpacked_bytes: Option<u64>,
+    /// Whether an unpacked copy is removed with the last clone of its repository, instead of being
+    /// kept for the next run.
+    pub discards_copy: bool,
 }
 
 impl fmt::Debug for Source {
@@ -44,6 +45,7 @@ impl fmt::Debug for Source {
             .field("cache", &self.cache)
             .field("offline", &self.offline)
             .field("max_unpacked_bytes", &self.max_unpacked_bytes)
+            .field("discards_copy", &self.discards_copy)
             .finish()
     }
 }
@@ -64,13 +66,13 @@ impl Source {
         }
     }
 
-    /// Finds the model. Also returns the temporary folder that holds its outlines, if there is one.
+    /// Finds the model. Also returns the temporary folder that holds its files, if there is one.
     pub(crate) fn locate(
         &self,
         depth: Depth,
         variables: Variables,
         flaws: &mut Vec<Flaw>,
-    ) -> Result<(Place, Option<TempDir>)> {
+    ) -> Result<(Place, Option<Temporary>)> {
         let name = &self.model;
         let path = Path::new(&self.model);
         let is_packed = name.starts_with("s3://") || path.is_file();
@@ -78,11 +80,11 @@ impl Source {
             if let Some(revision) = &self.revision {
                 tracing::warn!("revision {revision} is ignored: {name} is not on the Hub");
             }
-            let (root, outlines) = match is_packed {
+            let (root, temporary) = match is_packed {
                 true => packed::open(self, &Settings::new(self, variables)?, depth, flaws)?,
                 false => (std::path::absolute(path).map_err(|e| Error::file(path, e))?, None),
             };
-            (Place::Folder(folder::unwrap(name, &root, flaws)?), outlines)
+            (Place::Folder(folder::unwrap(name, &root, flaws)?), temporary)
         } else if path.exists() {
             return Err(Error::file(
                 path,
@@ -92,7 +94,10 @@ impl Source {
             return Err(Error::file(path, "there is no such archive; check the path"));
         } else if hub::is_id(name) {
             let outlines = (depth == Depth::Outline).then(outline::folder).transpose()?;
-            (Place::Hub(Box::new(Snapshot::open(self, variables)?)), outlines)
+            (
+                Place::Hub(Box::new(Snapshot::open(self, variables)?)),
+                outlines.map(Temporary::Outlines),
+            )
         } else {
             return Err(Error::Model(format!(
                 "{name:?} is neither a folder that exists nor a Hub id such as \

@@ -7,7 +7,8 @@ use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
 
 use super::links::Links;
-use super::target::{Fault, PRIVATE, Target};
+use super::sparse::Sparse;
+use super::target::{Fault, PRIVATE, Target, tidy};
 use crate::error::{Error, Flaw, LFS_POINTER, Result};
 
 /// The gzip comment of the archives that we write. It ends with the format's version.
@@ -69,15 +70,18 @@ fn extract(
     let mut last = None::<String>;
     for entry in archive.entries().map_err(|error| broken(model, None, &error))? {
         let mut entry = entry.map_err(|error| gauge.broken(model, last.as_deref(), error))?;
-        let name = tidy(&entry.path_bytes());
-        let bytes = entry.size();
+        let sparse = Sparse::of(&mut entry)
+            .map_err(|error| broken(model, Some(&tidy(&entry.path_bytes())), &error))?;
+        let name = sparse.as_ref().and_then(Sparse::name);
+        let name = tidy(name.unwrap_or(&entry.path_bytes()));
+        let bytes = sparse.as_ref().map_or(entry.size(), Sparse::bytes);
         *has_enough |= is_checkpoint(&name) && target.has_enough_before(&name);
         // Ours end with the weights. In any other, a later entry may replace the configuration.
         if *has_enough && is_ours {
             return Ok(());
         }
-        target.admit(&name, bytes)?;
-        gauge.allowed.set(bytes);
+        target.admit(&name, bytes.max(entry.size()))?;
+        gauge.allowed.set(entry.size());
         let broken = |error| gauge.broken(model, Some(&name), error);
         let original = entry.link_name_bytes().unwrap_or_default().into_owned();
         // Old programs mark a folder by its name alone.
@@ -87,7 +91,13 @@ fn extract(
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 links.forget(&name);
                 let mode = entry.header().mode().unwrap_or(PRIVATE);
-                target.write(&name, bytes, mode, &mut entry).map_err(|fault| match fault {
+                let written = match sparse {
+                    Some(it) => {
+                        target.write(&name, bytes, mode, it.fill(&mut entry).map_err(broken)?)
+                    }
+                    None => target.write(&name, bytes, mode, &mut entry),
+                };
+                written.map_err(|fault| match fault {
                     Fault::Source(error) => broken(error),
                     Fault::Target(error) => error,
                 })?;
@@ -109,8 +119,12 @@ fn extract(
     if gauge.has_ended.get() {
         return Err(broken(model, last.as_deref(), &ErrorKind::UnexpectedEof.into()));
     }
-    // The checksum comes last. Padding may follow it.
-    match io::copy(&mut archive.into_inner().0.take(MAX_HEADER_BYTES), &mut io::sink()) {
+    // The checksum comes last, after padding of any length.
+    let mut padding =
+        archive.into_inner().0.take(target.allowance().saturating_add(MAX_HEADER_BYTES));
+    match io::copy(&mut padding, &mut io::sink()) {
+        Ok(bytes) if padding.limit() == 0 => target.admit("", bytes),
+        // Like tar, pass over what follows a whole gzip stream.
         Err(error) if !error.to_string().contains("gzip header") => {
             Err(broken(model, None, &error))
         }
@@ -200,12 +214,6 @@ fn broken(model: &str, near: Option<&str>, error: &io::Error) -> Error {
         ErrorKind::UnexpectedEof => format!("{model} is truncated: it is cut short{near}; {fix}"),
         _ => format!("{model} is damaged or unreadable{near}: {cause}; {fix}"),
     })
-}
-
-/// Drops `./` and a leading `/`, as tar does.
-fn tidy(name: &[u8]) -> String {
-    let name = String::from_utf8_lossy(name);
-    name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/")
 }
 
 /// How many bytes the `tar` crate may still read, and whether it has met the end of the stream.

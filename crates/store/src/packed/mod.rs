@@ -5,7 +5,9 @@ mod cache;
 mod links;
 pub(crate) mod outline;
 mod prefix;
+mod sparse;
 mod target;
+mod unfinished;
 
 use std::fs::File;
 use std::io::Read;
@@ -21,6 +23,7 @@ use crate::{Progress, Source};
 use target::Target;
 
 pub use archive::{ARCHIVE_LABEL, is_archive_name};
+pub use unfinished::remove_unfinished;
 
 /// How much of a model is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,13 +42,28 @@ enum Packed {
     Prefix(Bucket, Url, Vec<Object>),
 }
 
+/// A folder that is removed when this is dropped.
+pub(crate) enum Temporary {
+    Outlines(TempDir),
+    Whole(cache::Discarded),
+}
+
+impl Temporary {
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Outlines(folder) => folder.path(),
+            Self::Whole(copy) => copy.path(),
+        }
+    }
+}
+
 /// Copies the model into a folder: of the cache if it is wanted whole, and else a temporary one.
 pub(crate) fn open(
     source: &Source,
     settings: &Settings,
     depth: Depth,
     flaws: &mut Vec<Flaw>,
-) -> Result<(PathBuf, Option<TempDir>)> {
+) -> Result<(PathBuf, Option<Temporary>)> {
     let name = &source.model;
     let packed = Packed::find(&source.model)?;
     let mut fill = |folder: &Path| {
@@ -58,24 +76,31 @@ pub(crate) fn open(
         };
         let size = is_shown.then_some(bytes);
         let mut progress = Progress::start(doing, name, size, settings.progress_bars);
-        let reader: Box<dyn Read> = match &packed {
-            Packed::File(path) => Box::new(File::open(path).map_err(|e| Error::file(path, e))?),
-            Packed::Object(bucket, object) => Box::new(bucket.read(&object.key)?),
+        let mut unpack =
+            |from: &mut dyn Read| archive::unpack(progress.watch(from), &mut target, flaws);
+        match &packed {
+            Packed::File(path) => unpack(&mut File::open(path).map_err(|e| Error::file(path, e))?),
+            Packed::Object(bucket, object) => unpack(&mut bucket.read(&object.key)?),
             Packed::Prefix(bucket, url, objects) => {
-                return prefix::download(bucket, url, objects, &mut target, &mut progress, flaws);
+                prefix::download(bucket, url, objects, &mut target, &mut progress, flaws)
             }
-        };
-        archive::unpack(progress.watch(reader), &mut target, flaws)?;
+        }?;
         // A model that can never be served is not kept in the cache.
         let fatal = flaws.iter().find(|flaw| flaw.is_fatal && depth == Depth::Whole);
-        fatal.map_or(Ok(()), |flaw| Err(Error::Model(flaw.to_string())))
+        fatal.map_or_else(|| target.finish(), |flaw| Err(Error::Model(flaw.to_string())))
     };
-    if depth == Depth::Whole {
+    let folder = if depth == Depth::Whole {
         let (place, version) = packed.identity()?;
-        return Ok((cache::find_or_fill(&settings.unpack_root, &place, &version, fill)?, None));
-    }
-    let folder = outline::folder()?;
-    fill(folder.path())?;
+        let copy = cache::find_or_fill(&settings.unpack_root, &place, &version, fill)?;
+        if !source.discards_copy {
+            return Ok((copy.keep(), None));
+        }
+        Temporary::Whole(copy.discard_on_drop())
+    } else {
+        let folder = outline::folder()?;
+        unfinished::while_filling(folder.path(), || fill(folder.path()))?;
+        Temporary::Outlines(folder)
+    };
     Ok((folder.path().into(), Some(folder)))
 }
 

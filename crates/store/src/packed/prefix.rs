@@ -1,10 +1,8 @@
 //! The objects below an S3 prefix: SageMaker's uncompressed layout.
 
-use std::collections::HashSet;
-
 use aws::{Bucket, Object, Url};
 
-use super::target::{Fault, Target};
+use super::target::{Fault, Target, tidy};
 use crate::Progress;
 use crate::error::{Error, Flaw, Result, some_of};
 
@@ -16,15 +14,12 @@ pub fn download(
     progress: &mut Progress,
     flaws: &mut Vec<Flaw>,
 ) -> Result<()> {
-    let name = |object: &Object| object.key.get(folder.key.len()..).unwrap_or("").to_owned();
-    let mut folders = HashSet::from([String::new()]);
-    for name in objects.iter().map(name) {
-        folders.extend(name.match_indices('/').map(|(end, _)| name[..end].to_owned()));
-    }
     let (markers, files): (Vec<_>, Vec<_>) =
-        objects.iter().partition(|object| object.bytes == 0 && folders.contains(&name(object)));
+        objects.iter().partition(|object| object.bytes == 0 && object.key.ends_with('/'));
+    // `a//b` becomes `a/b`, as it does when `aws s3 sync` copies it.
+    let name = |object: &Object| tidy(&object.key.as_bytes()[folder.key.len()..]);
     if !markers.is_empty() {
-        let markers = some_of(markers.iter().map(|marker| bucket.url(&marker.key) + "/"));
+        let markers = some_of(markers.iter().map(|marker| bucket.url(&marker.key)));
         flaws.push(Flaw::tolerated(
             format!("SageMaker refuses the empty objects that mark folders: {markers}"),
             "delete them, or copy the model with `plimsoll pack --output s3://BUCKET/FOLDER/`",

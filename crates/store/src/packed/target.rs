@@ -10,7 +10,7 @@ use std::path::Path;
 
 use indicatif::HumanBytes;
 
-use super::{Depth, outline};
+use super::{Depth, outline, unfinished};
 use crate::error::{Error, Result};
 use crate::repository::{CONFIG, stays_inside};
 
@@ -21,6 +21,10 @@ const MAX_FOLDERS_DEEP: usize = 64;
 /// Unless a limit is set, a model may unpack to this many times its size, or to a gigabyte.
 const MAX_GROWTH: u64 = 100;
 const ALWAYS_ALLOWED_BYTES: u64 = 1 << 30;
+/// The files that are flushed to the disk one by one, at a few milliseconds each. With more, the
+/// whole disk is flushed once, which also waits for other programs' writes.
+const FLUSHED_FILES: usize = 64;
+const BUFFER_BYTES: u64 = 1 << 20;
 
 pub struct Target<'a> {
     /// The model that is being copied, for messages.
@@ -30,6 +34,7 @@ pub struct Target<'a> {
     limit: u64,
     bytes: u64,
     entries: usize,
+    files: usize,
 }
 
 /// Why a file could not be copied.
@@ -54,7 +59,13 @@ impl<'a> Target<'a> {
         limit: Option<u64>,
     ) -> Self {
         let usual = packed_bytes.saturating_mul(MAX_GROWTH).max(ALWAYS_ALLOWED_BYTES);
-        Self { model, folder, depth, limit: limit.unwrap_or(usual), bytes: 0, entries: 0 }
+        let limit = limit.unwrap_or(usual);
+        Self { model, folder, depth, limit, bytes: 0, entries: 0, files: 0 }
+    }
+
+    /// How many more bytes may be admitted.
+    pub fn allowance(&self) -> u64 {
+        self.limit.saturating_sub(self.bytes)
     }
 
     /// Whether the configuration was all that was wanted, and going on would mean reading weights.
@@ -67,7 +78,8 @@ impl<'a> Target<'a> {
 
     /// Counts an entry of any kind, and checks its name.
     pub fn admit(&mut self, name: &str, bytes: u64) -> Result<()> {
-        (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(bytes));
+        self.entries += 1;
+        self.bytes = self.bytes.saturating_add(bytes);
         let problem = if !name.is_empty() && !stays_inside(name) {
             format!("holds {name:?}, which would lie outside its folder; pack it again")
         } else if self.entries > MAX_FILES || name.split('/').count() > MAX_FOLDERS_DEEP {
@@ -90,7 +102,14 @@ impl<'a> Target<'a> {
 
     /// Copies a file that was admitted, in place of any of that name. An outline may leave `from`
     /// partly read.
-    pub fn write(&self, name: &str, bytes: u64, mode: u32, from: impl Read) -> Result<(), Fault> {
+    pub fn write(
+        &mut self,
+        name: &str,
+        bytes: u64,
+        mode: u32,
+        from: impl Read,
+    ) -> Result<(), Fault> {
+        self.files += 1;
         let unwritable = |error| self.unwritable(name, error);
         // Writing into the earlier file would change it under its other names too.
         self.remove(name)?;
@@ -99,18 +118,28 @@ impl<'a> Target<'a> {
         }
         let mut options = File::options();
         options.write(true).create_new(true).mode((mode & 0o755) | PRIVATE);
-        let file = options.open(self.prepare(name)?).map_err(unwritable)?;
+        let file = self.create(name, |path| options.open(path))?;
         let mut from = Exact { from, left: bytes, fault: None };
         let copied = match self.depth {
             Depth::Whole => {
-                let mut to = BufWriter::with_capacity(1 << 20, &file);
-                io::copy(&mut from, &mut to)
-                    .and_then(|_| to.flush())
-                    .and_then(|()| file.sync_data())
+                let mut to = BufWriter::with_capacity(bytes.min(BUFFER_BYTES) as usize, &file);
+                let copied = io::copy(&mut from, &mut to).and_then(|_| to.flush());
+                copied.and_then(
+                    |()| if self.files > FLUSHED_FILES { Ok(()) } else { file.sync_data() },
+                )
             }
             _ => outline::write(&mut from, bytes, &file),
         };
         copied.map_err(|error| from.fault.map_or_else(|| unwritable(error).into(), Fault::Source))
+    }
+
+    /// Flushes what is left of a whole model, so that a power cut cannot leave it with empty files.
+    pub fn finish(&self) -> Result<()> {
+        if self.depth != Depth::Whole || self.files <= FLUSHED_FILES {
+            return Ok(());
+        }
+        let flushed = File::open(self.folder).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
+        flushed.map_err(|error| self.unwritable(".", error))
     }
 
     /// Gives a file that was written a second name. False if there is no such file.
@@ -122,10 +151,9 @@ impl<'a> Target<'a> {
         if !original.is_file() {
             return Ok(false);
         }
-        let path = self.prepare(name)?;
-        if path != original {
+        if self.folder.join(name) != original {
             self.remove(name)?;
-            fs::hard_link(original, path).map_err(|error| self.unwritable(name, error))?;
+            self.create(name, |path| fs::hard_link(original, path))?;
         }
         Ok(true)
     }
@@ -139,10 +167,11 @@ impl<'a> Target<'a> {
         }
     }
 
-    fn prepare(&self, name: &str) -> Result<std::path::PathBuf> {
+    fn create<T>(&self, name: &str, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+        let _kept = unfinished::keep();
         let path = self.folder.join(name);
-        let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-        made.map(|()| path).map_err(|error| self.unwritable(name, error))
+        let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(&path));
+        made.map_err(|error| self.unwritable(name, error))
     }
 
     /// Fails before writing if the file would fill the disk, which would harm more than this
@@ -151,8 +180,9 @@ impl<'a> Target<'a> {
         let disk = rustix::fs::statvfs(self.folder).ok().filter(|disk| disk.f_blocks > 0);
         match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
             Some(free) if free < bytes => {
-                let (bytes, free) = (HumanBytes(bytes), HumanBytes(free));
-                let problem = format!("it takes {bytes}, and {free} is free");
+                let [bytes, free] = [bytes, free].map(HumanBytes);
+                let problem =
+                    format!("no space left on device: it takes {bytes}, and {free} is free");
                 Err(self.unwritable(name, io::Error::new(io::ErrorKind::StorageFull, problem)))
             }
             _ => Ok(()),
@@ -173,6 +203,12 @@ impl<'a> Target<'a> {
         let folder = self.folder.display();
         Error::Model(format!("cannot copy {name:?} of {model} into {folder}: {error}; {fix}"))
     }
+}
+
+/// Drops `./`, a leading `/` and doubled slashes, as tar does.
+pub fn tidy(name: &[u8]) -> String {
+    let name = String::from_utf8_lossy(name);
+    name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/")
 }
 
 /// Reads exactly so many bytes, and keeps its error apart from the writer's.
