@@ -129,6 +129,15 @@ impl Bucket {
         self.call("read", key, Download::begin(&self.0, key))
     }
 
+    /// Reads an object as it was when it was listed or described.
+    pub fn read_unchanged(&self, Object { key, tag, .. }: &Object) -> Result<Download> {
+        self.call("read", key, async {
+            let download = Download::begin(&self.0, key).await?;
+            // Some stores list an ETag without its quotes, or list none.
+            if download.tag.contains(tag) { Ok(download) } else { Err(Fault::changed()) }
+        })
+    }
+
     /// Begins several downloads at once, so that small objects do not each wait their turn.
     pub fn read_all(&self, keys: &[String]) -> Result<Vec<Download>> {
         wait(future::try_join_all(keys.iter().map(async |key| {

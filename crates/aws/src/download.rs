@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use reqwest::{Method, Response, StatusCode};
 
 use crate::s3::{self, Fault, Request, S3};
-use crate::{Error, wait};
+use crate::wait;
 
 pub struct Download {
     s3: Arc<S3>,
@@ -83,11 +83,10 @@ impl Download {
     async fn resume(&self) -> Result<(Response, u64), Fault> {
         let range = format!("bytes={}-", self.reached);
         let headers = &[("range", range.as_str()), ("if-match", &self.tag)];
-        let changed = || Error("it changed while it was being read; try again".into()).into();
         match self.s3.attempt(&Request { headers, ..Request::new(Method::GET, &self.key) }).await {
-            Err(fault) if fault.is_conflict() => Err(changed()),
+            Err(fault) if fault.is_conflict() => Err(Fault::changed()),
             Err(fault) => Err(fault),
-            Ok(response) if s3::tag(&response)? != self.tag => Err(changed()),
+            Ok(response) if s3::tag(&response)? != self.tag => Err(Fault::changed()),
             Ok(response) => {
                 let is_resumed = response.status() == StatusCode::PARTIAL_CONTENT;
                 Ok((response, if is_resumed { self.reached } else { 0 }))

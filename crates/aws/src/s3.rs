@@ -73,6 +73,10 @@ impl Fault {
         Error(format!("the answer is not S3's ({problem}); check AWS_ENDPOINT_URL")).into()
     }
 
+    pub fn changed() -> Self {
+        Error("it changed while it was being read; try again".into()).into()
+    }
+
     fn stalled(time: Duration) -> Self {
         Self::Broken(format!("nothing moved for {} s", time.as_secs()))
     }

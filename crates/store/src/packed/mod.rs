@@ -80,7 +80,7 @@ pub(crate) fn open(
             |from: &mut dyn Read| archive::unpack(progress.watch(from), &mut target, flaws);
         match &packed {
             Packed::File(path) => unpack(&mut File::open(path).map_err(|e| Error::file(path, e))?),
-            Packed::Object(bucket, object) => unpack(&mut bucket.read(&object.key)?),
+            Packed::Object(bucket, object) => unpack(&mut bucket.read_unchanged(object)?),
             Packed::Prefix(bucket, url, objects) => {
                 prefix::download(bucket, url, objects, &mut target, &mut progress, flaws)
             }

@@ -33,7 +33,7 @@ pub fn download(
         if target.has_enough_before(&name) {
             continue;
         }
-        let reader = progress.watch(bucket.read(&object.key)?);
+        let reader = progress.watch(bucket.read_unchanged(object)?);
         target.write(&name, object.bytes, 0o644, reader).map_err(|fault| match fault {
             Fault::Target(error) => error,
             Fault::Source(error) => {

@@ -113,7 +113,7 @@ impl<'a> Target<'a> {
         let unwritable = |error| self.unwritable(name, error);
         // Writing into the earlier file would change it under its other names too.
         self.remove(name)?;
-        if self.depth == Depth::Whole {
+        if self.depth == Depth::Whole && bytes > BUFFER_BYTES {
             self.check_room(name, bytes)?;
         }
         let mut options = File::options();
@@ -153,7 +153,7 @@ impl<'a> Target<'a> {
         }
         if self.folder.join(name) != original {
             self.remove(name)?;
-            self.create(name, |path| fs::hard_link(original, path))?;
+            self.create(name, |path| fs::hard_link(&original, path))?;
         }
         Ok(true)
     }
@@ -167,14 +167,19 @@ impl<'a> Target<'a> {
         }
     }
 
-    fn create<T>(&self, name: &str, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+    fn create<T>(&self, name: &str, make: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
         let _kept = unfinished::keep();
         let path = self.folder.join(name);
-        let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(&path));
+        let made = make(&path).or_else(|error| match path.parent() {
+            Some(parent) if error.kind() == io::ErrorKind::NotFound => {
+                fs::create_dir_all(parent).and_then(|()| make(&path))
+            }
+            _ => Err(error),
+        });
         made.map_err(|error| self.unwritable(name, error))
     }
 
-    /// Fails before writing if the file would fill the disk, which would harm more than this
+    /// Fails before writing if a large file would fill the disk, which would harm more than this
     /// process.
     fn check_room(&self, name: &str, bytes: u64) -> Result<()> {
         let disk = rustix::fs::statvfs(self.folder).ok().filter(|disk| disk.f_blocks > 0);
