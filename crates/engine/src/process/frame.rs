@@ -56,8 +56,11 @@ impl<R: Read> Reader<R> {
         if length > MAX_BYTES {
             return Err(io::Error::other(format!("a frame claims {length} bytes")));
         }
-        self.buffer.resize(length, 0);
-        self.source.read_exact(&mut self.buffer)?;
+        // The buffer grows with what arrives, so a corrupt length takes no memory.
+        self.buffer.clear();
+        if (&mut self.source).take(length as u64).read_to_end(&mut self.buffer)? < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         postcard::from_bytes(&self.buffer).map_err(io::Error::other)
     }
 }

@@ -8,6 +8,8 @@ use std::io::{self, BufRead, Read};
 
 /// The largest pickle that is read. A checkpoint needs about a hundred bytes a tensor.
 const MAX_BYTES: u64 = 8 << 20;
+/// A tensor takes about twenty values. Without a limit each byte could be one, of 40 bytes.
+const MAX_VALUES: usize = 2_500_000;
 
 pub type Id = usize;
 
@@ -105,6 +107,9 @@ impl<R: BufRead> Machine<R> {
             let opcode = self.number(1)? as u8;
             if opcode == b'.' {
                 return self.pop();
+            }
+            if self.values.len() + self.marks.len() > MAX_VALUES {
+                return Err(io::Error::other(format!("its pickle has over {MAX_VALUES} values")));
             }
             if let Some(value) = self.step(opcode)? {
                 self.stack.push(self.values.len());

@@ -62,7 +62,7 @@ fn read_zip(file: &File) -> io::Result<(Pickle, Storages)> {
         })?;
         if let Some(key) = name.strip_prefix("data/") {
             storages.insert(key.into(), start..start.saturating_add(entry.size()));
-        } else if name == "data.pkl" {
+        } else if name == "data.pkl" && pickle.is_none() {
             pickle = Some(Pickle::read(&mut BufReader::new(entry))?);
         } else if name == "byteorder" && io::read_to_string(entry.by_ref().take(3))? == "big" {
             return Err(io::Error::other(BIG_ENDIAN));
@@ -77,15 +77,13 @@ fn read_zip(file: &File) -> io::Result<(Pickle, Storages)> {
 fn read_legacy(file: &File) -> io::Result<(Pickle, Storages)> {
     let mut input = BufReader::new(file);
     let mut next = || Pickle::read(&mut input);
-    let _magic = next()?;
-    let _version = next()?;
-    let machine = next()?;
-    let pickle = next()?;
-    let keys = next()?;
-    let mut facts = machine.entries(machine.root).into_iter().flatten();
-    if facts.any(|(key, value)| key == "little_endian" && machine.size(value) == Some(0)) {
+    next()?;
+    next()?;
+    if is_big_endian(&next()?) {
         return Err(io::Error::other(BIG_ENDIAN));
     }
+    let pickle = next()?;
+    let keys = next()?;
     let widths: HashMap<_, _> =
         views(&pickle)?.into_iter().map(|(_, view)| (view.key, view.kind.bytes)).collect();
     let mut position = input.stream_position()?;
@@ -102,6 +100,11 @@ fn read_legacy(file: &File) -> io::Result<(Pickle, Storages)> {
         storages.insert(key.to_string(), start..position);
     }
     Ok((pickle, storages))
+}
+
+fn is_big_endian(machine: &Pickle) -> bool {
+    let mut facts = machine.entries(machine.root).into_iter().flatten();
+    facts.any(|(key, value)| key == "little_endian" && machine.size(value) == Some(0))
 }
 
 /// The tensors of a state dictionary. Entries of other kinds are passed over.
@@ -165,20 +168,24 @@ impl<'a> View<'a> {
         };
         let shape = sizes(shape)?;
         let strides = sizes(strides)?;
-        let key = pickle.text(*key)?;
-        let kind = Kind::new(pickle.text(*kind)?)?;
+        // Every tensor could name one long text, which would be searched or hashed for each.
+        let name = |id: &Id| pickle.text(*id).filter(|text| text.len() <= MAX_NAME_BYTES);
+        let key = name(key)?;
+        let kind = Kind::new(name(kind)?)?;
         let offset = pickle.size(*offset)?;
         (shape.len() == strides.len()).then_some(Self { key, kind, offset, shape, strides })
     }
 
     /// Where the view lies in the file. `None` if it reaches beyond `storage`.
     fn locate(self, name: &str, storage: &Range<u64>) -> Option<Stored> {
+        // An axis of size 0 must not hide that the others' product overflows.
+        self.shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)))?;
         let mut elements = 1usize;
         let mut last = self.offset;
         let mut row_major = true;
         for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
             row_major &= size == 1 || stride == elements;
-            elements = elements.checked_mul(size)?;
+            elements *= size;
             last = last.checked_add(size.saturating_sub(1).checked_mul(stride)?)?;
         }
         let held = (storage.end - storage.start) / self.kind.bytes as u64;

@@ -183,3 +183,18 @@ fn damage_anywhere_gives_an_error_or_values_but_never_a_panic() {
         assert!(refused > 0, "{from}");
     }
 }
+
+#[test]
+fn a_small_pickle_cannot_ask_for_much_memory_or_time() {
+    let legacy = |tensors: &[u8]| {
+        let file = [b"\x80\x02N.N.N.", tensors, b".]."].concat();
+        open(&Folder::new("t5").write(TORCH, file))
+    };
+    fails(legacy(&[b'N'; 2_500_002]), &[TORCH, "over 2500000 values"]);
+    let tensor = |key: &[u8]| {
+        let start = b"}U\x01actorch._utils\n_rebuild_tensor_v2\n((Nctorch\nFloatStorage\nT";
+        legacy(&[start, &(key.len() as u32).to_le_bytes()[..], key, b"tQK\x00))tRs"].concat())
+    };
+    fails(tensor(b"0"), &["outside the data"]);
+    fails(tensor(&[b'0'; 1025]), &["malformed"]);
+}
