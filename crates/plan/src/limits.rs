@@ -170,7 +170,7 @@ impl Limits {
             running_jobs: self.max_batch_size + beyond,
             long_jobs: self.max_batch_size,
             long_sequences: self.sequences().min(capacity.sequences),
-            jobs: self.max_concurrent_requests + self.max_batch_size + SHORT_JOBS,
+            jobs: self.max_concurrent_requests + self.max_batch_size + beyond,
             prefill_tokens: prefill,
             short_rows: INTERRUPTING_ROWS,
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),

@@ -14,7 +14,7 @@ mod transcript;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sched::{Bounds, SHORT_JOBS};
+use sched::Bounds;
 use store::Repository;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -101,14 +101,15 @@ impl Client {
             }
         };
         tracker.install(engine);
-        let bulk = (bounds.long_jobs * 3 / 4).min((bounds.jobs - SHORT_JOBS) / 2).max(1);
+        let reserved = bounds.running_jobs - bounds.long_jobs;
+        let bulk = (bounds.long_jobs * 3 / 4).min((bounds.jobs - reserved) / 2).max(1);
         let backlog =
             if blueprint.model.is_encoder_task() { ENCODER_BACKLOG } else { BULK_BACKLOG };
         let client = Self {
             tracker: Arc::clone(&tracker),
             bounds: *bounds,
-            jobs: Arc::new(Semaphore::new(bounds.jobs - SHORT_JOBS)),
-            reserve: Arc::new(Semaphore::new(SHORT_JOBS)),
+            jobs: Arc::new(Semaphore::new(bounds.jobs - reserved)),
+            reserve: Arc::new(Semaphore::new(reserved)),
             bulk: Arc::new(Semaphore::new(bulk)),
             backlog: Arc::new(Semaphore::new(backlog)),
             backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(backlog),
