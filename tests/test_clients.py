@@ -277,8 +277,8 @@ class TestOpenAi:
         assert isinstance(reply.choices[0].message.parsed, Verdict)
 
     def test_a_refusal_keeps_its_message(self, client):
-        tools = [{"type": "function", "function": {"name": "look_up"}}]
-        with pytest.raises(openai.UnprocessableEntityError, match="`tools`.*not supported"):
+        tools = [{"type": "function", "function": {"name": "look up"}}]
+        with pytest.raises(openai.UnprocessableEntityError, match="`tools.0.` must have a `name`"):
             client.chat.completions.create(model="any", messages=FRANCE, tools=tools)
         with pytest.raises(openai.NotFoundError, match="/v1/models lists") as caught:
             client.models.retrieve("other")

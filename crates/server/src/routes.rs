@@ -10,7 +10,7 @@ use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
 use axum::{Json, Router};
 use tasks::Dialect;
-use wire::openai::{self, Api, embeddings};
+use wire::openai::{self, Api, embeddings, responses};
 use wire::openapi::{self, Operation};
 use wire::{ApiError, Kind, Read, tgi};
 
@@ -112,6 +112,9 @@ fn routes() -> Vec<Route> {
         )
         .takes("ChatRequest")
         .or(EVENTS),
+        json("/v1/responses", responses::read, "OpenAI's responses, without stored state")
+            .takes("ResponseRequest")
+            .or(EVENTS),
         json(
             "/v1/completions",
             |context, body| Api::Completions.read(context, body),

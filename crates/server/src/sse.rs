@@ -16,12 +16,13 @@ use crate::observe::Record;
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// One event. JSON allows these characters raw, but Python's `splitlines` ends a line at each.
-fn data(json: &str) -> String {
+fn data(json: &str, style: Style) -> String {
     let line = json
         .replace('\u{85}', r"\u0085")
         .replace('\u{2028}', r"\u2028")
         .replace('\u{2029}', r"\u2029");
-    format!("data: {line}\n\n")
+    let name = style.name_of(json).map_or(String::new(), |name| format!("event: {name}\n"));
+    format!("{name}data: {line}\n\n")
 }
 
 /// A stream in progress. Dropping it cancels the work and frees its place.
@@ -58,7 +59,7 @@ impl Events {
         };
         let ending = self.style.ending;
         match update {
-            Ok(Update::Event(event)) => (data(&event), true),
+            Ok(Update::Event(event)) => (data(&event, self.style), true),
             Ok(Update::Done(usage)) => {
                 self.record.set_usage(usage);
                 self.record.succeed(StatusCode::OK);
@@ -67,7 +68,7 @@ impl Events {
             Err(error) => {
                 self.record.fail(&error, Dialect::Tgi);
                 let body = (self.style.error)(&error);
-                (data(&body.to_string()) + ending, false)
+                (data(&body.to_string(), self.style) + ending, false)
             }
         }
     }

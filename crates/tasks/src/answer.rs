@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::budget::{Lease, Leased};
+use crate::chat::{Delta, Message, ToolCall};
 use crate::error::Error;
 use crate::input::{Input, Notices};
 
@@ -116,8 +117,10 @@ pub struct Output {
 
 #[derive(Clone, Debug)]
 pub struct Sequence {
-    /// The new text alone, without special tokens.
+    /// The new text alone, without special tokens, and without what is in `message`.
     pub text: String,
+    /// A chat's reasoning and calls.
+    pub message: Message,
     /// An end token is included.
     pub tokens: Vec<Token>,
     pub finish: Finish,
@@ -128,6 +131,16 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    /// For an answer that has room only for a text: the content, and a line of JSON for each call.
+    pub fn as_text(&self) -> String {
+        let call = |ToolCall { name, arguments, .. }: &ToolCall| {
+            let arguments = arguments.replace(['\r', '\n'], " ");
+            format!(r#"{{"name": {}, "arguments": {arguments}}}"#, Value::from(&**name))
+        };
+        let content = Some(self.text.clone()).filter(|text| !text.is_empty());
+        Vec::from_iter(content.into_iter().chain(self.message.calls.iter().map(call))).join("\n")
+    }
+
     pub fn logprob(&self) -> f64 {
         self.tokens.iter().map(|token| f64::from(token.logprob)).sum()
     }
@@ -244,9 +257,9 @@ pub struct Event {
     /// The token's position in its sequence, from 1.
     pub index: usize,
     pub token: Token,
-    /// What to append to the choice's text. Without `keep_stop`, text that may turn out to be a
-    /// stop string is held back.
-    pub text: String,
+    /// What to append to the choice. Text that may turn out to be a mark is held back, and so,
+    /// without `keep_stop`, is what may be a stop string.
+    pub deltas: Vec<Delta>,
     /// Set on the choice's last token.
     pub end: Option<End>,
 }
@@ -255,6 +268,7 @@ pub struct Event {
 pub struct End {
     /// As [`Sequence::text`].
     pub text: String,
+    pub message: Message,
     pub finish: Finish,
     pub seed: Option<u64>,
     pub confidence: f64,

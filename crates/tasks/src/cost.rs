@@ -5,7 +5,7 @@ use engine::{EVENT_VALUES, Event, Job};
 use serde_json::Value;
 
 use crate::answer::{self, Answer};
-use crate::input::Input;
+use crate::input::{Grammar, Input};
 
 /// A job's future, its channel, its decoder and its entry in the ledger.
 const JOB: usize = 6 << 10;
@@ -63,8 +63,39 @@ pub fn grammar(lexer_bytes: usize) -> usize {
 }
 
 pub fn streamed(event: &answer::Event) -> usize {
-    let end = event.end.as_ref().map_or(0, |end| end.text.len());
-    EVENT + event.token.top.len() * TOKEN + end
+    let end = event.end.as_ref().map_or(0, |end| end.text.len() + end.message.bytes());
+    let deltas = event.deltas.iter().map(|delta| size_of_val(delta) + delta.text().len());
+    EVENT + event.token.top.len() * TOKEN + end + deltas.sum::<usize>()
+}
+
+/// The parser of a chat's answer, apart from its text.
+pub const CHAT_PARSER: usize = 8 << 10;
+
+/// Text in a chat's parser. A call is there as it was written, as JSON and in the message, and
+/// for a moment as parsed values, which is by far the most.
+pub fn parsed_chat(bytes: usize) -> usize {
+    32 * bytes
+}
+
+/// What a message gains when it is fitted to a template: its reasoning under two more names, and its
+/// calls with their arguments parsed, as turns of their own or as text.
+pub(crate) fn fitting(message: &Value) -> usize {
+    let reasoning = ["reasoning", "reasoning_content", "thinking"].map(|key| value(&message[key]));
+    let call = |call: &Value| {
+        let text = call["function"]["arguments"].as_str().unwrap_or_default();
+        4 * value(call) + crate::parsing::parsing_cost(text.as_bytes())
+    };
+    let calls = message["tool_calls"].as_array().into_iter().flatten();
+    3 * reasoning.iter().sum::<usize>() + calls.map(call).sum::<usize>()
+}
+
+/// A grammar that has been built for tools, and its text on the way to the compiler.
+pub fn rules(grammar: &Grammar) -> usize {
+    match grammar {
+        Grammar::Json { schema, .. } => 2 * value(schema),
+        Grammar::Regex(pattern) => 2 * pattern.len(),
+        Grammar::Rules { lark, parts } => 3 * lark.len() + parts.iter().map(rules).sum::<usize>(),
+    }
 }
 
 /// An item of a list once it is written: its bytes, and their copy in the whole answer. That may be

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Validation,
     /// The model has no chat template, or the template refused the messages. 400 or 422.
     Template,
+    /// The tools, the choice among them or an earlier call are at fault. 400 or 422.
+    Tool,
     /// There is no room for the request now.
     Overloaded,
     /// The request's work or its answer would not fit in the memory for requests, even alone.

@@ -61,6 +61,11 @@ pub enum Grammar {
         strict: bool,
     },
     Regex(String),
+    /// Lark that defines `answer`, and may use each of the parts as `part0`, `part1` and so on.
+    Rules {
+        lark: String,
+        parts: Vec<Grammar>,
+    },
 }
 
 /// What to do with an input that is over the limit.

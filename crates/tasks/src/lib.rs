@@ -8,6 +8,7 @@
 
 mod answer;
 mod budget;
+mod chat;
 pub mod cost;
 mod encode;
 mod error;
@@ -34,6 +35,7 @@ pub use answer::{
     Summary, TextToken, Token, Update, Usage,
 };
 pub use budget::{Budget, Lease, Leased, Shortage};
+pub use chat::{Delta, Message, ToolCall};
 pub use encode::{Embed, Encode, Rank};
 pub use engine::client::{Isolation, Priority};
 pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};

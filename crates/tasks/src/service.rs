@@ -6,9 +6,10 @@ use std::time::Duration;
 use engine::client::{Client, Isolation, acquire};
 use engine::{Blueprint, Load};
 use store::Repository;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
 
 use crate::budget::{Budget, Lease};
+use crate::chat::Template;
 use crate::error::{Error, StartError};
 use crate::helper::Helpers;
 use crate::input::{Grammar, Notices};
@@ -35,6 +36,8 @@ pub struct Service {
     pub(crate) inputs: Window,
     pub(crate) helpers: Arc<Helpers>,
     pub(crate) grammars: Grammars,
+    /// What the chat template does with tools, found by the first request that needs to know.
+    pub(crate) template: OnceCell<Template>,
     /// A permit for each of [`OUTPUT_BYTES`].
     pub(crate) outputs: Arc<Semaphore>,
     /// Held by the one bulk job that waits for `outputs`, so that no other job waits behind many.
@@ -88,6 +91,7 @@ impl Service {
             inputs: Window::new(&engine),
             grammars: Grammars::new(Arc::clone(&helpers), model.bounds),
             helpers,
+            template: OnceCell::new(),
             outputs: Arc::new(Semaphore::new(OUTPUT_BYTES)),
             bulk_turn: Mutex::default(),
             workers: Workers::new(workers),

@@ -79,12 +79,18 @@ pub type Updates = BoxStream<'static, Result<Update<String>, Error>>;
 pub struct Style {
     pub error: fn(&ApiError) -> Value,
     pub ending: &'static str,
+    /// Whether each event is named after its `type`, which is its first key.
+    pub names_events: bool,
 }
 
 impl Style {
     /// An error is its usual body, and nothing marks the end.
     pub(crate) const TGI: Self =
-        Self { error: |error| error.body(tasks::Dialect::Tgi), ending: "" };
+        Self { error: |error| error.body(tasks::Dialect::Tgi), ending: "", names_events: false };
+
+    pub fn name_of(self, event: &str) -> Option<&str> {
+        event.strip_prefix(r#"{"type":""#).filter(|_| self.names_events)?.split('"').next()
+    }
 }
 
 /// A whole answer that is not yet joined into a body. Its lease covers the joining.

@@ -47,6 +47,8 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub const TOOL: Self = Self::Named("tool_error");
+
     /// TGI's status; its `error_type`, from which its clients pick an exception; and the
     /// toolkit's `type`.
     fn wire(self) -> (u16, &'static str, &'static str) {
@@ -183,6 +185,7 @@ impl From<tasks::Error> for ApiError {
         let kind = match error.kind {
             ErrorKind::Validation | ErrorKind::OverBudget => Kind::Invalid,
             ErrorKind::Template => Kind::Template,
+            ErrorKind::Tool => Kind::TOOL,
             ErrorKind::Generation => Kind::Generation,
             ErrorKind::Overloaded => Kind::Overloaded { retry_after: Duration::ZERO },
             ErrorKind::TooLarge => Kind::TooLarge,

@@ -161,7 +161,8 @@ fn strays(fields: &Map<String, Value>) -> impl Iterator<Item = String> {
     let is_parameter =
         |key: &&String| *key == "max_tokens" || tasks::Parameters::NAMES.contains(&key.as_str());
     let notice = |key| format!("`{key}` was ignored: it belongs inside `parameters`");
-    fields.keys().filter(is_parameter).map(notice)
+    let is_unread = |key: &&String| table::beside_messages(fields).all(|(name, _)| name != *key);
+    fields.keys().filter(is_parameter).filter(is_unread).map(notice)
 }
 
 /// SplitMix64's output number `index`, cut to what a JSON reader keeps exactly. A change to this

@@ -34,7 +34,7 @@ const MAX_INPUT_BYTES: usize = 64 << 20;
 const ANSWER_BYTES: usize = 4 << 20;
 
 fn arguments(command: clap::Command) -> clap::Command {
-    let text = "The input, as JSON for a task such as question-answering [default: standard input]";
+    let text = "The input, as JSON for a chat or a task such as question-answering [default: standard input]";
     let json = "Print what /invocations would answer, instead of the new text alone";
     command
         .arg(Arg::new("text").value_name("TEXT").help(text))
@@ -65,6 +65,12 @@ fn run(invocation: Invocation) -> Result<()> {
 
 /// For a task whose input can have several parts, the text may be those in JSON, or a whole body.
 fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) -> Result<Value> {
+    if let Some(chat) = chat(&text).filter(|_| task.as_ref().is_some_and(Task::is_text_to_text)) {
+        let own = wire::table::own_parameters(&chat).map_err(Usage)?;
+        return Ok(
+            json!({"inputs": chat["messages"], "parameters": wire::layered(&parameters, own)}),
+        );
+    }
     let Some(task) = task.filter(|task| task.part_names().next().is_some()) else {
         return Ok(json!({"inputs": text, "parameters": parameters}));
     };
@@ -85,6 +91,12 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
     Ok(json!({"inputs": inputs, "parameters": parameters}))
 }
 
+/// A text that is a chat, as a record of `batch` has it.
+fn chat(text: &str) -> Option<Map<String, Value>> {
+    let record: Value = tasks::python_json::from_slice(text.as_bytes()).ok()?;
+    record.as_object().filter(|_| record["messages"][0]["role"].is_string()).cloned()
+}
+
 /// A handler's answer may have any shape, so it is always shown whole.
 async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, Notices)> {
     let service = match served {
@@ -100,9 +112,7 @@ async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, 
     let mut texts = String::new();
     let mut print = |_, answer: &Answer| {
         if let Answer::Texts(output) = answer {
-            texts.extend(
-                output.sequences.iter().flat_map(|sequence| [sequence.text.as_str(), "\n"]),
-            );
+            texts.extend(output.sequences.iter().map(|sequence| sequence.as_text() + "\n"));
         }
         Ok(())
     };

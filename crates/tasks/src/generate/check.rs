@@ -63,10 +63,6 @@ fn check_features(model: &ModelInfo, p: &Parameters) -> Result<(), Error> {
             return Err(engine::Refusal::UnknownToken { field, token, vocabulary }.into());
         }
     }
-    if p.grammar.is_some() && !model.settings.grammar {
-        return Err(Error::invalid("grammar is not supported")
-            .fix("The server was started with --disable-grammar-support."));
-    }
     if p.long_input == Some(LongInput::Chunk) && !model.task.can_chunk() {
         let task = &model.task;
         return Err(Error::invalid(format!(

@@ -12,6 +12,7 @@ use super::options::Options;
 use super::prompt::{Prepared, Prompt, encode, prompt};
 use super::sequence::{Emitter, run_prompt};
 use crate::answer::{Output, Reason, Sequence, TextToken, Usage};
+use crate::chat::Delta;
 use crate::error::Error;
 use crate::list::is_bulk;
 use crate::model::ModelInfo;
@@ -256,7 +257,12 @@ fn append(whole: &mut Sequence, mut next: Sequence) {
 fn replay(whole: &Sequence, emitter: Emitter<'_>) {
     for (index, token) in (1..).zip(&whole.tokens) {
         let text = if token.special { String::new() } else { token.text.clone() };
-        emitter.send(index, token.clone(), text, (index == whole.tokens.len()).then_some(whole));
+        emitter.send(
+            index,
+            token.clone(),
+            vec![Delta::Content(text)],
+            (index == whole.tokens.len()).then_some(whole),
+        );
     }
 }
 

@@ -7,6 +7,7 @@ mod length;
 mod options;
 pub mod prompt;
 mod sequence;
+mod turn;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -21,9 +22,10 @@ use self::length::too_long;
 pub use self::options::Generate;
 use self::options::{Options, resolve};
 use self::prompt::{
-    Prepared, Prompt, count_tokens, encode, passage, prepare_tokens, prompt, truncated,
+    Prepared, Prompt, begun, count_tokens, encode, passage, prepare_tokens, prompt, truncated,
 };
 use self::sequence::{Emitter, run_prompt};
+use self::turn::Turn;
 use crate::answer::{Answer, Event, Output, Sink, Streamed, Summary, Update, Usage};
 use crate::budget::Leased;
 use crate::cost;
@@ -117,9 +119,12 @@ async fn begin(
     priority: Priority,
 ) -> Result<(Options, Summary), Error> {
     let mut summary = Summary::default();
+    let notices = &mut summary.notices;
+    let Generate { inputs, parameters, openai, .. } = request;
+    let turn = Turn::new(service, &inputs.items, parameters, *openai, notices).await?;
     let mut options =
-        resolve(&service.model, request, service.budget.lease(), priority, &mut summary.notices)?;
-    if let Some(grammar) = options.parameters.grammar.take() {
+        resolve(&service.model, request, turn, service.budget.lease(), priority, notices)?;
+    if let Some(grammar) = options.parameters.grammar.take().filter(|_| options.turn.is_none()) {
         let (constraint, notices) = service.compile(grammar, options.lease.sibling()).await?;
         options.constraint = Some(constraint);
         summary.notices.merge(notices);
@@ -144,25 +149,46 @@ async fn prepare_echoed(
     let mut copy = input.clone();
     let prepared = prepare(service, options, input).await?;
     if let Input::Tokens(_) = copy {
-        let text = passage(service, copy, &Parameters::default()).await?.text;
+        let text = passage(service, copy, &Parameters::default(), None).await?.text;
         lease.settle(cost::echo(text.len(), options.returned, is_streamed));
         copy = Input::Text(Arc::unwrap_or_clone(text));
     }
     Ok((prepared, Some(lease.hold(copy))))
 }
 
-/// Tokenizes an input, and gives it its lengths.
+/// A chat whose model may decline the tools gets a second prompt, without them.
 async fn prepare(service: &Service, options: &Options, input: Input) -> Result<Prepared, Error> {
+    let turn = options.turn.as_ref();
+    let Some(otherwise) = turn.and_then(|turn| turn.otherwise.as_ref()) else {
+        return prepare_turn(service, options, input, turn).await;
+    };
+    let mut lease = options.lease.sibling();
+    lease.grow(cost::input(&input))?;
+    let mut prepared = prepare_turn(service, options, input.clone(), turn).await?;
+    let mut second = prepare_turn(service, options, input, Some(otherwise)).await?;
+    prepared.summary.notices.merge(second.summary.notices);
+    prepared.prompts[0].otherwise = second.prompts.pop().map(Box::new);
+    Ok(prepared)
+}
+
+/// Tokenizes an input, and gives it its lengths.
+async fn prepare_turn(
+    service: &Service,
+    options: &Options,
+    input: Input,
+    turn: Option<&Arc<Turn>>,
+) -> Result<Prepared, Error> {
     if let Input::Tokens(ids) = input {
         return prepare_tokens(&service.model, options, ids);
     }
     let began = Instant::now();
-    let passage = passage(service, input, &options.parameters).await?;
+    let begun = begun(&input, &options.parameters).filter(|_| turn.is_some());
+    let passage = passage(service, input, &options.parameters, turn).await?;
     if passage.text.is_empty() && options.dialect == Dialect::Tgi {
         return Err(Error::invalid("`inputs` cannot be empty"));
     }
     let mut prepared = Prepared { prompts: Vec::new(), summary: Summary::default() };
-    let is_chunked = options.lengths.chunk;
+    let is_chunked = options.lengths.chunk && turn.is_none();
     let limit = if is_chunked {
         unchunked_limit(&service.model, options)
     } else {
@@ -170,7 +196,7 @@ async fn prepare(service: &Service, options: &Options, input: Input) -> Result<P
     };
     // A list's long inputs take turns, so that it is refused without the others being read.
     let is_long = passage.text.len() > SHORT_BYTES;
-    let turn = if is_long { Some(options.long_input_turn.lock().await) } else { None };
+    let alone = if is_long { Some(options.long_input_turn.lock().await) } else { None };
     let (encoded, characters) = encode(service, &passage, options.lengths.cut, limit).await?;
     prepared.summary.usage.input_characters = characters;
     match encoded {
@@ -181,9 +207,14 @@ async fn prepare(service: &Service, options: &Options, input: Input) -> Result<P
             prepared.prompts =
                 vec![prompt(&service.model, options, ids, &mut prepared.summary.notices)?];
             prepared.summary.usage.input_tokens = prepared.prompts[0].input_tokens();
+            if let Some(turn) = turn {
+                let start = turn.protocol.start(&passage.text, begun.as_deref());
+                let reading = turn.reading(service, start, &mut prepared.summary.notices).await?;
+                prepared.prompts[0].reading = Some(reading);
+            }
         }
         Encoded::Long(_) if is_chunked => {
-            drop(turn);
+            drop(alone);
             chunk(service, options, passage, &mut prepared).await?
         }
         Encoded::Long(count) => {
@@ -212,6 +243,12 @@ async fn run(
         Err(pieces) => run_joined(service, options, pieces, emitter).await?,
     };
     summary.usage.generated_tokens = output.sequences.iter().map(|it| it.tokens.len()).sum();
+    if let asked_again @ 1.. = output.summary.usage.input_tokens {
+        summary.usage.input_tokens = asked_again;
+    }
+    if output.sequences.iter().any(|sequence| sequence.message.has_broken_call) {
+        summary.notices.push("a tool call is malformed or cut off, and its text is in the content");
+    }
     summary.usage.queue += output.summary.usage.queue;
     summary.usage.inference += output.summary.usage.inference;
     let Options { parameters, job, .. } = options;

@@ -8,6 +8,7 @@ use store::Major;
 
 use super::check::check;
 use super::length::{Lengths, lengths, truncates_unasked};
+use super::turn::Turn;
 use crate::budget::Lease;
 use crate::error::Error;
 use crate::input::{Input, Inputs, Notices};
@@ -78,6 +79,8 @@ pub struct Options {
     pub max_time: Option<Duration>,
     /// The compiled grammar, which [`resolve`] leaves to its caller.
     pub constraint: Option<Constraint>,
+    /// For chats with tools or reasoning. Then each prompt has its own grammar.
+    pub turn: Option<Arc<Turn>>,
     pub priority: Priority,
     /// All that the request holds is in siblings of this.
     pub lease: Arc<Lease>,
@@ -88,6 +91,7 @@ pub struct Options {
 pub fn resolve(
     model: &ModelInfo,
     request: &mut Generate,
+    turn: Option<Arc<Turn>>,
     lease: Lease,
     priority: Priority,
     notices: &mut Notices,
@@ -98,12 +102,18 @@ pub fn resolve(
         // Every job of the engine's ends with a token, which is then dropped.
         asked.max_new_tokens = Some(1);
     }
+    let is_constrained =
+        asked.grammar.is_some() || turn.as_ref().is_some_and(|it| it.protocol.needs_grammar());
     check(model, &asked, request.openai)?;
+    if is_constrained && !model.settings.grammar {
+        return Err(Error::invalid("grammar is not supported")
+            .fix("The server was started with --disable-grammar-support."));
+    }
     let is_text = |input| matches!(input, &Input::Text(_));
     if dialect == Dialect::Toolkit && request.inputs.items.iter().all(is_text) {
         asked.truncation = asked.truncation.or(Some(truncates_unasked(model, &asked)));
     }
-    let mut p = asked.clone().or(&defaults_for(model, &asked, dialect));
+    let mut p = asked.clone().or(&defaults_for(model, &asked, dialect, is_constrained));
 
     let source_language = language(model, "src_lang", &p.src_lang, notices)?;
     let target = language(model, "tgt_lang", &p.tgt_lang, notices)?;
@@ -120,10 +130,10 @@ pub fn resolve(
         beams,
         alternatives: p.top_n_tokens.unwrap_or(0),
         score_prompt: p.decoder_input_details == Some(true),
-        masked: p.grammar.is_some(),
+        masked: is_constrained,
         ..Job::default()
     };
-    // Tidying spaces could take the text out of its grammar.
+    // Tidying spaces could take the text out of its grammar, or change a call's arguments.
     let tidy = model.task == Task::TextGeneration
         && dialect == Dialect::Toolkit
         && model.tokenizer.cleans_up_generated_text();
@@ -133,7 +143,7 @@ pub fn resolve(
         dialect,
         language: source_language,
         lengths,
-        clean_up: !job.masked && p.clean_up_tokenization_spaces.unwrap_or(tidy),
+        clean_up: !job.masked && turn.is_none() && p.clean_up_tokenization_spaces.unwrap_or(tidy),
         max_time: p
             .max_time
             .filter(|_| beams.is_none())
@@ -148,13 +158,18 @@ pub fn resolve(
         draws,
         returned,
         constraint: None,
+        turn,
     })
 }
 
 /// The model's defaults, less those that would defeat what the request asks for.
-fn defaults_for(model: &ModelInfo, asked: &Parameters, dialect: Dialect) -> Parameters {
+fn defaults_for(
+    model: &ModelInfo,
+    asked: &Parameters,
+    dialect: Dialect,
+    constrained: bool,
+) -> Parameters {
     let mut defaults = model.defaults.of(dialect).clone();
-    let constrained = asked.grammar.is_some();
     if constrained || asked.top_n_tokens > Some(0) || asked.best_of > Some(1) {
         defaults.num_beams = None;
     }
@@ -339,6 +354,7 @@ mod tests {
         resolve(
             &model,
             &mut request,
+            None,
             Budget::new(0).lease(),
             Priority::Interactive,
             &mut Notices::default(),

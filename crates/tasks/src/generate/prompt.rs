@@ -9,6 +9,7 @@ use store::Decoding;
 
 use super::length::{fit, too_long};
 use super::options::{Generate, Options};
+use super::turn::{Reading, Turn};
 use crate::answer::{Answer, Sink, Summary, TextToken, Usage};
 use crate::budget::{Lease, Leased, Shortage};
 use crate::cost;
@@ -18,6 +19,7 @@ use crate::model::ModelInfo;
 use crate::parameters::Parameters;
 use crate::service::Service;
 use crate::text::chat::{self, Rendering};
+use crate::text::grammar::Constraint;
 use crate::text::{Count, Cut, Encoded, Keep, Passage};
 
 /// Tokens are counted exactly in this much of an input that is being refused.
@@ -26,13 +28,16 @@ const COUNTED_BYTES: usize = 1 << 20;
 const LISTED_BYTES: usize = 256 << 10;
 
 /// What a job adds to [`Options::job`].
-#[derive(Debug)]
 pub struct Prompt {
     source: Vec<u32>,
     /// What the decoder starts from.
     pub start: Vec<u32>,
     pub max_new_tokens: usize,
     min_new_tokens: usize,
+    /// For a chat with tools or reasoning.
+    pub reading: Option<Reading>,
+    /// What to ask if the model declines the tools.
+    pub otherwise: Option<Box<Prompt>>,
     _lease: Lease,
 }
 
@@ -44,8 +49,13 @@ impl Prompt {
             max_new_tokens: self.max_new_tokens,
             min_new_tokens: self.min_new_tokens,
             seed,
+            masked: self.constraint(options).is_some(),
             ..options.job.clone()
         }
+    }
+
+    pub fn constraint<'a>(&'a self, options: &'a Options) -> Option<&'a Constraint> {
+        self.reading.as_ref().map_or(&options.constraint, |it| &it.constraint).as_ref()
     }
 
     pub fn input_tokens(&self) -> usize {
@@ -136,11 +146,24 @@ pub fn prompt(
     start.shrink_to_fit();
     let mut _lease = options.lease.sibling();
     _lease.grow(cost::ids(source.len() + start.len()))?;
-    Ok(Prompt { source, start, max_new_tokens, min_new_tokens, _lease })
+    Ok(Prompt {
+        source,
+        start,
+        max_new_tokens,
+        min_new_tokens,
+        reading: None,
+        otherwise: None,
+        _lease,
+    })
 }
 
 /// The text that stands for an input. A chat's template supplies its own special tokens.
-pub async fn passage(service: &Service, input: Input, p: &Parameters) -> Result<Passage, Error> {
+pub async fn passage(
+    service: &Service,
+    input: Input,
+    p: &Parameters,
+    turn: Option<&Arc<Turn>>,
+) -> Result<Passage, Error> {
     match input {
         Input::Text(text) => Ok(Passage {
             prefix: p.prefix.as_deref().unwrap_or_default().into(),
@@ -158,10 +181,14 @@ pub async fn passage(service: &Service, input: Input, p: &Parameters) -> Result<
         Input::Chat(messages) => {
             let continued = continues(&messages, p.continue_final_message);
             let variables = p.chat_template_kwargs.clone();
+            let turn = turn.cloned();
             let mut lease = service.budget.lease();
             let write = move |_: &ModelInfo| {
-                let chat =
-                    Rendering { messages: plain(messages)?, tools: None, continued, variables };
+                let Leased { value: (messages, tools), lease: _copies } = match turn {
+                    Some(turn) => turn.prepare(plain(messages)?)?,
+                    None => lease.sibling().hold((plain(messages)?, None)),
+                };
+                let chat = Rendering { messages, tools, continued, variables };
                 Ok(Leased { value: chat::write(&chat, &mut lease)?, lease })
             };
             let chat = service.work(write).await?;
@@ -199,11 +226,14 @@ pub async fn tokenize(
     request: Generate,
     sink: Sink<'_>,
 ) -> Result<Summary, Error> {
-    let Generate { inputs, parameters, .. } = request;
+    let Generate { inputs, mut parameters, openai, .. } = request;
+    let mut notices = Notices::default();
+    let turn = Turn::new(service, &inputs.items, &mut parameters, openai, &mut notices).await?;
     let Ok([input]) = <[Input; 1]>::try_from(inputs.items) else {
         return Err(Error::invalid("`inputs` must be one text, not a list"));
     };
-    let passage = passage(service, input, &Parameters { prefix: None, ..parameters }).await?;
+    let passage =
+        passage(service, input, &Parameters { prefix: None, ..parameters }, turn.as_ref()).await?;
     let (bytes, most) = (passage.text.len(), LISTED_BYTES.max(service.model.tokenizer.window()));
     if bytes > most {
         return Err(Error::invalid(format!(
@@ -229,7 +259,7 @@ pub async fn tokenize(
         ..Usage::default()
     };
     sink(None, &Answer::Tokens { text: Arc::unwrap_or_clone(passage.text), tokens })?;
-    Ok(Summary { usage, ..Summary::default() })
+    Ok(Summary { usage, notices })
 }
 
 pub fn truncated(kept: Keep, tokens: usize) -> String {
@@ -241,6 +271,12 @@ pub fn truncated(kept: Keep, tokens: usize) -> String {
 pub fn continues(messages: &[Value], continue_final_message: Option<bool>) -> bool {
     continue_final_message
         .unwrap_or_else(|| messages.last().is_some_and(|last| last["role"] == "assistant"))
+}
+
+/// The text of the message that the answer continues, if there is one.
+pub fn begun(input: &Input, p: &Parameters) -> Option<String> {
+    let Input::Chat(messages) = input else { return None };
+    content(messages.last().filter(|_| continues(messages, p.continue_final_message))?)
 }
 
 /// Checks a chat, and makes each message's content one string, as text models' templates expect.

@@ -13,6 +13,7 @@ use crate::answer::{
     End, Event, Finish, Output, PromptToken, Reason, Sequence, Summary, Token, Usage,
 };
 use crate::budget::Lease;
+use crate::chat::{Delta, Message, Parser};
 use crate::cost;
 use crate::error::Error;
 use crate::model::ModelInfo;
@@ -36,14 +37,15 @@ impl Emitter<'_> {
     }
 
     /// `ended` is the sequence, if this is its last token.
-    pub fn send(self, index: usize, token: Token, text: String, ended: Option<&Sequence>) {
+    pub fn send(self, index: usize, token: Token, deltas: Vec<Delta>, ended: Option<&Sequence>) {
         let end = ended.map(|sequence| End {
             text: sequence.text.clone(),
+            message: sequence.message.clone(),
             finish: sequence.finish,
             seed: sequence.seed,
             confidence: sequence.confidence(),
         });
-        let event = Event { choice: self.choice, index, token, text, end };
+        let event = Event { choice: self.choice, index, token, deltas, end };
         // If this overdraws, it is the next token that fails.
         let mut lease = self.lease.sibling();
         lease.settle(cost::streamed(&event));
@@ -59,6 +61,8 @@ struct Drawn {
     pub prompt_scores: Vec<(f32, Vec<Token>)>,
     /// When the engine started on it.
     pub started: Instant,
+    /// The length of the prompt without tools, if the model declined them.
+    pub asked_again: Option<usize>,
 }
 
 /// A sequence in the making.
@@ -68,6 +72,12 @@ struct SequenceBuilder<'a> {
     prompt: &'a Prompt,
     decoder: Decoder,
     watch: Watch<'a>,
+    /// For a chat with tools or reasoning. It takes all that `watch` releases.
+    parser: Option<Parser>,
+    /// What it has given that is yet to be streamed.
+    deltas: Vec<Delta>,
+    /// The length of the text so far.
+    bytes: usize,
     tokens: Vec<Token>,
     /// How many of the tokens have text that no later one can change.
     settled: usize,
@@ -80,7 +90,8 @@ struct SequenceBuilder<'a> {
     lease: Lease,
 }
 
-/// Runs one prompt's jobs side by side. The output's usage has only their times.
+/// Runs one prompt's jobs side by side. The output's usage has only their times, and the
+/// length of a prompt that took this one's place.
 pub async fn run_prompt(
     service: &Service,
     options: &Options,
@@ -93,7 +104,13 @@ pub async fn run_prompt(
         draws.map(|(n, seed)| draw(service, options, &prompt, seed, emitter.map(|s| s.later(n))));
     let mut drawn = try_join_all(draws).await?;
     let started = drawn.iter().map(|drawn| drawn.started).min().unwrap_or(began);
-    let usage = Usage { queue: started - began, inference: started.elapsed(), ..Usage::default() };
+    let input_tokens = drawn.iter().filter_map(|drawn| drawn.asked_again).max().unwrap_or(0);
+    let usage = Usage {
+        input_tokens,
+        queue: started - began,
+        inference: started.elapsed(),
+        ..Usage::default()
+    };
     let prefill = match drawn.first_mut().map(|drawn| std::mem::take(&mut drawn.prompt_scores)) {
         Some(scores) if options.job.score_prompt => prefill(&service.model, &prompt, scores),
         _ => Vec::new(),
@@ -138,7 +155,7 @@ fn seeds(first: Option<u64>) -> impl Iterator<Item = u64> {
     [first].into_iter().chain(std::iter::repeat_with(move || derived.u64(..)))
 }
 
-/// Runs one job. Returning early, at a stop string, drops the ticket and so cancels the job.
+/// Runs one job, and a second without tools if the model declines them.
 async fn draw(
     service: &Service,
     options: &Options,
@@ -146,19 +163,38 @@ async fn draw(
     seed: u64,
     emitter: Option<Emitter<'_>>,
 ) -> Result<Drawn, Error> {
+    let first = run_job(service, options, prompt, seed, emitter).await?;
+    let Some(prompt) = prompt.otherwise.as_ref().filter(|_| first.sequences.is_empty()) else {
+        return Ok(first);
+    };
+    let second = run_job(service, options, prompt, seed, emitter).await?;
+    Ok(Drawn { started: first.started, asked_again: Some(prompt.input_tokens()), ..second })
+}
+
+/// Gives no sequence if the model declines the tools. Returning early, as at a stop string, drops
+/// the ticket and so cancels the job.
+async fn run_job(
+    service: &Service,
+    options: &Options,
+    prompt: &Prompt,
+    seed: u64,
+    emitter: Option<Emitter<'_>>,
+) -> Result<Drawn, Error> {
     let (mut lease, length) = (options.lease.sibling(), prompt.input_tokens());
-    lease.extend(cost::job(&options.job, length))?;
+    lease.extend(
+        cost::job(&options.job, length) + prompt.reading.as_ref().map_or(0, |_| cost::CHAT_PARSER),
+    )?;
     let has_stops = options.parameters.stop.iter().flatten().next().is_some()
         || options.parameters.stop_token_ids.iter().flatten().next().is_some();
-    let may_intervene = has_stops || options.max_time.is_some() || options.job.masked;
+    let has_tools = prompt.reading.as_ref().is_some_and(|it| it.protocol.tools.is_some());
+    let may_intervene = has_stops || has_tools || options.max_time.is_some() || options.job.masked;
     let delivery =
         if emitter.is_some() || may_intervene { Delivery::EachToken } else { Delivery::AtTheEnd };
     let job = || prompt.job(options, seed);
     let mut ticket = service.engine.submit(options.priority, length, delivery, None, job).await?;
     let forces_next = options.job.rules.forced_second.is_some() && prompt.start.len() == 1;
-    let mut guide = options
-        .constraint
-        .as_ref()
+    let mut guide = prompt
+        .constraint(options)
         .map(|grammar| grammar.guide(&service.grammars, &options.job.end_tokens, forces_next));
     if let Some(guide) = &mut guide {
         ticket.send_mask(guide.mask_after(None).await?);
@@ -166,7 +202,7 @@ async fn draw(
     let wanted = options.job.beams.map_or(1, |beams| beams.returned);
     let (mut sequences, mut prompt_scores) = (Vec::new(), Vec::new());
     let mut started = Instant::now();
-    let mut builder = SequenceBuilder::new(service, options, prompt);
+    let mut builder = SequenceBuilder::new(service, options, prompt, seed);
     while sequences.len() < wanted {
         let report = ticket.next().await?;
         builder.lease.extend(cost::kept(
@@ -187,9 +223,16 @@ async fn draw(
             Report::Token { .. } if builder.finish.is_some() => {}
             Report::Token { token, logprob } => {
                 builder.push(spelled(&service.model, token, logprob), started)?;
+                let declines = builder.parser.as_ref().map_or(Some(false), Parser::declines);
+                if declines == Some(true) {
+                    break;
+                }
                 let ended = builder.conclude(seed).await?;
-                if let Some(emitter) = emitter {
-                    builder.report(emitter.later(sequences.len()), ended.as_ref());
+                match emitter {
+                    // None of this is the answer if the model goes on to decline.
+                    Some(_) if declines.is_none() && ended.is_none() => {}
+                    Some(emitter) => builder.report(emitter.later(sequences.len()), ended.as_ref()),
+                    None => builder.deltas.clear(),
                 }
                 if let (None, Some(guide)) = (&ended, &mut guide) {
                     ticket.send_mask(guide.mask_after(Some(token)).await?);
@@ -197,7 +240,7 @@ async fn draw(
                 sequences.extend(ended);
             }
             Report::Finished { last: false, .. } => {
-                builder = SequenceBuilder::new(service, options, prompt)
+                builder = SequenceBuilder::new(service, options, prompt, seed)
             }
             // A search that ran out of allowed tokens has fewer sequences than were wanted.
             Report::Finished { .. } if !sequences.is_empty() => break,
@@ -205,7 +248,7 @@ async fn draw(
             Report::Failed(failure) => return Err(failure.into()),
         }
     }
-    Ok(Drawn { sequences, prompt_scores, started })
+    Ok(Drawn { sequences, prompt_scores, started, asked_again: None })
 }
 
 /// A token with the text that it has on its own.
@@ -217,9 +260,17 @@ fn spelled(model: &ModelInfo, id: u32, logprob: f32) -> Token {
 }
 
 impl<'a> SequenceBuilder<'a> {
-    fn new(service: &'a Service, options: &'a Options, prompt: &'a Prompt) -> Self {
+    fn new(service: &'a Service, options: &'a Options, prompt: &'a Prompt, seed: u64) -> Self {
         let stops = options.parameters.stop.as_deref().unwrap_or_default();
+        let parser = prompt.reading.as_ref().map(|reading| {
+            // A seed repeats its calls' ids, and each turn of a chat has others.
+            let mix = |seed: u64, &id: &u32| seed.wrapping_mul(31).wrapping_add(id.into());
+            Parser::new(&reading.protocol, reading.start, prompt.start.iter().fold(seed, mix))
+        });
         Self {
+            parser,
+            deltas: Vec::new(),
+            bytes: 0,
             service,
             options,
             prompt,
@@ -270,14 +321,37 @@ impl<'a> SequenceBuilder<'a> {
         {
             self.finish = Some(Finish { reason: Reason::StopSequence, is_full });
         }
+        if let Some(parser) = &mut self.parser {
+            self.lease.extend(cost::parsed_chat(token.bytes.len()))?;
+            self.bytes = self.bytes + piece.len() - replaced;
+            if token.special && self.finish.is_none_or(|it| it.reason != Reason::StopSequence) {
+                parser.push_special(token.id, self.bytes);
+            }
+        }
         if !token.special && !drops_text {
             token.text = piece;
         }
         self.tokens.push(Token { top: std::mem::take(&mut self.top), ..token });
         if self.finish.is_some() || !self.decoder.is_provisional() {
             self.settled = self.tokens.len();
+            self.parse(is_full);
         }
         Ok(())
+    }
+
+    /// Gives the parser the text that has settled, and ends the sequence if the answer is over.
+    fn parse(&mut self, is_full: bool) {
+        let Some(parser) = &mut self.parser else { return };
+        let is_last = self.finish.is_some();
+        let mut deltas = parser.push(&self.watch.release(is_last), self.tokens.len(), is_last);
+        if self.options.parameters.include_reasoning == Some(false) {
+            deltas.retain(|delta| !matches!(delta, Delta::Reasoning(_)));
+            parser.message.reasoning.clear();
+        }
+        self.deltas.extend(deltas);
+        if parser.is_done() {
+            self.finish.get_or_insert(Finish { reason: Reason::EosToken, is_full });
+        }
     }
 
     /// The sequence, if it is over.
@@ -285,7 +359,11 @@ impl<'a> SequenceBuilder<'a> {
         let Some(finish) = self.finish else { return Ok(None) };
         let Self { service, options, prompt, .. } = *self;
         let tokens = std::mem::take(&mut self.tokens);
-        let text = if options.dialect == Dialect::Toolkit && finish.reason != Reason::StopSequence {
+        let mut message = Message::default();
+        let text = if let Some(parser) = &mut self.parser {
+            message = std::mem::take(&mut parser.message);
+            std::mem::take(&mut parser.content)
+        } else if options.dialect == Dialect::Toolkit && finish.reason != Reason::StopSequence {
             let new = tokens.iter().map(|token| token.id);
             let ids: Vec<u32> = prompt.start.iter().copied().chain(new).collect();
             let known = if service.model.is_encoder_decoder { 0 } else { prompt.start.len() };
@@ -298,7 +376,7 @@ impl<'a> SequenceBuilder<'a> {
         };
         let seed = options.job.sampling.map(|_| seed);
         let _lease = Arc::new(std::mem::replace(&mut self.lease, options.lease.sibling()));
-        Ok(Some(Sequence { text, tokens, finish, seed, _lease }))
+        Ok(Some(Sequence { text, message, tokens, finish, seed, _lease }))
     }
 
     /// Streams the tokens that have settled, which are in `ended` if the sequence is over.
@@ -308,9 +386,13 @@ impl<'a> SequenceBuilder<'a> {
             return;
         };
         for (token, index) in earlier.iter().zip(self.reported + 1..) {
-            emitter.send(index, token.clone(), String::new(), None);
+            emitter.send(index, token.clone(), Vec::new(), None);
         }
-        emitter.send(self.settled, last.clone(), self.watch.release(ended.is_some()), ended);
+        let deltas = match self.parser {
+            Some(_) => std::mem::take(&mut self.deltas),
+            None => vec![Delta::Content(self.watch.release(ended.is_some()))],
+        };
+        emitter.send(self.settled, last.clone(), deltas, ended);
         self.reported = self.settled;
     }
 }

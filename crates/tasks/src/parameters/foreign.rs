@@ -64,7 +64,6 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("top_h", Unsupported("top-H sampling")),
     ("skip_special_tokens", Unsupported("special tokens in the text (use `details`)")),
     ("tokenizer_encode_kwargs", Unsupported("a Python tokenizer's options")),
-    ("tools", Unsupported("tool calling")),
     ("documents", Unsupported("documents in a chat template")),
     ("force_words_ids", Unsupported("constrained beam search")),
     ("constraints", Unsupported("constrained beam search")),

@@ -3,6 +3,7 @@
 pub(crate) mod defaults;
 pub mod foreign;
 mod guided;
+pub mod tools;
 pub mod value;
 
 use std::fmt::Display;
@@ -11,6 +12,7 @@ use engine::{EarlyStopping, FrequencyPenalty, MAX_BEAMS};
 use serde_json::{Map, Value, json};
 
 pub use self::guided::is_guided;
+use self::tools::{ToolChoice, Tools};
 use self::value::{FromJson, read};
 use crate::error::Error;
 use crate::input::{Grammar, LongInput, MAX_SEQUENCES};
@@ -149,6 +151,12 @@ parameters! {
     continue_final_message: bool,
     /// More variables for the chat template, such as Qwen3's `enable_thinking`.
     chat_template_kwargs: Map<String, Value>,
+    tools: Tools,
+    tool_choice: ToolChoice,
+    parallel_tool_calls: bool,
+    tool_prompt: String => |name, text| phrase(name, text),
+    reasoning_effort: String => |name, text| phrase(name, text),
+    include_reasoning: bool,
     truncate: usize,
     truncation: bool,
     handle_long_generation: String,
@@ -172,6 +180,11 @@ impl Parameters {
     pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
         if is_guided(name) {
             self.grammar = guided::read(name, value)?.or(self.grammar.take());
+            return Ok(true);
+        }
+        if name == "tools" && !value.is_null() {
+            // Its refusal says which tool is wrong, and how.
+            self.tools = Some(Tools::read(value)?).filter(|tools| !tools.0.is_empty());
             return Ok(true);
         }
         if !STOP_NAMES.contains(&name) {

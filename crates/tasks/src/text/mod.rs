@@ -250,11 +250,6 @@ impl WindowedTokenizer {
         Ok(pieces.filter(|piece| range.contains(&piece.bytes.start.min(last))).collect())
     }
 
-    /// What a token adds to an answer, which for a special one is nothing.
-    pub fn ordinary_bytes(&self, id: u32) -> Vec<u8> {
-        self.tokenizer.token_bytes(id).filter(|_| !self.is_special(id)).unwrap_or_default()
-    }
-
     /// The pipelines' new text: that of all the ids, less as many characters as the `known` give.
     pub fn continuation(&self, ids: &[u32], known: usize, clean_up: bool) -> Result<String, Error> {
         let prompt = self.tokenizer.decode(&ids[..known], decoding(clean_up))?;

@@ -167,7 +167,7 @@ async fn choices(service: &Service, request: Generate) -> Vec<String> {
     for update in updates {
         let Update::Event(event) = update else { continue };
         texts.resize(texts.len().max(event.choice + 1), String::new());
-        texts[event.choice] += &event.text;
+        texts[event.choice].extend(event.deltas.iter().map(|delta| delta.text()));
         assert!(event.end.is_none_or(|end| end.text == texts[event.choice]));
     }
     texts

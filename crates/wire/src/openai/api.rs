@@ -2,6 +2,10 @@
 
 use http::{HeaderMap, header};
 use serde_json::Value;
+use tasks::Compat;
+
+use super::message::Calls;
+use crate::call::Context;
 
 /// In the `User-Agent` of Hugging Face's `InferenceClient`, for Python and for JavaScript.
 const HUB_AGENTS: &[&str] = &["hf_hub/", "huggingface"];
@@ -49,13 +53,22 @@ impl Client {
             Self::OpenAi
         }
     }
+
+    /// TGI's shapes break OpenAI's libraries, so a mere guess at the dialect does not bring them.
+    pub fn calls(self, context: &Context) -> Calls {
+        let is_asked = context.model.settings.compat == Compat::Tgi && !is_openais(context.headers);
+        if self == Self::Tgi || is_asked { Calls::Tgi } else { Calls::OpenAi }
+    }
+}
+
+fn is_openais(headers: &HeaderMap) -> bool {
+    headers.contains_key("x-stainless-lang")
 }
 
 /// OpenAI's own libraries never count, though they may run on the same HTTP library.
 fn has_agent(headers: &HeaderMap, names: &[&str]) -> bool {
     let agent = headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
-    !headers.contains_key("x-stainless-lang")
-        && agent.is_some_and(|agent| names.iter().any(|name| agent.contains(name)))
+    !is_openais(headers) && agent.is_some_and(|agent| names.iter().any(|name| agent.contains(name)))
 }
 
 /// OpenAI's clients show a reason only if `error` is an object, and TGI's only if it is text.

@@ -1,8 +1,10 @@
-//! OpenAI's chat, completions and embeddings.
+//! OpenAI's chat, responses, completions and embeddings.
 
 mod api;
 pub mod embeddings;
+mod message;
 mod read;
+pub mod responses;
 mod scores;
 mod write;
 
@@ -11,18 +13,23 @@ use tasks::{Dialect, Request};
 
 use self::api::Client;
 pub use self::api::{Api, wants_error_objects};
+use self::message::Calls;
 pub use self::read::{RENAMED, SAME_NAME};
 use self::write::Choices;
 use crate::call::{Call, Context, Events, Style};
 use crate::error::ApiError;
 
-const STYLE: Style = Style { error: stream_error, ending: "data: [DONE]\n\n" };
+const STYLE: Style = Style { error: stream_error, ending: "data: [DONE]\n\n", names_events: false };
 
 impl Api {
     pub fn read(self, context: &Context, body: Value) -> Result<Call, ApiError> {
         let client = Client::of(context.headers, &body);
-        let ask = self.parse(body, context)?;
-        let writer = Choices::new(self, &ask, context, client);
+        let mut ask = self.parse(body, context)?;
+        let calls = client.calls(context);
+        if calls == Calls::Tgi {
+            ask.call_as_tgi()?;
+        }
+        let writer = Choices::new(self, &ask, context, client, calls);
         let events = ask.stream.then(|| match writer.is_replayed {
             true => Events::Afterwards,
             false => {

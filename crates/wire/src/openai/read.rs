@@ -42,6 +42,12 @@ pub const SAME_NAME: &[&str] = &[
     "add_special_tokens",
     "continue_final_message",
     "chat_template_kwargs",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "tool_prompt",
+    "reasoning_effort",
+    "include_reasoning",
 ];
 /// Keys that say nothing about the answer.
 const HARMLESS: &[&str] = &[
@@ -52,8 +58,6 @@ const HARMLESS: &[&str] = &[
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
-    "parallel_tool_calls",
-    "tool_prompt",
 ];
 
 /// vLLM's, which would change the answer.
@@ -96,6 +100,10 @@ impl Api {
         defaults.do_sample.get_or_insert(true);
         defaults.top_n_tokens.take_if(|_| !ask.logprobs);
         defaults.grammar.take_if(|_| body.contains_key("response_format"));
+        if self == Self::Completions {
+            defaults.tools = None;
+            defaults.tool_choice = None;
+        }
         let parameters = &mut ask.request.parameters;
         *parameters = std::mem::take(parameters).or(&defaults);
         if let Some(FrequencyPenalty::Share(amount)) = parameters.frequency_penalty {
@@ -106,7 +114,7 @@ impl Api {
             ask.notices.ignored("top_logprobs", "`logprobs` is not set");
         }
         // A grammar that is complete allows only an end token, whatever `ignore_eos` says.
-        if parameters.grammar.is_some() {
+        if parameters.grammar.is_some() || parameters.tools.is_some() {
             parameters.eos_token_id.take_if(|tokens| tokens.is_empty());
         }
         parameters.details = Some(ask.logprobs);
@@ -116,6 +124,17 @@ impl Api {
 }
 
 impl Ask {
+    /// TGI makes one call, and has one grammar for either that or the content.
+    pub(super) fn call_as_tgi(&mut self) -> Result<(), ApiError> {
+        let parameters = &mut self.request.parameters;
+        parameters.parallel_tool_calls.get_or_insert(false);
+        if parameters.tools.is_some() && parameters.grammar.is_some() {
+            let problem = "`tools` and `response_format` are mutually exclusive";
+            return Err(ApiError::new(Kind::TOOL, problem).fix("Send one of them."));
+        }
+        Ok(())
+    }
+
     fn set(&mut self, api: Api, name: &str, value: &Value) -> Result<(), ApiError> {
         match (name, value) {
             ("stream", _) => self.stream = flag(name, value)?,
@@ -183,8 +202,9 @@ impl Ask {
     }
 
     fn set_ours(&mut self, theirs: &str, ours: &str, value: &Value) -> Result<(), ApiError> {
-        let rename =
-            |error: tasks::Error| ApiError::invalid(error.problem.replacen(ours, theirs, 1));
+        let rename = |error: tasks::Error| {
+            tasks::Error { problem: error.problem.replacen(ours, theirs, 1), ..error }.into()
+        };
         self.request.parameters.set(ours, value).map(drop).map_err(rename)
     }
 }
@@ -197,14 +217,10 @@ fn flag(name: &str, value: &Value) -> Result<bool, ApiError> {
 fn refuse_unsupported(body: &mut Map<String, Value>) -> Result<(), ApiError> {
     let mut take = |name| body.shift_remove(name).unwrap_or_default();
     let is_empty = |list: &Value| list.is_null() || list.as_array().is_some_and(Vec::is_empty);
-    for (offer, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
-        let (offered, chosen) = (take(offer), take(choice));
-        let optional = chosen.is_null() || chosen == "auto";
-        if chosen != "none" && !(optional && is_empty(&offered)) {
-            let problem = format!("`{offer}` and `{choice}` are not supported");
-            return Err(ApiError::new(Kind::Named("tool_error"), problem)
-                .fix("For an answer in a fixed shape, use `response_format`."));
-        }
+    let (functions, choice) = (take("functions"), take("function_call"));
+    if choice != "none" && !((choice.is_null() || choice == "auto") && is_empty(&functions)) {
+        return Err(ApiError::new(Kind::TOOL, "`functions` and `function_call` are not supported")
+            .fix("Send `tools` and `tool_choice`, which have replaced them."));
     }
     for name in UNSUPPORTED {
         let value = take(name);

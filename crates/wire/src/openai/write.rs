@@ -4,12 +4,14 @@ use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tasks::{
-    Answer, Event, Finish, Input, Leased, PromptToken, Reason, Streamed, Token, Update, Usage,
+    Answer, Delta, Event, Finish, Input, Leased, Message, PromptToken, Reason, Streamed, Token,
+    Update, Usage,
 };
 
 use super::api::{Api, Client};
+use super::message::Calls;
 use super::read::Ask;
 use super::scores::{self, Scores};
 use crate::call::{Context, Updates, Writer};
@@ -30,16 +32,23 @@ pub struct Choices {
     logprobs: bool,
     include_usage: bool,
     client: Client,
+    calls: Calls,
     choices_per_prompt: usize,
 }
 
 impl Choices {
-    pub(super) fn new(api: Api, ask: &Ask, context: &Context, client: Client) -> Self {
+    pub(super) fn new(
+        api: Api,
+        ask: &Ask,
+        context: &Context,
+        client: Client,
+        calls: Calls,
+    ) -> Self {
         let prefix = if api == Api::Chat { "chatcmpl" } else { "cmpl" };
         Self {
             api,
             id: format!("{prefix}-{:032x}", fastrand::u128(..)),
-            created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
+            created: now(),
             model: context.model_id.to_owned(),
             format: if ask.stream { Format::Json } else { context.format },
             is_replayed: ask.stream
@@ -47,6 +56,7 @@ impl Choices {
             logprobs: ask.logprobs,
             include_usage: ask.include_usage,
             client,
+            calls,
             choices_per_prompt: ask.request.parameters.num_return_sequences.unwrap_or(1).max(1),
         }
     }
@@ -54,44 +64,91 @@ impl Choices {
     pub fn chunks(self, streamed: Streamed<Event>, echoes: Vec<Leased<Input>>) -> Updates {
         let mut progress = Progress { usage: streamed.summary.usage, characters: Vec::new() };
         let updates = streamed.updates.flat_map(move |update| {
-            let (chunk, last) = match update {
+            let (chunks, last) = match update {
                 Ok(Update::Event(event)) => {
                     let echo = text_of(echoes.get(event.choice / self.choices_per_prompt));
-                    (Some(self.chunk(&event, echo, &mut progress)), None)
+                    (self.chunks_of_token(&event, echo, &mut progress), None)
                 }
                 Ok(Update::Done(usage)) => {
                     let summary = self.include_usage.then(|| self.chunk_of(vec![], Some(&usage)));
-                    (summary, Some(Ok(Update::Done(usage))))
+                    (Vec::from_iter(summary), Some(Ok(Update::Done(usage))))
                 }
-                Err(error) => (None, Some(Err(error))),
+                Err(error) => (Vec::new(), Some(Err(error))),
             };
-            stream::iter(chunk.map(|chunk| Ok(Update::Event(chunk))).into_iter().chain(last))
+            stream::iter(chunks.into_iter().map(|chunk| Ok(Update::Event(chunk))).chain(last))
         });
         updates.boxed()
     }
 
-    fn chunk(&self, event: &Event, echo: Option<&str>, progress: &mut Progress) -> String {
-        let first = event.index == 1;
-        let text = format!("{}{}", if first { echo.unwrap_or_default() } else { "" }, event.text);
-        let content = match self.api {
-            // TGI's clients expect these keys in every chunk, but OpenAI's would join the roles.
-            Api::Chat if self.client != Client::OpenAi => {
-                json!({"delta": {"role": "assistant", "content": text, "tool_calls": null}})
+    /// The first chunk has the token's scores, and the last its finish reason.
+    fn chunks_of_token(
+        &self,
+        event: &Event,
+        echo: Option<&str>,
+        progress: &mut Progress,
+    ) -> Vec<String> {
+        let contents = match self.api {
+            Api::Chat => self.deltas(event),
+            Api::Completions => {
+                let echo = echo.filter(|_| event.index == 1).into_iter();
+                vec![
+                    json!({"text": String::from_iter(echo.chain(event.deltas.iter().map(Delta::text)))}),
+                ]
             }
-            Api::Chat if first => json!({"delta": {"role": "assistant", "content": text}}),
-            Api::Chat => json!({"delta": {"content": text}}),
-            Api::Completions => json!({"text": text}),
         };
         let offset = progress.advance(event);
-        let choice = Choice {
-            index: event.choice,
-            content,
-            logprobs: self.logprobs(echo, &[], std::slice::from_ref(&event.token), offset),
-            finish_reason: event.end.as_ref().map(|end| finish_reason(end.finish)),
-        };
+        let mut logprobs = self.logprobs(echo, &[], std::slice::from_ref(&event.token), offset);
         // TGI's completions carry the usage on their last chunk unasked.
         let has_usage = self.api == Api::Completions && event.end.is_some() && !self.include_usage;
-        self.chunk_of(vec![Part::json(&choice)], has_usage.then_some(&progress.usage))
+        let count = contents.len();
+        let chunk = |(content, number)| {
+            let end = event.end.as_ref().filter(|_| number == count);
+            let choice = Choice {
+                index: event.choice,
+                content,
+                logprobs: logprobs.take(),
+                finish_reason: end.map(|end| self.finish_reason(end.finish, &end.message)),
+            };
+            self.chunk_of(vec![Part::json(&choice)], has_usage.then_some(&progress.usage))
+        };
+        contents.into_iter().zip(1..).map(chunk).collect()
+    }
+
+    /// A token whose text is held back gets no chunk, unless there is something else to say.
+    fn deltas(&self, event: &Event) -> Vec<Value> {
+        let mut deltas = Vec::from_iter(event.deltas.iter().filter_map(|it| self.calls.delta(it)));
+        if deltas.is_empty() && (event.index == 1 || event.end.is_some() || self.logprobs) {
+            deltas.push(Map::new());
+        }
+        // A message with no calls has content, even if that is empty.
+        if let Some(last) = deltas.last_mut()
+            && event.end.as_ref().is_some_and(|end| end.message.calls.is_empty())
+        {
+            last.entry("content").or_insert("".into());
+        }
+        let complete = |(position, mut delta): (usize, Map<_, _>)| {
+            // TGI's clients expect these keys in every chunk, but OpenAI's would join the roles.
+            if self.client != Client::OpenAi || (event.index, position) == (1, 0) {
+                delta.shift_insert(0, "role".into(), "assistant".into());
+            }
+            if self.client != Client::OpenAi {
+                let calls = delta.entry("tool_calls").or_insert(Value::Null);
+                // `text_generation` takes a call, and no list of them.
+                if let Some(call) = calls.get_mut(0).filter(|_| self.client == Client::Tgi) {
+                    *calls = call.take();
+                }
+            }
+            Value::from_iter([("delta", delta)])
+        };
+        deltas.into_iter().enumerate().map(complete).collect()
+    }
+
+    fn finish_reason(&self, finish: Finish, message: &Message) -> &'static str {
+        match finish.reason {
+            Reason::Length => "length",
+            _ if self.calls == Calls::OpenAi && !message.calls.is_empty() => "tool_calls",
+            Reason::EosToken | Reason::StopSequence => "stop",
+        }
     }
 
     fn chunk_of(&self, choices: Vec<Part>, usage: Option<&Usage>) -> String {
@@ -147,20 +204,29 @@ impl Writer for Choices {
         let Answer::Texts(output) = answer else { unreachable!("only texts were asked for") };
         let echo = text_of(output.echo.as_ref());
         let choice = |(sequence, index): (&tasks::Sequence, _)| {
-            let text = [echo.unwrap_or_default(), &sequence.text].concat();
             if self.format == Format::Text {
-                return self.format.record().text("object", &text).end();
+                return self
+                    .format
+                    .record()
+                    .text("object", &[echo.unwrap_or_default(), &sequence.as_text()].concat())
+                    .end();
             }
             let content = match self.api {
-                Api::Chat => json!({"message": {"role": "assistant", "content": text}}),
-                Api::Completions => Value::from_iter([("text", text)]),
+                Api::Chat => Value::from_iter([(
+                    "message",
+                    self.calls.message(&sequence.text, &sequence.message),
+                )]),
+                Api::Completions => Value::from_iter([(
+                    "text",
+                    [echo.unwrap_or_default(), &sequence.text].concat(),
+                )]),
             };
             let logprobs = self.logprobs(echo, &output.prefill, &sequence.tokens, 0);
             Part::json(&Choice {
                 index,
                 content,
                 logprobs,
-                finish_reason: Some(finish_reason(sequence.finish)),
+                finish_reason: Some(self.finish_reason(sequence.finish, &sequence.message)),
             })
         };
         Part::List(
@@ -186,6 +252,11 @@ impl Writer for Choices {
     fn if_too_long(&self) -> Option<&'static str> {
         None
     }
+}
+
+/// In seconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
 fn text_of(echo: Option<&Leased<Input>>) -> Option<&str> {
@@ -217,12 +288,5 @@ impl Progress {
         let before = self.characters[event.choice];
         self.characters[event.choice] += scores::characters(&event.token);
         before
-    }
-}
-
-fn finish_reason(finish: Finish) -> &'static str {
-    match finish.reason {
-        Reason::Length => "length",
-        Reason::EosToken | Reason::StopSequence => "stop",
     }
 }

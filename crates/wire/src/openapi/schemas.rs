@@ -21,8 +21,7 @@ pub fn all() -> Value {
         Parameters::NAMES.iter().map(|&name| (name.to_owned(), Parameters::schema(name).into()));
     let part = object(&["type", "text"], json!({"type": {"const": "text"}, "text": text}));
     let tokens = list(named("Token"));
-    let any_request =
-        json!({"anyOf": (["GenerateRequest", "ChatRequest", "CompletionRequest"].map(named))});
+    let any_request = json!({"anyOf": (["GenerateRequest", "ChatRequest", "ResponseRequest", "CompletionRequest"].map(named))});
     json!({
         "GenerateRequest": object(&["inputs"], json!({
             "inputs": {"anyOf": [text, messages, list(input)], "examples": ["Name a colour."]},
@@ -37,10 +36,20 @@ pub fn all() -> Value {
         "GenerateAnswer": {"anyOf": [named("Generated"), of("array")]},
         "TextTokens": list(named("TextToken")),
         "Parameters": object(&[], Map::from_iter(parameters)),
-        "Message": object(&["role", "content"], json!({
+        "Message": object(&["role"], json!({
             "role": {"type": "string", "examples": ["user"]},
-            "content": {"anyOf": [text, list(part)]},
+            "content": {"anyOf": [text, list(part), of("null")]},
+            "reasoning": text,
+            "reasoning_content": text,
+            "tool_calls": list(named("ToolCall")),
+            "tool_call_id": text,
         })),
+        "ToolCall": object(&["function"], json!({
+            "id": text,
+            "type": {"const": "function"},
+            "function": object(&["name"], json!({"name": text, "arguments": {"type": ["string", "object"]}})),
+        })),
+        "ResponseRequest": response_request(),
         "ChatRequest": openai("messages", json!({"messages": messages, "logprobs": of("boolean")})),
         "CompletionRequest": openai("prompt", json!({
             "prompt": {"anyOf": [text, list(of("string")), list(of("integer")), list(list(of("integer")))]},
@@ -55,6 +64,8 @@ pub fn all() -> Value {
         })),
         "Generated": object(&[], json!({
             "generated_text": {"anyOf": [text, list(of("object"))]},
+            "reasoning": text,
+            "tool_calls": list(named("ToolCall")),
             "details": named("Details"),
             "confidence_score": of("number"),
         })),
@@ -80,6 +91,25 @@ pub fn all() -> Value {
             "code": integer, "type": text, "message": text, "error": {"type": ["string", "object"]}, "error_type": text,
         })),
     })
+}
+
+fn response_request() -> Value {
+    let kinds = ["message", "reasoning", "function_call", "function_call_output"];
+    let texts = json!({"anyOf": [of("string"), list(object(&[], json!({"text": of("string")})))]});
+    let mut item = json!({"type": {"enum": kinds}, "content": texts, "output": texts});
+    ["role", "call_id", "name", "arguments"].iter().for_each(|key| item[key] = of("string"));
+    let mut properties = json!({
+        "input": {"anyOf": [of("string"), list(object(&[], item))], "examples": ["Name a colour."]},
+        "model": of("string"),
+        "instructions": of("string"),
+        "max_output_tokens": Parameters::schema("max_new_tokens"),
+        "text": object(&[], json!({"format": of("object")})),
+        "reasoning": object(&[], json!({"effort": of("string")})),
+        "truncation": {"enum": ["auto", "disabled"]},
+        "stream": of("boolean"),
+    });
+    SAME_NAME.iter().for_each(|name| properties[name] = Parameters::schema(name).into());
+    object(&["input"], properties)
 }
 
 fn openai(required: &str, mut properties: Value) -> Value {

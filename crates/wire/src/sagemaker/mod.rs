@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::call::{Call, Context};
 use crate::error::ApiError;
 use crate::layering::with_defaults;
-use crate::openai::{Api, embeddings};
+use crate::openai::{Api, embeddings, responses};
 use crate::{tgi, toolkit};
 
 pub const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
@@ -24,6 +24,8 @@ pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
         return api.read(context, body);
     } else if embeddings::is_asked(&body, &context.model.task) {
         return embeddings::read(context, body);
+    } else if responses::is_asked(&body, &context.model.task) {
+        return responses::read(context, body);
     }
     let (call, stream) =
         toolkit::read(context.model, with_defaults(body, context.defaults), context.format)?;

@@ -116,8 +116,20 @@ pub fn parts(task: &tasks::Task, fields: &Map<String, Value>) -> Option<Value> {
     task.gather(|name| field(fields, name)).filter(|_| field(fields, INPUTS).is_none())
 }
 
-/// A record's `parameters`: an object, or a cell of JSON.
+/// The parameters that a chat has beside its `messages`, as in OpenAI's bodies and in data sets.
+pub fn beside_messages(fields: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
+    let is_chat = field(fields, "messages").is_some_and(Value::is_array);
+    let names = ["tools", "tool_choice", "parallel_tool_calls"].into_iter();
+    names.filter(move |_| is_chat).filter_map(|name| fields.get_key_value(name))
+}
+
+/// A record's `parameters`, which is an object or a cell of JSON, over those beside its messages.
 pub fn own_parameters(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
+    let beside = beside_messages(fields).map(|(name, value)| (name.clone(), value.clone()));
+    Ok(beside.chain(parameters_field(fields)?).collect())
+}
+
+fn parameters_field(fields: &Map<String, Value>) -> Result<Map<String, Value>, String> {
     const PROBLEM: &str = "`parameters` must be a JSON object";
     match field(fields, PARAMETERS) {
         None | Some(Value::Null) => Ok(Map::new()),

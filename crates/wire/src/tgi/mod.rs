@@ -68,7 +68,7 @@ impl Writer for Plain {
                 .text("templated_text", text)
                 .end(),
             Answer::Texts(output) => {
-                Part::List(output.sequences.iter().map(|it| Part::json(&it.text)).collect())
+                Part::List(output.sequences.iter().map(|it| Part::json(&it.as_text())).collect())
             }
             _ => unreachable!("these routes ask only for tokens or texts"),
         }

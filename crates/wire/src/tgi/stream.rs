@@ -2,11 +2,11 @@
 
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tasks::{Error, Event, Input, Leased, Parameters, Request, Streamed, Token, Update};
 
 use crate::call::{Call, Events, Style};
-use crate::toolkit::write::finish_reason;
+use crate::toolkit::write::{beside_content, finish_reason};
 
 #[derive(Serialize)]
 struct StreamEvent<'a> {
@@ -15,6 +15,8 @@ struct StreamEvent<'a> {
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     top_tokens: &'a [Token],
     generated_text: Option<String>,
+    #[serde(flatten)]
+    message: Map<String, Value>,
     details: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     confidence_score: Option<f64>,
@@ -48,6 +50,7 @@ pub fn streamed(mut call: Call) -> Result<Call, Error> {
                 token: &token,
                 top_tokens: &token.top,
                 generated_text: end.map(|end| [echo, &end.text].concat()),
+                message: end.map(|end| beside_content(&end.message)).unwrap_or_default(),
                 details: end.filter(|_| details == Some(true)).map(|end| {
                     json!({
                         "finish_reason": finish_reason(end.finish),

@@ -70,6 +70,10 @@ pub fn parse(
 
     let Reader { mut parameters, mut notices, .. } = reader;
     if let Some(conversation) = &conversation {
+        if parameters.tools.is_some() {
+            return Err(Error::invalid("a conversation has no place for tool calls")
+                .fix("Send `tools` to /v1/chat/completions."));
+        }
         if parameters.num_return_sequences > Some(1) {
             notices.push("a conversation keeps only the first of `num_return_sequences`");
         }

@@ -1,10 +1,10 @@
 //! The answers of both containers: each pipeline's keys, and TGI's details.
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tasks::{
-    Answer, Dialect, Encode, EncoderTask, Finish, Generate, Input, Output, PromptToken, Rank,
-    Reason, Request, Sequence, Span, Task, Token, Usage, content, continues,
+    Answer, Dialect, Encode, EncoderTask, Finish, Generate, Input, Message, Output, PromptToken,
+    Rank, Reason, Request, Sequence, Span, Task, Token, ToolCall, Usage, content, continues,
 };
 
 use crate::call::Writer;
@@ -203,7 +203,17 @@ impl Texts {
         } else {
             let (text, reply) = self.text(output, sequence);
             let record = record.value(self.keys.0, &text);
-            if let Some(reply) = reply { record.about(&reply) } else { record }
+            // An echoed chat has these in its last message.
+            let mut parts =
+                if reply.is_some() { Map::new() } else { beside_content(&sequence.message) };
+            let record = record
+                .maybe("reasoning", parts.remove("reasoning"))
+                .maybe("tool_calls", parts.remove("tool_calls"));
+            match reply {
+                _ if !sequence.message.calls.is_empty() => record.about(&sequence.as_text()),
+                Some(reply) => record.about(&reply),
+                None => record,
+            }
         };
         let runner_up = |other| Details {
             generated_text: Some(self.text(output, other).0),
@@ -234,10 +244,9 @@ impl Texts {
             _ => (&messages[..], "assistant".into(), String::new()),
         };
         let reply = begun + &sequence.text;
-        (
-            earlier.iter().cloned().chain([json!({"role": role, "content": reply})]).collect(),
-            Some(reply),
-        )
+        let last = [("role".into(), role), ("content".into(), reply.as_str().into())];
+        let last = last.into_iter().chain(beside_content(&sequence.message)).collect();
+        (earlier.iter().cloned().chain([last]).collect(), Some(reply))
     }
 
     fn details<'a>(&self, output: &'a Output, sequence: &'a Sequence) -> Details<'a> {
@@ -254,6 +263,22 @@ impl Texts {
             top_tokens: if self.has_top_tokens { top.collect() } else { Vec::new() },
         }
     }
+}
+
+/// A message's reasoning and calls, if it has any. Arguments are an object, as in transformers.
+pub fn beside_content(message: &Message) -> Map<String, Value> {
+    let call = |ToolCall { id, name, arguments }: &ToolCall| {
+        let arguments: Value = serde_json::from_str(arguments).expect("the parser has read them");
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+    };
+    let mut parts = Map::new();
+    if !message.reasoning.is_empty() {
+        parts.insert("reasoning".into(), message.reasoning.as_str().into());
+    }
+    if !message.calls.is_empty() {
+        parts.insert("tool_calls".into(), message.calls.iter().map(call).collect());
+    }
+    parts
 }
 
 /// A row of the tensor that `generate` returns: the prompt, the answer and any padding.

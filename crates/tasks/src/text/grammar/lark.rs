@@ -23,6 +23,11 @@ pub struct Spelling {
 impl Spelling {
     pub fn lark(&self, grammar: Grammar) -> Result<String, Error> {
         let space = if self.hidden_space { r#"" " "# } else { "" };
+        Ok(format!("start: {space}answer\n{}", self.define("answer", grammar)?))
+    }
+
+    /// The rules that make `name` match a grammar.
+    fn define(&self, name: &str, grammar: Grammar) -> Result<String, Error> {
         Ok(match grammar {
             Grammar::Regex(pattern) => {
                 check_size(&pattern)?;
@@ -30,10 +35,16 @@ impl Spelling {
                 if pattern.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1 {
                     return Err(not_valid("the regex ends with a lone backslash"));
                 }
-                format!("start: TEXT\nTEXT: {space}/{}/", regex_to_lark(&pattern, "d"))
+                format!("{name}: /{}/\n", regex_to_lark(&pattern, "d"))
             }
             Grammar::Json { schema, strict } => {
-                format!("start: {space}text\ntext: %json {}", self.schema(schema, strict)?)
+                format!("{name}: %json {}\n", self.schema(schema, strict)?)
+            }
+            Grammar::Rules { mut lark, parts } => {
+                for (number, part) in parts.into_iter().enumerate() {
+                    lark += &self.define(&format!("part{number}"), part)?;
+                }
+                lark
             }
         })
     }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use engine::Bounds;
 use engine::helper::Failure;
+use llguidance::toktrie::TokTrie;
 use tokio::sync::OnceCell;
 
 use self::lark::{Spelling, not_valid, summary};
@@ -42,9 +43,14 @@ impl Tokens {
         is_encoder_decoder: bool,
     ) -> Result<Self, Error> {
         let mut vocabulary = Vocabulary::default();
-        (0..count as u32).for_each(|id| vocabulary.push(&tokenizer.ordinary_bytes(id)));
+        for id in 0..count as u32 {
+            // No text matches a special token, but a grammar may name it by its id.
+            let marker = tokenizer.is_special(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            let bytes = tokenizer.token_bytes(id).unwrap_or_default();
+            vocabulary.push(&Vec::from_iter(marker.into_iter().chain(bytes)));
+        }
         let lacks = |byte: &char| !vocabulary.tokens().any(|token| token == [*byte as u8]);
-        let first = tokenizer.ids("a")?.first().map(|&id| tokenizer.ordinary_bytes(id));
+        let first = tokenizer.ids("a")?.first().and_then(|&id| tokenizer.token_bytes(id));
         let spelling = Spelling {
             hidden_space: is_encoder_decoder && first.is_some_and(|bytes| bytes.starts_with(b" ")),
             lacks_for_json: "{}".chars().filter(lacks).collect(),
