@@ -82,7 +82,10 @@ FAMILIES = {
     ),
     "nemo": Family(
         template(
-            NINE + "{{ '[TOOL_CALLS][' if loop.first else ', ' }}" + WRITE_OBJECT + "{{ ']' if loop.last }}"
+            NINE
+            + "{{ '[TOOL_CALLS][' if loop.first else ', ' }}"
+            + WRITE_OBJECT
+            + "{{ ']' if loop.last }}"
         ),
         OBJECT,
         ("[TOOL_CALLS][", ", ", "]"),
@@ -92,7 +95,9 @@ FAMILIES = {
         "[TOOL_CALLS]weather[ARGS]" + ARGUMENTS,
     ),
     "granite": Family(
-        template(note=" Reply with <|tool_call|> and a list."), OBJECT, ("<|tool_call|>[", ", ", "]")
+        template(note=" Reply with <|tool_call|> and a list."),
+        OBJECT,
+        ("<|tool_call|>[", ", ", "]"),
     ),
     "smollm3": Family(
         template(note=" Reply within <tool_call></tool_call>."),
@@ -101,7 +106,9 @@ FAMILIES = {
     ),
     "gpt-oss": Family(
         template(
-            ONLY_ONE + " to=functions.{{ f.name }}<|channel|>commentary json<|message|>" + WRITE_ARGUMENTS
+            ONLY_ONE
+            + " to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+            + WRITE_ARGUMENTS
         ),
         " to=functions.weather<|channel|>commentary json<|message|>" + ARGUMENTS,
         ("", "<|end|><|start|>assistant", ""),
@@ -117,8 +124,12 @@ FAMILIES = {
     # Like Gemma 2's, it knows neither tools nor their role.
     "none": Family(
         "{% for m in messages %}{{ raise_exception('no such role') if m.role == 'tool' }}"
-        "{{ '" + ASSISTANT + "' if m.role == 'assistant' else m.role + ': ' }}{{ m.content }}"
-        + END + "{% endfor %}" + ASSISTANT,
+        "{{ '"
+        + ASSISTANT
+        + "' if m.role == 'assistant' else m.role + ': ' }}{{ m.content }}"
+        + END
+        + "{% endfor %}"
+        + ASSISTANT,
         '{"function": {"_name": "weather", ' + ARGUMENTS[1:] + "}",
     ),
 }

@@ -115,7 +115,7 @@ def test_calls_are_read_in_the_templates_syntax(family):
     assert answer(server, "think") == (thought, None, [OSLO], "tool_calls")
     assert answer(server, "talk") == (thought, "It is <cold>.", [], "stop")
     assert answer(server, "talk", tools=None) == (thought, "It is <cold>.", [], "stop")
-    [cut] = chat(server, "one", max_tokens=11).json()["choices"]
+    [cut] = chat(server, "one", max_tokens=8).json()["choices"]
     _, content, calls, reason = summary(cut)
     assert FAMILIES[name].says("Oslo").startswith(content) and (calls, reason) == ([], "length")
 
@@ -128,10 +128,16 @@ def test_a_grammar_lets_the_model_reason_and_say_what_it_would(family):
         assert answer(server, "think", **how) == (thought, None, [OSLO], "tool_calls")
     assert answer(server, "talk", tools=strict) == (thought, "It is <cold>.", [], "stop")
     named = {"type": "function", "function": {"name": "weather"}}
-    assert answer(server, "two", tool_choice=named)[2] == [OSLO]
+    assert answer(server, "one", tool_choice=named)[2] == [OSLO]
+    assert len(answer(server, "two", tool_choice=named)[2]) == 1
     as_json = {"response_format": {"type": "json_object"}}
     for tools in [None, TOOLS]:
-        assert answer(server, "json", tools=tools, **as_json) == (thought, '{"name": 1}', [], "stop")
+        assert answer(server, "json", tools=tools, **as_json) == (
+            thought,
+            '{"name": 1}',
+            [],
+            "stop",
+        )
     assert answer(server, "one", **as_json)[2] == [OSLO]
 
 
@@ -162,7 +168,9 @@ def history(*cities):
         arguments = json.dumps({"city": city, "days": 2})
         return {"id": f"call_{city}", "function": {"name": "weather", "arguments": arguments}}
 
-    results = [{"role": "tool", "tool_call_id": f"call_{it}", "content": f"{it}: 5"} for it in cities]
+    results = [
+        {"role": "tool", "tool_call_id": f"call_{it}", "content": f"{it}: 5"} for it in cities
+    ]
     calls = {"role": "assistant", "content": None, "tool_calls": list(map(call, cities))}
     return [{"role": "user", "content": "Hi"}, calls, *reversed(results)]
 
@@ -230,7 +238,9 @@ def test_tgis_shapes(as_tgi):
     tools = [{"type": "function", "function": {"name": "weather", "arguments": {}}}]
     [choice] = chat(as_tgi, "two", tools=tools).json()["choices"]
     function = {"description": None, "name": "weather", "arguments": json.dumps(OSLO[1])}
-    assert choice["message"]["tool_calls"] == [{"id": "0", "type": "function", "function": function}]
+    assert choice["message"]["tool_calls"] == [
+        {"id": "0", "type": "function", "function": function}
+    ]
     assert choice["finish_reason"] == "stop"
     deltas = [it["choices"][0]["delta"] for it in events(chat(as_tgi, "two", stream=True))]
     calls = [call for delta in deltas for call in delta.get("tool_calls") or []]

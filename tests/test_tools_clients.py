@@ -68,7 +68,11 @@ def test_openais_tool_loop(client, streams):
 
     choice = complete(ASK)
     message, calls = choice.message, choice.message.tool_calls
-    assert (message.reasoning, message.content, choice.finish_reason) == ("Hm.", "Wait.", "tool_calls")
+    assert (message.reasoning, message.content, choice.finish_reason) == (
+        "Hm.",
+        "Wait.",
+        "tool_calls",
+    )
     assert [call.function.parsed_arguments.model_dump() for call in calls] == [OSLO, ROME]
     assert len({call.id for call in calls if len(call.id) == 9 and call.id.isalnum()}) == 2
     results = [
@@ -142,7 +146,9 @@ def test_boto3(server):
     *lines, done = b"".join(it["PayloadPart"]["Bytes"] for it in stream["Body"]).split(b"\n\n")[:-1]
     choices = [json.loads(line.removeprefix(b"data: "))["choices"][0] for line in lines]
     calls = [call for choice in choices for call in choice["delta"].get("tool_calls", [])]
-    assert "".join(it["function"]["arguments"] for it in calls) == json.dumps(OSLO) + json.dumps(ROME)
+    assert "".join(it["function"]["arguments"] for it in calls) == json.dumps(OSLO) + json.dumps(
+        ROME
+    )
     assert (choices[-1]["finish_reason"], done) == ("tool_calls", b"data: [DONE]")
 
 
@@ -168,7 +174,9 @@ def test_run_and_batch_take_chat_records(flags, tmp_path):
     calls = [json.dumps({"name": "weather", "arguments": it}) for it in [OSLO, ROME]]
     assert ran.stdout.splitlines() == ["Wait.", *calls], ran.stderr
     (tmp_path / "in.jsonl").write_text(record + "\n")
-    done = plimsoll("batch", *flags, "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
+    done = plimsoll(
+        "batch", *flags, "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"
+    )
     assert done.returncode == 0, done.stderr
     line = json.loads((tmp_path / "out.jsonl").read_text())
     assert arguments_of(line["output"][0]["generated_text"][-1]) == [OSLO, ROME]
@@ -180,7 +188,8 @@ def test_a_hook_passes_tools_to_its_model(serve, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/inference.py").write_text(
         "def predict_fn(data, model):\n"
-        f"    [answer] = model(data['inputs'], tools={TOOLS}, max_new_tokens=99, **data['parameters'])\n"
+        f"    parameters = dict(data['parameters'], tools={TOOLS}, max_new_tokens=99)\n"
+        "    [answer] = model(data['inputs'], **parameters)\n"
         "    return answer['generated_text'][-1]\n"
     )
     assert arguments_of(serve(*flags).answer("/invocations", ASK)) == [OSLO, ROME]
@@ -191,13 +200,19 @@ def test_responses_tool_loop(client, streams):
     def respond(items):
         body = {"model": "any", "input": items, "tools": FLAT, "instructions": "Be brief."}
         if not streams:
-            return Response.model_validate(client.responses.with_raw_response.create(**body).http_response.json())
+            return Response.model_validate(
+                client.responses.with_raw_response.create(**body).http_response.json()
+            )
         with client.responses.stream(**body) as stream:
             return stream.get_final_response()
 
     first = respond("Weather?")
     reasoning, _, *calls = first.output
-    assert (first.status, reasoning.content[0].text, first.output_text) == ("completed", "Hm.", "Wait.")
+    assert (first.status, reasoning.content[0].text, first.output_text) == (
+        "completed",
+        "Hm.",
+        "Wait.",
+    )
     assert [json.loads(call.arguments) for call in calls] == [OSLO, ROME]
     # `<think>⏎Hm.⏎</think>` is 20 characters, and a token 5.
     assert first.usage.output_tokens_details.reasoning_tokens == 4
@@ -231,7 +246,9 @@ def test_responses_events(server):
     last = stream(max_output_tokens=17)[-1]
     assert (last.type, last.response.status) == ("response.incomplete", "incomplete")
     assert last.response.incomplete_details.reason == "max_output_tokens"
-    assert [it.status for it in last.response.output if it.type == "function_call"] == ["incomplete"]
+    assert [it.status for it in last.response.output if it.type == "function_call"] == [
+        "incomplete"
+    ]
 
 
 def test_responses_format_and_refusals(client):

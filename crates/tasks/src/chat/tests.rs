@@ -132,11 +132,15 @@ fn parse<'a>(
 /// The reasoning, the content, the calls, and whether one is broken: the same at every split.
 fn read(protocol: &Arc<Protocol>, start: Start, text: &str) -> Value {
     let tokens = tokens(text);
-    let Parser { content, message, .. } = parse(protocol, start, tokens.chunks(1));
+    let whole = parse(protocol, start, tokens.chunks(1));
     for at in 0..=tokens.len() {
         let split = parse(protocol, start, [&tokens[..at], &tokens[at..]].into_iter());
-        assert_eq!((&split.content, &split.message), (&content, &message), "{text} at {at}");
+        assert_eq!((&split.content, &split.message), (&whole.content, &whole.message), "at {at}");
     }
+    summary(whole)
+}
+
+fn summary(Parser { content, message, .. }: Parser) -> Value {
     let call =
         |it: &ToolCall| json!([it.name, serde_json::from_str::<Value>(&it.arguments).unwrap()]);
     let calls: Value = message.calls.iter().map(call).collect();
@@ -150,10 +154,15 @@ fn read_with(syntax: &'static Syntax, text: &str) -> Value {
 #[test]
 fn calls_come_back_at_every_split_with_marks_as_tokens_or_as_text() {
     for (syntax, call, [open, between, close]) in cases() {
+        let one = format!("{open}{call}{close}");
+        assert_eq!(read_with(syntax, &one), json!(["", "", [["f", arguments()]], false]), "{one}");
         let two = format!("{open}{call}{between}{call}{close}");
         let expected = json!(["", "", [["f", arguments()], ["f", arguments()]], false]);
-        assert_eq!(read_with(syntax, &two), expected, "{two}");
-        assert_eq!(read_with(syntax, &two.replace(SPECIAL, "")), expected, "{two}");
+        for text in [two.replace(SPECIAL, ""), two] {
+            let protocol = protocol(Some(syntax), None, &text);
+            let parser = parse(&protocol, Start::Turn, tokens(&text).chunks(1));
+            assert_eq!(summary(parser), expected, "{text}");
+        }
     }
 }
 

@@ -103,6 +103,8 @@ impl<'a> Compiler<'a, '_> {
                 let more = most.map_or(String::new(), |most| most.saturating_sub(1).to_string());
                 let list =
                     format!(r#"({item} ("," {item}){{{},{more}}})"#, least.saturating_sub(1));
+                // Lark has no range that ends at 0.
+                let list = if most == Some(1) { item } else { list };
                 match (least, most) {
                     (_, Some(0)) => r#""[" "]""#.into(),
                     (0, _) => format!(r#""[" {list}? "]""#),

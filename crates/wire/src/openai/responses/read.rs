@@ -15,6 +15,8 @@ const RENAMED: [(&str, &str); 3] = [
 const STATEFUL: [&str; 4] = ["previous_response_id", "conversation", "prompt", "background"];
 /// A chat's parameters whose results have no place in a response.
 const PLACELESS: [&str; 3] = ["n", "logprobs", "top_logprobs"];
+/// Above what OpenAI takes. A stream repeats it three times.
+const MAX_METADATA_BYTES: usize = 16 << 10;
 const STATELESS: &str = "Nothing is stored here, so send the whole conversation as `input`.";
 
 pub struct Converted {
@@ -39,6 +41,10 @@ pub fn convert(body: Value) -> Result<Converted, ApiError> {
         if body.shift_remove(name).is_some_and(|value| value != false) {
             return Err(ApiError::invalid(format!("`{name}` needs stored state")).fix(STATELESS));
         }
+    }
+    if body.get("metadata").is_some_and(|it| tasks::cost::value(it) > MAX_METADATA_BYTES) {
+        let problem = format!("`metadata` must take at most {MAX_METADATA_BYTES} bytes");
+        return Err(ApiError::invalid(problem).fix("Shorten it."));
     }
     let echoed = echoed(&body);
     let mut notices = Notices::default();
@@ -76,6 +82,8 @@ pub fn convert(body: Value) -> Result<Converted, ApiError> {
     }
     let messages = messages(body.shift_remove("instructions"), body.shift_remove("input"))?;
     body.insert("messages".into(), messages.into());
+    // Whatever the operator's default is.
+    body.insert("n".into(), 1.into());
     Ok(Converted { chat: body.into(), echoed, notices })
 }
 
