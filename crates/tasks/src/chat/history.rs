@@ -158,6 +158,8 @@ fn normalize_calls(messages: &mut [Value], syntax: &Syntax) -> Result<(), Error>
                 return Err(wrong("a JSON object, or the text of one, as each call's `arguments`"));
             }
             function["arguments"] = arguments;
+            // DeepSeek's template prints it, and some clients leave it out.
+            call["type"] = "function".into();
             names.insert(call["id"].to_string(), call["function"]["name"].clone());
             if syntax.has_short_ids {
                 shorten(&mut call["id"]);
