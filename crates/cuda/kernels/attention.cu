@@ -1,138 +1,132 @@
-// The paged cache, for heads padded to HEAD elements of BITS bits, bfloat16 if BFLOAT is set.
+// Flash attention over the paged cache.
 //
-// A layer of a page has, for each key-value head, its 16 keys and then its 16 values, both in the
-// order that lanes load them for the matrix instructions.
+// A query's keys are cut into chunks at the multiples of CHUNK_KEYS. Each chunk has a softmax of
+// its own, and those are joined in order. One block may do that for all of a tile's chunks, or each
+// chunk may have a block, and `merge_chunks` join them. The bits are the same, and keys that a
+// query does not see change none, so a prompt's row equals a decoded one.
 
-constexpr u32 WARPS = 4, THREADS = 32 * WARPS;
-constexpr u32 PAGE = 16;
-// Below every score, and finite, so that a page with nothing to see changes nothing.
+// Below every score, and finite, so that keys which are all hidden change nothing.
 constexpr f32 LOWEST = -3e38f;
+// A chunk's result for one query: its sums, its top score and its total.
+constexpr u32 PARTIAL_FLOATS = HEAD + 2;
 
-#if BITS == 32
-using Element = f32;
-DEVICE Element to_element(f32 value) { return value; }
-#else
-using Element = u16;
-// It saturates, but keeps NaN.
-DEVICE Element to_element(f32 value) {
-    constexpr f32 LARGEST = BFLOAT ? 0x1.fep127f : 65504;
-    return narrow<BFLOAT>(value > LARGEST ? LARGEST : value < -LARGEST ? -LARGEST : value);
-}
-#endif
-
-DEVICE u32 key_at(u32 slot, u32 column) {
-    return ((slot / 8 * (HEAD / 32) + column / 32) * 32 + slot % 8 * 4 + column % 32 / 8) * 8 +
-           column % 8;
-}
-
-DEVICE u32 value_at(u32 slot, u32 column) {
-    const u32 owner = column % 8 * 4 + slot % 8 / 2;
-    return PAGE * HEAD + (column / 16 * 32 + owner) * 8 + column % 16 / 8 * 4 + slot / 8 * 2 +
-           slot % 2;
-}
-
-DEVICE const Reach& reach_of(const Paging& paging, u32 row) {
-    return paging.is_source ? paging.rows[row].source : paging.rows[row].own;
-}
-
-DEVICE Element* head_at(const Paging& paging, const Reach& reach, u32 page, u32 head) {
-    u8* layer = paging.layer + paging.pages[reach.pages + page] * paging.page_bytes;
-    return reinterpret_cast<Element*>(layer) + head * 2 * PAGE * HEAD;
-}
-
-// The grid is rows by heads, with a warp for each head. The first `rotated` heads of a row are
-// rotated. If there are any, the last of them are the `heads` keys to be stored.
-KERNEL(store, Store, THREADS) {
-    f32* row = a.value + u64(blockIdx.x) * a.width;
-    const u32 own = blockIdx.y * WARPS + warp(), half = a.size / 2;
-    const u32 count = Larger()(a.rotated, a.heads), head = own + a.heads - count;
-    for (u32 i = lane(); i < half && own < a.rotated; i += 32) {
-        const f32* angle = a.angles + u64(blockIdx.x) * a.size + i;
-        f32* pair = row + own * a.size + i;
-        const f32 x = pair[0], y = pair[half], cosine = angle[0], sine = angle[half];
-        pair[0] = x * cosine - y * sine;
-        pair[half] = y * cosine + x * sine;
-    }
-    __syncwarp();
-    const Reach reach = reach_of(a.paging, blockIdx.x);
-    // A head that is only rotated has wrapped round.
-    if (head >= a.heads || reach.length == 0) return;
-    const u32 position = a.paging.rows[blockIdx.x].position, slot = position % PAGE;
-    Element* page = head_at(a.paging, reach, position / PAGE, head);
-    const f32* input = row + a.column + head * a.size;
-    f32 keys[HEAD / 32], values[HEAD / 32];
-    UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
-        const u32 column = 32 * i + lane();
-        keys[i] = column < a.size ? input[column] : 0;
-        values[i] = column < a.size ? input[a.heads * a.size + column] : 0;
-    }
-    UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
-        // Earlier rows give this one a weight of zero, which would not cancel a value of NaN. In
-        // the key, NaN reaches only the rows that see it.
-        const bool is_sound = keys[i] * 0 == values[i] * 0;
-        page[key_at(slot, 32 * i + lane())] = to_element(is_sound ? keys[i] : float_of(0x7fc00000));
-        page[value_at(slot, 32 * i + lane())] = to_element(is_sound ? values[i] : 0);
-    }
-}
-
-// One head of one row.
+// One head of one row. It sees the keys from `first` up to `end`.
 struct Query {
-    u32 row, head, position, visible;
+    u32 row, head, position, first, end;
 
     METHOD const f32* input(const Attend& a) const {
         return a.queries + u64(row) * a.width + head * a.size;
     }
-    METHOD f32* output(const Attend& a) const {
-        return a.output + (u64(row) * gridDim.y * a.group + head) * a.size;
+
+    // A mean of values fits 16 bits as they do, so it is staged with no scale.
+    METHOD void write(const Attend& a, u32 column, f32 value) const {
+        if (column >= a.size) return;
+        column += head * a.size;
+        if (a.next.rows)
+            row_of(a.next, row)[column] = to_element(saturated(value));
+        else
+            a.output[u64(row) * a.heads * a.size + column] = value;
     }
 
-    METHOD f32 score(const Attend& a, f32 product, u32 key) const {
-        if (key >= visible || key + a.window <= position || position + a.window <= key)
-            return MINUS_INFINITY;
-        f32 bias = 0;
-        if (a.relative) {
-            const u32 column =
-                a.reach + key < position ? 0 : least(a.reach + key - position, 2 * a.reach);
-            bias = a.relative[head * (2 * a.reach + 1) + column];
-        } else if (a.slopes) {
-            const f32 rounded = float_of(to_bfloat16(f32(key)) << 16);
-            bias = float_of(to_bfloat16(a.slopes[head] * rounded) << 16) * a.scale;
-        }
-        const f32 scaled = product * a.scale;
-        return (a.softcap ? a.softcap * tanhf(scaled / a.softcap) : scaled) + bias;
+    // Where a chunk's result waits for `merge_chunks`.
+    METHOD f32* partial(const Attend& a, u32 chunk) const {
+        const u64 slot = reach_of(a.paging, row).first_slot + chunk;
+        return a.partials + (slot * a.heads + head) * PARTIAL_FLOATS;
     }
 };
 
-// The queries that share a page table and a key-value head are counted by row, then by head.
-DEVICE Query query_at(const Attend& a, const Reach& reach, u32 index) {
-    const u32 row = reach.first_row + index / a.group, position = a.paging.rows[row].position;
-    return {row, blockIdx.y * a.group + index % a.group, position,
-            a.paging.is_source ? reach.length : position + 1};
+// As ir::Attention::visible.
+DEVICE Query query_at(const Attend& a, u32 row, u32 head) {
+    const u32 position = a.paging.rows[row].position;
+    const u32 end = a.paging.is_source ? reach_of(a.paging, row).length : position + 1;
+    return {row, head, position, position + 1 - least(position + 1, a.window),
+            least(end, position + a.window)};
 }
+
+// A block's work: up to TILE_QUERIES of a tile's queries, which share a key-value head. They are
+// counted by row, then by head.
+struct Task {
+    Tile tile;
+    u32 head, first, end;
+
+    // Beyond the end it repeats the last.
+    METHOD Query query(const Attend& a, u32 index) const {
+        index = least(index, end - 1);
+        return query_at(a, tile.first_row + index / a.group, head * a.group + index % a.group);
+    }
+};
+
+// Turns products of queries and keys into scores. `each(f)` calls `f(query, key, product)` for all
+// of a thread's, so each choice is made once and not for every score.
+template <class Each>
+DEVICE void score(const Attend& a, Each each) {
+    each([&](const Query&, u32, f32& x) { x *= a.scale; });
+    if (a.softcap > 0) {
+        const f32 inverse = 1 / a.softcap;
+        each([&](const Query&, u32, f32& x) { x = a.softcap * tanhf(x * inverse); });
+    }
+    if (a.relative) {
+        each([&](const Query& query, u32 key, f32& x) {
+            const u32 column = most(a.reach + key, query.position) - query.position;
+            x += a.relative[query.head * (2 * a.reach + 1) + least(column, 2 * a.reach)];
+        });
+    } else if (a.slopes) {
+        auto rounded = [](f32 value) { return float_of(to_bfloat16(value) << 16); };
+        each([&](const Query& query, u32 key, f32& x) {
+            x += rounded(a.slopes[query.head] * rounded(key)) * a.scale;
+        });
+    }
+    each([](const Query& query, u32 key, f32& x) {
+        if (key < query.first || key >= query.end) x = MINUS_INFINITY;
+    });
+}
+
+// The factors with which two runs' sums make those of both.
+struct Blend {
+    f32 earlier, later;
+
+    METHOD f32 operator()(f32 a, f32 b) const { return a * earlier + b * later; }
+};
+
+// Of a run of keys, the top score, and the total of their weights beside that one's. An attention
+// sink would be the first run: its score, with a total of one.
+struct Softmax {
+    f32 top = LOWEST, total = 0;
+
+    METHOD Blend join(const Softmax& later) {
+        const f32 both = fmaxf(top, later.top);
+        const Blend blend{fast_exp(top - both), fast_exp(later.top - both)};
+        top = both, total = blend(total, later.total);
+        return blend;
+    }
+};
 
 #if BITS == 32
 
-// A warp takes one query at a time, with a lane for each key and then for each column.
-DEVICE void attend_tile(const Attend& a, const Reach& reach, u32 first, u32 end) {
+// A warp takes one query at a time, with a lane for each key and then for each column. The host
+// gives these tiles all their chunks.
+DEVICE void attend_task(const Attend& a, const Task& task) {
     __shared__ f32 weights[WARPS][32];
-    for (u32 index = first + warp(); index < end; index += WARPS) {
-        const Query query = query_at(a, reach, index);
+    const Reach reach = reach_of(a.paging, task.tile.first_row);
+    for (u32 index = task.first + warp(); index < task.end; index += WARPS) {
+        const Query query = task.query(a, index);
         f32 top = LOWEST, total = 0, sums[HEAD / 32] = {};
-        for (u32 start = 0; start < query.visible; start += 32) {
-            const u32 key = least(start + lane(), query.visible - 1);
-            const Element* keys = head_at(a.paging, reach, key / PAGE, blockIdx.y);
-            f32 product = 0;
+        for (u32 start = query.first; start < query.end; start += 32) {
+            const u32 key = least(start + lane(), query.end - 1);
+            const Element* keys = head_at(a.paging, reach, key / PAGE, task.head);
+            f32 own = 0;
             for (u32 i = 0; i < a.size; ++i)
-                product = fmaf(query.input(a)[i], keys[key_at(key % PAGE, i)], product);
-            const f32 score = query.score(a, product, start + lane()), before = top;
-            top = fmaxf(top, over_lanes<32>(score, Larger()));
-            weights[warp()][lane()] = expf(score - top);
+                own = fmaf(query.input(a)[i], keys[key_at(key % PAGE, i)], own);
+            score(a, [&](auto adjust) { adjust(query, start + lane(), own); });
+            const f32 before = top;
+            top = fmaxf(top, over_lanes<32>(own, Larger()));
+            weights[warp()][lane()] = expf(own - top);
             __syncwarp();
             const f32 fade = expf(before - top);
             total *= fade;
             UNROLL for (f32& sum : sums) sum *= fade;
-            for (u32 key = start; key < least(start + 32, query.visible); ++key) {
-                const Element* values = head_at(a.paging, reach, key / PAGE, blockIdx.y);
+            for (u32 key = start; key < least(start + 32, query.end); ++key) {
+                const Element* values = head_at(a.paging, reach, key / PAGE, task.head);
                 const f32 weight = weights[warp()][key - start];
                 total += weight;
                 UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
@@ -140,138 +134,201 @@ DEVICE void attend_tile(const Attend& a, const Reach& reach, u32 first, u32 end)
             }
             __syncwarp();
         }
-        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
-            if (32 * i + lane() < a.size) query.output(a)[32 * i + lane()] = sums[i] / total;
-        }
+        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) query.write(a, 32 * i + lane(), sums[i] / total);
     }
 }
 
 #else
 
-// A running softmax for a lane's two queries, which are rows lane / 4 and eight further on.
-struct Running {
-    f32 top[2] = {LOWEST, LOWEST}, total[2] = {};
+// A step of the pipeline brings these pages of one head. Half of a page's words are keys.
+constexpr u32 STEP_PAGES = HEAD <= 128 ? 2 : 1, STEP_KEYS = STEP_PAGES * PAGE;
+constexpr u32 PAGE_WORDS = 4 * HEAD;
+static_assert(TILE_QUERIES == 16 * WARPS && CHUNK_KEYS % STEP_KEYS == 0);
+
+// A run of keys, for a lane's two queries: rows lane / 4 and eight further on of its warp's 16. In
+// each eight columns or keys, a lane has two for the first query, and the same two for the second.
+struct Run {
+    Softmax softmax[2];
     f32 sums[HEAD / 8][4] = {};
-};
 
-// `visible` is how many of the page's slots any of the queries sees. The rest may hold anything.
-DEVICE void attend_page(const Attend& a, const Query (&queries)[2],
-                        const Words (&inputs)[HEAD / 32][2], const Element* page, u32 first_key,
-                        u32 visible, Running& running) {
-    const Words* words = reinterpret_cast<const Words*>(page) + lane();
-    const u32 pair = lane() % 4 * 2;
-    f32 scores[2][4] = {};
-    UNROLL for (u32 half = 0; half < 2; ++half) {
-        UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
-            multiply<BFLOAT>(scores[half], inputs[i], load(words + half * HEAD + i * 32));
-    }
-    u32 weights[2][2];
-    UNROLL for (u32 side = 0; side < 2; ++side) {
-        f32 own[4], top = running.top[side];
-        UNROLL for (u32 i = 0; i < 4; ++i) {
-            own[i] = queries[side].score(a, scores[i / 2][2 * side + i % 2],
-                                         first_key + i / 2 * 8 + pair + i % 2);
-            top = fmaxf(top, own[i]);
-        }
-        top = over_lanes<4>(top, Larger());
-        const f32 fade = expf(running.top[side] - top);
-        running.top[side] = top;
-        running.total[side] *= fade;
-        UNROLL for (f32& weight : own) running.total[side] += weight = expf(weight - top);
-        UNROLL for (auto& sums : running.sums) sums[2 * side] *= fade, sums[2 * side + 1] *= fade;
-        UNROLL for (u32 half = 0; half < 2; ++half)
-            weights[half][side] = narrow_pair<BFLOAT>(own[2 * half], own[2 * half + 1]);
-    }
-    // A weight of zero would not cancel a NaN that another sequence left behind.
-    u32 masks[2];
-    UNROLL for (u32 half = 0; half < 2; ++half) {
-        const u32 slot = 8 * half + pair;
-        masks[half] = slot + 1 < visible ? ~0u : slot < visible ? 0xffff : 0;
-    }
-    UNROLL for (u32 i = 0; i < HEAD / 16; ++i) {
-        const Words values = load(words + 2 * HEAD + i * 32);
-        UNROLL for (u32 j = 0; j < 2; ++j) {
-            mma<BFLOAT>(running.sums[2 * i + j], weights[0][0], weights[0][1], weights[1][0],
-                        weights[1][1], values.word[2 * j] & masks[0],
-                        values.word[2 * j + 1] & masks[1]);
-        }
-    }
-}
-
-// Joins the warps' results in their order. The last warp is left with the answers.
-DEVICE void merge(Running& running) {
-    __shared__ f32 tops[WARPS][16], totals[WARPS][16], sums[HEAD / 8][4][32];
-    UNROLL for (u32 side = 0; side < 2; ++side) {
-        const f32 total = over_lanes<4>(running.total[side], Plus());
-        if (lane() % 4) continue;
-        tops[warp()][8 * side + lane() / 4] = running.top[side];
-        totals[warp()][8 * side + lane() / 4] = total;
-    }
-    __syncthreads();
-    f32 shares[2];
-    UNROLL for (u32 side = 0; side < 2; ++side) {
-        const u32 query = 8 * side + lane() / 4;
-        f32 top = LOWEST, total = 0;
-        for (u32 other = 0; other < WARPS; ++other) top = fmaxf(top, tops[other][query]);
-        for (u32 other = 0; other < WARPS; ++other)
-            total += totals[other][query] * expf(tops[other][query] - top);
-        shares[side] = expf(running.top[side] - top) / total;
-    }
-    ROLLED for (u32 turn = 0; turn < WARPS; ++turn) {
-        if (turn == warp()) {
-            UNROLL for (u32 tile = 0; tile < HEAD / 8; ++tile) {
-                UNROLL for (u32 i = 0; i < 4; ++i) {
-                    f32& sum = sums[tile][i][lane()];
-                    running.sums[tile][i] = sum =
-                        (turn ? sum : 0) + running.sums[tile][i] * shares[i / 2];
-                }
+    // The total is left spread over the four lanes that share a query.
+    METHOD void add_step(const Attend& a, const Query (&queries)[2],
+                         const Words (&inputs)[HEAD / 32][2], const Words* stage, u32 first_key) {
+        constexpr u32 EIGHTS = STEP_KEYS / 8;
+        f32 scores[EIGHTS][4] = {};
+        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
+            UNROLL for (u32 n = 0; n < EIGHTS; ++n) {
+                const Words keys = stage[n / 2 * PAGE_WORDS + n % 2 * HEAD + i * 32 + lane()];
+                multiply<BFLOAT>(scores[n], inputs[i], keys);
             }
         }
-        __syncthreads();
+        score(a, [&](auto adjust) {
+            UNROLL for (u32 n = 0; n < EIGHTS; ++n) {
+                const u32 key = first_key + 8 * n + lane() % 4 * 2;
+                UNROLL for (u32 i = 0; i < 4; ++i)
+                    adjust(queries[i / 2], key + i % 2, scores[n][i]);
+            }
+        });
+
+        Words weights[STEP_PAGES];
+        UNROLL for (u32 side = 0; side < 2; ++side) {
+            auto& [top, total] = softmax[side];
+            const f32 before = top;
+            UNROLL for (auto& own : scores)
+                top = fmaxf(top, fmaxf(own[2 * side], own[2 * side + 1]));
+            top = over_lanes<4>(top, Larger());
+            const f32 fade = fast_exp(before - top);
+            total *= fade;
+            UNROLL for (auto& own : sums) own[2 * side] *= fade, own[2 * side + 1] *= fade;
+            UNROLL for (u32 n = 0; n < EIGHTS; ++n) {
+                const f32 low = fast_exp(scores[n][2 * side] - top);
+                const f32 high = fast_exp(scores[n][2 * side + 1] - top);
+                total += low + high;
+                weights[n / 2].word[n % 2 * 2 + side] = narrow_pair<BFLOAT>(low, high);
+            }
+        }
+
+        UNROLL for (u32 page = 0; page < STEP_PAGES; ++page) {
+            UNROLL for (u32 i = 0; i < HEAD / 16; ++i) {
+                const Words values = stage[page * PAGE_WORDS + PAGE_WORDS / 2 + i * 32 + lane()];
+                UNROLL for (u32 j = 0; j < 2; ++j)
+                    mma<BFLOAT>(sums[2 * i + j], weights[page], values.word[2 * j],
+                                values.word[2 * j + 1]);
+            }
+        }
     }
+
+    METHOD void join(const Run& chunk) {
+        UNROLL for (u32 side = 0; side < 2; ++side) {
+            const auto [top, total] = chunk.softmax[side];
+            const Blend blend = softmax[side].join({top, over_lanes<4>(total, Plus())});
+            UNROLL for (u32 n = 0; n < HEAD / 8; ++n)
+                UNROLL for (u32 i = 2 * side; i < 2 * side + 2; ++i)
+                    sums[n][i] = blend(sums[n][i], chunk.sums[n][i]);
+        }
+    }
+
+    // Calls `use(column, sum)` for the lane's sums of one of its queries.
+    template <class Use>
+    METHOD void for_each(u32 side, Use use) const {
+        UNROLL for (u32 i = 0; i < HEAD / 4; ++i)
+            use(i / 2 * 8 + lane() % 4 * 2 + i % 2, sums[i / 2][2 * side + i % 2]);
+    }
+};
+
+// Zeroes the values of a stage's keys from `count` on. Those slots hold what another sequence left
+// behind, and a weight of zero would not cancel a NaN.
+DEVICE void clear_stale_values(Words* stage, u32 count) {
+    ROLLED for (u32 i = threadIdx.x; i < STEP_PAGES * PAGE_WORDS / 2; i += THREADS) {
+        const u32 page = i / (PAGE_WORDS / 2);
+        Words& values = stage[i + (page + 1) * (PAGE_WORDS / 2)];
+        UNROLL for (u32 j = 0; j < 4; ++j) {
+            const u32 key = page * PAGE + j % 2 * 8 + lane() % 4 * 2;
+            values.word[j] &= key + 1 < count ? ~0u : key < count ? 0xffff : 0;
+        }
+    }
+    __syncthreads();
 }
 
-// Flash attention for up to 16 queries. Page p goes to warp p % WARPS, whatever the batch, so a
-// prompt's row and a decoded one are computed alike.
-DEVICE void attend_tile(const Attend& a, const Reach& reach, u32 first, u32 end) {
+// The warps share each page, and each has 16 queries. Those with none only help to copy.
+DEVICE void attend_task(const Attend& a, const Task& task) {
+    const Tile& tile = task.tile;
+    const Reach reach = reach_of(a.paging, tile.first_row);
+    u32 first_key = task.query(a, task.first).first, end_key = task.query(a, task.end - 1).end;
+    if (tile.chunk != NONE) {
+        first_key = most(first_key, tile.chunk * CHUNK_KEYS);
+        end_key = least(end_key, (tile.chunk + 1) * CHUNK_KEYS);
+    }
+    if (first_key >= end_key) return;
+
+    const u32 first_own = task.first + 16 * warp();
+    const bool has_work = first_own < task.end;
     Query queries[2];
     Words inputs[HEAD / 32][2];
     UNROLL for (u32 side = 0; side < 2; ++side) {
-        queries[side] = query_at(a, reach, least(first + 8 * side + lane() / 4, end - 1));
+        if (!has_work) break;
+        queries[side] = task.query(a, first_own + 8 * side + lane() / 4);
         const f32* input = queries[side].input(a);
-        UNROLL for (u32 i = 0; i < HEAD / 8; ++i) {
-            const u32 column = i / 4 * 32 + lane() % 4 * 8 + i % 4 * 2;
-            inputs[i / 4][side].word[i % 4] = narrow_pair<BFLOAT>(
-                column < a.size ? input[column] : 0, column + 1 < a.size ? input[column + 1] : 0);
+        auto element = [&](u32 column) { return saturated(column < a.size ? input[column] : 0); };
+        UNROLL for (u32 pair = 0; pair < HEAD / 8; ++pair) {
+            const u32 column = pair / 4 * 32 + lane() % 4 * 8 + pair % 4 * 2;
+            inputs[pair / 4][pair % 4 / 2].word[pair % 2 * 2 + side] =
+                narrow_pair<BFLOAT>(element(column), element(column + 1));
         }
     }
-    const u32 visible = query_at(a, reach, end - 1).visible;
-    Running running;
-    for (u32 page = warp(); page * PAGE < visible; page += WARPS) {
-        const Element* head = head_at(a.paging, reach, page, blockIdx.y);
-        attend_page(a, queries, inputs, head, page * PAGE, visible - page * PAGE, running);
-    }
-    merge(running);
-    if (warp() + 1 < WARPS) return;
+
+    Run whole, chunk;
+    auto source = [&](u32 step, u32 index) {
+        const u32 page = least(step * STEP_PAGES + index / PAGE_WORDS, (reach.length - 1) / PAGE);
+        const Element* keys = head_at(a.paging, reach, page, task.head);
+        return reinterpret_cast<const Words*>(keys) + index % PAGE_WORDS;
+    };
+    auto use = [&](u32 step, Words* stage) {
+        const u32 first = step * STEP_KEYS, end = first + STEP_KEYS;
+        if (end > reach.length) clear_stale_values(stage, reach.length - first);
+        if (!has_work) return;
+        chunk.add_step(a, queries, inputs, stage, first);
+        if (end % CHUNK_KEYS == 0 || end >= end_key) whole.join(chunk), chunk = Run();
+    };
+    pipeline<THREADS, STEP_PAGES * PAGE_WORDS>(first_key / STEP_KEYS, divide_up(end_key, STEP_KEYS),
+                                               source, use);
+
     UNROLL for (u32 side = 0; side < 2; ++side) {
-        if (first + 8 * side + lane() / 4 >= end) continue;
-        UNROLL for (u32 i = 0; i < HEAD / 4; ++i) {
-            const u32 column = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-            if (column < a.size)
-                queries[side].output(a)[column] = running.sums[i / 2][2 * side + i % 2];
+        if (first_own + 8 * side + lane() / 4 >= task.end) continue;
+        const Query& query = queries[side];
+        const Softmax& softmax = whole.softmax[side];
+        if (tile.chunk == NONE) {
+            const f32 factor = 1 / softmax.total;
+            whole.for_each(side,
+                           [&](u32 column, f32 sum) { query.write(a, column, sum * factor); });
+        } else {
+            f32* partial = query.partial(a, tile.chunk);
+            whole.for_each(side, [&](u32 column, f32 sum) { partial[column] = sum; });
+            if (lane() % 4 == 0) partial[HEAD] = softmax.top, partial[HEAD + 1] = softmax.total;
         }
     }
 }
 
 #endif
 
-// The grid is rows, by key-value heads, by the tiles of 16 queries that can begin in one row. A
-// block that finds no tile of its own ends at once, so the grid does not depend on the sequences.
+// The blocks stride over the step's tasks, so the grid does not depend on the sequences, and a CUDA
+// graph can hold it. Tasks with the same key-value head are neighbours.
 KERNEL(attend, Attend, THREADS) {
-    const Reach& reach = reach_of(a.paging, blockIdx.x);
-    if (reach.length == 0) return;
-    const u32 before = (blockIdx.x - reach.first_row) * a.group;
-    const u32 first = ((before + 15) / 16 + blockIdx.z) * 16;
-    if (first >= before + a.group) return;
-    attend_tile(a, reach, first, least(first + 16, (reach.end_row - reach.first_row) * a.group));
+    const u32 first_tile = a.list[0], tiles = a.list[1] - first_tile;
+    const u32 slices = divide_up(a.group, TILE_QUERIES);
+    const u32 tasks = tiles * slices * (a.heads / a.group);
+    ROLLED for (u32 task = blockIdx.x; task < tasks; task += gridDim.x) {
+        const Tile tile = a.tiles[first_tile + task % tiles];
+        // Only a tile of one row has more than one slice.
+        const u32 first = task / tiles % slices * TILE_QUERIES;
+        const u32 end = least(first + TILE_QUERIES, tile.rows * a.group);
+        attend_task(a, {tile, task / tiles / slices, first, end});
+    }
+}
+
+// Joins the chunks that had blocks of their own. The grid is rows by heads, with a warp for each.
+KERNEL(merge_chunks, Attend, THREADS) {
+    const u32 head = blockIdx.y * WARPS + warp();
+    if (head >= a.heads || !reach_of(a.paging, blockIdx.x).is_split) return;
+    const Query query = query_at(a, blockIdx.x, head);
+    struct Chunk {
+        Softmax softmax;
+        f32 sums[HEAD / 32];
+    };
+    auto read = [&, first = query.partial(a, 0)](u32 index) {
+        const f32* partial = first + u64(index) * a.heads * PARTIAL_FLOATS;
+        Chunk chunk{{partial[HEAD], partial[HEAD + 1]}};
+        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) chunk.sums[i] = partial[32 * i + lane()];
+        return chunk;
+    };
+    Chunk whole{};
+    auto join = [&](const Chunk& chunk) {
+        const Blend blend = whole.softmax.join(chunk.softmax);
+        UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
+            whole.sums[i] = blend(whole.sums[i], chunk.sums[i]);
+    };
+    in_rounds<8>(query.first / CHUNK_KEYS, divide_up(query.end, CHUNK_KEYS), read, join);
+    const f32 factor = 1 / whole.softmax.total;
+    UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
+        query.write(a, 32 * i + lane(), whole.sums[i] * factor);
 }

@@ -31,61 +31,73 @@ KERNEL(embed, Embed, ROW_THREADS) {
     }
 }
 
-// Staged rows lie in groups of eight, with their chunks in the order of the lanes that take them.
-constexpr u32 STAGED_WORDS = BITS == 32 ? 2 : 1;
+// A row of which each thread keeps N entries in registers, so that all the loads are in flight at
+// once and a later pass needs none. What a block cannot hold is read again in each pass.
+template <u32 N, class Read>
+struct HeldRow {
+    u32 width;
+    Read read;
+    decltype(read(0)) held[N];
 
-DEVICE Words* staged_at(const Staged& staged, u32 row, u32 chunk) {
-    const u64 index = (u64(row / 8) * staged.blocks * 2 + chunk / 4) * 32 + row % 8 * 4 + chunk % 4;
-    return reinterpret_cast<Words*>(staged.rows) + index * STAGED_WORDS;
+    template <class Use>
+    METHOD void for_each(Use use) const {
+        UNROLL for (u32 i = 0; i < N; ++i)
+            if (own_index<N>(i) < width) use(own_index<N>(i), held[i]);
+        ROLLED for (u32 i = N * blockDim.x + threadIdx.x; i < width; i += blockDim.x)
+            use(i, read(i));
+    }
+};
+
+template <u32 N, class Read>
+DEVICE HeldRow<N, Read> hold(u32 width, Read read) {
+    HeldRow<N, Read> row{width, read};
+    UNROLL for (u32 i = 0; i < N; ++i) row.held[i] = read(least(own_index<N>(i), width - 1));
+    return row;
 }
 
-// A scale never spans two rows, so a row's result cannot depend on its batch.
-DEVICE void stage_row(const Staged& staged, const f32* input, u32 width) {
-    f32 scale = 1;
+// Stages `value_of` each entry. A scale never spans two rows, so no result depends on its batch.
+template <class Entries, class Value>
+DEVICE void stage_row(const Staged& staged, const Entries& row, Value value_of) {
+    f32 factor = 1;
     if constexpr (IS_FLOAT16) {
         u32 largest = 0;
-        for_each<ROW_THREADS>(
-            width, [&](u32 i) { return magnitude(input[i]); },
-            [&](u32, u32 own) { largest = Larger()(largest, own); });
-        scale = float16_scale(over_block(largest, Larger()));
+        row.for_each([&](u32, auto entry) { largest = most(largest, magnitude(value_of(entry))); });
+        const f32 scale = float16_scale(over_block(largest, Larger()));
+        if (threadIdx.x == 0) staged.scales[blockIdx.x] = scale;
+        factor = inverse_of_scale(scale);
     }
-    if (threadIdx.x == 0) staged.scales[blockIdx.x] = scale;
-    for (u32 chunk = threadIdx.x; chunk < staged.blocks * 8; chunk += ROW_THREADS) {
-        f32 values[8];
-        take_chunk(input, width, chunk, scale, values);
-        UNROLL for (u32 part = 0; part < STAGED_WORDS; ++part) {
-            Words words;
-            UNROLL for (u32 i = 0; i < 4; ++i) {
-                words.word[i] = BITS == 32 ? bits_of(values[4 * part + i])
-                                           : narrow_pair<BFLOAT>(values[2 * i], values[2 * i + 1]);
-            }
-            staged_at(staged, blockIdx.x, chunk)[part] = words;
-        }
-    }
+    const StagedRow output = row_of(staged, blockIdx.x);
+    row.for_each([&](u32 i, auto entry) { output[i] = to_element(value_of(entry) * factor); });
+    ROLLED for (u32 i = row.width + threadIdx.x; i < staged.blocks * 64; i += blockDim.x)
+        output[i] = 0;
 }
 
 // A block for each row.
-KERNEL(stage, Stage, ROW_THREADS) {
-    stage_row(a.staged, a.input + u64(blockIdx.x) * a.width, a.width);
+ELASTIC_KERNEL(stage, Stage) {
+    const f32* input = a.input + u64(blockIdx.x) * a.width;
+    const auto row = hold<STAGE_HELD>(a.width, [&](u32 i) { return input[i]; });
+    stage_row(a.staged, row, [](f32 x) { return x; });
 }
 
-// A block for each row. It also stages its output, if a product is to follow.
-KERNEL(normalize, Norm, ROW_THREADS) {
-    const f32* input = a.input + u64(blockIdx.x) * a.width;
-    f32* output = a.output + u64(blockIdx.x) * a.width;
-    auto read = [&](u32 i) { return input[i]; };
+// A block for each row. Its result is written as float32, or staged, or both.
+ELASTIC_KERNEL(normalize, Norm) {
+    struct Entry {
+        f32 x, scale, shift;
+    };
+    const u64 start = u64(blockIdx.x) * a.width;
+    const auto row = hold<NORM_HELD>(a.width, [&](u32 i) {
+        return Entry{a.input[start + i], a.scale[i], a.shift ? a.shift[i] : 0};
+    });
     f32 mean = 0, squares = 0;
     if (a.centered) {
-        for_each<ROW_THREADS>(a.width, read, [&](u32, f32 x) { mean += x; });
+        row.for_each([&](u32, Entry it) { mean += it.x; });
         mean = over_block(mean, Plus()) / a.width;
     }
-    for_each<ROW_THREADS>(a.width, read,
-                          [&](u32, f32 x) { squares = fmaf(x - mean, x - mean, squares); });
+    row.for_each([&](u32, Entry it) { squares = fmaf(it.x - mean, it.x - mean, squares); });
     const f32 factor = 1 / sqrtf(over_block(squares, Plus()) / a.width + a.epsilon);
-    auto normalized = [&](u32 i) {
-        return ((input[i] - mean) * factor * a.scale[i] + (a.shift ? a.shift[i] : 0)) * a.gain;
+    auto normalized = [&](Entry it) {
+        return ((it.x - mean) * factor * it.scale + it.shift) * a.gain;
     };
-    for_each<ROW_THREADS>(a.width, normalized, [&](u32 i, f32 y) { output[i] = y; });
-    __syncthreads();
-    if (a.staged.rows) stage_row(a.staged, output, a.width);
+    if (a.output) row.for_each([&](u32 i, Entry it) { a.output[start + i] = normalized(it); });
+    if (a.staged.rows) stage_row(a.staged, row, normalized);
 }

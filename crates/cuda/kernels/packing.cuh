@@ -1,32 +1,40 @@
 // The layout of packed matrices, for weights of BITS bits, which are bfloat16 if BFLOAT is set.
 //
-// A tile is 16 slots, each an output channel. A block is 64 inputs of a tile, and a chunk is 8
-// inputs of a slot. Lane 4g + t of a warp owns four chunks of a block: chunks t and 4 + t of slots
-// g and 8 + g. The lanes' bytes are interleaved by sixteens, so a warp reads 512 bytes in a row.
+// A tile is 16 slots, each an output channel. A block is 64 inputs of a tile, in two halves, and a
+// chunk is 8 inputs of a slot. In each half, lane 4g + t of a warp owns chunk t of slots g and
+// 8 + g. The words of those two alternate, as the matrix instructions take them, and the lanes'
+// words are interleaved a Piece at a time, so that a warp reads consecutive bytes.
 
 constexpr u32 CHUNK_WORDS = BITS / 4;
-constexpr u32 WEIGHT_BYTES = 16 * 64 * BITS / 8;
+constexpr u32 PIECE_WORDS = least(2 * CHUNK_WORDS, 4);
+using Piece = Vector<PIECE_WORDS>;
+constexpr u32 HALF_BYTES = 16 * 32 * BITS / 8;
 // In int4 the weights are followed by a float16 scale for each slot: g, 8 + g, g + 1, and so on.
-constexpr u32 BLOCK_BYTES = WEIGHT_BYTES + (BITS == 4 ? 32 : 0);
+constexpr u32 GROUP_SCALE_BYTES = BITS == 4 ? 32 : 0;
+constexpr u32 BLOCK_BYTES = 2 * HALF_BYTES + GROUP_SCALE_BYTES;
 // Integers are stored with this added.
 constexpr u32 OFFSET = BITS == 4 ? 8 : 128;
-// Rows of input are in float16 for every format but these.
-constexpr bool IS_FLOAT16 = BITS != 32 && !BFLOAT;
 
-DEVICE u8* block_at(const Packed& matrix, u32 tile, u32 block) {
-    return matrix.weights + (u64(tile) * matrix.blocks + block) * BLOCK_BYTES;
+template <class T>
+DEVICE T* half_at(const Packed& matrix, u32 tile, u32 half) {
+    u8* start = matrix.weights + u64(tile) * matrix.blocks * BLOCK_BYTES;
+    return reinterpret_cast<T*>(start + (half * HALF_BYTES + half / 2 * GROUP_SCALE_BYTES));
+}
+
+template <class T>
+DEVICE T* group_scales_at(const Packed& matrix, u32 tile, u32 block) {
+    return reinterpret_cast<T*>(half_at<u8>(matrix, tile, 2 * block) + 2 * HALF_BYTES);
 }
 
 DEVICE u32* word_at(const Packed& matrix, u32 slot, u32 chunk, u32 word) {
     const u32 owner = slot % 8 * 4 + chunk % 4;
-    const u32 own = (chunk % 8 / 4 * 2 + slot % 16 / 8) * CHUNK_WORDS + word;
-    return reinterpret_cast<u32*>(block_at(matrix, slot / 16, chunk / 8)) + own / 4 * 128 +
-           owner * 4 + own % 4;
+    const u32 own = 2 * word + slot % 16 / 8;
+    Piece* pieces = half_at<Piece>(matrix, slot / 16, chunk / 4);
+    return &pieces[own / PIECE_WORDS * 32 + owner].word[own % PIECE_WORDS];
 }
 
 DEVICE u16* group_scale_at(const Packed& matrix, u32 slot, u32 block) {
-    u8* scales = block_at(matrix, slot / 16, block) + WEIGHT_BYTES;
-    return reinterpret_cast<u16*>(scales) + slot % 8 * 2 + slot % 16 / 8;
+    return group_scales_at<u16>(matrix, slot / 16, block) + slot % 8 * 2 + slot % 16 / 8;
 }
 
 // A gated matrix has eight gates in each tile, and then their partners.
@@ -39,50 +47,26 @@ DEVICE u32 slot_of(const Packed& matrix, u32 channel) {
 // The two weights of a pair lie 16 bits apart, so that one mask takes both.
 constexpr u32 PAIRS_PER_WORD = BITS < 16 ? 16 / BITS : 1;
 
-// A chunk as four pairs of 16 bits, but for its channel's scale.
-DEVICE Words widen(const u32* words, u32 group_scale) {
-    Words pairs;
-    UNROLL for (u32 i = 0; i < 4; ++i) {
-        u32 pair = words[i / PAIRS_PER_WORD];
-        if constexpr (BITS < 16) {
-            // In float16, 0x6400 + n is 1024 + n, and 0xe400 + n its negative.
-            pair = (pair >> i % PAIRS_PER_WORD * BITS & (2 * OFFSET - 1) * 0x10001) | 0x64006400;
-            pair = fma_pairs(pair, 0x3c003c00, (0xe400 + OFFSET) * 0x10001);
-        }
-        pairs.word[i] = BITS == 4 ? fma_pairs(pair, group_scale * 0x10001, 0) : pair;
-    }
-    return pairs;
+// Pair `i` of a chunk as twice 16 bits, but for its channel's scale, from the word that holds it.
+// A zero point would take the place of OFFSET, and be stored beside the group's scale.
+DEVICE u32 widen(u32 word, u32 i, u32 group_scale) {
+    if constexpr (BITS >= 16) return word;
+    // In float16, 0x6400 + n is 1024 + n, and 0xe400 + n its negative.
+    const u32 levels = word >> i % PAIRS_PER_WORD * BITS & (2 * OFFSET - 1) * 0x10001;
+    const u32 pair = fma_pairs(levels | 0x64006400, 0x3c003c00, (0xe400 + OFFSET) * 0x10001);
+    return BITS == 4 ? fma_pairs(pair, group_scale * 0x10001, 0) : pair;
 }
 
-// The same as float32, for one thread that reads by itself.
+// A chunk as float32, for one thread that reads by itself.
 DEVICE void read_chunk(const Packed& matrix, u32 slot, u32 chunk, f32 (&weights)[8]) {
-    u32 words[CHUNK_WORDS];
-    UNROLL for (u32 i = 0; i < CHUNK_WORDS; ++i) words[i] = *word_at(matrix, slot, chunk, i);
-    if constexpr (BITS == 32) {
-        UNROLL for (u32 i = 0; i < CHUNK_WORDS; ++i) weights[i] = float_of(words[i]);
-    } else {
-        const Words pairs = widen(words, BITS == 4 ? *group_scale_at(matrix, slot, chunk / 8) : 0);
-        UNROLL for (u32 i = 0; i < 8; ++i) {
-            const u32 bits = pairs.word[i / 2] >> i % 2 * 16;
-            weights[i] = BFLOAT ? float_of(bits << 16) : from_float16(bits);
-        }
+    const u32 group_scale = BITS == 4 ? *group_scale_at(matrix, slot, chunk / 8) : 0;
+    UNROLL for (u32 i = 0; i < 8; ++i) {
+        const u32 word = *word_at(matrix, slot, chunk, BITS == 32 ? i : i / 2 / PAIRS_PER_WORD);
+        const u32 bits = widen(word, i / 2, group_scale) >> i % 2 * 16;
+        weights[i] = BITS == 32 ? float_of(word)
+                     : BFLOAT   ? float_of(bits << 16)
+                                : from_float16(bits);
     }
-}
-
-// Unlike the values themselves, these order NaN above all, so a maximum does not hide it.
-DEVICE u32 magnitude(f32 value) { return bits_of(value) & 0x7fffffff; }
-
-// The power of two that brings the largest magnitude to between 2^13 and 2^14. Dividing by it is
-// exact, and keeps models such as T5, whose activations pass 65,504, within float16.
-DEVICE f32 float16_scale(u32 largest) {
-    const u32 exponent = largest >> 23;
-    return float_of((exponent < 40 ? 27 : exponent - 13) << 23);
-}
-
-// Inputs beyond the last are zero.
-DEVICE void take_chunk(const f32* row, u32 width, u32 chunk, f32 scale, f32 (&values)[8]) {
-    UNROLL for (u32 i = 0; i < 8; ++i)
-        values[i] = chunk * 8 + i < width ? row[chunk * 8 + i] / scale : 0;
 }
 
 DEVICE f32 round_to_integer(f32 value) {
@@ -113,7 +97,7 @@ KERNEL(pack, Pack, 32) {
     const f32* row = a.channels + u64(blockIdx.x) * matrix.inputs;
     const u32 slot = slot_of(matrix, a.first + blockIdx.x), chunks = matrix.blocks * 8;
     u32 largest = 0;
-    for (u32 i = lane(); i < matrix.inputs; i += 32) largest = Larger()(largest, magnitude(row[i]));
+    for (u32 i = lane(); i < matrix.inputs; i += 32) largest = most(largest, magnitude(row[i]));
     largest = over_lanes<32>(largest, Larger());
     f32 scale = IS_FLOAT16 ? float16_scale(largest) : 1;
     if (BITS < 16 && largest >> 23 > 40) scale = float_of(largest) / (BITS == 8 ? 127 : 1024);
@@ -122,7 +106,8 @@ KERNEL(pack, Pack, 32) {
     for (u32 first = 0; first < chunks; first += 32) {
         const u32 chunk = first + lane();
         f32 values[8];
-        take_chunk(row, matrix.inputs, chunk, scale, values);
+        UNROLL for (u32 i = 0; i < 8; ++i)
+            values[i] = chunk * 8 + i < matrix.inputs ? row[chunk * 8 + i] / scale : 0;
         const f32 group_scale = BITS == 4 ? choose_group_scale(values) : 1;
         if (chunk >= chunks) continue;
         if (BITS == 4 && chunk % 8 == 0)

@@ -1,51 +1,112 @@
-// Matrix products. Each of the three kernels gives the same bits.
+// Matrix products. Every kernel gives the same bits.
+//
+// A sum is made of the matrix's `parts`, which depend only on its shape. Within a part the blocks
+// are multiplied in order, and then the parts are added in order. With few rows the parts go to
+// different warps or blocks, so that enough loads are in flight. With many, one warp has all.
 
-OUTLINED f32 activate(u32 activation, f32 x) {
-    switch (activation) {
-        case RELU:
-            return x < 0 ? 0 : x;
-        case GELU:
-            return x * 0.5f * (1 + erff(x * 0.70710678f));
-        case GELU_TANH:
-            return x * 0.5f * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-        case TANH:
-            return tanhf(x);
-        case SILU:
-            return x / (1 + expf(-x));
-        default:
-            return x;
-    }
+constexpr u32 WARPS = 4, THREADS = 32 * WARPS;
+
+DEVICE u32 first_block(const Packed& matrix, u32 part) {
+    return matrix.blocks * part / matrix.parts;
 }
+DEVICE u32 groups_of(const Product& a) { return divide_up(a.rows, 8); }
 
-// Every sum is made of this many parts, which are added in order. With few rows they go to
-// different warps, so that enough loads are in flight. With many, one warp makes them in turn.
-constexpr u32 PARTS = 4;
-
-// What a lane owns of a block.
+// What a lane owns of half a block.
 struct Share {
-    u32 words[4 * CHUNK_WORDS];
-    u32 scales;
+    Piece pieces[2 * CHUNK_WORDS / PIECE_WORDS];
+    u32 group_scales;
+
+    // As `multiply` takes them.
+    METHOD void widen_into(Words (&weights)[2]) const {
+        UNROLL for (u32 i = 0; i < 8; ++i) {
+            const u32 pair = i / 2, side = i % 2, own = pair / PAIRS_PER_WORD * 2 + side;
+            const u32 word = pieces[own / PIECE_WORDS].word[own % PIECE_WORDS];
+            weights[i / 4].word[i % 4] = widen(word, pair, group_scales >> 16 * side & 0xffff);
+        }
+    }
 };
 
-template <bool ONCE>
-DEVICE Share fetch(const Packed& matrix, u32 tile, u32 block) {
-    const u8* bytes = block_at(matrix, tile, block);
-    Share share;
-    UNROLL for (u32 i = 0; i < CHUNK_WORDS; ++i) {
-        const u8* own = bytes + i * 512 + lane() * 16;
-        const Words words = ONCE ? load_once(own) : load(own);
-        UNROLL for (u32 j = 0; j < 4; ++j) share.words[4 * i + j] = words.word[j];
+// Adds a part to a warp's sums, for TILES tiles by GROUPS groups of eight rows. Tensor cores have
+// no float32, so each lane makes the four sums that they would leave it.
+template <u32 TILES, u32 GROUPS>
+DEVICE void add_float32(const Product& a, u32 first_tile, u32 first_group, u32 part,
+                        f32 (&sums)[TILES][GROUPS][4]) {
+    const u32 end = 8 * first_block(a.matrix, part + 1);
+    ROLLED for (u32 chunk = 8 * first_block(a.matrix, part); chunk < end; ++chunk) {
+        f32 weights[TILES][2][8];
+        UNROLL for (u32 i = 0; i < 2 * TILES; ++i) {
+            const u32 tile = least(first_tile + i / 2, a.matrix.tiles - 1);
+            read_chunk(a.matrix, tile * 16 + i % 2 * 8 + lane() / 4, chunk, weights[i / 2][i % 2]);
+        }
+        UNROLL for (u32 i = 0; i < 2 * GROUPS; ++i) {
+            const u32 row = least((first_group + i / 2) * 8 + lane() % 4 * 2 + i % 2, a.rows - 1);
+            const Words* staged = row_of(a.staged, row).words(8 * chunk);
+            const Words inputs[2] = {load(staged), load(staged + 1)};
+            UNROLL for (u32 j = 0; j < 2 * TILES; ++j) {
+                f32& sum = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
+                UNROLL for (u32 k = 0; k < 8; ++k)
+                    sum = fmaf(weights[j / 2][j % 2][k], float_of(inputs[k / 4].word[k % 4]), sum);
+            }
+        }
     }
-    share.scales = BITS == 4 ? reinterpret_cast<const u32*>(bytes + WEIGHT_BYTES)[lane() / 4] : 0;
-    return share;
 }
 
-// Where a lane finds its inputs for one half of a block. Beyond the edge it repeats the last group.
-DEVICE const Words* inputs_at(const Product& a, u32 group, u32 block, u32 half) {
-    return staged_at(a.staged, least(group, (a.rows - 1) / 8) * 8, block * 8 + half * 4) + lane();
+// Adds a part of one tile and one group, straight from global memory.
+DEVICE void add_directly(const Product& a, u32 tile, u32 part, f32 (&sums)[4]) {
+    struct Operands {
+        Share shares[2];
+        Words inputs[2];
+    };
+    const Words* staged = row_of(a.staged, least(lane() / 4, a.rows - 1)).words(lane() % 4 * 8);
+    auto read = [&](u32 block) {
+        const auto* scales = group_scales_at<Vector<1>>(a.matrix, tile, block) + lane() / 4;
+        const u32 group_scales = BITS == 4 ? load_once(scales).word[0] : 0;
+        const Piece* pieces = half_at<Piece>(a.matrix, tile, 2 * block) + lane();
+        Operands own;
+        UNROLL for (u32 half = 0; half < 2; ++half) {
+            UNROLL for (Piece& piece : own.shares[half].pieces)
+                piece = load_once(pieces), pieces += 32;
+            own.shares[half].group_scales = group_scales;
+            own.inputs[half] = load(staged + u64(block) * 64 + half * 32);
+        }
+        return own;
+    };
+    auto add = [&](const Operands& own) {
+        UNROLL for (u32 half = 0; half < 2; ++half) {
+            Words weights[2];
+            own.shares[half].widen_into(weights);
+            multiply<BFLOAT>(sums, weights, own.inputs[half]);
+        }
+    };
+    // A round is 8 KiB of weights, or about half of that in int4.
+    constexpr u32 ROUND = BITS == 16 ? 4 : 8;
+    in_rounds<ROUND>(first_block(a.matrix, part), first_block(a.matrix, part + 1), read, add);
 }
 
-// A warp's work: TILES tiles by GROUPS groups of eight rows. Beyond the edges it repeats the last.
+// A warp for each part of each tile.
+KERNEL(product_of_8, Product, THREADS) {
+    const u32 parts = a.matrix.parts, part = warp() % parts;
+    const u32 tile = (blockIdx.x * WARPS + warp()) / parts;
+    f32 sums[1][1][4] = {};
+    if (tile < a.matrix.tiles) {
+        if constexpr (BITS == 32)
+            add_float32(a, tile, 0, part, sums);
+        else
+            add_directly(a, tile, part, sums[0][0]);
+    }
+    __shared__ f32 of_warps[WARPS][4][32];
+    UNROLL for (u32 i = 0; i < 4; ++i) of_warps[warp()][i][lane()] = sums[0][0][i];
+    __syncthreads();
+    if (part > 0) return;
+    ROLLED for (u32 later = 1; later < parts; ++later)
+        UNROLL for (u32 i = 0; i < 4; ++i) sums[0][0][i] += of_warps[warp() + later][i][lane()];
+    finish(a, tile, 0, sums[0]);
+}
+
+// A block's work: GROUPS groups of eight rows, by TILES tiles for each warp. The warps share the
+// inputs, and each weight is read once. Beyond the edges it repeats the last tile or group.
+//
+// A grouped product, for experts, would take `first_group` and the matrix from a list of patches.
 template <u32 TILES, u32 GROUPS>
 struct Patch {
     const Product& a;
@@ -53,192 +114,144 @@ struct Patch {
 
     using Sums = f32[TILES][GROUPS][4];
 
-    METHOD u32 tile(u32 t) const { return least(first_tile + t, a.matrix.tiles - 1); }
-    METHOD u32 row(u32 g) const { return least(first_group + g, (a.rows - 1) / 8) * 8; }
+    // A step of the pipeline is a whole block if enough of those fit, and else half of one. Its
+    // stage has each group's inputs, each tile's weights, and each tile's group scales.
+    static constexpr u32 HALF_WORDS = HALF_BYTES / sizeof(Words);
+    static constexpr u32 SCALE_WORDS = GROUP_SCALE_BYTES / sizeof(Words);
+    static constexpr u32 BLOCK_WORDS = GROUPS * 64 + WARPS * TILES * BLOCK_BYTES / sizeof(Words);
+    static constexpr u32 HALVES = LEAST_STAGES * BLOCK_WORDS <= SHARED_WORDS ? 2 : 1;
+    static constexpr u32 WEIGHTS = GROUPS * HALVES * 32;
+    static constexpr u32 SCALES = WEIGHTS + WARPS * TILES * HALVES * HALF_WORDS;
+    static constexpr u32 STAGE_WORDS = SCALES + WARPS * TILES * SCALE_WORDS;
 
-    METHOD void add_part(u32 part, Sums& sums) const {
-        const u32 begin = a.matrix.blocks * part / PARTS,
-                  end = a.matrix.blocks * (part + 1) / PARTS;
-        if (begin == end) return;
-        if constexpr (BITS == 32) {
-            for (u32 chunk = begin * 8; chunk < end * 8; ++chunk) add_float32(chunk, sums);
-        } else {
-            // Up to 4 KiB of later weights are on their way while a block is multiplied.
-            constexpr u32 AHEAD = (BITS == 16 ? 2 : 4) / TILES;
-            Share ring[AHEAD][TILES];
-            auto refill = [&](u32 place, u32 block) {
-                if (block >= end) return;
-                UNROLL for (u32 t = 0; t < TILES; ++t)
-                    ring[place][t] = fetch<true>(a.matrix, tile(t), block);
-            };
-            UNROLL for (u32 place = 0; place < AHEAD; ++place) refill(place, begin + place);
-            ROLLED for (u32 first = begin; first < end; first += AHEAD) {
-                UNROLL for (u32 place = 0; place < AHEAD; ++place) {
-                    const u32 block = first + place;
-                    if (block >= end) break;
-                    Share shares[TILES];
-                    UNROLL for (u32 t = 0; t < TILES; ++t) shares[t] = ring[place][t];
-                    refill(place, block + AHEAD);
-                    auto inputs_of = [&](u32 g, u32 half) {
-                        return load(inputs_at(a, first_group + g, block, half));
-                    };
-                    add_block(shares, inputs_of, sums);
-                }
-            }
+    METHOD u32 own_tile() const { return first_tile + warp() * TILES; }
+
+    METHOD const Words* source(u32 step, u32 index) const {
+        auto tile = [&](u32 t) { return least(first_tile + t, a.matrix.tiles - 1); };
+        const u32 half = step * HALVES;
+        if (index < WEIGHTS) {
+            const u32 group = least(first_group + index / (HALVES * 32), groups_of(a) - 1);
+            return row_of(a.staged, group * 8).words(0) + index % (HALVES * 32) + half * 32;
         }
+        if constexpr (SCALE_WORDS > 0) {
+            if (const u32 at = index - SCALES; index >= SCALES)
+                return group_scales_at<Words>(a.matrix, tile(at / 2), half / 2) + at % 2;
+        }
+        const u32 at = index - WEIGHTS, each = HALVES * HALF_WORDS;
+        return half_at<Words>(a.matrix, tile(at / each), half) + at % each;
     }
 
-    template <class Inputs>
-    METHOD void add_block(const Share (&shares)[TILES], Inputs inputs_of, Sums& sums) const {
-        UNROLL for (u32 half = 0; half < 2; ++half) {
+    METHOD void add_stage(const Words* stage, Sums& sums) const {
+        UNROLL for (u32 half = 0; half < HALVES; ++half) {
             Words weights[TILES][2];
             UNROLL for (u32 t = 0; t < TILES; ++t) {
-                UNROLL for (u32 side = 0; side < 2; ++side) {
-                    const u32* words = shares[t].words + (2 * half + side) * CHUNK_WORDS;
-                    weights[t][side] = widen(words, shares[t].scales >> 16 * side & 0xffff);
-                }
+                const u32 tile = warp() * TILES + t;
+                const Words* start = stage + WEIGHTS + (tile * HALVES + half) * HALF_WORDS;
+                const Piece* pieces = reinterpret_cast<const Piece*>(start) + lane();
+                const u32* scales =
+                    reinterpret_cast<const u32*>(stage + SCALES + tile * SCALE_WORDS);
+                Share share;
+                UNROLL for (Piece& piece : share.pieces) piece = *pieces, pieces += 32;
+                share.group_scales = BITS == 4 ? scales[lane() / 4] : 0;
+                share.widen_into(weights[t]);
             }
             UNROLL for (u32 g = 0; g < GROUPS; ++g) {
-                const Words inputs = inputs_of(g, half);
+                const Words inputs = stage[(g * HALVES + half) * 32 + lane()];
                 UNROLL for (u32 t = 0; t < TILES; ++t)
                     multiply<BFLOAT>(sums[t][g], weights[t], inputs);
             }
         }
     }
 
-    // Tensor cores have no float32, so each lane makes the four sums that they would leave it.
-    METHOD void add_float32(u32 chunk, Sums& sums) const {
-        UNROLL for (u32 t = 0; t < TILES; ++t) {
-            f32 weights[2][8];
-            UNROLL for (u32 side = 0; side < 2; ++side)
-                read_chunk(a.matrix, tile(t) * 16 + side * 8 + lane() / 4, chunk, weights[side]);
-            UNROLL for (u32 g = 0; g < GROUPS; ++g) {
-                UNROLL for (u32 i = 0; i < 4; ++i) {
-                    const Words* staged =
-                        staged_at(a.staged, row(g) + lane() % 4 * 2 + i % 2, chunk);
-                    const Words inputs[2] = {load(staged), load(staged + 1)};
-                    UNROLL for (u32 k = 0; k < 8; ++k) {
-                        sums[t][g][i] = fmaf(weights[i / 2][k], float_of(inputs[k / 4].word[k % 4]),
-                                             sums[t][g][i]);
-                    }
-                }
-            }
+    METHOD void add_part(u32 part, Sums& sums) const {
+        const bool has_work = own_tile() < a.matrix.tiles;
+        if constexpr (BITS == 32) {
+            if (has_work) add_float32(a, own_tile(), first_group, part, sums);
+        } else {
+            auto first_step = [&](u32 part) { return first_block(a.matrix, part) * (2 / HALVES); };
+            pipeline<THREADS, STAGE_WORDS>(
+                first_step(part), first_step(part + 1),
+                [&](u32 step, u32 index) { return source(step, index); },
+                [&](u32, const Words* stage) {
+                    if (has_work) add_stage(stage, sums);
+                });
         }
-    }
-
-    METHOD void write(Sums& sums) const {
-        UNROLL for (u32 t = 0; t < TILES; ++t) write_tile(first_tile + t, sums[t]);
-    }
-
-    // In each group a lane has two rows of a low slot, and then of a high one. All reads come
-    // before any write, so that they wait for memory together.
-    METHOD void write_tile(u32 tile, f32 (&sums)[GROUPS][4]) const {
-        const Packed& matrix = a.matrix;
-        const u32 slot = tile * 16 + lane() / 4, width = matrix.outputs >> matrix.gated;
-        const u32 column = matrix.gated ? tile * 8 + lane() / 4 : slot;
-        if (column >= width) return;
-        const bool has_high = !matrix.gated && column + 8 < width;
-        const u32 channels[2] = {column, column + (matrix.gated ? width : has_high ? 8 : 0)};
-        const u32 first_row = first_group * 8 + lane() % 4 * 2;
-        auto row = [&](u32 g, u32 i) { return first_row + g * 8 + i % 2; };
-        auto exists = [&](u32 g, u32 i) { return row(g, i) < a.rows && (i < 2 || has_high); };
-        auto output = [&](u32 g, u32 i) -> f32& {
-            return a.output[u64(row(g, i)) * width + column + i / 2 * 8];
-        };
-#define FOR_EACH UNROLL for (u32 g = 0; g < GROUPS; ++g) UNROLL for (u32 i = 0; i < 4; ++i)
-        FOR_EACH {
-            const f32 row_scale = a.staged.scales[least(row(g, i), a.rows - 1)];
-            sums[g][i] = sums[g][i] * matrix.scales[slot + i / 2 * 8] * row_scale +
-                         (a.bias ? a.bias[channels[i / 2]] : 0);
-        }
-        if (a.activation != IDENTITY)
-            FOR_EACH if (exists(g, i)) sums[g][i] = activate(a.activation, sums[g][i]);
-        if (matrix.gated) FOR_EACH if (i < 2) sums[g][i] *= sums[g][2 + i];
-        if (a.add) FOR_EACH sums[g][i] += exists(g, i) ? output(g, i) : 0;
-        FOR_EACH if (exists(g, i)) output(g, i) = sums[g][i];
-#undef FOR_EACH
     }
 };
 
-#define FOR_EACH_SUM                                                               \
-    UNROLL for (u32 t = 0; t < TILES; ++t) UNROLL for (u32 g = 0; g < GROUPS; ++g) \
-        UNROLL for (u32 i = 0; i < 4; ++i)
-
-// A block for each patch, with a warp for each part. Blocks that share weights are neighbours.
-template <u32 TILES, u32 GROUPS>
-DEVICE void parts_at_once(const Product& a) {
-    const u32 across = (a.rows - 1) / (8 * GROUPS) + 1;
-    const Patch<TILES, GROUPS> patch{a, blockIdx.x / across * TILES, blockIdx.x % across * GROUPS};
-    __shared__ f32 parts[PARTS][TILES][GROUPS][4][32];
-    f32 sums[TILES][GROUPS][4] = {};
-    patch.add_part(warp(), sums);
-    FOR_EACH_SUM parts[warp()][t][g][i][lane()] = sums[t][g][i];
-    __syncthreads();
-    if (warp() > 0) return;
-    FOR_EACH_SUM sums[t][g][i] = 0;
-    for (u32 part = 0; part < PARTS; ++part)
-        FOR_EACH_SUM sums[t][g][i] += parts[part][t][g][i][lane()];
-    patch.write(sums);
+// Where a lane's four sums of one part wait for `add_parts`. They lie 32 apart.
+DEVICE f32* partial_at(const Product& a, u32 part, u32 tile, u32 group) {
+    const u64 index = (part * a.matrix.tiles + tile) * groups_of(a) + group;
+    return a.partials + index * 128 + lane();
 }
 
-KERNEL(product_of_8, Product, 32 * PARTS) { parts_at_once<1, 1>(a); }
-KERNEL(product_of_32, Product, 32 * PARTS) { parts_at_once<2, 4>(a); }
-
-// A block for 8 tiles by 16 groups, with its warps four by two. They share the inputs through two
-// buffers. The next block's inputs and weights are on their way while this one's are multiplied.
-KERNEL(product_of_128, Product, 256) {
-    constexpr u32 TILES = 2, GROUPS = 8;
-    const u32 across = (a.rows - 1) / 128 + 1, first_group = blockIdx.x % across * 16;
-    const u32 tile = (blockIdx.x / across * 4 + warp() % 4) * TILES, group = warp() / 4 * GROUPS;
-    const Patch<TILES, GROUPS> patch{a, tile, first_group + group};
-    const bool has_work = tile < a.matrix.tiles && patch.first_group * 8 < a.rows;
-
-    __shared__ Words buffers[2][16][2][32];
-    Words arriving[2][2];
-    Share next[TILES];
-    auto ask_for = [&](u32 block) {
-        UNROLL for (u32 i = 0; i < 4; ++i) {
-            arriving[i / 2][i % 2] =
-                load_once(inputs_at(a, first_group + 2 * warp() + i / 2, block, i % 2));
-        }
-        UNROLL for (u32 t = 0; t < TILES; ++t)
-            next[t] = fetch<false>(a.matrix, patch.tile(t), block);
-    };
-    auto add_block = [&](u32 block, f32(&sums)[TILES][GROUPS][4]) {
-        auto& buffer = buffers[block % 2];
-        UNROLL for (u32 i = 0; i < 4; ++i)
-            buffer[2 * warp() + i / 2][i % 2][lane()] = arriving[i / 2][i % 2];
-        const Share shares[TILES] = {next[0], next[1]};
-        if (block + 1 < a.matrix.blocks) ask_for(block + 1);
-        __syncthreads();
-        auto inputs_of = [&](u32 g, u32 half) { return buffer[group + g][half][lane()]; };
-        if (has_work) patch.add_block(shares, inputs_of, sums);
-    };
-
-    if constexpr (BITS < 32) ask_for(0);
-    f32 totals[TILES][GROUPS][4] = {};
-    ROLLED for (u32 part = 0, block = 0; part < PARTS; ++part) {
+// The grid is patches, by parts if there are `partials`. Patches that share weights are neighbours.
+template <u32 TILES, u32 GROUPS>
+DEVICE void product(const Product& a) {
+    const u32 across = divide_up(groups_of(a), GROUPS);
+    const Patch<TILES, GROUPS> patch{a, blockIdx.x / across * WARPS * TILES,
+                                     blockIdx.x % across * GROUPS};
+    // The rolled loop below indexes this, which keeps it in local memory. It is touched only once
+    // in a part, and the registers go to a larger patch.
+    f32 totals[TILES * GROUPS / 4][4][4];
+    const u32 first_part = blockIdx.y, end_part = a.partials ? first_part + 1 : a.matrix.parts;
+    ROLLED for (u32 part = first_part; part < end_part; ++part) {
         f32 sums[TILES][GROUPS][4] = {};
-        if constexpr (BITS < 32) {
-            ROLLED for (; block < a.matrix.blocks * (part + 1) / PARTS; ++block)
-                add_block(block, sums);
-        } else if (has_work) {
-            patch.add_part(part, sums);
-        }
-        FOR_EACH_SUM totals[t][g][i] += sums[t][g][i];
+        patch.add_part(part, sums);
+#define FOR_EACH                                    \
+    UNROLL for (u32 n = 0; n < TILES * GROUPS; ++n) \
+        UNROLL for (u32 i = 0; i < 4; ++i)
+        if (part > first_part) FOR_EACH sums[n / GROUPS][n % GROUPS][i] += totals[n / 4][n % 4][i];
+        FOR_EACH totals[n / 4][n % 4][i] = sums[n / GROUPS][n % GROUPS][i];
+#undef FOR_EACH
     }
-    if (has_work) patch.write(totals);
+    ROLLED for (u32 n = 0; n < TILES * GROUPS; n += 4) {
+        const u32 tile = patch.own_tile() + n / GROUPS, group = patch.first_group + n % GROUPS;
+        if (tile >= a.matrix.tiles || group >= groups_of(a)) continue;
+        f32 sums[4][4];
+        UNROLL for (u32 i = 0; i < 16; ++i) sums[i / 4][i % 4] = totals[n / 4][i / 4][i % 4];
+        if (a.partials) {
+            f32* partial = partial_at(a, first_part, tile, group);
+            UNROLL for (u32 i = 0; i < 16; ++i)
+                if (group + i / 4 < groups_of(a)) partial[32 * i] = sums[i / 4][i % 4];
+        } else {
+            finish(a, tile, group, sums);
+        }
+    }
+}
+
+KERNEL(product_of_32, Product, THREADS) { product<1, 4>(a); }
+KERNEL(product_of_64, Product, THREADS) { product<2, 8>(a); }
+KERNEL(product_of_128, Product, THREADS) { product<2, 16>(a); }
+
+// Ends a product whose parts went to different blocks. A warp for each group of each tile.
+KERNEL(add_parts, Product, THREADS) {
+    const u32 index = blockIdx.x * WARPS + warp();
+    const u32 tile = index / groups_of(a), group = index % groups_of(a);
+    if (tile >= a.matrix.tiles) return;
+    f32 parts[MOST_PARTS][4];
+    UNROLL for (u32 part = 0; part < MOST_PARTS; ++part) {
+        const f32* partial = partial_at(a, least(part, a.matrix.parts - 1), tile, group);
+        UNROLL for (u32 i = 0; i < 4; ++i) parts[part][i] = partial[32 * i];
+    }
+    f32 sums[1][4];
+    UNROLL for (u32 i = 0; i < 4; ++i) {
+        sums[0][i] = parts[0][i];
+        UNROLL for (u32 part = 1; part < MOST_PARTS; ++part)
+            if (part < a.matrix.parts) sums[0][i] += parts[part][i];
+    }
+    finish(a, tile, group, sums);
 }
 
 // Only multiplies, to measure the rate of the instructions that the products use.
-KERNEL(spin, Spin, 128) {
+KERNEL(spin, Spin, THREADS) {
     const u32 pair = narrow_pair<BFLOAT>(1.0f / (1 + lane()), -1.0f / (3 + lane()));
     f32 sums[8][4], total = 0;
     UNROLL for (u32 i = 0; i < 32; ++i) sums[i / 4][i % 4] = i;
     _Pragma("unroll 2") for (u32 round = 0; round < a.rounds; ++round) {
         UNROLL for (auto& sum : sums) {
             if constexpr (BITS < 32) {
-                mma<BFLOAT>(sum, pair, pair, pair, pair, pair, pair);
+                mma<BFLOAT>(sum, {{pair, pair, pair, pair}}, pair, pair);
             } else {
                 UNROLL for (u32 i = 0; i < 64; ++i) sum[i % 4] = fmaf(sum[i % 4], 0.5f, lane());
             }

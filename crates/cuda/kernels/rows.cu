@@ -34,7 +34,7 @@ KERNEL(take_picked_rows, PickedRows, THREADS) {
 // A thread has the same place in every page, so the copies take effect in their order.
 KERNEL(copy_pages, Copies, THREADS) {
     const u64 words = a.page_bytes / sizeof(Words);
-    Words* pages = reinterpret_cast<Words*>(a.cache);
+    Words* pages = a.cache;
     for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < words;
          i += u64(gridDim.x) * THREADS) {
         for (u32 copy = 0; copy < a.count; ++copy) {
@@ -49,7 +49,7 @@ KERNEL(sweep, Sweep, THREADS) {
     u32 mixed = 0;
     _Pragma("unroll 4") for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < words;
                              i += stride) {
-        const Words read = load(a.memory + i * sizeof(Words));
+        const Words read = load(a.memory + i);
         mixed ^= read.word[0] ^ read.word[1] ^ read.word[2] ^ read.word[3];
     }
     // Without a use, the loads would be compiled away.

@@ -5,12 +5,10 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using f32 = float;
-template <class T>
-using Ptr = T*;
-template <class T, int N>
-using Array = T[N];
 
-// What one lane loads at once.
-struct alignas(16) Words {
-    u32 word[4];
+// What one lane loads at once. The most is 16 bytes.
+template <u32 N>
+struct alignas(4 * N) Vector {
+    u32 word[N];
 };
+using Words = Vector<4>;

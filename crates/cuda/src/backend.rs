@@ -87,16 +87,10 @@ impl Cuda {
             driver.connect()?;
         }
         let mut devices = Vec::new();
-        for (index, (program, layout)) in shards.programs.iter().zip(layouts).enumerate() {
-            devices.push(Device::new(
-                &mut *driver,
-                index,
-                program,
-                layout,
-                &capacity,
-                sizes,
-                setup.is_apart,
-            )?);
+        for (index, layout) in layouts.into_iter().enumerate() {
+            let is_apart = setup.is_apart;
+            let driver = &mut *driver;
+            devices.push(Device::new(driver, index, &shards, layout, &capacity, sizes, is_apart)?);
         }
         let flight = |_| {
             let ends = devices.iter().map(|it| driver.event(it.index)).collect::<Result<_, _>>()?;
@@ -216,10 +210,13 @@ impl Cuda {
         let Self { driver, replica, tables, flights, graphs, .. } = self;
         let driver = &mut **driver;
         let Flight { pinned, outcomes, ends, .. } = &mut flights[turn];
-        let used = step::write(pinned, tables, &replica.capacity, step, rows)?;
+        // The devices share their tiles, and one without attention would take any.
+        let tiling = replica.devices.iter().map(|it| it.tiling).min_by_key(|it| it.rows);
+        let bounds = (&replica.capacity, tiling.expect("there is a device"));
+        let used = step::write(pinned, tables, bounds, step, rows)?;
         let last = replica.devices.last().expect("there is a device");
         for device in &replica.devices {
-            let for_all = [used.encoder, used.decoder, used.pages, used.copies];
+            let for_all = [used.encoder, used.decoder, used.pages, used.tiles, used.copies];
             let for_head = [used.picks, used.edits, used.masks];
             let regions =
                 for_all.iter().chain(for_head.iter().filter(|_| device.index == last.index));
@@ -273,7 +270,7 @@ impl Backend for Cuda {
     fn picked(&self, index: usize) -> Picked<'_> {
         let flight = &self.flights[(self.finished - 1) % self.depth()];
         let Some(width) = self.replica.capacity.head_width else {
-            return self.results.picked(flight.pinned.get(flight.outcomes), index);
+            return self.results.picked(index);
         };
         let head_output = &flight.pinned.get(flight.outcomes)[index * width..][..width];
         Picked { head_output, ..Picked::default() }

@@ -3,13 +3,15 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-use ir::{Capacity, Fault, Layout, MatrixId, Program, Region, Sizes, VectorId};
+use ir::{Capacity, Fault, Layout, MatrixId, Region, Shards, Sizes, Stage, Subgraph, VectorId};
 
 use crate::driver::{Driver, Event, Function, Launch};
 use crate::module::Module;
-use crate::packing::{Format, Packing, layer_bytes, padded_head};
+use crate::packing::{Packing, layer_bytes, padded_head};
 use crate::records::{Packed, Ptr};
 use crate::sizes::{CudaSizes, Tables, Workspace};
+use crate::staging::{self, Held};
+use crate::tiles::Tiling;
 
 /// The kernels that are loaded on a device.
 pub struct Kernels {
@@ -50,14 +52,32 @@ impl Kernels {
     pub unsafe fn launch<R: Copy>(
         &self,
         driver: &mut dyn Driver,
+        kernel: (Module, &str),
+        grid: [usize; 3],
+        record: R,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(driver, kernel, grid, usize::MAX, record) }
+    }
+
+    /// Launches blocks of `threads`, in whole warps, if the kernel may have that many.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_with<R: Copy>(
+        &self,
+        driver: &mut dyn Driver,
         (module, name): (Module, &str),
         grid: [usize; 3],
+        threads: usize,
         record: R,
     ) -> Result<(), Fault> {
         let loaded = self.modules.iter().find(|(loaded, _)| *loaded == module);
         let mut kernels = module.kernels().iter().zip(&loaded.expect("the program needs it").1);
-        let (&(_, threads), &Loaded { function, ref launches }) =
+        let (&(_, most_threads), &Loaded { function, ref launches }) =
             kernels.find(|(it, _)| it.0 == name).expect("it is listed");
+        let threads = threads.min(most_threads as usize).next_multiple_of(32) as u32;
         launches.set(launches.get() + 1);
         let start = (&raw const record).cast::<MaybeUninit<u8>>();
         // SAFETY: the slice is the record's own bytes, and the rest is the caller's promise.
@@ -110,7 +130,10 @@ pub struct Device {
     pub workspace: Workspace,
     pub layer_bytes: usize,
     pub page_bytes: usize,
-    matrices: Vec<(Format, Packed)>,
+    pub tiling: Tiling,
+    /// How the values of the encoder, the decoder and the head are held.
+    pub held: [Vec<Option<Held>>; 3],
+    matrices: Vec<(Packing, Packed)>,
     pub kernels: Kernels,
     /// Synchronizes this device with another when rows pass between them.
     pub handover: Event,
@@ -121,12 +144,13 @@ impl Device {
     pub fn new(
         driver: &mut dyn Driver,
         index: usize,
-        program: &Program,
+        shards: &Shards,
         layout: Layout,
         capacity: &Capacity,
         sizes: CudaSizes,
         is_apart: bool,
     ) -> Result<Self, Fault> {
+        let program = &shards.programs[index];
         let float = sizes.precision.float;
         let page_bytes = sizes.page(program);
         assert!(
@@ -145,25 +169,38 @@ impl Device {
         let matrices = program.matrices.iter().zip(&layout.matrices).map(|(matrix, region)| {
             let packing = Packing::new(sizes.precision, matrix);
             assert_eq!(region.bytes, packing.bytes(), "the layout was made for other sizes");
-            let weights = Ptr::at(memory.address(*region));
+            let whole = Ptr::new(memory.address(*region), region.bytes);
             let packed = Packed {
-                weights,
-                scales: Ptr::at(weights.skip(packing.scales()).0),
+                weights: whole.take(packing.scales()),
+                scales: whole.skip(packing.scales()).cast(),
                 inputs: matrix.inputs() as u32,
                 outputs: matrix.outputs() as u32,
                 tiles: packing.tiles as u32,
                 blocks: packing.blocks as u32,
+                parts: packing.parts() as u32,
                 gated: matrix.gated.into(),
             };
-            (packing.format, packed)
+            (packing, packed)
         });
         let matrices: Vec<_> = matrices.collect();
         let mut modules = vec![Module::Rows];
         let chooses = capacity.head_width.is_none() && !program.head.ops.is_empty();
         modules.extend(chooses.then_some(Module::Pick));
         modules.extend((sizes.peers > 1).then_some(Module::Exchange));
-        modules.extend(matrices.iter().map(|&(format, _)| Module::Matrix(format)));
+        modules.extend(matrices.iter().map(|(packing, _)| Module::Matrix(packing.format)));
         modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
+        let held = |stage: &Stage, rows, subgraphs: &[Subgraph]| {
+            let carried: Vec<_> = subgraphs.iter().flat_map(|it| it.carried.clone()).collect();
+            staging::plan((program, stage), sizes.precision, rows, &carried)
+        };
+        // An interruption has the smaller of the encoder's two sets of values.
+        let encoder_rows = capacity.encoder_rows.min(ir::INTERRUPTING_ROWS);
+        let in_encoder = |stage| held(stage, encoder_rows, &shards.encoder);
+        let held = [
+            program.encoder.as_ref().map_or(Vec::new(), in_encoder),
+            held(&program.decoder, capacity.decoder_rows, &shards.decoder),
+            held(&program.head, capacity.logit_rows, &[]),
+        ];
         Ok(Self {
             index,
             memory,
@@ -173,6 +210,8 @@ impl Device {
             workspace: sizes.workspace(program, capacity),
             layer_bytes: layer_bytes(program, float),
             page_bytes,
+            tiling: Tiling::new(program, float, capacity),
+            held,
             matrices,
             kernels: Kernels::load(driver, index, &modules)?,
             handover: driver.event(index)?,
@@ -180,7 +219,7 @@ impl Device {
     }
 
     pub fn at<T>(&self, region: Region) -> Ptr<T> {
-        Ptr::at(self.memory.address(region))
+        Ptr::new(self.memory.address(region), region.bytes)
     }
 
     /// A region of the tables or the workspace.
@@ -194,7 +233,11 @@ impl Device {
 
     /// A matrix's packed layout, and the module that has the kernels for its format.
     pub fn matrix(&self, id: MatrixId) -> (Module, Packed) {
-        let (format, packed) = self.matrices[id.0];
-        (Module::Matrix(format), packed)
+        let (packing, packed) = self.matrices[id.0];
+        (Module::Matrix(packing.format), packed)
+    }
+
+    pub fn packing(&self, id: MatrixId) -> Packing {
+        self.matrices[id.0].0
     }
 }

@@ -107,17 +107,22 @@ pub fn add_terms(driver: &mut dyn Driver, pass: &Pass, stream: Value) -> Result<
     let term = sum.workspace(device);
     let (scatter, gather) = sum.exchanges(device.index, term.0);
     let dense = |first| Dense { first, rows: sum.rows as u32, width: sum.width as u32 };
-    let packets = |first| Packets { first: Ptr::at(first), is_wide: sum.is_wide.into() };
+    let is_wide = sum.is_wide.into();
+    // No buffer of packets has more than a part for each device.
+    let packets = |first| Packets { first: Ptr::new(first, sum.peers * sum.part_bytes()), is_wide };
     let grid = |count: u32| [(count as usize).div_ceil(BLOCK_PACKETS), 1, 1];
     let count = sum.packets() as u32;
-    let pack =
-        PackTerm { term: dense(term), packets: packets(scatter.unwrap_or(gather).from), count };
+    let pack = PackTerm {
+        term: dense(term.take(sum.rows * sum.width)),
+        packets: packets(scatter.unwrap_or(gather).from),
+        count,
+    };
     let mut add = AddTerms {
         packets: packets(gather.to),
         terms: sum.peers as u32,
         stride: sum.part() as u32,
         count,
-        sum: packets(0),
+        sum: Packets { first: Ptr::NULL, is_wide },
         stream: dense(pass.value(stream)),
     };
     let kernels = &device.kernels;

@@ -18,9 +18,11 @@ mod patience;
 mod records;
 mod replica;
 mod sizes;
+mod staging;
 mod step;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod timing;
 
 pub use backend::{Cuda, Setup};

@@ -47,7 +47,11 @@ pub fn fill(
             let count = at_once.min(outputs - first);
             let read = floats(count * inputs);
             read_channels(matrix, source, first, pinned.get_mut(read), threads)?;
-            let record = Pack { matrix: packed, channels, first: first as u32 };
+            let record = Pack {
+                matrix: packed,
+                channels: channels.take(count * inputs),
+                first: first as u32,
+            };
             // SAFETY: scratch holds `LOADING_BYTES`, and these channels are the matrix's own.
             unsafe {
                 driver.upload(device.index, channels.0, pinned.raw(read))?;

@@ -19,9 +19,12 @@ pub enum Module {
     Matrix(Format),
     /// Attention for one cache dtype, and the size that heads are padded to.
     Attention(Float, usize),
+    /// Faults for the emulator to catch.
+    #[cfg(test)]
+    Faults,
 }
 
-/// A kernel's name and the threads of its blocks.
+/// A kernel's name and the most threads in its blocks.
 pub type Kernel = (&'static str, u32);
 
 macro_rules! file {
@@ -30,14 +33,14 @@ macro_rules! file {
     };
 }
 
-pub const NVIDIA: &str = file!("nvidia.cuh");
-pub const EMULATION: &str = file!("emulation.h");
+const NVIDIA: &str = file!("nvidia.cuh");
+pub const EMULATION: &str = "#include \"emulation.h\"\n";
 
 impl Module {
     /// Every kernel in every format that a GPU of this capability has, with the usual head sizes.
     pub fn samples(capability: u32) -> Vec<Self> {
         let mut modules = vec![Self::Rows, Self::Pick, Self::Attention(Float::Float16, 256)];
-        modules.push(Self::Exchange);
+        modules.extend([Self::Exchange, Self::Attention(Float::Float16, 128)]);
         modules.extend([Format::Int8, Format::Int4].map(Self::Matrix));
         for (float, head) in [(Float::Float32, 64), (Float::Float16, 64), (Float::Bfloat16, 128)] {
             if float != Float::Bfloat16 || capability >= crate::BFLOAT16_CAPABILITY {
@@ -56,20 +59,29 @@ impl Module {
                 ("copy_pages", 128),
                 ("sweep", 128),
             ],
-            Self::Pick => &[("pick", 256)],
+            Self::Pick => &[("pick", 1024)],
             Self::Exchange => &[("pack_term", 128), ("add_terms", 128)],
             Self::Matrix(_) => &[
                 ("pack", 32),
                 ("embed", 128),
-                ("stage", 128),
-                ("normalize", 128),
+                ("stage", 1024),
+                ("normalize", 1024),
                 ("product_of_8", 128),
                 ("product_of_32", 128),
-                ("product_of_128", 256),
+                ("product_of_64", 128),
+                ("product_of_128", 128),
+                ("add_parts", 128),
                 ("spin", 128),
             ],
-            Self::Attention(..) => &[("store", 128), ("attend", 128)],
+            Self::Attention(..) => &[("store", 128), ("attend", 128), ("merge_chunks", 128)],
+            #[cfg(test)]
+            Self::Faults => &[("faulty", 64)],
         }
+    }
+
+    /// The source that NVRTC compiles.
+    pub fn cuda_source(self) -> String {
+        self.source(NVIDIA)
     }
 
     /// The module's complete source. `platform` is [`NVIDIA`] or [`EMULATION`].
@@ -81,22 +93,26 @@ impl Module {
                 Format::Int4 => 4,
             };
             let bfloat = format == Format::Float(Float::Bfloat16);
-            format!("#define BITS {bits}\n#define BFLOAT {bfloat}\n")
+            let shared = concat!(file!("pipeline.cuh"), file!("staged.cuh"));
+            format!("#define BITS {bits}\n#define BFLOAT {bfloat}\n{shared}")
         };
         let own = match self {
             Self::Rows => file!("rows.cu").to_owned(),
             Self::Pick => file!("pick.cu").to_owned(),
             Self::Exchange => file!("exchange.cu").to_owned(),
             Self::Matrix(format) => {
-                defined(format) + file!("packing.cuh") + file!("matrix.cu") + file!("product.cu")
+                let rows = concat!(file!("packing.cuh"), file!("matrix.cu"));
+                defined(format) + rows + file!("epilogue.cuh") + file!("product.cu")
             }
             Self::Attention(float, head) => {
                 let format = defined(Format::Float(float));
-                format!("{format}#define HEAD {head}\n{}", file!("attention.cu"))
+                format!("{format}#define HEAD {head}\n") + file!("cache.cu") + file!("attention.cu")
             }
+            #[cfg(test)]
+            Self::Faults => include_str!("tests/faults.cu").to_owned(),
         };
         let records = [records::TABLES, records::ARGUMENTS].concat();
-        [file!("types.cuh"), &records, platform, file!("common.cuh"), &own].concat()
+        [file!("types.cuh"), platform, file!("common.cuh"), &records, &own].concat()
     }
 }
 
@@ -110,6 +126,8 @@ impl fmt::Display for Module {
             Self::Matrix(Format::Int8) => write!(f, "matrix-int8"),
             Self::Matrix(Format::Int4) => write!(f, "matrix-int4"),
             Self::Attention(float, head) => write!(f, "attention-{float}-{head}"),
+            #[cfg(test)]
+            Self::Faults => write!(f, "faults"),
         }
     }
 }

@@ -3,20 +3,20 @@
 use std::ops::Range;
 
 use ir::{
-    Activation, Bias, Epilogue, Fault, Index, Linear, MatrixId, Memory, NormKind, Op, Program,
-    Region, Stage, Value,
+    Activation, Bias, Epilogue, Fault, Float, Index, Linear, MatrixId, Memory, NormKind, Op,
+    Program, Region, Stage, Value,
 };
 
 use crate::device::Device;
 use crate::driver::Driver;
 use crate::module::Module;
-use crate::packing::padded_head;
+use crate::packing::{GROUP_ROWS, padded_head};
 use crate::records::{self, Paging, Ptr, Row, Staged};
+use crate::sizes::{LIST_BOUNDS, MOST_SPLIT_ROWS};
+use crate::staging::Held;
 
-/// The queries that a block of attention takes.
-const TILE_QUERIES: usize = 16;
-/// The heads that a block writes to the cache.
-const STORED_HEADS: usize = 4;
+/// The warps in a block of a product or of attention.
+const WARPS: usize = 4;
 /// Enough blocks to fill any GPU, for kernels whose threads stride over their work.
 pub const STRIDING_BLOCKS: usize = 1024;
 
@@ -34,7 +34,9 @@ pub enum Part {
 pub struct Pass<'a> {
     pub device: &'a Device,
     pub stage: &'a Stage,
+    part: Part,
     values: &'a [Region],
+    held: &'a [Option<Held>],
     table: Ptr<Row>,
     pub rows: usize,
     /// Under tensor parallelism, whether the workspace has a term that the next is added to.
@@ -55,12 +57,22 @@ impl<'a> Pass<'a> {
             (Part::Decoder, _) => (&program.decoder, &layout.decoder, tables.decoder),
             (Part::Head, _) => (&program.head, &layout.head, tables.decoder),
         };
-        Self { device, stage, values, table: device.in_scratch(table), rows, holds_term: false }
+        let held = match part {
+            Part::Decoder => &device.held[1],
+            Part::Head => &device.held[2],
+            Part::Encoder | Part::Interruption => &device.held[0],
+        };
+        let table = device.in_scratch(table);
+        Self { device, stage, part, values, held, table, rows, holds_term: false }
     }
 
     pub fn value(&self, value: Value) -> Ptr<f32> {
-        assert!(self.bytes(value) <= self.values[value.0].bytes);
-        self.device.at(self.values[value.0])
+        self.device.at(self.values[value.0]).take(self.rows * self.stage.width(value))
+    }
+
+    /// Whether the operation that makes `value` stages it, and writes no float32.
+    pub fn is_staged(&self, value: Value) -> bool {
+        self.held[value.0].is_some()
     }
 
     pub fn bytes(&self, value: Value) -> usize {
@@ -83,6 +95,20 @@ impl<'a> Pass<'a> {
         unsafe { self.device.kernels.launch(driver, kernel, grid, record) }
     }
 
+    /// Launches a block for each row. Its size must depend only on the program, as it orders sums.
+    fn launch_rows<R: Copy>(
+        &self,
+        driver: &mut dyn Driver,
+        kernel: (Module, &str),
+        threads: usize,
+        record: R,
+    ) -> Result<(), Fault> {
+        // SAFETY: as above.
+        unsafe {
+            self.device.kernels.launch_with(driver, kernel, [self.rows, 1, 1], threads, record)
+        }
+    }
+
     /// Launches `ops`. An operation whose result is summed over devices writes only this device's
     /// term, so it must be the last.
     pub fn run(&self, driver: &mut dyn Driver, ops: Range<usize>) -> Result<(), Fault> {
@@ -98,7 +124,7 @@ impl<'a> Pass<'a> {
         let each_row = [self.rows, 1, 1];
         match ops {
             [Op::Norm(norm), Op::Linear(linear), ..] if linear.input == norm.output => {
-                self.norm(driver, norm, Some(linear.matrix))?;
+                self.norm(driver, norm, Some(linear))?;
                 return self.product(driver, linear).map(|()| 2);
             }
             [Op::Rotate { value, heads, angles }, Op::Store(store), ..]
@@ -164,56 +190,99 @@ impl<'a> Pass<'a> {
         .map(|()| 1)
     }
 
-    fn staged(&self, matrix: MatrixId) -> Staged {
-        let device = self.device;
-        let workspace = &self.device.workspace;
+    /// These rows as the input of `matrix`, in `room`, with their `scales` if they have any.
+    fn staged(&self, matrix: MatrixId, room: Ptr<u8>, scales: Option<Ptr<f32>>) -> Staged {
+        let packing = self.device.packing(matrix);
         Staged {
-            rows: device.in_scratch(workspace.staged),
-            scales: device.in_scratch(workspace.row_scales),
-            blocks: device.matrix(matrix).1.blocks,
+            rows: room.take(self.rows.next_multiple_of(GROUP_ROWS) * packing.staged_bytes()),
+            scales: scales.map_or(Ptr::NULL, |scales| scales.take(self.rows)),
+            blocks: packing.blocks as u32,
         }
     }
 
-    pub fn stage_input(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
-        let input = self.value(op.input);
-        let width = self.width(op.input);
-        let record = records::Stage { staged: self.staged(op.matrix), input, width };
-        self.launch(driver, (self.device.matrix(op.matrix).0, "stage"), [self.rows, 1, 1], record)
+    /// `value` in its own place, if it is held staged.
+    fn held(&self, value: Value) -> Option<Staged> {
+        let Held { reader, is_scaled } = self.held[value.0]?;
+        let room = self.device.at(self.values[value.0]);
+        let row_bytes = self.device.packing(reader).staged_bytes();
+        let scales = room.skip(self.rows.next_multiple_of(GROUP_ROWS) * row_bytes).cast();
+        Some(self.staged(reader, room, is_scaled.then_some(scales)))
     }
 
-    /// Launches a norm. The same kernel stages its result as the input of the `next` matrix.
+    /// Where a product finds its input.
+    fn input(&self, op: &Linear) -> Staged {
+        self.held(op.input).unwrap_or_else(|| {
+            let Device { workspace, .. } = self.device;
+            let is_scaled = self.device.packing(op.matrix).input() == Float::Float16;
+            let scales = is_scaled.then(|| self.device.in_scratch(workspace.row_scales));
+            self.staged(op.matrix, self.device.in_scratch(workspace.staged), scales)
+        })
+    }
+
+    /// Where an operation writes `value`: as float32, or staged. The other is null.
+    fn output(&self, value: Value) -> (Ptr<f32>, Staged) {
+        self.held(value).map_or((self.value(value), Staged::default()), |it| (Ptr::NULL, it))
+    }
+
+    /// Stages a product's input, unless the operation that made it has.
+    pub fn stage_input(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
+        if self.is_staged(op.input) {
+            return Ok(());
+        }
+        let width = self.width(op.input);
+        let record = records::Stage { staged: self.input(op), input: self.value(op.input), width };
+        let threads = (width as usize).div_ceil(records::STAGE_HELD);
+        self.launch_rows(driver, (self.device.matrix(op.matrix).0, "stage"), threads, record)
+    }
+
+    /// Launches a norm. The same kernel stages its result for the `next` product.
     fn norm(
         &self,
         driver: &mut dyn Driver,
         op: &ir::Norm,
-        next: Option<MatrixId>,
+        next: Option<&Linear>,
     ) -> Result<(), Fault> {
+        let ir::Norm { kind, input, scale, shift, epsilon, gain, output: result } = *op;
+        let (output, held) = self.output(result);
         let record = records::Norm {
-            staged: next.map(|matrix| self.staged(matrix)).unwrap_or_default(),
-            input: self.value(op.input),
-            output: self.value(op.output),
-            scale: self.device.vector(op.scale),
-            shift: self.device.vector(op.shift),
-            width: self.width(op.input),
-            centered: (op.kind == NormKind::Layer).into(),
-            epsilon: op.epsilon,
-            gain: op.gain,
+            staged: next.map_or(held, |next| self.input(next)),
+            input: self.value(input),
+            output,
+            scale: self.device.vector(scale),
+            shift: self.device.vector(shift),
+            width: self.width(input),
+            centered: (kind == NormKind::Layer).into(),
+            epsilon,
+            gain,
         };
-        // Every format's module has the same norm.
-        let (module, _) = self.device.matrix(next.unwrap_or(MatrixId(0)));
-        self.launch(driver, (module, "normalize"), [self.rows, 1, 1], record)
+        // If it stages nothing, every format's module has the same norm.
+        let reader = self.held[result.0].map(|held| held.reader).or(next.map(|next| next.matrix));
+        let (module, _) = self.device.matrix(reader.unwrap_or(MatrixId(0)));
+        let threads = self.stage.width(input).div_ceil(records::NORM_HELD);
+        self.launch_rows(driver, (module, "normalize"), threads, record)
     }
 
     /// Launches a matrix product, whose input must have been staged.
     pub fn product(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
+        self.product_with(driver, op, Ptr::NULL)
+    }
+
+    /// The same with an `addend` for each row and channel, such as an adapter's, unless it is null.
+    pub fn product_with(
+        &self,
+        driver: &mut dyn Driver,
+        op: &Linear,
+        addend: Ptr<f32>,
+    ) -> Result<(), Fault> {
+        let Linear { input: _, matrix: id, bias, epilogue, output, lora: _ } = *op;
         let device = self.device;
-        let (module, matrix) = self.device.matrix(op.matrix);
-        let mut output = self.value(op.output);
-        let mut add = op.epilogue == Epilogue::Add;
+        let (module, matrix) = device.matrix(id);
+        let (mut output, next) = self.output(output);
+        let mut add = epilogue == Epilogue::Add;
         if add && device.sizes.peers > 1 {
             (output, add) = (device.in_scratch(device.workspace.terms), self.holds_term);
         }
-        let activation = match op.epilogue {
+        let activation = match epilogue {
             Epilogue::None | Epilogue::Add => records::IDENTITY,
             Epilogue::Activate(activation) | Epilogue::Gate(activation) => match activation {
                 Activation::Relu => records::RELU,
@@ -223,25 +292,36 @@ impl<'a> Pass<'a> {
                 Activation::Tanh => records::TANH,
             },
         };
-        // A block's rows and tiles. All three kernels give the same bits.
-        let (name, rows, tiles) = match self.rows {
-            ..=8 => ("product_of_8", 8, 1),
-            9..=64 => ("product_of_32", 32, 2),
-            // Larger blocks would be too few to fill a GPU.
-            65..=128 if matrix.tiles < 512 => ("product_of_32", 32, 2),
-            _ => ("product_of_128", 128, 8),
-        };
-        let blocks = self.rows.div_ceil(rows) * (matrix.tiles as usize).div_ceil(tiles);
-        let record = records::Product {
+        let mut record = records::Product {
             matrix,
-            staged: self.staged(op.matrix),
-            bias: device.vector(op.bias),
+            staged: self.input(op),
+            addend,
+            bias: device.vector(bias),
             output,
+            next,
+            partials: Ptr::NULL,
             rows: self.rows as u32,
             activation,
             add: add.into(),
         };
-        self.launch(driver, (module, name), [blocks, 1, 1], record)
+        let packing = device.packing(id);
+        let parts = packing.parts();
+        // A block's rows and tiles. All the kernels give the same bits.
+        let (name, rows, tiles) = match self.rows {
+            ..=8 => ("product_of_8", 8, WARPS / parts),
+            9..=32 => ("product_of_32", 32, WARPS),
+            33..=64 => ("product_of_64", 64, 2 * WARPS),
+            _ => ("product_of_128", 128, 2 * WARPS),
+        };
+        let patches = self.rows.div_ceil(rows) * packing.tiles.div_ceil(tiles);
+        if parts == 1 || !(9..=MOST_SPLIT_ROWS).contains(&self.rows) {
+            return self.launch(driver, (module, name), [patches, 1, 1], record);
+        }
+        let partials = device.in_scratch(device.workspace.partials);
+        record.partials = partials.take(packing.partial_floats(self.rows));
+        self.launch(driver, (module, name), [patches, parts, 1], record)?;
+        let blocks = (packing.tiles * self.rows.div_ceil(GROUP_ROWS)).div_ceil(WARPS);
+        self.launch(driver, (module, "add_parts"), [blocks, 1, 1], record)
     }
 
     fn paging(&self, heads: ir::Heads, memory: Memory, layer: usize) -> (Module, Paging) {
@@ -274,33 +354,57 @@ impl<'a> Pass<'a> {
             column: op.column as u32,
             heads: op.heads.key_value as u32,
         };
-        let blocks = rotated.max(op.heads.key_value).div_ceil(STORED_HEADS);
+        let blocks = rotated.max(op.heads.key_value).div_ceil(WARPS);
         self.launch(driver, (module, "store"), [self.rows, blocks, 1], record)
     }
 
     fn attend(&self, driver: &mut dyn Driver, op: &ir::Attention) -> Result<(), Fault> {
-        let (module, paging) = self.paging(op.heads, op.memory, op.layer);
-        let (relative, reach, slopes) = match op.bias {
+        let ir::Attention { query, heads, memory, layer, scale, softcap, bias, window, output } =
+            *op;
+        let Device { tables, workspace, tiling, .. } = self.device;
+        let (module, paging) = self.paging(heads, memory, layer);
+        let (relative, reach, slopes) = match bias {
             Bias::None => (None, 0, None),
             Bias::Relative { table, reach } => (Some(table), reach, None),
             Bias::Alibi { slopes } => (None, 0, Some(slopes)),
         };
+        let list = match (self.part, memory) {
+            (Part::Decoder, Memory::Own) => 1,
+            (Part::Decoder, Memory::Source) => 2,
+            _ => 0,
+        };
+        let table = self.device.in_scratch::<u32>(tables.tiles);
+        let (output, next) = self.output(output);
         let record = records::Attend {
             paging,
-            queries: self.value(op.query),
-            output: self.value(op.output),
+            list: table.skip(list).take(2),
+            tiles: table.skip(LIST_BOUNDS).cast(),
+            queries: self.value(query),
             relative: self.device.vector(relative),
             slopes: self.device.vector(slopes),
-            width: self.width(op.query),
-            size: op.heads.size as u32,
-            group: op.heads.group() as u32,
+            partials: self.device.in_scratch(workspace.partials),
+            output,
+            next,
+            width: self.width(query),
+            heads: heads.query as u32,
+            size: heads.size as u32,
+            group: heads.group() as u32,
             reach: reach as u32,
-            window: op.window.unwrap_or(1 << 30) as u32,
-            scale: op.scale,
-            softcap: op.softcap.unwrap_or(0.0),
+            window: window.unwrap_or(usize::MAX).min(1 << 30) as u32,
+            scale,
+            softcap: softcap.unwrap_or(0.0),
         };
-        let grid = [self.rows, op.heads.key_value, op.heads.group().div_ceil(TILE_QUERIES)];
-        self.launch(driver, (module, "attend"), grid, record)
+        // The grid may depend only on the rows. It has a block for each task of one long prompt, and
+        // for each that shorter sequences could have, up to enough for any GPU.
+        let per_tile = heads.key_value * heads.group().div_ceil(records::TILE_QUERIES);
+        let of_prompt = per_tile * self.rows.div_ceil(tiling.rows);
+        let blocks = of_prompt.max(STRIDING_BLOCKS.min(per_tile * self.rows * tiling.chunks));
+        self.launch(driver, (module, "attend"), [blocks, 1, 1], record)?;
+        if tiling.slots == 0 {
+            return Ok(());
+        }
+        let grid = [self.rows, heads.query.div_ceil(WARPS), 1];
+        self.launch(driver, (module, "merge_chunks"), grid, record)
     }
 
     /// Runs the head on the rows of the picks from `first` on.
@@ -328,16 +432,21 @@ impl<'a> Pass<'a> {
     pub fn choose(&self, driver: &mut dyn Driver, first: usize) -> Result<(), Fault> {
         let device = self.device;
         let tables = &self.device.tables;
-        let each_row = [self.rows, 1, 1];
         let record = records::Picks {
             picks: device.in_scratch(tables.picks).skip(first),
             edits: device.in_scratch(tables.edits),
             masks: device.in_scratch(tables.masks),
             logits: self.value(self.stage.output),
-            outcomes: device.in_scratch(tables.outcomes).skip(first),
+            outcomes: device.in_scratch(tables.outcomes),
             vocabulary: self.width(self.stage.output),
         };
-        self.launch(driver, (Module::Pick, "pick"), each_row, record)
+        let threads = (record.vocabulary as usize).div_ceil(records::PICK_HELD).next_power_of_two();
+        self.launch_rows(
+            driver,
+            (Module::Pick, "pick"),
+            threads.max(records::LEAST_PICK_THREADS),
+            record,
+        )
     }
 }
 

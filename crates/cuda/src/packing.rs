@@ -2,13 +2,21 @@
 
 use ir::{Float, Heads, Matrix, PAGE_TOKENS, Precision, Program, Quantization};
 
+use crate::records::MOST_PARTS;
+
 /// The output channels of one matrix instruction. A gated matrix has eight gates in each tile,
 /// then their eight partners, so that one thread ends with both.
 pub const TILE_OUTPUTS: usize = 16;
+/// The rows of one matrix instruction.
+pub const GROUP_ROWS: usize = 8;
 /// The inputs that a warp reads of a tile at once, and the group that shares a scale in int4.
 pub const BLOCK_INPUTS: usize = 64;
 /// In the cache, heads are padded to a multiple of this.
 const HEAD_GRAIN: usize = 32;
+/// Enough warps that their loads keep any GPU's memory busy.
+const BUSY_WARPS: usize = 1024;
+/// The fewest blocks that are worth the start and the end of a part.
+const LEAST_PART_BLOCKS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -54,10 +62,34 @@ impl Packing {
         self.scales() + self.tiles * TILE_OUTPUTS * size_of::<f32>()
     }
 
-    /// The bytes of one row of input, as the matrix instructions take it.
+    /// How many parts each sum is made of: 1, 2 or 4. A matrix with few tiles needs more, to give
+    /// enough warps work. The parts decide the rounding, so they depend on nothing but the shape.
+    pub fn parts(self) -> usize {
+        let wanted = BUSY_WARPS.div_ceil(self.tiles).next_power_of_two().min(MOST_PARTS);
+        wanted.min(1 << (self.blocks / LEAST_PART_BLOCKS).max(1).ilog2())
+    }
+
+    /// The dtype in which the matrix instructions take its input.
+    pub fn input(self) -> Float {
+        match self.format {
+            Format::Float(float) => float,
+            Format::Int8 | Format::Int4 => Float::Float16,
+        }
+    }
+
+    /// The bytes of one row of that input.
     pub fn staged_bytes(self) -> usize {
-        let is_wide = self.format == Format::Float(Float::Float32);
-        self.blocks * BLOCK_INPUTS * if is_wide { 4 } else { 2 }
+        self.blocks * BLOCK_INPUTS * self.input().bytes()
+    }
+
+    /// The floats that hold the sums of `rows` rows, if each part has blocks of its own.
+    pub fn partial_floats(self, rows: usize) -> usize {
+        let parts = self.parts();
+        if parts > 1 {
+            parts * self.tiles * TILE_OUTPUTS * rows.next_multiple_of(GROUP_ROWS)
+        } else {
+            0
+        }
     }
 }
 

@@ -4,24 +4,38 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-/// An address on a device. Zero is null.
+/// The address of a buffer on a device, and its bytes. Zero is null. A GPU ignores the size, and the
+/// emulator checks every access against it.
 #[derive(Clone, Copy, Default)]
-#[repr(transparent)]
-pub struct Ptr<T>(pub u64, PhantomData<T>);
+#[repr(C)]
+pub struct Ptr<T>(pub u64, u64, PhantomData<T>);
 
 impl<T> Ptr<T> {
-    pub const NULL: Self = Self::at(0);
+    pub const NULL: Self = Self::new(0, 0);
 
-    pub const fn at(address: u64) -> Self {
-        Self(address, PhantomData)
+    pub const fn new(address: u64, bytes: usize) -> Self {
+        Self(address, bytes as u64, PhantomData)
     }
 
+    /// The buffer without its first `count` items.
     pub const fn skip(self, count: usize) -> Self {
-        Self::at(self.0 + (count * size_of::<T>()) as u64)
+        let bytes = (count * size_of::<T>()) as u64;
+        Self(self.0 + bytes, self.1.saturating_sub(bytes), PhantomData)
+    }
+
+    /// Only the first `count` items, which the buffer must have.
+    pub const fn take(self, count: usize) -> Self {
+        assert!((count * size_of::<T>()) as u64 <= self.1, "a buffer is too small");
+        Self::new(self.0, count * size_of::<T>())
+    }
+
+    pub const fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0, self.1, PhantomData)
     }
 }
 
-type Array<T, const N: usize> = [T; N];
+/// What one lane loads at once.
+type Words = [u32; 4];
 
 /// Declares each item in Rust, and as C++ in the string `$source`.
 macro_rules! shared {
@@ -46,6 +60,8 @@ const _: () = assert!(MAX_CANDIDATES == ir::MAX_CANDIDATES && ir::PAGE_TOKENS ==
 shared! { TABLES:
     const NONE: u32 = 0xffffffff;
     const MAX_CANDIDATES: usize = 128;
+    const CHUNK_KEYS: usize = 256;
+    const TILE_QUERIES: usize = 64;
     const ADD: u32 = 0;
     const PENALIZE: u32 = 1;
     const BOOST: u32 = 2;
@@ -56,11 +72,15 @@ shared! { TABLES:
     struct Reach {
         /// Where the table starts among the step's pages.
         pages: u32,
-        /// The rows that share the table.
-        first_row: u32,
-        end_row: u32,
         length: u32,
+        /// Whether each of the row's chunks has a block of its own, and where their results begin.
+        is_split: u32,
+        first_slot: u32,
     }
+
+    /// Rows that share a page table, and one chunk of its keys, or [`NONE`] for all.
+    #[derive(Pod, Zeroable)]
+    struct Tile { first_row: u32, rows: u32, chunk: u32, }
 
     #[derive(Pod, Zeroable)]
     struct Row { token: u32, position: u32, segment: u32, own: Reach, source: Reach, }
@@ -68,13 +88,15 @@ shared! { TABLES:
     #[derive(Pod, Zeroable)]
     struct PageCopy { from: u32, to: u32, }
 
-    /// An [`ir::Pick`], with [`NONE`] for what it lacks.
+    /// An [`ir::Pick`], with [`NONE`] for what it lacks. Its [`PickResult`] goes `result` bytes
+    /// into the step's outcomes.
     #[derive(Pod, Zeroable)]
     struct Pick {
         stream: u64, row: u32, beam: u16, unnormalized: u16, first_edit: u32, end_edit: u32,
+        favored: u32, favor: f32,
         mask: u32, forced: u32, scored: u32, candidates: u32, alternatives: u32,
         sampling: u32, temperature: f32, top_k: u32, top_p: f32, min_p: f32, typical_p: f32,
-        epsilon_cutoff: f32, eta_cutoff: f32, keep: u32,
+        epsilon_cutoff: f32, eta_cutoff: f32, keep: u32, result: u64,
     }
 
     #[derive(Pod, Zeroable)]
@@ -83,12 +105,10 @@ shared! { TABLES:
     #[derive(Pod, Zeroable)]
     struct Candidate { token: u32, logprob: f32, key: f32, }
 
+    /// It is followed by `room` for as many [`Candidate`]s as the pick asked for. That holds the
+    /// candidates, and then the alternatives.
     #[derive(Pod, Zeroable)]
-    struct PickResult {
-        broken: u32, scored: f32, candidate_count: u32, alternative_count: u32,
-        candidates: Array<Candidate, MAX_CANDIDATES>,
-        alternatives: Array<Candidate, MAX_CANDIDATES>,
-    }
+    struct PickResult { room: u32, broken: u32, scored: f32, candidates: u32, alternatives: u32, }
 }
 
 // Each kernel takes one of these. A `u32` with the name of a property is a boolean.
@@ -104,14 +124,21 @@ shared! { ARGUMENTS:
     const BY_POSITION: u32 = 1;
     const BY_SEGMENT: u32 = 2;
     const BY_UNPADDED_POSITION: u32 = 3;
+    const MOST_PARTS: usize = 4;
+    // How many elements of a row one thread loads at once.
+    const NORM_HELD: usize = 8;
+    const STAGE_HELD: usize = 16;
+    const PICK_HELD: usize = 8;
+    const LEAST_PICK_THREADS: usize = 128;
 
     /// A matrix as [`crate::packing::Packing`] lays it out.
     struct Packed {
         weights: Ptr<u8>, scales: Ptr<f32>,
-        inputs: u32, outputs: u32, tiles: u32, blocks: u32, gated: u32,
+        inputs: u32, outputs: u32, tiles: u32, blocks: u32, parts: u32, gated: u32,
     }
 
-    /// The input of a matrix product, as the matrix instructions take it.
+    /// The input of a matrix product, as the matrix instructions take it. Rows that need no scales
+    /// have none.
     #[derive(Default)]
     struct Staged { rows: Ptr<u8>, scales: Ptr<f32>, blocks: u32, }
 
@@ -135,7 +162,14 @@ shared! { ARGUMENTS:
     }
 
     struct Product {
-        matrix: Packed, staged: Staged, bias: Ptr<f32>, output: Ptr<f32>,
+        matrix: Packed, staged: Staged,
+        /// If not null, `[rows, matrix.outputs]` to add to the sums, before all of the epilogue.
+        addend: Ptr<f32>,
+        bias: Ptr<f32>,
+        /// The result goes to whichever of these two is not null.
+        output: Ptr<f32>, next: Staged,
+        /// If not null, each part has its own blocks, and `add_parts` ends the product.
+        partials: Ptr<f32>,
         rows: u32, activation: u32, add: u32,
     }
 
@@ -152,8 +186,13 @@ shared! { ARGUMENTS:
     }
 
     struct Attend {
-        paging: Paging, queries: Ptr<f32>, output: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>,
-        width: u32, size: u32, group: u32, reach: u32, window: u32, scale: f32, softcap: f32,
+        paging: Paging,
+        /// Where this operation's tiles begin and end among the step's.
+        list: Ptr<u32>, tiles: Ptr<Tile>,
+        queries: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>, partials: Ptr<f32>,
+        /// The result goes to whichever of these two is not null.
+        output: Ptr<f32>, next: Staged,
+        width: u32, heads: u32, size: u32, group: u32, reach: u32, window: u32, scale: f32, softcap: f32,
     }
 
     /// Rows of float32.
@@ -170,16 +209,16 @@ shared! { ARGUMENTS:
         packets: Packets, terms: u32, stride: u32, count: u32, sum: Packets, stream: Dense,
     }
 
-    struct Copies { copies: Ptr<PageCopy>, cache: Ptr<u8>, page_bytes: u64, count: u32, }
+    struct Copies { copies: Ptr<PageCopy>, cache: Ptr<Words>, page_bytes: u64, count: u32, }
 
     struct PickedRows { picks: Ptr<Pick>, input: Ptr<f32>, output: Ptr<f32>, width: u32, }
 
     struct Picks {
         picks: Ptr<Pick>, edits: Ptr<Edit>, masks: Ptr<u32>, logits: Ptr<f32>,
-        outcomes: Ptr<PickResult>, vocabulary: u32,
+        outcomes: Ptr<u8>, vocabulary: u32,
     }
 
-    struct Sweep { memory: Ptr<u8>, sink: Ptr<u32>, bytes: u64, }
+    struct Sweep { memory: Ptr<Words>, sink: Ptr<u32>, bytes: u64, }
 
     struct Spin { sink: Ptr<f32>, rounds: u32, }
 }

@@ -2,12 +2,13 @@
 
 use std::ptr::NonNull;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, from_bytes};
 use ir::{Batch, Capacity, Fault, Memory, PAGE_TOKENS, Picked, Region, Step};
 
 use crate::driver::Driver;
 use crate::records::{self, MAX_CANDIDATES, NONE, PageCopy, PickResult, Reach, Row};
-use crate::sizes::Tables;
+use crate::sizes::{LIST_BOUNDS, Tables};
+use crate::tiles::Tiling;
 
 /// Host memory that the devices read and write. It is touched only while none of their work
 /// refers to it.
@@ -39,6 +40,13 @@ impl Pinned {
         cast_slice_mut(unsafe { self.raw(region).as_mut() })
     }
 
+    /// Two regions at once, of which the `first` lies before the `second`.
+    fn get_both<T: Pod, U: Pod>(&mut self, first: Region, second: Region) -> (&mut [T], &mut [U]) {
+        let both = Region { offset: first.offset, bytes: second.end() - first.offset };
+        let (before, after) = self.get_mut::<u8>(both).split_at_mut(second.offset - first.offset);
+        (cast_slice_mut(&mut before[..first.bytes]), cast_slice_mut(after))
+    }
+
     /// Writes items into `region`, and returns the part of it that was filled.
     fn fill<T: Pod>(
         &mut self,
@@ -52,7 +60,7 @@ impl Pinned {
     }
 }
 
-fn require(holds: bool, bound: &str) -> Result<(), Fault> {
+pub fn require(holds: bool, bound: &str) -> Result<(), Fault> {
     if holds { Ok(()) } else { Err(Fault(format!("a step reaches outside {bound}"))) }
 }
 
@@ -60,7 +68,7 @@ fn require(holds: bool, bound: &str) -> Result<(), Fault> {
 pub fn write(
     pinned: &mut Pinned,
     tables: &Tables,
-    capacity: &Capacity,
+    (capacity, tiling): (&Capacity, Tiling),
     step: &Step,
     rows: usize,
 ) -> Result<Tables, Fault> {
@@ -71,10 +79,12 @@ pub fn write(
     let fed = step.encoder.tokens.iter().chain(&step.decoder.tokens).copied();
     let mut tokens = fed.chain(named).chain(step.edits.iter().map(|it| edit(it).token));
     require(tokens.all(|token| (token as usize) < capacity.vocabulary), "the vocabulary")?;
+    let is_mask = |start| start + capacity.mask_words() <= step.masks.len();
     let is_sound = |pick: &ir::Pick| {
         pick.row < step.decoder.rows()
             && pick.edits.end <= step.edits.len()
-            && pick.mask.is_none_or(|start| start + capacity.mask_words() <= step.masks.len())
+            && pick.mask.is_none_or(is_mask)
+            && pick.favored.is_none_or(|favored| is_mask(favored.mask))
             && pick.candidates.max(pick.alternatives) <= MAX_CANDIDATES
     };
     require(step.picks.iter().all(is_sound), "its rows, edits or masks")?;
@@ -84,20 +94,53 @@ pub fn write(
         let region = pinned.fill(region, (0..rows).map(|_| Row::zeroed()))?;
         write_rows(pinned.get_mut(region), batch, memory, step, capacity).map(|()| region)
     };
+    let encoder = batch(tables.encoder, &step.encoder, step.encoder.rows(), Memory::Source)?;
+    let decoder = batch(tables.decoder, &step.decoder, rows, Memory::Own)?;
     let copies = step.copies.iter().map(|&ir::PageCopy { from, to }| PageCopy { from, to });
+    // A result has room only for what its pick asks for, so that no more is downloaded.
+    let mut outcome_bytes = 0;
+    let picks = step.picks.iter().map(|it| {
+        let result = outcome_bytes;
+        outcome_bytes += match capacity.head_width {
+            Some(_) => Tables::outcome_bytes(capacity),
+            None => Tables::pick_bytes(it.candidates + it.alternatives),
+        };
+        pick(it, result)
+    });
     Ok(Tables {
-        encoder: batch(tables.encoder, &step.encoder, step.encoder.rows(), Memory::Source)?,
-        decoder: batch(tables.decoder, &step.decoder, rows, Memory::Own)?,
+        encoder,
+        decoder,
         pages: pinned.fill(tables.pages, step.pages.iter().copied())?,
+        tiles: write_tiles(pinned, tables, tiling, step)?,
         copies: pinned.fill(tables.copies, copies)?,
-        picks: pinned.fill(tables.picks, step.picks.iter().map(pick))?,
+        picks: pinned.fill(tables.picks, picks)?,
         edits: pinned.fill(tables.edits, step.edits.iter().map(edit))?,
         masks: pinned.fill(tables.masks, step.masks.iter().copied())?,
-        outcomes: Region {
-            bytes: step.picks.len() * Tables::outcome_bytes(capacity),
-            ..tables.outcomes
-        },
+        outcomes: Region { bytes: outcome_bytes, ..tables.outcomes },
     })
+}
+
+/// Writes the three lists of [`Tables::tiles`], once the rows have been written.
+fn write_tiles(
+    pinned: &mut Pinned,
+    tables: &Tables,
+    tiling: Tiling,
+    step: &Step,
+) -> Result<Region, Fault> {
+    let lists = [
+        (tables.encoder, &step.encoder, Memory::Source),
+        (tables.decoder, &step.decoder, Memory::Own),
+        (tables.decoder, &step.decoder, Memory::Source),
+    ];
+    let mut count = 0;
+    for (index, (rows, batch, memory)) in lists.into_iter().enumerate() {
+        let (rows, table) = pinned.get_both::<Row, u32>(rows, tables.tiles);
+        let (bounds, tiles) = table.split_at_mut(LIST_BOUNDS);
+        bounds[index] = count as u32;
+        tiling.write((batch, memory), rows, cast_slice_mut(tiles), &mut count)?;
+        bounds[index + 1] = count as u32;
+    }
+    Ok(Region { bytes: Tables::tile_bytes(count), ..tables.tiles })
 }
 
 /// Writes a batch's rows. `stored` names the page table that their positions refer to.
@@ -117,10 +160,9 @@ fn write_rows(
                 && span.pages.end <= step.pages.len()
                 && span.length <= longest.min(span.pages.len() * PAGE_TOKENS);
             require(is_sound, "a page table")?;
-            let [pages, first_row, end_row, length] =
-                [span.pages.start, span.rows.start, span.rows.end, span.length].map(|n| n as u32);
+            let [pages, length] = [span.pages.start, span.length].map(|n| n as u32);
             for row in &mut rows[span.rows.clone()] {
-                *reach(row, memory) = Reach { pages, first_row, end_row, length };
+                *reach(row, memory) = Reach { pages, length, ..Reach::zeroed() };
             }
         }
     }
@@ -132,7 +174,7 @@ fn write_rows(
     Ok(())
 }
 
-fn reach(row: &mut Row, memory: Memory) -> &mut Reach {
+pub fn reach(row: &mut Row, memory: Memory) -> &mut Reach {
     match memory {
         Memory::Own => &mut row.own,
         Memory::Source => &mut row.source,
@@ -148,7 +190,8 @@ fn edit(edit: &ir::Edit) -> records::Edit {
     records::Edit { kind, token, amount }
 }
 
-fn pick(pick: &ir::Pick) -> records::Pick {
+/// A pick whose result goes `result` bytes into the outcomes.
+fn pick(pick: &ir::Pick, result: usize) -> records::Pick {
     let sampling = pick.sampling.unwrap_or_default();
     records::Pick {
         stream: pick.stream,
@@ -158,6 +201,8 @@ fn pick(pick: &ir::Pick) -> records::Pick {
         first_edit: pick.edits.start as u32,
         end_edit: pick.edits.end as u32,
         mask: pick.mask.map_or(NONE, |start| start as u32),
+        favored: pick.favored.map_or(NONE, |favored| favored.mask as u32),
+        favor: pick.favored.map_or(0.0, |favored| favored.amount),
         forced: pick.forced.unwrap_or(NONE),
         scored: pick.scored.unwrap_or(NONE),
         candidates: pick.candidates as u32,
@@ -171,39 +216,53 @@ fn pick(pick: &ir::Pick) -> records::Pick {
         epsilon_cutoff: sampling.epsilon_cutoff,
         eta_cutoff: sampling.eta_cutoff,
         keep: sampling.keep,
+        result: result as u64,
     }
 }
 
-/// The picks' candidates and alternatives, in the scheduler's own type.
-pub struct Results(Vec<[[ir::Candidate; MAX_CANDIDATES]; 2]>);
+/// The picks' results, with their candidates in the scheduler's own type.
+pub struct Results {
+    /// Each with where its candidates begin.
+    picks: Vec<(PickResult, u32)>,
+    candidates: Vec<ir::Candidate>,
+}
 
 impl Results {
     pub fn new(capacity: &Capacity) -> Self {
-        Self(vec![[[ir::Candidate::default(); MAX_CANDIDATES]; 2]; capacity.decoder_rows])
+        let picks = capacity.decoder_rows;
+        let candidates = Vec::with_capacity(picks * 2 * MAX_CANDIDATES);
+        Self { picks: Vec::with_capacity(picks), candidates }
     }
 
-    pub fn read(&mut self, outcomes: &[PickResult]) {
-        for (lists, outcome) in self.0.iter_mut().zip(outcomes) {
-            let candidates = &outcome.candidates[..outcome.candidate_count as usize];
-            let alternatives = &outcome.alternatives[..outcome.alternative_count as usize];
-            for (list, given) in lists.iter_mut().zip([candidates, alternatives]) {
-                for (place, &records::Candidate { token, logprob, key }) in
-                    list.iter_mut().zip(given)
-                {
-                    *place = ir::Candidate { token, logprob, key };
-                }
-            }
+    /// Reads a step's outcomes, as far as they make sense. Only a faulty device's do not.
+    pub fn read(&mut self, mut outcomes: &[u8]) {
+        self.picks.clear();
+        self.candidates.clear();
+        while let Some((head, rest)) = outcomes.split_at_checked(size_of::<PickResult>()) {
+            let result: PickResult = *from_bytes(head);
+            let count = result.candidates as usize + result.alternatives as usize;
+            let room = result.room as usize * size_of::<records::Candidate>();
+            let Some((list, rest)) = rest.split_at_checked(room) else { return };
+            let Some(list) = cast_slice(list).get(..count) else { return };
+            self.picks.push((result, self.candidates.len() as u32));
+            let convert =
+                |&records::Candidate { token, logprob, key }| ir::Candidate { token, logprob, key };
+            self.candidates.extend(list.iter().map(convert));
+            outcomes = rest;
         }
     }
 
-    pub fn picked(&self, outcomes: &[PickResult], index: usize) -> Picked<'_> {
-        let [candidates, alternatives] = &self.0[index];
-        let outcome = &outcomes[index];
+    pub fn picked(&self, index: usize) -> Picked<'_> {
+        let Some(&(result, start)) = self.picks.get(index) else {
+            return Picked { broken: true, ..Picked::default() };
+        };
+        let lists = &self.candidates[start as usize..];
+        let (candidates, rest) = lists.split_at(result.candidates as usize);
         Picked {
-            broken: outcome.broken != 0,
-            candidates: &candidates[..outcome.candidate_count as usize],
-            alternatives: &alternatives[..outcome.alternative_count as usize],
-            scored: outcome.scored,
+            broken: result.broken != 0,
+            candidates,
+            alternatives: &rest[..result.alternatives as usize],
+            scored: result.scored,
             head_output: &[],
         }
     }

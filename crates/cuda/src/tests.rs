@@ -1,16 +1,23 @@
 //! What whole models reach too seldom, on the emulator. `plimsoll selftest` checks the rest.
 
+mod attention;
+mod faults;
+mod products;
+mod rig;
+
 use bytemuck::cast_slice;
 use fastrand::Rng;
-use ir::{Batch, Capacity, Edit, Float, Pick, Region, Sampling, Span, Step};
+use ir::{Batch, Capacity, Edit, Favored, Pick, Region, Sampling, Span, Step};
 
 use crate::device::Kernels;
-use crate::records::{Attend, Paging, Picks, Ptr, Store};
+use crate::records::{Picks, Ptr};
 use crate::sizes::Tables;
 use crate::step::{self, Pinned, Results};
+use crate::tiles::Tiling;
 use crate::{Driver, Emulator, Module};
 
-const VOCABULARY: usize = 700;
+/// The threads of a pick take it in several rounds.
+const VOCABULARY: usize = 2700;
 const CAPACITY: Capacity = Capacity {
     vocabulary: VOCABULARY,
     sequences: 1,
@@ -23,6 +30,9 @@ const CAPACITY: Capacity = Capacity {
     pages: 2,
     head_width: None,
 };
+
+const BOUNDS: (&Capacity, Tiling) =
+    (&CAPACITY, Tiling { rows: 1, chunks: 1, slots: 0, slot_floats: 0 });
 
 fn one_row(pick: Pick) -> Step {
     let own = vec![Span { rows: 0..1, pages: 0..1, length: 1 }];
@@ -58,7 +68,7 @@ fn random_step(rng: &mut Rng) -> Step {
     let word = |_| (0..sparseness).fold(u32::MAX, |word, _| word & rng.u32(..));
     let masks = (0..CAPACITY.mask_words()).map(word).collect();
     let pick = Pick {
-        favored: None,
+        favored: (rng.u8(..4) == 0).then(|| Favored { mask: 0, amount: 4.0 * rng.f32() }),
         row: 0,
         beam: rng.bool(),
         unnormalized: rng.bool(),
@@ -85,13 +95,13 @@ fn picks_equal_the_plain_ones() {
     let mut results = Results::new(&CAPACITY);
     let mut pinned = Pinned::new(driver, whole.bytes).unwrap();
     let kernels = Kernels::load(driver, 0, &[Module::Pick]).unwrap();
-    let at = |region: Region| base + region.offset as u64;
+    let at = |region: Region| Ptr::<u8>::new(base + region.offset as u64, region.bytes);
     let record = Picks {
-        picks: Ptr::at(at(tables.picks)),
-        edits: Ptr::at(at(tables.edits)),
-        masks: Ptr::at(at(tables.masks)),
-        logits: Ptr::at(at(logits)),
-        outcomes: Ptr::at(at(tables.outcomes)),
+        picks: at(tables.picks).cast(),
+        edits: at(tables.edits).cast(),
+        masks: at(tables.masks).cast(),
+        logits: at(logits).cast(),
+        outcomes: at(tables.outcomes).cast(),
         vocabulary: VOCABULARY as u32,
     };
     for seed in 0..400 {
@@ -105,18 +115,21 @@ fn picks_equal_the_plain_ones() {
         if seed % 40 == 0 {
             scores[rng.usize(..VOCABULARY)] = rng.choice([f32::NAN, f32::NEG_INFINITY]).unwrap();
         }
-        step::write(&mut pinned, &tables, &CAPACITY, &step, 1).unwrap();
+        let used = step::write(&mut pinned, &tables, BOUNDS, &step, 1).unwrap();
+        let Pick { candidates, alternatives, .. } = step.picks[0];
+        assert_eq!(used.outcomes.bytes, 20 + 12 * (candidates + alternatives));
         pinned.get_mut::<u8>(logits).copy_from_slice(cast_slice(&scores));
+        let threads = if seed % 16 == 1 { 1024 } else { 128 };
         // SAFETY: the device's memory is laid out as the pinned.
         unsafe {
             driver.upload(0, base, pinned.raw(whole)).unwrap();
-            kernels.launch(driver, (Module::Pick, "pick"), [1; 3], record).unwrap();
+            kernels.launch_with(driver, (Module::Pick, "pick"), [1; 3], threads, record).unwrap();
             driver.download(0, base, pinned.raw(whole)).unwrap();
         }
         driver.wait().unwrap();
-        results.read(pinned.get(tables.outcomes));
+        results.read(pinned.get(used.outcomes));
 
-        let found = results.picked(pinned.get(tables.outcomes), 0);
+        let found = results.picked(0);
         let expected = plain::pick(&scores, &step.picks[0], &step.edits, &step.masks);
         let is_near = |a: f32, b: f32| a == b || (a - b).abs() < 2e-5 * b.abs().max(1.0);
         let is_alike = |found: &[ir::Candidate], expected: &[ir::Candidate]| {
@@ -139,7 +152,7 @@ fn no_index_out_of_range_reaches_a_kernel() {
     let tables = Tables::new(&CAPACITY);
     let mut pinned = Pinned::new(driver, tables.outcomes.end()).unwrap();
     const BEYOND: u32 = VOCABULARY as u32;
-    let spoilers: [fn(&mut Step); 13] = [
+    let spoilers: [fn(&mut Step); 14] = [
         |_| (),
         |step| step.decoder.tokens[0] = BEYOND,
         |step| step.decoder.positions[0] = 1,
@@ -151,79 +164,14 @@ fn no_index_out_of_range_reaches_a_kernel() {
         |step| step.picks[0].forced = Some(BEYOND),
         |step| step.picks[0].scored = Some(BEYOND),
         |step| step.picks[0].mask = Some(0),
+        |step| step.picks[0].favored = Some(Favored { mask: 0, amount: 1.0 }),
         |step| step.picks[0].row = 1,
         |step| step.picks.push(Pick::default()),
     ];
     for (index, spoil) in spoilers.into_iter().enumerate() {
         let mut step = one_row(Pick::default());
         spoil(&mut step);
-        let written = step::write(&mut pinned, &tables, &CAPACITY, &step, 1);
+        let written = step::write(&mut pinned, &tables, BOUNDS, &step, 1);
         assert_eq!(written.is_ok(), index == 0, "spoiler {index}");
-    }
-}
-
-/// Other requests may reuse the earlier rows' pages, and the later row may be a wrong draft.
-#[test]
-fn a_value_that_is_not_finite_reaches_only_the_rows_that_see_it() {
-    const HEAD: usize = 32;
-    let capacity = Capacity { decoder_rows: 3, ..CAPACITY };
-    let driver = &mut Emulator::new(1);
-    let tables = Tables::new(&capacity);
-    let offset = tables.outcomes.end().next_multiple_of(Region::ALIGNMENT);
-    let [input, output, cache] =
-        [0, 1, 2].map(|n| Region { offset: offset + n * 4096, bytes: 4096 });
-    let whole = Region { offset: 0, bytes: cache.end() };
-    let base = driver.allocate(0, whole.bytes).unwrap();
-    let at = |region: Region| base + region.offset as u64;
-    let mut pinned = Pinned::new(driver, whole.bytes).unwrap();
-    let own = vec![Span { rows: 0..3, pages: 0..1, length: 3 }];
-    let decoder = Batch { tokens: vec![0; 3], positions: vec![0, 1, 2], own, ..Batch::default() };
-    let step = Step { decoder, pages: vec![0], ..Step::default() };
-    step::write(&mut pinned, &tables, &capacity, &step, 3).unwrap();
-
-    let rows = Ptr::at(at(tables.decoder));
-    let pages = Ptr::at(at(tables.pages));
-    let layer = at(cache);
-    let paging = Paging { rows, pages, layer: Ptr::at(layer), page_bytes: 4096, is_source: 0 };
-    let value = Ptr::at(at(input));
-    let size = HEAD as u32;
-    let width = 3 * HEAD as u32;
-    let none = Ptr::NULL;
-    let store =
-        Store { paging, value, angles: none, width, size, rotated: 0, column: size, heads: 1 };
-    let attend = Attend {
-        paging,
-        queries: value,
-        output: Ptr::at(at(output)),
-        relative: none,
-        slopes: none,
-        width,
-        size,
-        group: 1,
-        reach: 0,
-        window: 3,
-        scale: 1.0,
-        softcap: 0.0,
-    };
-    for float in [Float::Float32, Float::Float16, Float::Bfloat16] {
-        let module = Module::Attention(float, HEAD);
-        let kernels = Kernels::load(driver, 0, &[module]).unwrap();
-        for (spoiler, sound_rows) in [(f32::NAN, 1), (f32::INFINITY, 1), (1e6, 3)] {
-            // Each row is a query, a key and a value. This is in the second row's value.
-            pinned.get_mut(input).fill(0.5f32);
-            pinned.get_mut(input)[5 * HEAD + 7] = spoiler;
-            // SAFETY: the device's memory is laid out as the pinned.
-            unsafe {
-                driver.upload(0, base, pinned.raw(whole)).unwrap();
-                kernels.launch(driver, (module, "store"), [3, 1, 1], store).unwrap();
-                kernels.launch(driver, (module, "attend"), [3, 1, 1], attend).unwrap();
-                driver.download(0, at(output), pinned.raw(output)).unwrap();
-            }
-            driver.wait().unwrap();
-            let rows: Vec<_> = pinned.get::<f32>(output).chunks(HEAD).take(3).collect();
-            assert_eq!(rows[0], [0.5; HEAD], "{float}, {spoiler}");
-            let sound = rows.iter().filter(|row| row.iter().all(|x| x.is_finite()));
-            assert_eq!(sound.count(), sound_rows, "{float}, {spoiler}");
-        }
     }
 }

@@ -56,7 +56,7 @@ impl Cuda {
         let driver = &mut *self.driver;
         let kernels = &device.kernels;
         let grid = [STRIDING_BLOCKS, 1, 1];
-        let memory = device.at(Region::default());
+        let memory = device.at(Region { offset: 0, bytes: device.layout.scratch.offset });
         let sink = device.tables.outcomes;
         let bytes = device.layout.scratch.offset as u64;
         let sweep = Sweep { memory, sink: device.in_scratch(sink), bytes };
@@ -134,7 +134,9 @@ fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
                     [matrix.inputs, matrix.outputs].map(|n| n as usize);
                 let bytes = rows * inputs * (size_of::<f32>() + element);
                 let staging = Timing { bytes, ..moving("stage", rows, [inputs; 2]) };
-                all.push((staging, Box::new(move |driver| pass.stage_input(driver, op))));
+                if !pass.is_staged(op.input) {
+                    all.push((staging, Box::new(move |driver| pass.stage_input(driver, op))));
+                }
                 let weights = pass.device.layout.matrices[op.matrix.0].bytes;
                 let bytes = weights + rows * inputs * element + pass.bytes(op.output);
                 let operations = 2 * rows * inputs * outputs;

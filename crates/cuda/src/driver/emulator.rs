@@ -1,8 +1,9 @@
 //! Pretend GPUs, which run the kernels' own source on the CPU. They are for tests, and slow.
 //!
-//! They are as unforgiving as they can be. Fresh memory is full of NaN, and a copy that leaves its
-//! device's memory is a fault. Work is put off until the host waits. Then, by turns, the devices do
-//! only what is waited for, or each gets as far ahead of the next as its events allow.
+//! They are as unforgiving as they can be. Fresh memory is full of NaN, a copy that leaves its
+//! device's memory is a fault, and `checks.h` watches every access of a kernel. Work is put off until
+//! the host waits. Then, by turns, the devices do only what is waited for, or each gets as far ahead
+//! of the next as its events allow.
 
 use std::alloc::{self, Layout};
 use std::collections::VecDeque;
@@ -27,16 +28,22 @@ const FAULT_FILE: &str = "EMULATED_GPU_FAULT_FILE";
 const BROKEN_FILE: &str = "EMULATED_GPU_BROKEN_FILE";
 const GPU_BYTES: usize = 2 << 30;
 /// The C++ compiler's options. Like NVRTC's, they leave the rounding of each operation as it is
-/// written.
+/// written. The sanitizer calls the hooks of `checks.h`, and its own library is left out.
 const OPTIONS: &str = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -U_FORTIFY_SOURCE \
-                       -fno-gnu-unique -w -shared -fPIC";
+                       -fno-gnu-unique -fcf-protection=none -w -shared -fPIC -fsanitize=thread \
+                       --param=tsan-instrument-func-entry-exit=0 -nodefaultlibs -lm -lc -lgcc";
+const HEADERS: [(&str, &str); 3] = [
+    ("emulation.h", include_str!("../../kernels/emulation.h")),
+    ("checks.h", include_str!("../../kernels/checks.h")),
+    ("fibers.h", include_str!("../../kernels/fibers.h")),
+];
 
 /// A kernel, as `KERNEL` in `emulation.h` defines it.
 type Entry =
     unsafe extern "C" fn(grid: *const u32, threads: u32, record: *const u8) -> *const c_char;
 
-/// The compiled modules. They stay loaded, so that their fibers are made once.
-static LIBRARIES: Mutex<Vec<(Module, Library)>> = Mutex::new(Vec::new());
+/// The modules, each compiled for a capability. They stay loaded, so that their fibers are made once.
+static LIBRARIES: Mutex<Vec<((Module, u32), Library)>> = Mutex::new(Vec::new());
 
 #[derive(Default)]
 pub struct Emulator {
@@ -46,6 +53,7 @@ pub struct Emulator {
     streams: Vec<Stream>,
     events: Vec<Place>,
     is_eager: bool,
+    capability: u32,
     graphs: Vec<(usize, Vec<Work>)>,
     fault_file: Option<PathBuf>,
     broken_kernel: Option<String>,
@@ -73,11 +81,18 @@ enum Work {
 impl Emulator {
     pub fn new(devices: usize) -> Self {
         let mut emulator = Self::default();
+        emulator.capability = Self::properties().capability;
         emulator.streams = vec![Stream::default(); devices];
         emulator.fault_file = env::var_os(FAULT_FILE).map(PathBuf::from);
         emulator.broken_kernel =
             env::var_os(BROKEN_FILE).and_then(|it| fs::read_to_string(it).ok());
         emulator
+    }
+
+    /// Runs the kernels as they are compiled for this compute capability.
+    pub fn of_capability(mut self, capability: u32) -> Self {
+        self.capability = capability;
+        self
     }
 
     pub fn properties() -> Properties {
@@ -204,7 +219,7 @@ fn layout(bytes: usize) -> Layout {
     Layout::from_size_align(bytes.max(1), Region::ALIGNMENT).expect("it is of a plan's size")
 }
 
-fn build(module: Module) -> Result<Library, Fault> {
+fn build(module: Module, capability: u32) -> Result<Library, Fault> {
     let compiler = env::var("CXX").unwrap_or_else(|_| "g++".into());
     let failed = |cause: &dyn ToString| {
         Fault(format!(
@@ -214,11 +229,14 @@ fn build(module: Module) -> Result<Library, Fault> {
     };
     let folder = tempfile::tempdir().map_err(|error| failed(&error))?;
     let [input, output] = ["module.cpp", "module.so"].map(|name| folder.path().join(name));
-    let source = module.source(EMULATION);
-    let code = cached(module, (&compiler, OPTIONS, env::consts::ARCH, &source), || {
+    let source = format!("#define __CUDA_ARCH__ {capability}0\n{}", module.source(EMULATION));
+    let code = cached(module, (&compiler, OPTIONS, env::consts::ARCH, HEADERS, &source), || {
         fs::write(&input, &source).map_err(|error| failed(&error))?;
+        for (name, text) in HEADERS {
+            fs::write(folder.path().join(name), text).map_err(|error| failed(&error))?;
+        }
         let mut command = Command::new(&compiler);
-        command.args(OPTIONS.split(' ')).arg(&input).arg("-o").arg(&output);
+        command.arg(&input).arg("-o").arg(&output).args(OPTIONS.split(' '));
         let ended = command.output().map_err(|error| failed(&error))?;
         fs::read(&output).map_err(|_| failed(&String::from_utf8_lossy(&ended.stderr)))
     })?;
@@ -243,11 +261,12 @@ impl Driver for Emulator {
 
     fn load(&mut self, device: usize, module: Module) -> Result<Vec<Function>, Fault> {
         let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
-        if libraries.iter().all(|(built, _)| *built != module) {
-            libraries.push((module, build(module)?));
+        let wanted = (module, self.capability);
+        if libraries.iter().all(|(built, _)| *built != wanted) {
+            libraries.push((wanted, build(module, self.capability)?));
         }
         let (_, library) =
-            libraries.iter().find(|(built, _)| *built == module).expect("it is built");
+            libraries.iter().find(|(built, _)| *built == wanted).expect("it is built");
         let find = |&(name, _): &(&'static str, u32)| {
             // SAFETY: every kernel has this type, and its library is never unloaded.
             let entry = unsafe { library.get::<Entry>(name) };
@@ -349,7 +368,7 @@ impl Driver for Emulator {
     }
 
     fn reset(&mut self) -> Result<(), Fault> {
-        *self = Self::new(self.streams.len());
+        *self = Self::new(self.streams.len()).of_capability(self.capability);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use ir::Fault;
 
 use super::calls::calls;
-use crate::module::{Module, NVIDIA, cached};
+use crate::module::{Module, cached};
 
 /// Each major version's library, the one that is tested most first.
 const LIBRARIES: [(i32, &str); 3] =
@@ -70,7 +70,7 @@ impl Nvrtc {
 
     /// As [`Self::compile`], through the cache on disk.
     pub(super) fn machine_code(&self, module: Module, capability: u32) -> Result<Vec<u8>, Fault> {
-        let inputs = (self.version, options(capability), module.source(NVIDIA));
+        let inputs = (self.version, options(capability), module.cuda_source());
         cached(module, inputs, || self.compile(module, capability))
     }
 
@@ -80,7 +80,7 @@ impl Nvrtc {
         let calls = &self.calls;
         let options = options(capability);
         let mut program = null_mut();
-        let source = CString::new(module.source(NVIDIA)).expect("the source is text");
+        let source = CString::new(module.cuda_source()).expect("the source is text");
         let source = source.as_ptr();
         let listed = options.each_ref().map(|option| option.as_ptr());
         let check = |result| if result == 0 { Ok(()) } else { Err(result) };
@@ -113,7 +113,9 @@ impl Nvrtc {
 
 /// The compiler's options, which turn FMA contraction off. A compiler that fused products and sums
 /// as it saw fit could round two kernels differently.
-fn options(capability: u32) -> [CString; 3] {
-    [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17", "--fmad=false"]
+fn options(capability: u32) -> [CString; 4] {
+    let architecture = &format!("--gpu-architecture=sm_{capability}");
+    // Generic lambdas need the last.
+    [architecture, "--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
         .map(|option| CString::new(option).expect("it is text"))
 }

@@ -16,8 +16,9 @@ use super::steps::LONGEST;
 /// The residual stream's greatest width. Like the next, it takes a kernel through several rounds of
 /// its loops, and then leaves a part of one.
 const STREAM_WIDTH: usize = 328;
-/// The greatest width of an MLP, a vocabulary or a head's output.
-const OTHER_WIDTH: usize = 1100;
+/// The greatest width of an MLP, a vocabulary or a head's output. As in real models it is a multiple
+/// of 64, without which a gate does not stage its own result.
+const OTHER_WIDTH: usize = 1088;
 const LEAST_VOCABULARY: usize = 64;
 /// The widest window, which the longest context passes.
 const WINDOW: usize = 700;

@@ -2,15 +2,15 @@
 
 mod cases;
 mod compare;
+mod compile;
 mod decoding;
 mod figures;
 mod speed;
 
-use std::thread;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Arg, ArgAction};
-use cuda::{Module, Nvrtc};
+use clap::{Arg, ArgAction, value_parser};
 use store::Repository;
 
 use super::{Command, Invocation, print};
@@ -35,6 +35,22 @@ fn arguments(command: clap::Command) -> clap::Command {
                 .help("Try one precision for each model and placement, and time nothing"),
         )
         .arg(switch("compile").conflicts_with("quick").help(compile))
+        .arg(
+            Arg::new("only")
+                .long("only")
+                .value_name("TARGETS")
+                .value_delimiter(',')
+                .requires("compile")
+                .help("Compile only these, such as sm_75-pick,sm_90-matrix-int8"),
+        )
+        .arg(
+            Arg::new("keep")
+                .long("keep")
+                .value_name("FOLDER")
+                .value_parser(value_parser!(PathBuf))
+                .requires("compile")
+                .help("Write each compiled module's source and machine code there"),
+        )
         .arg(switch("json").conflicts_with_all(["quick", "compile"]).help(json))
         .arg(switch("untimed").conflicts_with("json").help("Check every tiny model, but time nothing"))
         .arg(switch("sanitized").requires("quick").help("For compute-sanitizer: give each buffer its own allocation, and wait for a GPU however long it takes"))
@@ -56,7 +72,8 @@ fn run(invocation: Invocation) -> Result<()> {
     let Invocation { matches, given } = &invocation;
     let settings = invocation.settings()?;
     if matches.get_flag("compile") {
-        return compile();
+        let only: Vec<_> = matches.get_many("only").into_iter().flatten().collect();
+        return compile::run(&only, matches.get_one("keep"));
     }
     let mut options = model::options(&settings, given)?;
     options.gpus = crate::gpus::of_this_machine(&settings, given)?;
@@ -108,22 +125,4 @@ fn run(invocation: Invocation) -> Result<()> {
         return Ok(());
     }
     speed::report(&usual_model, &options, false)
-}
-
-fn compile() -> Result<()> {
-    let nvrtc @ Nvrtc { version: (major, minor), .. } = &Nvrtc::load(None)?;
-    let compile = |capability| -> Result<String> {
-        let modules = Module::samples(capability);
-        let sizes =
-            modules.iter().map(|&module| nvrtc.compile(module, capability).map(|it| it.len()));
-        let (count, bytes) = (modules.len(), sizes.sum::<Result<usize, _>>()?);
-        Ok(format!(
-            "sm_{capability}: NVRTC {major}.{minor} compiled {count} modules to {bytes} bytes\n"
-        ))
-    };
-    thread::scope(|scope| {
-        let threads =
-            Nvrtc::CAPABILITIES.map(|capability| scope.spawn(move || compile(capability)));
-        threads.into_iter().try_for_each(|it| print(&it.join().expect("compiling does not panic")?))
-    })
 }
