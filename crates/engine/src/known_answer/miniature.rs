@@ -81,7 +81,7 @@ fn distinct_layers(whole: &Stage, least: usize) -> (Stage, Vec<usize>) {
     let kept: Vec<_> = (0..layers.len()).filter(is_kept).collect();
 
     // Whatever read the result of a layer that is dropped reads that of the last one kept.
-    let result = |layer: usize| whole.ops[layers[layer].end - 1].values()[1];
+    let result = |layer: usize| result(&whole.ops[layers[layer].end - 1]);
     let mut aliases: Vec<_> = (0..whole.widths.len()).map(Value).collect();
     for layer in (1..layers.len()).filter(|layer| !kept.contains(layer)) {
         aliases[result(layer).0] = aliases[result(layer - 1).0];
@@ -165,6 +165,7 @@ impl Shrinker<'_> {
                     op.gain = 1.0;
                 }
                 Op::Linear(op) => {
+                    op.lora = None;
                     let is_gated = self.whole.matrix(op.matrix).gated;
                     let outputs = sections[op.output.0].repeat(if is_gated { 2 } else { 1 });
                     self.matrix(&mut op.matrix, &outputs, widths[op.input.0]);
@@ -269,7 +270,11 @@ fn cuts(stage: &Stage) -> impl Iterator<Item = Stage> {
     // What a kernel writes to the cache shows only in attention, and it may rotate as it writes.
     let shows = |&end: &usize| !matches!(stage.ops[end], Op::Rotate { .. } | Op::Store(_));
     (0..stage.ops.len()).filter(shows).map(|end| {
-        let output = *stage.ops[end].values().last().expect("it has a result");
+        let output = result(&stage.ops[end]);
         Stage { widths: stage.widths.clone(), ops: stage.ops[..=end].to_vec(), output }
     })
+}
+
+fn result(op: &Op) -> Value {
+    *op.values().last().expect("every operation has a value")
 }

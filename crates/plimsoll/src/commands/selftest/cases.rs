@@ -7,12 +7,15 @@ use serde_json::{Value, json};
 /// More than the threads of a pick.
 pub const VOCABULARY: usize = 301;
 /// Enough rows for the largest matrix kernel, and for two pages to each warp of attention.
-pub const LONGEST_INPUT: usize = 131;
+const LONGEST_INPUT: usize = 131;
+/// Enough rows to be sent in slices. A quick run leaves the larger kernels to whole models.
+const SPLIT_INPUT: usize = 35;
 
 pub struct Case {
     pub name: String,
     pub config: Value,
     pub options: Options,
+    pub longest_input: usize,
     /// The most that a log-probability may differ from the plain interpreter's.
     pub tolerance: f32,
 }
@@ -121,6 +124,7 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
     let placements = PLACEMENTS.into_iter().filter(|&(shards, _)| shards <= gpus.len().max(1));
     let mut cases = Vec::new();
     for (turn, (shards, split)) in placements.enumerate() {
+        let longest_input = if is_quick && shards > 1 { SPLIT_INPUT } else { LONGEST_INPUT };
         for (index, (model, mut config)) in models(shards).into_iter().enumerate() {
             config["vocab_size"] = VOCABULARY.into();
             let is_too_small = config["num_heads"] == 1 && shards > 1;
@@ -138,9 +142,9 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
                     quantize: quantization.map_or(Quantize::Never, Quantize::To),
                     shards: Some(shards),
                     split: Some(split),
-                    max_total_tokens: Some(LONGEST_INPUT + 16),
+                    max_total_tokens: Some(longest_input + 16),
                     max_batch_total_tokens: Some(3 * LONGEST_INPUT),
-                    max_batch_prefill_tokens: Some(2 * LONGEST_INPUT),
+                    max_batch_prefill_tokens: Some(2 * longest_input),
                     ..Requested::default()
                 };
                 let precision = quantization.map_or(float.to_string(), |to| to.to_string());
@@ -153,7 +157,13 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
                 // A CPU rounds a quantized product's inputs to 8 bits too.
                 let slack = if gpus.is_empty() && quantization.is_some() { 2.0 } else { 1.0 };
                 let tolerance = slack * tolerance;
-                cases.push(Case { name, config: config.clone(), options, tolerance });
+                cases.push(Case {
+                    name,
+                    config: config.clone(),
+                    options,
+                    longest_input,
+                    tolerance,
+                });
             }
         }
     }

@@ -10,7 +10,7 @@ use engine::{
 use ir::{Backend, Fault, Float, Picked, Step};
 use plain::{CoarseWeights, Interpreter};
 
-use super::cases::{Case, LONGEST_INPUT, VOCABULARY};
+use super::cases::{Case, VOCABULARY};
 
 /// Prompts are cut into slices of this many tokens when they run alone.
 const SLICE_TOKENS: usize = 29;
@@ -21,9 +21,9 @@ pub fn check(case: &Case) -> Result<f32> {
     let bounds = blueprint.plan.bounds;
     let has_encoder = blueprint.model.is_encoder_decoder();
     let jobs = if blueprint.model.is_encoder_task() {
-        encoder_jobs(has_encoder)
+        encoder_jobs(has_encoder, case.longest_input)
     } else {
-        jobs(has_encoder)
+        jobs(has_encoder, case.longest_input)
     };
     let mut device = blueprint.load_unchecked(&CoarseWeights)?;
     let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
@@ -132,14 +132,17 @@ pub fn encoder_job(has_encoder: bool, length: usize, vocabulary: usize, rows: Ro
 }
 
 /// They need two steps, so that GPUs with whole layers can overlap.
-fn encoder_jobs(has_encoder: bool) -> [Job; 4] {
-    let long = LONGEST_INPUT;
-    let kinds =
-        [(long, Rows::At(vec![0, 77])), (1, Rows::All), (17, Rows::All), (long, Rows::Mean)];
+fn encoder_jobs(has_encoder: bool, long: usize) -> [Job; 4] {
+    let kinds = [
+        (long, Rows::At(vec![0, long / 2 + 9])),
+        (1, Rows::All),
+        (17, Rows::All),
+        (long, Rows::Mean),
+    ];
     kinds.map(|(length, rows)| encoder_job(has_encoder, length, VOCABULARY, rows))
 }
 
-fn jobs(has_encoder: bool) -> [Job; 4] {
+fn jobs(has_encoder: bool, long: usize) -> [Job; 4] {
     let job = |length| job(has_encoder, length, length, VOCABULARY);
     let rules =
         Rules { repetition_penalty: Some(1.3), suppress_tokens: vec![3, 270], ..Rules::default() };
@@ -159,8 +162,8 @@ fn jobs(has_encoder: bool) -> [Job; 4] {
     // An encoder's decoder gets a prompt too, long enough to cross a page.
     let prompt = (0..18).map(|index| 5 * index).collect();
     [
-        // It has more picks than there are rows of logits.
-        Job { alternatives, rules, score_prompt: true, ..job(LONGEST_INPUT) },
+        // At its longest, it has more picks than there are rows of logits.
+        Job { alternatives, rules, score_prompt: true, ..job(long) },
         Job { alternatives, prompt, ..job(3) },
         Job { beams, ..job(15) },
         Job { alternatives, sampling: Some(sampling), ..job(6) },
