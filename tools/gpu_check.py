@@ -182,7 +182,9 @@ def run_part(part: list[Stage], deadline: float, log: Path) -> Iterator[Row]:
     for index, stage in enumerate(part):
         began = time.monotonic()
         left = deadline - began
-        ended = run(stage.arguments, max(left - RESERVE * (len(part) - 1 - index), left / len(part)))
+        ended = run(
+            stage.arguments, max(left - RESERVE * (len(part) - 1 - index), left / len(part))
+        )
         rows = list(stage.read(stage.name, ended))
         is_explained = any(row.verdict in ("MISSED", "FAILED") for row in rows)
         if not rows or ended.status is None or (ended.status and not is_explained):

@@ -104,7 +104,9 @@ def prompts(figures: Figures, device: Any, folder: Path) -> Iterator[Ratio]:
     yield Ratio(f"attention of {rows} rows, over PyTorch's", peer / attention["seconds"])
 
 
-def generation(figures: Figures, device: Any, folder: Path, batch_sizes: list[int]) -> Iterator[Ratio]:
+def generation(
+    figures: Figures, device: Any, folder: Path, batch_sizes: list[int]
+) -> Iterator[Ratio]:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)

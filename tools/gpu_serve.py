@@ -76,7 +76,9 @@ def distance(url: str, case: Case, is_exact: bool) -> float:
     if is_exact and ids != expected["tokens"]:
         raise Failure(f"{case['inputs']!r} gave {ids}, and not {expected['tokens']}")
     largest = 0.0
-    for token, recorded, logprob in zip(tokens, expected["tokens"], expected["logprobs"], strict=False):
+    for token, recorded, logprob in zip(
+        tokens, expected["tokens"], expected["logprobs"], strict=False
+    ):
         largest = max(largest, abs(token["logprob"] - logprob))
         if token["id"] != recorded:
             break
