@@ -165,29 +165,35 @@ def assert_near(answers, expected):
 
 # The models whose heads divide between two GPUs. Of the others, each GPU takes whole layers.
 EVEN_HEADS = "bart bart-headless falcon-11b falcon-40b falcon-40b-old falcon-alibi llama-3 t5-ul2"
-FAMILIES = ["bart", "llama-3", "falcon-7b", "gpt2", "t5-flan"]
+# As GPUs and shards.
+PLACEMENTS = [(1, 1), (4, 1), (2, 2), (4, 2)]
+# Each family has one placement by default, since every replica begins with a known-answer check.
+USUAL = {"bart": (2, 2), "llama-3": (4, 2), "falcon-7b": (1, 1), "gpt2": (4, 1), "t5-flan": (4, 2)}
 VARIANTS = """bart-headless bart-uneven falcon-11b falcon-40b falcon-40b-old falcon-7b-old
 falcon-alibi falcon-rw gpt2-untied llama-2 llama-linear t5 t5-buckets t5-overflow t5-ul2"""
 
 
 @pytest.mark.parametrize(
-    "model", [*FAMILIES, *(pytest.param(it, marks=pytest.mark.full) for it in VARIANTS.split())]
+    ("model", "gpus", "shards"),
+    [
+        pytest.param(model, *it, marks=() if USUAL.get(model) == it else pytest.mark.full)
+        for model in [*USUAL, *VARIANTS.split()]
+        # With three heads and one layer, that one cannot be split.
+        for it in PLACEMENTS[: 2 if model == "t5-buckets" else None]
+    ],
 )
-def test_a_server_on_gpus_gives_the_cpus_answers(serve, model):
+def test_a_server_on_gpus_gives_the_cpus_answers(serve, model, gpus, shards):
     flags = ["--model", FIXTURES / model, *SMALL, "--memory", "8GiB"]
-    expected = answers(serve(*flags, "--device", "cpu"))
+    on_gpus = [*flags, "--device", f"emulated:{gpus}", "--num-shard", shards]
+    server = serve(*on_gpus)
+    plan = server.get("/info").json()["plan"]
+    replicas, _, split = plan["placement"].values()
+    assert replicas == gpus // shards
     in_two = "tensor_parallel" if model in EVEN_HEADS.split() else "layers"
-    # With three heads and one layer, that one cannot be split.
-    for gpus, shards in [(1, 1), (4, 1), (2, 2), (4, 2)][: 2 if model == "t5-buckets" else None]:
-        on_gpus = [*flags, "--device", f"emulated:{gpus}", "--num-shard", shards]
-        with Server(*on_gpus) as server:
-            plan = server.ready().get("/info").json()["plan"]
-            replicas, _, split = plan["placement"].values()
-            assert replicas == gpus // shards
-            assert split == ("whole" if shards == 1 else in_two)
-            assert plan == json.loads(plimsoll("plan", "--json", *on_gpus).stdout)
-            assert_near(answers(server), expected)
-            server.wait_until_idle()
+    assert split == ("whole" if shards == 1 else in_two)
+    assert plan == json.loads(plimsoll("plan", "--json", *on_gpus).stdout)
+    assert_near(answers(server), answers(serve(*flags, "--device", "cpu")))
+    server.wait_until_idle()
 
 
 def test_replicas_of_layers_serve_a_queue_of_mixed_requests_as_if_each_were_alone(serve):
