@@ -104,7 +104,7 @@ def decoding(target: float, kept: Path) -> Callable[[str, Ended], Iterator[Row]]
             for step in figures["on_gpus"]["decoding"]:
                 rows, share = step["rows"], step["share"]
                 yield Row(
-                    f"{name}, {rows} rows, {step['context']} tokens of context",
+                    f"{name}, batch of {rows}, {step['context']} tokens of context",
                     f"{rows / step['seconds']:.0f} tokens/s, {share:.0%} of {bandwidth:.0f} GB/s",
                     f"{target:.0%}",
                     verdict(share >= target),
@@ -137,7 +137,7 @@ def stages(device: str | None, folder: Path) -> dict[int, list[Stage]]:
     selftest = ["selftest", "--untimed", *rehearsed("--device", device or "", "--quick")]
     serve = ["serve", *rehearsed("--models", "llama-3", "t5-flan", "--answers", "3")]
     prompts = ["prompts", "--json", "--figures", str(folder / "float16.json"), *tiny("llama-3")]
-    generation = ["generation", "--json", "--batch-sizes", "8", *tiny("t5-flan")]
+    generation = ["generation", "--json", "--batch-sizes", "8", *tiny("t5-ul2")]
     one_case = rehearsed("--case", "bart-labels")
     return {
         1: [
