@@ -14,7 +14,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let map = format!("{:\0<BLOCK_BYTES$}ab", "2\n1\n1\n5\n1\n");
     let archives: [&[_]; _] = [
         &[config, (Regular, "model.safetensors", "\x02\0\0\0\0\0\0\0{}"), config],
-        &[config, (Directory, "a/", ""), (Symlink, "a/b", "../config.json"), (Link, "c", "a/b")],
+        &[config, (Directory, "a/", ""), (Symlink, "a/b", "../config.json"), (Link, "a/c", "a/b")],
         &[(GNULongName, "", "a/b/config.json\0"), config, (Fifo, "a", "")],
         &[config, (Regular, "pytorch_model.bin", "PK\x03\x04"), (Link, "d", "config.json")],
         &[
