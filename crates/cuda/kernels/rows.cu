@@ -52,6 +52,6 @@ KERNEL(sweep, Sweep, THREADS) {
         const Words read = load(a.memory + i);
         mixed ^= read.word[0] ^ read.word[1] ^ read.word[2] ^ read.word[3];
     }
-    // Without a use, the loads would be compiled away.
-    if (mixed == 1) *a.sink = mixed;
+    // Without a use, the loads would be compiled away. No pattern of real data gives this number.
+    if (mixed == 0x9e3779b9) *a.sink = mixed;
 }
