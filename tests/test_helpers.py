@@ -253,3 +253,32 @@ def test_the_plan_holds_what_parquet_takes(tmp_path):
     code, lines, log, most = batch(source)
     assert (code, len(lines)) == (0, 80)
     assert 80 * MIB < most <= int(re.search(r"host: (\d+) MiB", log)[1]) * MIB
+
+
+@pytest.mark.parametrize(
+    ("name", "padding", "limit"),
+    [
+        ("config.json", "a" * 9 * MIB, "8 MiB"),
+        ("config.json", [0] * 250_000, "250000"),
+        ("generation_config.json", [[]] * 250_000, "250000"),
+        ("tokenizer_config.json", [0] * 1_000_000, "1000000"),
+        ("tokenizer.json", [0] * 1_000_000, "1000000"),
+        ("chat_template.jinja", "a" * 2 * MIB, "1 MiB"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_is_read_whole_has_a_limit(tmp_path, name, padding, limit):
+    path = shutil.copytree(TINY, tmp_path / "model") / name
+    saved = json.loads(path.read_text()) if path.exists() and path.suffix == ".json" else {}
+    path.write_text(json.dumps(saved | {"padding": padding}))
+    result = plimsoll("run", "--model", path.parent, "a")
+    assert result.returncode == 1 and f"{name}: " in result.stderr
+    assert f"the limit is {limit}" in result.stderr
+
+
+def test_twenty_thousand_labels_are_within_the_limits(tmp_path):
+    config = json.loads((ROOT / "tests/fixtures/tasks/bert/config.json").read_text())
+    labels = {str(n): f"a label with a fairly long name, number {n}" for n in range(20_000)}
+    config |= {"id2label": labels, "label2id": {name: int(n) for n, name in labels.items()}}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=2))
+    assert plimsoll("plan", "--model", tmp_path).returncode == 0

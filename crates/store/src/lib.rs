@@ -17,6 +17,7 @@ mod repository;
 mod source;
 mod tokenizer;
 mod weights;
+mod whole;
 
 pub use account::Account;
 pub use adapter::base::with_labels;

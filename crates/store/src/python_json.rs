@@ -35,6 +35,17 @@ pub fn is_valid(text: &[u8]) -> bool {
     from_slice::<IgnoredAny>(text).is_ok()
 }
 
+/// About how many values a text holds, found without parsing it. Keys are not values.
+pub fn count_values(text: &[u8]) -> usize {
+    let mut count = 1;
+    let mut at = 0;
+    while let Some(&byte) = text.get(at) {
+        count += usize::from(matches!(byte, b',' | b'[' | b'{'));
+        at += if byte == b'"' { string_length(&text[at..]) } else { 1 };
+    }
+    count
+}
+
 /// Writes compact JSON, with each stand-in written as its word.
 pub fn to_writer(writer: impl io::Write, value: &impl Serialize) -> serde_json::Result<()> {
     value.serialize(&mut Serializer::with_formatter(writer, Words))

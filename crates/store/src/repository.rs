@@ -14,6 +14,7 @@ use crate::error::{Error, Flaw, Result};
 use crate::hub::Snapshot;
 use crate::packed::{self, Depth, Temporary, outline};
 use crate::source::{Place, Source, Variables};
+use crate::whole::read_json;
 use crate::{Account, Checkpoint, Major, Tokenizer, WeightFiles, folder};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -443,15 +444,4 @@ fn environment(name: &str) -> Option<String> {
 /// Whether joining `name` to a folder gives a path inside that folder.
 pub(crate) fn stays_inside(name: &str) -> bool {
     name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', '\0']))
-}
-
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).map_err(|error| Error::file(path, error))
-}
-
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
-    let (json, _) = encoding_rs::UTF_8.decode_with_bom_removal(text.as_bytes());
-    crate::error::contain(|| crate::python_json::from_slice(json.as_bytes()))
-        .map_err(|problem| Error::damaged(path, format!("not the JSON expected: {problem}")))
 }

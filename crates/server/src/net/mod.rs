@@ -23,6 +23,11 @@ use socket::Socket;
 
 /// How soon to look again for a connection to close, when there is no room for another.
 const CROWDED_RETRY: Duration = Duration::from_millis(10);
+/// What the kernel may hold of a connection's unread input. Linux doubles what it is asked for.
+const RECEIVED_BYTES: u32 = 128 << 10;
+/// The unsent output at which the kernel takes no more. The rest waits in the answer's lease.
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 32 << 10;
 /// Files that are not connections: the model's, and the sockets and pipes of child processes.
 const OTHER_FILES: usize = 256;
 
@@ -50,6 +55,10 @@ pub fn fit_open_files(config: &mut Config) {
 pub fn bind(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
+    // Connections inherit both. Left alone, the kernel lets each hold megabytes.
+    socket.set_recv_buffer_size(RECEIVED_BYTES / 2)?;
+    #[cfg(target_os = "linux")]
+    socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     socket.bind(address)?;
     socket.listen(4096)
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, contain};
-use crate::repository::read_text;
+use crate::whole::read_text;
 use crate::{Major, Repository};
 
 /// The most template instructions that one rendering may execute. A message takes a few dozen.

@@ -10,7 +10,7 @@ use super::class::Class;
 use super::settings::Settings;
 use super::splitter::Splitter;
 use crate::error::{Error, Result, contain};
-use crate::repository::{read_json, read_text};
+use crate::whole::{read_json, read_text};
 use crate::{Major, Repository};
 
 pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Splitter>> {

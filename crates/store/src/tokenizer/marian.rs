@@ -12,7 +12,7 @@ use super::sentencepiece;
 use super::settings::Settings;
 use super::splitter::Splitter;
 use crate::error::{Error, Result};
-use crate::repository::read_json;
+use crate::whole::read_json;
 use crate::{Major, Repository};
 
 pub struct Marian {

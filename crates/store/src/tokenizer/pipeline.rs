@@ -1,8 +1,8 @@
 //! Chooses the files that a tokenizer comes from, and puts its stages together.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -17,17 +17,32 @@ use super::splitter::{Backend, Splitter};
 use super::stages::Stages;
 use super::{byte_level, frame, marian, saved_model, sentencepiece, word_piece};
 use crate::error::{Error, Result, contain};
-use crate::repository::read_json;
+use crate::whole::{self, read_json};
 use crate::{Major, Repository};
 
 const FILE: &str = "tokenizer.json";
 
 /// A `tokenizer.json`.
-#[derive(Deserialize)]
 struct Saved {
     model: Box<RawValue>,
-    #[serde(flatten)]
     rest: Map<String, Value>,
+}
+
+impl Saved {
+    /// The model is left as text, and only it may have very many values.
+    fn read(path: &Path) -> Result<Self> {
+        let damaged =
+            |problem: String| Error::file(path, format!("not the JSON expected: {problem}"));
+        let mut parts: BTreeMap<String, Box<RawValue>> = read_json(path)?;
+        let model = parts.remove("model").ok_or_else(|| damaged("missing field `model`".into()))?;
+        let texts = parts.values().map(|part| part.get().as_bytes());
+        whole::LIST.check_values(texts).map_err(|problem| Error::file(path, problem))?;
+        let parse = |(key, part): (_, Box<RawValue>)| match serde_json::from_str(part.get()) {
+            Ok(value) => Ok((key, value)),
+            Err(error) => Err(damaged(error.to_string())),
+        };
+        Ok(Self { model, rest: parts.into_iter().map(parse).collect::<Result<_>>()? })
+    }
 }
 
 pub struct Pipeline {
@@ -59,7 +74,7 @@ impl Pipeline {
                 None => repository.lacks(FILE),
             });
         };
-        let saved: Saved = read_json(&path)?;
+        let saved = Saved::read(&path)?;
         let added = saved.rest.get("added_tokens").and_then(Value::as_array);
         settings.declare(added.map_or(&[], Vec::as_slice));
 

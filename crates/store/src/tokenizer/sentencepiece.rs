@@ -36,7 +36,7 @@ pub fn read<T>(
     path: &Path,
     build: impl FnOnce(&SentencePieceModel) -> tokenizers::Result<T>,
 ) -> Result<T> {
-    let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+    let bytes = crate::whole::read_bytes(path)?;
     contain(|| {
         let proto = SentencePieceModel::decode(bytes.as_slice())?;
         match proto.trainer {

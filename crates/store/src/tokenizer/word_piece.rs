@@ -6,7 +6,7 @@ use tokenizers::models::wordpiece::WordPiece;
 use super::settings::Settings;
 use super::splitter::Splitter;
 use crate::error::{Error, Result, contain};
-use crate::repository::read_text;
+use crate::whole::read_text;
 use crate::{Major, Repository};
 
 pub fn convert(repository: &Repository, settings: &mut Settings) -> Result<Option<Splitter>> {

@@ -17,7 +17,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::repository::{read_json, stays_inside};
+use crate::repository::stays_inside;
+use crate::whole::read_json;
 use crate::{AdapterFiles, Repository, adapter};
 use fingerprint::Fingerprint;
 pub(crate) use names::unwrapped;

@@ -6,7 +6,7 @@ use super::{Index, list};
 use crate::Repository;
 use crate::error::{Error, Result};
 use crate::packed::outline;
-use crate::repository::read_json;
+use crate::whole::read_json;
 
 /// What `torch.compile`, FSDP and activation checkpointing put around any module.
 const WRAPPERS: [&str; 3] = ["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];

@@ -8,9 +8,7 @@ use ::safetensors::tensor::Metadata;
 
 use super::element::Element;
 use super::stored::Stored;
-
-/// The safetensors format's own limit on a header.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+use crate::whole::LIST;
 
 pub fn list(file: &File, length: u64) -> Result<Vec<Stored>, String> {
     let require = |needed: u64| match length < needed {
@@ -21,13 +19,18 @@ pub fn list(file: &File, length: u64) -> Result<Vec<Stored>, String> {
     require(8)?;
     file.read_exact_at(&mut prefix, 0).map_err(|error| error.to_string())?;
     let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > MAX_HEADER_BYTES {
-        return Err(format!("not a safetensors file: it claims a header of {header_bytes} bytes"));
+    if header_bytes > LIST.mebibytes << 20 {
+        return Err(format!(
+            "not a safetensors file: it claims a header of {header_bytes} bytes, and the limit is \
+             {} MiB",
+            LIST.mebibytes
+        ));
     }
     let data = 8 + header_bytes;
     require(data)?;
     let mut header = vec![0; header_bytes as usize];
     file.read_exact_at(&mut header, 8).map_err(|error| error.to_string())?;
+    LIST.check_values([&header[..]])?;
     // Parsing checks that the tensors' ranges tile the data and agree with their shapes.
     let metadata: Metadata = serde_json::from_slice(&header)
         .map_err(|error| format!("its safetensors header is damaged: {error}"))?;
