@@ -52,7 +52,7 @@ impl Repository {
     pub fn adapter(&self) -> Result<Option<AdapterFiles>> {
         let own = self.holder_of_adapter();
         let Some(path) = own.file(CONFIG)? else { return Ok(None) };
-        let json: Value = crate::repository::read_json(&path)?;
+        let json: Value = crate::whole::read_json(&path)?;
         let config = json.to_string();
         Config::new(json).map_err(|problem| Error::file(&path, problem))?;
         for name in WEIGHTS {
