@@ -115,6 +115,7 @@ impl Options {
             float: model.float,
             is_encoder_task: model.is_encoder_task(),
             beam_tokens: if model.is_encoder_task() { 0 } else { beam_tokens },
+            config_values: store::python_json::count_values(config.to_string().as_bytes()),
         };
         PlanInputs { spec, requested: self.requested.clone(), machine, edge }
     }

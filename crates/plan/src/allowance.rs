@@ -15,13 +15,15 @@ const TOKENIZER_BYTES: usize = 256;
 /// The further bytes that building it takes. It borrows them from request handling, which is
 /// unused until the server is ready.
 const BUILDING_BYTES: usize = 594;
+/// A value of `config.json`, such as a label, in all the copies that both processes make.
+const CONFIG_VALUE_BYTES: usize = 1 << 10;
 /// The kernel's page tables have 8 bytes for each page of 4 KiB, and a cgroup counts them.
 const BYTES_PER_PAGE_TABLE_BYTE: usize = 512;
 
-/// The host's bytes for code, stacks, the tokenizer and page tables, beside these other parts.
+/// The host's bytes for code, stacks, the tokenizer, the configuration and page tables.
 pub fn runtime(spec: ModelSpec, parts: &Parts) -> usize {
     let tokens = spec.program.vocabulary();
     let tokenizer = tokens * TOKENIZER_BYTES + (tokens * BUILDING_BYTES).saturating_sub(parts.edge);
     let page_tables = (parts.weights + parts.cache) / BYTES_PER_PAGE_TABLE_BYTE;
-    CODE_BYTES + SLACK_BYTES + tokenizer + page_tables
+    CODE_BYTES + SLACK_BYTES + tokenizer + spec.config_values * CONFIG_VALUE_BYTES + page_tables
 }

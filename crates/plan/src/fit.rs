@@ -51,6 +51,11 @@ impl<'a> Fitter<'a> {
         if plan.fits {
             plan.notes = notes(&self.inputs.requested, &wanted, &limits);
             plan.notes.extend(self.note_on_slots(&plan.layouts));
+            let PlanInputs { spec, edge, .. } = self.inputs;
+            if plan.host.parts.helpers < (edge.helpers)(*spec, &wanted) {
+                let note = "one helper runs all grammars and chats, to fit the memory";
+                plan.notes.push(note.into());
+            }
             let Placement { replicas, shards, .. } = self.placement;
             if let idle @ 1.. = plan.devices.len().saturating_sub(replicas * shards) {
                 plan.notes.push(format!("--num-shard {shards} leaves {idle} of the GPUs idle"));
@@ -78,6 +83,7 @@ impl<'a> Fitter<'a> {
             &|limits, total| with_edge(limits.with_total(*spec, requested, total), edge.least);
         let cache: Setter = &|limits, tokens| Limits { max_batch_total_tokens: tokens, ..limits };
         let prefill: Setter = &|limits, rows| Limits { max_batch_prefill_tokens: rows, ..limits };
+        let quick: Setter = &|limits, count| Limits { has_quick_helper: count > 0, ..limits };
 
         let least_prefill = wanted.max_batch_prefill_tokens.min(USUAL_PREFILL_TOKENS);
         let least_total = requested.max_total_tokens.unwrap_or_else(|| {
@@ -85,8 +91,9 @@ impl<'a> Fitter<'a> {
             LEAST_TOTAL_TOKENS.max(after_input)
         });
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
-        let limits = self.raise(prefill(wanted, least_prefill), totals, total)?;
+        let limits = self.raise(quick(prefill(wanted, least_prefill), 0), totals, total)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
+        let limits = self.raise(limits, 0..=1, quick)?;
         let usual_cache = wanted.max_batch_total_tokens;
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =

@@ -56,6 +56,8 @@ pub struct ModelSpec<'a> {
     pub is_encoder_task: bool,
     /// The tokens of KV cache that the model's default beam search needs beyond greedy decoding's.
     pub beam_tokens: usize,
+    /// How many JSON values its `config.json` has.
+    pub config_values: usize,
 }
 
 /// The memory for request handling (bodies, answers and connections), unless `--edge-memory` sets
@@ -67,13 +69,13 @@ pub struct RequestMemory<'a> {
     /// The further bytes that tokenizing takes under given limits.
     pub tokenizing: &'a dyn Fn(&Limits) -> usize,
     /// The bytes for helper processes, which the plan shows as a part of its own.
-    pub helpers: &'a dyn Fn(ModelSpec) -> usize,
+    pub helpers: &'a dyn Fn(ModelSpec, &Limits) -> usize,
 }
 
 impl Default for RequestMemory<'_> {
     fn default() -> Self {
         let usual = allowance::USUAL_EDGE_BYTES;
-        Self { wanted: usual, least: usual, tokenizing: &|_| 0, helpers: &|_| 0 }
+        Self { wanted: usual, least: usual, tokenizing: &|_| 0, helpers: &|_, _| 0 }
     }
 }
 

@@ -44,6 +44,8 @@ pub struct Limits {
     pub max_batch_size: usize,
     pub max_concurrent_requests: usize,
     pub edge_bytes: usize,
+    /// Whether there is memory for a second helper, which keeps quick grammars apart from slow ones.
+    pub has_quick_helper: bool,
 }
 
 impl Limits {
@@ -74,6 +76,7 @@ impl Limits {
             max_batch_size: batch_size,
             max_concurrent_requests: requested.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
             edge_bytes: 0,
+            has_quick_helper: true,
         }
         .with_total(spec, requested, total);
         let one_request = limits.max_batch_total_tokens;

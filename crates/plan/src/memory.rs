@@ -52,7 +52,7 @@ pub(crate) fn host(
     parts.scheduler =
         replicas * Scheduler::bytes(bounds) + steps * Step::bytes(&bounds.capacity) + jobs;
     parts.edge = limits.edge_bytes;
-    parts.helpers = (inputs.edge.helpers)(inputs.spec);
+    parts.helpers = (inputs.edge.helpers)(inputs.spec, limits);
     parts.runtime += allowance::runtime(inputs.spec, &parts);
     Memory::new("host", inputs.machine.memory.bytes, parts)
 }

@@ -32,7 +32,7 @@ impl BodyMemory {
     pub fn with<'a>(
         &self,
         tokenizing: &'a dyn Fn(&Limits) -> usize,
-        helpers: &'a dyn Fn(ModelSpec) -> usize,
+        helpers: &'a dyn Fn(ModelSpec, &Limits) -> usize,
     ) -> plan::RequestMemory<'a> {
         plan::RequestMemory { wanted: self.wanted, least: self.least, tokenizing, helpers }
     }
@@ -159,7 +159,11 @@ fn task_settings(settings: &Settings, given: &Given) -> tasks::Settings {
         max_stop_sequences: settings.max_stop_sequences,
         max_top_n_tokens: settings.max_top_n_tokens,
         grammar: !settings.disable_grammar_support,
-        helper_caps: tasks::Caps { bytes: settings.helper_memory, time: settings.helper_timeout },
+        helper_caps: tasks::Caps {
+            bytes: settings.helper_memory,
+            time: settings.helper_timeout,
+            has_quick: true,
+        },
         validation_workers: settings.validation_workers,
         max_inputs: settings.max_inputs,
         ..tasks::Settings::default()

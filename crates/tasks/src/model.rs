@@ -34,10 +34,11 @@ impl ModelInfo {
     pub fn read(
         repository: &Repository,
         blueprint: &Blueprint,
-        settings: Settings,
+        mut settings: Settings,
         task: Task,
     ) -> Result<Self, StartError> {
         let Blueprint { model, plan, .. } = blueprint;
+        settings.helper_caps.has_quick = plan.limits.has_quick_helper;
         let dialect = settings.dialect(model).0;
         let tokenizer = WindowedTokenizer::new(repository.tokenizer()?, &plan.limits)?;
         // Building a tokenizer takes more than it keeps, and the weights need that room.

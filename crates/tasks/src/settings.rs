@@ -107,12 +107,13 @@ impl Settings {
     }
 
     /// The most memory that helpers take beside this model.
-    pub fn helper_bytes(&self, repository: &Repository) -> impl Fn(ModelSpec) -> usize {
+    pub fn helper_bytes(&self, repository: &Repository) -> impl Fn(ModelSpec, &Limits) -> usize {
         let has_work = self.grammar || ChatTemplate::exists(repository);
-        move |spec| {
+        move |spec, limits| {
+            let caps = Caps { has_quick: limits.has_quick_helper, ..self.helper_caps };
             let vocabulary = self.grammar.then(|| spec.program.vocabulary());
             let is_used = has_work && !spec.is_encoder_task;
-            let own = if is_used { self.helper_caps.planned_bytes(vocabulary) } else { 0 };
+            let own = if is_used { caps.planned_bytes(vocabulary) } else { 0 };
             own.saturating_add(self.other_helper_bytes)
         }
     }

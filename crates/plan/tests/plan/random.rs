@@ -111,12 +111,15 @@ pub fn plan_inputs<'a>(rng: &mut Rng, model: &'a Model) -> PlanInputs<'a> {
         float: model.float,
         is_encoder_task: model.is_encoder_task(),
         beam_tokens: if model.is_encoder_task() { 0 } else { one_of(rng, &[0, 0, 576]) },
+        config_values: 40,
     };
     let edge = RequestMemory {
         wanted: 80 * MIB,
         least: 20 * MIB,
         tokenizing: &|it| 2000 * it.max_input_tokens,
-        helpers: &|spec| 100 * spec.program.vocabulary(),
+        helpers: &|spec, limits| {
+            (100 << usize::from(limits.has_quick_helper)) * spec.program.vocabulary()
+        },
     };
     PlanInputs { spec, requested: requested(rng, 100_000), machine: machine(rng), edge }
 }

@@ -38,11 +38,13 @@ const GRAMMAR_BYTES: usize = 160 << 10;
 pub struct Caps {
     pub bytes: usize,
     pub time: Duration,
+    /// False if the plan has no room for the quick helper.
+    pub has_quick: bool,
 }
 
 impl Default for Caps {
     fn default() -> Self {
-        Self { bytes: 20 << 20, time: Duration::from_secs(5) }
+        Self { bytes: 20 << 20, time: Duration::from_secs(5), has_quick: true }
     }
 }
 
@@ -50,7 +52,9 @@ impl Caps {
     /// The memory caps of the quick and the slow helper. `vocabulary` is given if there are
     /// grammars. Chats alone need no quick helper, since a template's steps are limited.
     fn of_each(self, vocabulary: Option<usize>) -> (Option<usize>, usize) {
-        let quick = vocabulary.map(|tokens| self.bytes / 2 + tokens * QUICK_TABLE_BYTES);
+        let quick = vocabulary
+            .filter(|_| self.has_quick)
+            .map(|tokens| self.bytes / 2 + tokens * QUICK_TABLE_BYTES);
         let tokens = vocabulary.unwrap_or(0);
         (quick, self.bytes.saturating_add(tokens * SLOW_TABLE_BYTES).max(tokens * BUILDING_BYTES))
     }
