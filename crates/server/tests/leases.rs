@@ -124,7 +124,12 @@ fn faults(folder: &str, task: &str, cases: Vec<Case>) -> Vec<String> {
 }
 
 /// One test, since the allocator counts for the whole process.
-#[test]
+/// The test has its own `main`, so that templates run in a helper process as they do in a server.
+fn main() {
+    engine::helper::host::<tasks::TextWork>();
+    no_route_allocates_more_than_it_leased();
+}
+
 fn no_route_allocates_more_than_it_leased() {
     let words = "a.1, ".repeat(8);
     let padding = "x".repeat(1 << 20);
