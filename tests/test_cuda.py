@@ -118,7 +118,7 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
             blamed = re.search(r"failed its known-answer check: (.*) is off by", result.stderr)
             assert result.returncode == 1 and blamed, f"{kernel}: {result.stderr}"
             suspects = re.findall(r"/(\w+)", blamed[1])
-            assert kernel in suspects and len(suspects) <= 3, f"{kernel}: {blamed[1]}"
+            assert kernel in suspects and len(suspects) <= 4, f"{kernel}: {blamed[1]}"
             tried.add(kernel)
     sources = "".join(file.read_text() for file in (ROOT / "crates/cuda/kernels").glob("*.cu"))
     # These two only measure the ceilings.

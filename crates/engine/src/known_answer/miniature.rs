@@ -29,6 +29,7 @@ pub fn of(whole: &Program, generates: bool, peers: usize, layers: usize) -> Prog
     let mut shrinker = Shrinker {
         whole,
         key_value_heads: peers.max(2),
+        other_width: peers * OTHER_WIDTH,
         vocabulary: whole.vocabulary().clamp(LEAST_VOCABULARY, OTHER_WIDTH),
         cache_layers: Vec::new(),
         matrices: Vec::new(),
@@ -104,6 +105,8 @@ fn distinct_layers(whole: &Stage, least: usize) -> (Stage, Vec<usize>) {
 struct Shrinker<'a> {
     whole: &'a Program,
     key_value_heads: usize,
+    /// Each peer's share of an MLP has the greatest width.
+    other_width: usize,
     vocabulary: usize,
     /// The layers of the whole model's cache that remain.
     cache_layers: Vec<usize>,
@@ -120,7 +123,7 @@ impl Shrinker<'_> {
     fn stage(&mut self, whole: Stage, gives_logits: bool) -> Stage {
         let stream = self.whole.head.width(Value(0));
         let cut =
-            |width: usize| width.min(if width == stream { STREAM_WIDTH } else { OTHER_WIDTH });
+            |width: usize| width.min(if width == stream { STREAM_WIDTH } else { self.other_width });
         // A value that holds heads has a section for each of queries, keys and values.
         let mut sections: Vec<_> = whole.widths.iter().map(|&width| vec![cut(width)]).collect();
         let mut rotated = vec![0; sections.len()];

@@ -110,7 +110,8 @@ impl Check<'_> {
             outcome.launches.push(device.take_launches());
             if let Err(fault) = ran {
                 // The device is lost, so nothing more can be tried on it.
-                let culprit = named(&outcome.untried(&BTreeSet::new()));
+                let earlier = outcome.launches.iter().rev().skip(1).flat_map(Launches::keys);
+                let culprit = named(&outcome.untried(&earlier.cloned().collect()));
                 return Err(
                     Fault(format!("{culprit} failed the known-answer check: {fault}")).into()
                 );
@@ -142,6 +143,7 @@ impl Check<'_> {
                 let outcome;
                 (outcome, driver) = self.attempt(driver, trial)?;
                 if outcome.error > tolerance(self.setup.precision) {
+                    // An earlier step clears nothing, since a kernel may have had no work in it.
                     let mut suspects = outcome.untried(&cleared);
                     if suspects.is_empty() {
                         suspects = outcome.busier_than(&before);
@@ -152,21 +154,17 @@ impl Check<'_> {
                 before = outcome.launches;
             }
         }
-        let last = outcome.launches.last().into_iter().flat_map(Launches::keys);
-        let shared: Vec<_> = last.filter(|kernel| !cleared.contains(*kernel)).collect();
+        let shared = outcome.untried(&cleared);
         let or_else = if shared.is_empty() { "".into() } else { format!("{} or ", named(&shared)) };
         Ok(format!("{or_else}the link between GPUs {:?}", self.numbers))
     }
 }
 
 impl Outcome {
-    /// The last step's kernels that ran in no earlier step, and are not `cleared`.
+    /// The last step's kernels that are not `cleared`.
     fn untried(&self, cleared: &BTreeSet<String>) -> Vec<&String> {
-        let (last, earlier) = self.launches.split_last().expect("a step has run");
-        let has_passed = |kernel: &String| {
-            cleared.contains(kernel) || earlier.iter().any(|step| step.contains_key(kernel))
-        };
-        last.keys().filter(|kernel| !has_passed(kernel)).collect()
+        let last = self.launches.last().into_iter().flat_map(Launches::keys);
+        last.filter(|kernel| !cleared.contains(*kernel)).collect()
     }
 
     /// The last step's kernels that were launched more often than in that step of another trial.

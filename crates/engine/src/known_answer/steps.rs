@@ -2,8 +2,8 @@
 //! those: a long context is a page table that repeats them.
 
 use ir::{
-    Batch, Capacity, Edit, MAX_CANDIDATES, Memory, PAGE_TOKENS, PageCopy, Pick, Program, Sampling,
-    Span, Step,
+    Batch, Capacity, Edit, Favored, MAX_CANDIDATES, Memory, PAGE_TOKENS, PageCopy, Pick, Program,
+    Sampling, Span, Step,
 };
 
 /// The longest sequence or input.
@@ -137,6 +137,7 @@ fn vary_picks(step: &mut Step, capacity: &Capacity) {
     edited.edits = ladder.end..step.edits.len();
     edited.mask = Some(0);
     edited.alternatives = MAX_CANDIDATES;
+    beam.favored = Some(Favored { mask: 0, amount: 2.0 });
     beam.beam = true;
     beam.unnormalized = true;
     beam.candidates = 8;

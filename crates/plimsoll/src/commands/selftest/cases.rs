@@ -48,7 +48,7 @@ fn models(devices: usize) -> [(&'static str, Value); 12] {
         ),
         (
             "llama-128",
-            json!({"model_type": "llama", "hidden_size": 20, "intermediate_size": 24,
+            json!({"model_type": "llama", "hidden_size": 64, "intermediate_size": 64,
                 "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128,
                 "num_hidden_layers": devices}),
         ),
