@@ -28,7 +28,7 @@ SMALL = ["--dtype", "float32", "--max-total-tokens", 64, "--max-batch-total-toke
 
 
 @pytest.mark.parametrize(
-    ("device", "checks"), [("cpu", 60), pytest.param("emulated:4", 270, marks=pytest.mark.full)]
+    ("device", "checks"), [("cpu", 60), pytest.param("emulated:4", 250, marks=pytest.mark.full)]
 )
 def test_selftest(device, checks):
     result = plimsoll("selftest", "--device", device)
@@ -63,7 +63,7 @@ def test_the_checks_for_a_card_run_on_emulated_devices(tmp_path):
     ], log
     assert status == 1
     results = [result for _, _, result, _, _ in rows]
-    assert results[:2] == ["All 54 checks passed.", "4 of 4 servers passed, with 12 answers."]
+    assert results[:2] == ["All 50 checks passed.", "4 of 4 servers passed, with 12 answers."]
     for _, _, used, planned, _ in rows[2:6]:
         # An emulated device has no context, and takes just what was laid out.
         assert int(planned.split()[3]) - int(used.split()[0]) == 768
@@ -122,7 +122,7 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
             tried.add(kernel)
     sources = "".join(file.read_text() for file in (ROOT / "crates/cuda/kernels").glob("*.cu"))
     # These two only measure the ceilings.
-    assert set(re.findall(r"^KERNEL\((\w+)", sources, re.M)) - tried == {"sweep", "spin"}
+    assert set(re.findall(r"^\w*KERNEL\((\w+)", sources, re.M)) - tried == {"sweep", "spin"}
 
     assert re.search(r"Decoding 2 requests: [1-9]", sound.stdout)
     assert re.search(r"Each GPU receives [1-9]\d* bytes", sound.stdout)

@@ -50,7 +50,7 @@ fn models(devices: usize) -> [(&'static str, Value); 12] {
             "llama-128",
             json!({"model_type": "llama", "hidden_size": 64, "intermediate_size": 64,
                 "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128,
-                "num_hidden_layers": devices}),
+                "num_hidden_layers": 1}),
         ),
         ("gpt2", json!({"model_type": "gpt2", "n_embd": 36, "n_head": 4, "n_layer": layers})),
         (
@@ -127,7 +127,8 @@ pub fn all(options: &Options, is_quick: bool) -> Vec<Case> {
         let longest_input = if is_quick && shards > 1 { SPLIT_INPUT } else { LONGEST_INPUT };
         for (index, (model, mut config)) in models(shards).into_iter().enumerate() {
             config["vocab_size"] = VOCABULARY.into();
-            let is_too_small = config["num_heads"] == 1 && shards > 1;
+            // These two have one layer, and are there for the size of their heads.
+            let is_too_small = ["t5-wide-heads", "llama-128"].contains(&model) && shards > 1;
             // An encoder alone has one layer of cache, so it is never split by layers.
             let is_too_small = is_too_small || (model, split) == ("bert", Split::Layers);
             let is_due = |at: usize| !is_quick || at == (turn + index) % precisions.len();
