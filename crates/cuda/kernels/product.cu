@@ -39,8 +39,10 @@ DEVICE void add_float32(const Product& a, u32 first_tile, u32 first_group, u32 p
             read_chunk(a.matrix, tile * 16 + i % 2 * 8 + lane() / 4, chunk, weights[i / 2][i % 2]);
         }
         UNROLL for (u32 i = 0; i < 2 * GROUPS; ++i) {
-            const u32 row = least((first_group + i / 2) * 8 + lane() % 4 * 2 + i % 2, a.rows - 1);
-            const Words* staged = row_of(a.staged, row).words(8 * chunk);
+            const u32 group = least(first_group + i / 2, groups_of(a) - 1);
+            // A lane's two rows are neighbours, and share an address register.
+            const StagedRow row{row_of(a.staged, group * 8 + lane() % 4 * 2).first + i % 2 * 32};
+            const Words* staged = row.words(8 * chunk);
             const Words inputs[2] = {load(staged), load(staged + 1)};
             UNROLL for (u32 j = 0; j < 2 * TILES; ++j) {
                 f32& sum = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
