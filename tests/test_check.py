@@ -145,7 +145,7 @@ def test_a_pytorch_file_is_judged_as_it_streams_by(model):
 def test_the_configuration_and_the_task(model):
     assert_finds(model, ["summarisation"], "--task", "summarisation")
     assert "summarization does not suit llama" in notes(check(TINY, "--task", "summarization"))
-    assert_finds(model, ["LORA_ADAPTERS"], LORA_ADAPTERS="some/adapter")
+    assert_finds(model, ["ROPE_FACTOR"], ROPE_FACTOR="2")
     assert check(model, HF_TASK="summarization")["served_as"] == "t5 for summarization"
     write(model, {"generation_config.json": "{"})
     assert_finds(model, ["generation_config.json"])

@@ -107,7 +107,7 @@ def test_a_near_miss_gets_a_suggestion(serve):
 @pytest.mark.parametrize(
     ("variables", "code", "words"),
     [
-        ({"LORA_ADAPTERS": "some/adapter"}, 1, "LORA_ADAPTERS"),
+        ({"LORA_ADAPTERS": "a=b,a=c"}, 2, "LORA_ADAPTERS"),
         ({"ROPE_SCALING": "dynamic"}, 1, "ROPE_SCALING"),
         ({"SAGEMAKER_HANDLER": "mine.py"}, 1, "SAGEMAKER_HANDLER"),
         ({"HF_MODEL_QUANTIZE": "gptq"}, 1, "HF_MODEL_QUANTIZE is gptq"),
@@ -144,9 +144,9 @@ def test_tgis_variables_take_effect(serve):
 
 
 def test_tgis_command_line_means_serve():
-    result = plimsoll("--model-id", TINY, "--sharded", "--lora-adapters", "a", "-p", 0)
+    result = plimsoll("--model-id", TINY, "--sharded", "--rope-factor", "2", "-p", 0)
     assert "SHARDED has no effect" in result.stderr
-    assert result.returncode == 1 and "LORA_ADAPTERS" in result.stderr.splitlines()[-1]
+    assert result.returncode == 1 and "ROPE_FACTOR" in result.stderr.splitlines()[-1]
 
 
 class TestRun:

@@ -104,6 +104,7 @@ impl Served {
             handler.stop().await;
         }
         if let Some(service) = self.service().cloned() {
+            service.model.adapters.clear();
             let _ = tokio::task::spawn_blocking(move || service.engine.stop()).await;
         }
     }

@@ -5,8 +5,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use engine::{Facts, Gpus, Limits, ModelSpec, Options, Quantization, Quantize, Requested};
 use store::Source;
+use tasks::AdapterSettings;
 
 use crate::gpus::{self, GpuChoice};
+use crate::models_dir::ModelsDir;
 use crate::python::{self, Conditional};
 use crate::settings::{Given, Rounding, Settings};
 
@@ -51,7 +53,10 @@ impl ModelSettings {
             source: source(settings, given)?,
             options: options(settings, given)?,
             gpus: GpuChoice::new(settings, given),
-            tasks: task_settings(settings, given),
+            tasks: tasks::Settings {
+                adapters: adapters(settings, given)?,
+                ..task_settings(settings, given)
+            },
             python: python::settings(settings, given),
             conditional: Conditional::new(settings, given),
         })
@@ -71,13 +76,38 @@ pub fn source(settings: &Settings, given: &Given) -> Result<Source> {
         model: model.clone(),
         revision: settings.revision.clone(),
         base: settings.base_model.clone(),
-        confine_base: None,
+        confine: None,
         token: settings.hf_token.clone(),
         cache: settings.cache_dir.clone(),
         offline: settings.offline,
         max_unpacked_bytes: settings.max_unpacked_size.map(|bytes| bytes as u64),
         discards_copy: false,
     })
+}
+
+pub fn adapters(settings: &Settings, given: &Given) -> Result<AdapterSettings> {
+    let named = settings.lora_adapters.clone().unwrap_or_default();
+    named.iter().try_for_each(|(_, at)| refuse_secret(at, "lora_adapters", given))?;
+    if settings.multi_model && !named.is_empty() {
+        let origin = given.origin("lora_adapters");
+        let problem =
+            format!("{origin} is for one model; put each one's adapters in its adapters/");
+        return Err(crate::settings::Usage(problem).into());
+    }
+    let folder = settings.models_dir.clone().unwrap_or_else(|| sagemaker_folder(given).into());
+    let confine = Some(ModelsDir(folder).confine());
+    Ok(AdapterSettings {
+        named,
+        is_enabled: settings.enable_lora,
+        count: settings.max_loras,
+        rank: settings.max_lora_rank,
+        source: Source { base: None, confine, ..source(settings, given)? },
+        ..AdapterSettings::default()
+    })
+}
+
+pub fn sagemaker_folder(given: &Given) -> &Path {
+    Path::new(given.environment.get("SAGEMAKER_BASE_DIR").map_or("/opt/ml", String::as_str))
 }
 
 /// No address with a password can be loaded, and a model's name goes into every report.

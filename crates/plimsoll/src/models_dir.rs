@@ -2,6 +2,7 @@
 //! `POST /models` must not be able to name just any path.
 
 use std::collections::HashSet;
+use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
 use server::LoadError;
@@ -10,12 +11,13 @@ use server::LoadError;
 pub struct ModelsDir(pub PathBuf);
 
 impl ModelsDir {
-    /// Keeps the base that an adapter names within the folder too.
+    /// Keeps adapters, and the bases that they name, within the folder too.
     pub fn confine(&self) -> store::Confine {
         let folder = self.clone();
         std::sync::Arc::new(move |name| match folder.resolve(name) {
             Ok(path) => Ok(path.to_string_lossy().into()),
-            Err(error) => Err(error.to_string()),
+            Err(LoadError::Missing(problem)) => Err(io::Error::new(ErrorKind::NotFound, problem)),
+            Err(error) => Err(io::Error::other(error.to_string())),
         })
     }
 

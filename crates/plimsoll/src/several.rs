@@ -65,7 +65,7 @@ impl<F: OnStep> Several<F> {
             (Some(for_models), None);
         // The front's size is measured, and differs a little from one start to the next.
         model_settings.options.requested.withheld_bytes = reserved + FRONT_SLACK_BYTES;
-        model_settings.source.confine_base = Some(folder.confine());
+        model_settings.source.confine = Some(folder.confine());
         Ok(Self {
             model_settings,
             folder,

@@ -7,6 +7,7 @@ use engine::{Blueprint, Facts, Load, Options};
 use handler::{Files, Imported, Runner, Script, Served, Serving};
 use serde_json::{Map, Value, json};
 use server::{Footprint, Model};
+use store::Depth;
 use tasks::{Isolation, Service, Task};
 use tokio::runtime::Handle;
 
@@ -49,13 +50,14 @@ impl Prepared {
             tracing::warn!("{slip}");
         }
         let script = python.as_ref().and_then(Imported::script).cloned();
-        let tasks =
+        let mut tasks =
             tasks::Settings { has_handler: script.is_some(), ..model_settings.tasks.clone() };
         let mut serving = Serving::with_script(&files, script, &model_settings.python, &tasks)?;
         if let Some(Script { name, .. }) = serving.script.take_if(|script| script.hooks.is_empty())
         {
             tracing::warn!("{name} defines no hook, such as model_fn or predict_fn");
         }
+        tasks.adapters.open(&files.0, serving.is_planned(), Depth::Whole)?;
         python = python.filter(|_| serving.needs_python());
         if let (Runner::Fallback { why, .. }, None) = (&serving.runner, &python) {
             let purpose =
@@ -125,7 +127,8 @@ impl Prepared {
         }
         let purpose = self.tasks.purpose(self.files.config());
         let facts = Facts::read(&self.files.0)?;
-        let mut options = Options { purpose, facts, ..options.clone() };
+        let mut options =
+            Options { purpose, facts, slots: self.tasks.adapters.slots, ..options.clone() };
         if let python @ 1.. = self.python_bytes() {
             options.memory = Some(options.machine()?.memory.bytes.saturating_sub(python));
             options.requested.withheld_bytes += python;

@@ -1,5 +1,6 @@
 //! Admits a request that has a body: its key, its model, its memory and its deadline.
 
+use std::borrow::Cow;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, header};
 use futures::FutureExt;
+use serde_json::Value;
 use subtle::ConstantTimeEq;
 use tasks::{Dialect, Lease, Service};
 use tokio::sync::OwnedSemaphorePermit;
@@ -26,6 +28,8 @@ const REQUEST_BYTES: usize = 8 << 10;
 const HEADER_BYTES: usize = 192;
 /// See [`Deadline::limit_early`].
 const MARGIN: Duration = Duration::from_millis(50);
+
+const ADAPTER: &str = "x-amzn-sagemaker-adapter-identifier";
 
 /// An admitted request, apart from its body.
 pub struct Exchange {
@@ -59,6 +63,16 @@ impl Exchange {
             Err(error) if !is_its_own(error.kind) => Err(error),
             outcome => Ok(outcome),
         }
+    }
+
+    /// The adapter that SageMaker's header chooses, over any that the body names.
+    pub fn adapter(&self) -> Option<Cow<'_, str>> {
+        Some(String::from_utf8_lossy(self.headers.get(ADAPTER)?.as_bytes()))
+    }
+
+    /// Has a body choose that adapter.
+    pub fn choosing(&self, body: Value) -> Value {
+        wire::choosing(body, self.adapter().as_deref())
     }
 
     /// The engine's service, and what a protocol needs to read a body for it.

@@ -11,6 +11,7 @@
 //! | Queue | `admission` | How many requests run, and how many wait |
 //! | Reply | `respond`, `sse` | The deadline |
 
+mod adapters;
 mod admission;
 mod app;
 mod config;

@@ -78,21 +78,31 @@ pub async fn describe(State(app): State<Arc<App>>, name: Name) -> Result<Json<Va
 }
 
 pub async fn list_for_openai(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
-    let model = wire::openai::model(&app.loaded()?.models.only()?.id);
-    Ok(Json(json!({"object": "list", "data": [model]})))
+    Ok(Json(json!({"object": "list", "data": openai_models(&app)?})))
 }
 
 pub async fn describe_for_openai(
     State(app): State<Arc<App>>,
     name: Name,
 ) -> Result<Json<Value>, Refusal> {
-    let id = &app.loaded()?.models.only()?.id;
-    if text(name) != *id {
-        return Err(ApiError::new(Kind::NoModel, "no model has that name")
-            .fix("/v1/models lists this one.")
-            .into());
+    let name = text(name);
+    let found = openai_models(&app)?.into_iter().find(|model| model["id"] == name);
+    let missing =
+        ApiError::new(Kind::NoModel, "no model has that name").fix("/v1/models lists them.");
+    Ok(Json(found.ok_or(missing)?))
+}
+
+/// The model, and then its adapters as vLLM lists them.
+fn openai_models(app: &App) -> Result<Vec<Value>, ApiError> {
+    let base = app.loaded()?.models.only()?;
+    let mut models = vec![wire::openai::model(&base.id)];
+    for adapter in base.served.service().iter().flat_map(|it| it.model.adapters.all()) {
+        let mut model = wire::openai::model(&adapter.name);
+        model["root"] = adapter.source.as_str().into();
+        model["parent"] = base.id.as_str().into();
+        models.push(model);
     }
-    Ok(Json(wire::openai::model(id)))
+    Ok(models)
 }
 
 pub async fn load(

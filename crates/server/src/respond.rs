@@ -94,6 +94,7 @@ async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<R
         Endpoint::Vertex => None,
     };
     let body = body::parse(body::decode(body, wire::text::UTF_8)?)?;
+    let body = body.lease.hold(exchange.choosing(body.value));
     let (service, context) = exchange.context(Format::Json)?;
     match read {
         Some(read) => {

@@ -20,7 +20,7 @@ use crate::observe::Record;
 use crate::respond::{Endpoint, handle};
 use crate::sagemaker::{self, runtime};
 use crate::upload::{Upload, discard};
-use crate::{cross_site, info, models, ui};
+use crate::{adapters, cross_site, info, models, ui};
 
 const EVENTS: &[&str] = &["text/event-stream"];
 const HTML: &[&str] = &["text/html"];
@@ -76,6 +76,23 @@ fn routes() -> Vec<Route> {
             "The same as /invocations, for one model of several",
         )
         .invokes(),
+        // Adapters, as SageMaker and vLLM load them.
+        post("/adapters", adapters::register, "Load an adapter")
+            .takes("AdapterRequest")
+            .gives("Object"),
+        get("/adapters", adapters::list, "The adapters that are loaded").gives("Object"),
+        get("/adapters/{name}", adapters::describe, "One adapter of that list").gives("AnyAnswer"),
+        post("/adapters/{name}/update", adapters::update, "Pin, preload or replace an adapter")
+            .takes("AdapterRequest")
+            .gives("Object"),
+        route(Method::DELETE, "/adapters/{name}", adapters::unregister, "Unload an adapter")
+            .gives("Object"),
+        post("/v1/load_lora_adapter", adapters::load_for_vllm, "Load an adapter")
+            .takes("LoraRequest")
+            .or(&["text/plain"]),
+        post("/v1/unload_lora_adapter", adapters::unload_for_vllm, "Unload an adapter")
+            .takes("LoraRequest")
+            .or(&["text/plain"]),
         // TGI.
         post("/", invoke, same).invokes(),
         get("/", info::health, "The same as /ping"),

@@ -45,6 +45,12 @@ pub struct Repository {
     pub(crate) hidden: Vec<&'static str>,
 }
 
+impl fmt::Debug for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
 impl Repository {
     /// Of a Hub model, fetches `config.json` only, and settles which commit every other file will
     /// come from. An archive is unpacked, and an S3 prefix downloaded, unless that was done before.
@@ -125,7 +131,7 @@ impl Repository {
     ) -> Result<Self> {
         let mut repository = Self::find_alone(source, depth, variables, flaws)?;
         if !repository.is_adapter()? {
-            if let Some(base) = source.base.as_ref().filter(|_| source.confine_base.is_none()) {
+            if let Some(base) = source.base.as_ref().filter(|_| source.confine.is_none()) {
                 tracing::warn!("the base {base} is ignored: {} is no adapter", source.model);
             }
         } else if depth == Depth::Config {

@@ -12,7 +12,7 @@ use crate::packed::{self, Depth, Temporary, outline};
 pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Gives the path that a name stands for, or the reason why it may not be loaded.
-pub type Confine = Arc<dyn Fn(&str) -> Result<String, String> + Send + Sync>;
+pub type Confine = Arc<dyn Fn(&str) -> std::io::Result<String> + Send + Sync>;
 
 /// Which model to load. What is left unset comes from the Hub's usual environment variables.
 #[derive(Clone, Default)]
@@ -22,8 +22,9 @@ pub struct Source {
     pub revision: Option<String>,
     /// The base of an adapter, in place of the one that it names. A Hub id may end in `@REVISION`.
     pub base: Option<String>,
-    /// Set where the model is a caller's choice, so that its files cannot name just any base.
-    pub confine_base: Option<Confine>,
+    /// Set where callers choose what is loaded, so that neither they nor their adapters' files can
+    /// name just any path.
+    pub confine: Option<Confine>,
     pub token: Option<String>,
     /// The folder that holds `models--*`.
     pub cache: Option<PathBuf>,

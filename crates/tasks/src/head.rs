@@ -1,19 +1,20 @@
 //! What the files of a model for an encoder task say about its outputs.
 
+use std::sync::Arc;
+
 use engine::{Blueprint, Model, Purpose};
-use serde_json::Value;
 use store::{Major, PairFrame, Repository};
 
 use crate::error::StartError;
+use crate::labels::Labels;
 use crate::sentence_transformers::Modules;
 use crate::task::{EncoderTask, Task};
 use crate::text::WindowedTokenizer;
 
 pub struct Head {
-    pub config: Value,
     pub major: Major,
-    /// The labels as `id2label` has them, which may be numbers.
-    pub labels: Vec<Value>,
+    /// `None` if the model lacks its classifier, which each of its adapters brings.
+    pub labels: Option<Arc<Labels>>,
     pub pair: PairFrame,
     /// The token before the decoder's input, if the model is an encoder-decoder.
     pub decoder_start: Option<u32>,
@@ -27,13 +28,11 @@ impl Head {
         blueprint: &Blueprint,
         task: &Task,
         text: &WindowedTokenizer,
+        base_labels: Option<usize>,
     ) -> Result<Self, StartError> {
         let (model, config) = (&blueprint.model, repository.config());
-        let width = model.program.outputs();
-        let label = |id: usize| {
-            let named = config["id2label"].get(id.to_string());
-            named.cloned().unwrap_or_else(|| format!("LABEL_{id}").into())
-        };
+        let width = base_labels.unwrap_or(model.program.outputs());
+        let labels = if model.purpose.has_labels() { width } else { 0 };
         let load = |task| {
             let modules = Modules::read(repository, task, width)?;
             modules.with_tokenizer(repository, text, &blueprint.plan.limits)
@@ -53,9 +52,8 @@ impl Head {
         }
         let start = config["decoder_start_token_id"].as_u64().and_then(|id| id.try_into().ok());
         Ok(Self {
-            config: config.clone(),
             major: repository.saved_by(),
-            labels: (0..if model.purpose.has_labels() { width } else { 0 }).map(label).collect(),
+            labels: (width > 0).then(|| Arc::new(Labels::new(config.clone(), labels))),
             pair: text.pair_frame()?,
             decoder_start: start.or(text.eos_token_id()).filter(|_| model.is_encoder_decoder()),
             modules,

@@ -6,6 +6,7 @@
 //! Dropping a future or a stream cancels its jobs, which is how callers enforce a deadline.
 //! Callers also limit how many requests are in progress; the [`Budget`] limits what they hold.
 
+mod adapters;
 mod answer;
 mod budget;
 mod chat;
@@ -16,6 +17,7 @@ mod generate;
 mod head;
 mod helper;
 mod input;
+mod labels;
 mod list;
 mod math;
 mod model;
@@ -30,6 +32,7 @@ mod task;
 mod text;
 mod workers;
 
+pub use adapters::{Adapter, AdapterSettings, Adapters, LoadError};
 pub use answer::{
     Answer, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Streamed,
     Summary, TextToken, Token, Update, Usage,
@@ -47,7 +50,7 @@ pub use helper::Caps;
 pub use helper::work::TextWork;
 pub use input::{Grammar, Input, Inputs, LongInput, MAX_SEQUENCES, Notices};
 pub use list::is_bulk;
-pub use model::{ModelInfo, choose_task, lack};
+pub use model::{Chosen, ModelInfo, choose_task, lack};
 pub use parameters::Parameters;
 pub use parsing::parsing_cost;
 pub use request::{Request, answer, warm_up};

@@ -1,11 +1,15 @@
 //! What a model can do, as its files, its plan and the settings say. No engine is needed.
 
+use std::sync::Arc;
+
 use engine::{Blueprint, Bounds, Limits, Model};
 use store::{PairFrame, Repository};
 
+use crate::adapters::{Adapter, Adapters};
 use crate::error::{Error, StartError};
 use crate::head::{self, Head};
 use crate::input::LongInput;
+use crate::labels::Labels;
 use crate::parameters::defaults::Defaults;
 use crate::sentence_transformers::Modules;
 use crate::settings::{Dialect, Settings};
@@ -23,14 +27,21 @@ pub struct ModelInfo {
     pub is_from_hub: bool,
     pub pipeline_tag: Option<String>,
     pub tokenizer: WindowedTokenizer,
+    pub adapters: Adapters,
     pub(crate) bounds: Bounds,
     pub(crate) defaults: Defaults,
     /// Only a model for an encoder task has one.
     head: Option<Head>,
 }
 
+/// What answers a request for an encoder task: an adapter or the base, and its labels.
+pub struct Chosen {
+    pub(crate) adapter: Option<Arc<Adapter>>,
+    pub(crate) labels: Arc<Labels>,
+}
+
 impl ModelInfo {
-    /// Reads no weights. Finding the Hub's tag may take a round trip.
+    /// Reads no weights but a classifier that adapters may replace. Finding the Hub's tag may take a round trip.
     pub fn read(
         repository: &Repository,
         blueprint: &Blueprint,
@@ -54,8 +65,10 @@ impl ModelInfo {
             ));
         }
 
-        let head =
-            model.is_encoder_task().then(|| Head::new(repository, blueprint, &task, &tokenizer));
+        let adapters = Adapters::new(repository, blueprint, &settings.adapters)?;
+        let head = model
+            .is_encoder_task()
+            .then(|| Head::new(repository, blueprint, &task, &tokenizer, adapters.base_labels()));
         Ok(Self {
             head: head.transpose()?,
             settings,
@@ -66,6 +79,7 @@ impl ModelInfo {
             is_from_hub: repository.commit().is_some(),
             pipeline_tag: repository.pipeline_tag(),
             tokenizer,
+            adapters,
             bounds: plan.bounds,
             defaults,
         })
@@ -99,6 +113,19 @@ impl ModelInfo {
             Error::invalid(format!("a model that is served for {} gives no embeddings", self.task))
                 .fix("Serve a model such as sentence-transformers/all-MiniLM-L6-v2.")
         })
+    }
+
+    /// For an encoder task. `adapter_id` is the request's.
+    pub fn choose(&self, adapter_id: Option<&str>) -> Result<Chosen, Error> {
+        let adapter = self.adapters.choose(adapter_id)?;
+        let own = adapter.as_ref().and_then(|adapter| adapter.labels.clone());
+        // An adapter has been refused unless it brings all that the base lacks.
+        let unlabelled = || adapter.is_some().then(|| Arc::new(Labels::new(Default::default(), 0)));
+        let labels = own.or(self.head()?.labels.clone()).or_else(unlabelled).ok_or_else(|| {
+            Error::invalid(format!("the base has no head for {}", self.task))
+                .fix("Choose an adapter with `adapter_id`; /v1/models lists them.")
+        })?;
+        Ok(Chosen { adapter, labels })
     }
 
     pub(crate) fn modules(&self) -> Result<&Modules, Error> {

@@ -11,6 +11,7 @@ use crate::generate::conversation::Conversation;
 use crate::generate::prompt::tokenize;
 use crate::generate::{self, Generate};
 use crate::input::{Input, Inputs};
+use crate::model::Chosen;
 use crate::parameters::Parameters;
 use crate::service::Service;
 use crate::settings::Dialect;
@@ -22,7 +23,7 @@ pub enum Request {
     Converse(Conversation, Generate),
     /// Only list the tokens that this request would start from.
     Tokenize(Generate),
-    Encode(Encode),
+    Encode(Encode, Chosen),
 }
 
 /// Gives `sink` the answer to each of the request's inputs, and fails as a whole if any does.
@@ -37,7 +38,7 @@ pub async fn answer(
         Request::Generate(request) => generate::answer(service, request, priority, sink).boxed(),
         Request::Converse(turns, request) => turns.answer(service, request, priority, sink).boxed(),
         Request::Tokenize(request) => tokenize(service, request, sink).boxed(),
-        Request::Encode(request) => request.answer(service, priority, sink).boxed(),
+        Request::Encode(request, chosen) => request.answer(service, chosen, priority, sink).boxed(),
     };
     answering.await
 }

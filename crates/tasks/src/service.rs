@@ -68,12 +68,14 @@ impl Service {
 
         let read = || ModelInfo::read(repository, blueprint, settings, task);
         let load = || Client::start(repository, blueprint, isolation, Box::new(on_step));
-        // A model that may have no tokenizer at all must not wait for its weights to be refused.
-        let (model, engine) = if repository.file("tokenizer.json")?.is_some() {
-            side_by_side(read, load)
-        } else {
-            (Ok(read()?), load())
-        };
+        // A model that may have no tokenizer at all, or an adapter that may not fit, must not wait
+        // for the weights to be refused.
+        let (model, engine) =
+            if repository.file("tokenizer.json")?.is_some() && blueprint.slots.is_none() {
+                side_by_side(read, load)
+            } else {
+                (Ok(read()?), load())
+            };
         let model = model?;
         let engine = engine?;
         let workers = model.settings.validation_workers;

@@ -8,6 +8,7 @@ use engine::{Limits, Model, ModelSpec, Purpose};
 use serde_json::Value;
 use store::{ChatTemplate, Repository};
 
+use crate::adapters::AdapterSettings;
 use crate::budget::Budget;
 use crate::helper::Caps;
 use crate::input::LongInput;
@@ -41,6 +42,7 @@ pub struct Settings {
     pub max_answer_bytes: usize,
     /// What requests hold, where several models share it.
     pub budget: Option<Arc<Budget>>,
+    pub adapters: AdapterSettings,
 }
 
 impl Default for Settings {
@@ -61,6 +63,7 @@ impl Default for Settings {
             max_inputs: 16_384,
             max_answer_bytes: 16 << 20,
             budget: None,
+            adapters: AdapterSettings::default(),
         }
     }
 }

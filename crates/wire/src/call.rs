@@ -22,6 +22,7 @@ const SAMPLED_VECTORS: usize = 16;
 pub type Read = fn(&Context, Value) -> Result<Call, ApiError>;
 
 /// What a protocol may need besides the body.
+#[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub model: &'a ModelInfo,
     pub model_id: &'a str,
@@ -120,7 +121,7 @@ impl Call {
         let Self { request, notices, writer, .. } = self;
         let most = service.model.settings.max_answer_bytes;
         let vectors =
-            if let Request::Encode(Encode::Embed(texts)) = &request { texts.count() } else { 0 };
+            if let Request::Encode(Encode::Embed(texts), _) = &request { texts.count() } else { 0 };
         let mut lease = service.budget.lease();
         let mut items = Vec::new();
         let mut bytes = 0;

@@ -4,6 +4,7 @@
 //! the [`Writer`] of its answer. A writer makes a [`Part`] of each answer as it comes, in the
 //! [`Format`] that the caller wants.
 
+mod adapter;
 pub mod body;
 mod call;
 mod error;
@@ -19,6 +20,7 @@ pub mod text;
 pub mod tgi;
 pub mod toolkit;
 
+pub use adapter::choosing;
 pub use call::{Call, Content, Context, Read, Reply, Style, Updates, Writer, Written};
 pub use error::{ApiError, Kind};
 pub use format::{Format, Media};

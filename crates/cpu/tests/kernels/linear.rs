@@ -4,7 +4,7 @@ use plain::RandomWeights;
 use crate::rig::{PRECISIONS, Poisoned, Rig, instruction_sets, logits, pick_all};
 
 /// One linear layer of a random shape, and a step for it.
-fn layer(seed: u64) -> (Rig, Step) {
+pub fn layer(seed: u64) -> (Rig, Step) {
     let mut rig = Rig::new(seed);
     let inputs = rig.any(&[1, 3, 17, 63, 64, 65, 200, 513, 1100]);
     let width = rig.any(&[2, 15, 16, 17, 31, 33, 64, 100, 210]);

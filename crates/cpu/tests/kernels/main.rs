@@ -4,6 +4,7 @@
 
 mod attention;
 mod linear;
+mod lora;
 mod picks;
 mod rig;
 mod rows;

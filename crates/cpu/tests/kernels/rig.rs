@@ -148,7 +148,7 @@ impl Rig {
         Step { decoder, picks: pick_all(count), ..Step::default() }
     }
 
-    fn capacity(&self) -> Capacity {
+    pub fn capacity(&self) -> Capacity {
         Capacity {
             vocabulary: self.program.vocabulary(),
             sequences: ROWS,

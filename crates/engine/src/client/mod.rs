@@ -4,6 +4,7 @@
 //! and resends every unfinished job, so that an owner sees each event exactly once.
 
 mod ledger;
+mod lora;
 #[cfg(test)]
 mod simulation;
 mod slots;
@@ -20,8 +21,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub use self::ledger::Delivery;
 use self::ledger::Key;
-pub use self::slots::Lora;
-use self::slots::{Occupant, Slots};
+pub use self::lora::Lora;
+use self::lora::Occupant;
+use self::slots::Slots;
 use self::supervisor::supervise;
 use self::tracker::{Health, OnStep, Subscriber, Tracker};
 use crate::{Blueprint, Engine, Error, Event, Failure, Job, Launch, Load, audit};

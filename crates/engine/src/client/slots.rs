@@ -4,63 +4,15 @@
 //! takes an idle one, or else waits to write the one that was asked for least recently. That lock is
 //! fair, so later jobs for the old adapter wait their turn, and nobody starves.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use ir::Slot;
 use sched::Loaded;
-use tokio::sync::{Mutex, Notify, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
+use tokio::sync::{Notify, OwnedRwLockWriteGuard, RwLock};
 
+use super::lora::{Lora, Occupant, Release, SlotLease};
 use super::tracker::Tracker;
-use crate::{Command, Fitted};
-
-/// One version of an adapter.
-pub struct Lora {
-    fitted: Fitted,
-    /// Whether it keeps its slot while any other could be taken.
-    pub is_pinned: AtomicBool,
-    /// Held while one of its jobs looks for a slot, so that it never takes two.
-    turn: Mutex<()>,
-    /// Whatever keeps its files in place.
-    _files: Box<dyn Send + Sync>,
-}
-
-impl Lora {
-    pub fn new(fitted: Fitted, files: impl Send + Sync + 'static) -> Arc<Self> {
-        let is_pinned = AtomicBool::new(false);
-        Arc::new(Self { fitted, is_pinned, turn: Mutex::default(), _files: Box::new(files) })
-    }
-}
-
-/// An adapter's stay in a slot.
-pub struct Occupant {
-    pub loaded: Loaded,
-    lora: Arc<Lora>,
-    /// Set if the engine could not load it. The engine says so before it runs any of its jobs.
-    pub failure: OnceLock<()>,
-}
-
-impl Occupant {
-    pub fn command(&self) -> Command {
-        Command::Adapt(self.loaded, Box::new(self.lora.fitted.clone()))
-    }
-}
-
-/// Keeps an adapter in its slot.
-pub struct SlotLease {
-    pub occupant: Arc<Occupant>,
-    // Dropped in this order, so that whoever is woken finds the slot free.
-    _lock: OwnedRwLockReadGuard<()>,
-    _release: Release,
-}
-
-struct Release(Arc<Notify>);
-
-impl Drop for Release {
-    fn drop(&mut self) {
-        self.0.notify_waiters();
-    }
-}
 
 pub struct Slots {
     /// Each slot's lock, and when it was last asked for.

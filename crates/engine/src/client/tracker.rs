@@ -11,7 +11,7 @@ use ir::Slot;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 
 use super::ledger::{Delivery, Key, Ledger};
-use super::slots::{Occupant, SlotLease};
+use super::lora::{Occupant, SlotLease};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {

@@ -7,7 +7,7 @@ use handler::{Files, Runner, Script, Serving};
 use serde_json::json;
 use server::Config;
 use ship::Report;
-use store::Repository;
+use store::{Depth, Repository};
 use tasks::{Dialect, Isolation, Task};
 
 use super::{Command, Invocation, plan, print, serve};
@@ -118,6 +118,14 @@ fn inspect(model_settings: &ModelSettings, config: &Config, is_for_here: bool) -
     }
     let serving = Serving::with_script(&files, script, python, &model_settings.tasks);
     let serving = report.expect("config", serving, "mend config.json, or use another model");
+    let model_settings = &mut model_settings.clone();
+    if let Some(serving) = &serving {
+        let opened =
+            model_settings.tasks.adapters.open(repository, serving.is_planned(), Depth::Outline);
+        if report.expect("adapters", opened, "mend the adapter, or leave it out").is_none() {
+            model_settings.tasks.adapters = Default::default();
+        }
+    }
     let served_as = match &serving {
         Some(serving) if serving.is_planned() => {
             engine(model_settings, config, serving, repository, &mut report)
@@ -212,7 +220,12 @@ fn engine(
     let model = models::describe_for(repository.config(), purpose).ok()?;
     if let Err(error) = rehearsed {
         if report.weights(repository) {
-            let options = Options { purpose, facts: Facts::at_hand(repository), ..options };
+            let options = Options {
+                purpose,
+                facts: Facts::at_hand(repository),
+                slots: settings.adapters.slots,
+                ..options
+            };
             let model = options.model(repository.config());
             report.tensors(model.map_or(Vec::new(), |model| engine::audit(repository, &model)));
         }

@@ -9,7 +9,7 @@ use clap::{Arg, ArgAction, value_parser};
 use engine::Float;
 use handler::{Files, StartError};
 use ship::{Output, Package, Packing};
-use store::Source;
+use store::{Depth, Source};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Command, Invocation, print};
@@ -71,6 +71,7 @@ fn run(invocation: Invocation) -> Result<()> {
         keep: matches.get_many("keep").into_iter().flatten().cloned().collect(),
         trusts_remote_code: matches.get_flag("trust"),
         omits_handler: matches.contains_id("handler"),
+        adapters: crate::model::adapters(&settings, &invocation.given)?.open_named(Depth::Whole)?,
     };
     let output: &Output = matches.get_one("output").expect("it has a default");
     let source = crate::model::source(&settings, &invocation.given)?;

@@ -49,8 +49,12 @@ fn run(invocation: Invocation) -> Result<()> {
     if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
         tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");
     }
-    if let Some(choice) = invocation.given.choice("models_dir").filter(|_| !settings.multi_model) {
-        tracing::warn!("{} has no effect without --multi-model", choice.origin);
+    let has_slots =
+        settings.enable_lora || settings.lora_adapters.is_some() || settings.max_loras > Some(0);
+    if let Some(choice) =
+        invocation.given.choice("models_dir").filter(|_| !settings.multi_model && !has_slots)
+    {
+        tracing::warn!("{} has no effect without --multi-model or --enable-lora", choice.origin);
     }
     let models = settings.multi_model.then(|| models_dir(&settings, &invocation.given));
     let runtime = runtime(&settings)?;
@@ -191,8 +195,8 @@ fn open_registry(
 }
 
 fn models_dir(settings: &Settings, given: &Given) -> ModelsDir {
-    let base = given.environment.get("SAGEMAKER_BASE_DIR").map_or("/opt/ml", String::as_str);
-    let folder = settings.models_dir.clone().unwrap_or_else(|| Path::new(base).join("models"));
+    let base = crate::model::sagemaker_folder(given);
+    let folder = settings.models_dir.clone().unwrap_or_else(|| base.join("models"));
     tracing::info!("POST /models loads from {}; --models-dir sets another", folder.display());
     ModelsDir(folder)
 }

@@ -35,7 +35,6 @@ const fn refused(names: &'static [&'static str], reason: &'static str) -> Foreig
 
 /// TGI's launcher takes these as flags too.
 const LAUNCHER: &[Foreign] = &[
-    refused(&["LORA_ADAPTERS"], "LoRA adapters are not supported; merge one into the model"),
     refused(
         &["ROPE_SCALING", "ROPE_FACTOR"],
         "rope scaling comes from the model; set `rope_scaling` in its config.json",

@@ -64,6 +64,23 @@ pub const COUNT: Kind<usize> = kind("N", |text| parse_count(text, 1));
 pub const COUNT_OR_ZERO: Kind<usize> = kind("N", |text| parse_count(text, 0));
 pub const SIZE: Kind<usize> = kind("SIZE", parse_size);
 pub const SIZES: Kind<Vec<usize>> = kind("SIZES", |text| text.split(',').map(parse_size).collect());
+/// Each adapter's name, and where it is.
+pub const ADAPTERS: Kind<Vec<(String, String)>> = kind("NAME=PATH,...", |text| {
+    let mut adapters: Vec<(String, String)> = Vec::new();
+    for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+        let (name, at) = match item.split_once('=') {
+            Some((name, at)) => (name.trim().into(), at.trim()),
+            None => (store::Source::split_revision(item).0, item),
+        };
+        if name.is_empty() || at.is_empty() || adapters.iter().any(|(taken, _)| *taken == name) {
+            return Err(
+                "it takes NAME=PATH or a Hub id, with commas between and no name twice".into()
+            );
+        }
+        adapters.push((name, at.into()));
+    }
+    Ok(adapters)
+});
 pub const TIME: Kind<Duration> = kind("TIME", parse_time);
 pub const PORT: Kind<u16> =
     kind("PORT", |text| text.parse().map_err(|_| "it takes a number from 0 to 65535".into()));

@@ -26,6 +26,10 @@ declare! {
         /// The base of a model that is a LoRA adapter, in any form that `--model` takes. A Hub id
         /// may end in `@REVISION`.
         base_model: Option<String> = text("MODEL"), "the one that it lies beside or names", [];
+        /// LoRA adapters to serve beside the model, separated by commas: each `NAME=PATH`, or a Hub
+        /// id that is also its name. A Hub id may end in `@REVISION`.
+        lora_adapters: Option<Vec<(String, String)>> = ADAPTERS, "those in the model's adapters/",
+            [LORA_ADAPTERS];
         /// Such as `summarization`, `translation_XX_to_YY`, `text-classification` or
         /// `sentence-embeddings`. docs/tasks.md lists them all.
         task: Option<String> = text("TASK"), "from the architecture", [HF_TASK];
@@ -91,6 +95,12 @@ declare! {
         /// The most tokens that a request may draft from its own text and verify in one step. It
         /// changes no answer. Beams and grammars do not draft.
         speculate: usize = COUNT_OR_ZERO, "0", [SPECULATE];
+        /// Plan slots for adapters that are loaded later, even if there is none at the start.
+        enable_lora: bool = BOOL, "false", [OPTION_ENABLE_LORA];
+        /// The slots for adapters, and so the most adapters in one step. Others wait their turn.
+        max_loras: Option<usize> = COUNT_OR_ZERO, "one for each adapter, from 4 to 8", [OPTION_MAX_LORAS];
+        /// The largest rank that a slot holds.
+        max_lora_rank: Option<usize> = COUNT, "the largest at the start, at least 16", [OPTION_MAX_LORA_RANK];
     }
     Requests {
         /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi` or `auto`.
@@ -154,9 +164,9 @@ declare! {
     Server {
         /// Start with no model, and load and unload them through `/models`.
         multi_model: bool = BOOL, "false", [SAGEMAKER_MULTI_MODEL];
-        /// The only folder from which `/models` loads.
+        /// The only folder from which `/models` and `/adapters` load.
         models_dir: Option<PathBuf> = FOLDER,
-            "/opt/ml/models, or models below SAGEMAKER_BASE_DIR", [];
+            "/opt/ml/models, or for adapters /opt/ml; SAGEMAKER_BASE_DIR moves both", [];
         /// The address to listen on; `0.0.0.0` is every interface. `HOSTNAME` counts only if it
         /// is an IP address.
         host: IpAddr = ADDRESS, "127.0.0.1", [HOSTNAME via if_address];

@@ -67,7 +67,13 @@ impl Tally {
         let body = |index: usize| {
             let content = records[index].content.as_ref().expect("it is a request");
             let read = || records::body(content, &exchange.app.config.parameters);
-            off_thread_if_long(records[index].bytes(), read).expect("it is a request")
+            off_thread_if_long(records[index].bytes(), read).expect("it is a request").map(|body| {
+                if exchange.model.served.handler().is_none() {
+                    exchange.choosing(body)
+                } else {
+                    body
+                }
+            })
         };
         let answering = async {
             match &exchange.model.served {

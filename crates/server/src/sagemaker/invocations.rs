@@ -1,7 +1,7 @@
 //! `POST /invocations`: one request, or a record on each line, in any of four formats.
 
 use axum::http::header;
-use handler::Served;
+use handler::{Runner, Served};
 use serde_json::{Value, json};
 use tasks::{EncoderTask, Leased, Priority, Task};
 use wire::body::{self, Body, off_thread_if_long};
@@ -19,6 +19,13 @@ pub async fn answer(exchange: &Exchange, body: Body) -> Result<Reply, ApiError> 
     let task = match &exchange.model.served {
         Served::Engine(service) => &service.model.task,
         Served::Hooks(_, handler) | Served::Python(handler) => {
+            // Only a script that has its own model could act on the header.
+            if exchange.adapter().is_some() && exchange.model.serving.runner != Runner::Script {
+                return Err(ApiError::invalid(
+                    "a header cannot choose an adapter when requests go through Python",
+                )
+                .fix("Have the handler pass `adapter_id` among the model's parameters."));
+            }
             return handled::answer(exchange, body, handler).await;
         }
     };
@@ -74,7 +81,7 @@ async fn answer_document(
     wanted: Media,
 ) -> Result<Reply, ApiError> {
     let (service, context) = exchange.context(wanted.format)?;
-    let read = |body| wire::sagemaker::read(&context, body);
+    let read = |body| wire::sagemaker::read(&context, exchange.choosing(body));
     if !exchange.is_job() {
         return Reply::to(body::read(document?, read)?, service, wanted).await;
     }

@@ -84,6 +84,24 @@ fn gather_alone(
     Ok(files)
 }
 
+/// Each takes the place of any that the model has under its name.
+pub fn add_adapters(adapters: &[(String, Repository)], files: &mut Files) -> Result<()> {
+    for (name, adapter) in adapters {
+        if name.split('/').any(|part| part.is_empty() || part.starts_with('.')) {
+            let problem =
+                format!("the adapter's name `{name}` cannot be a folder's; give it as NAME=PATH");
+            return Err(Error::Usage(problem));
+        }
+        adapter.adapter()?.map(|files| files.open()).transpose()?;
+        let folder = format!("adapters/{name}/");
+        files.retain(|file, _| !file.starts_with(&folder));
+        for file in adapter.account().files() {
+            files.insert(format!("{folder}{file}"), adapter.file(&file)?);
+        }
+    }
+    Ok(())
+}
+
 /// A mirror may list more than it holds.
 fn add(repository: &Repository, names: impl Iterator<Item = String>, to: &mut Files) -> Result<()> {
     for name in names {

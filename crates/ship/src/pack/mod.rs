@@ -55,6 +55,8 @@ pub struct Packing {
     pub trusts_remote_code: bool,
     /// Leaves out the model's own handler.
     pub omits_handler: bool,
+    /// Adapters to serve beside the model. Each goes into `adapters/NAME/`.
+    pub adapters: Vec<(String, Repository)>,
 }
 
 /// A model that is ready to be written: its files have been chosen and their headers checked.
@@ -101,7 +103,8 @@ impl Package {
             return Err(Error::Usage(problem.into()));
         }
 
-        let files = contents::gather(&repository, weights.as_ref(), packing)?;
+        let mut files = contents::gather(&repository, weights.as_ref(), packing)?;
+        contents::add_adapters(&packing.adapters, &mut files)?;
         let archive = Path::new(&source.model).metadata().ok().filter(|it| it.is_file());
         let mut package = Self {
             repository,
@@ -125,7 +128,8 @@ impl Package {
 
     fn find_inputs(&self, packing: &Packing) -> Result<Inputs> {
         let mut inputs = Inputs::default();
-        for repository in [&self.repository, self.repository.base()] {
+        let adapters = packing.adapters.iter().map(|(_, adapter)| adapter);
+        for repository in [&self.repository, self.repository.base()].into_iter().chain(adapters) {
             let model = repository.name();
             if model.starts_with("s3://") {
                 inputs.add_s3(&model.parse()?);

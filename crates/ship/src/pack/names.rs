@@ -47,6 +47,11 @@ pub fn split(name: &str) -> (&str, &str) {
 pub fn is_read(name: &str) -> bool {
     match name.split_once('/') {
         None => is_standard(name),
+        // Adapters that are served beside the model.
+        Some(("adapters", rest)) => {
+            let (_, file) = split(rest);
+            is_standard(file) && (file.starts_with("adapter_") || file == "config.json")
+        }
         // A processor's further tokenizers have folders such as `qformer_tokenizer`.
         Some((folder, file)) if folder.ends_with("_tokenizer") => is_read(file),
         Some((folder, file)) => {

@@ -143,7 +143,7 @@ impl Repository {
         let named = adapter["base_model_name_or_path"].as_str().filter(|name| !name.is_empty());
         let named = named.ok_or_else(|| fail("names no base"))?;
         let nearby = self.folder().map(|folder| folder.join(named)).filter(|path| path.exists());
-        let model = match (&source.confine_base, nearby) {
+        let model = match (&source.confine, nearby) {
             (Some(confine), nearby) => {
                 let nearby = nearby.and_then(|path| path.canonicalize().ok());
                 let found = confine(nearby.as_deref().and_then(Path::to_str).unwrap_or(named));

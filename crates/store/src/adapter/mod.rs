@@ -4,10 +4,12 @@ pub(crate) mod base;
 mod changes;
 mod config;
 
+use std::fs::File;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tempfile::TempPath;
 
 use crate::error::{Error, Result};
 use crate::{Checkpoint, Repository};
@@ -38,6 +40,30 @@ pub struct AdapterFiles {
 impl AdapterFiles {
     pub fn path(&self) -> &PathBuf {
         &self.weights.files()[0]
+    }
+
+    /// A copy in a temporary file, which lasts as long as the second result.
+    pub fn copy(&self) -> Result<(Self, TempPath)> {
+        let ending = self.path().file_name().unwrap_or_default();
+        let copied = tempfile::Builder::new().prefix("plimsoll-").suffix(ending).tempfile();
+        let copied = copied.and_then(|mut copy| {
+            std::io::copy(&mut File::open(self.path())?, &mut copy).map(|_| copy.into_temp_path())
+        });
+        let path = copied.map_err(|error| {
+            Error::file(
+                self.path(),
+                format!("cannot copy it: {error}; set TMPDIR to a writable folder"),
+            )
+        })?;
+        // Reading the original first has a damaged file reported under its own name.
+        self.open()?;
+        Ok((
+            Self {
+                config: self.config.clone(),
+                weights: Checkpoint::new(vec![path.to_path_buf()])?,
+            },
+            path,
+        ))
     }
 
     pub fn open(&self) -> Result<Adapter> {

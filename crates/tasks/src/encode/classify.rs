@@ -10,8 +10,8 @@ use super::reader::Reader;
 use super::tokens::{Fit, Text};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
-use crate::head::Head;
 use crate::input::Inputs;
+use crate::labels::Labels;
 use crate::math::{best, ranked, sigmoid, softmax};
 
 type Squash = fn(&mut [f32]);
@@ -36,8 +36,9 @@ pub struct Classify {
 
 impl Classify {
     pub fn read(inputs: Value, reader: &mut Reader) -> Result<Self, Error> {
-        let Head { config, labels, major, .. } = reader.head;
-        let usual = config["return_all_scores"].as_bool().filter(|_| *major == Major::Four);
+        let Labels { config, names: labels } = reader.labels;
+        let usual =
+            config["return_all_scores"].as_bool().filter(|_| reader.head.major == Major::Four);
         let all = reader.take("return_all_scores")?.or(usual);
         let shown = match (reader.has("top_k"), reader.take("top_k")?) {
             (true, count) => Shown::Top(count.unwrap_or(usize::MAX)),
@@ -69,7 +70,7 @@ impl Classify {
             let mut scores = encoder.logits(encoder.encode(first, second, fit).await?).await?;
             squash(&mut scores);
             let entry = |label: usize| Answer::Label {
-                label: encoder.head.labels[label].clone(),
+                label: encoder.chosen.labels.names[label].clone(),
                 score: scores[label],
             };
             let answer = match shown {

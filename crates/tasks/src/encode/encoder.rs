@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::head::Head;
 use crate::input::Inputs;
 use crate::list::is_bulk;
-use crate::model::ModelInfo;
+use crate::model::{Chosen, ModelInfo};
 use crate::service::{OUTPUT_BYTES, Service};
 use crate::task::EncoderTask;
 
@@ -33,6 +33,7 @@ pub struct EncodedInput {
 pub struct Encoder<'a> {
     pub service: &'a Service,
     pub head: &'a Head,
+    pub chosen: &'a Chosen,
     pub task: EncoderTask,
     priority: Priority,
     /// All that the request holds is in siblings of this.
@@ -50,10 +51,16 @@ struct Sent {
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(service: &'a Service, task: EncoderTask, priority: Priority) -> Result<Self, Error> {
+    pub fn new(
+        service: &'a Service,
+        chosen: &'a Chosen,
+        task: EncoderTask,
+        priority: Priority,
+    ) -> Result<Self, Error> {
         Ok(Self {
             service,
             head: service.model.head()?,
+            chosen,
             task,
             priority,
             lease: service.budget.lease(),
@@ -207,8 +214,9 @@ impl<'a> Encoder<'a> {
                 acquire(&self.service.outputs, bytes.min(OUTPUT_BYTES)).await
             };
             let lease = self.borrow(cost::job(&job, 2 * length) + bytes)?;
+            let lora = self.chosen.adapter.as_ref().map(|adapter| &adapter.lora);
             let ticket =
-                self.service.engine.submit(priority, length, Delivery::AtTheEnd, None, || job);
+                self.service.engine.submit(priority, length, Delivery::AtTheEnd, lora, || job);
             (ticket.await?, (room, lease))
         };
         let (mut outputs, mut started) = (Vec::with_capacity(count), began);
@@ -222,6 +230,14 @@ impl<'a> Encoder<'a> {
         }
         let (queue, inference) = (started - began, started.elapsed());
         self.count(Usage { input_tokens: length, queue, inference, ..Usage::default() });
+        // With slots, the engine gives as many logits as any adapter may have labels.
+        let width = bounds.capacity.head_width.unwrap_or(0);
+        if let labels @ 1.. = self.chosen.labels.names.len()
+            && labels < width
+        {
+            let mut columns = (0..width).cycle();
+            outputs.retain(|_| columns.next() < Some(labels));
+        }
         Ok((outputs, held))
     }
 }

@@ -127,12 +127,13 @@ async fn find(encoder: &Encoder<'_>, text: Text, options: &Options) -> Result<An
         let pieces = tokens.pieces[window.clone()].to_vec();
         let text = Arc::clone(&tokens.text);
         let ignored = Arc::clone(ignored);
+        let labels = Arc::clone(&encoder.chosen.labels);
         let encoded = encoder.frame(&pieces, None);
         let mut lease = encoder.lease();
         let first = if reads_all { window.start } else { 0 };
         encoder.digest(encoded, Rows::All, 0, move |model, encoded, mut scores| {
             let tokenizer = &model.tokenizer;
-            let labels = &model.head()?.labels;
+            let labels = &labels.names;
             scores.chunks_mut(labels.len()).for_each(softmax);
             let rows = (first..).zip(scores.chunks(labels.len())).skip(encoded.start);
             let tokens = pieces

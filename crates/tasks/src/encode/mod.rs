@@ -30,7 +30,8 @@ use self::tokens::Fit;
 use crate::answer::{Sink, Summary};
 use crate::error::Error;
 use crate::input::Notices;
-use crate::model::ModelInfo;
+use crate::labels::Labels;
+use crate::model::{Chosen, ModelInfo};
 use crate::service::Service;
 use crate::task::EncoderTask;
 
@@ -42,18 +43,18 @@ macro_rules! encoder_tasks {
         }
 
         impl Encode {
-            pub fn read(model: &ModelInfo, task: EncoderTask, inputs: Value, parameters: Map<String, Value>, notices: &mut Notices) -> Result<Self, Error> {
-                let mut reader = Reader::new(model, task, parameters, notices)?;
+            pub fn read(model: &ModelInfo, chosen: &Chosen, task: EncoderTask, inputs: Value, parameters: Map<String, Value>, notices: &mut Notices) -> Result<Self, Error> {
+                let mut reader = Reader::new(model, &chosen.labels, task, parameters, notices)?;
                 let request = match task {
                     $(EncoderTask::$task => Self::$task($file::$task::read(inputs, &mut reader)?),)*
                 };
                 reader.finish().map(|()| request)
             }
 
-            pub(crate) async fn answer(self, service: &Service, priority: Priority, sink: Sink<'_>) -> Result<Summary, Error> {
+            pub(crate) async fn answer(self, service: &Service, chosen: Chosen, priority: Priority, sink: Sink<'_>) -> Result<Summary, Error> {
                 match self {
                     $(Self::$task(request) => {
-                        let encoder = Encoder::new(service, EncoderTask::$task, priority)?;
+                        let encoder = Encoder::new(service, &chosen, EncoderTask::$task, priority)?;
                         // Boxed, so that a request is not as large as the largest task.
                         Box::pin(request.answer(&encoder, sink)).await?;
                         Ok(std::mem::take(&mut encoder.summary()))
@@ -78,7 +79,8 @@ encoder_tasks! {
 
 /// Takes a short text through tokenizer and engine.
 pub async fn warm_up(service: &Service, task: EncoderTask) -> Result<(), Error> {
-    let encoder = Encoder::new(service, task, Priority::Interactive)?;
+    let chosen = Chosen { adapter: None, labels: Arc::new(Labels::new(Value::Null, 0)) };
+    let encoder = Encoder::new(service, &chosen, task, Priority::Interactive)?;
     let encoded = encoder.encode(Arc::new("Hello".into()), None, Fit::Cut(usize::MAX)).await?;
     encoder.logits(encoded).await.map(drop)
 }
@@ -104,7 +106,14 @@ mod tests {
             let (Task::Encoder(task), Value::Object(parameters)) = (&model.task, parameters) else {
                 panic!("{task}")
             };
-            let read = Encode::read(&model, *task, inputs, parameters, &mut Notices::default());
+            let read = Encode::read(
+                &model,
+                &model.choose(None).unwrap(),
+                *task,
+                inputs,
+                parameters,
+                &mut Notices::default(),
+            );
             let error = read.err().unwrap().to_string();
             assert!(error.contains(problem), "{error}");
         }

@@ -37,7 +37,7 @@ impl Rank {
             };
             return Ok(Self::Pairs { pairs, fit });
         }
-        if let labels @ 2.. = reader.head.labels.len() {
+        if let labels @ 2.. = reader.labels.names.len() {
             return Err(Error::invalid(format!(
                 "ranking needs a model with one score, and this has {labels}"
             ))

@@ -7,18 +7,21 @@ use super::tokens::{Fit, Text};
 use crate::error::Error;
 use crate::head::Head;
 use crate::input::{Inputs, LongInput, Notices};
+use crate::labels::Labels;
 use crate::model::ModelInfo;
 use crate::parameters::value::{self, FromJson, kind, nearest, object, shorten};
 use crate::task::EncoderTask;
 
 /// Parameters that cannot change an answer. A batch job gives every record a seed.
-const HARMLESS: [&str; 5] = ["batch_size", "num_workers", "padding", "return_tensors", "seed"];
+const HARMLESS: [&str; 6] =
+    ["cache_salt", "batch_size", "num_workers", "padding", "return_tensors", "seed"];
 /// Parameters that are sent to every task by habit. The pipelines that have no use for them ignore them.
 const HABITUAL: [&str; 2] = ["truncation", "max_length"];
 
 pub struct Reader<'a> {
     pub model: &'a ModelInfo,
     pub head: &'a Head,
+    pub labels: &'a Labels,
     pub task: EncoderTask,
     pub notices: &'a mut Notices,
     given: Map<String, Value>,
@@ -28,11 +31,12 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(
         model: &'a ModelInfo,
+        labels: &'a Labels,
         task: EncoderTask,
         given: Map<String, Value>,
         notices: &'a mut Notices,
     ) -> Result<Self, Error> {
-        Ok(Self { model, head: model.head()?, task, notices, given, known: Vec::new() })
+        Ok(Self { model, head: model.head()?, labels, task, notices, given, known: Vec::new() })
     }
 
     /// One input, or a list of them.

@@ -121,10 +121,10 @@ fn spelling(label: &Value) -> String {
 /// The labels that mean entailment and contradiction. The pipeline looks only in `label2id`, which
 /// training often leaves out or leaves as `LABEL_0` and so on.
 fn verdicts(encoder: &Encoder) -> (usize, usize) {
-    let labels = &encoder.head.labels;
+    let labels = &encoder.chosen.labels.names;
     let last = labels.len() - 1;
     let entails = |name: &str| name.to_lowercase().starts_with("entail");
-    let mut ids = encoder.head.config["label2id"].as_object().into_iter().flatten();
+    let mut ids = encoder.chosen.labels.config["label2id"].as_object().into_iter().flatten();
     let id = ids.find(|(name, _)| entails(name)).and_then(|(_, id)| usize::from_json(id));
     let by_name = || labels.iter().position(|name| name.as_str().is_some_and(entails));
     match id.filter(|&id| id <= last).or_else(by_name) {

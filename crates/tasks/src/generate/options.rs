@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use engine::{Beams, EarlyStopping, FrequencyPenalty, Job, MAX_END_TOKENS, Rules, Sampling};
+use engine::{Beams, EarlyStopping, FrequencyPenalty, Job, MAX_END_TOKENS, Rules, Sampling, Scope};
 use store::Major;
 
 use super::check::check;
 use super::length::{Lengths, lengths, truncates_unasked};
 use super::turn::Turn;
+use crate::adapters::Adapter;
 use crate::budget::Lease;
 use crate::error::Error;
 use crate::input::{Input, Inputs, Notices};
@@ -66,6 +67,7 @@ pub struct Options {
     pub parameters: Parameters,
     /// The job that every input gets, without the input, the lengths and the seed.
     pub job: Job,
+    pub adapter: Option<Arc<Adapter>>,
     pub lengths: Lengths,
     /// The token that says what language the input is in, if not the tokenizer's usual one.
     pub language: Option<u32>,
@@ -123,6 +125,8 @@ pub fn resolve(
     let (draws, returned) = counts(&p, dialect, sampling.is_some(), beams.is_some())?;
     check_search(&asked, &p, dialect, model.settings.ignores_as_tgi(), notices)?;
     let end_tokens = end_tokens(model, &p)?;
+    let adapter = model.adapters.choose(p.adapter_id.as_deref())?;
+    let salt = p.cache_salt.take().map(|salt| model.adapters.hash_salt(&salt));
     let job = Job {
         rules: rules(&p, &end_tokens, model.defaults.saved_by),
         end_tokens,
@@ -131,6 +135,7 @@ pub fn resolve(
         alternatives: p.top_n_tokens.unwrap_or(0),
         score_prompt: p.decoder_input_details == Some(true),
         masked: is_constrained,
+        scope: Scope { adapter: None, salt },
         ..Job::default()
     };
     // Tidying spaces could take the text out of its grammar, or change a call's arguments.
@@ -155,6 +160,7 @@ pub fn resolve(
         prompt_only: request.prompt_only,
         parameters: p,
         job,
+        adapter,
         draws,
         returned,
         constraint: None,

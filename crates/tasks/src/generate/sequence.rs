@@ -190,8 +190,9 @@ async fn run_job(
     let may_intervene = has_stops || has_tools || options.max_time.is_some() || options.job.masked;
     let delivery =
         if emitter.is_some() || may_intervene { Delivery::EachToken } else { Delivery::AtTheEnd };
+    let lora = options.adapter.as_ref().map(|adapter| &adapter.lora);
     let job = || prompt.job(options, seed);
-    let mut ticket = service.engine.submit(options.priority, length, delivery, None, job).await?;
+    let mut ticket = service.engine.submit(options.priority, length, delivery, lora, job).await?;
     let forces_next = options.job.rules.forced_second.is_some() && prompt.start.len() == 1;
     let mut guide = prompt
         .constraint(options)

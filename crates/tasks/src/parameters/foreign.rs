@@ -73,11 +73,10 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("token_healing", Unsupported("token healing")),
     ("watermarking_config", Unsupported("watermarking")),
     ("watermark", Unsupported("watermarking")),
-    ("adapter_id", Unsupported("a LoRA adapter")),
 ];
 
 /// The unsupported parameters that TGI acts on. It ignores the others, as does `--compat tgi`.
-pub const OF_TGI: [&str; 2] = ["watermark", "adapter_id"];
+pub const OF_TGI: [&str; 1] = ["watermark"];
 
 /// `None` if the name is not foreign.
 pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {

@@ -172,6 +172,11 @@ parameters! {
     /// OpenAI's `top_logprobs`.
     top_n_tokens: usize,
     confidence: bool,
+
+    /// The name of a LoRA adapter that is served beside the model.
+    adapter_id: String,
+    /// Requests share cached prefixes only if they have the same one.
+    cache_salt: String,
 }
 
 impl Parameters {
@@ -194,6 +199,7 @@ impl Parameters {
                 match (name, value.as_str()) {
                     ("truncation", Some("longest_first" | "only_first")) => &Value::Bool(true),
                     ("truncation", Some("do_not_truncate" | "only_second")) => &Value::Bool(false),
+                    ("adapter_id", _) if value == false => &Value::Null,
                     _ => value,
                 },
             );

@@ -125,7 +125,6 @@ async fn bad_values_are_refused_by_name_in_both() {
         ("temperature", json!(1e300)),
         ("stop", json!("x".repeat(10_000))),
         ("watermark", json!(true)),
-        ("adapter_id", json!("predibase/dbpedia")),
         ("long_input", json!("chunk")),
         ("handle_long_generation", json!("cut")),
     ] {

@@ -25,6 +25,10 @@ pub fn is_asked(body: &Value, task: &Task) -> bool {
 }
 
 pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
+    crate::adapter::reading(context, body, read_for_model)
+}
+
+fn read_for_model(context: &Context, body: Value) -> Result<Call, ApiError> {
     let Value::Object(mut body) = body else {
         return Err(ApiError::invalid("the body must be a JSON object"));
     };
@@ -46,7 +50,11 @@ pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
         notices.ignored(shorten(name), "it is unknown");
     }
     let writer = Embeddings { format: context.format, model: context.model_id.into(), is_packed };
-    Ok(Call::new(Request::Encode(Encode::Embed(request)), notices, writer))
+    Ok(Call::new(
+        Request::Encode(Encode::Embed(request), context.model.choose(None)?),
+        notices,
+        writer,
+    ))
 }
 
 impl Writer for Embeddings {

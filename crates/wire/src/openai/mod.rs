@@ -23,6 +23,10 @@ const STYLE: Style = Style { error: stream_error, ending: "data: [DONE]\n\n", na
 
 impl Api {
     pub fn read(self, context: &Context, body: Value) -> Result<Call, ApiError> {
+        crate::adapter::reading(context, body, |context, body| self.read_for_model(context, body))
+    }
+
+    fn read_for_model(self, context: &Context, body: Value) -> Result<Call, ApiError> {
         let client = Client::of(context.headers, &body);
         let mut ask = self.parse(body, context)?;
         let calls = client.calls(context);

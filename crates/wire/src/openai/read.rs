@@ -48,6 +48,7 @@ pub const SAME_NAME: &[&str] = &[
     "tool_prompt",
     "reasoning_effort",
     "include_reasoning",
+    "cache_salt",
 ];
 /// Keys that say nothing about the answer.
 const HARMLESS: &[&str] = &[

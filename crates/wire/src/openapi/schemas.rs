@@ -31,6 +31,12 @@ pub fn all() -> Value {
         "AnyRequest": any_request,
         "VertexRequest": object(&[], json!({"instances": list(named("AnyRequest"))})),
         "LoadRequest": object(&["model_name", "url"], json!({"model_name": text, "url": text})),
+        "AdapterRequest": object(&[], json!({
+            "name": text, "src": text, "preload": of("boolean"), "pin": of("boolean"),
+        })),
+        "LoraRequest": object(&["lora_name"], json!({
+            "lora_name": text, "lora_path": text, "load_inplace": of("boolean"),
+        })),
         "Object": of("object"),
         "AnyAnswer": {"type": ["array", "object"]},
         "GenerateAnswer": {"anyOf": [named("Generated"), of("array")]},

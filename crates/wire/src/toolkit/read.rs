@@ -8,6 +8,8 @@ use tasks::{
     Parameters, Request, Task,
 };
 
+use crate::adapter;
+
 /// Keys under which clients nest more parameters.
 const NESTS: [&str; 2] = ["generate_parameters", "generate_kwargs"];
 /// How many of a body's other keys are looked through for a misplaced parameter.
@@ -34,8 +36,9 @@ pub fn parse(
         return Err(Error::invalid(problem).fix(example));
     };
     body.retain(|_, value| !value.is_null());
+    let adapter_id = adapter::take(model, &mut body)?;
     if let Task::Encoder(task) = *task {
-        return parse_encoder(model, task, body);
+        return parse_encoder(model, task, body, adapter_id);
     }
     if *task == Task::Conversational && !body.contains_key("inputs") {
         let parts = task.part_names().filter_map(|name| body.shift_remove_entry(name));
@@ -69,6 +72,7 @@ pub fn parse(
     reader.flag_strays(&body);
 
     let Reader { mut parameters, mut notices, .. } = reader;
+    parameters.adapter_id = adapter_id.or(parameters.adapter_id);
     if let Some(conversation) = &conversation {
         if parameters.tools.is_some() {
             return Err(Error::invalid("a conversation has no place for tool calls")
@@ -92,8 +96,11 @@ fn parse_encoder(
     model: &ModelInfo,
     task: EncoderTask,
     mut body: Map<String, Value>,
+    adapter_id: Option<String>,
 ) -> Result<Parsed, Error> {
-    let parameters = object("parameters", body.shift_remove("parameters"))?;
+    let mut parameters = object("parameters", body.shift_remove("parameters"))?;
+    let own = parameters.shift_remove("adapter_id").filter(|name| !name.is_null());
+    let chosen = model.choose(adapter_id.or(own.map(adapter::text).transpose()?).as_deref())?;
     body.shift_remove("options");
     if body.is_empty() {
         return Err(Error::invalid("`inputs` is missing").fix(task.example()));
@@ -104,8 +111,8 @@ fn parse_encoder(
         notices.ignored(shorten(name), "only `inputs` and `parameters` are read");
     }
     Task::Encoder(task).flag_strays(&inputs, &mut notices);
-    let request = Request::Encode(Encode::read(model, task, inputs, parameters, &mut notices)?);
-    Ok(Parsed { request, notices, stream: false })
+    let request = Encode::read(model, &chosen, task, inputs, parameters, &mut notices)?;
+    Ok(Parsed { request: Request::Encode(request, chosen), notices, stream: false })
 }
 
 /// Refuses generation parameters that no model would take.

@@ -51,7 +51,7 @@ pub fn under(key: Option<&'static str>, answers: Part, format: Format) -> Part {
 impl Pipeline {
     /// If `is_generate`, the route is TGI's `/generate`, which answers one input with an object.
     pub fn new(task: &Task, request: &Request, format: Format, is_generate: bool) -> Self {
-        let is_query = matches!(request, Request::Encode(Encode::Rank(Rank::Query { .. })));
+        let is_query = matches!(request, Request::Encode(Encode::Rank(Rank::Query { .. }), _));
         let key = key(task).filter(|_| !is_query);
         let texts = if let Request::Generate(request) = request {
             Some(Texts::new(task, request, is_generate))

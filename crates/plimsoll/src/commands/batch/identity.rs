@@ -54,6 +54,13 @@ pub fn identity(
             json!({"the model": model, "--task": tasks.task, "--dtype": dtype})
         }
     };
+    for (name, adapter) in &tasks.adapters.opened {
+        let read = adapter.account().files();
+        let paths: Result<Vec<_>, _> =
+            read.iter().filter_map(|file| adapter.file(file).transpose()).collect();
+        let fingerprint = batch::fingerprint(&paths?).context("cannot read an adapter")?;
+        identity[format!("the adapter {name}")] = fingerprint.into();
+    }
     if let Some(script) = &serving.script {
         let sources = batch::fingerprint(&script.sources(files)?);
         identity["the handler"] = sources.context("cannot read the handler")?.into();

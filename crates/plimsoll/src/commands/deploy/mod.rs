@@ -77,6 +77,10 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     if let (Place::Hub { commit }, None) = (&subject.place, &data) {
         hub::name_model(&mut variables, &subject, commit, given)?;
     }
+    // What is packed here has its adapters in it.
+    if data.is_none() || matches!(subject.place, Place::Archive | Place::S3(_)) {
+        subject.adapters.iter().for_each(|adapters| variables.set("LORA_ADAPTERS", adapters));
+    }
     add_defaults(&mut variables, &settings, &subject, &target);
     let Account { image, role, .. } = account;
     let variables = variables.into_list();

@@ -11,7 +11,7 @@ use aws::{Bucket, Url};
 use handler::{Files, Serving};
 use plan::{Instance, Plan};
 use ship::{Output, Package, Packing};
-use store::{Progress, Repository, Source};
+use store::{Depth, Progress, Repository, Source};
 
 use crate::commands::check::{Examined, examine};
 use crate::commands::{Invocation, pack, plan as planner, serve};
@@ -28,6 +28,8 @@ pub struct Subject {
     pub place: Place,
     /// `ID@COMMIT` of an adapter's base, if that is on the Hub.
     pub base: Option<String>,
+    /// `--lora-adapters` with the commit of each, if all are on the Hub.
+    pub adapters: Option<String>,
     pub serving: Serving,
     /// The plan for the instance. `None` for a model that Python loads.
     pub plan: Option<Plan>,
@@ -62,7 +64,14 @@ impl Subject {
             let serving = Serving::of(&files, &model_settings.python, &model_settings.tasks)?;
             (Some(files.0), serving)
         };
-        let (place, stored) = locate(model, repository.as_ref())?;
+        let (mut place, stored) = locate(model, repository.as_ref())?;
+        let adapters = model_settings.tasks.adapters.open_named(Depth::Outline)?;
+        let pinned = |(name, it): &(String, Repository)| Some(format!("{name}={}", it.version()?));
+        let adapters: Option<Vec<_>> = adapters.iter().map(pinned).collect();
+        if adapters.is_none() {
+            place = Place::Folder;
+        }
+        let adapters = adapters.filter(|it| !it.is_empty()).map(|it| it.join(","));
         let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
@@ -84,7 +93,7 @@ impl Subject {
         if checks {
             check(invocation, &model_settings)?;
         }
-        Ok(Self { model_settings, place, base, serving, plan, bytes })
+        Ok(Self { model_settings, place, base, adapters, serving, plan, bytes })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -117,7 +126,9 @@ impl Subject {
         let omits_handler = matches!(self.place, Place::Hub { .. })
             && !trusts_remote_code
             && self.serving.script.is_none();
-        let packing = Packing { keep, trusts_remote_code, omits_handler, ..Packing::default() };
+        let adapters = self.model_settings.tasks.adapters.open_named(Depth::Whole)?;
+        let packing =
+            Packing { keep, trusts_remote_code, omits_handler, adapters, ..Packing::default() };
         pack::package(&source, &packing).map(Some)
     }
 

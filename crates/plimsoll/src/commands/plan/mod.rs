@@ -175,6 +175,9 @@ impl Planner {
         // script gains.
         model_settings.options.purpose = model_settings.tasks.purpose(files.config());
         model_settings.options.facts = engine::Facts::at_hand(&files.0);
+        let adapters = &mut model_settings.tasks.adapters;
+        adapters.open(&files.0, serving.is_planned(), Depth::Outline)?;
+        model_settings.options.slots = adapters.slots;
         let model = match (&serving.runner, model_settings.options.model(files.config())) {
             (Runner::Engine, model) => model?,
             (Runner::Script, Ok(model)) => model,

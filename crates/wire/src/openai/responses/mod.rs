@@ -23,6 +23,10 @@ pub fn is_asked(body: &Value, task: &Task) -> bool {
 }
 
 pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
+    crate::adapter::reading(context, body, read_for_model)
+}
+
+fn read_for_model(context: &Context, body: Value) -> Result<Call, ApiError> {
     let read::Converted { chat, echoed, mut notices } = read::convert(body)?;
     let rename = |mut error: ApiError| {
         error.problem = read::with_own_names(&error.problem);
