@@ -17,7 +17,7 @@ from watched import children
 HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 LLAMAS = ["llama", "llama-all"]
 TEXT = answers("llama")[1]["inputs"]
-SMALL = ["--dtype", "float32", "--max-batch-size", 8, "--max-input-tokens", 60]
+SMALL = ["--dtype", "float32", "--max-batch-size", 8]
 LONG = {"inputs": TEXT, "parameters": {"min_new_tokens": 400, "max_new_tokens": 400}}
 
 
@@ -79,7 +79,7 @@ def test_each_family_gives_the_answers_of_peft(serve, base, names, flags):
 @pytest.mark.parametrize(
     ("base", "names", "gpus", "shards"),
     [
-        ("tiny/llama-3", LLAMAS, 4, 2),
+        pytest.param("tiny/llama-3", LLAMAS, 4, 2, marks=pytest.mark.full),
         ("tasks/bert-ranker", ["bert-labels", "bert-ranker"], 1, 1),
         pytest.param("tiny/qwen2", ["qwen2-lora-bias"], 2, 2, marks=pytest.mark.full),
         pytest.param("tiny/t5-flan", ["t5", "t5-all"], 2, 2, marks=pytest.mark.full),
@@ -209,8 +209,11 @@ def test_what_a_slot_cannot_hold_is_refused_by_name(llama, folder, name, words):
 
 
 def test_a_base_without_the_classifier_does_not_answer():
-    flags = ["--model", FIXTURES / "tasks/roberta", "--task", "text-classification"]
-    assert "adapter_id" in failure(plimsoll("run", "a", *flags, *listed("roberta-labels")))
+    flags = ["--model", FIXTURES / "tasks/roberta-qa", "--task", "text-classification"]
+    flags += listed("roberta-labels")
+    assert "adapter_id" in failure(plimsoll("run", "a", *flags))
+    chosen = json.dumps({"adapter_id": "roberta-labels", "top_k": None})
+    assert len(json.loads(plimsoll("run", "a", *flags, "--parameters", chosen).stdout)) == 4
 
 
 def test_an_adapter_whose_file_has_changed_fails_alone(serve, tmp_path):

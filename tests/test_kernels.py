@@ -24,7 +24,10 @@ NVRTC = {
 }
 # Every kernel with the oldest compiler for the oldest GPU, and with the newest for the newest.
 QUICK = {
-    "11.8": ("sm_75", "rows pick exchange matrix-int4 matrix-float16 attention-float16-128"),
+    "11.8": (
+        "sm_75",
+        "rows pick exchange matrix-int4 matrix-float16 attention-float16-128 lora-float16",
+    ),
     "13.0": ("sm_90", "rows pick exchange matrix-int8 matrix-bfloat16 attention-bfloat16-128"),
 }
 # The most registers and bytes of local memory for a thread, with weights of up to 16 bits and heads
@@ -37,6 +40,7 @@ LIMITS = {
     "attend": (255, 128),
     "merge_chunks": (128, 0),
     "pick": (64, 128),
+    "shrink": (168, 0),
 }
 OTHERS = (64, 0)
 # The fewest loads that a thread must have in flight together.

@@ -5,12 +5,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ir::{Backend, Capacity, Fault, Layout, Picked, Precision, Region, Shards, Step, TensorSource};
+use ir::{
+    AdapterSource, Backend, Capacity, Fault, Layout, Picked, Precision, Region, Shards, Slot, Step,
+    TensorSource,
+};
 
 use crate::allowance;
 use crate::device::Device;
 use crate::driver::{Driver, Event, Graph};
 use crate::load::{self, LoadError};
+use crate::lora;
 use crate::module::Module;
 use crate::ops::{Part, STRIDING_BLOCKS};
 use crate::patience::Patience;
@@ -116,6 +120,17 @@ impl Cuda {
             cuda.check_allowance(allowance::device(setup.capability, sizes.peers))?;
         }
         Ok(cuda)
+    }
+
+    /// Replaces the adapter in a slot, while fewer than [`Self::depth`] steps are in flight.
+    pub fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), LoadError> {
+        assert!(self.begun - self.finished < self.depth(), "too many steps are in flight");
+        let turn = self.begun % self.depth();
+        self.driver.set_patience(self.patience.for_loading());
+        for shard in self.replica.devices.iter().zip(&self.replica.shards.programs) {
+            lora::fill(&mut *self.driver, &mut self.flights[turn].pinned, shard, slot, source)?;
+        }
+        Ok(())
     }
 
     /// Frees the model, and gives back the devices.

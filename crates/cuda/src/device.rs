@@ -188,6 +188,7 @@ impl Device {
         modules.extend(chooses.then_some(Module::Pick));
         modules.extend((sizes.peers > 1).then_some(Module::Exchange));
         modules.extend(matrices.iter().map(|(packing, _)| Module::Matrix(packing.format)));
+        modules.extend(program.loras().next().map(|_| Module::Lora(float)));
         modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
         let held = |stage: &Stage, rows, subgraphs: &[Subgraph]| {
             let carried: Vec<_> = subgraphs.iter().flat_map(|it| it.carried.clone()).collect();

@@ -11,6 +11,7 @@ mod device;
 mod driver;
 mod exchange;
 mod load;
+mod lora;
 mod module;
 mod ops;
 mod packing;

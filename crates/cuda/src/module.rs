@@ -17,6 +17,8 @@ pub enum Module {
     Pick,
     Exchange,
     Matrix(Format),
+    /// Adapters, for the dtype of their slots.
+    Lora(Float),
     /// Attention for one cache dtype, and the size that heads are padded to.
     Attention(Float, usize),
     /// Faults for the emulator to catch.
@@ -44,7 +46,11 @@ impl Module {
         modules.extend([Format::Int8, Format::Int4].map(Self::Matrix));
         for (float, head) in [(Float::Float32, 64), (Float::Float16, 64), (Float::Bfloat16, 128)] {
             if float != Float::Bfloat16 || capability >= crate::BFLOAT16_CAPABILITY {
-                modules.extend([Self::Matrix(Format::Float(float)), Self::Attention(float, head)]);
+                modules.extend([
+                    Self::Matrix(Format::Float(float)),
+                    Self::Attention(float, head),
+                    Self::Lora(float),
+                ]);
             }
         }
         modules
@@ -61,6 +67,7 @@ impl Module {
             ],
             Self::Pick => &[("pick", 1024)],
             Self::Exchange => &[("pack_term", 128), ("add_terms", 128)],
+            Self::Lora(_) => &[("shrink", 128), ("expand", 128)],
             Self::Matrix(_) => &[
                 ("pack", 32),
                 ("embed", 128),
@@ -100,6 +107,7 @@ impl Module {
             Self::Rows => file!("rows.cu").to_owned(),
             Self::Pick => file!("pick.cu").to_owned(),
             Self::Exchange => file!("exchange.cu").to_owned(),
+            Self::Lora(float) => defined(Format::Float(float)) + file!("lora.cu"),
             Self::Matrix(format) => {
                 let rows = concat!(file!("packing.cuh"), file!("matrix.cu"));
                 defined(format) + rows + file!("epilogue.cuh") + file!("product.cu")
@@ -123,6 +131,7 @@ impl fmt::Display for Module {
             Self::Pick => write!(f, "pick"),
             Self::Exchange => write!(f, "exchange"),
             Self::Matrix(Format::Float(float)) => write!(f, "matrix-{float}"),
+            Self::Lora(float) => write!(f, "lora-{float}"),
             Self::Matrix(Format::Int8) => write!(f, "matrix-int8"),
             Self::Matrix(Format::Int4) => write!(f, "matrix-int4"),
             Self::Attention(float, head) => write!(f, "attention-{float}-{head}"),

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use ir::{
-    Activation, Bias, Epilogue, Fault, Float, Index, Linear, MatrixId, Memory, NormKind, Op,
+    Activation, Bias, Epilogue, Fault, Float, Index, Linear, Lora, MatrixId, Memory, NormKind, Op,
     Program, Region, Stage, Value,
 };
 
 use crate::device::Device;
 use crate::driver::Driver;
+use crate::lora::SlotShape;
 use crate::module::Module;
 use crate::packing::{GROUP_ROWS, padded_head};
 use crate::records::{self, Paging, Ptr, Row, Staged};
@@ -37,7 +38,10 @@ pub struct Pass<'a> {
     part: Part,
     values: &'a [Region],
     held: &'a [Option<Held>],
+    program: &'a Program,
     table: Ptr<Row>,
+    /// In the head, the picks that its rows are for.
+    picks: Ptr<records::Pick>,
     pub rows: usize,
     /// Under tensor parallelism, whether the workspace has a term that the next is added to.
     pub holds_term: bool,
@@ -63,7 +67,18 @@ impl<'a> Pass<'a> {
             Part::Encoder | Part::Interruption => &device.held[0],
         };
         let table = device.in_scratch(table);
-        Self { device, stage, part, values, held, table, rows, holds_term: false }
+        Self {
+            device,
+            stage,
+            part,
+            values,
+            held,
+            program,
+            table,
+            picks: Ptr::NULL,
+            rows,
+            holds_term: false,
+        }
     }
 
     pub fn value(&self, value: Value) -> Ptr<f32> {
@@ -264,7 +279,41 @@ impl<'a> Pass<'a> {
 
     /// Launches a matrix product, whose input must have been staged.
     pub fn product(&self, driver: &mut dyn Driver, op: &Linear) -> Result<(), Fault> {
-        self.product_with(driver, op, Ptr::NULL)
+        let addend = op.lora.map(|lora| self.adapt(driver, op, lora)).transpose()?;
+        self.product_with(driver, op, addend.unwrap_or(Ptr::NULL))
+    }
+
+    /// Launches what the rows' adapters add to a product, and returns where that will be.
+    fn adapt(&self, driver: &mut dyn Driver, op: &Linear, lora: Lora) -> Result<Ptr<f32>, Fault> {
+        let float = self.device.sizes.precision.float;
+        let matrix = self.program.matrix(op.matrix);
+        let shape = SlotShape::new(matrix, lora.rank, float);
+        let start = |section| matrix.section_outputs().take(section).sum::<usize>() as u32;
+        let record = records::Lora {
+            rows: self.table,
+            picks: self.picks,
+            slots: self.device.at(self.device.layout.slots[op.matrix.0]),
+            input: self.value(op.input),
+            shrunk: self.value(lora.shrunk),
+            addend: self.value(lora.addend),
+            slot_bytes: shape.bytes as u64,
+            bias: shape.bias as u64,
+            a: shape.a as u64,
+            b: shape.b as u64,
+            count: self.rows as u32,
+            inputs: matrix.inputs() as u32,
+            outputs: matrix.outputs() as u32,
+            rank: lora.rank as u32,
+            sections: matrix.sections.len() as u32,
+            second: start(1),
+            third: start(2),
+        };
+        let tiles = self.rows.div_ceil(records::LORA_ROWS);
+        let groups = self.stage.width(lora.shrunk) / records::LORA_RANKS;
+        self.launch(driver, (Module::Lora(float), "shrink"), [tiles, groups, 1], record)?;
+        let blocks = matrix.outputs().div_ceil(32 * WARPS);
+        self.launch(driver, (Module::Lora(float), "expand"), [tiles, blocks, 1], record)?;
+        Ok(record.addend)
     }
 
     /// The same with an `addend` for each row and channel, such as an adapter's, unless it is null.
@@ -425,7 +474,7 @@ impl<'a> Pass<'a> {
             width: self.width(Value(0)),
         };
         self.launch(driver, (Module::Rows, "take_picked_rows"), each_row, record)?;
-        self.run(driver, 0..self.stage.ops.len())
+        Self { picks, ..*self }.run(driver, 0..self.stage.ops.len())
     }
 
     /// Launches the sampling kernel for the picks from `first` on. The head must have run.

@@ -83,7 +83,7 @@ shared! { TABLES:
     struct Tile { first_row: u32, rows: u32, chunk: u32, }
 
     #[derive(Pod, Zeroable)]
-    struct Row { token: u32, position: u32, segment: u32, own: Reach, source: Reach, }
+    struct Row { token: u32, position: u32, segment: u32, slot: u32, own: Reach, source: Reach, }
 
     #[derive(Pod, Zeroable)]
     struct PageCopy { from: u32, to: u32, }
@@ -113,6 +113,8 @@ shared! { TABLES:
 
 // Each kernel takes one of these. A `u32` with the name of a property is a boolean.
 shared! { ARGUMENTS:
+    const LORA_ROWS: usize = 4;
+    const LORA_RANKS: usize = 8;
     const PACKET_COLUMNS: usize = 256;
     const IDENTITY: u32 = 0;
     const RELU: u32 = 1;
@@ -212,6 +214,23 @@ shared! { ARGUMENTS:
     struct Copies { copies: Ptr<PageCopy>, cache: Ptr<Words>, page_bytes: u64, count: u32, }
 
     struct PickedRows { picks: Ptr<Pick>, input: Ptr<f32>, output: Ptr<f32>, width: u32, }
+
+    struct Lora {
+        /// Each row's `slot` counts from 1, and is zero for a row with no adapter.
+        rows: Ptr<Row>,
+        /// Set in the head, whose rows are those that are picked from.
+        picks: Ptr<Pick>,
+        slots: Ptr<u8>,
+        input: Ptr<f32>,
+        shrunk: Ptr<f32>,
+        addend: Ptr<f32>,
+        slot_bytes: u64,
+        /// Where these lie in a slot.
+        bias: u64, a: u64, b: u64,
+        count: u32, inputs: u32, outputs: u32, rank: u32, sections: u32,
+        /// The first channel of the second section, and of the third.
+        second: u32, third: u32,
+    }
 
     struct Picks {
         picks: Ptr<Pick>, edits: Ptr<Edit>, masks: Ptr<u32>, logits: Ptr<f32>,

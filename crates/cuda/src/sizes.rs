@@ -3,6 +3,7 @@
 use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
 
 use crate::exchange::Sum;
+use crate::lora::SlotShape;
 use crate::packing::{GROUP_ROWS, Packing, layer_bytes};
 use crate::records::{Candidate, Edit, MAX_CANDIDATES, PageCopy, Pick, PickResult, Row, Tile};
 use crate::tiles::{Tiling, most_tiles};
@@ -139,8 +140,8 @@ impl Sizes for CudaSizes {
         Packing::new(self.precision, matrix).bytes()
     }
 
-    fn slot(&self, _: &Matrix, _: usize) -> usize {
-        0
+    fn slot(&self, matrix: &Matrix, rank: usize) -> usize {
+        SlotShape::new(matrix, rank, self.precision.float).bytes
     }
 
     fn vector(&self, elements: usize) -> usize {

@@ -170,6 +170,9 @@ fn write_rows(
         require(position < reach(row, stored).length, "a sequence")?;
         (row.token, row.position) = (token, position);
     }
+    for (row, slot) in rows.iter_mut().zip(&batch.slots) {
+        row.slot = slot.map_or(0, |slot| u32::from(slot.0) + 1);
+    }
     rows.iter_mut().zip(&batch.segments).for_each(|(row, &segment)| row.segment = segment.into());
     Ok(())
 }

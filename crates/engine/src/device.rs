@@ -109,7 +109,9 @@ impl Pipeline for Device {
     fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
         match self {
             Self::Cpu(cpu) => cpu.adapt(slot, source),
-            Self::Cuda(_) => Err(ReadError("slots are not supported on a GPU".into())),
+            Self::Cuda(cuda) => {
+                cuda.adapt(slot, source).map_err(|error| ReadError(error.to_string()))
+            }
         }
     }
 }

@@ -94,7 +94,7 @@ impl World {
                     self.engine.entry(id).and_modify(|running| running.awaits_mask = false);
                 }
                 Command::Cancel(id) => drop(self.engine.remove(&id)),
-                Command::Coalesce(_) | Command::Ping => {}
+                Command::Adapt(..) | Command::Coalesce(_) | Command::Ping => {}
             }
         }
         for (&id, running) in &mut self.engine {

@@ -63,7 +63,7 @@ impl Pair {
             match self.reports.recv_timeout(Duration::from_secs(30)).unwrap() {
                 Report::Job(JobId(id), event) => return (id, event),
                 Report::Step { .. } => {}
-                Report::Stopped(cause) => panic!("{cause}"),
+                Report::NotAdapted(_, cause) | Report::Stopped(cause) => panic!("{cause}"),
             }
         }
     }
