@@ -67,7 +67,7 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
                 Report::Job(_, Event::Failed(failure)) => panic!("{failure}"),
                 Report::Job(_, event) => finished.set(finished.get() + u64::from(event.is_final())),
                 Report::Step { load, .. } => last_load.set(*load),
-                Report::Stopped(reason) => panic!("{reason}"),
+                Report::NotAdapted(_, reason) | Report::Stopped(reason) => panic!("{reason}"),
             }
         }
     };
