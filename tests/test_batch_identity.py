@@ -88,6 +88,16 @@ def test_a_job_of_the_first_release_resumes(tmp_path):
     assert "--long-input has changed" in cause(refused)
 
 
+def test_a_job_of_the_first_release_keeps_the_lengths_that_its_plan_chose(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "job")
+    progress = folder / "stopped.jsonl.progress"
+    progress.write_text(progress.read_text().replace(":4096,", ":300,").replace(":8192,", ":600,"))
+    job = [folder / "records.jsonl", folder / "stopped.jsonl", "--model", TINY_T5]
+    refused = batch(*job, "--max-input-tokens", 200, code=1)
+    assert "--max-input-tokens has changed" in cause(refused)
+    assert "this run did 1 records" in batch(*job).stderr
+
+
 def test_a_shard_of_the_first_release_merges_but_hides_no_change(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "job")
     model = shutil.copytree(BERT, tmp_path / "model")

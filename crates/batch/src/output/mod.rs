@@ -78,16 +78,25 @@ impl Destination {
         Progress::read(find_file(&self.location.with_suffix(SUFFIX))?.read()?, &self.location)
     }
 
-    /// Of the rules that a job begun here read its input by. Progress that cannot be read is
-    /// reported when the output is opened.
+    /// The edition of the rules by which a job begun here read its input.
     pub fn edition(&self) -> Edition {
+        self.begun().map(|begun| begun.edition).unwrap_or_default()
+    }
+
+    /// The identity of a job that an earlier release began here, under its own defaults.
+    pub fn earlier_job(&self) -> Option<Map<String, Value>> {
+        let begun = self.begun().filter(|_| self.finished.is_none())?;
+        (begun.edition != Edition::default()).then_some(begun.job)
+    }
+
+    /// Progress that cannot be read is reported when the output is opened.
+    fn begun(&self) -> Option<Progress> {
         let is_new = match &self.location {
             Location::Standard => true,
             Location::Path(path) => !path.exists(),
             Location::S3 { .. } => false,
         };
-        let saved = (!is_new).then(|| self.saved().ok()).flatten();
-        saved.map(|saved| saved.edition).unwrap_or_default()
+        (!is_new).then(|| self.saved().ok()).flatten()
     }
 }
 

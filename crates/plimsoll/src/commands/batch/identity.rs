@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use engine::Blueprint;
+use engine::{Blueprint, Options};
 use handler::{Files, Serving};
 use serde_json::{Map, Value, json};
 use tasks::Compat;
@@ -87,6 +87,24 @@ fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings
     })
 }
 
+/// The options under which a job keeps the lengths that it began with, if those were left to the
+/// plan and this plan has others. A release may count memory differently, or allow longer inputs.
+pub fn as_begun(
+    begun: &Map<String, Value>,
+    planned: &Blueprint,
+    given: &Options,
+) -> Option<Options> {
+    let saved = |flag| Some(begun.get(flag)?.as_u64()? as usize);
+    let lengths = [saved("--max-input-tokens")?, saved("--max-total-tokens")?];
+    let limits = &planned.plan.limits;
+    (lengths != [limits.max_input_tokens, limits.max_total_tokens]).then(|| {
+        let mut options = given.clone();
+        options.requested.max_input_tokens.get_or_insert(lengths[0]);
+        options.requested.max_total_tokens.get_or_insert(lengths[1]);
+        options
+    })
+}
+
 /// Whether only loading the model shows which files count. A Hub model's commit stands for all of
 /// its files, and of one that Python loads, `identity` has hashed all.
 pub fn needs_start(files: &Files, serving: &Serving) -> bool {
@@ -94,7 +112,7 @@ pub fn needs_start(files: &Files, serving: &Serving) -> bool {
 }
 
 /// The rest of the identity: every other file that has been read, or that the handler may read, and
-/// two settings.
+/// some settings.
 pub fn details(
     files: &Files,
     serving: &Serving,
@@ -106,6 +124,8 @@ pub fn details(
         let long_input = format!("{:?}", tasks.long_input).to_lowercase();
         details.insert("--long-input".into(), long_input.into());
         details.insert("--compat tgi".into(), (tasks.compat == Compat::Tgi).into());
+        details.insert("--watermark-gamma".into(), tasks.watermark.gamma.into());
+        details.insert("--watermark-delta".into(), tasks.watermark.delta.into());
     }
     let mut hashed = Vec::new();
     if needs_start(files, serving) {

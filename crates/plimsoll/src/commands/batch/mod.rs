@@ -118,7 +118,12 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     let input = open(prepared.task(), prepared.serving.script.is_some())?;
     prepared.tasks.other_helper_bytes = input.helper_bytes();
     let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
-    let blueprint = prepared.plan(&model_settings.options, &edge)?;
+    let mut blueprint = prepared.plan(&model_settings.options, &edge)?;
+    if let Some((begun, planned)) = destination.earlier_job().zip(blueprint.as_ref())
+        && let Some(options) = identity::as_begun(&begun, planned, &model_settings.options)
+    {
+        blueprint = prepared.plan(&options, &edge)?;
+    }
     let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
     let mut output = Output::open(destination, &input, model)?;
     if is_retried(&output) {
