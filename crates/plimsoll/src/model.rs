@@ -188,6 +188,10 @@ fn task_settings(settings: &Settings, given: &Given) -> tasks::Settings {
         max_best_of: settings.max_best_of,
         max_stop_sequences: settings.max_stop_sequences,
         max_top_n_tokens: settings.max_top_n_tokens,
+        watermark: engine::Watermark {
+            gamma: settings.watermark_gamma,
+            delta: settings.watermark_delta as f32,
+        },
         grammar: !settings.disable_grammar_support,
         helper_caps: tasks::Caps {
             bytes: settings.helper_memory,

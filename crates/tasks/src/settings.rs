@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use engine::{Limits, Model, ModelSpec, Purpose};
+use engine::{Limits, Model, ModelSpec, Purpose, Watermark};
 use serde_json::Value;
 use store::{ChatTemplate, Repository};
 
@@ -29,6 +29,8 @@ pub struct Settings {
     pub max_best_of: usize,
     pub max_stop_sequences: Option<usize>,
     pub max_top_n_tokens: Option<usize>,
+    /// For requests that ask for one.
+    pub watermark: Watermark,
     /// Whether requests may carry a grammar.
     pub grammar: bool,
     pub helper_caps: Caps,
@@ -56,6 +58,7 @@ impl Default for Settings {
             max_best_of: 2,
             max_stop_sequences: None,
             max_top_n_tokens: None,
+            watermark: Watermark { gamma: 0.5, delta: 2.0 },
             grammar: true,
             helper_caps: Caps::default(),
             other_helper_bytes: 0,

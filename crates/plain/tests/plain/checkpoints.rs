@@ -89,9 +89,8 @@ fn step(case: &Scored, encoder_ops: Range<usize>, slice: Range<usize>) -> Step {
     let batch = |tokens: &[u32], slice: Range<usize>| Batch {
         tokens: tokens[slice.clone()].to_vec(),
         positions: (slice.start as u32..slice.end as u32).collect(),
-        segments: Vec::new(),
-        own: Vec::new(),
         source: span(slice.len(), 0, case.source.len()),
+        ..Batch::default()
     };
     let pick = |row| {
         let scored = case.prompt.get(slice.start + row + 1).copied();

@@ -58,7 +58,6 @@ const LAUNCHER: &[Foreign] = &[
     no_effect(&["PROMETHEUS_PORT"], "metrics are at /metrics on the server's own port"),
     no_effect(&["SHARD_UDS_PATH", "MASTER_ADDR", "MASTER_PORT"], "there are no shard processes"),
     no_effect(&["DISABLE_CUSTOM_KERNELS"], "kernels are chosen for the processor"),
-    no_effect(&["WATERMARK_GAMMA", "WATERMARK_DELTA"], "watermarking is not supported"),
     no_effect(&["USAGE_STATS"], "no usage statistics are ever sent"),
     no_effect(&["ENABLE_PREFILL_LOGPROBS"], "`decoder_input_details` always works"),
     no_effect(

@@ -85,6 +85,14 @@ pub const TIME: Kind<Duration> = kind("TIME", parse_time);
 pub const PORT: Kind<u16> =
     kind("PORT", |text| text.parse().map_err(|_| "it takes a number from 0 to 65535".into()));
 
+pub const SHARE: Kind<f64> = kind("SHARE", |text| parse_between(text, 0.0, 1.0));
+pub const LOGIT_BIAS: Kind<f64> = kind("NUMBER", |text| parse_between(text, 0.0, 1e6));
+
+fn parse_between(text: &str, least: f64, most: f64) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|&number| least < number && number < most);
+    number.ok_or_else(|| format!("it takes a number above {least} and below {most}"))
+}
+
 pub const SEED: Kind<u64> =
     kind("N", |text| text.parse().map_err(|_| "it takes a whole number from 0 to 2^64 - 1".into()));
 

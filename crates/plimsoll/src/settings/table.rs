@@ -120,6 +120,10 @@ declare! {
             [MAX_STOP_SEQUENCES];
         /// The largest `top_n_tokens` or `top_logprobs`.
         max_top_n_tokens: Option<usize> = COUNT_OR_ZERO, "5; 20 in OpenAI's API", [MAX_TOP_N_TOKENS];
+        /// The share of the vocabulary that `watermark` favors after each token.
+        watermark_gamma: f64 = SHARE, "0.5", [WATERMARK_GAMMA];
+        /// What `watermark` adds to the logits of those tokens.
+        watermark_delta: f64 = LOGIT_BIAS, "2.0", [WATERMARK_DELTA];
         /// Refuse `grammar` and `response_format`.
         disable_grammar_support: bool = BOOL, "false", [DISABLE_GRAMMAR_SUPPORT];
         /// The most memory that one grammar or one chat's template may take. The plan holds one

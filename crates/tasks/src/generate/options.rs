@@ -128,7 +128,7 @@ pub fn resolve(
     let adapter = model.adapters.choose(p.adapter_id.as_deref())?;
     let salt = p.cache_salt.take().map(|salt| model.adapters.hash_salt(&salt));
     let job = Job {
-        rules: rules(&p, &end_tokens, model.defaults.saved_by),
+        rules: rules(model, &p, &end_tokens),
         end_tokens,
         sampling,
         beams,
@@ -314,7 +314,7 @@ fn check_search(
     Ok(())
 }
 
-fn rules(p: &Parameters, end_tokens: &[u32], saved_by: Major) -> Rules {
+fn rules(model: &ModelInfo, p: &Parameters, end_tokens: &[u32]) -> Rules {
     let factor = |factor: Option<f32>| factor.filter(|&factor| factor != 1.0);
     let mut sequence_bias = p.sequence_bias.clone().unwrap_or_default();
     sequence_bias.extend(p.logit_bias.iter().flatten().map(|(&token, &bias)| (vec![token], bias)));
@@ -322,10 +322,10 @@ fn rules(p: &Parameters, end_tokens: &[u32], saved_by: Major) -> Rules {
     // transformers never lets an end token be a bad word.
     bad_words.retain(|word| !matches!(word[..], [token] if end_tokens.contains(&token)));
     Rules {
-        watermark: None,
+        watermark: (p.watermark == Some(true)).then_some(model.settings.watermark),
         sequence_bias,
         encoder_repetition_penalty: factor(p.encoder_repetition_penalty),
-        penalizes_every_beam: saved_by == Major::Five,
+        penalizes_every_beam: model.defaults.saved_by == Major::Five,
         repetition_penalty: factor(p.repetition_penalty),
         frequency_penalty: p.frequency_penalty.filter(|&penalty| {
             !matches!(penalty, FrequencyPenalty::Share(0.0) | FrequencyPenalty::Count(0.0))

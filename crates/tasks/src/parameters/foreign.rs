@@ -71,12 +71,8 @@ const FOREIGN: &[(&str, Treatment)] = &[
     ("dola_layers", Unsupported("DoLa decoding")),
     ("guidance_scale", Unsupported("classifier-free guidance")),
     ("token_healing", Unsupported("token healing")),
-    ("watermarking_config", Unsupported("watermarking")),
-    ("watermark", Unsupported("watermarking")),
+    ("watermarking_config", Unsupported("transformers' own watermark (use `watermark`)")),
 ];
-
-/// The unsupported parameters that TGI acts on. It ignores the others, as does `--compat tgi`.
-pub const OF_TGI: [&str; 1] = ["watermark"];
 
 /// `None` if the name is not foreign.
 pub fn treatment(name: &str, value: &Value) -> Option<Treatment> {

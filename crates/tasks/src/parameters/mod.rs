@@ -116,6 +116,7 @@ parameters! {
     penalty_alpha: f32 [file],
     renormalize_logits: bool [file],
 
+    watermark: bool,
     repetition_penalty: f32 [file] => rule(|it| it > 0.0, POSITIVE),
     encoder_repetition_penalty: f32 [file] => rule(|it| it > 0.0, POSITIVE),
     /// JSON gives TGI's formula, `Share`; OpenAI's is `Count`.

@@ -124,7 +124,7 @@ async fn bad_values_are_refused_by_name_in_both() {
         ("num_return_sequences", json!(0)),
         ("temperature", json!(1e300)),
         ("stop", json!("x".repeat(10_000))),
-        ("watermark", json!(true)),
+        ("watermark", json!("yes")),
         ("long_input", json!("chunk")),
         ("handle_long_generation", json!("cut")),
     ] {

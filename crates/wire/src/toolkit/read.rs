@@ -183,11 +183,10 @@ impl Reader {
         if self.parameters.set(name, value)? {
             return Ok(());
         }
-        let may_ignore = self.ignores_as_tgi && !foreign::OF_TGI.contains(&name);
         let reason = match foreign::treatment(name, value) {
             Some(Treatment::Harmless) => return Ok(()),
             Some(Treatment::Idle(reason)) => reason.into(),
-            Some(Treatment::Unsupported(what)) if !may_ignore => {
+            Some(Treatment::Unsupported(what)) if !self.ignores_as_tgi => {
                 return Err(Error::unsupported(name, what));
             }
             Some(Treatment::Unsupported(what)) => format!("{what} is not supported"),
