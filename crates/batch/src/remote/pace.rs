@@ -117,7 +117,12 @@ mod tests {
     #[test]
     fn the_limit_doubles_until_a_failure_and_halves_once_for_a_burst_of_them() {
         let pace = Pace::new(100);
-        let round = || all_turns(&pace).into_iter().map(|turn| turn.answered()).count();
+        let round = || {
+            let turns = all_turns(&pace);
+            let count = turns.len();
+            turns.into_iter().for_each(|turn| _ = turn.answered());
+            count
+        };
         assert_eq!([round(), round(), round(), round()], [2, 4, 8, 16]);
         all_turns(&pace).into_iter().for_each(|turn| _ = turn.failed());
         assert_eq!([round(), round(), round()], [16, 16, 17]);
