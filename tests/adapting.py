@@ -53,9 +53,9 @@ def matches(answer, recorded):
     return answer == (recorded if isinstance(recorded, str) else pytest.approx(recorded, abs=2e-5))
 
 
-def run(model, name, inputs, *flags):
+def run(model, name, inputs, *flags, **variables):
     """What `plimsoll run` answers, in brief, for a model that should be the adapter `name`."""
     flags = ["--dtype", "float32", "--parameters", json.dumps(parameters(name)), *flags]
-    result = plimsoll("run", inputs, "--json", "--model", model, *flags)
+    result = plimsoll("run", inputs, "--json", "--model", model, *flags, **variables)
     assert result.returncode == 0, result.stderr
     return brief(name, json.loads(result.stdout))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from adapting import ADAPTERS, FIXTURES, SETTINGS, WEIGHTS, answers, brief, copied, matches, run
 from conftest import TINY, plimsoll, refusal
-from packing import edit, failure, read_tensors, safetensors, write
+from packing import edit, failure, hub, read_tensors, safetensors, write
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -126,3 +126,27 @@ def test_a_callers_adapter_cannot_name_a_base_outside_the_models_folder(serve, t
     case = answers("llama")[0]
     answer = server.answer("/models/a/invoke", case["inputs"], max_new_tokens=8)
     assert answer[0]["generated_text"].endswith(case["answer"])
+
+
+def test_an_adapter_on_the_hub_is_served_packed_and_deployed_with_its_base(tmp_path):
+    case = answers("llama")[0]
+    folder = copied(tmp_path / "adapter", "llama")
+    archive = tmp_path / "model.tar.gz"
+    with hub(folder) as variables:
+        assert run("some/model", "llama", case["inputs"], **variables) == case["answer"]
+        assert plimsoll("pack", "--model", "some/model", "-o", archive, **variables).returncode == 0
+        flags = ["deploy", "--dry-run", "--instance", "ml.m5.xlarge", "--model"]
+        packed = plimsoll(*flags, "some/model", **variables)
+        assert "ModelData" in packed.stdout and "HF_MODEL_ID" not in packed.stdout, packed.stderr
+        assert plimsoll(*flags, TINY, "--lora-adapters", "some/model", **variables).returncode == 0
+    assert run(archive, "llama", case["inputs"]) == case["answer"]
+
+
+def test_a_local_adapter_is_packed_with_a_base_from_the_hub(tmp_path):
+    case = answers("llama")[0]
+    folder = copied(tmp_path / "adapter", "llama", base_model_name_or_path="some/model")
+    archive = tmp_path / "model.tar.gz"
+    with hub(shutil.copytree(TINY, tmp_path / "base")) as variables:
+        assert plimsoll("check", "--model", folder, **variables).returncode == 0
+        assert plimsoll("pack", "--model", folder, "-o", archive, **variables).returncode == 0
+    assert run(archive, "llama", case["inputs"]) == case["answer"]

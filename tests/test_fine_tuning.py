@@ -1,6 +1,7 @@
 """Adapters with the real PEFT: the page on fine-tuning as it is written, and the fallback."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -19,6 +20,8 @@ def test_the_page_on_fine_tuning_runs(serve, tmp_path, monkeypatch):
         f'python() {{ "{python_with_transformers(4)}" "$@"; }}; plimsoll() {{ "{BINARY}" "$@"; }}'
     )
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.S)
+    certificates = {name: it for name, it in os.environ.items() if name.endswith("CA_BUNDLE")}
+    variables = environment({"OMP_NUM_THREADS": 1} | certificates)
     printed, address, compared = "", None, 0
     for language, text in blocks:
         if language == "python":
@@ -30,7 +33,6 @@ def test_the_page_on_fine_tuning_runs(serve, tmp_path, monkeypatch):
             address = serve(*shlex.split(text)[2:]).url
         else:
             script = f"{programs}\n{text.replace('localhost:8080', str(address))}"
-            variables = environment({"OMP_NUM_THREADS": 1})
             printed = subprocess.check_output(["bash", "-ec", script], env=variables, text=True)
     assert compared == 3
     rows = map(json.loads, (tmp_path / "sorted.jsonl").read_text().splitlines())

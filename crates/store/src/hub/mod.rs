@@ -25,6 +25,9 @@ use client::{Client, Entry, Fault, Patience};
 pub(crate) use settings::Settings;
 use stream::Stream;
 
+/// Every model has one of these at its root. sentence-transformers may keep `config.json` in a
+/// module's folder, and an adapter has none.
+const FIRST_FILES: [&str; 3] = [CONFIG, MODULES, crate::adapter::CONFIG];
 /// How long to wait for a model's task tag, which is optional, unlike the list of its files.
 const TAG_TIMEOUT: Duration = Duration::from_secs(3);
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,7 +70,7 @@ impl Snapshot {
         let settings = Settings::new(source, variables)?;
         let cache = Cache::new(&settings.cache, &model);
         let is_begun =
-            |commit: &String| [CONFIG, MODULES].iter().any(|it| cache.file(commit, it).is_some());
+            |commit: &String| FIRST_FILES.iter().any(|it| cache.file(commit, it).is_some());
         let cached = cache.commit(revision).filter(is_begun);
         let at = |commit, client, tag_patience| Self {
             model: model.clone(),
@@ -92,14 +95,16 @@ impl Snapshot {
         // Ask even about a cached commit, so as to learn now whether the Hub is in reach.
         let patience = if cached.is_some() { Patience::Cached } else { Patience::Full };
         let ask = |file| client.entry(revision, file, patience).map(|entry| (file, entry));
-        // sentence-transformers may keep config.json in a module's folder.
-        let first = ask(CONFIG).or_else(|fault| match fault {
-            Fault::NoFile | Fault::NotFound => ask(MODULES).map_err(|second| match second {
-                Fault::Limited { .. } => second,
-                _ => fault,
-            }),
-            fault => Err(fault),
-        });
+        let mut first = ask(FIRST_FILES[0]);
+        for file in &FIRST_FILES[1..] {
+            first = first.or_else(|fault| match fault {
+                Fault::NoFile | Fault::NotFound => ask(file).map_err(|next| match next {
+                    Fault::Limited { .. } => next,
+                    _ => fault,
+                }),
+                fault => Err(fault),
+            });
+        }
         match (first, cached) {
             (Ok((file, entry)), _) => {
                 let snapshot = at(entry.commit.clone(), Some(client), Patience::Optional);
