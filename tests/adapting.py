@@ -11,7 +11,7 @@ FIXTURES = ROOT / "tests/fixtures"
 ADAPTERS = FIXTURES / "adapters"
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PARAMETERS = {
-    "CAUSAL_LM": {"max_new_tokens": 8, "return_full_text": False},
+    "CAUSAL_LM": {"max_new_tokens": 8, "do_sample": False, "return_full_text": False},
     "SEQ_2_SEQ_LM": {"max_new_tokens": 8, "num_beams": 1},
     "SEQ_CLS": {"top_k": None},
 }
