@@ -1,4 +1,4 @@
-"""A LoRA adapter as a model. `tools/reference/adapters.py` records what PEFT answers with each."""
+"""A LoRA adapter as a model. `tools/reference/lora.py` records what PEFT answers with each."""
 
 import json
 import shutil

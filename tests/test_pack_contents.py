@@ -46,8 +46,6 @@ READ = [
     "qformer_tokenizer/vocab.txt",
     "tokenizer.model.v3",
     "qwen.tiktoken",
-    "adapter_config.json",
-    "adapter_model.safetensors",
     "config_sentence_transformers.json",
     "sentence_distilbert_config.json",
     "LICENSE.txt",

@@ -1,5 +1,5 @@
 //! The engine against transformers, on the tiny checkpoints that `tools/reference/tiny.py` records,
-//! and against PEFT on the adapters that `tools/reference/adapters.py` gives them.
+//! and against PEFT on the adapters that `tools/reference/lora.py` gives them.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -3,7 +3,7 @@
 Every trainable tensor gets noise, since B starts at zero and an untouched adapter passes any test.
 Each major version of transformers records the adapters of the checkpoints that it saved.
 
-Usage: python tools/reference/adapters.py [NAME ...]
+Usage: python tools/reference/lora.py [NAME ...]
 """
 
 import json
@@ -52,9 +52,9 @@ def seq2seq(base: str, added_tokens: int = 0, **options: Any) -> Case:
     return Case(base, "SEQ_2_SEQ_LM", options, added_tokens)
 
 
-ALL = {"target_modules": "all-linear"}
+ALL: dict[str, Any] = {"target_modules": "all-linear"}
 TABLES = ["embed_tokens", "lm_head"]
-PATTERNS = {
+PATTERNS: dict[str, Any] = {
     "rank_pattern": {"layers.1.self_attn.v_proj": 1, "up_proj|v_proj": 5},
     "alpha_pattern": {"down_proj": 3, "proj": 99},
 }
