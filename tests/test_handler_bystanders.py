@@ -121,3 +121,12 @@ def test_only_the_records_that_crash_or_spin_are_errors(tmp_path, flags):
     result = batch(source, "-", "--model", model, "--handler-timeout", "1s", *flags, code=4)
     outputs = [line.get("output") for line in parse_lines(result.stdout)]
     assert outputs == [None if n in bad else str(n) for n in range(200)]
+
+
+def test_a_record_that_calls_the_model_for_ever_is_an_error(tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", ["a", "loop", "b"])
+    flags = ["--model", model_with(tmp_path / "model", HOOKS), "--handler-workers", 1]
+    result = batch(source, "-", *flags, "--handler-timeout", "1s", code=4)
+    first, looped, last = parse_lines(result.stdout)
+    assert (first["output"], last["output"]) == ("a", "b")
+    assert "has called the model" in looped["error"]["message"]

@@ -127,6 +127,14 @@ def test_a_template_that_builds_a_huge_string_fails_alone(server):
     server.wait_until_idle()
 
 
+def test_a_chat_that_is_itself_past_the_cap_is_refused_in_the_same_way(tmp_path):
+    flags = ["--helper-memory", "2MiB", "--disable-grammar-support"]
+    with serve("--model", with_template(tmp_path, "a"), *flags) as server:
+        status, text = server.ask(CHAT, chat("x" * 3 * MIB))
+        assert status == 422 and b"--helper-memory" in text
+        assert server.ask(CHAT, chat("x"))[0] == 200
+
+
 def test_optional_properties_by_the_hundred_are_answered(server):
     assert text_of(server, body("a", grammar=optional(500), max_new_tokens=12)).startswith("{")
 
@@ -244,6 +252,22 @@ def test_parquet_past_its_cap_fails_its_row_group_alone(swollen):
     )
     assert "16 MiB" in lines[3]["error"]["message"]
     assert "--parquet-memory" in lines[3]["error"]["message"]
+
+
+def test_a_large_last_row_of_parquet_fits_the_cap_that_the_first_pass_set(tmp_path):
+    source = tmp_path / "in.parquet"
+    table = pyarrow.table({"text": ["a", "b"], "notes": ["", '"' * 2_000_000]})
+    pyarrow.parquet.write_table(table, source, compression="none", write_statistics=False)
+    code, lines, _, _ = batch(source)
+    assert (code, len(lines)) == (0, 2)
+
+
+def test_parquet_whose_codecs_pass_the_cap_is_not_called_damaged(tmp_path):
+    source = tmp_path / "in.parquet"
+    table = pyarrow.table({"text": ["a"]} | {f"c{n}": [n] for n in range(1500)})
+    pyarrow.parquet.write_table(table, source, compression="zstd")
+    flags = ["--input", source, "--output", "-", "--parquet-memory", "16MiB"]
+    assert "Raise --parquet-memory" in plimsoll("batch", "--model", TINY, *flags).stderr
 
 
 def test_the_plan_holds_what_parquet_takes(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import resource
 import shutil
@@ -147,3 +148,14 @@ def test_a_log_that_nobody_reads_is_dropped_and_counted(tmp_path):
         wait_for(lambda: counted.search(requests.get(url + "/metrics", timeout=30).text))
         process.terminate()
         assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize("arguments", [["run"], ["batch", "--input", "-", "--output", "-"]])
+def test_other_commands_end_though_nobody_reads_their_log(tmp_path, arguments):
+    script = tmp_path / "inference.py"
+    script.write_text("def predict_fn(data, model):\n    print('x' * 2_000_000)\n    return 77\n")
+    command = [BINARY, *arguments, "--model", TINY, "--handler", script]
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as log:
+        pipes = {"input": b'"a"', "stdout": subprocess.PIPE, "stderr": log}
+        assert b"77" in subprocess.run(command, **pipes, env=environment({}), timeout=60).stdout

@@ -1,7 +1,7 @@
 //! One request's way through a worker, with the calls that its hooks make on the engine.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -16,9 +16,12 @@ use crate::Fault;
 use crate::frame::{Completion, Frame, ToWorker};
 use crate::launch::Backing;
 use crate::pool::{Blame, Event, Guest, LOOK_EVERY, Link, Loss, Pool};
+use crate::settings::Settings;
 
 /// A request that has seen this many workers die under it fails, though none died in its turn.
 const MOST_LOSSES: usize = 8;
+/// A request with fewer calls on the engine is not in a loop, however long they wait there.
+const MANY_CALLS: usize = 100;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -154,6 +157,18 @@ impl Pool {
         Some(Seat { pool: self, worker, id, events })
     }
 
+    /// Each call on the engine starts the worker's timeout anew. Where there is no deadline, only
+    /// this ends a hook that calls it for ever.
+    fn endless(&self, calls: usize, lasted: Duration) -> Option<Fault> {
+        let Settings { timeout, deadline, .. } = self.launch.settings;
+        (deadline.is_none() && calls > MANY_CALLS && lasted > timeout).then(|| {
+            Fault::Raised(format!(
+                "the handler has called the model {calls} times in over {timeout:?} for one \
+                 request; if that is right, raise --handler-timeout"
+            ))
+        })
+    }
+
     async fn call(&self, body: Vec<u8>, seed: Option<u64>) -> Result<Written, Error> {
         let Backing::Engine(service) = &self.backing else {
             return Err(Error::invalid("there is no engine"));
@@ -174,10 +189,16 @@ impl Seat<'_> {
         let (pool, id) = (self.pool, self.id);
         let mut summary = Summary::default();
         let (mut calls, mut refusal) = (FuturesUnordered::new(), None);
+        let seated = Instant::now();
+        let mut call_count = 0;
         let (outcome, body) = loop {
             tokio::select! {
                 event = self.events.recv() => match event {
                     Some(Event::Call { call, body }) => {
+                        call_count += 1;
+                        if let Some(fault) = pool.endless(call_count, seated.elapsed()) {
+                            return Ok(Err(fault));
+                        }
                         calls.push(async move { (call, pool.call(body, seed).await) });
                     }
                     Some(Event::Done { outcome, body }) => break (outcome, body),

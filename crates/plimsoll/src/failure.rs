@@ -49,6 +49,5 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     } else {
         logs::print(&format!("error: {cause}\n"));
     }
-    logs::flush();
     code.into()
 }

@@ -38,7 +38,11 @@ pub fn never_block() -> io::Result<()> {
     if std::fs::metadata("/dev/fd/2").is_ok_and(|it| it.is_file()) {
         return Ok(());
     }
-    std::panic::set_hook(Box::new(|panic| print(&format!("{panic}\n"))));
+    std::panic::set_hook(Box::new(|panic| {
+        print(&format!("{panic}\n"));
+        // It may end the process.
+        flush();
+    }));
     LogQueue::start()
 }
 
@@ -51,7 +55,7 @@ pub fn print(text: &str) {
     }
 }
 
-/// Gives the last lines time to be written, before the process ends.
+/// Gives the lines so far a little time to be written.
 pub fn flush() {
     if let Some(queue) = LogQueue::get() {
         queue.flush();

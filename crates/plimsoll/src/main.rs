@@ -20,8 +20,10 @@ fn main() -> ExitCode {
     engine::helper::host::<tasks::TextWork>();
     let outcome = commands::dispatch();
     store::remove_unfinished();
-    match outcome {
+    let code = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => failure::report(&error),
-    }
+    };
+    logs::flush();
+    code
 }

@@ -17,10 +17,10 @@ const TOKEN: usize = 208;
 const DETAIL: usize = 256;
 /// A token that waits for a stream's reader.
 const EVENT: usize = 336;
-/// A compiled grammar apart from its lexer, and the masks of its sequence.
-const GRAMMAR: usize = 96 << 10;
-/// The rows that a grammar's parser keeps for each token.
-const PARSED: usize = 256;
+/// A sequence's mask on its way from a helper to the engine: three copies, for 262,144 tokens.
+const MASKS: usize = 96 << 10;
+/// A token that is kept for a new helper to replay, in a vector that may be doubling.
+const REPLAYED: usize = 3 * size_of::<u32>();
 /// A label, a span or the like, apart from its text: the answer, and its keys and numbers as written.
 const RESULT: usize = 512;
 /// The most bytes of a float in JSON, with its comma.
@@ -49,7 +49,7 @@ pub fn job(template: &Job, input_tokens: usize) -> usize {
 pub fn kept(event: &Event, has_details: bool, has_grammar: bool) -> usize {
     let when = |is_so, bytes| if is_so { bytes } else { 0 };
     match event {
-        Event::Token { .. } => TOKEN + when(has_details, DETAIL) + when(has_grammar, PARSED),
+        Event::Token { .. } => TOKEN + when(has_details, DETAIL) + when(has_grammar, REPLAYED),
         Event::Alternative { .. } | Event::PromptAlternative { .. } | Event::PromptScore { .. } => {
             TOKEN + DETAIL
         }
@@ -57,9 +57,9 @@ pub fn kept(event: &Event, has_details: bool, has_grammar: bool) -> usize {
     }
 }
 
-/// The lexer counts what its tables hold, and they may have just doubled.
-pub fn grammar(lexer_bytes: usize) -> usize {
-    GRAMMAR + 2 * lexer_bytes
+/// A grammar's text, its copy on the way to a helper, and its masks. The helper holds its parser.
+pub fn grammar(text_bytes: usize) -> usize {
+    MASKS + 2 * text_bytes
 }
 
 pub fn streamed(event: &answer::Event) -> usize {

@@ -162,7 +162,11 @@ pub fn host<W: Work>() {
         let file = io::stdout().as_fd().try_clone_to_owned()?.into();
         serve::<W>(&socket, file, os::limit_processor_time)
     };
-    process::exit(i32::from({ run }().is_err()));
+    match { run }() {
+        // Reading a request past the cap gives an error, where any other allocation aborts.
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => process::abort(),
+        outcome => process::exit(i32::from(outcome.is_err())),
+    }
 }
 
 /// Answers until the caller hangs up.

@@ -10,6 +10,7 @@ use tasks::{Answer, Isolation, Notices, Priority, Task};
 use tokio::runtime::Builder;
 
 use super::{Command, Invocation, print};
+use crate::logs;
 use crate::model::{BodyMemory, ModelSettings};
 use crate::settings::{Group, Usage};
 use crate::start::Prepared;
@@ -42,6 +43,7 @@ fn arguments(command: clap::Command) -> clap::Command {
 }
 
 fn run(invocation: Invocation) -> Result<()> {
+    logs::never_block()?;
     let settings = invocation.settings()?;
     invocation.review_variables()?;
     let model_settings = ModelSettings::new(&settings, &invocation.given)?;
@@ -60,6 +62,8 @@ fn run(invocation: Invocation) -> Result<()> {
         answer
     })?;
     notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    // On a terminal, the answer comes last.
+    logs::flush();
     print(&answer)
 }
 

@@ -61,7 +61,7 @@ fn run(invocation: Invocation) -> Result<()> {
     let result = runtime.block_on(serve(model_settings, models, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
-    result.inspect(|()| logs::flush())
+    result
 }
 
 /// The threads that feed an engine.

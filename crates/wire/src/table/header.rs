@@ -77,8 +77,10 @@ impl Split {
         let cell = |line| Cells::of(line, self.delimiter)?.into_iter().nth(column);
         let labels: Vec<_> = below.iter().filter_map(cell).collect();
         let recurs = filled(&self.cells) > 1 && labels.contains(&self.cells[column]);
+        // Chinese or a protein's sequence has no spaces either.
+        let is_word = |cell: &String| words(cell) <= 1 && cell.is_ascii() && cell.len() <= 32;
         !labels.is_empty()
-            && labels.iter().all(|label| words(label) <= 1)
+            && labels.iter().all(is_word)
             && (recurs || self.cells.iter().any(|cell| words(cell) > 2))
     }
 

@@ -26,6 +26,8 @@ fn the_header_is_the_first_line_that_names_the_prompt() {
         ("Exported,2024\n\nid,text\n1,a\n", 3),
         ("Prompts\nInputs;id\na;1\n", 2),
         ("Where do you live,question\nOslo,Is it cold?\n", 1),
+        ("Date of order,text\n2024-01-02,很好用。\n", 1),
+        ("Name of protein,text\nP01308,MALWMRLLPLLALLALWGPDPAAAFVNQHLCGSHLVEAL\n", 1),
     ] {
         assert_eq!(header(text).unwrap().line, line, "{text:?}");
     }

@@ -52,7 +52,7 @@ pub struct ParquetWork {
 impl Work for ParquetWork {
     const NAME: &str = "parquet";
     type Request = Request;
-    /// With the most of its cap that the helper has taken so far.
+    /// With the most of its cap that the helper takes until this reply is sent.
     type Reply = (Result<Decoded, String>, usize);
 
     fn new(file: File) -> Self {
@@ -67,7 +67,10 @@ impl Work for ParquetWork {
             Err(_) => Err("it is damaged, or has a column of an unknown type".into()),
         };
         let most = engine::os::address_space().map_or(0, |(_, most)| most);
-        (decoded, most.saturating_sub(self.mapped_at_first))
+        // The reply has yet to be copied into its frame, a buffer that grows by doubling.
+        let texts = decoded.iter().flat_map(|decoded| decoded.rows.iter().flatten());
+        let frame = 2 * texts.map(String::len).sum::<usize>();
+        (decoded, most.saturating_sub(self.mapped_at_first) + frame)
     }
 }
 

@@ -28,6 +28,9 @@ const BATCH_ROWS: u64 = 1024;
 const TIME: Duration = Duration::from_secs(60);
 /// What one pass over the input may take beyond another, since a heap's gaps vary.
 const MARGIN_BYTES: usize = 4 << 20;
+/// What a codec may ask for at once. One that is refused does not end the helper, but fails as it
+/// does on damage.
+const CODEC_BYTES: usize = 1 << 20;
 
 /// The memory for decoding. The first pass over the input may take all that `--parquet-memory`
 /// allows. What it did take is the cap from then on, and so all that the plan has to hold.
@@ -99,7 +102,9 @@ impl<'a> Opened<'a> {
             Err(failure) => return Ok(Err(failure)),
         };
         self.memory.taken.fetch_max(taken, Relaxed);
-        decoded.map(Ok).map_err(io::Error::other)
+        let is_full = taken + CODEC_BYTES > self.memory.cap;
+        let cause = |problem| if is_full { self.memory.explain(Failure::Memory) } else { problem };
+        decoded.map(Ok).map_err(|problem| io::Error::other(cause(problem)))
     }
 
     fn footer(&mut self) -> io::Result<Decoded> {

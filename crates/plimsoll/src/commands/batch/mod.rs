@@ -55,6 +55,7 @@ fn arguments(command: clap::Command) -> clap::Command {
 }
 
 fn run(invocation: Invocation) -> Result<()> {
+    logs::never_block()?;
     let settings = invocation.settings()?;
     let runtime = serve::runtime(&settings)?;
     // Once caught, it is an error like a full disk, and not a core dump.
