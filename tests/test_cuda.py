@@ -72,6 +72,16 @@ def test_the_checks_for_a_card_run_on_emulated_devices(tmp_path):
     assert re.findall(r"under (\w+)", log) == ["memcheck", "synccheck", "racecheck"]
 
 
+def test_the_serve_stage_can_judge_every_tiny_checkpoint():
+    # The rehearsal serves only two of them.
+    command = [ROOT / "tools/gpu-check.sh", "serve", "--device", "cpu", "--answers", "1"]
+    env = environment({"PLIMSOLL_BINARY": BINARY, "PYTHON": sys.executable})
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    served = re.findall(r"^(\S+) +float32 +ok", result.stdout, re.M)
+    assert served == sorted(folder.name for folder in FIXTURES.iterdir())
+
+
 def test_a_part_keeps_to_its_time_and_adds_to_the_table(tmp_path):
     hung = tmp_path / "hung"
     hung.write_text("#!/bin/sh\nsleep 600\n")
@@ -106,6 +116,7 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
         broken.write_text(kernel)
         flags = ["--device", f"emulated:{gpus}", "--num-shard", gpus, "--dtype", "float16"]
         flags += ["--max-total-tokens", 8, "--max-batch-size", 2, "--log-level", "debug"]
+        flags += ["--enable-lora"] if gpus == 2 else []
         return plimsoll("selftest", "--model", tmp_path, *flags, EMULATED_GPU_BROKEN_FILE=broken)
 
     tried = set()

@@ -22,6 +22,8 @@ from typing import Any
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/tiny"
 # How far a log-probability may be from the recorded one.
 TOLERANCES = {"float32": 1e-3, "float16": 0.1}
+# These get slots for adapters, whose kernels the known-answer check then tries.
+WITH_SLOTS = {"qwen2", "t5-ul2"}
 SERVERS = 4
 REQUESTS = 8
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -85,17 +87,20 @@ def distance(url: str, case: Case, is_exact: bool) -> float:
     return largest
 
 
-def check(command: list[str], model: str, dtype: str, most: int | None) -> tuple[int, float]:
-    """How many answers were compared, and the largest error."""
-    is_exact = dtype == "float32"
+def comparable(model: str, dtype: str) -> list[Case]:
     recorded = json.loads((FIXTURES / model / "expected.json").read_text())["generated"]
     cases = [case for case in recorded if "inputs" in case and len(case["sequences"]) == 1]
     # Beams that part at a near tie need not even begin alike.
-    cases = [case for case in cases if is_exact or "num_beams" not in case["options"]][:most]
-    with (
-        serving([*command, "--model", str(FIXTURES / model), "--dtype", dtype]) as url,
-        ThreadPoolExecutor(REQUESTS) as pool,
-    ):
+    return [case for case in cases if dtype == "float32" or "num_beams" not in case["options"]]
+
+
+def check(command: list[str], model: str, dtype: str, most: int | None) -> tuple[int, float]:
+    """How many answers were compared, and the largest error."""
+    is_exact = dtype == "float32"
+    cases = comparable(model, dtype)[:most]
+    flags = ["--model", str(FIXTURES / model), "--dtype", dtype]
+    flags += ["--enable-lora"] if model in WITH_SLOTS else []
+    with serving(command + flags) as url, ThreadPoolExecutor(REQUESTS) as pool:
         largest = max(pool.map(lambda case: distance(url, case, is_exact), cases))
     if largest > TOLERANCES[dtype]:
         raise Failure(f"it is off by {largest:.1e}, and {TOLERANCES[dtype]} is allowed")
@@ -114,6 +119,7 @@ def main() -> int:
     command += ["--max-total-tokens", "256", "--max-batch-total-tokens", "2048", *flags]
 
     runs = [(model, dtype) for model in options.models for dtype in TOLERANCES]
+    runs = [run for run in runs if comparable(*run)]
     answers = failures = 0
     with ThreadPoolExecutor(SERVERS) as pool:
         checks = [pool.submit(check, command, *run, options.answers) for run in runs]

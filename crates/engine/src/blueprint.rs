@@ -154,13 +154,13 @@ impl Blueprint {
 
     /// Allocates the plan's first replica, and loads its weights from `source`.
     pub fn load(&self, source: &dyn TensorSource) -> Result<Device, Error> {
-        LoadPlan::new(self).load(&self.model.program, source, 0)
+        LoadPlan::new(self).load(&self.model.program, source)
     }
 
     /// The same with no known-answer check, for a caller that compares every result itself.
     pub fn load_unchecked(&self, source: &dyn TensorSource) -> Result<Device, Error> {
         let mut plan = LoadPlan::new(self);
         plan.checks_gpus = false;
-        plan.load(&self.model.program, source, 0)
+        plan.load(&self.model.program, source)
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use cpu::Cpu;
 use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
 use ir::{
-    AdapterSource, Backend, Fault, Layout, Picked, Precision, Program, ReadError, Slot, Step,
-    TensorSource,
+    AdapterSource, Backend, Fault, Layout, Picked, Precision, Program, ReadError, Slot, Split,
+    Step, TensorSource,
 };
 use plan::{Gpu, MemoryBudget, Placement};
 use sched::Bounds;
@@ -148,29 +148,31 @@ impl LoadPlan {
         }
     }
 
-    /// Loads one replica. `program` must be the one that was planned.
-    pub fn load(
-        &self,
-        program: &Program,
-        source: &dyn TensorSource,
-        replica: usize,
-    ) -> Result<Device, Error> {
-        let Self { precision, placement, threads, ref gpus, .. } = *self;
-        let capacity = self.bounds.capacity;
-        let mut layouts = self.layouts.clone();
-        if gpus.described.is_empty() {
-            let program = program.clone();
-            let layout = layouts.remove(0);
-            let isa = host::isa(Some(&self.isa))?;
-            let setup = cpu::Setup { program, capacity, layout, precision, threads, isa };
-            return Ok(Device::Cpu(Box::new(Cpu::load(setup, source)?)));
+    /// Loads the first replica. `program` must be the one that was planned.
+    pub fn load(&self, program: &Program, source: &dyn TensorSource) -> Result<Device, Error> {
+        if !self.gpus.described.is_empty() {
+            return self.open(program, 0)?.load(source);
         }
+        let setup = cpu::Setup {
+            program: program.clone(),
+            capacity: self.bounds.capacity,
+            layout: self.layouts[0].clone(),
+            precision: self.precision,
+            threads: self.threads,
+            isa: host::isa(Some(&self.isa))?,
+        };
+        Ok(Device::Cpu(Box::new(Cpu::load(setup, source)?)))
+    }
+
+    /// Opens one replica's GPUs, and checks them.
+    fn open(&self, program: &Program, replica: usize) -> Result<Opened, Error> {
+        let Self { precision, placement, ref gpus, .. } = *self;
         let numbers = &gpus.numbers[replica * placement.shards..][..placement.shards];
         let shard = |it: &Program| placement.shard(it, &gpus.described).expect("it was planned so");
         let setup = cuda::Setup {
             shards: Arc::new(shard(program)),
-            layouts,
-            capacity,
+            layouts: self.layouts.clone(),
+            capacity: self.bounds.capacity,
             precision,
             depth: placement.steps_in_flight(),
             capability: gpus.described[replica * placement.shards].capability,
@@ -184,7 +186,7 @@ impl LoadPlan {
             let check = Check { setup: &setup, shard: &shard, numbers, open: &open };
             driver = check.run(driver, program)?;
         }
-        Ok(Device::Cuda(Box::new(Cuda::load(driver, setup, source)?)))
+        Ok(Opened { driver, setup })
     }
 
     /// Loads every replica, each on a thread of its own.
@@ -193,12 +195,40 @@ impl LoadPlan {
         program: &Program,
         source: &dyn TensorSource,
     ) -> Result<Vec<Device>, Error> {
-        std::thread::scope(|scope| {
-            let start = |replica| scope.spawn(move || self.load(program, source, replica));
-            let others: Vec<_> = (1..self.placement.replicas).map(start).collect();
-            let first = self.load(program, source, 0);
-            let others = others.into_iter().map(|it| it.join().expect("loading does not panic"));
-            [first].into_iter().chain(others).collect()
-        })
+        let replicas = 0..self.placement.replicas;
+        if replicas.len() == 1 {
+            return Ok(vec![self.load(program, source)?]);
+        }
+        let open = |replica| self.open(program, replica);
+        // A check frees pinned memory, which waits for every GPU and holds up their launches. If
+        // another replica had launched only part of an exchange, neither could go on
+        // (NVIDIA/nccl issue 48).
+        let opened = match self.placement.split {
+            Split::TensorParallel => replicas.map(open).collect(),
+            Split::Whole | Split::Layers => on_threads(replicas, open),
+        };
+        on_threads(opened?, |opened| opened.load(source))
     }
+}
+
+/// The GPUs of one replica, ready for its weights.
+struct Opened {
+    driver: Box<dyn Driver>,
+    setup: cuda::Setup,
+}
+
+impl Opened {
+    fn load(self, source: &dyn TensorSource) -> Result<Device, Error> {
+        Ok(Device::Cuda(Box::new(Cuda::load(self.driver, self.setup, source)?)))
+    }
+}
+
+fn on_threads<T: Send, U: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<U, Error> + Sync,
+) -> Result<Vec<U>, Error> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|it| it.join().expect("loading does not panic")).collect()
+    })
 }

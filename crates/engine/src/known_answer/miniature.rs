@@ -7,10 +7,11 @@ use std::mem::discriminant;
 use std::ops::Range;
 
 use ir::{
-    Attention, Bias, Epilogue, Heads, Index, Matrix, MatrixId, Op, Origin, Piece, Program, Stage,
-    Store, Tensor, Value, Vector, VectorId,
+    Attention, Bias, Epilogue, Heads, Index, Matrix, MatrixId, Op, Origin, Piece, Program,
+    RANK_GRAIN, Stage, Store, Tensor, Value, Vector, VectorId,
 };
 
+use super::adapters::ADAPTERS;
 use super::steps::LONGEST;
 
 /// The residual stream's greatest width. Like the next, it takes a kernel through several rounds of
@@ -147,7 +148,8 @@ impl Shrinker<'_> {
         if gives_logits {
             sections[whole.output.0] = vec![self.vocabulary];
         }
-        let widths: Vec<usize> = sections.iter().map(|sections| sections.iter().sum()).collect();
+        let mut widths: Vec<usize> =
+            sections.iter().map(|sections| sections.iter().sum()).collect();
 
         let mut ops: Vec<Op> = Vec::new();
         for mut op in whole.ops {
@@ -168,11 +170,16 @@ impl Shrinker<'_> {
                     op.gain = 1.0;
                 }
                 Op::Linear(op) => {
-                    op.lora = None;
                     let is_gated = self.whole.matrix(op.matrix).gated;
                     let outputs = sections[op.output.0].repeat(if is_gated { 2 } else { 1 });
                     self.matrix(&mut op.matrix, &outputs, widths[op.input.0]);
                     op.bias.iter_mut().for_each(|id| self.vector(id, "bias", outputs.iter().sum()));
+                    if let Some(lora) = &mut op.lora {
+                        lora.slots = ADAPTERS.len();
+                        lora.rank = RANK_GRAIN;
+                        widths[lora.shrunk.0] = outputs.len() * lora.rank;
+                        widths[lora.addend.0] = outputs.iter().sum();
+                    }
                 }
                 Op::Angles { frequencies, .. } => {
                     *frequencies = self.push(self.whole.vectors[frequencies.0].clone());

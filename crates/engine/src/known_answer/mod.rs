@@ -4,6 +4,7 @@
 //! will serve, and every result is compared with the plain interpreter's. It is gone again before
 //! the model takes its memory.
 
+mod adapters;
 mod miniature;
 mod steps;
 
@@ -102,6 +103,10 @@ impl Check<'_> {
         };
         let mut device = Cuda::load(driver, setup, &CoarseWeights)?;
         let mut plain = Interpreter::new(program, &capacity, &CoarseWeights)?;
+        for (slot, adapter) in &adapters::ADAPTERS {
+            device.adapt(*slot, adapter)?;
+            plain.adapt(*slot, adapter)?;
+        }
         let mut outcome = Outcome { launches: Vec::new(), error: 0.0 };
         for &index in trial.steps {
             let step = steps::step(index, program, &capacity);

@@ -6,6 +6,8 @@ use ir::{
     Sampling, Span, Step,
 };
 
+use super::adapters::assign_slots;
+
 /// The longest sequence or input.
 pub const LONGEST: usize = 1120;
 /// Each step's sequences, as the tokens that each has in the cache and the rows that it adds. The
@@ -82,6 +84,10 @@ pub fn step(index: usize, program: &Program, capacity: &Capacity) -> Step {
             source: vec![source(&mut step.pages, rows)],
             ..Batch::default()
         };
+    }
+    if program.loras().next().is_some() {
+        assign_slots(&mut step.encoder);
+        assign_slots(&mut step.decoder);
     }
 
     let rows = 0..step.decoder.rows();

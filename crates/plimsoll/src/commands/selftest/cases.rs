@@ -1,4 +1,4 @@
-//! Tiny models that between them use every kernel, in sizes that fit no tile.
+//! Tiny models that between them use every kernel but the adapters', in sizes that fit no tile.
 
 use engine::{Float, Options, Quantization, Quantize, Requested};
 use ir::Split;

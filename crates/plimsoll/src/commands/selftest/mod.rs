@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, value_parser};
-use store::Repository;
+use store::{Depth, Repository};
 
 use super::{Command, Invocation, print};
 use crate::model;
@@ -81,6 +81,9 @@ fn run(invocation: Invocation) -> Result<()> {
     let usual_model = speed::usual_model(!options.gpus.described.is_empty());
     if given.choice("model").is_some() {
         let repository = Repository::open(&model::source(&settings, given)?)?;
+        let mut adapters = model::adapters(&settings, given)?;
+        adapters.open(&repository, true, Depth::Outline)?;
+        options.slots = adapters.slots;
         return speed::report(repository.config(), &options, as_json);
     } else if as_json {
         return speed::report(&usual_model, &options, true);
