@@ -1,5 +1,7 @@
 """Adapters that share one base and one batch."""
 
+import csv
+import io
 import json
 import os
 import shutil
@@ -133,6 +135,57 @@ def test_a_request_chooses_by_parameter_model_or_header(llama):
     assert other.json()["model"] == str(TINY) and "no adapter" in other.headers[NOTICES]
     models = {it["id"]: it.get("parent") for it in llama.get("/v1/models").json()["data"]}
     assert models.items() >= {str(TINY): None, "llama": str(TINY)}.items()
+
+
+def test_no_place_for_a_choice_is_passed_over(llama):
+    expected = answers("llama-all")[1]["answer"]
+    body = {"prompt": TEXT, "max_tokens": 8, "temperature": 0}
+    body["parameters"] = {"adapter_id": "llama-all"}
+    nested = llama.post("/v1/completions", body, headers={HEADER: ""})
+    assert nested.json()["choices"][0]["text"] == expected and NOTICES not in nested.headers
+    lines = {"Content-Type": "application/jsonlines", HEADER: "nobody"}
+    assert (
+        "no such adapter" in llama.post("/invocations", data=json.dumps(body), headers=lines).text
+    )
+
+    cell = json.dumps(parameters("llama") | {"do_sample": False})
+    table = io.StringIO()
+    rows = [["inputs", "adapter_id", "parameters"], [TEXT, "llama-all", cell], [TEXT, "", cell]]
+    csv.writer(table).writerows(rows)
+    answer = llama.post("/invocations", data=table.getvalue(), headers={"Content-Type": "text/csv"})
+    assert answer.text.count(json.dumps(expected)) == 1
+
+
+def test_records_and_hooks_take_the_choice_beside_the_inputs(tmp_path):
+    choices = [{"adapter_id": "llama"}, {"adapters": ["llama-all"]}, {"adapter_id": "nobody"}]
+    source = tmp_path / "in.jsonl"
+    source.write_text("".join(json.dumps({"inputs": TEXT} | it) + "\n" for it in choices))
+    hooked = shutil.copytree(TINY, tmp_path / "hooked")
+    (hooked / "code").mkdir()
+    (hooked / "code/inference.py").write_text(
+        "import json\ndef output_fn(prediction, accept):\n    return json.dumps(prediction)\n"
+    )
+    flags = [*SMALL, *listed(*LLAMAS)]
+    flags += ["--parameters", json.dumps(parameters("llama") | {"do_sample": False})]
+    for model in [TINY, hooked]:
+        output = tmp_path / f"{model.name}.jsonl"
+        plimsoll("batch", "--model", model, *flags, "--input", source, "--output", output)
+        *lines, unknown = map(json.loads, output.read_text().splitlines())
+        texts = [brief("llama", line["output"]) for line in lines]
+        assert texts == [answers(name)[1]["answer"] for name in LLAMAS]
+        assert "nobody" in str(unknown["error"])
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "adapter_id": "nobody"}
+    assert "nobody" in failure(plimsoll("run", json.dumps(chat), "--model", TINY))
+
+
+def test_a_salt_beside_the_inputs_shares_no_prefix(llama):
+    body = {"inputs": "Another prefix of some pages, that only this test sends."}
+    body["parameters"] = {"max_new_tokens": 1}
+    before = llama.metric("plimsoll_reused_tokens")
+    for salt in "ab":
+        assert llama.post("/generate", body | {"cache_salt": salt}).status_code == 200
+        llama.wait_until_idle()
+    assert llama.metric("plimsoll_reused_tokens") == before
 
 
 def test_an_unknown_adapter_never_gets_the_bases_answer(llama, tiny_bart):

@@ -79,6 +79,13 @@ def test_images_come_as_bodies_or_in_base64(images):
     assert "pixels" in refusal(images.send(picture(size=(10_000, 10_000)), "image/png"), 400)
 
 
+def test_a_request_for_an_adapter_does_not_get_the_bases_answer(images):
+    body = {"inputs": base64.b64encode(picture()).decode()}
+    for choice in [{"adapter_id": "a"}, {"adapters": ["a"]}, {"parameters": {"adapter_id": "a"}}]:
+        assert "slots" in refusal(images.post("/invocations", body | choice), 400)
+    assert images.post("/invocations", body | {"adapter_id": "__base__"}).status_code == 200
+
+
 def test_replies_take_the_type_that_is_asked_for(images):
     def ask(inputs, accept):
         body = json.dumps({"inputs": inputs, "parameters": {"echo": True}})

@@ -152,6 +152,19 @@ def test_boto3(server):
     assert (choices[-1]["finish_reason"], done) == ("tool_calls", b"data: [DONE]")
 
 
+def test_json_lines_take_each_protocol(server):
+    chat = {"messages": ASK, "tools": TOOLS, "stream": True}
+    bodies = [chat, chat | {"tools": [{}]}, {"input": ASK, "tools": FLAT}]
+    bodies.append({"inputs": ASK, "parameters": {"tools": TOOLS}})
+    data = "".join(json.dumps(body) + "\n" for body in bodies)
+    reply = server.post("/invocations", data=data, headers={"Content-Type": "application/jsonl"})
+    chatted, refused, response, [own] = map(json.loads, reply.text.splitlines())
+    assert list(map(json.loads, arguments_of(chatted["choices"][0]["message"]))) == [OSLO, ROME]
+    assert "line 2: `tools[0]`" in refused["message"]
+    assert response["output"][-1]["arguments"] == json.dumps(ROME)
+    assert arguments_of(own["generated_text"][-1]) == [OSLO, ROME]
+
+
 def arguments_of(message):
     return [call["function"]["arguments"] for call in message["tool_calls"]]
 
@@ -249,6 +262,14 @@ def test_responses_events(server):
     assert [it.status for it in last.response.output if it.type == "function_call"] == [
         "incomplete"
     ]
+
+
+def test_an_error_among_responses_events_is_numbered(serve, flags):
+    server = serve(*flags, "--stream-deadline", "0.2")
+    body = {"input": "Go on.", "stream": True, "max_output_tokens": 8000, "min_tokens": 8000}
+    events = server.post("/v1/responses", body).text.split("\n\n")[:-1]
+    last = json.loads(events[-1].split("\ndata: ")[1])
+    assert (last["type"], last["sequence_number"]) == ("error", len(events) - 1)
 
 
 def test_responses_format_and_refusals(client):

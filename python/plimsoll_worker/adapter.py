@@ -1,4 +1,4 @@
-"""A LoRA adapter in the fallback: transformers loads the base, and PEFT adapts it in place."""
+"""LoRA adapters. In the fallback, transformers loads the base, and PEFT adapts it in place."""
 
 from __future__ import annotations
 
@@ -9,11 +9,37 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .errors import Refusal
 from .formats import need
+
+# Each parameter, and the keys beside `inputs` that give it too.
+CHOICES = {"adapter_id": ("adapter_id", "adapters"), "cache_salt": ("cache_salt",)}
+BASE_NAMES = ("", "__base__", "tgi")
 
 
 def need_peft() -> Any:
     return need("peft", "peft", "a LoRA adapter")
+
+
+def pass_choice(body: dict[str, Any], has_engine: bool) -> None:
+    """Moves a body's adapter and `cache_salt` among the parameters, which are all that a model is
+    given. A pipeline has no use for either, and might answer as if it had."""
+    parameters = body.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        return
+    for name, keys in CHOICES.items():
+        given = [*(body.pop(key, None) for key in keys), parameters.pop(name, None)]
+        value = next((it for it in given if it not in (None, False, [])), None)
+        if isinstance(value, list) and value.count(value[0]) == len(value):
+            value = value[0]
+        if has_engine and value is not None:
+            body["parameters"] = parameters
+            parameters[name] = value
+        elif name == "adapter_id" and value not in (None, *BASE_NAMES):
+            raise Refusal(
+                "`adapter_id` needs the engine's slots, and the fallback serves this model. "
+                "Serve the adapter as the model instead."
+            )
 
 
 @contextmanager

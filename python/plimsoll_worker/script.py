@@ -11,8 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import fallback, formats, toolkit
+from . import adapter, fallback, formats, toolkit
 from .context import Context
+from .engine import Engine
 from .errors import Refusal
 
 # The arguments of each, before the optional `context`.
@@ -74,7 +75,11 @@ class Script:
         return data
 
     def predict(self, _: Context, data: Any, model: Any) -> Any:
-        return model(data) if self.endpoint else fallback.predict(self.order, data, model)
+        if self.endpoint:
+            return model(data)
+        if "model_fn" not in self.hooks and isinstance(data, dict):
+            adapter.pass_choice(data, has_engine=isinstance(model, Engine))
+        return fallback.predict(self.order, data, model)
 
 
 def encode(_: Context, prediction: Any, accept: str) -> str | bytes:

@@ -65,9 +65,11 @@ impl Exchange {
         }
     }
 
-    /// The adapter that SageMaker's header chooses, over any that the body names.
+    /// The adapter that SageMaker's header chooses, over any that the body names. An empty one
+    /// chooses nothing.
     pub fn adapter(&self) -> Option<Cow<'_, str>> {
-        Some(String::from_utf8_lossy(self.headers.get(ADAPTER)?.as_bytes()))
+        let name = self.headers.get(ADAPTER).filter(|name| !name.is_empty())?;
+        Some(String::from_utf8_lossy(name.as_bytes()))
     }
 
     /// Has a body choose that adapter.

@@ -126,8 +126,14 @@ fn respond(
             headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
             headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
             let _held = Box::new((slot, model, lease, busy));
-            let stream =
-                sse::Events { updates, style, deadline: deadline.for_stream(), record, _held };
+            let stream = sse::Events {
+                updates,
+                style,
+                sent: 0,
+                deadline: deadline.for_stream(),
+                record,
+                _held,
+            };
             (headers, stream.into_body()).into_response()
         }
         Content::Whole(response) => {

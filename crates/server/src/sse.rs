@@ -29,6 +29,8 @@ fn data(json: &str, style: Style) -> String {
 pub struct Events {
     pub updates: Leased<Updates>,
     pub style: Style,
+    /// How many events have gone out.
+    pub sent: usize,
     pub deadline: Deadline,
     pub record: Record,
     /// The request's place in the queue, its model and its connection.
@@ -59,7 +61,10 @@ impl Events {
         };
         let ending = self.style.ending;
         match update {
-            Ok(Update::Event(event)) => (data(&event, self.style), true),
+            Ok(Update::Event(event)) => {
+                self.sent += 1;
+                (data(&event, self.style), true)
+            }
             Ok(Update::Done(usage)) => {
                 self.record.set_usage(usage);
                 self.record.succeed(StatusCode::OK);
@@ -67,7 +72,7 @@ impl Events {
             }
             Err(error) => {
                 self.record.fail(&error, Dialect::Tgi);
-                let body = (self.style.error)(&error);
+                let body = (self.style.error)(&error, self.sent);
                 (data(&body.to_string(), self.style) + ending, false)
             }
         }

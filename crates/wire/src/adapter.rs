@@ -1,4 +1,4 @@
-//! The keys of a body, other than `parameters.adapter_id`, that choose an adapter.
+//! The keys of a body that choose an adapter.
 
 use serde_json::{Map, Value};
 use tasks::{Error, ModelInfo, Request};
@@ -42,6 +42,18 @@ pub(crate) fn text(name: Value) -> Result<String, Error> {
     }
 }
 
+/// Moves `parameters.adapter_id` up beside the other keys, since OpenAI's bodies have no such nest.
+fn lift(body: &mut Map<String, Value>) {
+    let Some(Value::Object(parameters)) = body.get_mut("parameters") else { return };
+    let Some(name) = parameters.shift_remove("adapter_id") else { return };
+    if parameters.is_empty() {
+        body.shift_remove("parameters");
+    }
+    if body.get("adapter_id").is_none_or(Value::is_null) {
+        body.insert("adapter_id".into(), name);
+    }
+}
+
 /// Has `read` read a body of OpenAI's for the adapter that it chooses, which the answer then names.
 pub(crate) fn reading(
     context: &Context,
@@ -49,6 +61,7 @@ pub(crate) fn reading(
     read: impl FnOnce(&Context, Value) -> Result<Call, ApiError>,
 ) -> Result<Call, ApiError> {
     let Context { model, model_id, defaults, .. } = *context;
+    body.as_object_mut().into_iter().for_each(lift);
     let own = body.as_object_mut().map(|keys| take(model, keys)).transpose()?.flatten();
     let is_other = body["model"].as_str().is_some_and(|it| !["", "tgi", model_id].contains(&it));
     let is_doubtful = own.is_none() && is_other && model.adapters.has_slots();

@@ -78,7 +78,8 @@ pub type Updates = BoxStream<'static, Result<Update<String>, Error>>;
 /// How a protocol's streams report an error, and how they end.
 #[derive(Clone, Copy)]
 pub struct Style {
-    pub error: fn(&ApiError) -> Value,
+    /// It also gets the number of events before it.
+    pub error: fn(&ApiError, usize) -> Value,
     pub ending: &'static str,
     /// Whether each event is named after its `type`, which is its first key.
     pub names_events: bool,
@@ -87,7 +88,7 @@ pub struct Style {
 impl Style {
     /// An error is its usual body, and nothing marks the end.
     pub(crate) const TGI: Self =
-        Self { error: |error| error.body(tasks::Dialect::Tgi), ending: "", names_events: false };
+        Self { error: |error, _| error.body(tasks::Dialect::Tgi), ending: "", names_events: false };
 
     pub fn name_of(self, event: &str) -> Option<&str> {
         event.strip_prefix(r#"{"type":""#).filter(|_| self.names_events)?.split('"').next()

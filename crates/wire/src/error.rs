@@ -121,6 +121,13 @@ impl ApiError {
         Self { problem: format!("line {line}: {}", self.problem), ..self }
     }
 
+    /// A reader's refusal of a body, as the error of one record among several.
+    pub(crate) fn into_refusal(self) -> tasks::Error {
+        let Self { kind, problem, fix, summary } = self;
+        let kind = if kind == Kind::TOOL { ErrorKind::Tool } else { ErrorKind::Validation };
+        tasks::Error { kind, problem, fix: fix.map(Cow::into_owned), summary }
+    }
+
     pub fn message(&self) -> String {
         match &self.fix {
             Some(fix) => format!("{}. {fix}", self.problem),

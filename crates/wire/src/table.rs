@@ -13,7 +13,9 @@ mod write;
 
 pub use cells::{CELL_BYTES, Edition};
 pub use header::{Header, NoHeader, SAMPLE_BYTES, distinct_names, is_table, sample};
+pub use prompt::{
+    ADAPTER_ID, adapter_fields, beside_messages, field, own_parameters, parts, same_name,
+};
 pub use prompt::{ID, INPUTS, PARAMETERS, Prompt, TEXT, Template};
-pub use prompt::{beside_messages, field, own_parameters, parts, same_name};
 pub use rows::{Row, Rows};
 pub use write::{cell, is_formula, write_row};

@@ -83,7 +83,7 @@ pub struct Record {
 
 #[derive(Clone)]
 pub struct Request {
-    /// `inputs`, and for a handler the record's other keys.
+    /// `inputs`, any keys that choose an adapter, and for a handler the record's other keys.
     pub body: Map<String, Value>,
     /// The record's parameters, merged over the job's. `None` leaves the key out.
     pub parameters: Option<Map<String, Value>>,
@@ -130,7 +130,8 @@ impl Record {
             let gathered = defaults.task.as_ref().and_then(|task| table::parts(task, fields));
             let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);
             let is_whole = defaults.has_handler && !is_text;
-            let mut body = if is_whole { fields.clone() } else { Map::new() };
+            let mut body =
+                if is_whole { fields.clone() } else { table::adapter_fields(fields).collect() };
             // A request, or a record that only the handler understands, goes as to a server.
             let is_chosen = matches!(prompt, Prompt::Column(_) | Prompt::Template(_));
             if is_whole && !is_chosen && (fields.contains_key(INPUTS) || inputs.is_err()) {
@@ -161,7 +162,9 @@ fn strays(fields: &Map<String, Value>) -> impl Iterator<Item = String> {
     let is_parameter =
         |key: &&String| *key == "max_tokens" || tasks::Parameters::NAMES.contains(&key.as_str());
     let notice = |key| format!("`{key}` was ignored: it belongs inside `parameters`");
-    let is_unread = |key: &&String| table::beside_messages(fields).all(|(name, _)| name != *key);
+    let is_unread = |key: &&String| {
+        *key != table::ADAPTER_ID && table::beside_messages(fields).all(|(name, _)| name != *key)
+    };
     fields.keys().filter(is_parameter).filter(is_unread).map(notice)
 }
 

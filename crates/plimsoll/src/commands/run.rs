@@ -69,11 +69,16 @@ fn run(invocation: Invocation) -> Result<()> {
 
 /// For a task whose input can have several parts, the text may be those in JSON, or a whole body.
 fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) -> Result<Value> {
-    if let Some(chat) = chat(&text).filter(|_| task.as_ref().is_some_and(Task::is_text_to_text)) {
+    if let Some(mut chat) = chat(&text).filter(|_| task.as_ref().is_some_and(Task::is_text_to_text))
+    {
         let own = wire::table::own_parameters(&chat).map_err(Usage)?;
-        return Ok(
-            json!({"inputs": chat["messages"], "parameters": wire::layered(&parameters, own)}),
-        );
+        let read = Vec::from_iter(wire::table::beside_messages(&chat).map(|it| it.0.clone()));
+        let messages = chat.shift_remove("messages");
+        // Its other keys choose an adapter, or draw a notice.
+        chat.retain(|name, _| !read.contains(name));
+        chat.insert("inputs".into(), messages.into());
+        chat.insert("parameters".into(), wire::layered(&parameters, own).into());
+        return Ok(chat.into());
     }
     let Some(task) = task.filter(|task| task.part_names().next().is_some()) else {
         return Ok(json!({"inputs": text, "parameters": parameters}));
@@ -83,7 +88,8 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
             if let Some(Value::Object(own)) = whole.shift_remove("parameters") {
                 parameters = wire::layered(&parameters, own);
             }
-            whole["inputs"].take()
+            whole.insert("parameters".into(), parameters.into());
+            return Ok(whole.into());
         }
         Ok(parts @ (Value::Object(_) | Value::Array(_))) if task.takes_objects() => parts,
         Ok(parts) if task.part_names().any(|name| parts.get(name).is_some()) => parts,

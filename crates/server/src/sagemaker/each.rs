@@ -3,12 +3,12 @@
 use axum::http::{HeaderValue, header};
 use futures::{StreamExt, stream};
 use handler::{Fault, Handler, Request, Served};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tasks::{ErrorKind, Leased, Priority, Service, Summary, Task};
 use wire::body::off_thread_if_long;
 use wire::sagemaker::records::{self, Content, Record, WINDOW};
 use wire::sheet::{self, Line};
-use wire::{ApiError, Format, Kind, Media, Part, Reply, Written, toolkit};
+use wire::{ApiError, Context, Format, Kind, Media, Part, Reply, Written, toolkit};
 
 use crate::exchange::Exchange;
 
@@ -64,23 +64,18 @@ impl Tally {
                 Err(error) => gathered.fail(index, error.clone())?,
             }
         }
-        let body = |index: usize| {
+        let body = |index: usize, defaults: &Map<String, Value>| {
             let content = records[index].content.as_ref().expect("it is a request");
-            let read = || records::body(content, &exchange.app.config.parameters);
-            off_thread_if_long(records[index].bytes(), read).expect("it is a request").map(|body| {
-                if exchange.model.served.handler().is_none() {
-                    exchange.choosing(body)
-                } else {
-                    body
-                }
-            })
+            let read = || records::body(content, defaults);
+            off_thread_if_long(records[index].bytes(), read).expect("it is a request")
         };
         let answering = async {
             match &exchange.model.served {
                 Served::Hooks(_, handler) | Served::Python(handler) => {
                     let heading = &heading(exchange);
                     let answer = |index: usize| async move {
-                        (index, through(exchange, handler, heading, body(index)).await)
+                        let body = body(index, &exchange.app.config.parameters);
+                        (index, through(exchange, handler, heading, body).await)
                     };
                     let answers = stream::iter(requests).map(answer);
                     let width = handler.width() + handler::MOST_STAND_INS;
@@ -100,7 +95,12 @@ impl Tally {
                     };
                     let is_bulk = tasks::is_bulk(requests.len(), tokens);
                     let priority = if is_bulk { Priority::Bulk } else { Priority::Interactive };
-                    let answer = |_, index| unit.answer(service, body(index), format, priority);
+                    let (_, context) = &exchange.context(format)?;
+                    let answer = |_, index| {
+                        // Each protocol has its own way to apply the defaults.
+                        let body = body(index, &Map::new()).map(|body| exchange.choosing(body));
+                        unit.answer(context, service, body, priority)
+                    };
                     let keep = |nth: usize, outcome| gathered.keep(requests[nth], outcome);
                     service.records.run(requests.clone().into_iter(), 1, answer, keep).await
                 }
@@ -164,14 +164,17 @@ impl Tally {
 impl Unit {
     async fn answer(
         self,
+        context: &Context<'_>,
         service: &Service,
         body: Result<Value, tasks::Error>,
-        format: Format,
         priority: Priority,
     ) -> Result<Written, tasks::Error> {
         match self {
-            Self::Request => toolkit::answer(service, body?, format, priority).await,
-            Self::PartOfList => toolkit::answer_part(service, body?, format, priority).await,
+            Self::Request => wire::sagemaker::answer_line(context, service, body?, priority).await,
+            Self::PartOfList => {
+                let body = wire::with_defaults(body?, context.defaults);
+                toolkit::answer_part(service, body, context.format, priority).await
+            }
         }
     }
 }

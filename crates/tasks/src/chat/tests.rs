@@ -218,6 +218,12 @@ fn a_malformed_call_is_content_and_the_next_is_read() {
 }
 
 #[test]
+fn a_backslash_before_a_raw_line_break_is_not_garbled() {
+    let text = "<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": \"ls \\\n-l\"}}</tool_call>";
+    assert_eq!(read_with(&SYNTAXES[1], text), json!(["", text, [], true]));
+}
+
+#[test]
 fn text_stays_text() {
     let [coder, hermes, _, _, mistral, _, _, llama] = &SYNTAXES;
     for (syntax, text) in [

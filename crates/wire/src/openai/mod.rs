@@ -56,7 +56,7 @@ pub fn error_body(error: &ApiError) -> Value {
     body
 }
 
-fn stream_error(error: &ApiError) -> Value {
+fn stream_error(error: &ApiError, _: usize) -> Value {
     let mut body = error.body(Dialect::Tgi);
     body["error"] = json!({"message": body["message"], "http_status_code": body["code"]});
     body

@@ -34,12 +34,13 @@ pub fn read(body: &[u8], task: &Task, job: bool, lease: &mut Lease) -> Result<Ta
     let header = found.unwrap_or_else(Header::none);
     let prompt = settle(&asked, &header, &mut notices);
     let is_used = |name: &str| {
-        let mut used = task.part_names().chain([INPUTS, PARAMETERS]);
+        let mut used = task.part_names().chain([INPUTS, PARAMETERS, table::ADAPTER_ID]);
         matches!(&prompt, Prompt::Column(column) if column == name)
             || used.any(|used| table::same_name(name, used))
     };
     let used: Vec<_> = header.names.iter().enumerate().filter(|(_, name)| is_used(name)).collect();
-    let has_parameters = used.iter().any(|(_, name)| table::same_name(name, PARAMETERS));
+    let has = |wanted| used.iter().any(|(_, name)| table::same_name(name, wanted));
+    let has_parameters = has(PARAMETERS) || has(table::ADAPTER_ID);
 
     let mut records = Vec::new();
     for line in (1..=header.line).filter(|_| job) {
@@ -161,7 +162,11 @@ fn content(
     let body = match given.map_or_else(|| prompt.inputs(fields), Ok)? {
         Value::String(text) if !has_parameters => return Ok(Content::Text(text.into())),
         inputs if !has_parameters => json!({INPUTS: inputs}),
-        inputs => json!({INPUTS: inputs, PARAMETERS: table::own_parameters(fields)?}),
+        inputs => {
+            let mut parameters = table::own_parameters(fields)?;
+            parameters.extend(table::adapter_fields(fields));
+            json!({INPUTS: inputs, PARAMETERS: parameters})
+        }
     };
     Ok(Content::Request(Box::new(body)))
 }

@@ -28,6 +28,7 @@ const QUESTION: &str = "question";
 /// Beside this, an obvious column is probably only a part of the prompt.
 const CONTEXT: &str = "context";
 pub const ID: &str = "id";
+pub const ADAPTER_ID: &str = "adapter_id";
 pub const PARAMETERS: &str = "parameters";
 
 #[derive(Clone, Debug, Default)]
@@ -121,6 +122,18 @@ pub fn beside_messages(fields: &Map<String, Value>) -> impl Iterator<Item = (&St
     let is_chat = field(fields, "messages").is_some_and(Value::is_array);
     let names = ["tools", "tool_choice", "parallel_tool_calls"].into_iter();
     names.filter(move |_| is_chat).filter_map(|name| fields.get_key_value(name))
+}
+
+/// The fields by which a record chooses an adapter, as a request would. A data set's own columns
+/// may be called `adapters` or `model`, so those count only in what is plainly a request.
+pub fn adapter_fields(fields: &Map<String, Value>) -> impl Iterator<Item = (String, Value)> {
+    let is_chat = field(fields, "messages").is_some_and(Value::is_array);
+    let is_request = is_chat || fields.contains_key(INPUTS);
+    let names = [(ADAPTER_ID, true), ("adapters", is_request), ("model", is_chat)];
+    names.into_iter().filter(|(_, counts)| *counts).filter_map(|(name, _)| {
+        let value = field(fields, name).filter(|it| !it.is_null() && *it != "")?;
+        Some((name.to_owned(), value.clone()))
+    })
 }
 
 /// A record's `parameters`, which is an object or a cell of JSON, over those beside its messages.

@@ -69,6 +69,10 @@ pub fn parse(
             Error::invalid(format!("`stream` must be true or false. Given: {}", kind(&value)))
         })?;
     }
+    // vLLM has it here, and a caller who sends it counts on sharing no prefix.
+    if let Some(salt) = body.shift_remove("cache_salt") {
+        reader.read("cache_salt", &salt)?;
+    }
     reader.flag_strays(&body);
 
     let Reader { mut parameters, mut notices, .. } = reader;

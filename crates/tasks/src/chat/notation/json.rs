@@ -127,7 +127,8 @@ pub async fn string(reader: &mut Reader, pass: &mut impl FnMut(&mut Reader, &str
         let character = reader.next().await?;
         match character {
             // Models often leave a line break unescaped, and it can mean only itself.
-            ..' ' => pass(reader, &format!("\\u{:04x}", u32::from(character))),
+            // After a backslash it may mean either of two things, so it stays invalid.
+            ..' ' if !is_escaped => pass(reader, &format!("\\u{:04x}", u32::from(character))),
             _ => pass(reader, character.encode_utf8(&mut [0; 4])),
         }
         if character == '"' && !is_escaped {

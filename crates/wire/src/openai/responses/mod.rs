@@ -43,10 +43,11 @@ fn read_for_model(context: &Context, body: Value) -> Result<Call, ApiError> {
 }
 
 /// OpenAI's libraries raise an exception for an event that has `error`.
-fn stream_error(error: &ApiError) -> Value {
+fn stream_error(error: &ApiError, sequence_number: usize) -> Value {
     let object = super::error_body(error)["error"].take();
     json!({
         "type": "error",
+        "sequence_number": sequence_number,
         "code": object["code"],
         "message": object["message"],
         "param": null,
