@@ -51,6 +51,12 @@ def children(process: int) -> list[int]:
     return found
 
 
+def is_helper(process: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{process}/cmdline").read_text().split("\0")[1:2] == ["helper"]
+    return False
+
+
 def resident(process: int) -> int:
     """Summed over a process and its children, so pages that they share count twice."""
     return sum(status_bytes(one, "VmRSS") for one in [process, *children(process)])

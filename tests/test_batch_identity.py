@@ -95,7 +95,9 @@ def test_a_job_of_the_first_release_keeps_the_lengths_that_its_plan_chose(tmp_pa
     job = [folder / "records.jsonl", folder / "stopped.jsonl", "--model", TINY_T5]
     refused = batch(*job, "--max-input-tokens", 200, code=1)
     assert "--max-input-tokens has changed" in cause(refused)
-    assert "this run did 1 records" in batch(*job).stderr
+    # The record that is left asks for 2,000 tokens, which today's plan would allow.
+    assert "this run did 1 records" in batch(*job, code=4).stderr
+    assert "must be <= 600" in parse_lines(job[1].read_text())[3]["error"]["message"]
 
 
 def test_a_shard_of_the_first_release_merges_but_hides_no_change(tmp_path):

@@ -186,7 +186,7 @@ def product(rows, **others):
 def attention(chunks):
     """A row at position 299, with a block for each of its two chunks or one for both."""
     return {
-        "paging.rows": [[0, 299, 0, 0, 300, len(chunks) - 1, 0, 0, 0, 0, 0]],
+        "paging.rows": [[0, 299, 0, 0, 0, 300, len(chunks) - 1, 0, 0, 0, 0, 0]],
         "paging.pages": [list(range(19))],
         "paging.layer": ...,
         "paging.page_bytes": 8192,

@@ -27,14 +27,14 @@ from conftest import (
     refusal,
     wait_for,
 )
-from watched import Watched, children, status_bytes
+from watched import Watched, children, is_helper, status_bytes
 
 LLAMA = ROOT / "tests/fixtures/tiny/llama-2"
 SHORT = {"inputs": "a ship", "parameters": {"max_new_tokens": 4}}
 
 
 def engine_of(server):
-    (engine,) = children(server.process.pid)
+    (engine,) = [it for it in children(server.process.pid) if not is_helper(it)]
     return engine
 
 

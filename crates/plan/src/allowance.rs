@@ -20,10 +20,14 @@ const CONFIG_VALUE_BYTES: usize = 1 << 10;
 /// The kernel's page tables have 8 bytes for each page of 4 KiB, and a cgroup counts them.
 const BYTES_PER_PAGE_TABLE_BYTE: usize = 512;
 
+pub fn building(spec: ModelSpec) -> usize {
+    spec.program.vocabulary() * BUILDING_BYTES
+}
+
 /// The host's bytes for code, stacks, the tokenizer, the configuration and page tables.
 pub fn runtime(spec: ModelSpec, parts: &Parts) -> usize {
     let tokens = spec.program.vocabulary();
-    let tokenizer = tokens * TOKENIZER_BYTES + (tokens * BUILDING_BYTES).saturating_sub(parts.edge);
+    let tokenizer = tokens * TOKENIZER_BYTES + building(spec).saturating_sub(parts.edge);
     let page_tables = (parts.weights + parts.cache) / BYTES_PER_PAGE_TABLE_BYTE;
     CODE_BYTES + SLACK_BYTES + tokenizer + spec.config_values * CONFIG_VALUE_BYTES + page_tables
 }

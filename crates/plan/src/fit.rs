@@ -10,7 +10,7 @@ use ir::{Layout, Lora, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
-use crate::{Bytes, Limits, Placement, Plan, PlanInputs, Requested};
+use crate::{Bytes, Limits, Placement, Plan, PlanInputs, Requested, allowance};
 
 /// The lowest `max_total_tokens` that a plan falls back to. A lower one is of no use unless the
 /// user asked for it.
@@ -76,7 +76,10 @@ impl<'a> Fitter<'a> {
     fn climb(&self, wanted: Limits) -> Result<Limits, Limits> {
         let PlanInputs { spec, requested, edge, .. } = self.inputs;
         let with_edge = |limits: Limits, bodies: usize| {
-            let edge_bytes = requested.edge_bytes.unwrap_or(bodies + (edge.tokenizing)(&limits));
+            let tokenizing = (edge.tokenizing)(&limits);
+            // What building the tokenizer takes is planned in any case, so requests may use it.
+            let free = allowance::building(*spec).min(edge.wanted + tokenizing);
+            let edge_bytes = requested.edge_bytes.unwrap_or(free.max(bodies + tokenizing));
             Limits { edge_bytes, ..limits }
         };
         let total: Setter =
@@ -93,7 +96,7 @@ impl<'a> Fitter<'a> {
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
         let limits = self.raise(quick(prefill(wanted, least_prefill), 0), totals, total)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
-        let limits = self.raise(limits, 0..=1, quick)?;
+        let limits = self.raise(limits, 0..=wanted.has_quick_helper.into(), quick)?;
         let usual_cache = wanted.max_batch_total_tokens;
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =

@@ -76,7 +76,7 @@ impl Limits {
             max_batch_size: batch_size,
             max_concurrent_requests: requested.max_concurrent_requests.unwrap_or(USUAL_REQUESTS),
             edge_bytes: 0,
-            has_quick_helper: true,
+            has_quick_helper: !requested.is_one_of_several,
         }
         .with_total(spec, requested, total);
         let one_request = limits.max_batch_total_tokens;

@@ -26,6 +26,8 @@ pub struct Requested {
     /// The part of `--memory` that others hold, such as Python workers. It is already subtracted
     /// from the machine's memory, and a suggested `--memory` adds it back.
     pub withheld_bytes: usize,
+    /// The model must leave room for others, so it goes without the quick helper.
+    pub is_one_of_several: bool,
     /// Prefix caching is on unless this turns it off.
     pub prefix_caching: Option<bool>,
     /// The most drafted tokens for one sequence in one step.

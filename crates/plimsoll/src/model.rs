@@ -163,6 +163,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
             max_concurrent_requests: settings.max_concurrent_requests,
             edge_bytes: settings.edge_memory,
             withheld_bytes: 0,
+            is_one_of_several: settings.multi_model,
             prefix_caching: Some(settings.prefix_caching),
             speculate: settings.speculate,
         },

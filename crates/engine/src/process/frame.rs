@@ -4,6 +4,7 @@
 
 use std::io::{self, Read, Write};
 
+use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,6 +27,9 @@ impl<W: Write> Writer<W> {
     pub fn write(&mut self, message: &(impl Serialize + ?Sized)) -> io::Result<()> {
         let mut frame = std::mem::take(&mut self.buffer);
         frame.clear();
+        // A buffer that grew by doubling would hold a long message up to three times over.
+        let size = postcard::serialize_with_flavor(message, Size::default());
+        frame.reserve_exact(HEADER_BYTES + size.map_err(io::Error::other)?);
         frame.extend([0; HEADER_BYTES]);
         self.buffer = postcard::to_extend(message, frame).map_err(io::Error::other)?;
         let length = (self.buffer.len() - HEADER_BYTES) as u32;

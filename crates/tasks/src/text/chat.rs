@@ -34,7 +34,9 @@ pub fn write(chat: &Rendering, lease: &mut Lease) -> Result<Arc<String>, Error> 
     let mut counter = Counter(0);
     serde_json::to_writer(&mut counter, chat).expect("every key is a string");
     lease.grow(cost::rendering(counter.0))?;
-    Ok(Arc::new(serde_json::to_string(chat).expect("every key is a string")))
+    let mut json = Vec::with_capacity(counter.0);
+    serde_json::to_writer(&mut json, chat).expect("every key is a string");
+    Ok(Arc::new(String::from_utf8(json).expect("JSON is UTF-8")))
 }
 
 /// The prompt for a chat from [`write`]. Its lease covers what the template has added.

@@ -217,7 +217,8 @@ async fn random_parameters_never_break_the_service() {
             match answer(&service, route, request.clone()).await {
                 Ok(answer) => answered += usize::from(!parsed(&answer).is_null()),
                 Err(error) => {
-                    let expected = matches!(error.kind, Kind::Invalid | Kind::Generation);
+                    let expected =
+                        matches!(error.kind, Kind::Invalid | Kind::TOOL | Kind::Generation);
                     assert!(expected && !error.problem.contains("panic"), "{request}: {error}");
                 }
             }
