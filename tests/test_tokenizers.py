@@ -48,7 +48,7 @@ def test_a_run_of_byte_tokens_reads_the_same_on_every_route(serve, tmp_path):
     ("changes", "why"),
     [
         ({"tokenizer_class": "TokenizersBackend"}, None),
-        ({"tokenizer_class": "NllbTokenizer"}, "NllbTokenizer"),
+        ({"tokenizer_class": "PLBartTokenizer"}, "PLBartTokenizer"),
         ({"backend": "tokenizers", "sanitize_control_tokens": True}, "sanitize_control_tokens"),
     ],
 )

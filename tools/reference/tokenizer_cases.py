@@ -1,6 +1,8 @@
 """Record what AutoTokenizer does with tiny vocabularies and Hub models.
 
-Usage: python tools/reference/tokenizer_cases.py, with transformers 4 and then with 5
+Usage: python tools/reference/tokenizer_cases.py [--new], with transformers 4 and then with 5
+
+With --new, the vocabularies and the cases that are recorded already stay as they are.
 
 Each class is recorded from files written here, and as save_pretrained leaves it. 5 also loads
 what 4 saved, since it rebuilds a tokenizer whenever the model beside it is its own.
@@ -10,6 +12,7 @@ import gzip
 import json
 import random
 import shutil
+import sys
 import tempfile
 import unicodedata
 from dataclasses import asdict, dataclass, field
@@ -43,6 +46,8 @@ TEXTS = [
     "の\u3000<mask> " + unicodedata.normalize("NFD", MARKED),
     ">>fra<< of a >> b << [MASK] </s>",
 ]
+# Its mark has no composed form, so it outlasts NFC.
+LOOSE_MARK = "x\u0301x 11"
 GAPS = [f"a = {GAP}\nb = 2", f"{GAP} the", f"the {GAP}", f" the <s>{GAP}the"]
 
 
@@ -93,6 +98,8 @@ SAVED = [
     *["gemma", "mistral", "gpt2", "gpt2 prefix", "gpt-neox", "qwen2", "falcon", "bart prefix"],
     *["roberta", "bert added", "distilbert", "mpnet", "plain encoder", "xlm-roberta marks"],
     *["camembert", "mbart", "mbart-50", "pegasus", "marian", "marian separate"],
+    *["opt first release", "gemma3 roles", "cohere prefix", "bloom prefix", "phi3 stated"],
+    *["granite stated", "qwen3_5 stated", "m2m100"],
 ]
 PUBLISHED = [
     "google/flan-t5-small",
@@ -102,6 +109,8 @@ PUBLISHED = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
 SCRATCH = tempfile.TemporaryDirectory()
+# The cases that are not recorded again, by name.
+KEPT: dict[str, Any] = {}
 
 
 def marian(name: str, source: str, **config: Any) -> Case:
@@ -128,6 +137,91 @@ def marian_of(model: str) -> Case:
 
 def of_class(name: str, kind: str, files: dict[str, str], prefix: str, **config: Any) -> Case:
     return tiny(name, kind, files, tokenizer_class=f"{prefix}Tokenizer", **config)
+
+
+def m2m100(name: str, source: str, **config: Any) -> Case:
+    """Its vocabulary lacks some of the source's pieces, and has others."""
+    model = sentencepiece.SentencePieceProcessor(str(OUT / source))
+    pieces = sorted({model.id_to_piece(id) for id in range(3, len(model))} - {"▁of", "y"})
+    vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *pieces, *(f"▁new{n}" for n in range(60))]
+    case = tiny(name, "m2m_100", {"sentencepiece.bpe.model": source}, **config)
+    return with_files(case, vocab={piece: id for id, piece in enumerate(vocabulary)})
+
+
+def joining(name: str, kind: str, **config: Any) -> Case:
+    """Its merges join digits, and a letter to a mark, unless the class splits them first."""
+    saved = json.loads((OUT / "padded.json").read_text())
+    model = saved["model"]
+    for pair in [["1", "1"], ["x", "Ì"]]:
+        model["vocab"].setdefault("".join(pair), len(model["vocab"]))
+        model["merges"].append(pair)
+    step = saved["pre_tokenizer"] | {"add_prefix_space": False}
+    saved["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [step]}
+    return with_files(tiny(name, kind, {}, **config), tokenizer=saved)
+
+
+def families() -> list[Case]:
+    """Each model type with no class, and with the one that its published checkpoints state."""
+    pieces = {
+        **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "Gemma"),
+        **dict.fromkeys(["phi3", "mixtral"], "Llama"),
+    }
+    byte_level = {
+        **dict.fromkeys(["gptj", "gpt_bigcode", "starcoder2", "opt", "olmo2"], "GPT2"),
+        **dict.fromkeys(["granite", "granitemoe"], "GPT2"),
+        **dict.fromkeys(["gpt_neox", "mpt"], "GPTNeoX"),
+        **dict.fromkeys(["gpt_oss", "smollm3"], "PreTrained"),
+        **dict.fromkeys(["qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_text"], "Qwen2"),
+        **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], "Qwen2"),
+        **{"phi": "CodeGen", "cohere": "Cohere", "bloom": "Bloom"},
+    }
+    only_in_5 = ("granite", "gpt_oss", "smollm3", "qwen3_next", "qwen3_5")
+    found = []
+    for kind, prefix in (pieces | byte_level).items():
+        configs = {f"{kind} stated": {"tokenizer_class": f"{prefix}TokenizerFast"}}
+        if MAJOR == 5 or not kind.startswith(only_in_5):
+            configs[f"{kind} of no class"] = {}
+        for name, config in configs.items():
+            found.append(
+                tiny(name, kind, LLAMA_JSON, **config)
+                if kind in pieces
+                else joining(name, kind, **config)
+            )
+    opt = {
+        f"{role}_token": token(content, normalized=True)
+        for role, content in [("bos", "</s>"), ("eos", "</s>"), ("unk", "</s>"), ("pad", "<pad>")]
+    }
+    typed = {role: {"__type": "AddedToken", **value} for role, value in opt.items()}
+    images = {"boi_token": "<new>", "image_token": "<tool>"}
+    gemma3 = {"extra_special_tokens": images, "processor_class": "Gemma3Processor", **images}
+    codes = sys.modules[transformers.M2M100Tokenizer.__module__].FAIRSEQ_LANGUAGE_CODES["m2m100"]
+    listed = {"additional_special_tokens": [f"__{code}__" for code in codes]}
+    return [
+        *found,
+        with_files(
+            tiny("opt first release", "opt", BYTES, add_bos_token=True, **typed),
+            special_tokens_map=opt,
+        ),
+        tiny("gemma3 roles", "gemma3", LLAMA_JSON, **gemma3),
+        joining("cohere prefix", "cohere", add_prefix_space=True, add_eos_token=True),
+        joining("bloom prefix", "bloom", add_prefix_space=True),
+        *([tiny("cohere merges", "cohere", BYTES, add_bos_token=True)] if MAJOR == 5 else []),
+        with_files(m2m100("m2m100", "marks.model", src_lang=None), special_tokens_map=listed),
+        m2m100("m2m100 bpe", "bpe.model", src_lang="fr", **listed),
+        m2m100("m2m100 wmt21", "marks.model", src_lang="de", language_codes="wmt21"),
+    ]
+
+
+def nllb() -> list[Case]:
+    """As 4 saves it, since we read only its tokenizer.json."""
+    file = "sentencepiece.bpe.model"
+    legacy = {"legacy_behaviour": True, "src_lang": "fra_Latn"}
+    plain = save(of_class("nllb", "m2m_100", {file: "bpe.model"}, "Nllb"))
+    marks = save(of_class("nllb legacy", "m2m_100", MARKS, "Nllb", **legacy))
+    # Published checkpoints are older than added_tokens_decoder.
+    config = {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": None}
+    first = Case("nllb first release", {}, plain.write | {"tokenizer_config.json": config})
+    return [plain, marks, first]
 
 
 def save_fast_tokenizers() -> None:
@@ -248,6 +342,7 @@ def cases() -> list[Case]:
         marian("marian separate", "marks.model", separate_vocabs=True),
         marian_of("google/flan-t5-small"),
         *aliases,
+        *families(),
     ]
     if MAJOR == 5:
         # 5 has no MT5Tokenizer.
@@ -274,13 +369,15 @@ def saved_cases(given: list[Case]) -> list[Case]:
     cases = [save(case) for case in given if case.name in SAVED]
     if MAJOR == 4:
         # One of the classes that we read only from a tokenizer.json that 4 saved.
-        return [*cases, save(of_class("barthez", "mbart", MARKS, "Barthez"))]
-    older = [json.loads(line) for line in gzip.decompress(recorded(4).read_bytes()).splitlines()]
+        return [*cases, save(of_class("barthez", "mbart", MARKS, "Barthez")), *nllb()]
+    older = read_recorded(4)
     cases += [
         Case(f"{case['name']} by 4", case["copy"], case["write"])
         for case in older
-        if case["name"].removesuffix(" saved") in SAVED and case["name"] not in SAVED
+        if (case["name"].removesuffix(" saved") in SAVED and case["name"] not in SAVED)
+        or case["name"].startswith("nllb")
     ]
+    cases += [save(case) for case in cases if case.name == "nllb saved by 4"]
     cases.append(save(of_class("MT5", "mt5", T5, "T5", extra_ids=2)))
     cases[-1].write["tokenizer_config.json"]["tokenizer_class"] = "MT5Tokenizer"
     return cases + [save(Case(model, {}), model) for model in PUBLISHED]
@@ -288,6 +385,10 @@ def saved_cases(given: list[Case]) -> list[Case]:
 
 def recorded(major: int) -> Path:
     return OUT / f"cases-{major}.jsonl.gz"
+
+
+def read_recorded(major: int) -> list[Any]:
+    return [json.loads(line) for line in gzip.decompress(recorded(major).read_bytes()).splitlines()]
 
 
 def load(case: Case) -> Any:
@@ -314,6 +415,8 @@ def load(case: Case) -> Any:
 
 
 def save(case: Case, model: str | None = None) -> Case:
+    if kept := KEPT.get(f"{case.name} saved"):
+        return Case(kept["name"], kept["copy"], kept["write"])
     folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
     tokenizer = transformers.AutoTokenizer.from_pretrained(model) if model else load(case)
     tokenizer.save_pretrained(folder)
@@ -354,14 +457,32 @@ def decoding(tokenizer: Any, ids: list[int]) -> dict[str, Any]:
         return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=clean)
 
     found = {"ids": ids, "plain": decode(True, False), "tidy": decode(True, True)}
-    # No answer shows Marian's special tokens.
-    return found if hasattr(tokenizer, "spm_source") else found | {"whole": decode(False, False)}
+    # No answer shows the special tokens of Marian or M2M100.
+    if hasattr(tokenizer, "spm_source") or hasattr(tokenizer, "spm_file"):
+        return found
+    return found | {"whole": decode(False, False)}
+
+
+def languages(tokenizer: Any) -> dict[str, Any]:
+    """The ids that translation gives to each `tgt_lang`, and to the saved `src_lang`."""
+    if isinstance(tokenizer, transformers.M2M100Tokenizer):
+        ids = tokenizer.lang_code_to_id
+    elif type(tokenizer).__name__.startswith("Nllb"):
+        codes = sys.modules[type(tokenizer).__module__].FAIRSEQ_LANGUAGE_CODES
+        ids = {code: tokenizer.convert_tokens_to_ids(code) for code in codes}
+    else:
+        return {}
+    return {"languages": ids, "language": ids[tokenizer.src_lang]}
 
 
 def record(case: Case) -> dict[str, Any]:
     tokenizer = load(case)
     encodings = [encoding(tokenizer, text) for text in TEXTS]
-    size = max(tokenizer.get_vocab().values()) + 1
+    if "tokenizer.json" in case.write:
+        encodings.append(encoding(tokenizer, LOOSE_MARK))
+    spoken = languages(tokenizer)
+    # M2M100's languages have ids even if its vocabulary does not list them.
+    size = max([*tokenizer.get_vocab().values(), *spoken.get("languages", {}).values()]) + 1
     chance = random.Random(case.name)
     sequences = [one["ids"] for one in encodings[3:]]
     beyond = [size + 5] if tokenizer.is_fast else []
@@ -381,6 +502,7 @@ def record(case: Case) -> dict[str, Any]:
         "cleans_up": tokenizer.clean_up_tokenization_spaces,
         "pair": pair["input_ids"],
         "second_segment": sum(pair.get("token_type_ids", [])),
+        **spoken,
     }
     if hasattr(tokenizer, "fill_token"):
         # It takes a pair for the two sides of a gap, but no task gives it one.
@@ -403,12 +525,14 @@ def is_skipped(tokenizer: Any, id: int) -> bool:
 
 
 def main() -> None:
-    if MAJOR == 4:
+    if sys.argv[1:] == ["--new"]:
+        KEPT.update({case["name"]: case for case in read_recorded(MAJOR)})
+    elif MAJOR == 4:
         OUT.mkdir(parents=True, exist_ok=True)
         train()
         save_fast_tokenizers()
     given = cases()
-    records = [record(case) for case in given + saved_cases(given)]
+    records = [KEPT.get(case.name) or record(case) for case in given + saved_cases(given)]
     lines = "".join(json.dumps(one, separators=(",", ":")) + "\n" for one in records)
     recorded(MAJOR).write_bytes(gzip.compress(lines.encode(), mtime=0))
     print(recorded(MAJOR).name, len(records))

@@ -17,8 +17,15 @@ pub fn post_processor(
     let frame = Frame { settings, backend };
     match (settings.class, settings.major, saved) {
         (Class::Mbart, ..) => frame.template("A eos lang", "A B eos lang"),
-        (Class::Mbart50, ..) => frame.template("lang A eos", "lang A B eos"),
-        (Class::Llama | Class::CodeLlama | Class::Gemma, Four, _) => frame.flagged(true),
+        (Class::Nllb, ..) if settings.flag("legacy_behaviour") == Some(true) => {
+            frame.template("A eos lang", "A B eos lang")
+        }
+        (Class::Mbart50 | Class::Nllb | Class::M2m100, ..) => {
+            frame.template("lang A eos", "lang A B eos")
+        }
+        (Class::Llama | Class::CodeLlama | Class::Gemma | Class::Cohere, Four, _) => {
+            frame.flagged(true)
+        }
         (Class::GptNeox, Four, _) => frame.flagged(false),
         (Class::Roberta, Four, Some(mut saved)) => {
             for (key, value) in frame.roberta_flags() {
@@ -31,9 +38,17 @@ pub fn post_processor(
         // Beside a tokenizer.json, 5 drops `add_bos_token` and `add_eos_token`.
         (Class::CodeLlama, Five, Some(_)) => frame.template("bos A", "bos A bos:1 B:1"),
         (Class::GptNeox, Five, Some(_)) => Ok(Value::Null),
-        (Class::Llama | Class::Gemma | Class::Gpt2 | Class::Qwen | Class::Plain, _, Some(it)) => {
-            Ok(it)
-        }
+        (
+            Class::Llama
+            | Class::Gemma
+            | Class::Gpt2
+            | Class::Qwen
+            | Class::Qwen35
+            | Class::Cohere
+            | Class::Plain,
+            _,
+            Some(it),
+        ) => Ok(it),
 
         (Class::Gpt2, Four, None) if settings.flag("add_bos_token") == Some(true) => {
             frame.template("bos A", "bos A B:1")
@@ -41,7 +56,15 @@ pub fn post_processor(
         (Class::Gpt2 | Class::Qwen, Four, None) => Ok(Value::Null),
         (Class::CodeLlama, ..) => frame.flagged(true),
         (
-            Class::Llama | Class::Gemma | Class::Gpt2 | Class::GptNeox | Class::Qwen | Class::Plain,
+            Class::Llama
+            | Class::Gemma
+            | Class::Gpt2
+            | Class::GptNeox
+            | Class::Qwen
+            | Class::Qwen35
+            | Class::Cohere
+            | Class::Bloom
+            | Class::Plain,
             ..,
         ) => frame.flagged(false),
         (Class::T5 | Class::Byt5, ..) => frame.template("A eos", "A eos B eos"),
@@ -70,14 +93,18 @@ struct Frame<'a> {
 
 impl Frame<'_> {
     /// The text and id of the token that has a role, such as `eos`, or of the source's `lang`.
-    fn token(&self, role: &str) -> Result<(&str, u32), String> {
+    fn token(&self, role: &str) -> Result<(String, u32), String> {
         let (key, text) = match role {
             "lang" => ("src_lang".into(), self.settings.language()),
-            _ => (format!("{role}_token"), self.settings.token(&format!("{role}_token"))),
+            _ => (
+                format!("{role}_token"),
+                self.settings.token(&format!("{role}_token")).map(String::from),
+            ),
         };
         let text = text.ok_or_else(|| format!("it adds its `{key}` to a text, but has none"))?;
-        let id = self.backend.token_to_id(text);
-        Ok((text, id.ok_or_else(|| format!("it has no token for its `{key}`, {text}"))?))
+        let id = self.backend.token_to_id(&text);
+        let id = id.ok_or_else(|| format!("it has no token for its `{key}`, {text}"))?;
+        Ok((text, id))
     }
 
     /// Builds a template post-processor. Each word is the text `A` or `B`, or a token's role. `:1`

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::class::Class;
+use super::class::{Class, m2m100_languages};
 use crate::error::Result;
 use crate::{Major, Repository};
 
@@ -13,25 +13,27 @@ pub const CONFIG: &str = "tokenizer_config.json";
 const USED: &str = "add_prefix_space added_tokens_decoder additional_special_tokens backend \
     chat_template clean_up_tokenization_spaces \
     clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output do_lower_case \
-    extra_ids extra_special_tokens fast_tokenizer_files from_slow legacy mask_token_sent max_len \
-    model_input_names model_max_length model_specific_special_tokens offset \
-    sanitize_control_tokens separate_vocabs sp_model_kwargs split_special_tokens src_lang \
-    strip_accents tokenize_chinese_chars tokenizer_class trim_offsets truncation_side";
+    extra_ids extra_special_tokens fast_tokenizer_files from_slow language_codes legacy \
+    legacy_behaviour mask_token_sent max_len model_input_names model_max_length \
+    model_specific_special_tokens offset sanitize_control_tokens separate_vocabs sp_model_kwargs \
+    split_special_tokens src_lang strip_accents tokenize_chinese_chars tokenizer_class \
+    trim_offsets truncation_side";
 
 const HARMLESS: [&str; 4] = [
     // Padding and truncation, which each call decides anew.
     "max_length pad_to_multiple_of pad_token_type_id padding padding_side stride truncation \
      truncation_strategy",
     // Where and how the tokenizer was loaded before it was saved.
-    "_commit_hash _from_auto full_tokenizer_file init_inputs is_local local_files_only merges_file \
-     name_or_path processor_class revision special_tokens_map_file target_vocab_file \
-     tokenizer_file trust_remote_code use_fast vocab_file",
+    "_commit_hash _from_auto fast full_tokenizer_file init_inputs is_local local_files_only \
+     merges_file name_or_path processor_class revision special_tokens_map_file spm_file \
+     target_vocab_file tokenizer_file trust_remote_code use_fast vocab_file",
     // For tokenizers that `AutoTokenizer` does not choose, or for methods that serving never calls.
-    "chat_control_tokens do_basic_tokenize errors never_split response_schema response_template \
-     source_lang spaces_between_special_tokens suffix_first target_lang tgt_lang \
+    "chat_control_tokens do_basic_tokenize errors grounded_generation_template never_split \
+     num_madeup_words response_schema response_template return_token_type_ids source_lang \
+     spaces_between_special_tokens suffix_first target_lang tgt_lang tool_use_template \
      use_default_system_prompt",
     // What `tokenizer.json` holds already.
-    "fix_mistral_regex language_codes unk_id vocab_size",
+    "fix_mistral_regex pretokenize_regex unk_id vocab_size",
 ];
 
 /// Vocabulary files that transformers may convert, for a class that we read from `tokenizer.json`
@@ -71,13 +73,17 @@ pub fn judge(
         ("sanitize_control_tokens", major == Major::Five && get("sanitize_control_tokens") == true),
         (
             "sp_model_kwargs",
-            class == Class::Marian && get("sp_model_kwargs")["enable_sampling"] == true,
+            matches!(class, Class::Marian | Class::M2m100)
+                && get("sp_model_kwargs")["enable_sampling"] == true,
         ),
+        ("language_codes", class == Class::M2m100 && m2m100_languages(config).is_none()),
     ];
     if let Some((key, _)) = unsupported.into_iter().find(|(_, is_set)| *is_set) {
         return Ok(Err(format!("its {CONFIG} sets `{key}`")));
     }
-    if matches!(class, Class::Plain | Class::Gemma) && !repository.has("tokenizer.json")? {
+    if matches!(class, Class::Plain | Class::Gemma | Class::Qwen35 | Class::Nllb)
+        && !repository.has("tokenizer.json")?
+    {
         for file in OTHER_VOCABULARIES.split(' ') {
             if repository.has(file)? {
                 return Ok(Err(format!("it has {file} in place of tokenizer.json")));

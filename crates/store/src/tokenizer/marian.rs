@@ -1,4 +1,5 @@
-//! Marian's tokenizer: `source.spm` splits a text, and `vocab.json` numbers the pieces.
+//! Marian's tokenizer, and M2M100's: a SentencePiece model splits a text, and `vocab.json` numbers
+//! the pieces.
 
 use std::collections::HashMap;
 use std::iter::once;
@@ -6,17 +7,19 @@ use std::ops::Range;
 
 use tokenizers::{Model, Token};
 
+use super::class::Class;
 use super::normalizer::{Normalized, Normalizer};
 use super::proto::Type;
 use super::sentencepiece;
-use super::settings::Settings;
+use super::settings::{ADDITIONAL, EXTRA, Settings, content};
 use super::splitter::Splitter;
 use crate::error::{Error, Result};
 use crate::whole::read_json;
 use crate::{Major, Repository};
 
 pub struct Marian {
-    major: Major,
+    /// The version whose rule finds codes such as `>>fra<<`. M2M100 has no such codes.
+    codes: Option<Major>,
     normalizer: Normalizer,
     splitter: Splitter,
     /// The user-defined pieces, which a BPE model's merges would not put together.
@@ -29,13 +32,17 @@ pub struct Marian {
     pub pieces: HashMap<u32, String>,
 }
 
-pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Splitter>> {
-    let (Some(source), Some(path)) =
-        (repository.file("source.spm")?, repository.file("vocab.json")?)
+pub fn convert(
+    repository: &Repository,
+    settings: &Settings,
+    source: &str,
+) -> Result<Option<Splitter>> {
+    let (Some(source), Some(path)) = (repository.file(source)?, repository.file("vocab.json")?)
     else {
         return Ok(None);
     };
-    let ids: HashMap<String, u32> = read_json(&path)?;
+    let mut ids: HashMap<String, u32> = read_json(&path)?;
+    add_languages(&mut ids, settings).map_err(|problem| Error::file(&path, problem))?;
     let unknown = settings.token("unk_token").and_then(|token| ids.get(token).copied());
     let unknown =
         unknown.ok_or_else(|| Error::file(&path, "it lacks the tokenizer's unk_token"))?;
@@ -65,13 +72,34 @@ pub fn convert(repository: &Repository, settings: &Settings) -> Result<Option<Sp
             }
         }
         let normalizer = Normalizer::new(proto.normalizer.as_ref().ok_or("it is cut short")?)?;
-        let marian =
-            Marian { major: settings.major, normalizer, splitter, symbols, ids, unknown, pieces };
+        let codes = (settings.class == Class::Marian).then_some(settings.major);
+        let marian = Marian { codes, normalizer, splitter, symbols, ids, unknown, pieces };
         Ok(Some(Splitter::Marian(Box::new(marian))))
     })
 }
 
+/// M2M100's languages follow the vocabulary, whether or not the settings list them.
+fn add_languages(ids: &mut HashMap<String, u32>, settings: &Settings) -> Result<(), String> {
+    let token = |code| settings.class.language_token(code);
+    let languages: Vec<_> = settings.languages().into_iter().map(token).collect();
+    // transformers numbers added tokens from the same place, so any other would share an id.
+    let declared = settings.declared.values().map(|token| token.content.as_str());
+    let listed = settings.list(ADDITIONAL).iter().chain(settings.list(EXTRA)).filter_map(content);
+    let new = declared.chain(listed).filter(|token| !ids.contains_key(*token));
+    if let Some((token, language)) = new.zip(&languages).find(|(token, it)| *token != it.as_str()) {
+        return Err(format!("the added token {token:.80} would have the id of {language}"));
+    }
+    let first = ids.len() as u32;
+    ids.extend(languages.into_iter().zip(first..));
+    Ok(())
+}
+
 impl Marian {
+    /// Whether the SentencePiece model has a piece. `vocab.json` may have others.
+    pub fn has_piece(&self, piece: &str) -> bool {
+        self.splitter.token_to_id(piece).is_some()
+    }
+
     pub fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
         let token = |piece: String, offsets| {
             Token::new(self.ids.get(&piece).copied().unwrap_or(self.unknown), piece, offsets)
@@ -122,7 +150,8 @@ impl Marian {
     /// A model of several target languages is told which by a first token such as `>>fra<<`.
     /// 4 takes the longest stretch of that shape in each line for a code, and drops later ones.
     fn language_codes(&self, text: &str) -> Vec<Range<usize>> {
-        if self.major == Major::Five {
+        let Some(major) = self.codes else { return Vec::new() };
+        if major == Major::Five {
             let end = text.find("<<").filter(|_| text.starts_with(">>"));
             return Vec::from_iter(end.map(|end| 0..end + 2));
         }

@@ -216,13 +216,19 @@ impl Tokenizer {
     }
 
     /// The codes of the languages that have a token each.
-    pub fn languages(&self) -> impl Iterator<Item = &'static str> {
-        self.0.settings.class.languages()
+    pub fn languages(&self) -> impl Iterator<Item = &str> {
+        self.0.settings.languages().into_iter()
+    }
+
+    /// The token of one of [`Self::languages`].
+    pub fn language_id(&self, code: &str) -> Option<u32> {
+        self.languages().find(|it| *it == code)?;
+        self.token_to_id(&self.0.settings.class.language_token(code))
     }
 
     /// The token of the language that texts are taken to be in, if the model has such tokens.
     pub fn language_token_id(&self) -> Option<u32> {
-        self.token_to_id(self.0.settings.language()?)
+        self.token_to_id(&self.0.settings.language()?)
     }
 
     /// Whether a piece that continues a word is spelled with a mark, as `##ing` is.

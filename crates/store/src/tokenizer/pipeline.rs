@@ -102,7 +102,8 @@ impl Pipeline {
         // Saved padding and truncation are never applied; they only supply these two defaults.
         let takes_pad = matches!(
             (settings.class, settings.major),
-            (Class::Llama | Class::CodeLlama | Class::Plain, _) | (Class::Gpt2, Major::Four)
+            (Class::Llama | Class::CodeLlama | Class::Plain, _)
+                | (Class::Gpt2 | Class::Cohere, Major::Four)
         );
         for (key, value, is_taken) in [
             ("pad_token", &take("padding")["pad_token"], takes_pad),
@@ -130,7 +131,7 @@ impl Pipeline {
         if is_byte_level && (settings.class, settings.major) == (Class::Llama, Major::Five) {
             settings.class = Class::Plain;
         }
-        // Marian without its own files, which transformers cannot load.
+        // Marian or M2M100 without its own files, which transformers cannot load.
         if settings.class.is_slow() {
             settings.class = Class::Plain;
         }
@@ -168,14 +169,19 @@ impl Pipeline {
                 });
                 (model, Some(file))
             }
-            Class::Roberta | Class::Gpt2 | Class::Qwen => {
+            Class::Roberta | Class::Gpt2 | Class::Qwen | Class::Cohere => {
                 (byte_level::convert(repository, settings)?, Some("vocab.json with merges.txt"))
             }
             Class::Bert | Class::DistilBert | Class::Mpnet => {
                 (word_piece::convert(repository, settings)?, Some("vocab.txt"))
             }
-            Class::Marian => {
-                (marian::convert(repository, settings)?, Some("source.spm with vocab.json"))
+            Class::Marian => (
+                marian::convert(repository, settings, "source.spm")?,
+                Some("source.spm with vocab.json"),
+            ),
+            Class::M2m100 => {
+                let model = marian::convert(repository, settings, "sentencepiece.bpe.model")?;
+                (model, Some("sentencepiece.bpe.model with vocab.json"))
             }
             Class::Byt5 => (Some(byte_level::byt5(settings)), None),
             _ => (None, None),

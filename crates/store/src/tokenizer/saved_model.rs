@@ -57,6 +57,9 @@ pub fn rebuild(text: &str, settings: &Settings) -> Result<Splitter> {
         | Class::Gpt2
         | Class::GptNeox
         | Class::Qwen
+        | Class::Qwen35
+        | Class::Cohere
+        | Class::Nllb
         | Class::Roberta => {
             let model = serde_json::from_str::<BPE>(text).or_else(|_| {
                 BPE::builder().vocab_and_merges(vocabulary(parse(text)?), Vec::new()).build()
@@ -73,11 +76,11 @@ pub fn rebuild(text: &str, settings: &Settings) -> Result<Splitter> {
 
 /// Applies the options that transformers 5 gives a class's BPE model.
 pub fn bpe_of_class(mut model: BPE, settings: &Settings) -> Splitter {
-    let has_unknown = matches!(settings.class, Class::CodeLlama | Class::Gemma);
+    let has_unknown = matches!(settings.class, Class::CodeLlama | Class::Gemma | Class::Nllb);
     let has_pieces = has_unknown || settings.class == Class::Llama;
     model.unk_token = settings.token("unk_token").filter(|_| has_unknown).map(String::from);
     model.fuse_unk = has_pieces;
-    model.byte_fallback = has_pieces;
+    model.byte_fallback = has_pieces && settings.class != Class::Nllb;
     model.dropout = None;
     model.ignore_merges = false;
     model.continuing_subword_prefix = None;

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
 use super::Side;
-use super::class::{Class, ROLES};
+use super::class::{Class, ROLES, m2m100_languages};
 use super::keys::{self, CONFIG};
 use crate::error::{Error, Result};
 use crate::{Major, Repository};
@@ -118,10 +118,34 @@ impl Settings {
         self.config.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 
-    /// The code of the language that texts are taken to be in, if the class has such codes.
-    pub fn language(&self) -> Option<&str> {
-        self.class.languages().next()?;
-        Some(self.config.get("src_lang").and_then(Value::as_str).unwrap_or("en_XX"))
+    /// The token of the language that texts are taken to be in, if the class has such tokens.
+    pub fn language(&self) -> Option<String> {
+        let english = match self.class {
+            Class::Mbart | Class::Mbart50 => "en_XX",
+            Class::Nllb => "eng_Latn",
+            Class::M2m100 => "en",
+            _ => return None,
+        };
+        let code = self.config.get("src_lang").and_then(Value::as_str).unwrap_or(english);
+        Some(self.class.language_token(code))
+    }
+
+    /// The codes of the languages that have a token each, in the order of their ids.
+    pub fn languages(&self) -> Vec<&str> {
+        match self.class {
+            Class::M2m100 => {
+                m2m100_languages(&self.config).unwrap_or_default().split_whitespace().collect()
+            }
+            // Checkpoints add languages of their own, so any added token like `fra_Latn` counts.
+            Class::Nllb => {
+                let is_code = |text: &&str| {
+                    text.contains('_')
+                        && text.chars().all(|it| it == '_' || it.is_ascii_alphanumeric())
+                };
+                self.declared.values().map(|token| token.content.as_str()).filter(is_code).collect()
+            }
+            class => class.languages().collect(),
+        }
     }
 
     /// Whether the model takes `token_type_ids`, which tell the two texts of a pair apart.
@@ -182,6 +206,6 @@ pub fn parse_as(value: &Value, special: bool) -> Option<AddedToken> {
     Some(token.normalized(value["normalized"].as_bool().unwrap_or(!special)))
 }
 
-fn content(token: &Value) -> Option<&str> {
+pub fn content(token: &Value) -> Option<&str> {
     token.as_str().or(token["content"].as_str())
 }

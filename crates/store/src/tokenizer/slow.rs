@@ -1,9 +1,10 @@
-//! Decoding for Marian and ByT5, which transformers does in Python.
+//! Decoding for Marian, M2M100 and ByT5, which transformers does in Python.
 
 use tokenizers::Model;
 
 use super::Parts;
 use super::class::Class;
+use super::splitter::Splitter;
 use crate::Major;
 
 /// The text of tokens that are given as the vocabulary spells them.
@@ -14,7 +15,12 @@ pub fn join(parts: &Parts, tokens: &[String]) -> String {
     // 4 puts spaces around the tokens that were added to the vocabulary.
     let added = parts.backend.get_added_vocabulary();
     let stands_apart = |token: &String| {
-        let is_new = || parts.backend.get_model().token_to_id(token).is_none();
+        let Parts { backend, settings, .. } = parts;
+        let is_language = |code| settings.class.language_token(code) == *token;
+        let is_new = || {
+            backend.get_model().token_to_id(token).is_none()
+                || settings.languages().into_iter().any(is_language)
+        };
         added.get_vocab().contains_key(token) && (!added.is_special_token(token) || is_new())
     };
     let runs = tokens.chunk_by(|left, right| !stands_apart(left) && !stands_apart(right));
@@ -27,7 +33,16 @@ pub fn join(parts: &Parts, tokens: &[String]) -> String {
 }
 
 fn join_run(parts: &Parts, tokens: &[String]) -> String {
-    let bytes: Vec<_> = tokens.iter().flat_map(|token| parts.spelling.bytes(token)).collect();
+    let spell = |token: &String| match parts.backend.get_model() {
+        // SentencePiece leaves the `▁` in a piece that it lacks, and only Marian replaces it later.
+        Splitter::Marian(model)
+            if parts.settings.class == Class::M2m100 && !model.has_piece(token) =>
+        {
+            token.clone().into_bytes()
+        }
+        _ => parts.spelling.bytes(token),
+    };
+    let bytes: Vec<_> = tokens.iter().flat_map(spell).collect();
     let chunks = bytes.utf8_chunks();
     // Of each byte that is not UTF-8, ByT5 shows nothing and Marian U+FFFD.
     if parts.settings.class == Class::Byt5 {

@@ -85,6 +85,9 @@ impl<'a> Specials<'a> {
         if (*major, *class) == (Major::Five, Class::Qwen) {
             tokens.extend(self.tokens.iter().map(|it| AddedToken::from(&it.token.content, true)));
         }
+        if (*major, *class) == (Major::Five, Class::Cohere) {
+            tokens.extend(self.tokens.iter().map(|it| it.token.clone().special(true)));
+        }
         tokens
     }
 
@@ -115,9 +118,8 @@ fn named(settings: &Settings, role: &str) -> Option<Special> {
         _ if !special.bare => None,
         (Class::Byt5, ..) => Some(token.lstrip(true).rstrip(true)),
         // The mask takes in the space before it, as fairseq's does.
-        (Class::Roberta | Class::Mbart50, Major::Four, "mask_token") => {
-            Some(token.lstrip(true).normalized(true))
-        }
+        (Class::Roberta | Class::Mbart50, Major::Four, "mask_token")
+        | (Class::Nllb, _, "mask_token") => Some(token.lstrip(true).normalized(true)),
         (Class::XlmRoberta, Major::Four, "mask_token")
         | (Class::Camembert | Class::Mbart | Class::Mbart50 | Class::Mpnet, _, "mask_token") => {
             Some(token.lstrip(true))

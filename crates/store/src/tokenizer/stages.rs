@@ -15,6 +15,12 @@ const QWEN_WORDS: &str = concat!(
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
+/// The same for Qwen3.5, to which a combining mark is a letter.
+const QWEN35_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
 /// A tokenizer's stages, in the form of `tokenizer.json`. One that is absent is null.
 #[derive(Default)]
 pub struct Stages {
@@ -40,8 +46,13 @@ impl Stages {
         match settings.class {
             Class::Roberta | Class::Gpt2 => bytes(Value::Null, byte_level(true)),
             Class::GptNeox => bytes(json!({"type": "NFC"}), byte_level(true)),
-            Class::Qwen => {
-                let words = split(json!({"Regex": QWEN_WORDS}), "Isolated");
+            Class::Cohere => {
+                let digits = json!({"type": "Digits", "individual_digits": true});
+                bytes(json!({"type": "NFC"}), sequence("pretokenizers", [digits, byte_level(true)]))
+            }
+            Class::Qwen | Class::Qwen35 => {
+                let regex = if settings.class == Class::Qwen { QWEN_WORDS } else { QWEN35_WORDS };
+                let words = split(json!({"Regex": regex}), "Isolated");
                 bytes(json!({"type": "NFC"}), sequence("pretokenizers", [words, byte_level(false)]))
             }
             Class::Byt5 => bytes(Value::Null, byte_level(false)),
@@ -56,15 +67,25 @@ impl Stages {
                 pre_tokenizer: split(json!({"String": " "}), "MergedWithPrevious"),
                 decoder: piece_decoder(None),
             },
-            // Marian's tokenizer splits and normalizes for itself.
-            Class::Marian => Self { decoder: piece_decoder(None), ..Self::default() },
+            Class::Nllb => {
+                let steps = charsmap.map(|map| [map, replace_matches(" {2,}", " ")]);
+                Self {
+                    normalizer: steps.map_or(Value::Null, |steps| sequence("normalizers", steps)),
+                    pre_tokenizer: metaspace("always", true),
+                    decoder: metaspace("always", true),
+                }
+            }
+            // These split and normalize for themselves.
+            Class::Marian | Class::M2m100 => {
+                Self { decoder: piece_decoder(None), ..Self::default() }
+            }
             Class::T5
             | Class::XlmRoberta
             | Class::Camembert
             | Class::Mbart
             | Class::Mbart50
             | Class::Pegasus => unigram(settings, charsmap),
-            Class::Plain => Self::default(),
+            Class::Bloom | Class::Plain => Self::default(),
         }
     }
 
@@ -73,6 +94,12 @@ impl Stages {
         let prefix = settings.config.get("add_prefix_space").map_or(Some(false), Value::as_bool);
         if let Some(prefix) = prefix.filter(|_| self.pre_tokenizer["type"] == "ByteLevel") {
             self.pre_tokenizer["add_prefix_space"] = prefix.into();
+        }
+        // These two also turn it on inside a sequence.
+        if matches!(settings.class, Class::Bloom | Class::Cohere) && prefix == Some(true) {
+            let steps = self.pre_tokenizer.get_mut("pretokenizers").and_then(Value::as_array_mut);
+            let flags = steps.into_iter().flatten().filter_map(|it| it.get_mut("add_prefix_space"));
+            flags.for_each(|flag| *flag = true.into());
         }
         let keys: &[_] = match settings.class {
             Class::Bert | Class::DistilBert => {

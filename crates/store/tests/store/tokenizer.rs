@@ -61,6 +61,9 @@ fn facts(tokenizer: &Tokenizer) -> Value {
     json!({
         "pair": ([frame.before, first, frame.between, second, frame.after].concat()),
         "second_segment": second_segment.unwrap_or(0),
+        "languages": tokenizer.languages().map(|code| (code, tokenizer.language_id(code)))
+            .collect::<HashMap<_, _>>(),
+        "language": tokenizer.language_token_id(),
         "size": tokenizer.vocab_size(),
         "bos": tokenizer.bos_token_id(),
         "eos": tokenizer.eos_token_id(),
@@ -162,7 +165,7 @@ fn streamed(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32], how: Decoding) -
 fn a_stream_joins_to_the_whole_text() {
     let mut random = fastrand::Rng::with_seed(1);
     let older = ["t5", "llama declared", "llama no prefix", "gpt2", "bart", "marian", "byt5 added"];
-    let newer = ["gpt2", "llama", "byt5"];
+    let newer = ["gpt2", "llama", "byt5", "m2m100"];
     for (major, name) in older.map(|it| (4, it)).into_iter().chain(newer.map(|it| (5, it))) {
         let tokenizer = case(major, name).open().tokenizer().unwrap();
         let text = tokenizer.encode("🙂 é日 it 's , n't ' \u{fffd}\n </s> x", true).unwrap().ids;
@@ -239,6 +242,21 @@ fn a_text_may_have_one_gap() {
     fails(named("code llama").encode("a<FILL_ME>b<FILL_ME>", true), &["<FILL_ME> 2 times"]);
 }
 
+#[test]
+fn only_a_language_has_a_languages_id() {
+    for (name, token) in [("m2m100", "__fr__"), ("nllb saved", "<mask>"), ("t5", "</s>")] {
+        assert_eq!(named(name).language_id(token), None);
+    }
+}
+
+#[test]
+fn m2m100_refuses_a_language_that_it_lacks_and_a_token_in_a_languages_place() {
+    let load =
+        |config| case(4, "m2m100 wmt21").json("tokenizer_config.json", &config).open().tokenizer();
+    fails(load(json!({"src_lang": "en_XX"})), &["src_lang", "en_XX"]);
+    fails(load(json!({"additional_special_tokens": ["<new>"]})), &["<new>", "__af__"]);
+}
+
 fn configured(config: Value) -> Folder {
     let folder = Folder::new("llama").copy("tokenizer.json", "tokenizers/llama.json");
     folder.json("tokenizer_config.json", &config)
@@ -250,7 +268,17 @@ fn what_only_transformers_can_do_is_refused_by_name() {
     let plain = json!({"tokenizer_class": "TokenizersBackend"});
     for (folder, name) in [
         (configured(json!({"tokenizer_class": "BertweetTokenizer"})), "BertweetTokenizer"),
-        (configured(json!({"tokenizer_class": "NllbTokenizerFast"})), "NllbTokenizerFast"),
+        (configured(json!({"tokenizer_class": "XLNetTokenizerFast"})), "XLNetTokenizerFast"),
+        (
+            configured(json!({"tokenizer_class": "M2M100Tokenizer", "language_codes": "all"})),
+            "language_codes",
+        ),
+        (
+            Folder::new("m2m_100")
+                .json("tokenizer_config.json", &json!({"tokenizer_class": "NllbTokenizer"}))
+                .write("sentencepiece.bpe.model", ""),
+            "sentencepiece.bpe.model",
+        ),
         (configured(json!({"fast_tokenizer_files": ["tokenizer.4.0.json"]})), "fast_tokenizer"),
         (configured(json!({"backend": "tokenizers", "sanitize_control_tokens": true})), "sanitize"),
         (

@@ -203,7 +203,7 @@ fn language(
         let (codes, code) = (codes.join(", "), shorten(code));
         return Err(Error::invalid(format!("`{name}` must be one of {codes}. Given: {code:?}")));
     }
-    Ok(tokenizer.token_to_id(code).filter(|_| !codes.is_empty()))
+    Ok(tokenizer.language_id(code))
 }
 
 /// The pipelines turn `stop_sequence` into end tokens: all its tokens, or only the first.

@@ -121,7 +121,7 @@ pub fn prompt(
 ) -> Result<Prompt, Error> {
     let p = &options.parameters;
     if let Some(language) = options.language {
-        // It comes first in mBART-50, and last in mBART.
+        // It comes first, but last in mBART and with NLLB's `legacy_behaviour`.
         let place =
             if model.tokenizer.frame(true).0.is_empty() { ids.last_mut() } else { ids.first_mut() };
         let usual = model.tokenizer.language_token_id();
