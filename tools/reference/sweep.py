@@ -112,7 +112,9 @@ def generate(model: Any, ids: list[int], prompt: int, options: Json) -> list[Jso
         logprobs = scores.log_softmax(-1).gather(1, generated.T)[:, 0]
         return [{"tokens": generated[0].tolist(), "logprobs": rounded(logprobs)}]
 
-    is_close = any(has_near_tie(call.args[0], call.kwargs["k"]) for call in topk.call_args_list)
+    # Routers of experts call it too, but only the search names `k`.
+    rankings = [call for call in topk.call_args_list if "k" in call.kwargs]
+    is_close = any(has_near_tie(call.args[0], call.kwargs["k"]) for call in rankings)
     if is_close or output.sequences_scores.min() < RULED_OUT:
         return None
     logprobs = model.compute_transition_scores(output.sequences, output.scores, output.beam_indices)
