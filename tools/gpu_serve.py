@@ -19,7 +19,11 @@ from threading import Thread
 from time import sleep
 from typing import Any
 
-FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/tiny"
+FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures"
+# Of a layout that both versions of transformers have saved, this has the older.
+MODELS = {
+    it.name: it for kind in ["tiny-5", "tiny", "quantized"] for it in (FIXTURES / kind).iterdir()
+}
 # How far a log-probability may be from the recorded one.
 TOLERANCES = {"float32": 1e-3, "float16": 0.1}
 # These get slots for adapters, whose kernels the known-answer check then tries.
@@ -88,7 +92,7 @@ def distance(url: str, case: Case, is_exact: bool) -> float:
 
 
 def comparable(model: str, dtype: str) -> list[Case]:
-    recorded = json.loads((FIXTURES / model / "expected.json").read_text())["generated"]
+    recorded = json.loads((MODELS[model] / "expected.json").read_text())["generated"]
     cases = [case for case in recorded if "inputs" in case and len(case["sequences"]) == 1]
     # Beams that part at a near tie need not even begin alike.
     return [case for case in cases if dtype == "float32" or "num_beams" not in case["options"]]
@@ -98,7 +102,7 @@ def check(command: list[str], model: str, dtype: str, most: int | None) -> tuple
     """How many answers were compared, and the largest error."""
     is_exact = dtype == "float32"
     cases = comparable(model, dtype)[:most]
-    flags = ["--model", str(FIXTURES / model), "--dtype", dtype]
+    flags = ["--model", str(MODELS[model]), "--dtype", dtype]
     flags += ["--enable-lora"] if model in WITH_SLOTS else []
     with serving(command + flags) as url, ThreadPoolExecutor(REQUESTS) as pool:
         largest = max(pool.map(lambda case: distance(url, case, is_exact), cases))
@@ -111,12 +115,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--binary", default="target/release/plimsoll")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--models", nargs="+", default=sorted(it.name for it in FIXTURES.iterdir()))
+    parser.add_argument("--models", nargs="+", default=sorted(MODELS))
     parser.add_argument("--answers", type=int, help="the most for each model and precision")
     options, flags = parser.parse_known_args()
     command = [options.binary, "serve", "--device", options.device, "--port", "0"]
     # With a small cache, several servers share a GPU.
-    command += ["--max-total-tokens", "256", "--max-batch-total-tokens", "2048", *flags]
+    command += ["--max-total-tokens", "112", "--max-batch-total-tokens", "2048", *flags]
 
     runs = [(model, dtype) for model in options.models for dtype in TOLERANCES]
     runs = [run for run in runs if comparable(*run)]

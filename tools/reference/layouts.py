@@ -26,6 +26,14 @@ class Layout:
     apart: tuple[str, ...] = ()
     # The versions of transformers that can save it.
     majors: tuple[int, ...] = (4, 5)
+    # The keys of a model that also sees images. `config` is then its `text_config`.
+    multimodal: Json | None = None
+    # Attend in plain PyTorch, since transformers' default leaves out softcaps and sinks.
+    eager: bool = False
+    # Generate each token from the whole sequence, as LongRoPE's frequencies depend on its length.
+    uncached: bool = False
+    # How many of the first generations have no beams.
+    greedy: int = 0
 
 
 T5: Json = {
@@ -96,6 +104,53 @@ GPT2: Json = {"n_embd": 27, "n_head": 3, "n_layer": 2, "n_positions": 320}
 ONE_LAYER: Json = {"num_layers": 1}
 SHALLOW_BART: Json = BART | {"encoder_layers": 1, "decoder_layers": 1}
 HEAD = ("lm_head.weight",)
+GROUPED: Json = LLAMA | {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+WINDOWED: Json = GROUPED | {"sliding_window": 11}
+YARN: Json = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+GEMMA_2: Json = WINDOWED | {"head_dim": 14, "query_pre_attn_scalar": 9}
+GEMMA_3: Json = GEMMA_2 | {
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 3,
+    "rope_theta": 3000.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+SIGLIP: Json = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1} | {
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+QWEN_VISION: Json = {"hidden_size": 8, "intermediate_size": 4, "depth": 1, "num_heads": 1} | {
+    "out_hidden_size": 32,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+GRANITE: Json = GROUPED | {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
+QWEN_EXPERTS: Json = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 13}
+HYBRID: Json = GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+}
+SPARSE_HYBRID: Json = HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 17}
+NEOX: Json = LLAMA | {"hidden_size": 32, "num_attention_heads": 2}
+OPT: Json = {"hidden_size": 24, "ffn_dim": 41, "num_hidden_layers": 2, "num_attention_heads": 4}
+MPT: Json = {"d_model": 24, "n_heads": 6, "n_layers": 2, "max_seq_len": 320}
+
+
+def decoder(model_type: str, config: Json, greedy: int = 1, **others: Any) -> Layout:
+    """The search is the same for every family, so a few generations do."""
+    return Layout(model_type, config, generations=4, greedy=greedy, **others)
+
 
 LAYOUTS = {
     "t5": Layout("t5", T5, dtype="float32"),
@@ -224,4 +279,81 @@ LAYOUTS = {
         generations=2,
         apart=HEAD,
     ),
+}
+LAYOUTS |= {
+    "llama-yarn": decoder("llama", GROUPED | {"rope_scaling": YARN | {"beta_fast": 9.0}}),
+    "qwen2-windows": decoder(
+        "qwen2",
+        WINDOWED | {"use_sliding_window": True, "max_window_layers": 1, "rope_scaling": YARN},
+        majors=(5,),
+    ),
+    "gemma": decoder("gemma", GROUPED | {"head_dim": 14}),
+    "gemma-2": decoder(
+        "gemma2",
+        GEMMA_2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+        eager=True,
+        uncached=True,
+    ),
+    "gemma-3": decoder("gemma3_text", GEMMA_3, eager=True, uncached=True),
+    "gemma-3-images": decoder(
+        "gemma3",
+        GEMMA_3,
+        multimodal={"vision_config": SIGLIP, "mm_tokens_per_image": 1},
+        eager=True,
+        uncached=True,
+    ),
+    "phi-3": decoder("phi3", WINDOWED),
+    "phi-4-long": decoder(
+        "phi3",
+        GROUPED
+        | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 18}
+        | {
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1.0, 1.5, 2.0],
+                "long_factor": [3.0, 7.0, 20.0],
+            }
+        },
+        uncached=True,
+    ),
+    "mixtral": decoder("mixtral", GROUPED | {"num_local_experts": 4}),
+    "qwen3-moe": decoder(
+        "qwen3_moe",
+        GROUPED | QWEN_EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 12},
+    ),
+    "granite-moe": decoder("granitemoe", GRANITE | {"num_local_experts": 5}),
+    "gpt-oss": decoder(
+        "gpt_oss",
+        WINDOWED
+        | {"head_dim": 12, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"intermediate_size": 22, "rope_scaling": YARN | {"truncate": False}},
+        eager=True,
+        majors=(5,),
+    ),
+    "granite": decoder("granite", GRANITE),
+    "smollm3": decoder("smollm3", GROUPED | {"no_rope_layer_interval": 2}, majors=(5,)),
+    "olmo-2": decoder("olmo2", GROUPED),
+    "gpt-neox": decoder("gpt_neox", NEOX),
+    "gpt-neox-serial": decoder("gpt_neox", NEOX | {"use_parallel_residual": False}),
+    "phi-2": decoder("phi", NEOX),
+    "gpt-j": decoder("gptj", GPT2 | {"n_embd": 28, "n_head": 2, "rotary_dim": 6}),
+    "cohere": decoder("cohere", GROUPED | {"use_qk_norm": True, "logit_scale": 0.7}),
+    "starcoder": decoder("gpt_bigcode", GPT2),
+    "starcoder-heads": decoder("gpt_bigcode", GPT2 | {"multi_query": False}),
+    "starcoder-2": decoder("starcoder2", WINDOWED),
+    "opt": decoder("opt", OPT | {"max_position_embeddings": 320}),
+    "opt-350m": decoder(
+        "opt",
+        OPT
+        | {"max_position_embeddings": 320, "do_layer_norm_before": False}
+        | {"word_embed_proj_dim": 14},
+    ),
+    "bloom": decoder("bloom", {"hidden_size": 30, "n_head": 6, "n_layer": 2}),
+    "mpt": decoder("mpt", MPT | {"attn_config": {"clip_qkv": 1.5}}),
+    "m2m-100": decoder("m2m_100", BART | {"forced_eos_token_id": None}),
+    "qwen3-next": decoder("qwen3_next", SPARSE_HYBRID, greedy=4, majors=(5,)),
+    "qwen3.5": decoder(
+        "qwen3_5", HYBRID, multimodal={"vision_config": QWEN_VISION}, greedy=4, majors=(5,)
+    ),
+    "qwen3.5-moe": decoder("qwen3_5_moe_text", SPARSE_HYBRID, greedy=4, majors=(5,)),
 }

@@ -75,6 +75,11 @@ CASES = {
     "falcon": causal("tiny/falcon-40b", **ALL),
     "gpt2": causal("tiny/gpt2", **ALL, use_dora=True, bias="all", fan_in_fan_out=True),
     "gpt2-linear": causal("tiny/gpt2", **ALL, fan_in_fan_out=True),
+    "gemma-3": causal("tiny/gemma-3", **ALL),
+    "phi-3": causal("tiny/phi-3", **ALL),
+    "gpt-neox": causal("tiny/gpt-neox", **ALL),
+    "mixtral": causal("tiny/mixtral", **ALL),
+    "qwen3-moe": causal("tiny/qwen3-moe", target_modules=["q_proj", "o_proj", "gate"]),
     "t5": seq2seq("tiny/t5-flan"),
     "t5-all": seq2seq("tiny/t5-flan", **ALL),
     "bart": seq2seq("tiny/bart", **ALL),
@@ -92,13 +97,18 @@ CASES = {
         "tiny-5/qwen3", trainable_token_indices={"embed_tokens": [9, 50], "lm_head": [11]}
     ),
     "t5-embeddings-5": seq2seq("tiny-5/t5-flan", target_modules=["embed_tokens", "o"]),
+    "gemma-3-images-5": causal("tiny-5/gemma-3-images", target_modules=".*language.*_proj"),
+    "qwen3.5-5": causal("tiny-5/qwen3.5-moe", target_modules=".*attn.*proj.*"),
     "t5-resized-5": seq2seq("tiny-5/t5-flan", 2),
     "mbart-embeddings-5": seq2seq("tiny-5/mbart", target_modules=["embed_tokens"]),
 }
 
 
 def load_base(case: Case) -> Any:
-    options = {"num_labels": case.labels, "ignore_mismatched_sizes": True} if case.labels else {}
+    options: Json = (
+        {"num_labels": case.labels, "ignore_mismatched_sizes": True} if case.labels else {}
+    )
+    options |= {"experts_implementation": "eager"} if MAJOR == 5 else {}
     auto = getattr(transformers, CLASSES[case.task])
     model = auto.from_pretrained(FIXTURES / case.base, torch_dtype=torch.float32, **options)
     if case.added_tokens:

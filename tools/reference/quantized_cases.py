@@ -49,7 +49,7 @@ INT4: Json = {"num_bits": 4, "strategy": "group"}
 
 def case(quantizer: str, config: Json, model_type: str = "llama", **options: object) -> Case:
     major, dtype = QUANTIZERS[quantizer]
-    layout = Layout(model_type, config, dtype=dtype, generations=2, majors=(major,))
+    layout = Layout(model_type, config, dtype=dtype, generations=2, greedy=1, majors=(major,))
     return Case(quantizer, options, layout)
 
 

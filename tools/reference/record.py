@@ -38,7 +38,11 @@ def load(model: str, task: str) -> Any:
     dropped = ["conversational", "question-answering"] if MAJOR == 5 else ["conversational"]
     if task.startswith("sentence-") or task in dropped:
         return stand_ins.load(model, task)
-    return transformers.pipeline(task, model=model, device=-1, torch_dtype=torch.float32)
+    pipe = transformers.pipeline(task, model=model, device=-1, torch_dtype=torch.float32)
+    # It loads none for a family that has no tokenizer class of its own, such as Granite MoE.
+    if pipe.tokenizer is None:
+        pipe.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return pipe
 
 
 class Trace:

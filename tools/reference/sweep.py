@@ -24,7 +24,7 @@ def generations(model: Any, tokenizer: Any, rng: random.Random, layout: Layout) 
         pad_token_id=0, decoder_start_token_id=start[0]
     )
     # Version 5 sizes a T5's cache by its encoder, and fails on a deeper decoder.
-    if MAJOR == 5 and model.config.model_type == "t5":
+    if layout.uncached or (MAJOR == 5 and model.config.model_type == "t5"):
         model.generation_config.use_cache = False
     cases: list[Json] = []
     # The versions search alike, so fewer cases do for the second.
@@ -33,7 +33,11 @@ def generations(model: Any, tokenizer: Any, rng: random.Random, layout: Layout) 
         ids = tokenizer(text).input_ids
         source, prompt = (ids, start) if model.config.is_encoder_decoder else ([], ids)
         unruled = model.generate(torch.tensor([ids]), max_new_tokens=12)[0, len(prompt) :].tolist()
-        options = lengths(rng, len(prompt)) | beams(rng) | rules(rng, unruled)
+        options = (
+            lengths(rng, len(prompt))
+            | (beams(rng) if len(cases) >= layout.greedy else {})
+            | rules(rng, unruled)
+        )
         if layout.renormalizes:
             options["renormalize_logits"] = True
         forced = {options.get("forced_bos_token_id"), options.get("forced_eos_token_id")}

@@ -54,25 +54,27 @@ def build_tokenizer(model_type: str) -> Any:
 def random_tensor(name: str, shape: Any, config: Any) -> Any:
     """Weights under which every part of a model moves its output."""
     normal = torch.randn(shape)
-    if name.endswith("bias"):
+    if name.endswith(("bias", "sinks")):
         return 0.3 * normal
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith("_norm.weight"):
         # Mixed signs keep a tied model from only ever predicting the token that it was given.
         return normal.sign() * (0.5 + torch.rand(shape))
     if "relative_attention_bias" in name:
         return normal
     if shape[0] == len(TOKENS):
-        scales = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+        scales = getattr(config, "scale_decoder_outputs", getattr(config, "tie_word_embeddings", 0))
         is_scaled_down = config.model_type == "t5" and scales
         return 2 * normal if is_scaled_down else 2 * normal / shape[1] ** 0.5
     if name.endswith("Attention.q.weight"):
         normal /= config.d_kv**0.5
-    return normal / shape[0 if ".c_" in name else 1] ** 0.5
+    return normal / shape[0 if ".c_" in name and config.model_type == "gpt2" else -1] ** 0.5
 
 
 def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
@@ -80,6 +82,8 @@ def build_checkpoint(layout: Layout, folder: Path) -> Any:
     """Save a checkpoint, and return it as transformers loads it."""
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3, "vocab_size": len(TOKENS)}
     keys = ids | copy.deepcopy(layout.config)
+    if layout.multimodal:
+        keys = {"text_config": keys} | layout.multimodal
     config = transformers.AutoConfig.for_model(layout.model_type, **keys)
     model = auto_class(config).from_config(config)
     logits_bias = [pair for pair in model.named_buffers() if pair[0] == "final_logits_bias"]
@@ -98,7 +102,14 @@ def build_checkpoint(layout: Layout, folder: Path) -> Any:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | layout.edited))
-    loaded = auto_class(config).from_pretrained(folder, torch_dtype=torch.float32)
+    how = {"attn_implementation": "eager"} if layout.eager else {}
+    if MAJOR == 5:
+        # The default wants sizes that are multiples of four.
+        how["experts_implementation"] = "eager"
+    loaded = auto_class(config).from_pretrained(folder, torch_dtype=torch.float32, **how)
+
+    if layout.multimodal:
+        loaded.config.vocab_size = len(TOKENS)  # Version 4 looks for it there, to score beams.
 
     saved = json.loads(path.read_text()) | layout.respelled
     deleted = {key for key, value in layout.respelled.items() if value is None}
@@ -110,6 +121,9 @@ def scored(model: Any, rng: random.Random, source_length: int, prompt_length: in
     """The log-probability of each token of a random prompt, and of every token after it."""
     source = rng.choices(range(len(TOKENS)), k=source_length * model.config.is_encoder_decoder)
     prompt = rng.choices(range(len(TOKENS)), k=prompt_length)
+    if model.config.model_type == "m2m_100":
+        # Its positions pass over padding only in a whole pass, and not a token at a time.
+        prompt = [token or 2 for token in prompt]
     inputs = {"input_ids": source, "decoder_input_ids": prompt} if source else {"input_ids": prompt}
     tensors = {key: torch.tensor([ids]) for key, ids in inputs.items()}
     logits = model(**tensors, use_cache=False).logits[0]
@@ -147,6 +161,9 @@ def record(name: str) -> None:
     }
     write(folder / "expected.json", expected)
 
+
+# Version 4's StarCoder compiles its softmax with this, which PyTorch no longer has.
+vars(torch.jit).setdefault("script", lambda function: function)
 
 if __name__ == "__main__":
     with torch.no_grad():

@@ -1,32 +1,24 @@
-//! Loads a program into one allocation, and runs its operations in order.
+//! Loads a program into one allocation, and takes a step through its stages.
 
 use std::io;
-use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ir::{
-    AdapterSource, Backend, Batch, Bias, Capacity, Fault, Layout, Lora, MatrixId, Op, Picked,
-    Precision, Program, ReadError, Region, Slot, Stage, Step, TensorSource, Value, VectorId,
+    AdapterSource, Backend, Capacity, Fault, Layout, Picked, Precision, Program, ReadError, Slot,
+    Step, TensorSource, Value,
 };
 use memmap2::MmapMut;
 
-use crate::attention::Attention;
-use crate::cache::{self, CacheShape, Paging};
+use crate::cache::CacheShape;
 use crate::isa::Isa;
-use crate::linear::Linear;
-use crate::linear::format::{Geometry, Packed};
+use crate::linear::format::Geometry;
 use crate::linear::pack::pack;
-use crate::linear::prefetch::PrefetchTarget;
-use crate::lora::{Groups, SlotShape, Slots};
+use crate::lora::{Groups, SlotShape};
+use crate::machine::{Machine, Pass};
 use crate::pick::{PickResult, pick_rows};
 use crate::pool::Pool;
-use crate::rows::{self, Rows};
 use crate::sizes::padded;
 use crate::tail::Tail;
-use crate::workers::Workers;
-
-const HUGE_PAGE: usize = 2 << 20;
-const SMALLEST_PAGE: usize = 4 << 10;
 
 /// What a [`Cpu`] is built from. `layout` must come from the [`crate::CpuSizes`] of the same
 /// precision and threads.
@@ -59,27 +51,6 @@ pub struct Cpu {
     outcomes: Vec<PickResult>,
 }
 
-/// The mutable state that operations run on, and the shapes that they need.
-struct Machine {
-    memory: MmapMut,
-    pool: Pool,
-    isa: Isa,
-    scratch: Region,
-    matrices: Vec<Geometry>,
-    cache: CacheShape,
-}
-
-/// A stage and the rows that it is to run on.
-#[derive(Clone, Copy)]
-struct Pass<'a> {
-    stage: &'a Stage,
-    values: &'a [Region],
-    rows: usize,
-    batch: &'a Batch,
-    pages: &'a [u32],
-    slots: &'a [SlotShape],
-}
-
 impl Cpu {
     /// Allocates the layout and loads the weights. When this returns, every byte of the layout is
     /// resident.
@@ -98,7 +69,9 @@ impl Cpu {
             isa: *isa,
             scratch: layout.scratch,
             matrices: program.matrices.iter().map(geometry).collect(),
-            cache: CacheShape::new(program, precision.float, capacity.pages),
+            float: precision.float,
+            cache: ir::Pool::ALL
+                .map(|pool| CacheShape::new(program, *precision, pool, capacity.pages_of(pool))),
         };
         machine.touch();
         for (vector, &region) in program.vectors.iter().zip(&layout.vectors) {
@@ -151,19 +124,14 @@ impl Cpu {
             groups,
             outcomes,
         } = self;
-        if !step.copies.is_empty() {
-            let shape = machine.cache;
-            let (mut workers, [cache]) = machine.borrow([layout.cache]);
-            shape.copy_pages(&mut workers, cache, &step.copies);
+        for pool in ir::Pool::ALL {
+            let (shape, copies) = (machine.cache[pool as usize], step.paging(pool).1);
+            if !copies.is_empty() && shape.page_bytes() > 0 {
+                let (mut workers, [cache]) = machine.borrow([layout.cache[pool as usize]]);
+                shape.copy_pages(&mut workers, cache, copies);
+            }
         }
-        let pass = |stage, values, batch, rows| Pass {
-            stage,
-            values,
-            rows,
-            batch,
-            pages: &step.pages,
-            slots,
-        };
+        let pass = |stage, values, batch, rows| Pass { stage, values, rows, batch, step, slots };
         // Each pass groups its own rows: after the tail's start they are the picks, renumbered.
         let mut run = |machine: &mut Machine, pass: Pass, ops, origin: &dyn Fn(usize) -> usize| {
             if !slots.is_empty() {
@@ -215,157 +183,5 @@ impl Backend for Cpu {
         let region = layout.head[program.head.output.0];
         let rows: &[f32] = cast_slice(&self.machine.memory[region.offset..region.end()]);
         Picked { head_output: &rows[index * padded(width)..][..width], ..Picked::default() }
-    }
-}
-
-impl Pass<'_> {
-    fn region(&self, value: Value) -> Region {
-        self.values[value.0]
-    }
-
-    fn rows<'b>(&self, value: Value, bytes: &'b mut [u8]) -> Rows<'b> {
-        Rows::new(bytes, self.rows, self.stage.width(value))
-    }
-}
-
-impl Machine {
-    fn touch(&mut self) {
-        let mut workers = Workers { isa: self.isa, pool: &mut self.pool, scratch: &mut [] };
-        workers.for_chunks(&mut self.memory, HUGE_PAGE, |_, bytes, _| {
-            bytes.iter_mut().step_by(SMALLEST_PAGE).for_each(|byte| *byte = 0);
-        });
-    }
-
-    /// Borrows several regions mutably at once. A layout that overlaps them is a bug, which this
-    /// catches.
-    fn borrow<const N: usize>(&mut self, regions: [Region; N]) -> (Workers<'_>, [&mut [u8]; N]) {
-        // Scratch comes last in a layout.
-        let (rest, scratch) = self.memory.split_at_mut(self.scratch.offset);
-        let parts = rest.get_disjoint_mut(regions.map(|region| region.offset..region.end()));
-        let scratch = &mut scratch[..self.scratch.bytes];
-        let workers = Workers { isa: self.isa, pool: &mut self.pool, scratch };
-        (workers, parts.expect("an operation's regions lie apart"))
-    }
-
-    fn run(&mut self, layout: &Layout, pass: Pass, groups: &Groups, ops: Range<usize>) {
-        if pass.rows > 0 {
-            ops.for_each(|index| self.run_op(layout, pass, groups, index));
-        }
-    }
-
-    fn first_matrix(&self, layout: &Layout, ops: &[Op]) -> Option<PrefetchTarget> {
-        let MatrixId(index) = ops
-            .iter()
-            .find_map(|op| if let Op::Linear(op) = op { Some(op.matrix) } else { None })?;
-        let address = self.memory.as_ptr().addr() + layout.matrices[index].offset;
-        Some(PrefetchTarget { address, geometry: self.matrices[index] })
-    }
-
-    /// Computes what the rows' adapters add to a product. False, with nothing written, if none does.
-    fn run_lora(
-        &mut self,
-        layout: &Layout,
-        pass: Pass,
-        groups: &Groups,
-        op: &ir::Linear,
-        lora: Lora,
-    ) -> bool {
-        let float = self.cache.float;
-        let values = [op.input, lora.shrunk, lora.addend];
-        let [input, shrunk, addend] = values.map(|value| pass.region(value));
-        let (mut workers, [bytes, input, shrunk, addend]) =
-            self.borrow([layout.slots[op.matrix.0], input, shrunk, addend]);
-        let slots = Slots { shape: &pass.slots[op.matrix.0], float, bytes };
-        let is_used = slots.are_used_by(groups);
-        if is_used {
-            let buffers = [pass.rows(lora.shrunk, shrunk), pass.rows(lora.addend, addend)];
-            slots.run(&mut workers, groups, &pass.rows(op.input, input), buffers);
-        }
-        is_used
-    }
-
-    fn run_op(&mut self, layout: &Layout, pass: Pass, groups: &Groups, index: usize) {
-        let matrix = |id: MatrixId| (layout.matrices[id.0], self.matrices[id.0]);
-        let vector = |id: Option<VectorId>| id.map_or(Region::default(), |id| layout.vectors[id.0]);
-        let shape = self.cache;
-        let Pass { batch, pages, .. } = pass;
-        let paging = |memory| Paging {
-            shape,
-            spans: batch.spans(memory),
-            pages,
-            positions: &batch.positions,
-        };
-        match pass.stage.ops[index] {
-            Op::Embed(ref op) => {
-                let (table, geometry) = matrix(op.table);
-                let (mut workers, [bytes, output]) = self.borrow([table, pass.region(op.output)]);
-                let output = pass.rows(op.output, output);
-                rows::embed(&mut workers, op, Packed { geometry, bytes }, batch, output);
-            }
-            Op::Norm(ref op) => {
-                let [input, output] = [op.input, op.output].map(|value| pass.region(value));
-                let (mut workers, [scale, shift, input, output]) =
-                    self.borrow([vector(Some(op.scale)), vector(op.shift), input, output]);
-                let weights = (cast_slice(scale), op.shift.map(|_| cast_slice(shift)));
-                let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
-                rows::norm(&mut workers, op, weights, &input, output);
-            }
-            Op::Linear(ref op) => {
-                let (weights, geometry) = matrix(op.matrix);
-                let upcoming = self.first_matrix(layout, &pass.stage.ops[index + 1..]);
-                let [input, output] = [op.input, op.output].map(|value| pass.region(value));
-                let lora = op.lora.filter(|&lora| self.run_lora(layout, pass, groups, op, lora));
-                let addend = lora.map_or(Region::default(), |lora| pass.region(lora.addend));
-                let (mut workers, [bytes, bias, addend, input, output]) =
-                    self.borrow([weights, vector(op.bias), addend, input, output]);
-                let addend = lora.map(|lora| pass.rows(lora.addend, addend));
-                let matrix = Packed { geometry, bytes };
-                let bias = op.bias.map(|_| cast_slice(bias));
-                let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
-                Linear { matrix, bias, addend, epilogue: op.epilogue, upcoming }.run(
-                    &mut workers,
-                    input,
-                    output,
-                );
-            }
-            Op::Angles { frequencies, output } => {
-                let (mut workers, [frequencies, angles]) =
-                    self.borrow([vector(Some(frequencies)), pass.region(output)]);
-                let output = pass.rows(output, angles);
-                rows::angles(&mut workers, cast_slice(frequencies), &batch.positions, output);
-            }
-            Op::Rotate { value, heads, angles } => {
-                let (mut workers, [table, rotated]) =
-                    self.borrow([pass.region(angles), pass.region(value)]);
-                let angles = pass.rows(angles, table);
-                let value = pass.rows(value, rotated);
-                rows::rotate(&mut workers, heads, &angles, value);
-            }
-            Op::NormHeads(ref op) => {
-                let (mut workers, [scales, value]) =
-                    self.borrow([vector(Some(op.scales)), pass.region(op.value)]);
-                rows::norm_heads(&mut workers, op, cast_slice(scales), pass.rows(op.value, value));
-            }
-            Op::Store(ref op) => {
-                let (mut workers, [input, cache]) =
-                    self.borrow([pass.region(op.input), layout.cache]);
-                let input = pass.rows(op.input, input);
-                cache::store(&mut workers, op, paging(op.memory), &input, cache);
-            }
-            Op::Attention(ref op) => {
-                let bias = vector(match op.bias {
-                    Bias::None => None,
-                    Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } => Some(id),
-                });
-                let [query, output] = [op.query, op.output].map(|value| pass.region(value));
-                let (mut workers, [bias, query, cache, output]) =
-                    self.borrow([bias, query, layout.cache, output]);
-                let query = &pass.rows(op.query, query);
-                let output = pass.rows(op.output, output);
-                let paging = paging(op.memory);
-                let bias = cast_slice(bias);
-                Attention { op, paging, bias, query, cache }.run(&mut workers, output);
-            }
-        }
     }
 }

@@ -7,7 +7,7 @@
 //! the heads, which lets an encoder borrow the decoder's pages.
 
 use bytemuck::cast_slice_mut;
-use ir::{Float, Heads, PAGE_TOKENS, PageCopy, Program, Span, Store};
+use ir::{Heads, PAGE_TOKENS, PageCopy, Pool, Precision, Program, Span, Store};
 
 use crate::disjoint::Disjoint;
 use crate::isa::with_simd;
@@ -31,9 +31,10 @@ pub enum Half {
     Values,
 }
 
+/// The shape of one pool.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheShape {
-    pub float: Float,
+    pub precision: Precision,
     pages: usize,
     layers: usize,
     /// How many runs hold the keys, or the values, of one layer of a page.
@@ -45,14 +46,14 @@ pub const fn squares_per_head(heads: Heads) -> usize {
 }
 
 impl CacheShape {
-    pub fn new(program: &Program, float: Float, pages: usize) -> Self {
+    pub fn new(program: &Program, precision: Precision, pool: Pool, pages: usize) -> Self {
         let squares = |store: &Store| store.heads.key_value * squares_per_head(store.heads);
         let runs = program.stores().map(squares).max().unwrap_or(0).div_ceil(RUN);
-        Self { float, pages, layers: program.cache_layers(), runs }
+        Self { precision, pages, layers: program.cache_layers(pool), runs }
     }
 
     fn run_bytes(&self) -> usize {
-        RUN * LANES * LANES * self.float.bytes()
+        RUN * LANES * LANES * self.precision.cache_bytes()
     }
 
     pub fn page_bytes(&self) -> usize {
@@ -98,6 +99,24 @@ macro_rules! with_element {
 }
 pub(crate) use with_element;
 
+/// The same for the KV cache's type.
+macro_rules! with_cached {
+    ($precision:expr, |$element:ident| $body:expr) => {
+        match $precision.cache {
+            Some(ir::Fp8::E4m3) => {
+                type $element = $crate::simd::E4m3;
+                $body
+            }
+            Some(ir::Fp8::E5m2) => {
+                type $element = $crate::simd::E5m2;
+                $body
+            }
+            None => $crate::cache::with_element!($precision.float, |$element| $body),
+        }
+    };
+}
+pub(crate) use with_cached;
+
 /// The rows of a stage, and the page tables that they go through.
 #[derive(Clone, Copy)]
 pub struct Paging<'a> {
@@ -134,7 +153,7 @@ struct Place {
 }
 
 pub fn store(workers: &mut Workers, op: &Store, paging: Paging, input: &Rows, cache: &mut [u8]) {
-    with_element!(paging.shape.float, |E| {
+    with_cached!(paging.shape.precision, |E| {
         let cache = cast_slice_mut::<u8, E>(cache).as_chunks_mut().0.as_chunks_mut().0;
         let cache = Disjoint::new(cache);
         with_simd!(workers.isa, |simd| workers.run(op.heads.key_value, |heads, _| simd.enter(

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ir::{Embed, Index, Norm, NormHeads, NormKind};
+use ir::{Batch, Embed, Index, Norm, NormHeads, NormKind, Pairs, Rotate};
 
 use crate::isa::with_simd;
 use crate::linear::format::Packed;
@@ -40,6 +40,11 @@ impl<'a> Rows<'a> {
         &self.values[rows.start * padded(self.width)..rows.end * padded(self.width)]
     }
 
+    pub fn part(&mut self, rows: Range<usize>) -> Rows<'_> {
+        let stride = padded(self.width);
+        Rows { values: &mut self.values[rows.start * stride..rows.end * stride], width: self.width }
+    }
+
     /// Moves these rows, which must ascend, to the front.
     pub fn keep(self, rows: impl Iterator<Item = usize>) {
         let stride = padded(self.width);
@@ -67,12 +72,17 @@ impl<'a> Rows<'a> {
     }
 }
 
-pub fn embed(workers: &mut Workers, op: &Embed, table: Packed, batch: &ir::Batch, output: Rows) {
+pub fn embed(workers: &mut Workers, op: &Embed, table: Packed, batch: &Batch, output: Rows) {
     output.for_each(workers, |index, row| {
         let channel = match op.index {
             Index::Token => batch.tokens[index] as usize,
             Index::Position { offset } => batch.positions[index] as usize + offset,
-            Index::Unpadded { pad } if batch.tokens[index] == pad => pad as usize,
+            Index::Unpadded { pad } | Index::PaddedPosition { pad }
+                if batch.tokens[index] == pad =>
+            {
+                pad as usize
+            }
+            Index::PaddedPosition { pad } => (pad + 1 + batch.positions[index]) as usize,
             Index::Unpadded { pad } => {
                 let so_far = &batch.tokens[index - batch.positions[index] as usize..=index];
                 pad as usize + so_far.iter().filter(|&&token| token != pad).count()
@@ -117,6 +127,11 @@ fn norm_row<S: Simd>(
                 *output = ((x - mean) * factor * scale + shift) * op.gain;
             }
         }
+        None if op.add => {
+            for ((output, x), scale) in elements {
+                *output += (x - mean) * factor * scale;
+            }
+        }
         None => {
             for ((output, x), scale) in elements {
                 *output = (x - mean) * factor * scale * op.gain;
@@ -147,44 +162,70 @@ fn moments<S: Simd>(simd: S, kind: NormKind, epsilon: f32, input: &[f32]) -> (f3
 }
 
 pub fn norm_heads(workers: &mut Workers, op: &NormHeads, scales: &[f32], value: Rows) {
-    let ir::Heads { query, key_value, size } = op.heads;
     with_simd!(workers.isa, |simd| value.for_each(workers, |_, row| simd.enter(
         #[inline(always)]
         || {
-            for (index, head) in row.chunks_exact_mut(size).take(query + key_value).enumerate() {
-                let (_, factor) = moments(simd, NormKind::Rms, op.epsilon, head);
-                for (x, scale) in head.iter_mut().zip(&scales[size * usize::from(index >= query)..])
-                {
-                    *x = *x * factor * scale;
+            for (columns, first_scale) in op.each_run() {
+                let run = &mut row[columns];
+                let (mean, factor) = moments(simd, op.kind, op.epsilon, run);
+                for (x, scale) in run.iter_mut().zip(&scales[first_scale..]) {
+                    *x = (*x - mean) * factor * scale;
                 }
             }
         }
     )));
 }
 
-pub fn angles(workers: &mut Workers, frequencies: &[f32], positions: &[u32], output: Rows) {
+pub fn multiply(workers: &mut Workers, by: &Rows, value: Rows) {
+    value.for_each(workers, |index, row| match by.row(index)[..by.width] {
+        [factor] => row.iter_mut().for_each(|x| *x *= factor),
+        ref factors => row.iter_mut().zip(factors).for_each(|(x, factor)| *x *= factor),
+    });
+}
+
+/// `frequencies` are the usual ones, and those of an extended sequence.
+pub fn angles(
+    workers: &mut Workers,
+    frequencies: [&[f32]; 2],
+    gain: f32,
+    batch: &Batch,
+    output: Rows,
+) {
     output.for_each(workers, |index, row| {
         let (cosines, sines) = row.split_at_mut(row.len() / 2);
+        let frequencies = frequencies[usize::from(batch.is_extended(index))];
         for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-            (*sine, *cosine) = (positions[index] as f32 * frequency).sin_cos();
+            let (sin, cos) = (batch.positions[index] as f32 * frequency).sin_cos();
+            (*sine, *cosine) = (sin * gain, cos * gain);
         }
     });
 }
 
-pub fn rotate(workers: &mut Workers, heads: usize, angles: &Rows, value: Rows) {
+pub fn rotate(workers: &mut Workers, op: &Rotate, angles: &Rows, value: Rows) {
     with_simd!(workers.isa, |simd| value.for_each(workers, |index, row| simd.enter(
         #[inline(always)]
         || {
             let angles = &angles.row(index)[..angles.width];
-            for head in row.chunks_exact_mut(angles.len()).take(heads) {
-                rotate_head(simd, angles, head);
+            for head in row.chunks_exact_mut(op.size).take(op.heads) {
+                match op.pairs {
+                    Pairs::Halves => rotate_halves(simd, angles, &mut head[..angles.len()]),
+                    Pairs::Neighbours => rotate_neighbours(angles, head),
+                }
             }
         }
     )));
 }
 
 #[inline(always)]
-fn rotate_head<S: Simd>(simd: S, angles: &[f32], head: &mut [f32]) {
+fn rotate_neighbours(angles: &[f32], head: &mut [f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    for (([x, y], cosine), sine) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
+        (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
+    }
+}
+
+#[inline(always)]
+fn rotate_halves<S: Simd>(simd: S, angles: &[f32], head: &mut [f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let (first, second) = head.split_at_mut(cosines.len());
     let (xs, last_xs) = first.as_chunks_mut();

@@ -12,8 +12,7 @@ pub struct Tail {
 
 impl Tail {
     pub fn of(decoder: &Stage) -> Self {
-        let is_anonymous = |op: &Op| matches!(op, Op::Norm(_) | Op::Linear(_));
-        let start = decoder.ops.iter().rposition(|op| !is_anonymous(op)).map_or(0, |op| op + 1);
+        let start = decoder.ops.iter().rposition(|op| !op.is_local()).map_or(0, |op| op + 1);
         let (before, after) = decoder.ops.split_at(start);
         let mut inputs: Vec<_> =
             after.iter().flat_map(Op::values).chain([decoder.output]).collect();

@@ -18,6 +18,11 @@ struct Query {
         return a.queries + u64(row) * a.width + head * a.size;
     }
 
+    // What makes weights of the exponentials, whose top score and total are given.
+    METHOD f32 factor(const Attend& a, f32 top, f32 total) const {
+        return 1 / (a.sinks ? total + expf(a.sinks[head] - top) : total);
+    }
+
     // A mean of values fits 16 bits as they do, so it is staged with no scale.
     METHOD void write(const Attend& a, u32 column, f32 value) const {
         if (column >= a.size) return;
@@ -70,6 +75,10 @@ DEVICE void score(const Attend& a, Each each) {
             const u32 column = most(a.reach + key, query.position) - query.position;
             x += a.relative[query.head * (2 * a.reach + 1) + least(column, 2 * a.reach)];
         });
+    } else if (a.slopes && !a.rounds_slopes) {
+        each([&](const Query& query, u32 key, f32& x) {
+            x += a.slopes[query.head] * f32(int(key - query.position));
+        });
     } else if (a.slopes) {
         auto rounded = [](f32 value) { return float_of(to_bfloat16(value) << 16); };
         each([&](const Query& query, u32 key, f32& x) {
@@ -88,8 +97,7 @@ struct Blend {
     METHOD f32 operator()(f32 a, f32 b) const { return a * earlier + b * later; }
 };
 
-// Of a run of keys, the top score, and the total of their weights beside that one's. An attention
-// sink would be the first run: its score, with a total of one.
+// Of a run of keys, the top score, and the total of their weights beside that one's.
 struct Softmax {
     f32 top = LOWEST, total = 0;
 
@@ -113,7 +121,7 @@ DEVICE void attend_task(const Attend& a, const Task& task) {
         f32 top = LOWEST, total = 0, sums[HEAD / 32] = {};
         for (u32 start = query.first; start < query.end; start += 32) {
             const u32 key = least(start + lane(), query.end - 1);
-            const Element* keys = head_at(a.paging, reach, key / PAGE, task.head);
+            const Cached* keys = head_at(a.paging, reach, key / PAGE, task.head);
             f32 own = 0;
             for (u32 i = 0; i < a.size; ++i)
                 own = fmaf(query.input(a)[i], keys[key_at(key % PAGE, i)], own);
@@ -126,7 +134,7 @@ DEVICE void attend_task(const Attend& a, const Task& task) {
             total *= fade;
             UNROLL for (f32& sum : sums) sum *= fade;
             for (u32 key = start; key < least(start + 32, query.end); ++key) {
-                const Element* values = head_at(a.paging, reach, key / PAGE, task.head);
+                const Cached* values = head_at(a.paging, reach, key / PAGE, task.head);
                 const f32 weight = weights[warp()][key - start];
                 total += weight;
                 UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
@@ -134,15 +142,16 @@ DEVICE void attend_task(const Attend& a, const Task& task) {
             }
             __syncwarp();
         }
-        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) query.write(a, 32 * i + lane(), sums[i] / total);
+        const f32 factor = query.factor(a, top, total);
+        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) query.write(a, 32 * i + lane(), sums[i] * factor);
     }
 }
 
 #else
 
-// A step of the pipeline brings these pages of one head. Half of a page's words are keys.
+// A step of the pipeline brings these pages of one head. Half of a page's eights are keys.
 constexpr u32 STEP_PAGES = HEAD <= 128 ? 2 : 1, STEP_KEYS = STEP_PAGES * PAGE;
-constexpr u32 PAGE_WORDS = 4 * HEAD;
+constexpr u32 PAGE_EIGHTS = 4 * HEAD, PAGE_WORDS = PAGE_EIGHTS * sizeof(Eight) / sizeof(Words);
 static_assert(TILE_QUERIES == 16 * WARPS && CHUNK_KEYS % STEP_KEYS == 0);
 
 // A run of keys, for a lane's two queries: rows lane / 4 and eight further on of its warp's 16. In
@@ -153,12 +162,12 @@ struct Run {
 
     // The total is left spread over the four lanes that share a query.
     METHOD void add_step(const Attend& a, const Query (&queries)[2],
-                         const Words (&inputs)[HEAD / 32][2], const Words* stage, u32 first_key) {
+                         const Words (&inputs)[HEAD / 32][2], const Eight* stage, u32 first_key) {
         constexpr u32 EIGHTS = STEP_KEYS / 8;
         f32 scores[EIGHTS][4] = {};
         UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
             UNROLL for (u32 n = 0; n < EIGHTS; ++n) {
-                const Words keys = stage[n / 2 * PAGE_WORDS + n % 2 * HEAD + i * 32 + lane()];
+                const Words keys = widen(stage[n / 2 * PAGE_EIGHTS + n % 2 * HEAD + i * 32 + lane()]);
                 multiply<BFLOAT>(scores[n], inputs[i], keys);
             }
         }
@@ -190,7 +199,7 @@ struct Run {
 
         UNROLL for (u32 page = 0; page < STEP_PAGES; ++page) {
             UNROLL for (u32 i = 0; i < HEAD / 16; ++i) {
-                const Words values = stage[page * PAGE_WORDS + PAGE_WORDS / 2 + i * 32 + lane()];
+                const Words values = widen(stage[(2 * page + 1) * PAGE_EIGHTS / 2 + i * 32 + lane()]);
                 UNROLL for (u32 j = 0; j < 2; ++j)
                     mma<BFLOAT>(sums[2 * i + j], weights[page], values.word[2 * j],
                                 values.word[2 * j + 1]);
@@ -218,13 +227,14 @@ struct Run {
 
 // Zeroes the values of a stage's keys from `count` on. Those slots hold what another sequence left
 // behind, and a weight of zero would not cancel a NaN.
-DEVICE void clear_stale_values(Words* stage, u32 count) {
-    ROLLED for (u32 i = threadIdx.x; i < STEP_PAGES * PAGE_WORDS / 2; i += THREADS) {
-        const u32 page = i / (PAGE_WORDS / 2);
-        Words& values = stage[i + (page + 1) * (PAGE_WORDS / 2)];
-        UNROLL for (u32 j = 0; j < 4; ++j) {
-            const u32 key = page * PAGE + j % 2 * 8 + lane() % 4 * 2;
-            values.word[j] &= key + 1 < count ? ~0u : key < count ? 0xffff : 0;
+DEVICE void clear_stale_values(Eight* stage, u32 count) {
+    constexpr u32 SIZE = 8 * sizeof(Cached);
+    ROLLED for (u32 i = threadIdx.x; i < STEP_PAGES * PAGE_EIGHTS / 2; i += THREADS) {
+        const u32 page = i / (PAGE_EIGHTS / 2);
+        Eight& values = stage[i + (page + 1) * (PAGE_EIGHTS / 2)];
+        UNROLL for (u32 j = 0; j < 8; ++j) {
+            const u32 key = page * PAGE + j / 2 % 2 * 8 + lane() % 4 * 2 + j % 2;
+            if (key >= count) values.word[j * SIZE / 32] &= ~(((1u << SIZE) - 1) << j * SIZE % 32);
         }
     }
     __syncthreads();
@@ -260,10 +270,11 @@ DEVICE void attend_task(const Attend& a, const Task& task) {
     Run whole, chunk;
     auto source = [&](u32 step, u32 index) {
         const u32 page = least(step * STEP_PAGES + index / PAGE_WORDS, (reach.length - 1) / PAGE);
-        const Element* keys = head_at(a.paging, reach, page, task.head);
+        const Cached* keys = head_at(a.paging, reach, page, task.head);
         return reinterpret_cast<const Words*>(keys) + index % PAGE_WORDS;
     };
-    auto use = [&](u32 step, Words* stage) {
+    auto use = [&](u32 step, Words* words) {
+        Eight* stage = reinterpret_cast<Eight*>(words);
         const u32 first = step * STEP_KEYS, end = first + STEP_KEYS;
         if (end > reach.length) clear_stale_values(stage, reach.length - first);
         if (!has_work) return;
@@ -278,7 +289,7 @@ DEVICE void attend_task(const Attend& a, const Task& task) {
         const Query& query = queries[side];
         const Softmax& softmax = whole.softmax[side];
         if (tile.chunk == NONE) {
-            const f32 factor = 1 / softmax.total;
+            const f32 factor = query.factor(a, softmax.top, softmax.total);
             whole.for_each(side,
                            [&](u32 column, f32 sum) { query.write(a, column, sum * factor); });
         } else {
@@ -328,7 +339,7 @@ KERNEL(merge_chunks, Attend, THREADS) {
             whole.sums[i] = blend(whole.sums[i], chunk.sums[i]);
     };
     in_rounds<8>(query.first / CHUNK_KEYS, divide_up(query.end, CHUNK_KEYS), read, join);
-    const f32 factor = 1 / whole.softmax.total;
+    const f32 factor = query.factor(a, whole.softmax.top, whole.softmax.total);
     UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
         query.write(a, 32 * i + lane(), whole.sums[i] * factor);
 }

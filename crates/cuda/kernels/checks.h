@@ -41,8 +41,9 @@ constexpr u32 MOST_BUFFERS = 24;
 static struct Buffer {
     u8 *home, *start;
     u64 bytes;
-    bool is_written, is_constant;
-    // These outlive the launch. There is a history for every two bytes.
+    bool is_written, is_constant, has_odd_bytes;
+    // These outlive the launch. There is a history for every two bytes, and after those one for
+    // each odd byte that is accessed by itself.
     u8* room;
     History* histories;
     u64 history_count;
@@ -59,7 +60,7 @@ UNCHECKED __attribute__((const, noinline)) static void* open(void* home, u64 byt
     if (buffer_count == MOST_BUFFERS) fail("the record has too many buffers");
     Buffer& buffer = buffers[buffer_count++];
     buffer.start = buffer.home = static_cast<u8*>(home), buffer.bytes = bytes;
-    buffer.is_written = buffer.is_constant = false;
+    buffer.is_written = buffer.is_constant = buffer.has_odd_bytes = false;
     if (bytes <= MOVED_BYTES) {
         if (!buffer.room) buffer.room = static_cast<u8*>(aligned_alloc(256, 3 * MOVED_BYTES));
         buffer.start = buffer.room + MOVED_BYTES + u64(home) % 256;
@@ -74,7 +75,9 @@ UNCHECKED static void close_buffers() {
         const Buffer& buffer = buffers[buffer_count - 1];
         if (!buffer.is_written || buffer.start == buffer.home) continue;
         for (u64 at = 0; at < buffer.bytes; at += 2)
-            if (buffer.histories[at / 2].write >= launch_began)
+            if (buffer.histories[at / 2].write >= launch_began ||
+                (buffer.has_odd_bytes &&
+                 buffer.histories[(buffer.bytes + at) / 2 + 1].write >= launch_began))
                 memcpy(buffer.home + at, buffer.start + at, 2);
     }
 }
@@ -119,12 +122,14 @@ UNCHECKED static void check_global(const void* address, u64 bytes, bool is_write
     if (is_write && buffer.is_constant) fail("a buffer is both written and loaded as constant");
     buffer.is_written |= is_write;
     if (buffer.bytes > WATCHED_BYTES) return;
-    if (buffer.history_count <= buffer.bytes / 2) {
+    if (buffer.history_count <= buffer.bytes + 1) {
         free(buffer.histories);
-        buffer.history_count = buffer.bytes / 2 + 1;
+        buffer.history_count = buffer.bytes + 2;
         buffer.histories = static_cast<History*>(calloc(buffer.history_count, sizeof(History)));
     }
-    History* history = buffer.histories + (u64(address) - u64(buffer.start)) / 2;
+    const u64 at = u64(address) - u64(buffer.start);
+    buffer.has_odd_bytes |= at % 2;
+    History* history = buffer.histories + (at % 2 ? (buffer.bytes + at - 1) / 2 + 1 : at / 2);
     for (History* end = history + (bytes + 1) / 2; history < end; ++history) {
         const u64 read = history->read;
         const bool was_read = read >= launch_began && read < block_began;

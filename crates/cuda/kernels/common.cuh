@@ -47,6 +47,16 @@ DEVICE T over_lanes(T value, Combine combine) {
     return value;
 }
 
+// The sum of the values of the lanes before this one.
+DEVICE u32 sum_before(u32 value) {
+    u32 before = 0;
+    UNROLL for (u32 flip = 1; flip < 32; flip *= 2) {
+        const u32 other = shuffle(value, flip);
+        before += lane() & flip ? other : 0, value += other;
+    }
+    return before;
+}
+
 // Combining with `neutral` must change nothing.
 template <class T, class Combine>
 DEVICE T over_block(T value, Combine combine, T neutral = 0) {
@@ -91,6 +101,9 @@ template <bool BFLOAT>
 DEVICE u32 narrow(f32 value) {
     return narrow_pair<BFLOAT>(value, 0) & 0xffff;
 }
+
+// From two bytes of e4m3, each the high one of its half, to float16 that is 256 times too small.
+DEVICE u32 from_e4m3_pair(u32 bytes) { return (bytes & 0x80008000) | (bytes & 0x7f007f00) >> 1; }
 
 // Unlike the values themselves, these order NaN above all, so a maximum does not hide it.
 DEVICE u32 magnitude(f32 value) { return bits_of(value) & 0x7fffffff; }

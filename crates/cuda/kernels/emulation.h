@@ -101,6 +101,13 @@ DEVICE u32 bits_of(f32 value) { return __builtin_bit_cast(u32, value); }
 DEVICE f32 float_of(u32 bits) { return __builtin_bit_cast(f32, bits); }
 DEVICE u32 lowest_bit(u64 bits) { return __builtin_ctzll(bits); }
 
+UNCHECKED DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) {
+    u32 result = 0;
+    for (u32 i = 0; i < 4; ++i)
+        result |= u32(u8((u64(b) << 32 | a) >> (selector >> 4 * i & 7) * 8)) << 8 * i;
+    return result;
+}
+
 UNCHECKED DEVICE u32 shuffle(u32 value, u32 flip) {
     using namespace emulation;
     static u32 values[2][32];

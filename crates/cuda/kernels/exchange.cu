@@ -102,6 +102,6 @@ KERNEL(add_terms, AddTerms, THREADS) {
     if (a.sum.first) return write_packet(a.sum, index, packet);
     // All are read before any is written, so that no load waits for the store before it.
     Columns sum = to_columns(packet, is_wide);
-    for_columns(a.stream, index, [&](u32 i, f32& value) { sum.value[i] += value; });
+    if (a.add) for_columns(a.stream, index, [&](u32 i, f32& value) { sum.value[i] += value; });
     for_columns(a.stream, index, [&](u32 i, f32& value) { value = sum.value[i]; });
 }

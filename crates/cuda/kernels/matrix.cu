@@ -8,6 +8,7 @@ DEVICE u32 entry_of(const Embed& a, u32 index) {
     if (a.index == BY_SEGMENT) return row.segment;
     if (a.index == BY_POSITION) return row.position + a.position_offset;
     const u32 pad = a.position_offset;
+    if (a.index == BY_PADDED_POSITION) return row.token == pad ? pad : pad + 1 + row.position;
     u32 others = 0;
     for (u32 back = 0; back <= row.position && back <= index; ++back) {
         others += a.rows[index - back].token != pad;
@@ -57,16 +58,16 @@ DEVICE HeldRow<N, Read> hold(u32 width, Read read) {
 
 // Stages `value_of` each entry. A scale never spans two rows, so no result depends on its batch.
 template <class Entries, class Value>
-DEVICE void stage_row(const Staged& staged, const Entries& row, Value value_of) {
+DEVICE void stage_row(const Staged& staged, u32 place, const Entries& row, Value value_of) {
     f32 factor = 1;
     if constexpr (IS_FLOAT16) {
         u32 largest = 0;
         row.for_each([&](u32, auto entry) { largest = most(largest, magnitude(value_of(entry))); });
         const f32 scale = float16_scale(over_block(largest, Larger()));
-        if (threadIdx.x == 0) staged.scales[blockIdx.x] = scale;
+        if (threadIdx.x == 0) staged.scales[place] = scale;
         factor = inverse_of_scale(scale);
     }
-    const StagedRow output = row_of(staged, blockIdx.x);
+    const StagedRow output = row_of(staged, place);
     row.for_each([&](u32 i, auto entry) { output[i] = to_element(value_of(entry) * factor); });
     ROLLED for (u32 i = row.width + threadIdx.x; i < staged.blocks * 64; i += blockDim.x)
         output[i] = 0;
@@ -76,17 +77,30 @@ DEVICE void stage_row(const Staged& staged, const Entries& row, Value value_of) 
 ELASTIC_KERNEL(stage, Stage) {
     const f32* input = a.input + u64(blockIdx.x) * a.width;
     const auto row = hold<STAGE_HELD>(a.width, [&](u32 i) { return input[i]; });
-    stage_row(a.staged, row, [](f32 x) { return x; });
+    stage_row(a.staged, blockIdx.x, row, [](f32 x) { return x; });
 }
 
-// A block for each row. Its result is written as float32, or staged, or both.
+// The same for a matrix whose inputs are reordered, or that has experts. With `routes` there is a
+// block for each of those.
+ELASTIC_KERNEL(gather, Gather) {
+    const Route route = a.routes ? a.routes[blockIdx.x] : Route{0, blockIdx.x};
+    if (route.expert == NONE) return;
+    const f32* input = a.input + u64(a.chosen ? blockIdx.x / a.chosen : route.place) * a.width;
+    const u32* order = a.order ? a.order + u64(route.expert) * a.width : nullptr;
+    const auto row = hold<STAGE_HELD>(a.width, [&](u32 i) { return input[order ? order[i] : i]; });
+    stage_row(a.staged, route.place, row, [](f32 x) { return x; });
+}
+
+// A block for each row. Its result is written as float32, or staged, or both. One that adds to its
+// output stages nothing, and takes what is there as its shift.
 ELASTIC_KERNEL(normalize, Norm) {
     struct Entry {
         f32 x, scale, shift;
     };
     const u64 start = u64(blockIdx.x) * a.width;
+    const f32* shift = a.add ? a.output + start : a.shift;
     const auto row = hold<NORM_HELD>(a.width, [&](u32 i) {
-        return Entry{a.input[start + i], a.scale[i], a.shift ? a.shift[i] : 0};
+        return Entry{a.input[start + i], a.scale[i], shift ? shift[i] : 0};
     });
     f32 mean = 0, squares = 0;
     if (a.centered) {
@@ -99,5 +113,5 @@ ELASTIC_KERNEL(normalize, Norm) {
         return ((it.x - mean) * factor * it.scale + it.shift) * a.gain;
     };
     if (a.output) row.for_each([&](u32 i, Entry it) { a.output[start + i] = normalized(it); });
-    if (a.staged.rows) stage_row(a.staged, row, normalized);
+    if (a.staged.rows) stage_row(a.staged, blockIdx.x, row, normalized);
 }

@@ -15,6 +15,8 @@ DEVICE void* buffer_at(void* start, u64) { return start; }
 DEVICE u32 bits_of(f32 value) { return __float_as_uint(value); }
 DEVICE f32 float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 lowest_bit(u64 bits) { return __ffsll(bits) - 1; }
+// Each of the selector's four low nibbles names one of the eight bytes of `a` and `b`.
+DEVICE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 DEVICE u32 shuffle(u32 value, u32 flip) { return __shfl_xor_sync(~0u, value, flip); }
 
 // Only for memory that the running kernel does not write.

@@ -5,23 +5,39 @@ constexpr u32 THREADS = 128;
 // A block for each row.
 KERNEL(angles, Angles, THREADS) {
     f32* output = a.output + u64(blockIdx.x) * 2 * a.count;
+    const Row row = a.rows[blockIdx.x];
+    const f32* frequencies = row.is_extended && a.extended ? a.extended : a.frequencies;
     for (u32 i = threadIdx.x; i < a.count; i += THREADS) {
-        const f32 angle = f32(a.rows[blockIdx.x].position) * a.frequencies[i];
-        output[i] = cosf(angle);
-        output[a.count + i] = sinf(angle);
+        const f32 angle = f32(row.position) * frequencies[i];
+        output[i] = cosf(angle) * a.gain;
+        output[a.count + i] = sinf(angle) * a.gain;
     }
 }
 
-// A block for each row, and a warp for each head.
+// A block for each row, and a warp for each of ir::NormHeads::each_run.
 KERNEL(norm_heads, NormHeads, THREADS) {
-    for (u32 head = warp(); head < a.queries + a.keys; head += THREADS / 32) {
-        f32* elements = a.value + u64(blockIdx.x) * a.width + head * a.size;
-        const f32* scale = a.scales + (head < a.queries ? 0 : a.size);
-        f32 squares = 0;
-        for (u32 i = lane(); i < a.size; i += 32) squares += elements[i] * elements[i];
-        const f32 factor = 1 / sqrtf(over_lanes<32>(squares, Plus()) / a.size + a.epsilon);
-        for (u32 i = lane(); i < a.size; i += 32) elements[i] = elements[i] * factor * scale[i];
+    for (u32 run = warp(); run < a.queries + a.keys; run += THREADS / 32) {
+        const bool is_key = run >= a.queries;
+        const u32 size = is_key ? a.key_size : a.query_size;
+        const u32 start = is_key ? a.queries * a.query_size + (run - a.queries) * size : run * size;
+        f32* elements = a.value + u64(blockIdx.x) * a.width + start;
+        const f32* scale = a.scales + (a.shares_scales ? is_key * a.query_size : start);
+        f32 mean = 0, squares = 0;
+        if (a.centered) {
+            for (u32 i = lane(); i < size; i += 32) mean += elements[i];
+            mean = over_lanes<32>(mean, Plus()) / size;
+        }
+        for (u32 i = lane(); i < size; i += 32) squares += (elements[i] - mean) * (elements[i] - mean);
+        const f32 factor = 1 / sqrtf(over_lanes<32>(squares, Plus()) / size + a.epsilon);
+        for (u32 i = lane(); i < size; i += 32) elements[i] = (elements[i] - mean) * factor * scale[i];
     }
+}
+
+// The grid is rows by columns, with a thread for each.
+KERNEL(multiply_rows, Multiply, THREADS) {
+    const u32 column = blockIdx.y * THREADS + threadIdx.x;
+    const u64 at = u64(blockIdx.x) * a.width + column;
+    if (column < a.width) a.value[at] *= a.by[a.has_one_factor ? blockIdx.x : at];
 }
 
 // A block for each pick.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ir::{
-    AdapterSource, Backend, Capacity, Fault, Layout, Picked, Precision, Region, Shards, Slot, Step,
-    TensorSource,
+    AdapterSource, Backend, Capacity, Fault, Layout, Picked, Pool, Precision, Region, Shards, Slot,
+    Step, TensorSource,
 };
 
 use crate::allowance;
@@ -231,16 +231,18 @@ impl Cuda {
         let used = step::write(pinned, tables, bounds, step, rows)?;
         let last = replica.devices.last().expect("there is a device");
         for device in &replica.devices {
-            let for_all = [used.encoder, used.decoder, used.pages, used.tiles, used.copies];
+            let for_rows = [used.encoder, used.decoder, used.tiles];
+            let for_all = for_rows.iter().chain(&used.pages).chain(&used.copies);
             let for_head = [used.picks, used.edits, used.masks];
-            let regions =
-                for_all.iter().chain(for_head.iter().filter(|_| device.index == last.index));
+            let regions = for_all.chain(for_head.iter().filter(|_| device.index == last.index));
             for &region in regions.filter(|region| region.bytes > 0) {
                 let to = device.in_scratch::<u8>(region).0;
                 // SAFETY: both copies of the tables are laid out alike.
                 unsafe { driver.upload(device.index, to, pinned.raw(region)) }?;
             }
-            copy_pages(driver, device, step.copies.len())?;
+            for pool in Pool::ALL {
+                copy_pages(driver, device, pool, step.paging(pool).1.len())?;
+            }
         }
 
         if step.encoder.rows() > 0 {
@@ -292,17 +294,23 @@ impl Backend for Cuda {
     }
 }
 
-fn copy_pages(driver: &mut dyn Driver, device: &Device, count: usize) -> Result<(), Fault> {
-    if count == 0 {
+fn copy_pages(
+    driver: &mut dyn Driver,
+    device: &Device,
+    pool: Pool,
+    count: usize,
+) -> Result<(), Fault> {
+    let page_bytes = device.page_bytes[pool as usize];
+    if count == 0 || page_bytes == 0 {
         return Ok(());
     }
     let record = Copies {
-        copies: device.in_scratch(device.tables.copies),
-        cache: device.at(device.layout.cache),
-        page_bytes: device.page_bytes as u64,
+        copies: device.in_scratch(device.tables.copies[pool as usize]),
+        cache: device.at(device.layout.cache[pool as usize]),
+        page_bytes: page_bytes as u64,
         count: count as u32,
     };
-    let blocks = device.page_bytes.div_ceil(4096).min(STRIDING_BLOCKS);
+    let blocks = page_bytes.div_ceil(4096).min(STRIDING_BLOCKS);
     // SAFETY: the pages were checked when the table was written.
     unsafe { device.kernels.launch(driver, (Module::Rows, "copy_pages"), [blocks, 1, 1], record) }
 }

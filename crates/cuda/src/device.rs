@@ -3,11 +3,13 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-use ir::{Capacity, Fault, Layout, MatrixId, Region, Shards, Sizes, Stage, Subgraph, VectorId};
+use ir::{
+    Capacity, Fault, Layout, MatrixId, Op, Pool, Region, Shards, Sizes, Stage, Subgraph, VectorId,
+};
 
 use crate::driver::{Driver, Event, Function, Launch};
 use crate::module::Module;
-use crate::packing::{Packing, layer_bytes, padded_head};
+use crate::packing::{Cached, Packing, layer_bytes, padded_head};
 use crate::records::{Packed, Ptr};
 use crate::sizes::{CudaSizes, Tables, Workspace};
 use crate::staging::{self, Held};
@@ -105,9 +107,10 @@ impl Memory {
     ) -> Result<Self, Fault> {
         let mut memory = Self { base: driver.allocate(device, layout.bytes)?, apart: Vec::new() };
         if is_apart {
-            let Layout { matrices, vectors, encoder, interruption, decoder, head, .. } = layout;
-            let lists = [matrices, vectors, encoder, interruption, decoder, head];
-            for &region in lists.into_iter().flatten().chain([&layout.cache]) {
+            let Layout { matrices, vectors, encoder, interruption, decoder, head, states, .. } =
+                layout;
+            let lists = [matrices, vectors, encoder, interruption, decoder, head, states];
+            for &region in lists.into_iter().flatten().chain(&layout.cache) {
                 memory.apart.push((region, driver.allocate(device, region.bytes.max(1))?));
             }
         }
@@ -129,7 +132,8 @@ pub struct Device {
     pub tables: Tables,
     pub workspace: Workspace,
     pub layer_bytes: usize,
-    pub page_bytes: usize,
+    /// In each pool.
+    pub page_bytes: [usize; 2],
     pub tiling: Tiling,
     /// How the values of the encoder, the decoder and the head are held.
     pub held: [Vec<Option<Held>>; 3],
@@ -152,10 +156,13 @@ impl Device {
     ) -> Result<Self, Fault> {
         let program = &shards.programs[index];
         let float = sizes.precision.float;
-        let page_bytes = sizes.page(program);
+        let page_bytes = Pool::ALL.map(|pool| sizes.page(program, pool));
+        let has_room = |pool| {
+            layout.cache[pool as usize].bytes >= capacity.pages_of(pool) * page_bytes[pool as usize]
+        };
         assert!(
             layout.scratch.bytes >= sizes.scratch(program, capacity)
-                && layout.cache.bytes >= capacity.pages * page_bytes,
+                && Pool::ALL.into_iter().all(has_room),
             "the layout was made for other sizes"
         );
         let memory = Memory::new(driver, index, &layout, is_apart).map_err(|Fault(cause)| {
@@ -172,7 +179,7 @@ impl Device {
             let whole = Ptr::new(memory.address(*region), region.bytes);
             let packed = Packed {
                 weights: whole.take(packing.scales()),
-                scales: whole.skip(packing.scales()).cast(),
+                scales: whole.take(packing.orders()).skip(packing.scales()).cast(),
                 inputs: matrix.inputs() as u32,
                 outputs: matrix.outputs() as u32,
                 tiles: packing.tiles as u32,
@@ -189,7 +196,11 @@ impl Device {
         modules.extend((sizes.peers > 1).then_some(Module::Exchange));
         modules.extend(matrices.iter().map(|(packing, _)| Module::Matrix(packing.format)));
         modules.extend(program.loras().next().map(|_| Module::Lora(float)));
-        modules.extend(program.stores().map(|op| Module::Attention(float, padded_head(op.heads))));
+        let cached = Cached::of(sizes.precision);
+        modules.extend(program.stores().map(|op| Module::Attention(cached, padded_head(op.heads))));
+        modules.extend(program.is_recurrent().then_some(Module::Recurrent));
+        let routed = program.ops().filter(|op| matches!(op, Op::Experts(_))).flat_map(Op::matrices);
+        modules.extend(routed.map(|id| Module::Experts(matrices[id.0].0.format)));
         let held = |stage: &Stage, rows, subgraphs: &[Subgraph]| {
             let carried: Vec<_> = subgraphs.iter().flat_map(|it| it.carried.clone()).collect();
             staging::plan((program, stage), sizes.precision, rows, &carried)
@@ -209,9 +220,9 @@ impl Device {
             sizes,
             tables: Tables::new(capacity),
             workspace: sizes.workspace(program, capacity),
-            layer_bytes: layer_bytes(program, float),
+            layer_bytes: layer_bytes(program, sizes.precision),
             page_bytes,
-            tiling: Tiling::new(program, float, capacity),
+            tiling: Tiling::new(program, cached.float(), capacity),
             held,
             matrices,
             kernels: Kernels::load(driver, index, &modules)?,
@@ -236,6 +247,14 @@ impl Device {
     pub fn matrix(&self, id: MatrixId) -> (Module, Packed) {
         let (packing, packed) = self.matrices[id.0];
         (Module::Matrix(packing.format), packed)
+    }
+
+    /// The order of each expert's inputs. Null if they are not reordered.
+    pub fn orders(&self, id: MatrixId) -> Ptr<u32> {
+        match self.packing(id) {
+            Packing { order: 0, .. } => Ptr::NULL,
+            packing => self.at::<u8>(self.layout.matrices[id.0]).skip(packing.orders()).cast(),
+        }
     }
 
     pub fn packing(&self, id: MatrixId) -> Packing {

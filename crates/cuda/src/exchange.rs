@@ -99,9 +99,21 @@ impl Sum {
     }
 }
 
-/// Adds every device's term to `stream`. Every device must do so in turn, with its term in its
+/// Where the devices' terms go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Total {
+    pub stream: Value,
+    /// Whether they are added to what it has.
+    adds: bool,
+}
+
+/// Makes the total of every device's term. Every device must do so in turn, with its term in its
 /// workspace.
-pub fn add_terms(driver: &mut dyn Driver, pass: &Pass, stream: Value) -> Result<(), Fault> {
+pub fn add_terms(
+    driver: &mut dyn Driver,
+    pass: &Pass,
+    Total { stream, adds }: Total,
+) -> Result<(), Fault> {
     let device = pass.device;
     let sum = Sum::new(device.sizes, pass.rows, pass.stage.width(stream));
     let term = sum.workspace(device);
@@ -124,6 +136,7 @@ pub fn add_terms(driver: &mut dyn Driver, pass: &Pass, stream: Value) -> Result<
         count,
         sum: Packets { first: Ptr::NULL, is_wide },
         stream: dense(pass.value(stream)),
+        add: adds.into(),
     };
     let kernels = &device.kernels;
     let adding = (Module::Exchange, "add_terms");
@@ -145,23 +158,28 @@ pub fn add_terms(driver: &mut dyn Driver, pass: &Pass, stream: Value) -> Result<
     }
 }
 
-/// The value that this operation adds to, if under tensor parallelism every device has a term.
-pub fn summed(op: &Op) -> Option<Value> {
-    let Op::Linear(op) = op else { return None };
-    (op.epilogue == Epilogue::Add).then_some(op.output)
+/// Where this operation's result goes, if under tensor parallelism every device has a term of it.
+pub fn summed(op: &Op) -> Option<Total> {
+    match op {
+        Op::Linear(op) if op.reduce => {
+            Some(Total { stream: op.output, adds: op.epilogue == Epilogue::Add })
+        }
+        Op::Experts(op) => Some(Total { stream: op.output, adds: true }),
+        _ => None,
+    }
 }
 
 /// Whether the term of `ops[0]` can wait for the next term, and share its exchange. It can if both
 /// go to the same value and nothing reads that in between, as in Falcon's parallel block.
 pub fn can_wait(ops: &[Op]) -> bool {
-    let Some(stream) = summed(&ops[0]) else { return false };
+    let Some(total @ Total { stream, adds: true }) = summed(&ops[0]) else { return false };
     let next = ops[1..].iter().find(|op| summed(op).is_some() || op.values().contains(&stream));
-    next.and_then(summed) == Some(stream)
+    next.and_then(summed) == Some(total)
 }
 
 /// The bytes that each device receives from its peers while `rows` rows go through the decoder.
 pub fn exchanged_bytes(decoder: &Stage, sizes: CudaSizes, rows: usize) -> usize {
     let ops = &decoder.ops;
     let due = (0..ops.len()).filter(|&at| !can_wait(&ops[at..])).filter_map(|at| summed(&ops[at]));
-    due.map(|stream| Sum::new(sizes, rows, decoder.width(stream)).received_bytes()).sum()
+    due.map(|total| Sum::new(sizes, rows, decoder.width(total.stream)).received_bytes()).sum()
 }

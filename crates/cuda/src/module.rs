@@ -5,9 +5,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::{env, fmt, fs};
 
-use ir::{Fault, Float};
+use half::f16;
+use ir::{Code, Fault, Float, Format, Fp8, Table};
 
-use crate::packing::Format;
+use crate::packing::Cached;
 use crate::records;
 
 /// Kernels that are compiled together, for one format and size.
@@ -16,11 +17,13 @@ pub enum Module {
     Rows,
     Pick,
     Exchange,
+    Recurrent,
     Matrix(Format),
+    Experts(Format),
     /// Adapters, for the dtype of their slots.
     Lora(Float),
     /// Attention for one cache dtype, and the size that heads are padded to.
-    Attention(Float, usize),
+    Attention(Cached, usize),
     /// Faults for the emulator to catch.
     #[cfg(test)]
     Faults,
@@ -41,14 +44,21 @@ pub const EMULATION: &str = "#include \"emulation.h\"\n";
 impl Module {
     /// Every kernel in every format that a GPU of this capability has, with the usual head sizes.
     pub fn samples(capability: u32) -> Vec<Self> {
-        let mut modules = vec![Self::Rows, Self::Pick, Self::Attention(Float::Float16, 256)];
-        modules.extend([Self::Exchange, Self::Attention(Float::Float16, 128)]);
-        modules.extend([Format::Int8, Format::Int4].map(Self::Matrix));
+        let mut modules = vec![Self::Rows, Self::Pick, Self::Exchange, Self::Recurrent];
+        modules.extend([128, 256].map(|head| Self::Attention(Cached::Float(Float::Float16), head)));
+        modules.extend([Fp8::E4m3, Fp8::E5m2].map(|fp8| Self::Attention(Cached::Fp8(fp8), 128)));
+        let grouped = [Code::Int8, Code::Fp8, Code::Table(Table::Nf4), Code::Table(Table::E2m1)];
+        let integers =
+            [Format::Int8, Format::Int4 { has_zeros: false }, Format::Int4 { has_zeros: true }];
+        for format in integers.into_iter().chain(grouped.map(Format::Grouped)) {
+            modules.extend([Self::Matrix(format), Self::Experts(format)]);
+        }
         for (float, head) in [(Float::Float32, 64), (Float::Float16, 64), (Float::Bfloat16, 128)] {
             if float != Float::Bfloat16 || capability >= crate::BFLOAT16_CAPABILITY {
                 modules.extend([
                     Self::Matrix(Format::Float(float)),
-                    Self::Attention(float, head),
+                    Self::Experts(Format::Float(float)),
+                    Self::Attention(Cached::Float(float), head),
                     Self::Lora(float),
                 ]);
             }
@@ -61,17 +71,27 @@ impl Module {
             Self::Rows => &[
                 ("angles", 128),
                 ("norm_heads", 128),
+                ("multiply_rows", 128),
                 ("take_picked_rows", 128),
                 ("copy_pages", 128),
                 ("sweep", 128),
             ],
             Self::Pick => &[("pick", 1024)],
             Self::Exchange => &[("pack_term", 128), ("add_terms", 128)],
+            Self::Recurrent => &[("convolve", 128), ("delta_rule", 128)],
+            Self::Experts(_) => &[
+                ("route", 128),
+                ("sort_routes", 1024),
+                ("routed_of_8", 128),
+                ("routed_of_64", 128),
+                ("combine", 128),
+            ],
             Self::Lora(_) => &[("shrink", 128), ("expand", 128)],
             Self::Matrix(_) => &[
                 ("pack", 32),
                 ("embed", 128),
                 ("stage", 1024),
+                ("gather", 1024),
                 ("normalize", 1024),
                 ("product_of_8", 128),
                 ("product_of_32", 128),
@@ -93,28 +113,28 @@ impl Module {
 
     /// The module's complete source. `platform` is [`NVIDIA`] or [`EMULATION`].
     pub(crate) fn source(self, platform: &str) -> String {
-        let defined = |format| {
-            let bits = match format {
-                Format::Float(float) => 8 * float.bytes(),
-                Format::Int8 => 8,
-                Format::Int4 => 4,
-            };
-            let bfloat = format == Format::Float(Float::Bfloat16);
-            let shared = concat!(file!("pipeline.cuh"), file!("staged.cuh"));
-            format!("#define BITS {bits}\n#define BFLOAT {bfloat}\n{shared}")
-        };
+        let products = concat!(file!("packing.cuh"), file!("epilogue.cuh"), file!("product.cuh"));
         let own = match self {
             Self::Rows => file!("rows.cu").to_owned(),
             Self::Pick => file!("pick.cu").to_owned(),
             Self::Exchange => file!("exchange.cu").to_owned(),
             Self::Lora(float) => defined(Format::Float(float)) + file!("lora.cu"),
+            Self::Recurrent => file!("recurrent.cu").to_owned(),
             Self::Matrix(format) => {
-                let rows = concat!(file!("packing.cuh"), file!("matrix.cu"));
-                defined(format) + rows + file!("epilogue.cuh") + file!("product.cu")
+                defined(format)
+                    + products
+                    + concat!(file!("pack.cu"), file!("matrix.cu"), file!("product.cu"))
             }
-            Self::Attention(float, head) => {
-                let format = defined(Format::Float(float));
-                format!("{format}#define HEAD {head}\n") + file!("cache.cu") + file!("attention.cu")
+            Self::Experts(format) => defined(format) + products + file!("experts.cu"),
+            Self::Attention(cached, head) => {
+                let mantissa = match cached {
+                    Cached::Float(_) => 0,
+                    Cached::Fp8(Fp8::E4m3) => 3,
+                    Cached::Fp8(Fp8::E5m2) => 2,
+                };
+                let format = defined(Format::Float(cached.float()));
+                format!("{format}#define HEAD {head}\n#define FP8_MANTISSA {mantissa}\n")
+                    + concat!(file!("cache.cu"), file!("attention.cu"))
             }
             #[cfg(test)]
             Self::Faults => include_str!("tests/faults.cu").to_owned(),
@@ -124,17 +144,39 @@ impl Module {
     }
 }
 
+/// What tells the kernels their format, and the source that all those with a format share.
+fn defined(format: Format) -> String {
+    let (code, table) = match format {
+        Format::Float(_) | Format::Int8 => (records::UNGROUPED, None),
+        Format::Int4 { has_zeros: false } => (records::INT4, None),
+        Format::Int4 { has_zeros: true } => (records::INT4_WITH_ZEROS, None),
+        Format::Grouped(Code::Int8) => (records::GROUPED_INT8, None),
+        Format::Grouped(Code::Fp8) => (records::GROUPED_FP8, None),
+        Format::Grouped(Code::Table(table)) => (records::GROUPED_TABLE, Some(table.values())),
+    };
+    let [low, high] = [0, 1].map(|byte| {
+        let bytes = table.unwrap_or_default().map(|value| f16::from_f32(value).to_le_bytes()[byte]);
+        bytemuck::cast::<_, [u32; 4]>(bytes).map(|word| format!("{word:#x}")).join(", ")
+    });
+    let (bits, bfloat) = (format.bits(), format == Format::Float(Float::Bfloat16));
+    format!(
+        "#define BITS {bits}\n#define BFLOAT {bfloat}\n#define CODE {code}u\n\
+         #define TABLE_LOW_BYTES {low}\n#define TABLE_HIGH_BYTES {high}\n"
+    ) + concat!(file!("pipeline.cuh"), file!("staged.cuh"))
+}
+
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rows => write!(f, "rows"),
             Self::Pick => write!(f, "pick"),
             Self::Exchange => write!(f, "exchange"),
-            Self::Matrix(Format::Float(float)) => write!(f, "matrix-{float}"),
+            Self::Recurrent => write!(f, "recurrent"),
+            Self::Matrix(format) => write!(f, "matrix-{format}"),
+            Self::Experts(format) => write!(f, "experts-{format}"),
             Self::Lora(float) => write!(f, "lora-{float}"),
-            Self::Matrix(Format::Int8) => write!(f, "matrix-int8"),
-            Self::Matrix(Format::Int4) => write!(f, "matrix-int4"),
-            Self::Attention(float, head) => write!(f, "attention-{float}-{head}"),
+            Self::Attention(Cached::Float(float), head) => write!(f, "attention-{float}-{head}"),
+            Self::Attention(Cached::Fp8(fp8), head) => write!(f, "attention-{fp8}-{head}"),
             #[cfg(test)]
             Self::Faults => write!(f, "faults"),
         }

@@ -1,6 +1,6 @@
 //! The shapes of packed matrices and of the cache's pages.
 
-use ir::{Float, Heads, Matrix, PAGE_TOKENS, Precision, Program, Quantization};
+use ir::{Float, Format, Fp8, Heads, Matrix, PAGE_TOKENS, Precision, Program};
 
 use crate::records::MOST_PARTS;
 
@@ -18,48 +18,49 @@ const BUSY_WARPS: usize = 1024;
 /// The fewest blocks that are worth the start and the end of a part.
 const LEAST_PART_BLOCKS: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Float(Float),
-    Int8,
-    /// With a float16 scale for each channel in each block: 4.25 bits a weight.
-    Int4,
-}
-
-/// A matrix is its tiles, each a run of blocks in the order that a warp's lanes read them, and
-/// then a float32 scale for each channel.
+/// A matrix is its experts' tiles, each a run of blocks in the order that a warp's lanes read them.
+/// Then comes a float32 scale for each channel, and if the inputs are reordered, each expert's order.
 #[derive(Clone, Copy, Debug)]
 pub struct Packing {
     pub format: Format,
+    pub experts: usize,
+    /// How many tiles each expert has, and how many blocks each tile.
     pub tiles: usize,
-    /// How many blocks each tile has.
     pub blocks: usize,
+    /// The length of an order. Zero if the inputs are not reordered.
+    pub order: usize,
 }
 
 impl Packing {
     pub fn new(precision: Precision, matrix: &Matrix) -> Self {
-        let format = match precision.quantization_of(matrix) {
-            None => Format::Float(precision.float),
-            Some(Quantization::Int4) => Format::Int4,
-            Some(Quantization::Int8) => Format::Int8,
-        };
-        let tiles = matrix.outputs().div_ceil(TILE_OUTPUTS);
-        Self { format, tiles, blocks: matrix.inputs().div_ceil(BLOCK_INPUTS) }
+        Self {
+            format: precision.format_of(matrix),
+            experts: matrix.experts,
+            tiles: matrix.outputs().div_ceil(TILE_OUTPUTS),
+            blocks: matrix.inputs().div_ceil(BLOCK_INPUTS),
+            order: if precision.reorders(matrix) { matrix.inputs() } else { 0 },
+        }
     }
 
     /// The offset, in bytes, at which the channels' scales begin.
     pub fn scales(self) -> usize {
-        let weights = TILE_OUTPUTS * BLOCK_INPUTS;
-        let block = match self.format {
-            Format::Float(float) => weights * float.bytes(),
-            Format::Int8 => weights,
-            Format::Int4 => weights / 2 + TILE_OUTPUTS * Float::Float16.bytes(),
+        // What each channel has in a block beside its weights.
+        let halves = match self.format {
+            Format::Float(_) | Format::Int8 => 0,
+            Format::Int4 { has_zeros: false } => 1,
+            Format::Int4 { has_zeros: true } | Format::Grouped(_) => 2,
         };
-        self.tiles * self.blocks * block
+        let block = BLOCK_INPUTS * self.format.bits() / 8 + halves * Float::Float16.bytes();
+        self.experts * self.tiles * self.blocks * TILE_OUTPUTS * block
+    }
+
+    /// The offset at which the orders begin.
+    pub fn orders(self) -> usize {
+        self.scales() + self.experts * self.tiles * TILE_OUTPUTS * size_of::<f32>()
     }
 
     pub fn bytes(self) -> usize {
-        self.scales() + self.tiles * TILE_OUTPUTS * size_of::<f32>()
+        self.orders() + self.experts * self.order * size_of::<u32>()
     }
 
     /// How many parts each sum is made of: 1, 2 or 4. A matrix with few tiles needs more, to give
@@ -73,7 +74,7 @@ impl Packing {
     pub fn input(self) -> Float {
         match self.format {
             Format::Float(float) => float,
-            Format::Int8 | Format::Int4 => Float::Float16,
+            Format::Int8 | Format::Int4 { has_zeros: _ } | Format::Grouped(_) => Float::Float16,
         }
     }
 
@@ -93,12 +94,33 @@ impl Packing {
     }
 }
 
+/// The dtype of the KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cached {
+    Float(Float),
+    Fp8(Fp8),
+}
+
+impl Cached {
+    pub fn of(precision: Precision) -> Self {
+        precision.cache.map_or(Self::Float(precision.float), Self::Fp8)
+    }
+
+    /// The dtype that attention multiplies in.
+    pub fn float(self) -> Float {
+        match self {
+            Self::Float(float) => float,
+            Self::Fp8(_) => Float::Float16,
+        }
+    }
+}
+
 pub fn padded_head(heads: Heads) -> usize {
     heads.size.next_multiple_of(HEAD_GRAIN)
 }
 
 /// The bytes of one layer of a page: for each key-value head, its keys and then its values.
-pub fn layer_bytes(program: &Program, float: Float) -> usize {
+pub fn layer_bytes(program: &Program, precision: Precision) -> usize {
     let elements = program.stores().map(|store| store.heads.key_value * padded_head(store.heads));
-    2 * PAGE_TOKENS * elements.max().unwrap_or(0) * float.bytes()
+    2 * PAGE_TOKENS * elements.max().unwrap_or(0) * precision.cache_bytes()
 }

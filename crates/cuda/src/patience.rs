@@ -32,10 +32,11 @@ struct Cost {
 impl Cost {
     fn add(&mut self, program: &Program, stage: &Stage) {
         for op in &stage.ops {
-            if let Op::Linear(op) = op {
-                let matrix = program.matrix(op.matrix);
-                self.products += 2 * matrix.inputs() * matrix.outputs();
-            } else if let Op::Attention(op) = op {
+            let products = op.products(program).into_iter();
+            self.products += products
+                .map(|(id, share)| (2.0 * share * program.matrix(id).weights() as f64) as usize)
+                .sum::<usize>();
+            if let Op::Attention(op) = op {
                 let is_own = op.memory == Memory::Own;
                 let key = if is_own { &mut self.own_key } else { &mut self.source_key };
                 *key += 4 * op.heads.query * op.heads.size;

@@ -56,6 +56,8 @@ macro_rules! shared {
 }
 
 const _: () = assert!(MAX_CANDIDATES == ir::MAX_CANDIDATES && ir::PAGE_TOKENS == 16);
+const _: () = assert!(MOST_EXPERTS == ir::MOST_EXPERTS && ir::MOST_CHOSEN <= 32);
+const _: () = assert!(MOST_TAPS == ir::MOST_TAPS && MOST_KEY_SIZE == ir::DeltaRule::MOST_KEY_SIZE);
 
 shared! { TABLES:
     const NONE: u32 = 0xffffffff;
@@ -83,7 +85,12 @@ shared! { TABLES:
     struct Tile { first_row: u32, rows: u32, chunk: u32, }
 
     #[derive(Pod, Zeroable)]
-    struct Row { token: u32, position: u32, segment: u32, slot: u32, own: Reach, source: Reach, }
+    struct Row {
+        token: u32, position: u32, segment: u32, slot: u32, own: Reach, source: Reach,
+        is_extended: u32,
+        /// The first row of a sequence has its recurrent state, and its count of rows in this step.
+        state: u32, run: u32,
+    }
 
     #[derive(Pod, Zeroable)]
     struct PageCopy { from: u32, to: u32, }
@@ -122,11 +129,27 @@ shared! { ARGUMENTS:
     const GELU_TANH: u32 = 3;
     const SILU: u32 = 4;
     const TANH: u32 = 5;
+    const SIGMOID: u32 = 6;
+    const SOFTCAP: u32 = 7;
+    const CLAMP: u32 = 8;
+    const CLAMPED_GATE: u32 = 9;
+    // What a module's `CODE` may be.
+    const UNGROUPED: u32 = 0;
+    const INT4: u32 = 1;
+    const INT4_WITH_ZEROS: u32 = 2;
+    const GROUPED_INT8: u32 = 3;
+    const GROUPED_FP8: u32 = 4;
+    const GROUPED_TABLE: u32 = 5;
     const BY_TOKEN: u32 = 0;
     const BY_POSITION: u32 = 1;
     const BY_SEGMENT: u32 = 2;
     const BY_UNPADDED_POSITION: u32 = 3;
+    const BY_PADDED_POSITION: u32 = 4;
     const MOST_PARTS: usize = 4;
+    const MOST_EXPERTS: usize = 1024;
+    const MOST_TAPS: usize = 4;
+    const MOST_KEY_SIZE: usize = 128;
+    const DELTA_COLUMNS: usize = 32;
     // How many elements of a row one thread loads at once.
     const NORM_HELD: usize = 8;
     const STAGE_HELD: usize = 16;
@@ -149,7 +172,7 @@ shared! { ARGUMENTS:
         rows: Ptr<Row>, pages: Ptr<u32>, layer: Ptr<u8>, page_bytes: u64, is_source: u32,
     }
 
-    struct Pack { matrix: Packed, channels: Ptr<f32>, first: u32, }
+    struct Pack { matrix: Packed, channels: Ptr<f32>, channel_words: u32, expert: u32, first: u32, }
 
     struct Embed {
         table: Packed, rows: Ptr<Row>, output: Ptr<f32>,
@@ -158,10 +181,27 @@ shared! { ARGUMENTS:
 
     struct Stage { staged: Staged, input: Ptr<f32>, width: u32, }
 
+    /// One row's use of one expert, which is [`NONE`] if the row only pads a step.
+    struct Route { expert: u32, place: u32, weight: f32, }
+
+    /// Rows that are multiplied by one expert, from a group of eight on and up to row `end`.
+    struct Band { expert: u32, first_group: u32, end: u32, }
+
+    struct Gather {
+        staged: Staged, input: Ptr<f32>,
+        /// Either may be null.
+        order: Ptr<u32>, routes: Ptr<Route>,
+        width: u32,
+        /// The routes of each row of `input`. Zero if its rows are places.
+        chosen: u32,
+    }
+
     struct Norm {
         staged: Staged, input: Ptr<f32>, output: Ptr<f32>, scale: Ptr<f32>, shift: Ptr<f32>,
-        width: u32, centered: u32, epsilon: f32, gain: f32,
+        width: u32, centered: u32, epsilon: f32, gain: f32, add: u32,
     }
+
+    struct Activation { kind: u32, limit: f32, slope: f32, }
 
     struct Product {
         matrix: Packed, staged: Staged,
@@ -172,29 +212,60 @@ shared! { ARGUMENTS:
         output: Ptr<f32>, next: Staged,
         /// If not null, each part has its own blocks, and `add_parts` ends the product.
         partials: Ptr<f32>,
-        rows: u32, activation: u32, add: u32,
+        rows: u32, activation: Activation, add: u32,
     }
 
-    struct Angles { rows: Ptr<Row>, frequencies: Ptr<f32>, output: Ptr<f32>, count: u32, }
+    struct Routing {
+        rows: Ptr<Row>, logits: Ptr<f32>, routes: Ptr<Route>, bands: Ptr<Band>,
+        count: u32, experts: u32, chosen: u32, renormalizes: u32, band_rows: u32, most_bands: u32,
+    }
+
+    struct Routed { product: Product, bands: Ptr<Band>, }
+
+    struct Combine {
+        routes: Ptr<Route>, results: Ptr<f32>, output: Ptr<f32>, width: u32, chosen: u32, add: u32,
+    }
+
+    struct Multiply { by: Ptr<f32>, value: Ptr<f32>, width: u32, has_one_factor: u32, }
+
+    struct Convolve {
+        rows: Ptr<Row>, states: Ptr<f32>, input: Ptr<f32>, weights: Ptr<f32>, output: Ptr<f32>,
+        width: u32, taps: u32,
+    }
+
+    struct DeltaRule {
+        rows: Ptr<Row>, states: Ptr<f32>, input: Ptr<f32>, gates: Ptr<f32>,
+        rates: Ptr<f32>, shifts: Ptr<f32>, output: Ptr<f32>,
+        keys: u32, key_size: u32, values: u32, value_size: u32, epsilon: f32, scale: f32,
+    }
+
+    struct Angles {
+        rows: Ptr<Row>, frequencies: Ptr<f32>, extended: Ptr<f32>, output: Ptr<f32>,
+        count: u32, gain: f32,
+    }
 
     struct NormHeads {
-        value: Ptr<f32>, scales: Ptr<f32>, width: u32, size: u32, queries: u32, keys: u32,
-        epsilon: f32,
+        value: Ptr<f32>, scales: Ptr<f32>, width: u32,
+        queries: u32, query_size: u32, keys: u32, key_size: u32,
+        shares_scales: u32, centered: u32, epsilon: f32,
     }
 
     struct Store {
         paging: Paging, value: Ptr<f32>, angles: Ptr<f32>,
-        width: u32, size: u32, rotated: u32, column: u32, heads: u32,
+        width: u32, size: u32, rotated: u32, pairs: u32, turns_neighbours: u32,
+        column: u32, heads: u32,
     }
 
     struct Attend {
         paging: Paging,
         /// Where this operation's tiles begin and end among the step's.
         list: Ptr<u32>, tiles: Ptr<Tile>,
-        queries: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>, partials: Ptr<f32>,
+        queries: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>, sinks: Ptr<f32>,
+        partials: Ptr<f32>,
         /// The result goes to whichever of these two is not null.
         output: Ptr<f32>, next: Staged,
-        width: u32, heads: u32, size: u32, group: u32, reach: u32, window: u32, scale: f32, softcap: f32,
+        width: u32, heads: u32, size: u32, group: u32, reach: u32, window: u32,
+        rounds_slopes: u32, scale: f32, softcap: f32,
     }
 
     /// Rows of float32.
@@ -206,9 +277,9 @@ shared! { ARGUMENTS:
     struct PackTerm { term: Dense, packets: Packets, count: u32, }
 
     /// Each of `terms` has `count` packets, and begins `stride` after the last. Their total goes
-    /// to `sum`, or if that is null is added to `stream`.
+    /// to `sum`, or if that is null to `stream`.
     struct AddTerms {
-        packets: Packets, terms: u32, stride: u32, count: u32, sum: Packets, stream: Dense,
+        packets: Packets, terms: u32, stride: u32, count: u32, sum: Packets, stream: Dense, add: u32,
     }
 
     struct Copies { copies: Ptr<PageCopy>, cache: Ptr<Words>, page_bytes: u64, count: u32, }

@@ -61,9 +61,9 @@ impl Replica {
         let program = &self.shards.programs[0];
         let encoder = program.encoder.iter().map(|stage| (stage, self.capacity.encoder_rows));
         for (stage, most) in encoder.chain([(&program.decoder, self.capacity.decoder_rows)]) {
-            let Some(stream) = stage.ops.iter().find_map(exchange::summed) else { continue };
+            let Some(total) = stage.ops.iter().find_map(exchange::summed) else { continue };
             for &rows in rows.iter().filter(|&&rows| rows < most).chain([&most]) {
-                let sum = Sum::new(self.devices[0].sizes, rows, stage.width(stream));
+                let sum = Sum::new(self.devices[0].sizes, rows, stage.width(total.stream));
                 self.devices.iter().try_for_each(|device| sum.rehearse(driver, device))?;
             }
         }
@@ -125,8 +125,8 @@ impl Replica {
                 let mut pass = self.pass(device, part, rows);
                 pass.holds_term = holds_term;
                 pass.run(driver, ops.start..last + 1)?;
-                if let Some(stream) = exchange::summed(&all[last]).filter(|_| !waits) {
-                    exchange::add_terms(driver, &pass, stream)?;
+                if let Some(total) = exchange::summed(&all[last]).filter(|_| !waits) {
+                    exchange::add_terms(driver, &pass, total)?;
                 }
             }
             holds_term = waits;

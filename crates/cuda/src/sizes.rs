@@ -1,15 +1,19 @@
 //! The memory that this back end needs, as pure functions. They are the same on every GPU.
 
-use ir::{Capacity, Epilogue, Matrix, Op, Precision, Program, Region, Sizes};
+use ir::{Capacity, Matrix, Op, Pool, Precision, Program, Region, Sizes, Stage};
 
-use crate::exchange::Sum;
+use crate::exchange::{Sum, summed};
 use crate::lora::SlotShape;
-use crate::packing::{GROUP_ROWS, Packing, layer_bytes};
-use crate::records::{Candidate, Edit, MAX_CANDIDATES, PageCopy, Pick, PickResult, Row, Tile};
+use crate::ops::Routes;
+use crate::packing::{Cached, GROUP_ROWS, Packing, layer_bytes};
+use crate::records::{
+    Band, Candidate, DELTA_COLUMNS, Edit, MAX_CANDIDATES, MOST_KEY_SIZE, MOST_TAPS, PageCopy, Pick,
+    PickResult, Route, Row, Tile,
+};
 use crate::tiles::{Tiling, most_tiles};
 
 const MIB: usize = 1 << 20;
-/// Weights pass through this much memory, on the host and on the device, as float32.
+/// Weights pass through this much memory, on the host and on the device.
 pub const LOADING_BYTES: usize = 16 * MIB;
 /// With more rows than this, a product has enough blocks without giving each part its own.
 pub const MOST_SPLIT_ROWS: usize = 128;
@@ -28,10 +32,11 @@ pub struct CudaSizes {
 pub struct Tables {
     pub encoder: Region,
     pub decoder: Region,
-    pub pages: Region,
+    /// These and the copies are for each pool.
+    pub pages: [Region; 2],
     /// Attention's tiles: for the encoder, the decoder's own tokens, and the decoder's source.
     pub tiles: Region,
-    pub copies: Region,
+    pub copies: [Region; 2],
     pub picks: Region,
     pub edits: Region,
     pub masks: Region,
@@ -44,8 +49,11 @@ pub struct Workspace {
     /// The input of a matrix product, as the matrix instructions take it, and each row's scale.
     pub staged: Region,
     pub row_scales: Region,
-    /// Results that wait to be joined: of a product's parts, or of attention's chunks.
+    /// Results that wait to be joined: of a product's parts, or of attention's chunks, or of
+    /// a row's experts.
     pub partials: Region,
+    pub routes: Region,
+    pub bands: Region,
     /// This device's term of a sum, as float32, and then the buffers of its exchange.
     pub terms: Region,
 }
@@ -69,9 +77,11 @@ impl Tables {
         Self {
             encoder: cursor.take::<Row>(capacity.encoder_rows),
             decoder: cursor.take::<Row>(capacity.decoder_rows),
-            pages: cursor.take::<u32>(capacity.page_references()),
+            pages: Pool::ALL.map(|pool| {
+                cursor.take::<u32>(capacity.pages_of(pool).min(1) * capacity.page_references())
+            }),
             tiles: cursor.take::<u8>(Self::tile_bytes(most_tiles(capacity))),
-            copies: cursor.take::<PageCopy>(capacity.sequences),
+            copies: Pool::ALL.map(|_| cursor.take::<PageCopy>(capacity.sequences)),
             picks: cursor.take::<Pick>(capacity.decoder_rows),
             edits: cursor.take::<Edit>(capacity.edits),
             masks: cursor.take::<u32>(capacity.sequences * capacity.mask_words()),
@@ -109,19 +119,31 @@ impl CudaSizes {
         let mut staged = 0;
         let mut scales = 0;
         let mut term = 0;
-        let tiling = Tiling::new(program, self.precision.float, capacity);
+        let mut routes = 0;
+        let tiling = Tiling::new(program, Cached::of(self.precision).float(), capacity);
         let mut partials = tiling.slots * tiling.slot_floats;
         for (stage, rows) in encoder.chain(others) {
-            let padded = rows.next_multiple_of(GROUP_ROWS);
-            scales = scales.max(padded);
             for op in &stage.ops {
-                let Op::Linear(op) = op else { continue };
-                let packing = Packing::new(self.precision, program.matrix(op.matrix));
-                staged = staged.max(padded * packing.staged_bytes());
-                partials = partials.max(packing.partial_floats(rows.min(MOST_SPLIT_ROWS)));
-                if op.epilogue == Epilogue::Add && self.peers > 1 {
-                    term =
-                        term.max(Sum::new(*self, rows, stage.width(op.output)).workspace_bytes());
+                if let Some(total) = summed(op).filter(|_| self.peers > 1) {
+                    term = term
+                        .max(Sum::new(*self, rows, stage.width(total.stream)).workspace_bytes());
+                }
+                for (id, _) in op.products(program) {
+                    let matrix = program.matrix(id);
+                    let packing = Packing::new(self.precision, matrix);
+                    let (places, waiting) = if let Op::Experts(op) = op {
+                        let most = Routes { count: rows * op.chosen, experts: matrix.experts };
+                        routes = routes.max(most.count);
+                        (most.places(), most.places() * matrix.width())
+                    } else {
+                        (
+                            rows.next_multiple_of(GROUP_ROWS),
+                            packing.partial_floats(rows.min(MOST_SPLIT_ROWS)),
+                        )
+                    };
+                    scales = scales.max(places);
+                    staged = staged.max(places * packing.staged_bytes());
+                    partials = partials.max(waiting);
                 }
             }
         }
@@ -130,6 +152,8 @@ impl CudaSizes {
             staged: cursor.take::<u8>(staged),
             row_scales: cursor.take::<f32>(scales),
             partials: cursor.take::<f32>(partials),
+            routes: cursor.take::<Route>(routes),
+            bands: cursor.take::<Band>(routes),
             terms: cursor.take::<u8>(term),
         }
     }
@@ -152,8 +176,19 @@ impl Sizes for CudaSizes {
         width * size_of::<f32>()
     }
 
-    fn page(&self, program: &Program) -> usize {
-        program.cache_layers() * layer_bytes(program, self.precision.float)
+    fn page(&self, program: &Program, pool: Pool) -> usize {
+        program.cache_layers(pool) * layer_bytes(program, self.precision)
+    }
+
+    fn state(&self, stage: &Stage, op: &Op) -> usize {
+        let floats = match op {
+            Op::Convolve(op) => (MOST_TAPS - 1) * stage.width(op.input),
+            Op::DeltaRule(ir::DeltaRule { heads, .. }) => {
+                heads.values * heads.value_size.next_multiple_of(DELTA_COLUMNS) * MOST_KEY_SIZE
+            }
+            _ => 0,
+        };
+        floats * size_of::<f32>()
     }
 
     fn scratch(&self, program: &Program, capacity: &Capacity) -> usize {

@@ -5,7 +5,7 @@
 
 use ir::{Epilogue, Float, MatrixId, Op, Precision, Program, Stage, Value};
 
-use crate::packing::{BLOCK_INPUTS, GROUP_ROWS, Packing};
+use crate::packing::{BLOCK_INPUTS, Cached, GROUP_ROWS, Packing};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Held {
@@ -31,8 +31,12 @@ pub fn plan(
     let held = |value: Value, users: &[&Op]| {
         let (writer, readers) = users.split_first()?;
         let reader = |op: &Op| match op {
-            // An adapter reads its input as float32.
-            Op::Linear(op) if op.input == value && op.lora.is_none() => Some(op.matrix),
+            // An adapter reads its input as float32, and so does the kernel that reorders it.
+            Op::Linear(op)
+                if op.input == value && op.lora.is_none() && packing(op.matrix).order == 0 =>
+            {
+                Some(op.matrix)
+            }
             _ => None,
         };
         let first = reader(readers.first()?)?;
@@ -41,11 +45,17 @@ pub fn plan(
         // Only a norm fills the rest of the last block with zeros.
         let is_whole = width.is_multiple_of(BLOCK_INPUTS);
         let can_stage = match writer {
-            Op::Norm(op) => op.output == value,
-            Op::Attention(op) => op.output == value && is_whole && float == precision.float,
+            Op::Norm(op) => op.output == value && !op.add,
+            Op::Attention(op) => {
+                op.output == value && is_whole && float == Cached::of(precision).float()
+            }
             Op::Linear(op) => {
                 let is_bfloat16 = [packing(op.matrix).input(), float] == [Float::Bfloat16; 2];
-                op.output == value && op.epilogue != Epilogue::Add && is_whole && is_bfloat16
+                op.output == value
+                    && op.epilogue != Epilogue::Add
+                    && !op.reduce
+                    && is_whole
+                    && is_bfloat16
             }
             _ => false,
         };

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, from_bytes};
-use ir::{Batch, Capacity, Fault, Memory, PAGE_TOKENS, Picked, Region, Step};
+use ir::{Batch, Capacity, Fault, Memory, PAGE_TOKENS, Picked, Pool, Region, Step};
 
 use crate::driver::Driver;
 use crate::records::{self, MAX_CANDIDATES, NONE, PageCopy, PickResult, Reach, Row};
@@ -72,9 +72,18 @@ pub fn write(
     step: &Step,
     rows: usize,
 ) -> Result<Tables, Fault> {
-    let copied = step.copies.iter().flat_map(|copy| [copy.from, copy.to]);
-    let mut pages = step.pages.iter().copied().chain(copied);
-    require(pages.all(|page| (page as usize) < capacity.pages), "the cache")?;
+    let mut pages = [Region::default(); 2];
+    let mut copies = pages;
+    for pool in Pool::ALL.into_iter().filter(|&pool| capacity.pages_of(pool) > 0) {
+        let (table, copied) = step.paging(pool);
+        let mut named =
+            table.iter().copied().chain(copied.iter().flat_map(|copy| [copy.from, copy.to]));
+        let is_inside = named.all(|page| (page as usize) < capacity.pages_of(pool));
+        require(is_inside && table.len() == step.pages.len(), "the cache")?;
+        let copied = copied.iter().map(|&ir::PageCopy { from, to }| PageCopy { from, to });
+        pages[pool as usize] = pinned.fill(tables.pages[pool as usize], table.iter().copied())?;
+        copies[pool as usize] = pinned.fill(tables.copies[pool as usize], copied)?;
+    }
     let named = step.picks.iter().flat_map(|pick| pick.forced.into_iter().chain(pick.scored));
     let fed = step.encoder.tokens.iter().chain(&step.decoder.tokens).copied();
     let mut tokens = fed.chain(named).chain(step.edits.iter().map(|it| edit(it).token));
@@ -96,7 +105,6 @@ pub fn write(
     };
     let encoder = batch(tables.encoder, &step.encoder, step.encoder.rows(), Memory::Source)?;
     let decoder = batch(tables.decoder, &step.decoder, rows, Memory::Own)?;
-    let copies = step.copies.iter().map(|&ir::PageCopy { from, to }| PageCopy { from, to });
     // A result has room only for what its pick asks for, so that no more is downloaded.
     let mut outcome_bytes = 0;
     let picks = step.picks.iter().map(|it| {
@@ -110,9 +118,9 @@ pub fn write(
     Ok(Tables {
         encoder,
         decoder,
-        pages: pinned.fill(tables.pages, step.pages.iter().copied())?,
+        pages,
         tiles: write_tiles(pinned, tables, tiling, step)?,
-        copies: pinned.fill(tables.copies, copies)?,
+        copies,
         picks: pinned.fill(tables.picks, picks)?,
         edits: pinned.fill(tables.edits, step.edits.iter().map(edit))?,
         masks: pinned.fill(tables.masks, step.masks.iter().copied())?,
@@ -173,6 +181,12 @@ fn write_rows(
     for (row, slot) in rows.iter_mut().zip(&batch.slots) {
         row.slot = slot.map_or(0, |slot| u32::from(slot.0) + 1);
     }
+    for (index, span) in batch.own.iter().enumerate().filter(|(_, span)| !span.rows.is_empty()) {
+        require(batch.state(index) < capacity.sequences, "the recurrent states")?;
+        let first = &mut rows[span.rows.start];
+        (first.state, first.run) = (batch.state(index) as u32, span.rows.len() as u32);
+    }
+    rows.iter_mut().zip(&batch.extended).for_each(|(row, &is_so)| row.is_extended = is_so.into());
     rows.iter_mut().zip(&batch.segments).for_each(|(row, &segment)| row.segment = segment.into());
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod faults;
 mod products;
+mod recurrent;
 mod rig;
 
 use bytemuck::cast_slice;
@@ -28,6 +29,7 @@ const CAPACITY: Capacity = Capacity {
     logit_rows: 1,
     edits: 64,
     pages: 2,
+    window_pages: 0,
     head_width: None,
 };
 

@@ -124,6 +124,7 @@ fn moving(kernel: &'static str, rows: usize, widths: [usize; 2]) -> Timing {
 fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
     let rows = pass.rows;
     let element = pass.device.sizes.precision.float.bytes();
+    let cached_bytes = pass.device.sizes.precision.cache_bytes();
     let width = |value: Value| pass.stage.width(value);
     let mut all: Vec<(Timing, Launch)> = Vec::new();
     for (index, op) in pass.stage.ops.iter().enumerate() {
@@ -154,19 +155,33 @@ fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
                 });
                 let kernel = if is_own { "attend" } else { "attend to input" };
                 let mut timing = moving(kernel, rows, [width(op.output); 2]);
-                timing.bytes += 2 * cached * op.heads.key_value * op.heads.size * element;
+                timing.bytes += 2 * cached * op.heads.key_value * op.heads.size * cached_bytes;
                 Timing { operations: 4 * pairs.sum::<usize>() * width(op.output), ..timing }
             }
             Op::Store(op) => {
                 let stored = 2 * op.heads.key_value * op.heads.size;
-                let bytes = rows * stored * (size_of::<f32>() + element);
+                let bytes = rows * stored * (size_of::<f32>() + cached_bytes);
                 Timing { bytes, ..moving("store", rows, [stored; 2]) }
             }
             Op::Embed(op) => moving("embed", rows, [1, width(op.output)]),
             Op::Norm(op) => moving("normalize", rows, [width(op.input); 2]),
             Op::NormHeads(op) => moving("norm heads", rows, [width(op.value); 2]),
-            &Op::Angles { output, .. } => moving("angles", rows, [1, width(output)]),
-            &Op::Rotate { heads, angles, .. } => moving("rotate", rows, [heads * width(angles); 2]),
+            Op::Angles(op) => moving("angles", rows, [1, width(op.output)]),
+            Op::Rotate(op) => moving("rotate", rows, [op.heads * width(op.angles); 2]),
+            Op::Multiply(op) => moving("multiply", rows, [width(op.by), width(op.value)]),
+            Op::Convolve(op) => moving("convolve", rows, [width(op.input); 2]),
+            Op::DeltaRule(op) => moving("delta rule", rows, [width(op.input), width(op.output)]),
+            Op::Experts(op) => {
+                let mut timing = moving("experts", rows, [width(op.input); 2]);
+                for id in [op.up, op.down] {
+                    let matrix = pass.device.matrix(id).1;
+                    timing.bytes +=
+                        pass.device.layout.matrices[id.0].bytes / width(op.logits) * op.chosen;
+                    timing.operations +=
+                        2 * rows * op.chosen * matrix.inputs as usize * matrix.outputs as usize;
+                }
+                timing
+            }
         };
         all.push((timing, Box::new(move |driver| pass.run(driver, index..index + 1))));
     }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use store::{Major, Repository};
 
 use crate::device::LoadPlan;
-use crate::{Device, Error, Gpus, host};
+use crate::{Device, Error, Gpus, Tensors, host};
 
 /// The settings that an engine is planned with. A size or count left `None` comes from the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,20 +35,50 @@ pub struct Options {
 pub struct Facts {
     /// The names of the checkpoint's tensors, where they matter: see [`Saved::tensors`].
     pub tensors: Option<BTreeSet<String>>,
+    /// See [`Saved::decoded`].
+    decoded: BTreeSet<String>,
     /// The tokens of KV cache that the default beam search of `generation_config.json` takes.
     beam_tokens: usize,
 }
 
 impl Facts {
     pub fn read(repository: &Repository) -> Result<Self, store::Error> {
-        let needs_names = repository.saved_by() == Major::Five;
+        let is_quantized = !repository.config()["quantization_config"].is_null();
+        let needs_names = is_quantized || repository.saved_by() == Major::Five;
         let mut tensors = needs_names.then(|| repository.base().tensor_names()).transpose()?;
+        let mut decoded = BTreeSet::new();
         if let Some(files) = repository.adapter()? {
             let adapter = files.open()?;
+            decoded.extend(adapter.names().filter(|_| is_quantized).map(String::from));
             let apart = adapter.names().filter(|name| name.contains(".adapted."));
             tensors.get_or_insert_default().extend(apart.map(String::from));
         }
-        Ok(Self { tensors, ..Self::without_tensors(repository) })
+        let mut facts = Self { tensors, decoded, ..Self::without_tensors(repository) };
+        if is_quantized && repository.base().folder().is_some() {
+            facts.decode_if_unordered(repository)?;
+        }
+        Ok(facts)
+    }
+
+    /// Fused projections share one order of their inputs. Any whose `g_idx` differ must be decoded.
+    fn decode_if_unordered(&mut self, repository: &Repository) -> Result<(), store::Error> {
+        let model = models::describe_for(self.saved(repository.config(), None), None);
+        let Some(model) =
+            model.ok().filter(|it| it.scheme.as_ref().is_some_and(|it| it.matrices.is_reordered))
+        else {
+            return Ok(());
+        };
+        let source = Tensors::unchecked(&repository.checkpoint()?, &model)?;
+        for matrix in model.program.matrices.iter().filter(|matrix| matrix.sections.len() > 1) {
+            if (0..matrix.experts).any(|expert| matrix.order(&source, expert).is_err()) {
+                self.decoded.extend(matrix.tensors().next().map(|tensor| tensor.names[0].clone()));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn saved<'a>(&'a self, config: &'a Value, slots: Option<Slots>) -> Saved<'a> {
+        Saved { config, tensors: self.tensors.as_ref(), decoded: Some(&self.decoded), slots }
     }
 
     /// Like [`Self::read`], but does without the tensor names if they cannot be read. That is
@@ -61,7 +91,7 @@ impl Facts {
     /// defaults are read.
     fn without_tensors(repository: &Repository) -> Self {
         let generation = repository.json("generation_config.json").ok().flatten();
-        Self { tensors: None, beam_tokens: generation.as_ref().map_or(0, beam_tokens) }
+        Self { beam_tokens: generation.as_ref().map_or(0, beam_tokens), ..Self::default() }
     }
 }
 
@@ -86,8 +116,7 @@ pub fn prepare(config: &Value, options: &Options) -> Result<Blueprint, Error> {
 impl Options {
     /// Builds the program for `config`, with the head that these options ask for.
     pub fn model(&self, config: &Value) -> Result<Model, models::Error> {
-        let saved = Saved { config, tensors: self.facts.tensors.as_ref(), slots: self.slots };
-        models::describe_for(saved, self.purpose)
+        models::describe_for(self.facts.saved(config, self.slots), self.purpose)
     }
 
     pub fn threads(&self) -> Result<usize, Error> {

@@ -30,7 +30,7 @@ impl Engine {
     ) -> Result<Self, Error> {
         let program = &blueprint.model.program;
         let bounds = blueprint.plan.bounds;
-        let tensors = Tensors::open(checkpoint, program)?;
+        let tensors = Tensors::open(checkpoint, &blueprint.model)?;
         let mut backends = LoadPlan::new(blueprint).load_all(program, &tensors)?;
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new().name("engine".into());

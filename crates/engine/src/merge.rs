@@ -28,6 +28,12 @@ pub struct Change<'a> {
     is_transposed: bool,
 }
 
+impl Change<'_> {
+    pub fn is_any(&self) -> bool {
+        self.replacement.is_some() || self.tokens.is_some() || self.update.is_some()
+    }
+}
+
 /// An update in the shape of its tensor, which gains `left × right`.
 struct Factors {
     rank: usize,

@@ -55,7 +55,7 @@ impl SlotRules {
     /// Reads the base's classifier, if the model has one, and no other weights.
     pub fn new(model: &Model, checkpoint: &Checkpoint) -> Result<Self, Error> {
         let program = &model.program;
-        let tensors = Tensors::open(checkpoint, program)?;
+        let tensors = Tensors::open(checkpoint, model)?;
         let read = |tensor: &Tensor| {
             let mut values = vec![0.0; tensor.elements()];
             tensors.read(tensor, 0, &mut values).map_err(|error| Error::Model(error.0))?;

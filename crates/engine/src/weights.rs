@@ -3,17 +3,18 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use ir::{Linear, Op, Program, ReadError, Tensor, TensorSource};
-use models::Model;
+use ir::{Linear, Op, PackedTensor, Program, ReadError, Tensor, TensorSource};
+use models::{Model, Scheme};
 use store::{Checkpoint, Error, Repository, Weights};
 
 use crate::merge::Merge;
+use crate::quantized::{Layer, unreadable};
 
 /// Checks a checkpoint's headers against the model, and returns every fault that would stop it
 /// loading or make it answer wrongly. Unused tensors are recorded in the repository's account.
 pub fn audit(repository: &Repository, model: &Model) -> Vec<Error> {
     let program = &model.program;
-    let opened = repository.checkpoint().and_then(|it| Tensors::unchecked(&it, program));
+    let opened = repository.checkpoint().and_then(|it| Tensors::unchecked(&it, model));
     let tensors = match opened.and_then(|it| it.base.refuse_adapter().map(|()| it)) {
         Ok(tensors) => tensors,
         Err(fault) => return vec![fault],
@@ -28,7 +29,7 @@ pub fn audit(repository: &Repository, model: &Model) -> Vec<Error> {
     let faults: Vec<_> = tensors.faults(program).collect();
     let is_of_head = |tensor: &Tensor| model.is_of_head(tensor) && !tensors.contains(tensor);
     match (model.purpose.class_ending(), faults.first()) {
-        (Some(ending), Some((tensor, _))) if faults.iter().all(|fault| is_of_head(fault.0)) => {
+        (Some(ending), Some((tensor, _))) if faults.iter().all(|fault| is_of_head(&fault.0)) => {
             vec![Error::Model(format!(
                 "{} has no tensor {}, and so lacks the head of a class that ends in {ending}; set \
                  --task (HF_TASK) to the task that it was trained for",
@@ -43,6 +44,7 @@ pub fn audit(repository: &Repository, model: &Model) -> Vec<Error> {
 /// A checkpoint's tensors, with its adapter merged into them.
 pub struct Tensors {
     base: Weights,
+    scheme: Option<Scheme>,
     merge: Option<Merge>,
     /// The first names of the tensors that the checkpoint may have too few rows of, or none. The
     /// rest are zeros.
@@ -52,13 +54,14 @@ pub struct Tensors {
 impl Tensors {
     /// Opens the checkpoint and checks every tensor's presence and shape, so that no error shows
     /// only after minutes of loading.
-    pub fn open(checkpoint: &Checkpoint, program: &Program) -> Result<Self, Error> {
-        let tensors = Self::unchecked(checkpoint, program)?;
-        let fault = tensors.faults(program).next();
+    pub fn open(checkpoint: &Checkpoint, model: &Model) -> Result<Self, Error> {
+        let tensors = Self::unchecked(checkpoint, model)?;
+        let fault = tensors.faults(&model.program).next();
         fault.map_or(Ok(tensors), |(_, fault)| Err(fault))
     }
 
-    fn unchecked(checkpoint: &Checkpoint, program: &Program) -> Result<Self, Error> {
+    pub(crate) fn unchecked(checkpoint: &Checkpoint, model: &Model) -> Result<Self, Error> {
+        let program = &model.program;
         let adapter = checkpoint.adapter().map(|files| files.open()).transpose()?;
         let mut padded = HashSet::new();
         // BART's biases of the logits are in no adapter, though that may have added tokens.
@@ -75,15 +78,19 @@ impl Tensors {
             }
         }
         let merge = adapter.map(|adapter| Merge::new(adapter, program));
-        Ok(Self { base: checkpoint.open()?, merge, padded })
+        Ok(Self { base: checkpoint.open()?, scheme: model.scheme.clone(), merge, padded })
     }
 
-    fn faults<'a>(&self, program: &'a Program) -> impl Iterator<Item = (&'a Tensor, Error)> {
+    fn faults<'a>(&self, program: &'a Program) -> impl Iterator<Item = (Cow<'a, Tensor>, Error)> {
         let present = program.optional_tensors().filter(|tensor| self.contains(tensor));
         let mut seen = HashSet::new();
         (program.tensors().chain(present))
-            .filter(move |tensor| seen.insert(&tensor.names))
-            .filter_map(|tensor| Some((tensor, self.check(tensor).err()?)))
+            .filter(move |tensor| seen.insert(tensor.names.clone()))
+            .filter_map(|tensor| self.check(&tensor).err().map(|fault| (tensor, fault)))
+    }
+
+    fn quantized(&self, tensor: &Tensor) -> Result<Option<Layer<'_>>, Error> {
+        self.scheme.as_ref().map_or(Ok(None), |scheme| Layer::find(&self.base, scheme, tensor))
     }
 
     fn check(&self, tensor: &Tensor) -> Result<(), Error> {
@@ -95,7 +102,7 @@ impl Tensors {
                 return Ok(());
             }
         }
-        if tensor.elements() == 0 {
+        if tensor.elements() == 0 || self.quantized(tensor)?.is_some() {
             Ok(())
         } else {
             self.base.find(&tensor.names, &tensor.shape).map(drop)
@@ -122,7 +129,9 @@ impl Tensors {
 impl TensorSource for Tensors {
     fn contains(&self, tensor: &Tensor) -> bool {
         let replaces = |merge: &Merge| merge.change(&self.base, tensor).replacement.is_some();
-        self.base.contains(&tensor.names) || self.merge.as_ref().is_some_and(replaces)
+        self.base.contains(&tensor.names)
+            || self.has_scattered_rows(tensor)
+            || self.merge.as_ref().is_some_and(replaces)
     }
 
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
@@ -133,13 +142,26 @@ impl TensorSource for Tensors {
         if out.is_empty() {
             return Ok(());
         }
-        let base = |start, out: &mut [f32]| {
-            self.base.read(self.base.find(&tensor.names, &tensor.shape)?, start, out)
+        let quantized = self.quantized(tensor).map_err(unreadable)?;
+        let base = |start, out: &mut [f32]| match &quantized {
+            Some(layer) => layer.decode(start, out),
+            None => self.base.read(self.base.find(&tensor.names, &tensor.shape)?, start, out),
         };
         let read = match &self.merge {
             Some(merge) => merge.read(&merge.change(&self.base, tensor), tensor, &base, start, out),
             None => base(start, out),
         };
-        read.map_err(|error| ReadError(error.to_string()))
+        read.map_err(unreadable)
+    }
+
+    fn packed(&self, tensor: &Tensor) -> Result<Option<Box<dyn PackedTensor + '_>>, ReadError> {
+        let is_changed =
+            self.merge.as_ref().is_some_and(|merge| merge.change(&self.base, tensor).is_any());
+        let layer = self.quantized(tensor).map_err(unreadable)?.filter(|_| !is_changed);
+        Ok(layer.map(|layer| Box::new(layer) as _))
+    }
+
+    fn has_scattered_rows(&self, tensor: &Tensor) -> bool {
+        !matches!(self.quantized(tensor), Ok(None))
     }
 }

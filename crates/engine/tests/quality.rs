@@ -3,7 +3,7 @@
 
 use ir::{Backend, Step};
 use plimsoll_engine::{
-    Device, Float, Job, JobId, Options, Quantization, Quantize, Requested, Tensors, prepare,
+    Device, Float, Fp8, Job, JobId, Options, Quantization, Quantize, Requested, Tensors, prepare,
 };
 use sched::Scheduler;
 use serde::Deserialize;
@@ -20,15 +20,11 @@ struct Prose {
 }
 
 /// The log-probabilities of every token, at each position of the prose.
-fn distributions(
-    repository: &Repository,
-    dtype: Option<Float>,
-    quantize: Quantize,
-) -> Vec<Vec<f32>> {
-    let requested = Requested { dtype, quantize, max_batch_size: Some(1), ..Requested::default() };
+fn distributions(repository: &Repository, precision: Requested) -> Vec<Vec<f32>> {
+    let requested = Requested { max_batch_size: Some(1), ..precision };
     let blueprint =
         prepare(repository.config(), &Options { requested, ..Options::default() }).unwrap();
-    let tensors = Tensors::open(&repository.checkpoint().unwrap(), &blueprint.model.program);
+    let tensors = Tensors::open(&repository.checkpoint().unwrap(), &blueprint.model);
     let Device::Cpu(mut backend) = blueprint.load(&tensors.unwrap()).unwrap() else {
         panic!("no GPU was asked for")
     };
@@ -81,22 +77,27 @@ fn compare(exact: &[Vec<f32>], rounded: &[Vec<f32>]) -> (f64, f64) {
 fn check(model: &str, int4_bar: f64) {
     let repository =
         Repository::open(&Source { model: model.into(), ..Source::default() }).unwrap();
-    let exact = distributions(&repository, Some(Float::Float32), Quantize::Never);
+    let float = |dtype| Requested { dtype: Some(dtype), ..Requested::default() };
+    let rounded = |to| Requested { quantize: Quantize::To(to), ..Requested::default() };
+    let cached = |fp8| Requested { cache: Some(fp8), ..float(Float::Float32) };
+    let exact = distributions(&repository, float(Float::Float32));
     assert!(exact.len() >= 256);
     let precisions = [
-        (Some(Float::Bfloat16), Quantize::Never),
-        (None, Quantize::To(Quantization::Int8)),
-        (None, Quantize::To(Quantization::Int4)),
+        float(Float::Bfloat16),
+        rounded(Quantization::Int8),
+        rounded(Quantization::Int4),
+        cached(Fp8::E4m3),
+        cached(Fp8::E5m2),
     ];
-    let costs =
-        precisions.map(|(dtype, how)| compare(&exact, &distributions(&repository, dtype, how)));
+    let costs = precisions.map(|precision| compare(&exact, &distributions(&repository, precision)));
     let cells =
         costs.map(|(divergence, agreed)| format!("{divergence:.4}, {:.1}%", 100.0 * agreed));
     println!("\n| {model} | {} | {} |", exact.len(), cells.join(" | "));
-    let [(bfloat16, _), (int8, _), (int4, _)] = costs;
+    let [bfloat16, int8, int4, e4m3, e5m2] = costs.map(|(divergence, _)| divergence);
     assert!(bfloat16 <= INT8_BAR && int8 <= INT8_BAR, "{costs:?}");
     // A cost no higher than int8's would mean that the weights were not rounded to 4 bits.
     assert!(int8 < int4 && int4 <= int4_bar, "{costs:?}");
+    assert!(0.0 < e4m3 && e4m3 < e5m2 && e4m3 < int4, "{costs:?}");
 }
 
 #[test]

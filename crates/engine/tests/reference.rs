@@ -1,5 +1,5 @@
 //! The engine against transformers, on the tiny checkpoints that `tools/reference/tiny.py` records,
-//! and against PEFT on the adapters that `tools/reference/lora.py` gives them.
+//! against the libraries that wrote those of `tools/reference/quantized.py`, and against PEFT on the adapters that `tools/reference/lora.py` gives them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,8 +7,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use plimsoll_engine::{
-    Beams, Command, EarlyStopping, Engine, Event, Facts, Finish, Float, Job, JobId, Options,
-    Quantization, Quantize, Report, Requested, Rules, prepare,
+    Beams, Command, EarlyStopping, Engine, Event, Facts, Failure, Finish, Float, Fp8, Isa, Job,
+    JobId, Options, Quantization, Quantize, Report, Requested, Rules, prepare,
 };
 use serde::Deserialize;
 use store::{Repository, Source};
@@ -80,6 +80,7 @@ struct Answer {
     prompt_scores: Vec<f32>,
     alternatives: Vec<(u32, f32)>,
     sequences: Vec<(Sequence, Finish)>,
+    is_stuck: bool,
 }
 
 struct Fixture {
@@ -179,10 +180,14 @@ impl Expected {
 
 impl Fixture {
     fn start(folder: &Path, threads: usize, requested: Requested) -> Self {
+        Self::with(folder, Options { threads: Some(threads), requested, ..Options::default() })
+    }
+
+    fn with(folder: &Path, options: Options) -> Self {
         let source = Source { model: folder.to_str().unwrap().to_owned(), ..Source::default() };
         let repository = Repository::open(&source).unwrap();
         let facts = Facts::read(&repository).unwrap();
-        let options = Options { threads: Some(threads), requested, facts, ..Options::default() };
+        let options = Options { facts, ..options };
         let blueprint = prepare(repository.config(), &options).unwrap();
         let (sender, reports) = mpsc::channel();
         let listener = move |reports: &[Report]| {
@@ -239,6 +244,8 @@ fn answer(events: Vec<Event>) -> Answer {
             Event::HeadOutput { .. } => {
                 panic!("a job that generates gave an encoder task's output")
             }
+            // At a low precision, a search may take a way on which the rules ban every token.
+            Event::Failed(Failure::NoTokenLeft) => answer.is_stuck = true,
             Event::Failed(failure) => panic!("a job failed: {failure}"),
         }
     }
@@ -283,7 +290,9 @@ fn lengthened(jobs: &[Job]) -> Vec<Job> {
 #[test]
 fn float32_gives_the_answers_of_transformers_and_peft() {
     let mut faults = Vec::new();
-    for folder in [folders("tiny"), folders("tiny-5"), folders("adapters")].concat() {
+    for folder in
+        [folders("tiny"), folders("tiny-5"), folders("adapters"), folders("quantized")].concat()
+    {
         let name = folder.display();
         let expected = Expected::read(&folder);
         let answers =
@@ -311,7 +320,11 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
     let quantized = [Quantization::Int8, Quantization::Int4]
         .map(|to| Requested { quantize: Quantize::To(to), ..Requested::default() });
     let floats = [Float::Float32, Float::Bfloat16, Float::Float16].map(precision);
-    for roomy in floats.into_iter().chain(quantized) {
+    let fp8 = Requested { cache: Some(Fp8::E4m3), ..Requested::default() };
+    let [oldest, newest] = ["tiny", "tiny-5"].map(folders);
+    let newest = newest.into_iter().filter(|it| !fixtures().join(it.file_name().unwrap()).exists());
+    let all: Vec<_> = oldest.into_iter().chain(newest).collect();
+    for roomy in floats.into_iter().chain(quantized).chain([fp8]) {
         // A cache that forces preemptions, and steps that slice prompts and encoders, or draft.
         let crowded = Requested {
             max_input_tokens: Some(300),
@@ -322,13 +335,13 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
             ..roomy.clone()
         };
         let mut preemptions = 0;
-        for folder in folders("tiny") {
-            let mut jobs = Expected::read(&folder).jobs();
+        for folder in &all {
+            let mut jobs = Expected::read(folder).jobs();
             jobs.extend(lengthened(&jobs));
             let unshared = Requested { prefix_caching: Some(false), ..roomy.clone() };
-            let alone = Fixture::start(&folder, 1, unshared).run_alone(&jobs);
+            let alone = Fixture::start(folder, 1, unshared).run_alone(&jobs);
             for (threads, requested) in [(1, &roomy), (2, &crowded)] {
-                let mut fixture = Fixture::start(&folder, threads, requested.clone());
+                let mut fixture = Fixture::start(folder, threads, requested.clone());
                 for (index, together) in fixture.run_together(&jobs).iter().enumerate() {
                     assert_eq!(together, &alone[index], "{}, job {index}", folder.display());
                 }
@@ -337,6 +350,60 @@ fn answers_are_the_same_alone_and_all_at_once_at_every_precision() {
         }
         assert!(preemptions > 0);
     }
+}
+
+/// The mean distance of a prompt's scores from the reference's. A rounding may change one token's
+/// experts, so the largest would say little.
+fn mean_error(case: &Scored, answer: &Answer) -> f32 {
+    let errors = answer.prompt_scores.iter().zip(&case.logprobs).map(|(a, b)| (a - b).abs());
+    errors.sum::<f32>() / case.logprobs.len() as f32
+}
+
+#[test]
+fn a_quantized_checkpoint_is_near_its_exact_weights_when_it_keeps_its_levels() {
+    for folder in folders("quantized") {
+        let expected = Expected::read(&folder);
+        let jobs = expected.jobs();
+        for isa in Isa::available() {
+            let cpu_kernels = Some(isa.to_string());
+            let mut fixture = Fixture::with(
+                &folder,
+                Options { cpu_kernels, threads: Some(2), ..Options::default() },
+            );
+            let together = fixture.run_together(&jobs);
+            let error = mean_error(&expected.scored[0], &together[0]);
+            // Most of this is from the products that round their inputs to 8 bits.
+            assert!(error < 0.06, "{}, {isa}: off by {error}", folder.display());
+            assert!(together == fixture.run_alone(&jobs), "{}, {isa}", folder.display());
+        }
+    }
+}
+
+#[test]
+fn windows_that_have_a_pool_of_their_own_change_no_answer() {
+    let folder = fixtures().join("gemma-3");
+    let mut jobs = Expected::read(&folder).jobs();
+    jobs.retain(|job| job.width() == 1);
+    jobs.extend(lengthened(&jobs));
+    // With few sequences and short steps, that pool is smaller than one long sequence.
+    let few = Requested {
+        max_batch_size: Some(1),
+        max_batch_prefill_tokens: Some(20),
+        max_batch_total_tokens: Some(4096),
+        ..precision(Float::Float32)
+    };
+    let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+    let capacity = prepare(&config, &Options { requested: few.clone(), ..Options::default() })
+        .unwrap()
+        .plan
+        .bounds
+        .capacity;
+    assert!(capacity.window_pages < capacity.pages / 2);
+    let shared = Requested { max_batch_total_tokens: Some(512), ..precision(Float::Float32) };
+    assert!(
+        Fixture::start(&folder, 1, few).run_together(&jobs)
+            == Fixture::start(&folder, 1, shared).run_alone(&jobs)
+    );
 }
 
 /// This model's feed-forward outputs pass 65,504, as those of the large T5s do.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Matrix, PAGE_TOKENS, Program};
+use crate::{Matrix, Op, PAGE_TOKENS, Pool, Program, Stage};
 
 /// The bounds that no step passes. The scheduler keeps to them and the back end is sized by them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,14 +22,23 @@ pub struct Capacity {
     pub logit_rows: usize,
     /// The most logit edits in one step.
     pub edits: usize,
-    /// The pages in the KV cache.
+    /// The pages in the KV cache's main pool.
     pub pages: usize,
+    /// Those in the pool for windows, which are no more. Zero if no layer has a window.
+    pub window_pages: usize,
     /// Set for an encoder task, to the width of the head's output. Each pick then gives only
     /// [`crate::Picked::head_output`], and a step has at most `logit_rows` picks.
     pub head_width: Option<usize>,
 }
 
 impl Capacity {
+    pub fn pages_of(&self, pool: Pool) -> usize {
+        match pool {
+            Pool::Main => self.pages,
+            Pool::Window => self.window_pages,
+        }
+    }
+
     pub fn mask_words(&self) -> usize {
         self.vocabulary.div_ceil(32)
     }
@@ -52,8 +61,10 @@ pub trait Sizes {
     fn vector(&self, elements: usize) -> usize;
     /// The bytes of one row of an activation that is `width` wide.
     fn row(&self, width: usize) -> usize;
-    /// The bytes of one page of the KV cache, over all layers.
-    fn page(&self, program: &Program) -> usize;
+    /// The bytes of one page of the KV cache, over all layers of its pool.
+    fn page(&self, program: &Program, pool: Pool) -> usize;
+    /// The bytes of one sequence's recurrent state for an operation. Most have none.
+    fn state(&self, stage: &Stage, op: &Op) -> usize;
     /// The bytes of the kernels' working space, which also stages weights while they load.
     fn scratch(&self, program: &Program, capacity: &Capacity) -> usize;
     /// Host memory that the back end keeps beside its allocation: picks' results, threads' stacks.
@@ -90,7 +101,10 @@ pub struct Layout {
     pub interruption: Vec<Region>,
     pub decoder: Vec<Region>,
     pub head: Vec<Region>,
-    pub cache: Region,
+    /// Each [`Pool`] of the KV cache.
+    pub cache: [Region; 2],
+    /// For each operation of the decoder, every sequence's recurrent state.
+    pub states: Vec<Region>,
     /// The kernels' working space, which is the last region of the allocation.
     pub scratch: Region,
     /// The size of the allocation.

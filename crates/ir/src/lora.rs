@@ -84,7 +84,7 @@ impl Matrix {
 impl Program {
     /// Every matrix that has slots.
     pub fn loras(&self) -> impl Iterator<Item = (MatrixId, Lora)> {
-        self.stages().flat_map(|stage| &stage.ops).filter_map(|op| match *op {
+        self.ops().filter_map(|op| match *op {
             Op::Linear(Linear { matrix, lora, .. }) => Some((matrix, lora?)),
             _ => None,
         })

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Capacity, Edit, Memory, Pick, Slot};
+use crate::{Capacity, Edit, Memory, Pick, Pool, Slot};
 
 /// The tokens in a page of the KV cache (vLLM's block size). Position `p` is slot `p % PAGE_TOKENS`
 /// of the sequence's page `p / PAGE_TOKENS`.
@@ -10,6 +10,12 @@ pub const PAGE_TOKENS: usize = 16;
 
 /// The most encoder rows in a step that [interrupts](Step::encoder_interrupts) a long input.
 pub const INTERRUPTING_ROWS: usize = 256;
+
+/// The first page that a back end may read for a row at `position`, in a layer with this window. A
+/// GPU reads pages in pairs.
+pub const fn first_in_window(position: usize, window: usize) -> usize {
+    (position + 1).saturating_sub(window) / (2 * PAGE_TOKENS) * 2
+}
 
 /// One forward pass over a batch. A back end runs its parts in order: the page copies, the encoder,
 /// the decoder, the picks.
@@ -27,6 +33,10 @@ pub struct Step {
     pub decoder: Batch,
     /// The page tables that spans point into.
     pub pages: Vec<u32>,
+    /// For each of `pages`, the page of [`Pool::Window`] that has the same tokens. Those before a
+    /// span's [`first_in_window`] mean nothing. Empty if the two pools number their pages alike.
+    pub window_pages: Vec<u32>,
+    pub window_copies: Vec<PageCopy>,
     pub picks: Vec<Pick>,
     /// The edits that picks point into.
     pub edits: Vec<Edit>,
@@ -52,6 +62,12 @@ pub struct Batch {
     pub segments: Vec<bool>,
     /// The slot of each row's adapter. Read it with [`Self::slot`].
     pub slots: Vec<Option<Slot>>,
+    /// Whether each row has LongRoPE's [other frequencies](crate::Extension). Read it with
+    /// [`Self::is_extended`].
+    pub extended: Vec<bool>,
+    /// Which recurrent state each of `own` has, from as many as there can be sequences. A span that
+    /// starts at position 0 starts it anew. Read it with [`Self::state`].
+    pub states: Vec<u32>,
     /// One span per sequence, whose rows have consecutive positions ending at `length - 1`.
     /// Spans are in row order and cover every row. Empty in the encoder.
     pub own: Vec<Span>,
@@ -77,6 +93,8 @@ impl Batch {
             positions: Vec::with_capacity(rows),
             segments: Vec::with_capacity(rows),
             slots: Vec::with_capacity(rows),
+            extended: Vec::with_capacity(rows),
+            states: Vec::with_capacity(spans),
             own: Vec::with_capacity(spans),
             source: Vec::with_capacity(spans),
         }
@@ -91,6 +109,16 @@ impl Batch {
         *self.slots.get(row)?
     }
 
+    /// A row past the end of `extended` is not.
+    pub fn is_extended(&self, row: usize) -> bool {
+        self.extended.get(row) == Some(&true)
+    }
+
+    /// A span past the end of `states` has the state of its own number.
+    pub fn state(&self, span: usize) -> usize {
+        self.states.get(span).map_or(span, |&state| state as usize)
+    }
+
     pub fn spans(&self, memory: Memory) -> &[Span] {
         match memory {
             Memory::Own => &self.own,
@@ -103,6 +131,8 @@ impl Batch {
         self.positions.clear();
         self.segments.clear();
         self.slots.clear();
+        self.extended.clear();
+        self.states.clear();
         self.own.clear();
         self.source.clear();
     }
@@ -111,7 +141,10 @@ impl Batch {
 impl Step {
     /// A step that can be filled up to `capacity` without allocating.
     pub fn with_capacity(capacity: &Capacity) -> Self {
+        let windows = capacity.window_pages.min(1);
         Self {
+            window_pages: Vec::with_capacity(windows * capacity.page_references()),
+            window_copies: Vec::with_capacity(capacity.sequences),
             copies: Vec::with_capacity(capacity.sequences),
             encoder: Batch::with_capacity(capacity.encoder_rows, capacity.sequences),
             encoder_ops: 0..0,
@@ -127,13 +160,23 @@ impl Step {
     /// The memory that [`Self::with_capacity`] takes.
     pub fn bytes(capacity: &Capacity) -> usize {
         let rows = capacity.encoder_rows + capacity.decoder_rows;
-        let words =
-            2 * rows + capacity.page_references() + capacity.sequences * capacity.mask_words();
+        let tables = (1 + capacity.window_pages.min(1)) * capacity.page_references();
+        let words = 2 * rows + tables + capacity.sequences * (2 + capacity.mask_words());
         words * size_of::<u32>()
-            + rows * (size_of::<bool>() + size_of::<Option<Slot>>())
-            + capacity.sequences * (size_of::<PageCopy>() + 4 * size_of::<Span>())
+            + rows * (2 * size_of::<bool>() + size_of::<Option<Slot>>())
+            + capacity.sequences * (2 * size_of::<PageCopy>() + 4 * size_of::<Span>())
             + capacity.decoder_rows * size_of::<Pick>()
             + capacity.edits * size_of::<Edit>()
+    }
+
+    /// The page tables and the copies of one pool.
+    pub fn paging(&self, pool: Pool) -> (&[u32], &[PageCopy]) {
+        match pool {
+            Pool::Window if !self.window_pages.is_empty() => {
+                (&self.window_pages, &self.window_copies)
+            }
+            Pool::Main | Pool::Window => (&self.pages, &self.copies),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -147,6 +190,8 @@ impl Step {
         self.encoder_interrupts = false;
         self.decoder.clear();
         self.pages.clear();
+        self.window_pages.clear();
+        self.window_copies.clear();
         self.picks.clear();
         self.edits.clear();
         self.masks.clear();

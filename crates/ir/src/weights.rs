@@ -1,8 +1,14 @@
 //! Where a program's weights come from. How they are packed is each back end's business.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::Quantization;
+use crate::{PackedTensor, Quantization, Quantized};
+
+/// Stands for an expert's number, in the name of a tensor that each expert has for itself.
+pub const EXPERT: &str = "{expert}";
+/// The most floats that are read at once of a tensor whose rows can only be read whole.
+const BLOCK_FLOATS: usize = 1 << 19;
 
 /// A tensor of a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,11 +18,15 @@ pub struct Tensor {
     pub shape: Vec<usize>,
 }
 
-/// Consecutive output channels of a matrix, taken from one two-dimensional tensor.
+/// Consecutive output channels of a matrix, taken from one two-dimensional tensor. If the matrix has
+/// experts, then each has such a tensor, or the tensor has a third dimension before those.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     pub tensor: Tensor,
     pub origin: Origin,
+    /// Set if two projections take turns in the tensor's outputs. `outputs` then counts only the even
+    /// ones (0), or the odd ones (1).
+    pub parity: Option<usize>,
     pub outputs: Range<usize>,
     pub inputs: Range<usize>,
 }
@@ -30,6 +40,8 @@ pub enum Origin {
     /// Like `Stored` if the checkpoint has the tensor. Otherwise it is computed, as each position's
     /// sines and cosines (Vaswani et al., 2017).
     Sinusoids,
+    /// Always computed: fairseq's sines and cosines, with zeros for the position `pad`.
+    FairseqSinusoids { pad: usize },
 }
 
 /// The weights of a linear layer, or an embedding table with one output channel per entry.
@@ -43,6 +55,10 @@ pub struct Matrix {
     /// The coarsest quantization that this matrix may get, whatever is asked for. Quantizing some,
     /// such as the embeddings and the head, would cost much quality and save little memory.
     pub coarsest: Option<Quantization>,
+    /// How many matrices of this shape it stands for: one, or one for each expert.
+    pub experts: usize,
+    /// Set if the checkpoint has it quantized.
+    pub quantized: Option<Quantized>,
 }
 
 /// A small array that stays float32: a norm's scale, a bias, a table of slopes.
@@ -50,6 +66,10 @@ pub struct Matrix {
 pub enum Vector {
     /// Ranges of flattened tensors, concatenated.
     Stored(Vec<(Tensor, Range<usize>)>),
+    /// The same, each plus one: the scale of Gemma's norms.
+    OnePlus(Vec<(Tensor, Range<usize>)>),
+    /// For each row of a tensor: these of its even columns, and then the same of its odd ones.
+    Unzipped { tensor: Tensor, columns: Range<usize> },
     /// The flat elements of a tensor at these indices.
     Gathered { tensor: Tensor, indices: Vec<usize> },
     /// A whole tensor, or zeros if the checkpoint lacks it.
@@ -70,51 +90,133 @@ pub trait TensorSource: Sync {
 
     /// Fills `out` with the tensor's row-major elements from `start` on, widened to float32.
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError>;
+
+    /// The tensor's own levels, if it is saved quantized and nothing alters it.
+    fn packed(&self, _: &Tensor) -> Result<Option<Box<dyn PackedTensor + '_>>, ReadError> {
+        Ok(None)
+    }
+
+    /// Whether reading a part of one row costs as much as reading many whole rows.
+    fn has_scattered_rows(&self, _: &Tensor) -> bool {
+        false
+    }
 }
 
 impl Tensor {
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
+
+    /// The tensor that holds an expert's matrix, and how many matrices come before that in it.
+    pub fn of_expert(&self, expert: usize) -> (Cow<'_, Self>, usize) {
+        if !self.names[0].contains(EXPERT) {
+            return (Cow::Borrowed(self), expert);
+        }
+        let names = self.names.iter().map(|name| name.replace(EXPERT, &expert.to_string()));
+        (Cow::Owned(Self { names: names.collect(), shape: self.shape.clone() }), 0)
+    }
+
+    /// The last two dimensions.
+    pub fn matrix_shape(&self) -> [usize; 2] {
+        *self.shape.last_chunk().expect("it holds a matrix")
+    }
 }
 
 impl Piece {
-    /// Reads `outputs`, counted from the piece's first, into `out` as `[outputs, inputs]`.
-    fn read(
+    /// All of a tensor that is `[outputs, inputs]`.
+    pub fn whole(name: String, [outputs, inputs]: [usize; 2]) -> Self {
+        let tensor = Tensor { names: vec![name], shape: vec![outputs, inputs] };
+        Self {
+            tensor,
+            origin: Origin::Stored,
+            parity: None,
+            outputs: 0..outputs,
+            inputs: 0..inputs,
+        }
+    }
+
+    /// The tensor's output for one of the piece's, and the step to the next.
+    pub(crate) fn locate(&self, output: usize) -> (usize, usize) {
+        let output = self.outputs.start + output;
+        self.parity.map_or((output, 1), |parity| (2 * output + parity, 2))
+    }
+
+    /// Fills `out`, as `[outputs, inputs]`, from the piece's output `first` on.
+    pub(crate) fn read(
         &self,
         source: &dyn TensorSource,
-        outputs: Range<usize>,
+        expert: usize,
+        first: usize,
         out: &mut [f32],
     ) -> Result<(), ReadError> {
-        let stride = self.tensor.shape[1];
+        let (tensor, before) = self.tensor.of_expert(expert);
+        let [height, stride] = tensor.matrix_shape();
+        let read =
+            |start, out: &mut [f32]| source.read(&tensor, before * height * stride + start, out);
         let width = self.inputs.len();
-        let first = self.outputs.start + outputs.start;
-        if self.origin == Origin::Sinusoids && !source.contains(&self.tensor) {
+        let (first, step) = self.locate(first);
+        let mut compute = |wave: &dyn Fn(usize, usize) -> f32| {
             for (row, position) in out.chunks_mut(width).zip(first..) {
                 let columns = row.iter_mut().zip(self.inputs.clone());
-                columns.for_each(|(weight, column)| *weight = sinusoid(position, column, stride));
+                columns.for_each(|(weight, column)| *weight = wave(position, column));
             }
             Ok(())
-        } else if self.origin == Origin::Transposed {
-            let mut buffer = [0.0; 256];
-            for (block, out) in out.chunks_mut(buffer.len() * width).enumerate() {
-                let first = first + block * buffer.len();
-                let buffer = &mut buffer[..out.len() / width];
-                for (column, input) in self.inputs.clone().enumerate() {
-                    source.read(&self.tensor, input * stride + first, buffer)?;
-                    for (row, &weight) in out.chunks_mut(width).zip(&*buffer) {
-                        row[column] = weight;
+        };
+        match self.origin {
+            Origin::Sinusoids if !source.contains(&tensor) => {
+                compute(&|position, column| sinusoid(position, column, stride))
+            }
+            Origin::FairseqSinusoids { pad } => compute(&|position, column| {
+                if position == pad { 0.0 } else { fairseq_sinusoid(position, column, stride) }
+            }),
+            Origin::Transposed => {
+                const BLOCK: usize = 256;
+                let mut buffer = [0.0; 2 * BLOCK];
+                for (block, out) in out.chunks_mut(BLOCK * width).enumerate() {
+                    let first = first + block * BLOCK * step;
+                    let buffer = &mut buffer[..(out.len() / width - 1) * step + 1];
+                    for (column, input) in self.inputs.clone().enumerate() {
+                        read(input * stride + first, buffer)?;
+                        for (row, &weight) in out.chunks_mut(width).zip(buffer.iter().step_by(step))
+                        {
+                            row[column] = weight;
+                        }
                     }
                 }
+                Ok(())
             }
-            Ok(())
-        } else if width == stride {
-            source.read(&self.tensor, first * stride, out)
-        } else {
-            out.chunks_mut(width).zip(first..).try_for_each(|(row, output)| {
-                source.read(&self.tensor, output * stride + self.inputs.start, row)
-            })
+            Origin::Stored | Origin::Sinusoids if width == stride && step == 1 => {
+                read(first * stride, out)
+            }
+            Origin::Stored if step == 1 && source.has_scattered_rows(&tensor) => {
+                let rows = BLOCK_FLOATS.div_ceil(stride).min(out.len() / width);
+                let mut buffer = vec![0.0; rows * stride];
+                for (out, first) in out.chunks_mut(rows * width).zip((first..).step_by(rows)) {
+                    read(first * stride, &mut buffer[..out.len() / width * stride])?;
+                    for (row, whole) in out.chunks_mut(width).zip(buffer.chunks(stride)) {
+                        row.copy_from_slice(&whole[self.inputs.clone()]);
+                    }
+                }
+                Ok(())
+            }
+            Origin::Stored | Origin::Sinusoids => {
+                (out.chunks_mut(width).zip((first..).step_by(step)))
+                    .try_for_each(|(row, output)| read(output * stride + self.inputs.start, row))
+            }
         }
+    }
+}
+
+/// In float32 throughout, as fairseq has it. An odd width ends with a zero.
+fn fairseq_sinusoid(position: usize, column: usize, width: usize) -> f32 {
+    let half = width / 2;
+    let decay = (-10_000f64.ln() / (half as f64 - 1.0)) as f32;
+    let frequency = |wave: usize| f64::from(wave as f32 * decay).exp() as f32;
+    let angle = |wave| f64::from(position as f32 * frequency(wave));
+    match column.checked_sub(half) {
+        None => angle(column).sin() as f32,
+        Some(wave) if wave < half => angle(wave).cos() as f32,
+        Some(_) => 0.0,
     }
 }
 
@@ -125,45 +227,79 @@ fn sinusoid(position: usize, column: usize, width: usize) -> f32 {
 }
 
 impl Matrix {
+    /// A layer's own matrix, which may be quantized as far as is asked for.
+    pub fn new(sections: Vec<Vec<Piece>>, gated: bool) -> Self {
+        Self { sections, gated, coarsest: Some(Quantization::Int4), experts: 1, quantized: None }
+    }
+
     pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
         self.sections.iter().flatten()
+    }
+
+    /// The tensors that a checkpoint must have, for all of its experts.
+    pub fn tensors(&self) -> impl Iterator<Item = Cow<'_, Tensor>> {
+        // A section's pieces are all of one tensor.
+        let firsts = self.sections.iter().filter_map(|pieces| pieces.first());
+        let stored = firsts.filter(|it| matches!(it.origin, Origin::Stored | Origin::Transposed));
+        stored.flat_map(|piece| (0..self.experts).map(|expert| piece.tensor.of_expert(expert).0))
     }
 
     pub fn inputs(&self) -> usize {
         self.pieces().next().map_or(0, |piece| piece.inputs.len())
     }
 
-    /// Output channels over all sections.
+    /// Output channels over all sections, of one expert.
     pub fn outputs(&self) -> usize {
         self.pieces().map(|piece| piece.outputs.len()).sum()
     }
 
-    /// Reads the output channels `outputs` into `out` as `[outputs, inputs]`.
+    /// The width of a result. A gate's is half its channels.
+    pub fn width(&self) -> usize {
+        self.outputs() >> usize::from(self.gated)
+    }
+
+    pub fn weights(&self) -> usize {
+        self.experts * self.outputs() * self.inputs()
+    }
+
+    /// Each piece that has some of `outputs`, with the first of its own that is among them, and
+    /// their places counted from the start of `outputs`.
+    pub(crate) fn within(
+        &self,
+        outputs: Range<usize>,
+    ) -> impl Iterator<Item = (&Piece, usize, Range<usize>)> {
+        let mut passed = 0;
+        self.pieces().filter_map(move |piece| {
+            let first = passed;
+            passed += piece.outputs.len();
+            let (start, end) = (outputs.start.max(first), outputs.end.min(passed));
+            (start < end)
+                .then(|| (piece, start - first, start - outputs.start..end - outputs.start))
+        })
+    }
+
+    /// Reads an expert's output channels `outputs` into `out` as `[outputs, inputs]`.
     pub fn read(
         &self,
         source: &dyn TensorSource,
+        expert: usize,
         outputs: Range<usize>,
         out: &mut [f32],
     ) -> Result<(), ReadError> {
         let width = self.inputs();
-        let mut first = 0;
-        for piece in self.pieces() {
-            let start = outputs.start.max(first);
-            let end = outputs.end.min(first + piece.outputs.len());
-            if start < end {
-                let out = &mut out[(start - outputs.start) * width..(end - outputs.start) * width];
-                piece.read(source, start - first..end - first, out)?;
-            }
-            first += piece.outputs.len();
-        }
-        Ok(())
+        self.within(outputs).try_for_each(|(piece, first, places)| {
+            piece.read(source, expert, first, &mut out[places.start * width..places.end * width])
+        })
     }
 }
 
 impl Vector {
     pub fn elements(&self) -> usize {
         match self {
-            Self::Stored(parts) => parts.iter().map(|(_, range)| range.len()).sum(),
+            Self::Stored(parts) | Self::OnePlus(parts) => {
+                parts.iter().map(|(_, range)| range.len()).sum()
+            }
+            Self::Unzipped { tensor, columns } => tensor.shape[0] * 2 * columns.len(),
             Self::Gathered { indices, .. } => indices.len(),
             Self::Optional(tensor) => tensor.elements(),
             Self::Constant(values) => values.len(),
@@ -173,8 +309,10 @@ impl Vector {
     /// The tensors that a checkpoint must have.
     pub fn tensors(&self) -> Vec<&Tensor> {
         match self {
-            Self::Stored(parts) => parts.iter().map(|(tensor, _)| tensor).collect(),
-            Self::Gathered { tensor, .. } => vec![tensor],
+            Self::Stored(parts) | Self::OnePlus(parts) => {
+                parts.iter().map(|(tensor, _)| tensor).collect()
+            }
+            Self::Gathered { tensor, .. } | Self::Unzipped { tensor, .. } => vec![tensor],
             Self::Optional(_) | Self::Constant(_) => Vec::new(),
         }
     }
@@ -182,11 +320,23 @@ impl Vector {
     /// Fills `out`, which holds exactly [`Self::elements`] values.
     pub fn read(&self, source: &dyn TensorSource, mut out: &mut [f32]) -> Result<(), ReadError> {
         match self {
-            Self::Stored(parts) => {
+            Self::Stored(parts) | Self::OnePlus(parts) => {
                 for (tensor, range) in parts {
                     let (part, rest) = out.split_at_mut(range.len());
                     source.read(tensor, range.start, part)?;
+                    if matches!(self, Self::OnePlus(_)) {
+                        part.iter_mut().for_each(|value| *value += 1.0);
+                    }
                     out = rest;
+                }
+            }
+            Self::Unzipped { tensor, columns } => {
+                let mut pairs = vec![[0.0; 2]; columns.len()];
+                for (row, out) in out.chunks_mut(2 * columns.len()).enumerate() {
+                    let start = row * tensor.shape[1] + 2 * columns.start;
+                    source.read(tensor, start, pairs.as_flattened_mut())?;
+                    let unzipped = (0..2).flat_map(|side| pairs.iter().map(move |pair| pair[side]));
+                    out.iter_mut().zip(unzipped).for_each(|(out, value)| *out = value);
                 }
             }
             Self::Gathered { tensor, indices } => {

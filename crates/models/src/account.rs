@@ -11,26 +11,37 @@ use crate::{Error, Major, Model};
 /// stands for anything.
 const HARMLESS_KEYS: &str = "
     _* *_version *_token_id *_token_ids custom_pipelines transformers_weights
-    *dropout *dropout_prob *dropout_rate *_pdrop *_layerdrop initializer_* init_std
+    *dropout *dropout_prob *dropout_rate *_pdrop *layerdrop initializer_* init_std
     gradient_checkpointing pretraining_tp chunk_size_feed_forward reorder_and_upcast_attn
     attn_implementation fusion_config output_* return_dict torchscript use_bfloat16 summary_*
     id2label label2id num_labels problem_type finetuning_task task_specific_params tokenizer_class
     sentence_transformers sbert_ce_* is_encoder_decoder is_decoder tie_word_embeddings
     num_hidden_layers num_key_value_heads decoder_vocab_size sinusoidal_pos_embds
-    sliding_window max_window_layers position_embedding_type";
+    sliding_window max_window_layers position_embedding_type
+    model_type dtype torch_dtype router_aux_loss_coef router_jitter_noise *_softmax_in_fp32
+    vision_config mm_tokens_per_image *_token_index mtp_* mamba_ssm_dtype";
 
 /// Keys of well-known checkpoints that no version of transformers reads any more, or ever did.
 const DEAD_KEYS: &str = "
     n_ctx n_positions n_special predict_special_tokens tie_weights_ directionality pooler_*
     add_bias_logits add_final_layer_norm normalize_* static_position_embeddings
     extra_pos_embeddings apply_residual_connection_post_layernorm is_llama_config
-    rope_interleaved use_mrope transformers.js_config";
+    rope_interleaved use_mrope transformers.js_config
+    bias_dropout_fusion masked_softmax_fusion skip_bias_add* inference_runner max_batch_size
+    max_sequence_length pad_key_length pre_allocate_kv_cache validate_runner_input tokenizer_name
+    full_attn_mod interpolate_factor";
 
 /// Tensors that may go unused: constants that the program computes for itself, and leftovers that
 /// transformers drops. It never calls the module `shared`, so adapting that one changes nothing.
 const HARMLESS_TENSORS: &str = "
     *.position_ids *.token_type_ids *.inv_freq *.attn.bias *.attn.masked_bias *.version
-    *.EncDecAttention.relative_attention_bias.weight *shared.adapted.weight";
+    *.EncDecAttention.relative_attention_bias.weight *shared.adapted.weight
+    *.attention.bias *.attention.masked_bias *.embed_positions.weights *.attn.embed_positions";
+
+/// What sees images, and what drafts tokens, beside a model whose text alone is served.
+const OTHER_TENSORS: &str = "
+    vision_tower.* model.vision_tower.* multi_modal_projector.* model.multi_modal_projector.*
+    visual.* model.visual.* mtp.*";
 
 /// An encoder's checkpoint may hold heads for other tasks than the one that is served.
 const HEAD_TENSORS: &str = "
@@ -47,8 +58,6 @@ fn is_among(patterns: &str, name: &str) -> bool {
 
 /// Refuses the keys that transformers obeys in any family, and that no program here does.
 pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
-    let advice = "load the original checkpoint instead, with --quantize to round it while it loads";
-    config.require_unset("quantization_config", advice)?;
     for key in [
         "add_cross_attention",
         "tie_encoder_decoder",
@@ -71,20 +80,23 @@ pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
         return Err(config.lacking("is_causal", "left out: no other mask is supported"));
     }
-    // Only Mistral's program has a sliding window. transformers 5 gives one to any other decoder
-    // too, through its cache.
-    let has_window = model.family == "mistral" && !config.is_null("sliding_window");
-    let usual = if has_window { "sliding_attention" } else { "full_attention" };
+    if config.is_read("layer_types") {
+        return Ok(());
+    }
+    // Every layer of this family is alike. If it has no window, transformers 5 gives it one all the
+    // same, through its cache.
+    let usual =
+        if model.program.window().is_some() { "sliding_attention" } else { "full_attention" };
     let kinds = config.texts("layer_types")?;
     if kinds.iter().any(|&kind| kind != usual) {
         return Err(config.lacking("layer_types", format!("{usual} for every layer")));
     }
     let is_cached =
         config.saved_by() == Major::Five && !model.is_encoder_task() && kinds.is_empty();
-    if is_cached && !matches!(model.family, "mistral" | "qwen2" | "qwen3") {
+    if is_cached && !config.is_read("sliding_window") {
         let positions = model.positions.unwrap_or(most::POSITIONS);
         if config.size("sliding_window", positions, usize::MAX)? < positions {
-            return Err(config.lacking("sliding_window", "left out: only Mistral has a window"));
+            return Err(config.lacking("sliding_window", "left out: this family has no window"));
         }
     }
     Ok(())
@@ -106,11 +118,13 @@ impl Model {
     /// Those of a checkpoint's tensors that are neither used nor known to change nothing.
     pub fn unused_tensors<'a>(&self, stored: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
         let tensors = self.program.tensors().chain(self.program.optional_tensors());
-        let used: BTreeSet<_> = tensors.flat_map(|it| &it.names).map(String::as_str).collect();
+        let used: BTreeSet<_> = tensors.flat_map(|it| it.into_owned().names).collect();
         let is_harmless = |name| {
             is_among(HARMLESS_TENSORS, name)
+                || is_among(OTHER_TENSORS, name)
+                || self.scheme.as_ref().is_some_and(|scheme| scheme.owns(name, &used))
                 || (self.is_encoder_task() && is_among(HEAD_TENSORS, name))
         };
-        stored.into_iter().filter(|name| !used.contains(name) && !is_harmless(name)).collect()
+        stored.into_iter().filter(|&name| !used.contains(name) && !is_harmless(name)).collect()
     }
 }

@@ -2,23 +2,43 @@
 //! value.
 
 use std::mem;
+use std::ops::Range;
 
 use ir::{
-    Activation, Attention, Bias, Embed, Epilogue, Heads, Index, Linear, Matrix, MatrixId, Memory,
-    Norm, NormHeads, NormKind, Op, Program, Quantization, Stage, Store, Value, Vector, VectorId,
+    Activation, Angles, Attention, Bias, Embed, Epilogue, Extension, Extent, Heads, Index, Linear,
+    Matrix, MatrixId, Memory, Multiply, Norm, NormHeads, NormKind, Op, Pairs, Program,
+    Quantization, Rotate, Stage, Store, Tensor, Value, Vector, VectorId,
 };
 
 use crate::module::{Module, Projection};
+use crate::rope::Rope;
 
 /// Collects the encoder if there is one, then the decoder, then the head.
 pub struct Builder {
-    norm: NormKind,
+    norms: Norms,
     epsilon: f32,
     matrices: Vec<Matrix>,
     vectors: Vec<Vector>,
     encoder: Option<Stage>,
     widths: Vec<usize>,
     ops: Vec<Op>,
+}
+
+/// The kind of all of a model's norms.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Norms {
+    Rms,
+    /// Gemma's, which scale by one more than their weights.
+    RmsOnePlus,
+    Layer,
+    LayerWithoutShift,
+}
+
+/// A stage's rotary embeddings.
+#[derive(Clone, Copy)]
+pub struct Rotation {
+    angles: Value,
+    pairs: Pairs,
 }
 
 /// What the attention layers of a stage have in common.
@@ -30,6 +50,7 @@ pub struct Attend {
     pub softcap: Option<f32>,
     pub bias: Bias,
     pub window: Option<usize>,
+    pub sinks: Option<VectorId>,
 }
 
 /// What follows the decoder: its last norm if it has one, then the projection to logits.
@@ -38,13 +59,14 @@ pub struct Head {
     pub norm: Option<(Module, f32)>,
     pub matrix: MatrixId,
     pub bias: Option<Vector>,
+    pub softcap: Option<f32>,
 }
 
 impl Attend {
     /// Scaled dot-product attention, with no bias, cap or window.
     pub fn scaled(heads: Heads, memory: Memory) -> Self {
         let scale = (heads.size as f64).sqrt().recip() as f32;
-        Self { heads, memory, scale, softcap: None, bias: Bias::None, window: None }
+        Self { heads, memory, scale, softcap: None, bias: Bias::None, window: None, sinks: None }
     }
 
     /// The projections to queries, keys and values, given their names within `module`.
@@ -57,15 +79,14 @@ impl Attend {
 
 impl Head {
     pub fn normed(norm: Module, matrix: MatrixId) -> Self {
-        Self { norm: Some((norm, 1.0)), matrix, bias: None }
+        Self { norm: Some((norm, 1.0)), matrix, bias: None, softcap: None }
     }
 }
 
 impl Builder {
-    /// Starts a program whose norms are all of one kind.
-    pub fn new(norm: NormKind, epsilon: f64) -> Self {
+    pub fn new(norms: Norms, epsilon: f64) -> Self {
         Self {
-            norm,
+            norms,
             epsilon: epsilon as f32,
             matrices: Vec::new(),
             vectors: Vec::new(),
@@ -75,7 +96,15 @@ impl Builder {
         }
     }
 
-    fn value(&mut self, width: usize) -> Value {
+    pub fn width(&self, value: Value) -> usize {
+        self.widths[value.0]
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.ops.push(op);
+    }
+
+    pub fn value(&mut self, width: usize) -> Value {
         self.widths.push(width);
         Value(self.widths.len() - 1)
     }
@@ -85,9 +114,15 @@ impl Builder {
         VectorId(self.vectors.len() - 1)
     }
 
-    fn matrix(&mut self, projections: &[Projection], inputs: usize, gated: bool) -> MatrixId {
+    /// A tensor, whole.
+    pub fn stored(&mut self, tensor: Tensor) -> VectorId {
+        self.vector(Vector::Stored(whole([tensor])))
+    }
+
+    pub fn matrix(&mut self, projections: &[Projection], inputs: usize, gated: bool) -> MatrixId {
         let sections = projections.iter().map(|projection| projection.pieces(inputs)).collect();
-        self.matrices.push(Matrix { sections, gated, coarsest: Some(Quantization::Int4) });
+        self.matrices
+            .push(Matrix { experts: projections[0].experts(), ..Matrix::new(sections, gated) });
         MatrixId(self.matrices.len() - 1)
     }
 
@@ -116,22 +151,12 @@ impl Builder {
 
     /// Adds learned embeddings of `positions` positions, which follow `offset` unused entries.
     pub fn add_positions(&mut self, to: Value, module: Module, positions: usize, offset: usize) {
-        let table = self.table(module, offset + positions, self.widths[to.0]);
-        let index = Index::Position { offset };
-        self.ops.push(Op::Embed(Embed { table, index, scale: 1.0, add: true, output: to }));
+        self.add_entries(to, module, offset + positions, Index::Position { offset });
     }
 
-    /// Adds learned positions as fairseq's encoders, such as RoBERTa, count them: they start after
-    /// the id `pad`, and skip padding tokens.
-    pub fn add_unpadded_positions(
-        &mut self,
-        to: Value,
-        module: Module,
-        entries: usize,
-        pad: usize,
-    ) {
+    /// Adds each row's entry of a table that has so many.
+    pub fn add_entries(&mut self, to: Value, module: Module, entries: usize, index: Index) {
         let table = self.table(module, entries, self.widths[to.0]);
-        let index = Index::Unpadded { pad: pad as u32 };
         self.ops.push(Op::Embed(Embed { table, index, scale: 1.0, add: true, output: to }));
     }
 
@@ -145,28 +170,39 @@ impl Builder {
     }
 
     pub fn norm(&mut self, input: Value, module: Module) -> Value {
-        self.norm_with_gain(input, module, 1.0)
+        self.norm_into(input, module, 1.0, None)
     }
 
-    fn norm_with_gain(&mut self, input: Value, module: Module, gain: f32) -> Value {
-        let kind = self.norm;
-        let epsilon = self.epsilon;
+    fn norm_into(&mut self, input: Value, module: Module, gain: f32, sum: Option<Value>) -> Value {
         let width = self.widths[input.0];
-        let stored = |name| Vector::Stored(vec![(module.tensor(name, &[width]), 0..width)]);
-        let scale = self.vector(stored("weight"));
-        let shift = (kind == NormKind::Layer).then(|| self.vector(stored("bias")));
-        let output = self.value(width);
-        self.ops.push(Op::Norm(Norm { kind, input, scale, shift, epsilon, gain, output }));
+        let (kind, scale) = self.scales([module.tensor("weight", &[width])]);
+        let shift =
+            (self.norms == Norms::Layer).then(|| self.stored(module.tensor("bias", &[width])));
+        let output = sum.unwrap_or_else(|| self.value(width));
+        let epsilon = self.epsilon;
+        let add = sum.is_some();
+        self.ops.push(Op::Norm(Norm { kind, input, scale, shift, epsilon, gain, add, output }));
         output
+    }
+
+    fn scales<const N: usize>(&mut self, weights: [Tensor; N]) -> (NormKind, VectorId) {
+        let (kind, scales) = match self.norms {
+            Norms::Rms => (NormKind::Rms, Vector::Stored(whole(weights))),
+            Norms::RmsOnePlus => (NormKind::Rms, Vector::OnePlus(whole(weights))),
+            Norms::Layer | Norms::LayerWithoutShift => {
+                (NormKind::Layer, Vector::Stored(whole(weights)))
+            }
+        };
+        (kind, self.vector(scales))
     }
 
     /// Applies several projections at once, and leaves their results side by side.
     pub fn linear(&mut self, input: Value, projections: &[Projection]) -> Value {
-        self.project(input, projections, Epilogue::None, None)
+        self.project(input, projections, Epilogue::None, false, None)
     }
 
-    pub fn activate(&mut self, input: Value, up: Projection, activation: Activation) -> Value {
-        self.project(input, &[up], Epilogue::Activate(activation), None)
+    pub fn activate(&mut self, input: Value, up: &[Projection], activation: Activation) -> Value {
+        self.project(input, up, Epilogue::Activate(activation), false, None)
     }
 
     /// `activation(gate) × up`.
@@ -176,13 +212,43 @@ impl Builder {
         gate_up: [Projection; 2],
         activation: Activation,
     ) -> Value {
-        self.project(input, &gate_up, Epilogue::Gate(activation), None)
+        self.project(input, &gate_up, Epilogue::Gate(activation), false, None)
     }
 
     /// Projects `input` through `module`, and adds the result to the residual stream.
     pub fn add(&mut self, residual: Value, input: Value, module: Module) {
         let down = module.outputs(self.widths[residual.0]);
-        self.project(input, &[down], Epilogue::Add, Some(residual));
+        self.project(input, &[down], Epilogue::Add, true, Some(residual));
+    }
+
+    /// The same with a norm on the projection, before it is added.
+    pub fn add_normed(&mut self, residual: Value, input: Value, module: Module, norm: Module) {
+        let down = module.outputs(self.widths[residual.0]);
+        let branch = self.project(input, &[down], Epilogue::None, true, None);
+        self.norm_into(branch, norm, 1.0, Some(residual));
+    }
+
+    /// Adds what `inner` makes of `x`, through `down`, to `x`. The norm comes first or last.
+    pub fn sublayer(
+        &mut self,
+        x: Value,
+        norms_first: bool,
+        [norm, down]: [Module; 2],
+        inner: impl FnOnce(&mut Self, Value) -> Value,
+    ) -> Value {
+        let h = if norms_first { self.norm(x, norm.clone()) } else { x };
+        let h = inner(self, h);
+        self.add(x, h, down);
+        if norms_first { x } else { self.norm(x, norm) }
+    }
+
+    /// Multiplies `value` by an activated projection of `input`.
+    pub fn multiply(&mut self, value: Value, input: Value, gate: Projection, how: Activation) {
+        let by = self.activate(input, &[gate], how);
+        if self.widths[by.0] == 1 {
+            self.never_quantize(MatrixId(self.matrices.len() - 1));
+        }
+        self.ops.push(Op::Multiply(Multiply { by, value }));
     }
 
     fn project(
@@ -190,60 +256,94 @@ impl Builder {
         input: Value,
         projections: &[Projection],
         epilogue: Epilogue,
+        reduce: bool,
         output: Option<Value>,
     ) -> Value {
-        let gated = matches!(epilogue, Epilogue::Gate(_));
-        let matrix = self.matrix(projections, self.widths[input.0], gated);
+        let matrix = self.matrix(projections, self.widths[input.0], epilogue.is_gate());
         let bias: Vec<_> = projections.iter().flat_map(Projection::bias).collect();
         let bias = (!bias.is_empty()).then(|| self.vector(Vector::Stored(bias)));
-        let width = self.matrices[matrix.0].outputs() / if gated { 2 } else { 1 };
-        let output = output.unwrap_or_else(|| self.value(width));
-        self.ops.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, output }));
+        let output = output.unwrap_or_else(|| self.value(self.matrices[matrix.0].width()));
+        self.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, reduce, output }));
         output
     }
 
-    pub fn angles(&mut self, frequencies: Vec<f32>) -> Value {
-        let output = self.value(2 * frequencies.len());
-        let frequencies = self.vector(Vector::Constant(frequencies));
-        self.ops.push(Op::Angles { frequencies, output });
-        output
+    pub fn rotation(&mut self, rope: &Rope, pairs: Pairs) -> Rotation {
+        let output = self.value(2 * rope.frequencies.len());
+        let mut constant = |values: &[f32]| self.vector(Vector::Constant(values.to_vec()));
+        let frequencies = constant(&rope.frequencies);
+        let extension = (rope.extension.as_ref())
+            .map(|(after, extended)| Extension { after: *after, frequencies: constant(extended) });
+        self.ops.push(Op::Angles(Angles { frequencies, extension, gain: rope.gain, output }));
+        Rotation { angles: output, pairs }
     }
 
-    /// Normalizes each query and key of `fused`, with the scales of these two modules.
-    pub fn norm_heads(&mut self, fused: Value, heads: Heads, modules: [Module; 2]) {
-        let scales = modules.map(|module| (module.tensor("weight", &[heads.size]), 0..heads.size));
-        let scales = self.vector(Vector::Stored(scales.into()));
+    /// Normalizes the queries and keys of `value`, with the `q_norm` and `k_norm` of `module`.
+    pub fn norm_heads(&mut self, value: Value, heads: Heads, extent: Extent, module: &Module) {
+        let weights =
+            [("q_norm", heads.query), ("k_norm", heads.key_value)].map(|(name, count)| {
+                let shape = match extent {
+                    Extent::Shared => vec![heads.size],
+                    Extent::Head => vec![count, heads.size],
+                    Extent::Together => vec![count * heads.size],
+                };
+                module.at(name).tensor("weight", &shape)
+            });
+        let (kind, scales) = self.scales(weights);
         let epsilon = self.epsilon;
-        self.ops.push(Op::NormHeads(NormHeads { value: fused, heads, scales, epsilon }));
+        self.ops.push(Op::NormHeads(NormHeads { kind, value, heads, extent, scales, epsilon }));
     }
 
-    /// Rotates the queries and keys of `fused`, which holds queries, keys and values.
-    pub fn rotate(&mut self, fused: Value, heads: Heads, angles: Value) {
-        self.ops.push(Op::Rotate { value: fused, heads: heads.query + heads.key_value, angles });
+    /// Rotates the queries and keys of `value`, which holds queries, keys and values.
+    pub fn rotate(&mut self, value: Value, heads: Heads, Rotation { angles, pairs }: Rotation) {
+        let size = heads.size;
+        let heads = heads.query + heads.key_value;
+        self.ops.push(Op::Rotate(Rotate { value, heads, size, pairs, angles }));
     }
 
-    /// Caches the keys and values of `fused`, then attends from its queries.
-    pub fn self_attention(&mut self, fused: Value, attend: Attend, layer: usize) -> Value {
+    /// Caches the keys and values of `fused` in a new layer, then attends from its queries.
+    pub fn self_attention(&mut self, fused: Value, attend: Attend) -> Value {
+        let mut op = self.attending(fused, attend, 0);
+        let Attend { heads, memory, .. } = attend;
+        let pool = op.pool();
         // An encoder layer is done with its keys before the next begins, so all use layer 0 of the
         // cache.
-        let layer = if attend.memory == Memory::Source { 0 } else { layer };
-        self.store(fused, attend.heads.query * attend.heads.size, attend, layer);
-        self.attention(fused, attend, layer)
+        if memory == Memory::Own {
+            let is_alike = |op: &&Op| matches!(op, Op::Store(op) if op.pool == pool);
+            op.layer = self.ops.iter().filter(is_alike).count();
+        }
+        let column = heads.query * heads.size;
+        self.push(Op::Store(Store { input: fused, column, heads, memory, pool, layer: op.layer }));
+        self.attend(op)
     }
 
-    /// Caches the keys and values that start at `column` of `input`.
-    pub fn store(&mut self, input: Value, column: usize, attend: Attend, layer: usize) {
+    /// Caches the keys and values of an encoder's output, for one layer of the decoder.
+    pub fn store(&mut self, input: Value, attend: Attend, layer: usize) {
         let Attend { heads, memory, .. } = attend;
-        self.ops.push(Op::Store(Store { input, column, heads, memory, layer }));
+        self.push(Op::Store(Store {
+            input,
+            column: 0,
+            heads,
+            memory,
+            pool: ir::Pool::Main,
+            layer,
+        }));
     }
 
     /// Attends from `query` to what the cache holds.
     pub fn attention(&mut self, query: Value, attend: Attend, layer: usize) -> Value {
-        let Attend { heads, memory, scale, softcap, bias, window } = attend;
+        let op = self.attending(query, attend, layer);
+        self.attend(op)
+    }
+
+    fn attending(&mut self, query: Value, attend: Attend, layer: usize) -> Attention {
+        let Attend { heads, memory, scale, softcap, bias, window, sinks } = attend;
         let output = self.value(heads.query * heads.size);
-        let attention =
-            Attention { query, heads, memory, layer, scale, softcap, bias, window, output };
-        self.ops.push(Op::Attention(attention));
+        Attention { query, heads, memory, layer, scale, softcap, bias, window, sinks, output }
+    }
+
+    fn attend(&mut self, op: Attention) -> Value {
+        let output = op.output;
+        self.ops.push(Op::Attention(op));
         output
     }
 
@@ -256,40 +356,42 @@ impl Builder {
     }
 
     /// Ends the decoder at `output`, and adds the head that gives logits.
-    pub fn finish(self, output: Value, Head { norm, matrix, bias }: Head) -> Program {
+    pub fn finish(self, output: Value, Head { norm, matrix, bias, softcap }: Head) -> Program {
         self.finish_with(output, |net, mut x| {
             if let Some((module, gain)) = norm {
-                x = net.norm_with_gain(x, module, gain);
+                x = net.norm_into(x, module, gain, None);
             }
-            net.logits(x, matrix, bias)
+            net.logits(x, matrix, bias, softcap)
         })
     }
 
     /// The LM head: projects `input` to a logit for each token of the vocabulary.
-    pub fn logits(&mut self, input: Value, matrix: MatrixId, bias: Option<Vector>) -> Value {
+    pub fn logits(
+        &mut self,
+        input: Value,
+        matrix: MatrixId,
+        bias: Option<Vector>,
+        softcap: Option<f32>,
+    ) -> Value {
         let bias = bias.map(|bias| self.vector(bias));
         let output = self.value(self.matrices[matrix.0].outputs());
-        self.ops.push(Op::Linear(Linear {
-            input,
-            matrix,
-            bias,
-            lora: None,
-            epilogue: Epilogue::None,
-            output,
-        }));
+        let epilogue = softcap.map(Activation::Softcap).map_or(Epilogue::None, Epilogue::Activate);
+        let reduce = false;
+        self.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, reduce, output }));
         output
     }
 
     /// A sequence classification head: a pooler layer, then the projection to labels. Both are too
     /// small to be worth quantizing.
     pub fn classify(&mut self, x: Value, pool: (Module, Activation), labels: Projection) -> Value {
-        let pooled = self.activate(x, pool.0.outputs(self.widths[x.0]), pool.1);
+        let pooled = self.activate(x, &[pool.0.outputs(self.widths[x.0])], pool.1);
         self.never_quantize(MatrixId(self.matrices.len() - 1));
-        self.label(pooled, labels)
+        self.scores(pooled, &[labels])
     }
 
-    pub fn label(&mut self, x: Value, labels: Projection) -> Value {
-        let scores = self.linear(x, &[labels]);
+    /// Projections to a few scores, such as a classifier's or a router's, which are never quantized.
+    pub fn scores(&mut self, x: Value, projections: &[Projection]) -> Value {
+        let scores = self.linear(x, projections);
         self.never_quantize(MatrixId(self.matrices.len() - 1));
         scores
     }
@@ -307,4 +409,9 @@ impl Builder {
         let Self { matrices, vectors, encoder, .. } = self;
         Program { matrices, vectors, encoder, decoder, head }
     }
+}
+
+pub fn whole<const N: usize>(tensors: [Tensor; N]) -> Vec<(Tensor, Range<usize>)> {
+    let with_range = |tensor: Tensor| (0..tensor.elements(), tensor);
+    tensors.into_iter().map(with_range).map(|(range, tensor)| (tensor, range)).collect()
 }

@@ -20,6 +20,7 @@ pub mod most {
     pub const POSITIONS: usize = 1 << 24;
     /// How far apart two tokens can be and still have a relative bias of their own.
     pub const DISTANCE: usize = 4096;
+    pub const EXPERTS: usize = ir::MOST_EXPERTS;
     pub const LABELS: usize = 1 << 20;
 }
 
@@ -75,6 +76,15 @@ impl<'a> Config<'a> {
     /// The names of the checkpoint's tensors, if they are known.
     pub fn tensors(&self) -> Option<&'a BTreeSet<String>> {
         self.saved.tensors
+    }
+
+    /// The whole of `config.json`, which this may be a part of.
+    pub fn root(&self) -> Self {
+        Self::new(self.saved)
+    }
+
+    pub fn is_read(&self, key: &str) -> bool {
+        self.asked.borrow().contains(key)
     }
 
     /// The keys that are present, and that nothing has asked for so far.
@@ -137,6 +147,33 @@ impl<'a> Config<'a> {
         Ok(object.map(|_| Self { json: &self.json[key], path, ..Self::new(self.saved) }))
     }
 
+    /// Each object within this one, whatever its key.
+    pub fn objects(&self) -> impl Iterator<Item = Self> {
+        let entries = self.json.as_object().into_iter().flatten().filter(|(_, it)| it.is_object());
+        entries.map(|(key, json)| Self {
+            json,
+            path: format!("{}{key:.80}.", self.path),
+            ..self.root()
+        })
+    }
+
+    /// A value as it stands.
+    pub fn value(&self, key: impl Key) -> Option<&'a Value> {
+        Some(self.find(key)?.1)
+    }
+
+    /// Refuses any other value than `usual`.
+    pub fn require(&self, key: &'static str, usual: impl Into<Value>) -> Result<(), Error> {
+        let usual = usual.into();
+        let is_usual =
+            |it: &Value| *it == usual || (it.is_number() && it.as_f64() == usual.as_f64());
+        if self.value(key).is_none_or(is_usual) {
+            Ok(())
+        } else {
+            Err(self.lacking(key, usual.to_string()))
+        }
+    }
+
     /// Whether the key is there and null, which for a few keys is not the same as its default.
     pub fn is_null(&self, key: &str) -> bool {
         self.json.get(key).is_some_and(Value::is_null)
@@ -191,6 +228,18 @@ impl<'a> Config<'a> {
         self.read(key, expected, parse)?
             .or(default.into())
             .ok_or_else(|| self.refuse(key, expected))
+    }
+
+    /// Like [`Self::number`], for one that a null turns off.
+    pub fn optional(&self, key: &'static str, default: Option<f64>) -> Result<Option<f64>, Error> {
+        let is_set = self.has(key) || (default.is_some() && !self.is_null(key));
+        is_set.then(|| self.number(key, default)).transpose()
+    }
+
+    /// A list of numbers. It is empty if it is absent.
+    pub fn numbers(&self, key: impl Key) -> Result<Vec<f64>, Error> {
+        let parse = |value: &Value| value.as_array()?.iter().map(Value::as_f64).collect();
+        Ok(self.read(key, "a list of numbers", parse)?.unwrap_or_default())
     }
 
     pub fn text(&self, key: impl Key) -> Result<Option<&'a str>, Error> {

@@ -6,10 +6,14 @@
 mod account;
 mod builder;
 mod config;
+mod decoder;
 mod families;
+mod mixture;
 mod module;
 mod position;
 mod purpose;
+mod rope;
+mod scheme;
 mod slots;
 mod tying;
 
@@ -20,8 +24,9 @@ use reference::Major;
 use serde_json::Value;
 
 use crate::config::Config;
-use crate::families::{FAMILIES, Family};
+use crate::families::{FAMILIES, Family, MULTIMODAL};
 pub use crate::purpose::Purpose;
+pub use crate::scheme::{Method, Scheme, Zeros};
 pub use crate::slots::Slots;
 
 /// Everything that `config.json` says about how to run a model.
@@ -34,6 +39,8 @@ pub struct Model {
     pub positions: Option<usize>,
     /// The dtype that the checkpoint was saved in.
     pub float: Float,
+    /// Set if the checkpoint is already quantized.
+    pub scheme: Option<Scheme>,
     /// Token ids, such as `eos_token_id`, that apply where the configuration has no such key.
     pub token_defaults: Vec<(&'static str, u32)>,
     /// Keys that the program does not depend on, less those that are known to change nothing.
@@ -48,13 +55,15 @@ pub struct Saved<'a> {
     /// program built without them is good for planning but not for serving. Among them is
     /// `MODULE.adapted.weight` for each table that an adapter changes without those tied to it.
     pub tensors: Option<&'a BTreeSet<String>>,
+    /// The quantized tensors whose levels cannot be kept, as when an adapter changes them.
+    pub decoded: Option<&'a BTreeSet<String>>,
     /// The room for the adapters that are to be served beside it.
     pub slots: Option<Slots>,
 }
 
 impl<'a> From<&'a Value> for Saved<'a> {
     fn from(config: &'a Value) -> Self {
-        Self { config, tensors: None, slots: None }
+        Self { config, tensors: None, decoded: None, slots: None }
     }
 }
 
@@ -96,20 +105,35 @@ pub fn describe_for<'a>(
     let config = Config::new(saved);
     let family = family(&config)?;
     let purpose = Purpose::choose(&config, family, purpose)?;
-    account::refuse_unsupported(&config)?;
-    let (mut program, positions) = (family.describe)(&config, purpose)?;
+    let is_multimodal = config.text("model_type")?.is_some_and(|it| MULTIMODAL.contains(&it));
+    let text = if is_multimodal { config.object("text_config")? } else { None };
+    let parts = || [&config].into_iter().chain(&text);
+    parts().try_for_each(account::refuse_unsupported)?;
+    let own = text.as_ref().unwrap_or(&config);
+    let (mut program, positions) = (family.describe)(own, purpose)?;
+    let scheme = Scheme::read(&config)?;
+    scheme.iter().for_each(|scheme| scheme.mark(&mut program, saved));
     saved.slots.iter().for_each(|slots| slots.add_to(&mut program, purpose));
+    let of_text = ["bos_token_id", "eos_token_id", "pad_token_id"]
+        .into_iter()
+        .filter_map(|key| Some((key, text.as_ref()?.value(key)?.as_u64()?.try_into().ok()?)));
     let model = Model {
         family: family.name,
         purpose,
         program,
         positions,
-        float: float(&config)?,
-        token_defaults: family.token_defaults.to_vec(),
+        float: float(if config.has(["torch_dtype", "dtype"]) { &config } else { own })?,
+        scheme,
+        token_defaults: family.token_defaults.iter().copied().chain(of_text).collect(),
         unused_keys: Vec::new(),
     };
-    account::refuse_other_masks(&config, &model)?;
-    Ok(Model { unused_keys: account::unused_keys(&config), ..model })
+    account::refuse_other_masks(own, &model)?;
+    let mut unused_keys = Vec::from_iter(parts().flat_map(account::unused_keys));
+    // Only `--kv-cache-dtype` rounds the cache.
+    if config.value("quantization_config").is_some_and(|it| it["kv_cache_scheme"].is_object()) {
+        unused_keys.push("quantization_config.kv_cache_scheme".into());
+    }
+    Ok(Model { unused_keys, ..model })
 }
 
 fn float(config: &Config) -> Result<Float, Error> {

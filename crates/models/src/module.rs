@@ -1,9 +1,10 @@
 //! Naming a checkpoint's tensors, by the PyTorch modules that they were saved from.
 
 use std::fmt::Display;
+use std::iter::once;
 use std::ops::Range;
 
-use ir::{Origin, Piece, Tensor};
+use ir::{EXPERT, Origin, Piece, Tensor};
 
 /// A module of a checkpoint, by its path. Its children inherit whether linear layers have biases
 /// and how their weights are stored.
@@ -13,6 +14,16 @@ pub struct Module {
     paths: Vec<String>,
     biased: bool,
     origin: Origin,
+    experts: Experts,
+}
+
+#[derive(Clone, Copy)]
+enum Experts {
+    None,
+    /// So many, each with tensors of its own.
+    Apart(usize),
+    /// So many in one tensor, which may be a bare parameter with no `weight` after its name.
+    Stacked(usize),
 }
 
 /// Output channels of a linear layer: all of them, or one of several projections saved together.
@@ -21,13 +32,19 @@ pub struct Projection {
     layer: Module,
     /// The output channels of the whole layer.
     channels: usize,
+    parity: Option<usize>,
     ranges: Vec<Range<usize>>,
 }
 
 impl Module {
     /// The root module of the checkpoint.
     pub fn top() -> Self {
-        Self { paths: vec![String::new()], biased: false, origin: Origin::Stored }
+        Self {
+            paths: vec![String::new()],
+            biased: false,
+            origin: Origin::Stored,
+            experts: Experts::None,
+        }
     }
 
     /// The base model: under `name`, or at the root if it was saved without its head.
@@ -55,9 +72,26 @@ impl Module {
         Self { origin: Origin::Transposed, ..self }
     }
 
-    /// Marks a table of positions as sinusoids, which are computed unless the checkpoint has them.
-    pub fn sinusoidal(self) -> Self {
-        Self { origin: Origin::Sinusoids, ..self }
+    /// Marks a table of positions as sinusoids of one kind or the other.
+    pub fn computed(self, origin: Origin) -> Self {
+        Self { origin, ..self }
+    }
+
+    /// Each of the `count` experts that are numbered below this module.
+    pub fn each_expert(&self, count: usize) -> Self {
+        Self { experts: Experts::Apart(count), ..self.at(EXPERT) }
+    }
+
+    pub fn stacked(self, count: usize) -> Self {
+        Self { experts: Experts::Stacked(count), ..self }
+    }
+
+    fn weight(&self, shape: [usize; 2]) -> Tensor {
+        let Experts::Stacked(count) = self.experts else { return self.tensor("weight", &shape) };
+        let mut tensor = self.tensor("weight", &[count, shape[0], shape[1]]);
+        let bare = self.paths.iter().map(|path| path.trim_end_matches('.').to_owned());
+        tensor.names.splice(..0, bare);
+        tensor
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor {
@@ -71,13 +105,23 @@ impl Module {
 
     /// This module as a linear layer with `channels` outputs, or a table with that many entries.
     pub fn outputs(self, channels: usize) -> Projection {
-        Projection { layer: self, channels, ranges: std::iter::once(0..channels).collect() }
+        Projection { layer: self, channels, parity: None, ranges: once(0..channels).collect() }
     }
 
     /// Only the given `entries` of a table that has `channels` in all.
     pub fn entries(self, channels: usize, entries: &[usize]) -> Projection {
         let ranges = entries.iter().map(|&entry| entry..entry + 1).collect();
-        Projection { layer: self, channels, ranges }
+        Projection { layer: self, channels, parity: None, ranges }
+    }
+
+    /// Splits a layer whose even outputs are one projection of `channels`, and its odd ones another.
+    pub fn alternating(self, channels: usize) -> [Projection; 2] {
+        let whole = self.outputs(2 * channels);
+        [0, 1].map(|parity| Projection {
+            parity: Some(parity),
+            ranges: once(0..channels).collect(),
+            ..whole.clone()
+        })
     }
 
     /// Splits a fused layer, such as a QKV projection, into its projections. Its channels come in
@@ -88,18 +132,27 @@ impl Module {
             let offset: usize = shares[..index].iter().sum();
             let starts = (0..groups).map(|group| group * stride + offset);
             let ranges = starts.map(|start| start..start + shares[index]).collect();
-            Projection { layer: self.clone(), channels: groups * stride, ranges }
+            Projection { layer: self.clone(), channels: groups * stride, parity: None, ranges }
         })
     }
 }
 
 impl Projection {
+    pub fn experts(&self) -> usize {
+        match self.layer.experts {
+            Experts::None => 1,
+            Experts::Apart(count) | Experts::Stacked(count) => count,
+        }
+    }
+
     pub fn pieces(&self, inputs: usize) -> Vec<Piece> {
         let origin = self.layer.origin;
         let transposed = origin == Origin::Transposed;
         let shape = if transposed { [inputs, self.channels] } else { [self.channels, inputs] };
-        let tensor = self.layer.tensor("weight", &shape);
-        let piece = |outputs| Piece { tensor: tensor.clone(), origin, outputs, inputs: 0..inputs };
+        let tensor = self.layer.weight(shape);
+        let parity = self.parity;
+        let piece =
+            |outputs| Piece { tensor: tensor.clone(), origin, parity, outputs, inputs: 0..inputs };
         self.ranges.iter().cloned().map(piece).collect()
     }
 

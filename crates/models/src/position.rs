@@ -1,136 +1,36 @@
-//! Position encodings: RoPE, ALiBi and T5's relative buckets.
+//! Positions as a bias of attention: ALiBi, and T5's relative buckets.
 //!
-//! Each is rounded where PyTorch rounds it. A frequency's last bit is multiplied by the position,
-//! and a logarithm's last bit can move a distance into the next bucket.
-
-use std::f32::consts::TAU;
+//! Each is rounded where PyTorch rounds it. A logarithm's last bit can move a distance into the next
+//! bucket.
 
 use half::bf16;
 use ir::{Bias, Memory, Vector};
 
+use crate::Error;
 use crate::builder::Builder;
-use crate::config::{Config, Key, most};
+use crate::config::{Config, most};
 use crate::module::Module;
-use crate::{Error, Major};
+use crate::rope::power;
 
-/// Rotary embeddings (Su et al., 2021).
-pub struct Rope {
-    pub frequencies: Vec<f32>,
-    /// The longest sequence, once scaling has stretched it.
-    pub positions: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Scaling {
-    None,
-    Linear,
-    Llama3,
-}
-
-const SCALINGS: &[(&str, Scaling)] =
-    &[("default", Scaling::None), ("linear", Scaling::Linear), ("llama3", Scaling::Llama3)];
-
-/// The key for the longest sequence that the model was trained on before it was stretched.
-const ORIGINAL: &str = "original_max_position_embeddings";
-
-impl Rope {
-    /// Reads the RoPE frequencies and their scaling. `size_key` is the key that decides
-    /// `head_size`, for an error to name.
-    pub fn read(
-        config: &Config,
-        head_size: usize,
-        size_key: impl Key,
-        positions: usize,
-    ) -> Result<Self, Error> {
-        if !head_size.is_multiple_of(2) {
-            let expected = format!("such that heads have an even size, not {head_size}");
-            return Err(config.refuse(size_key, expected));
-        }
-        // transformers 5 saves the base and the scaling together, under a key that 4 passes over.
-        let is_five = config.saved_by() == Major::Five;
-        let parameters = match config.object("rope_scaling")? {
-            None if is_five => config.object("rope_parameters")?,
-            scaling => scaling,
-        };
-        let mut base = 10_000.0;
-        for object in [config].into_iter().chain(parameters.as_ref().filter(|_| is_five)) {
-            base = object.number("rope_theta", base)?;
-            if object.number("partial_rotary_factor", 1.0)? != 1.0 {
-                return Err(object.lacking("partial_rotary_factor", "1"));
-            }
-        }
-        let exponents = (0..head_size).step_by(2).map(|index| index as f32 / head_size as f32);
-        let frequencies = exponents.map(|exponent| power(base as f32, exponent).recip()).collect();
-        let mut rope = Self { frequencies, positions };
-        let Some(parameters) = parameters else { return Ok(rope) };
-        parameters.require_unset("full_attention", "every layer must rotate alike")?;
-        let scaling = match is_five {
-            true => parameters.choice(["rope_type", "type"], SCALINGS)?.unwrap_or(Scaling::None),
-            false => parameters.required_choice(["type", "rope_type"], SCALINGS)?,
-        };
-        match scaling {
-            Scaling::None => {}
-            Scaling::Linear => rope.stretch(&parameters)?,
-            Scaling::Llama3 => rope.stretch_long_waves(config, &parameters)?,
-        }
-        Ok(rope)
-    }
-
-    /// Position interpolation (Chen et al., 2023). Here `max_position_embeddings` is the limit
-    /// before scaling.
-    fn stretch(&mut self, parameters: &Config) -> Result<(), Error> {
-        let factor = parameters.number("factor", None)?;
-        let original = parameters.size(ORIGINAL, self.positions, most::POSITIONS)?;
-        self.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
-        let stretched = (original as f64 * factor) as usize;
-        self.positions = stretched.clamp(self.positions, most::POSITIONS);
-        Ok(())
-    }
-
-    /// Llama 3.1 stretches long waves, keeps short ones, and blends those between. Here
-    /// `max_position_embeddings` is the limit after scaling.
-    fn stretch_long_waves(&mut self, config: &Config, parameters: &Config) -> Result<(), Error> {
-        let factor = parameters.number("factor", None)? as f32;
-        let low = parameters.number("low_freq_factor", None)?;
-        let high = parameters.number("high_freq_factor", None)?;
-        let original = match config.saved_by() {
-            Major::Four => parameters.number(ORIGINAL, None)?,
-            Major::Five => {
-                config.number(ORIGINAL, parameters.number(ORIGINAL, self.positions as f64)?)?
-            }
-        };
-        if high < low {
-            return Err(parameters.refuse("high_freq_factor", "at least `low_freq_factor`"));
-        }
-        for frequency in &mut self.frequencies {
-            let wavelength = frequency.recip() * TAU;
-            if wavelength >= (original / low) as f32 {
-                *frequency /= factor;
-            } else if wavelength >= (original / high) as f32 {
-                let waves = wavelength.recip() * original as f32;
-                let kept = (waves - low as f32) / (high - low) as f32;
-                *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// `powf`, correctly rounded and so the same on every platform.
-fn power(base: f32, exponent: f32) -> f32 {
-    f64::from(base).powf(f64::from(exponent)) as f32
-}
-
-/// ALiBi (Press et al., 2021), with its slopes in bfloat16 as Falcon has them.
-pub fn alibi(builder: &mut Builder, heads: usize) -> Bias {
+/// The slopes of ALiBi (Press et al., 2021).
+fn slopes(heads: usize) -> impl Iterator<Item = f32> {
     let series = |count: usize| {
         let ratio = (-8.0 / count as f64).exp2() as f32;
-        (1..=count).map(move |index| bf16::from_f32(power(ratio, index as f32)).to_f32())
+        (1..=count).map(move |index| power(ratio, index as f32))
     };
     // Heads beyond a power of two take the slopes that lie between the others'.
     let whole = 1 << heads.ilog2();
-    let slopes = series(whole).chain(series(2 * whole).step_by(2)).take(heads).collect();
-    Bias::Alibi { slopes: builder.vector(Vector::Constant(slopes)) }
+    series(whole).chain(series(2 * whole).step_by(2)).take(heads)
+}
+
+pub fn alibi(builder: &mut Builder, heads: usize) -> Bias {
+    Bias::Alibi { slopes: builder.vector(Vector::Constant(slopes(heads).collect())) }
+}
+
+/// With its slopes in bfloat16, as Falcon has them.
+pub fn rounded_alibi(builder: &mut Builder, heads: usize) -> Bias {
+    let rounded = slopes(heads).map(|slope| bf16::from_f32(slope).to_f32()).collect();
+    Bias::RoundedAlibi { slopes: builder.vector(Vector::Constant(rounded)) }
 }
 
 /// T5's buckets of relative positions: one for each near distance, then ever wider ones.

@@ -95,7 +95,9 @@ pub fn embeddings_and_head(
     shape: [usize; 2],
     is_tied: bool,
 ) -> (MatrixId, MatrixId) {
-    let head = Module::top().at("lm_head");
+    let [head, of_neox, beside_images] =
+        ["lm_head", "embed_out", "language_model.lm_head"].map(|name| Module::top().at(name));
+    let head = head.or(&of_neox).or(&beside_images);
     let vocabulary = Vocabulary::new(config, shape, is_tied, embeddings, &head);
     (vocabulary.embeddings(net), vocabulary.head(net, &head))
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ir::{Bias, Float, Matrix, Op, Program, Stage, Vector};
+use ir::{Float, Matrix, Op, Program, Stage, Vector};
 use plimsoll_models::{Model, Saved, describe, describe_for};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -27,11 +27,8 @@ fn recorded(group: &str) -> Vec<Value> {
 /// The vector that tells a stage where its tokens are.
 fn position_vector<'a>(program: &'a Program, stage: &Stage) -> &'a Vector {
     let id = stage.ops.iter().find_map(|op| match op {
-        Op::Angles { frequencies, .. } => Some(*frequencies),
-        Op::Attention(attention) => match attention.bias {
-            Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } => Some(id),
-            Bias::None => None,
-        },
+        Op::Angles(op) => Some(op.frequencies),
+        Op::Attention(attention) => attention.bias.vector(),
         _ => None,
     });
     &program.vectors[id.unwrap().0]
@@ -61,7 +58,7 @@ fn large_models_have_their_published_sizes() {
         ("gpt2", json!({}), 124_439_808),
     ] {
         let program = model(model_type, keys).program;
-        let matrices = program.matrices.iter().map(|m: &Matrix| m.inputs() * m.outputs());
+        let matrices = program.matrices.iter().map(Matrix::weights);
         let vectors = program.vectors.iter().map(|vector| match vector {
             Vector::Stored(_) => vector.elements(),
             _ => vector.tensors().iter().map(|tensor| tensor.elements()).sum(),
@@ -125,8 +122,11 @@ fn a_head_takes_memory_of_its_own_only_where_its_version_keeps_it_apart() {
         keys["transformers_version"] = version.into();
         let config = &config(model_type, keys);
         let tensors = stored.map(|names| names.iter().map(|it| format!("{it}.weight")).collect());
-        let model =
-            describe_for(Saved { config, tensors: tensors.as_ref(), slots: None }, None).unwrap();
+        let model = describe_for(
+            Saved { config, tensors: tensors.as_ref(), decoded: None, slots: None },
+            None,
+        )
+        .unwrap();
         let tokens = model.program.outputs();
         model.program.matrices.iter().filter(|matrix| matrix.outputs() == tokens).count()
     };
@@ -202,10 +202,23 @@ fn what_is_not_supported_is_refused_by_name() {
     for (model_type, key, value, named) in [
         ("llama", "architectures", json!(["LlamaForSequenceClassification"]), "Classification"),
         ("t5", "architectures", json!(["T5EncoderModel"]), "T5EncoderModel"),
-        ("llama", "quantization_config", json!({"quant_method": "gptq"}), "gptq"),
+        ("llama", "quantization_config", json!({"quant_method": "exl2"}), "exl2"),
+        ("llama", "quantization_config", json!({"quant_method": "awq", "version": "gemv"}), "gemv"),
+        (
+            "llama",
+            "quantization_config",
+            json!({"quant_method": "gptq", "checkpoint_format": "marlin"}),
+            "marlin",
+        ),
+        (
+            "llama",
+            "quantization_config",
+            json!({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}),
+            "nvfp4",
+        ),
         ("llama", "torch_dtype", json!("int8"), "int8"),
         ("llama", "hidden_act", json!("mish"), "mish"),
-        ("llama", "rope_scaling", json!({"type": "yarn", "factor": 2}), "yarn"),
+        ("llama", "rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
         ("llama", "rope_scaling", json!({"rope_type": "llama3", "factor": 2}), "low_freq_factor"),
         ("llama", "partial_rotary_factor", json!(0.5), "0.5"),
         ("llama", "num_key_value_heads", json!(5), "divisor of 32"),
@@ -240,8 +253,9 @@ fn any_value_of_any_key_gives_an_error_or_a_program_that_holds_together() {
     let odd = json!([null, true, -1, 0, 1, 3, 0.5, 1e300, u64::MAX, 1 << 18, "", "x", [], [0], {}]);
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
     let mut accepted = 0;
-    for folder in
-        ["tiny", "tiny-5", "tasks"].iter().flat_map(|it| fs::read_dir(fixtures.join(it)).unwrap())
+    for folder in ["tiny", "tiny-5", "tasks", "quantized"]
+        .iter()
+        .flat_map(|it| fs::read_dir(fixtures.join(it)).unwrap())
     {
         let text = fs::read(folder.unwrap().path().join("config.json")).unwrap();
         let original: Value = serde_json::from_slice(&text).unwrap();
@@ -262,7 +276,10 @@ fn any_value_of_any_key_gives_an_error_or_a_program_that_holds_together() {
 fn holds_together(program: &Program) -> bool {
     let fits = |stage: &Stage, op: &Op| match op {
         Op::Linear(linear) => program.matrix(linear.matrix).inputs() == stage.width(linear.input),
-        Op::Rotate { value, heads, angles } => heads * stage.width(*angles) < stage.width(*value),
+        Op::Rotate(op) => {
+            stage.width(op.angles) <= op.size && op.heads * op.size < stage.width(op.value)
+        }
+        Op::Experts(op) => (1..=stage.width(op.logits)).contains(&op.chosen),
         Op::Store(store) => {
             let heads = store.heads;
             heads.group() * heads.key_value == heads.query

@@ -7,6 +7,7 @@ use ir::{Fault, PAGE_TOKENS, PageCopy};
 /// A token's key heads and then its value heads, by layer and slot.
 type Page = HashMap<(usize, usize), Vec<f32>>;
 
+/// One pool.
 pub struct Cache {
     pages: Vec<Page>,
 }

@@ -26,8 +26,8 @@ impl TensorSource for CoarseWeights {
 
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
         RandomWeights::new(1).read(tensor, start, out)?;
-        let &[_, columns] = &tensor.shape[..] else { return Ok(()) };
         let name = &tensor.names[0];
+        let &[.., _, columns] = &tensor.shape[..] else { return Ok(()) };
         let usual = (1.0 / columns as f32).sqrt();
         let t5 = T5_FACTORS.iter().find(|(ending, _)| name.ends_with(ending));
         // BART has a `shared` too.
@@ -37,7 +37,12 @@ impl TensorSource for CoarseWeights {
         let is_transposed = name.contains(".c_");
         for (weight, index) in out.iter_mut().zip(start..) {
             let (row, column) = (index / columns, index % columns);
-            let (channel, input) = if is_transposed { (column, row) } else { (row, column) };
+            let (channel, input) = match tensor.shape[..] {
+                // Stacked experts are saved either way round, so each has one size.
+                [_, rows, _] => (row / rows, 0),
+                _ if is_transposed => (column, row),
+                _ => (row, column),
+            };
             let factor =
                 [1.0, 1.25, 1.5][channel % 3] * [1.0, 4.0 / 7.0][(channel + input / 64) % 2];
             *weight =

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use half::bf16;
 use ir::{
-    AdapterSource, Attention, Backend, Batch, Bias, Capacity, Embed, Epilogue, Fault, Index,
-    Linear, LowRank, Memory, Norm, NormKind, Op, Picked, Program, ReadError, Slot, Step,
-    TensorSource, Value,
+    AdapterSource, Angles, Attention, Backend, Batch, Bias, Capacity, Convolve, DeltaRule, Embed,
+    Epilogue, Experts, Fault, Fp8, Index, Linear, LowRank, MatrixId, Memory, Multiply, Norm,
+    NormHeads, Op, Picked, Pool, Program, ReadError, Rotate, Slot, Step, Store, TensorSource,
+    Value, VectorId,
 };
 
 use crate::cache::Cache;
-use crate::math::{activate, dot, normalize, rotate, softmax, sum, update};
+use crate::math::{dot, finish, normalize, rotate, softmax, sum, update};
 use crate::pick::{PickResult, pick};
+use crate::recurrent::{convolve, delta_rule};
 
 pub struct Interpreter {
     program: Program,
@@ -24,13 +26,21 @@ pub struct Interpreter {
 
 /// Everything that an operation sees beyond its row.
 struct Machine {
-    /// The weights of each matrix, as `[outputs, inputs]`.
+    /// The weights of each matrix, as `[experts, outputs × inputs]`.
     matrices: Vec<Vec<Vec<f32>>>,
+    /// The inputs of each.
+    widths: Vec<usize>,
     vectors: Vec<Vec<f32>>,
     /// The adapters, by slot and matrix.
     slots: BTreeMap<(Slot, usize), Sections>,
-    cache: Cache,
+    cache: [Cache; 2],
+    /// What keys and values are rounded to.
+    cached_as: Option<Fp8>,
+    states: States,
 }
+
+/// The recurrent states, by the sequence's and by the operation's first vector.
+type States = BTreeMap<(usize, usize), Vec<Vec<f32>>>;
 
 /// For each section of a matrix, its outputs and what an adapter adds to them.
 type Sections = Vec<(usize, Option<LowRank>)>;
@@ -41,6 +51,8 @@ struct Row {
     token: usize,
     position: usize,
     segment: bool,
+    is_extended: bool,
+    state: usize,
     slot: Option<Slot>,
     /// The tokens before it in its sequence, as far as this step has them.
     earlier: Vec<u32>,
@@ -53,7 +65,8 @@ struct Row {
 /// A page table, and how many of its tokens a row sees.
 #[derive(Default)]
 struct Table {
-    pages: Vec<u32>,
+    /// For each pool.
+    pages: [Vec<u32>; 2],
     visible: usize,
 }
 
@@ -65,14 +78,19 @@ impl Interpreter {
     ) -> Result<Self, ReadError> {
         let mut machine = Machine {
             matrices: Vec::new(),
+            widths: program.matrices.iter().map(ir::Matrix::inputs).collect(),
             vectors: Vec::new(),
             slots: BTreeMap::new(),
-            cache: Cache::new(capacity.pages),
+            cache: Pool::ALL.map(|pool| Cache::new(capacity.pages_of(pool))),
+            cached_as: None,
+            states: BTreeMap::new(),
         };
         for matrix in &program.matrices {
-            let mut weights = vec![0.0; matrix.outputs() * matrix.inputs()];
-            matrix.read(source, 0..matrix.outputs(), &mut weights)?;
-            machine.matrices.push(weights.chunks(matrix.inputs()).map(Vec::from).collect());
+            let read = |expert| {
+                let mut weights = vec![0.0; matrix.outputs() * matrix.inputs()];
+                matrix.read(source, expert, 0..matrix.outputs(), &mut weights).map(|()| weights)
+            };
+            machine.matrices.push((0..matrix.experts).map(read).collect::<Result<_, _>>()?);
         }
         for vector in &program.vectors {
             let mut elements = vec![0.0; vector.elements()];
@@ -80,6 +98,12 @@ impl Interpreter {
             machine.vectors.push(elements);
         }
         Ok(Self { program: program.clone(), machine, encoder: Vec::new(), picks: Vec::new() })
+    }
+
+    /// Rounds keys and values as an 8-bit cache does, if one is given.
+    pub fn with_cache(mut self, cache: Option<Fp8>) -> Self {
+        self.machine.cached_as = cache;
+        self
     }
 
     /// Replaces the adapter in a slot.
@@ -101,8 +125,11 @@ impl Interpreter {
 
 impl Backend for Interpreter {
     fn run(&mut self, step: &Step) -> Result<(), Fault> {
-        let Self { program: Program { encoder, decoder, head, .. }, machine, .. } = self;
-        step.copies.iter().for_each(|&copy| machine.cache.copy(copy));
+        let Program { encoder, decoder, head, .. } = &self.program;
+        let machine = &mut self.machine;
+        for pool in Pool::ALL.into_iter().filter(|&pool| self.program.cache_layers(pool) > 0) {
+            step.paging(pool).1.iter().for_each(|&copy| machine.cache[pool as usize].copy(copy));
+        }
 
         if let Some(encoder) = encoder.as_ref().filter(|_| !step.encoder_ops.is_empty()) {
             let encoded = if step.encoder_interrupts { &mut Vec::new() } else { &mut self.encoder };
@@ -139,7 +166,8 @@ fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
         let table = |memory| {
             let span = batch.spans(memory).iter().find(|span| span.rows.contains(&index))?;
             let visible = if memory == Memory::Own { position + 1 } else { span.length };
-            Some(Table { pages: step.pages[span.pages.clone()].to_vec(), visible })
+            let pages = Pool::ALL.map(|pool| step.paging(pool).0[span.pages.clone()].to_vec());
+            Some(Table { pages, visible })
         };
         Row {
             token: batch.tokens[index] as usize,
@@ -147,6 +175,8 @@ fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
             earlier: batch.tokens[index.saturating_sub(batch.positions[index] as usize)..index]
                 .into(),
             segment: batch.segments.get(index) == Some(&true),
+            is_extended: batch.is_extended(index),
+            state: batch.state(batch.own.partition_point(|span| span.rows.end <= index)),
             slot: batch.slot(index),
             own: table(Memory::Own).unwrap_or_default(),
             source: table(Memory::Source).unwrap_or_default(),
@@ -174,6 +204,33 @@ impl Row {
         }
     }
 
+    /// Its entry in a table of embeddings.
+    fn entry(&self, index: Index) -> usize {
+        match index {
+            Index::Token => self.token,
+            Index::Position { offset } => self.position + offset,
+            Index::Unpadded { pad } | Index::PaddedPosition { pad }
+                if self.token == pad as usize =>
+            {
+                self.token
+            }
+            Index::Unpadded { pad } => {
+                pad as usize + 1 + self.earlier.iter().filter(|&&token| token != pad).count()
+            }
+            Index::PaddedPosition { pad } => pad as usize + 1 + self.position,
+            Index::Segment => self.segment.into(),
+        }
+    }
+
+    /// Its sequence's state for the operation that has `vector`.
+    fn state_in<'a>(&self, states: &'a mut States, vector: VectorId) -> &'a mut Vec<Vec<f32>> {
+        let state = states.entry((self.state, vector.0)).or_default();
+        if self.position == 0 {
+            state.clear();
+        }
+        state
+    }
+
     fn table(&self, memory: Memory) -> &Table {
         match memory {
             Memory::Own => &self.own,
@@ -188,84 +245,137 @@ impl Machine {
     }
 
     fn apply(&mut self, op: &Op, row: &mut Row) -> Result<(), Fault> {
-        match op {
-            Op::Embed(op) => row.write(op.output, self.embed(op, row), op.add),
-            Op::Norm(op) => row.write(op.output, self.norm(op, row), false),
-            Op::Linear(op) => {
+        match *op {
+            Op::Embed(Embed { table, index, scale, add, output }) => {
+                let width = self.widths[table.0];
+                let entry = &self.matrices[table.0][0][row.entry(index) * width..][..width];
+                row.write(output, entry.iter().map(|x| x * scale).collect(), add);
+            }
+            Op::Norm(Norm { kind, input, scale, shift, epsilon, gain, add, output }) => {
+                let mut result = normalize(row.value(input), kind, epsilon);
+                update(&mut result, &self.vectors[scale.0], |x, scale| x * scale);
+                if let Some(shift) = shift {
+                    update(&mut result, &self.vectors[shift.0], |x, shift| x + shift);
+                }
+                row.write(output, result.iter().map(|x| x * gain).collect(), add);
+            }
+            Op::Linear(ref op) => {
                 row.write(op.output, self.linear(op, row), op.epilogue == Epilogue::Add)
             }
-            Op::Attention(op) => row.write(op.output, self.attention(op, row)?, false),
-            Op::Angles { frequencies, output } => {
-                let angles = self.vectors[frequencies.0].iter().map(|f| row.position as f32 * f);
-                let result = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect();
-                row.write(*output, result, false);
+            Op::Experts(ref op) => row.write(op.output, self.experts(op, row), true),
+            Op::Multiply(Multiply { by, value }) => {
+                let factors = row.value(by).to_vec();
+                row.values[value.0]
+                    .iter_mut()
+                    .zip(factors.iter().cycle())
+                    .for_each(|(x, by)| *x *= by);
             }
-            Op::Rotate { value, heads, angles } => {
-                let angles = row.value(*angles).to_vec();
-                let heads = row.values[value.0].chunks_mut(angles.len()).take(*heads);
-                heads.for_each(|head| rotate(head, &angles));
+            Op::Attention(ref op) => row.write(op.output, self.attention(op, row)?, false),
+            Op::Angles(Angles { frequencies, extension, gain, output }) => {
+                let own =
+                    extension.filter(|_| row.is_extended).map_or(frequencies, |it| it.frequencies);
+                let angles = self.vectors[own.0].iter().map(|f| row.position as f32 * f);
+                let result = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+                row.write(output, result.map(|x| x * gain).collect(), false);
             }
-            Op::NormHeads(op) => {
-                let (query, key) = self.vectors[op.scales.0].split_at(op.heads.size);
-                let scales = [vec![query; op.heads.query], vec![key; op.heads.key_value]].concat();
-                for (head, scale) in row.values[op.value.0].chunks_mut(op.heads.size).zip(scales) {
-                    head.copy_from_slice(&normalize(head, NormKind::Rms, op.epsilon));
-                    update(head, scale, |x, scale| x * scale);
+            Op::Rotate(Rotate { value, heads, size, pairs, angles }) => {
+                let angles = row.value(angles).to_vec();
+                let heads = row.values[value.0].chunks_mut(size).take(heads);
+                heads.for_each(|head| rotate(head, pairs, &angles));
+            }
+            Op::NormHeads(
+                ref op @ NormHeads { kind, value, heads: _, extent: _, scales, epsilon },
+            ) => {
+                for (columns, first_scale) in op.each_run() {
+                    let run = &mut row.values[value.0][columns];
+                    run.copy_from_slice(&normalize(run, kind, epsilon));
+                    let scales = &self.vectors[scales.0][first_scale..][..run.len()];
+                    update(run, scales, |x, scale| x * scale);
                 }
             }
-            Op::Store(op) => {
-                let width = 2 * op.heads.key_value * op.heads.size;
-                let entry = &row.value(op.input)[op.column..][..width];
-                self.cache.write(&row.table(op.memory).pages, op.layer, row.position, entry);
+            Op::Store(Store { input, column, heads, memory, pool, layer }) => {
+                let entry = row.value(input)[column..][..2 * heads.key_value * heads.size].iter();
+                let round = |&x: &f32| self.cached_as.map_or(x, |fp8| fp8.widen(fp8.round(x)));
+                let entry: Vec<_> = entry.map(round).collect();
+                let pages = &row.table(memory).pages[pool as usize];
+                self.cache[pool as usize].write(pages, layer, row.position, &entry);
+            }
+            Op::Convolve(Convolve { input, weights, taps, output }) => {
+                let state = row.state_in(&mut self.states, weights);
+                row.write(
+                    output,
+                    convolve(state, row.value(input), &self.vectors[weights.0], taps),
+                    false,
+                );
+            }
+            Op::DeltaRule(DeltaRule { input, gates, rates, shifts, heads, output }) => {
+                let state = row.state_in(&mut self.states, rates);
+                let weights = [rates, shifts].map(|id| &self.vectors[id.0][..]);
+                row.write(
+                    output,
+                    delta_rule(state, heads, row.value(input), row.value(gates), weights),
+                    false,
+                );
             }
         }
         Ok(())
     }
 
-    fn embed(&self, op: &Embed, row: &Row) -> Vec<f32> {
-        let entry = match op.index {
-            Index::Token => row.token,
-            Index::Position { offset } => row.position + offset,
-            Index::Unpadded { pad } if row.token == pad as usize => row.token,
-            Index::Unpadded { pad } => {
-                pad as usize + 1 + row.earlier.iter().filter(|&&token| token != pad).count()
-            }
-            Index::Segment => row.segment.into(),
-        };
-        self.matrices[op.table.0][entry].iter().map(|x| x * op.scale).collect()
-    }
-
-    fn norm(&self, op: &Norm, row: &Row) -> Vec<f32> {
-        let mut result = normalize(row.value(op.input), op.kind, op.epsilon);
-        update(&mut result, &self.vectors[op.scale.0], |x, scale| x * scale);
-        if let Some(shift) = op.shift {
-            update(&mut result, &self.vectors[shift.0], |x, shift| x + shift);
+    fn product(
+        &self,
+        input: &[f32],
+        matrix: MatrixId,
+        bias: Option<VectorId>,
+        expert: usize,
+    ) -> Vec<f32> {
+        let channels = self.matrices[matrix.0][expert].chunks(input.len());
+        let mut result: Vec<_> = channels.map(|weights| dot(input, weights)).collect();
+        if let Some(bias) = bias {
+            let bias = &self.vectors[bias.0][expert * result.len()..][..result.len()];
+            update(&mut result, bias, |x, bias| x + bias);
         }
-        result.iter().map(|x| x * op.gain).collect()
+        result
     }
 
     fn linear(&self, op: &Linear, row: &Row) -> Vec<f32> {
-        let channels = self.matrices[op.matrix.0].iter();
-        let mut result: Vec<_> =
-            channels.map(|weights| dot(row.value(op.input), weights)).collect();
-        if let Some(bias) = op.bias {
-            update(&mut result, &self.vectors[bias.0], |x, bias| x + bias);
-        }
-        if let Some(sections) = row.slot.and_then(|slot| self.slots.get(&(slot, op.matrix.0))) {
+        let Linear { input, matrix, bias, lora: _, epilogue, reduce: _, output: _ } = *op;
+        let mut result = self.product(row.value(input), matrix, bias, 0);
+        if let Some(sections) = row.slot.and_then(|slot| self.slots.get(&(slot, matrix.0))) {
             let addend = sections.iter().flat_map(|(outputs, low_rank)| match low_rank {
-                Some(low_rank) => apply_low_rank(low_rank, row.value(op.input)),
+                Some(low_rank) => apply_low_rank(low_rank, row.value(input)),
                 None => vec![0.0; *outputs],
             });
             update(&mut result, &addend.collect::<Vec<_>>(), |x, addend| x + addend);
         }
-        match op.epilogue {
-            Epilogue::None | Epilogue::Add => result,
-            Epilogue::Activate(f) => result.iter().map(|&x| activate(f, x)).collect(),
-            Epilogue::Gate(f) => {
-                let (gate, up) = result.split_at(result.len() / 2);
-                gate.iter().zip(up).map(|(&gate, up)| activate(f, gate) * up).collect()
-            }
+        finish(epilogue, result)
+    }
+
+    fn experts(&self, op: &Experts, row: &Row) -> Vec<f32> {
+        let Experts {
+            input,
+            logits,
+            chosen,
+            renormalizes,
+            up,
+            up_bias,
+            epilogue,
+            down,
+            down_bias,
+            output,
+        } = *op;
+        let logits = row.value(logits);
+        let mut ranked: Vec<_> = (0..logits.len()).collect();
+        ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        ranked.truncate(if renormalizes { chosen } else { logits.len() });
+        let weights = softmax(&Vec::from_iter(ranked.iter().map(|&expert| logits[expert])));
+        let mut total = vec![0.0; row.value(output).len()];
+        for (expert, weight) in ranked.into_iter().zip(weights).take(chosen) {
+            let inner = finish(epilogue, self.product(row.value(input), up, up_bias, expert));
+            update(&mut total, &self.product(&inner, down, down_bias, expert), |x, y| {
+                x + weight * y
+            });
         }
+        total
     }
 
     fn attention(&self, op: &Attention, row: &Row) -> Result<Vec<f32>, Fault> {
@@ -278,11 +388,14 @@ impl Machine {
             softcap,
             bias: _,
             window: _,
+            sinks,
             output: _,
         } = *op;
         let Table { pages, visible } = row.table(memory);
+        let pool = op.pool() as usize;
         let positions = op.visible(row.position, *visible);
-        let entries = positions.clone().map(|position| self.cache.read(pages, layer, position));
+        let entries =
+            positions.clone().map(|position| self.cache[pool].read(&pages[pool], layer, position));
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
         let size = heads.size;
         let mut result = Vec::new();
@@ -295,7 +408,9 @@ impl Machine {
                 let capped = softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
                 capped + self.bias(op, head, row.position, position)
             };
-            let weights = softmax(&positions.clone().zip(&entries).map(score).collect::<Vec<_>>());
+            let sink = sinks.map(|id| self.vectors[id.0][head]);
+            let weights =
+                softmax(&Vec::from_iter(positions.clone().zip(&entries).map(score).chain(sink)));
             result.extend((value_column..value_column + size).map(|column| {
                 sum(weights.iter().zip(&entries).map(|(weight, entry)| weight * entry[column]))
             }));
@@ -311,7 +426,8 @@ impl Machine {
                 let column = (reach + key).saturating_sub(query).min(2 * reach);
                 self.vectors[table.0][head * (2 * reach + 1) + column]
             }
-            Bias::Alibi { slopes } => {
+            Bias::Alibi { slopes } => self.vectors[slopes.0][head] * (key as f32 - query as f32),
+            Bias::RoundedAlibi { slopes } => {
                 let round = |x| bf16::from_f32(x).to_f32();
                 round(self.vectors[slopes.0][head] * round(key as f32)) * op.scale
             }

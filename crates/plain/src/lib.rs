@@ -10,6 +10,7 @@ mod interpreter;
 mod math;
 mod pick;
 mod random;
+mod recurrent;
 mod sampling;
 
 pub use coarse::CoarseWeights;

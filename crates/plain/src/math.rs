@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use ir::{Activation, NormKind};
+use ir::{Activation, Epilogue, NormKind, Pairs};
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
@@ -60,17 +60,37 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         }
         Activation::Tanh => return x.tanh() as f32,
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+        Activation::Sigmoid => return (1.0 / (1.0 + (-x).exp())) as f32,
+        Activation::Softcap(cap) => return cap * (x / f64::from(cap)).tanh() as f32,
+        Activation::Clamp(limit) => return (x as f32).clamp(-limit, limit),
     };
     (x * passed) as f32
 }
 
-pub fn rotate(head: &mut [f32], angles: &[f32]) {
-    let half = angles.len() / 2;
-    for index in 0..half {
-        let cos = angles[index];
-        let sin = angles[half + index];
-        let (x, y) = (head[index], head[half + index]);
-        head[index] = x * cos - y * sin;
-        head[half + index] = y * cos + x * sin;
+/// What an epilogue makes of a product, before any adding.
+pub fn finish(epilogue: Epilogue, product: Vec<f32>) -> Vec<f32> {
+    let (gate, up) = product.split_at(product.len() / 2);
+    let pairs = gate.iter().copied().zip(up.iter().copied());
+    match epilogue {
+        Epilogue::None | Epilogue::Add => product,
+        Epilogue::Activate(f) => product.iter().map(|&x| activate(f, x)).collect(),
+        Epilogue::Gate(f) => pairs.map(|(gate, up)| activate(f, gate) * up).collect(),
+        Epilogue::ClampedGate { slope, limit } => pairs
+            .map(|(gate, up)| (gate.clamp(f32::MIN, limit), up.clamp(-limit, limit)))
+            .map(|(gate, up)| gate * activate(Activation::Sigmoid, slope * gate) * (up + 1.0))
+            .collect(),
+    }
+}
+
+pub fn rotate(head: &mut [f32], pairs: Pairs, angles: &[f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    for (index, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
+        let (first, second) = match pairs {
+            Pairs::Halves => (index, cosines.len() + index),
+            Pairs::Neighbours => (2 * index, 2 * index + 1),
+        };
+        let (x, y) = (head[first], head[second]);
+        head[first] = x * cos - y * sin;
+        head[second] = y * cos + x * sin;
     }
 }

@@ -6,8 +6,11 @@ use crate::{ModelSpec, Parts};
 
 /// The default memory for request handling: bodies, tokenizing and queues.
 pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
+/// What a thread holds of a quantized checkpoint's tensors while it decodes them.
+pub const DECODING_BYTES: usize = 4 * MIB;
 /// The pages of the program and its libraries, which count once in each of our two processes.
-const CODE_BYTES: usize = if cfg!(debug_assertions) { 74 * MIB } else { 36 * MIB };
+/// If the page cache has the program in large folios, they take up to a third more.
+const CODE_BYTES: usize = if cfg!(debug_assertions) { 78 * MIB } else { 40 * MIB };
 /// Stacks, the program's description, metrics, and the gaps in both heaps.
 const SLACK_BYTES: usize = 10 * MIB;
 /// The bytes for each token of the vocabulary that a tokenizer keeps.

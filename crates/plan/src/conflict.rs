@@ -11,6 +11,11 @@ pub enum Conflict {
     #[error("config.json gives the model one position, but generating needs at least 2")]
     OnePosition,
     #[error(
+        "--quantize (or HF_MODEL_QUANTIZE) names a format that a checkpoint is converted to beforehand, but \
+         config.json has no `quantization_config`; give such a checkpoint, or use int8 or int4"
+    )]
+    NotQuantized,
+    #[error(
         "the {name} has compute capability {}.{}, and GPUs older than the T4 (7.5) are not \
          supported; use a newer one, or --device cpu",
         .capability / 10,

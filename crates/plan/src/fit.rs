@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use cpu::CpuSizes;
 use cuda::CudaSizes;
-use ir::{Layout, Lora, Op, PAGE_TOKENS, Precision, Shards, Sizes, Split};
+use ir::{Layout, PAGE_TOKENS, Precision, Shards, Sizes, Split};
 
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
-use crate::{Bytes, Limits, Placement, Plan, PlanInputs, Requested, allowance};
+use crate::{Limits, Placement, Plan, PlanInputs, allowance, notes};
 
 /// The lowest `max_total_tokens` that a plan falls back to. A lower one is of no use unless the
 /// user asked for it.
 const LEAST_TOTAL_TOKENS: usize = 512;
+/// The same for `max_batch_size`, which costs much memory only with recurrent layers.
+const LEAST_BATCH_SIZE: usize = 8;
 
 pub(crate) struct Fitter<'a> {
     inputs: &'a PlanInputs<'a>,
@@ -49,25 +51,9 @@ impl<'a> Fitter<'a> {
         let limits = self.climb(wanted).unwrap_or_else(|highest| highest);
         let mut plan = self.plan(limits);
         if plan.fits {
-            plan.notes = notes(&self.inputs.requested, &wanted, &limits);
-            plan.notes.extend(self.note_on_slots(&plan.layouts));
-            let PlanInputs { spec, edge, .. } = self.inputs;
-            if plan.host.parts.helpers < (edge.helpers)(*spec, &wanted) {
-                let note = "one helper runs all grammars and chats, to fit the memory";
-                plan.notes.push(note.into());
-            }
-            let Placement { replicas, shards, .. } = self.placement;
-            if let idle @ 1.. = plan.devices.len().saturating_sub(replicas * shards) {
-                plan.notes.push(format!("--num-shard {shards} leaves {idle} of the GPUs idle"));
-            }
+            plan.notes = notes::of(self.inputs, &wanted, &plan);
         }
         plan
-    }
-
-    fn note_on_slots(&self, layouts: &[Layout]) -> Option<String> {
-        let Lora { slots, rank, .. } = self.inputs.spec.program.loras().next()?.1;
-        let bytes = Bytes(layouts.iter().flat_map(|it| &it.slots).map(|it| it.bytes).sum());
-        Some(format!("{bytes} of the weights are slots for adapters: {slots}, of rank {rank}"))
     }
 
     /// Starts with every limit at its lowest, and raises them one after another towards `wanted`.
@@ -86,6 +72,7 @@ impl<'a> Fitter<'a> {
             &|limits, total| with_edge(limits.with_total(*spec, requested, total), edge.least);
         let cache: Setter = &|limits, tokens| Limits { max_batch_total_tokens: tokens, ..limits };
         let prefill: Setter = &|limits, rows| Limits { max_batch_prefill_tokens: rows, ..limits };
+        let batch: Setter = &|limits, size| Limits { max_batch_size: size, ..limits };
         let quick: Setter = &|limits, count| Limits { has_quick_helper: count > 0, ..limits };
 
         let least_prefill = wanted.max_batch_prefill_tokens.min(USUAL_PREFILL_TOKENS);
@@ -94,13 +81,17 @@ impl<'a> Fitter<'a> {
             LEAST_TOTAL_TOKENS.max(after_input)
         });
         let totals = least_total.min(wanted.max_total_tokens)..=wanted.max_total_tokens;
-        let limits = self.raise(quick(prefill(wanted, least_prefill), 0), totals, total)?;
+        let is_costly = spec.program.is_recurrent() && requested.max_batch_size.is_none();
+        let least_batch = if is_costly { LEAST_BATCH_SIZE } else { wanted.max_batch_size };
+        let least = batch(quick(prefill(wanted, least_prefill), 0), least_batch);
+        let limits = self.raise(least, totals, total)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
         let limits = self.raise(limits, 0..=wanted.has_quick_helper.into(), quick)?;
         let usual_cache = wanted.max_batch_total_tokens;
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =
             self.raise(limits, least_prefill..=wanted.max_batch_prefill_tokens, prefill)?;
+        let limits = self.raise(limits, least_batch..=wanted.max_batch_size, batch)?;
         if self.inputs.on_gpu() && requested.max_batch_total_tokens.is_none() {
             // Nothing else can use the card, so the cache takes the rest.
             return self.raise(limits, usual_cache..=wanted.usable_cache(*spec), cache);
@@ -161,51 +152,18 @@ impl<'a> Fitter<'a> {
     }
 
     /// An upper bound on one request's decode speed, in tokens a second. Each token reads every
-    /// matrix of the decoder and the head once, at the GPUs' peak bandwidth.
+    /// matrix of the decoder and the head once, but only its own experts, at the GPUs' peak bandwidth.
     fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
         if self.inputs.spec.is_encoder_task {
             return None;
         }
         let mut seconds = 0f64;
         for (shard, (program, layout)) in self.shards.programs.iter().zip(layouts).enumerate() {
-            let read = program.decoder.ops.iter().chain(&program.head.ops).map(|op| match op {
-                Op::Linear(op) => layout.matrices[op.matrix.0].bytes,
-                _ => 0,
-            });
-            let own = read.sum::<usize>() as f64 / self.inputs.machine.gpus.get(shard)?.bandwidth?;
+            let read = program.bytes_read(|id| layout.matrices[id.0].bytes);
+            let own = read as f64 / self.inputs.machine.gpus.get(shard)?.bandwidth?;
             let takes_turns = self.placement.split == Split::Layers;
             seconds = if takes_turns { seconds + own } else { seconds.max(own) };
         }
         Some(seconds.recip())
     }
-}
-
-/// A note for each limit that differs from what was wanted or asked for.
-fn notes(requested: &Requested, wanted: &Limits, limits: &Limits) -> Vec<String> {
-    let values = |limits: &Limits| {
-        [
-            ("--max-input-tokens", limits.max_input_tokens, requested.max_input_tokens),
-            ("--max-total-tokens", limits.max_total_tokens, requested.max_total_tokens),
-            (
-                "--max-batch-total-tokens",
-                limits.max_batch_total_tokens,
-                requested.max_batch_total_tokens,
-            ),
-            ("--max-batch-prefill-tokens", limits.max_batch_prefill_tokens, None),
-        ]
-    };
-    let lowered = values(limits).into_iter().zip(values(wanted));
-    let notes = lowered.filter_map(|((flag, value, asked), (_, wanted, _))| match asked {
-        _ if value < wanted => {
-            Some(format!("{flag} is lowered from {wanted} to {value}, to fit the memory"))
-        }
-        Some(asked) if value < asked => {
-            Some(format!("{flag} is lowered from {asked} to {value}, as no more can be used"))
-        }
-        Some(asked) if value > asked => {
-            Some(format!("{flag} is raised from {asked} to {value}, to hold the model's beams"))
-        }
-        _ => None,
-    });
-    notes.collect()
 }

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use ir::{Capacity, INTERRUPTING_ROWS, Layout, Program, Region, Shards, Sizes, Stage, Subgraph};
+use ir::{
+    Capacity, INTERRUPTING_ROWS, Layout, Pool, Program, Region, Shards, Sizes, Stage, Subgraph,
+};
 
 /// The layout of a program that one device has to itself.
 pub fn lay_out(program: &Program, capacity: &Capacity, sizes: &dyn Sizes) -> Layout {
@@ -25,7 +27,9 @@ pub(crate) struct Footprint {
     slots: Vec<Region>,
     /// The bytes of the matrices, the vectors and the slots.
     pub weights: usize,
-    pub page: usize,
+    /// The bytes of a page of each pool, and of one sequence's state for each operation of the decoder.
+    pages: [usize; 2],
+    states: Vec<usize>,
     /// The values of the encoder, the decoder and the head, as they would lie for one row.
     /// Stages do not share, since a long input stays in the encoder while others are decoded.
     stages: [Vec<Region>; 3],
@@ -51,12 +55,18 @@ impl Footprint {
             overlap(&program.decoder, decoder, sizes),
             overlap(&program.head, &[], sizes),
         ];
-        Self { matrices, vectors, slots, weights: space.end, page: sizes.page(program), stages }
+        let pages = Pool::ALL.map(|pool| sizes.page(program, pool));
+        let states =
+            program.decoder.ops.iter().map(|op| sizes.state(&program.decoder, op)).collect();
+        Self { matrices, vectors, slots, weights: space.end, pages, states, stages }
     }
 
     pub fn lay_out(&self, capacity: &Capacity, scratch: usize) -> Layout {
         let mut space = Space { end: self.weights };
-        let cache = space.take(capacity.pages * self.page);
+        let cache =
+            Pool::ALL.map(|pool| space.take(capacity.pages_of(pool) * self.pages[pool as usize]));
+        let states =
+            self.states.iter().map(|bytes| space.take(capacity.sequences * bytes)).collect();
         let rows = [capacity.encoder_rows, capacity.decoder_rows, capacity.logit_rows];
         let [encoder, decoder, head] =
             std::array::from_fn(|stage| space.take_rows(&self.stages[stage], rows[stage]));
@@ -77,6 +87,7 @@ impl Footprint {
             decoder,
             head,
             cache,
+            states,
             scratch,
             bytes,
         }

@@ -14,6 +14,7 @@ mod layout;
 mod limits;
 mod machine;
 mod memory;
+mod notes;
 mod place;
 mod requested;
 
@@ -58,6 +59,12 @@ pub struct ModelSpec<'a> {
     pub beam_tokens: usize,
     /// How many JSON values its `config.json` has.
     pub config_values: usize,
+}
+
+impl ModelSpec<'_> {
+    fn is_quantized(&self) -> bool {
+        self.program.matrices.iter().any(|matrix| matrix.quantized.is_some())
+    }
 }
 
 /// The memory for request handling (bodies, answers and connections), unless `--edge-memory` sets

@@ -2,7 +2,7 @@
 //! bounds that follow from them.
 
 use ir::{Capacity, INTERRUPTING_ROWS, PAGE_TOKENS};
-use sched::{Bounds, MAX_BEAMS, SHORT_JOBS};
+use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS};
 use serde::{Deserialize, Serialize};
 
 use crate::{Conflict, ModelSpec, PlanInputs, Requested};
@@ -20,6 +20,8 @@ pub const USUAL_PREFILL_TOKENS: usize = 512;
 const GPU_PREFILL_TOKENS: usize = 2048;
 pub const USUAL_REQUESTS: usize = 128;
 pub const USUAL_SEQUENCES: usize = 128;
+/// The same on a CPU for a model with recurrent layers, whose state takes tens of MiB for each sequence.
+const RECURRENT_SEQUENCES: usize = 16;
 /// The rows of logits that a CPU computes at once. With this many, the head is bound by arithmetic
 /// and not by reading its weights.
 const LOGIT_ROWS: usize = 32;
@@ -65,7 +67,12 @@ impl Limits {
         let budget = requested.max_batch_total_tokens;
         let total =
             requested.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
-        let batch_size = requested.max_batch_size.unwrap_or(USUAL_SEQUENCES);
+        let has_few = spec.program.is_recurrent() && !inputs.on_gpu();
+        let batch_size = requested.max_batch_size.unwrap_or(if has_few {
+            RECURRENT_SEQUENCES
+        } else {
+            USUAL_SEQUENCES
+        });
         let prefill = if inputs.on_gpu() { GPU_PREFILL_TOKENS } else { USUAL_PREFILL_TOKENS };
         let mut limits = Self {
             max_input_tokens: 0,
@@ -124,7 +131,7 @@ impl Limits {
         if spec.is_encoder_task {
             return one_request.max(self.max_batch_prefill_tokens);
         }
-        (self.sequences() * one_request).min(LARGEST_SETTING).max(one_request)
+        (self.sequences(spec) * one_request).min(LARGEST_SETTING).max(one_request)
     }
 
     /// Whether these limits allow requests as long, and a KV cache as large, as `wanted` does.
@@ -133,14 +140,19 @@ impl Limits {
             && self.max_batch_total_tokens >= wanted.max_batch_total_tokens
     }
 
-    fn sequences(&self) -> usize {
-        USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * MAX_BEAMS)
+    fn sequences(&self, spec: ModelSpec) -> usize {
+        let beams = if spec.program.is_recurrent() { 1 } else { MAX_BEAMS };
+        USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * beams)
     }
 
     pub(crate) fn bounds(&self, inputs: &PlanInputs) -> Bounds {
         let spec = inputs.spec;
         let requested = &inputs.requested;
-        let sequences = self.sequences() + 2 * SHORT_JOBS;
+        let layers = Layers::of(spec.program);
+        // A batch size that the user has set holds for short jobs too.
+        let beyond = if requested.max_batch_size.is_some() { 0 } else { SHORT_JOBS };
+        let sequences =
+            self.sequences(spec) + if layers.is_recurrent { beyond } else { 2 * SHORT_JOBS };
         let encoder = spec.program.encoder.as_ref();
         let longest_input = self.max_input_tokens;
         let prefill = self.max_batch_prefill_tokens.min(self.max_batch_size * longest_input);
@@ -161,18 +173,20 @@ impl Limits {
             edits: Bounds::edits_for(sequences, own_length, source_length),
             // An input and its output each end in a page that is partly empty.
             pages: self.max_batch_total_tokens.div_ceil(PAGE_TOKENS) + 1,
+            window_pages: 0,
             head_width: None,
         };
         if spec.is_encoder_task {
             capacity = self.encoder_task_capacity(spec, prefill);
         }
-        // A batch size that the user has set holds for short jobs too.
-        let beyond = if requested.max_batch_size.is_some() { 0 } else { SHORT_JOBS };
+        capacity.window_pages =
+            layers.window.map_or(0, |window| self.window_pages(spec, &capacity, window));
         Bounds {
             capacity,
+            layers,
             running_jobs: self.max_batch_size + beyond,
             long_jobs: self.max_batch_size,
-            long_sequences: self.sequences().min(capacity.sequences),
+            long_sequences: self.sequences(spec).min(capacity.sequences),
             jobs: self.max_concurrent_requests + self.max_batch_size + beyond,
             prefill_tokens: prefill,
             short_rows: INTERRUPTING_ROWS,
@@ -180,6 +194,22 @@ impl Limits {
             prefix_caching: requested.prefix_caching.unwrap_or(true),
             speculate: requested.speculate,
         }
+    }
+
+    /// The pages for the layers that have a window. A long request needs only its window of them, but a
+    /// short one needs as many as in the main pool. So this pool starts at the usual size of a cache, and
+    /// grows with the room for further requests, until every sequence has its window.
+    fn window_pages(&self, spec: ModelSpec, capacity: &Capacity, window: usize) -> usize {
+        if spec.is_encoder_task {
+            return capacity.pages;
+        }
+        let claim = Bounds::window_claim(window);
+        let one_request = claim * if spec.beam_tokens > 0 { MAX_BEAMS } else { 1 };
+        let further =
+            self.max_batch_total_tokens.saturating_sub(self.max_total_tokens) / PAGE_TOKENS;
+        let wanted = one_request.max(USUAL_CACHE_TOKENS / PAGE_TOKENS) + further;
+        let claimable = wanted.min(capacity.sequences * claim);
+        capacity.pages.min(claimable + Bounds::spare_twins(capacity.decoder_rows))
     }
 
     /// The capacity for an encoder task. Its inputs hold their pages for one step only, so the KV
@@ -203,6 +233,7 @@ impl Limits {
             logit_rows: if is_wide { MASKED_ROWS.min(rows) } else { rows },
             edits: 0,
             pages: (1 + encoders) * (rows.div_ceil(PAGE_TOKENS) + SPARE_PAGES),
+            window_pages: 0,
             head_width: Some(head_width),
         }
     }

@@ -18,6 +18,7 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Parts {
     pub weights: usize,
+    /// The KV cache, and any recurrent states.
     pub cache: usize,
     /// The largest step's values and logits, and the kernels' scratch, which loading borrows.
     pub activations: usize,
@@ -49,6 +50,9 @@ pub(crate) fn host(
     };
     let steps = replicas * placement.steps_in_flight();
     parts.activations += steps * backend + replicas * adapter_loading(inputs.spec.program);
+    if inputs.spec.is_quantized() {
+        parts.activations += inputs.machine.threads * allowance::DECODING_BYTES;
+    }
     parts.scheduler =
         replicas * Scheduler::bytes(bounds) + steps * Step::bytes(&bounds.capacity) + jobs;
     parts.edge = limits.edge_bytes;
@@ -83,8 +87,8 @@ pub(crate) fn devices(
 
 impl Parts {
     fn of(layout: &Layout) -> Self {
-        let weights = layout.cache.offset;
-        let cache = layout.cache.bytes;
+        let weights = layout.cache[0].offset;
+        let cache = layout.cache.iter().chain(&layout.states).map(|region| region.bytes).sum();
         Self { weights, cache, activations: layout.bytes - weights - cache, ..Self::default() }
     }
 

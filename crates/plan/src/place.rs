@@ -23,7 +23,8 @@ pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
     conflict::check_gpus(inputs)?;
     let at = |quantization| place(inputs, inputs.precision(quantization), wanted);
     match inputs.requested.quantize {
-        Quantize::Never => at(None),
+        Quantize::Already if !inputs.spec.is_quantized() => Err(Conflict::NotQuantized),
+        Quantize::Never | Quantize::Already => at(None),
         Quantize::To(quantization) => at(Some(quantization)),
         Quantize::IfNeeded => {
             let mut plan = at(None)?;
@@ -83,7 +84,7 @@ fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Pl
         }
     }
     let reason = "the model's heads do not divide by it, and it has fewer layers";
-    let layers = inputs.spec.program.cache_layers();
+    let layers = inputs.spec.program.stateful_layers();
     failed.ok_or_else(|| conflict::shards(asked.unwrap_or(gpus), reason, layers))
 }
 

@@ -1,6 +1,6 @@
 //! What the user asked for.
 
-use ir::{Float, Precision, Quantization, Split};
+use ir::{Float, Fp8, Precision, Quantization, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::PlanInputs;
@@ -11,6 +11,8 @@ use crate::PlanInputs;
 pub struct Requested {
     pub dtype: Option<Float>,
     pub quantize: Quantize,
+    /// `--kv-cache-dtype`, unless that is `auto`.
+    pub cache: Option<Fp8>,
     /// The GPUs that one replica spans (`--num-shard`). On a CPU it has no effect.
     pub shards: Option<usize>,
     /// The only way in which the model may be split, if set.
@@ -38,6 +40,8 @@ pub struct Requested {
 pub enum Quantize {
     #[default]
     Never,
+    /// Like `Never`, for a checkpoint that must be quantized.
+    Already,
     IfNeeded,
     To(Quantization),
 }
@@ -51,9 +55,15 @@ impl PlanInputs<'_> {
             // so float16's finer steps are worth more there than bfloat16's range.
             Some(_) => Float::Float16,
             None if self.on_gpu() => self.sixteen_bits(),
+            // In float32 a quantized checkpoint would be decoded, to several times its size.
+            None if self.spec.is_quantized() && self.spec.float == Float::Float32 => Float::Float16,
             None => self.spec.float,
         };
-        Precision { float: self.requested.dtype.unwrap_or(usual), quantization }
+        Precision {
+            float: self.requested.dtype.unwrap_or(usual),
+            quantization,
+            cache: self.requested.cache,
+        }
     }
 
     /// The 16-bit dtype to use. A GPU scales each row and channel into float16's range, so there

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use engine::{Facts, Gpus, Limits, ModelSpec, Options, Quantization, Quantize, Requested};
 use store::Source;
 use tasks::AdapterSettings;
@@ -132,10 +132,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
         Rounding::IfNeeded => Quantize::IfNeeded,
         Rounding::Int8 => Quantize::To(Quantization::Int8),
         Rounding::Int4 => Quantize::To(Quantization::Int4),
-        Rounding::Prequantized => bail!(
-            "{origin} is {name}, and checkpoints in that format cannot be loaded; use the \
-             original model with int8"
-        ),
+        Rounding::Prequantized => Quantize::Already,
     };
     if let Quantize::To(format) = quantize
         && name != format.to_string()
@@ -153,6 +150,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
         requested: Requested {
             dtype: settings.dtype.0,
             quantize,
+            cache: settings.kv_cache_dtype.0,
             shards: settings.num_shard.filter(|&shards| shards > 0),
             split: None,
             max_input_tokens: settings.max_input_tokens,

@@ -21,6 +21,8 @@ impl Major {
     pub fn of_config(config: &Value) -> Self {
         let version = config["transformers_version"].as_str();
         let major = version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+        let config =
+            if config["text_config"].is_object() { &config["text_config"] } else { config };
         let has_newer_keys =
             config["rope_parameters"].is_object() || config["scale_decoder_outputs"].is_boolean();
         let is_five = match major {

@@ -12,6 +12,7 @@
 use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::group::{SequenceGroup, State};
+use crate::index::Lineage;
 use crate::pages::pages_for;
 use crate::{Bounds, Event, Failure, Job, JobId, SHORT_JOBS, Scheduler};
 
@@ -21,6 +22,8 @@ const HEADROOM_TOKENS: usize = 2 * PAGE_TOKENS;
 impl Scheduler {
     /// Allocates pages for the running jobs' next tokens, in order. Returns how many jobs got them.
     pub(crate) fn allocate_pages(&mut self, copies: &mut Vec<PageCopy>) -> usize {
+        // The first job alone is within the pool for windows too.
+        self.preempt_after(0, |it| it.claims(0) <= it.bounds.claimable());
         let count = self.running.len();
         (0..count).find(|&index| !self.allocate_pages_for(index, copies)).unwrap_or(count)
     }
@@ -34,7 +37,9 @@ impl Scheduler {
         if group.state == State::Evicted {
             let headroom = self.running[..=index].iter().map(SequenceGroup::headroom).sum();
             let fits = self.preempt_after(index, |it| {
-                it.has_room(index, it.running[index].pages_to_restore(&it.pages), headroom)
+                let group = &it.running[index];
+                it.has_room(index, group.pages_to_restore(&it.pages), headroom)
+                    && it.has_twins_for(&group.entry.job, group.length())
             });
             if fits {
                 self.counts.reused_tokens += self.running[index].restore(&mut self.pages);
@@ -96,7 +101,8 @@ impl Scheduler {
     /// Starts the job at `index` of the queue if there is room, and says whether there was.
     fn begin(&mut self, index: usize, report: &mut impl FnMut(JobId, Event)) -> bool {
         let job = &self.queue.waiting[index].job;
-        let has_pages = self.has_pages_for(job);
+        let lineage = Lineage::new(&self.bounds, job, job.prompt.len() + job.resumed.len());
+        let has_pages = self.has_pages_for(job, lineage);
         let (may_start, place) = if self.bounds.is_short(job) {
             let short = self.running.iter().filter(|group| !self.is_long(group)).count();
             (has_pages || short < SHORT_JOBS && self.can_preempt_long(), self.place_for_short())
@@ -108,7 +114,7 @@ impl Scheduler {
         };
         let entry = self.queue.waiting.remove(index).expect("it was just seen");
         report(entry.id, Event::Started);
-        let mut group = SequenceGroup::new(entry, buffers);
+        let mut group = SequenceGroup::new(entry, buffers, lineage);
         if has_pages {
             self.counts.reused_tokens += group.restore(&mut self.pages);
         }
@@ -157,16 +163,29 @@ impl Scheduler {
     }
 
     /// Whether `job` can have pages that no running job needs, now or soon.
-    fn has_pages_for(&self, job: &Job) -> bool {
+    fn has_pages_for(&self, job: &Job, lineage: Lineage) -> bool {
         if self.running.iter().any(|group| group.state == State::Evicted) {
             return false;
         }
         let length = job.prompt.len() + job.resumed.len();
         let skippable = &job.prompt[..job.skippable(length, 0).min(job.prompt.len())];
-        let needed = pages_for(job.source.len()) + pages_for(length)
-            - self.pages.in_use(job.scope, skippable);
+        let needed =
+            pages_for(job.source.len()) + pages_for(length) - self.pages.in_use(lineage, skippable);
         let claims = self.running.iter().map(|group| group.pages_to_extend() + group.headroom());
         self.has_room(self.running.len(), needed, claims.sum::<usize>() + job.headroom(length))
+            && self.has_twins_for(job, length)
+    }
+
+    /// The same in the pool for windows.
+    fn has_twins_for(&self, job: &Job, length: usize) -> bool {
+        self.claims(HEADROOM_TOKENS) + self.bounds.claim(job, length + HEADROOM_TOKENS)
+            <= self.bounds.claimable()
+    }
+
+    /// What the jobs that hold pages claim of that pool, once they have grown by `tokens`.
+    fn claims(&self, tokens: usize) -> usize {
+        let holders = self.running.iter().filter(|group| group.state != State::Evicted);
+        holders.map(|group| self.bounds.claim(&group.entry.job, group.length() + tokens)).sum()
     }
 
     /// Whether a job with `ahead` jobs before it may take `needed` pages.

@@ -162,10 +162,12 @@ fn feed(
         let sequence = &mut group.buffers.sequences[beam];
         let length = positions.start + rows.len();
         step.decoder.own.push(span(&mut step.pages, rows, &sequence.table, length));
+        step.decoder.states.push(sequence.state);
         sequence.computed = positions.end;
     }
 
     assign_slot(&mut step.decoder, &group.entry.job);
+    step.decoder.extended.resize(step.decoder.rows(), group.lineage.is_extended);
     let rows = first_row..step.decoder.rows();
     let source = group.entry.job.source.len();
     if source > 0 && !rows.is_empty() {

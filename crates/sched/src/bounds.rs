@@ -1,7 +1,7 @@
 //! What a job may ask for. Request validation refuses by these rules, so the scheduler can rely on
 //! them.
 
-use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Sampling};
+use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Program, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
@@ -12,6 +12,7 @@ use crate::job::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bounds {
     pub capacity: Capacity,
+    pub layers: Layers,
     /// The most jobs that run at once.
     pub running_jobs: usize,
     /// The most of those that are not short, and the most sequences that they have.
@@ -30,6 +31,30 @@ pub struct Bounds {
     pub prefix_caching: bool,
     /// The most drafted tokens for one sequence in one step.
     pub speculate: usize,
+}
+
+/// What a model's layers need beyond pages that hold every token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layers {
+    pub window: Option<usize>,
+    /// A sequence that grows past this length is computed again: see [`ir::Extension`].
+    pub extends_after: Option<usize>,
+    /// A recurrent state cannot be shared or rolled back, so there are no beams, drafts or cached prefixes.
+    pub is_recurrent: bool,
+}
+
+impl Layers {
+    pub fn of(program: &Program) -> Self {
+        Self {
+            window: program.window(),
+            extends_after: program.extends_after(),
+            is_recurrent: program.is_recurrent(),
+        }
+    }
+
+    pub(crate) fn is_extended(&self, length: usize) -> bool {
+        self.extends_after.is_some_and(|after| length > after)
+    }
 }
 
 /// Why a job cannot run.
@@ -65,7 +90,7 @@ impl Bounds {
     /// Whether prefix caching applies. In an encoder-decoder it cannot, since a decoder's page
     /// depends on the encoder's input too.
     pub(crate) fn reuses_prefixes(&self) -> bool {
-        self.prefix_caching && self.capacity.source_length == 0
+        self.prefix_caching && self.capacity.source_length == 0 && !self.layers.is_recurrent
     }
 
     /// Accepts a job only if it can run to its end with the engine to itself.
@@ -76,8 +101,13 @@ impl Bounds {
         self.check_counts(job)?;
         self.check_tokens(job)?;
         check_numbers(job)?;
-        let (needed, available) = (job.most_pages(), self.capacity.pages);
-        if needed > available {
+        let pools = [
+            (job.most_pages(), self.capacity.pages),
+            (self.claim(job, usize::MAX), self.claimable()),
+        ];
+        if let Some((needed, available)) =
+            pools.into_iter().find(|(needed, available)| needed > available)
+        {
             let (needed, available) = (needed * PAGE_TOKENS, available * PAGE_TOKENS);
             return Err(Refusal::TooLarge { needed, available });
         }
@@ -126,6 +156,7 @@ impl Bounds {
         within("`num_beams`", beams.width, 2, MAX_BEAMS.min(self.long_sequences))?;
         within("`num_return_sequences`", beams.returned, 1, beams.width)?;
         let conflicts = [
+            (self.layers.is_recurrent, "this model's recurrent layers"),
             (job.masked, "a grammar"),
             (job.alternatives > 0, "top tokens"),
             (!job.resumed.is_empty(), "resuming"),

@@ -47,7 +47,9 @@ impl BufferPool {
         };
         Self {
             empty: (0..Self::count(bounds)).map(buffers).collect(),
-            sequences: (0..sequences).map(|_| Sequence::new(own_length)).collect(),
+            sequences: (0..sequences as u32)
+                .map(|state| Sequence::new(own_length, state))
+                .collect(),
             hypotheses: (0..sequences).map(|_| Hypothesis::new(own_length)).collect(),
         }
     }

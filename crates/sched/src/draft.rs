@@ -44,7 +44,7 @@ impl<'a> Drafter<'a> {
     ) -> Self {
         let has_prefill =
             step.encoder.rows() > 0 || groups.iter().any(|group| group.prefill_left() > 0);
-        let depth = if has_prefill { 0 } else { bounds.speculate };
+        let depth = if has_prefill || bounds.layers.is_recurrent { 0 } else { bounds.speculate };
         let rows = groups.iter().map(|group| group.live).sum();
         Self { bounds, pages, depth, rows, tokens: rows as f32, drafted: 0 }
     }
@@ -106,7 +106,8 @@ impl<'a> Drafter<'a> {
         let is_possible = step.picks.last().is_some_and(|pick| allows(pick, token, &step.edits));
         let sequence = &mut group.buffers.sequences[0];
         let has_page = pages_for(position + 1) <= sequence.table.len() + self.pages.free();
-        if is_last || !is_possible || !has_page {
+        let is_alike = self.bounds.layers.is_extended(position + 1) == group.lineage.is_extended;
+        if is_last || !is_possible || !has_page || !is_alike {
             return false;
         }
         sequence.tokens.push(token);

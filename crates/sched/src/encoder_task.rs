@@ -89,7 +89,7 @@ impl EncoderJobs {
     }
 
     pub fn feed(&mut self, bounds: &Bounds, step: &mut Step) {
-        self.started.range(self.fed..).for_each(|(_, job)| feed(job, step));
+        self.started.range(self.fed..).for_each(|(_, job)| feed(bounds, job, step));
         self.fed = self.len();
         step.encoder_ops = 0..bounds.encoder_ops * step.encoder.rows().min(1);
     }
@@ -119,7 +119,7 @@ impl EncoderJobs {
     }
 }
 
-fn feed(job: &Job, step: &mut Step) {
+fn feed(bounds: &Bounds, job: &Job, step: &mut Step) {
     // Nothing outlives the step, so its pages are simply the first ones.
     let mut span = |batch: &mut ir::Batch, tokens: &[u32]| {
         let pages = step.pages.len()..step.pages.len() + pages_for(tokens.len());
@@ -143,6 +143,7 @@ fn feed(job: &Job, step: &mut Step) {
     }
     assign_slot(&mut step.encoder, job);
     assign_slot(&mut step.decoder, job);
+    step.decoder.extended.resize(own.rows.end, bounds.layers.is_extended(own.length));
     step.decoder.own.push(own);
     step.decoder.source.push(source);
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::buffers::Buffers;
+use crate::index::Lineage;
 use crate::pages::{Pages, common_prefix, pages_for};
 use crate::prompt_lookup::PromptLookup;
 use crate::queue::QueueEntry;
@@ -24,6 +25,7 @@ pub struct SequenceGroup {
     pub entry: QueueEntry,
     pub buffers: Buffers,
     pub state: State,
+    pub lineage: Lineage,
     /// How many of the sequences are in use. All are of one length. A beam search starts with one,
     /// and has fewer than `num_beams` whenever the rules leave too few tokens.
     pub live: usize,
@@ -43,13 +45,14 @@ pub struct SequenceGroup {
 }
 
 impl SequenceGroup {
-    pub fn new(entry: QueueEntry, mut buffers: Buffers) -> Self {
+    pub fn new(entry: QueueEntry, mut buffers: Buffers, lineage: Lineage) -> Self {
         buffers.sequences[0].tokens.extend_from_slice(&entry.job.prompt);
         buffers.sequences[0].tokens.extend_from_slice(&entry.job.resumed);
         Self {
             entry,
             buffers,
             state: State::Evicted,
+            lineage,
             live: 1,
             common_tokens: 0,
             indexed: 0,
@@ -89,7 +92,7 @@ impl SequenceGroup {
         let shared = self.common_pages();
         let own = pages_for(self.length()) - shared;
         let all = pages_for(self.entry.job.source.len()) + shared + self.live * own;
-        all - pages.in_use(self.entry.job.scope, self.skippable())
+        all - pages.in_use(self.lineage, self.skippable())
     }
 
     /// Allocates pages for every token so far, at admission or after a preemption. Those not in the

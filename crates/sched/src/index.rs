@@ -5,21 +5,34 @@ use std::iter::successors;
 
 use ir::PAGE_TOKENS;
 
-use crate::Scope;
+use crate::{Bounds, Job, Scope};
+
+/// What a sequence's pages depend on, beside its tokens.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Lineage {
+    scope: Scope,
+    pub is_extended: bool,
+}
+
+impl Lineage {
+    pub fn new(bounds: &Bounds, job: &Job, length: usize) -> Self {
+        Self { scope: job.scope, is_extended: bounds.layers.is_extended(length) }
+    }
+}
 
 /// All that a page's contents depend on. The page before it is in the index too, so it stands for
 /// every earlier token, exactly.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PageKey {
-    scope: Scope,
+    lineage: Lineage,
     previous: Option<u32>,
     tokens: [u32; PAGE_TOKENS],
 }
 
 impl PageKey {
     /// The key for page `number` of a sequence.
-    pub fn new(scope: Scope, previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
-        Self { scope, previous, tokens: tokens.as_chunks().0[number] }
+    pub fn new(lineage: Lineage, previous: Option<u32>, tokens: &[u32], number: usize) -> Self {
+        Self { lineage, previous, tokens: tokens.as_chunks().0[number] }
     }
 }
 

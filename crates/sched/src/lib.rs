@@ -7,7 +7,7 @@
 //! tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap, which gives
 //! chunked prefill. Where a gap closes, `picks` and `edits` say how to choose the next token, and
 //! `output` and `beams` act on the candidates that come back. Jobs go in order of arrival, except
-//! where `priority` lets a short one through.
+//! where `priority` lets a short one through. Layers with a sliding `window` have a pool of their own.
 //!
 //! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
 //! has already, and `draft` does speculative decoding with the tokens that `prompt_lookup`
@@ -40,8 +40,9 @@ mod scheduler;
 mod sequence;
 mod token_sums;
 mod watermark;
+mod window;
 
-pub use bounds::{Bounds, Refusal};
+pub use bounds::{Bounds, Layers, Refusal};
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
     Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,

@@ -8,9 +8,10 @@
 
 use ir::{PAGE_TOKENS, PageCopy};
 
+use crate::Bounds;
 use crate::free::FreeList;
-use crate::index::{PageKey, PrefixIndex};
-use crate::{Bounds, Scope};
+use crate::index::{Lineage, PageKey, PrefixIndex};
+use crate::window::Twins;
 
 pub fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS)
@@ -29,19 +30,25 @@ pub struct Pages {
     free: FreeList,
     /// The prefix cache's index, if prefix caching is on.
     pub index: Option<PrefixIndex>,
+    pub twins: Option<Twins>,
 }
 
 impl Pages {
     pub fn bytes(bounds: &Bounds) -> usize {
         let count = bounds.capacity.pages;
         let index = if bounds.reuses_prefixes() { PrefixIndex::bytes(count) } else { 0 };
-        count * size_of::<u32>() + FreeList::bytes(count) + index
+        count * size_of::<u32>() + FreeList::bytes(count) + index + Twins::bytes(bounds)
     }
 
     pub fn new(bounds: &Bounds) -> Self {
         let count = bounds.capacity.pages;
         let index = bounds.reuses_prefixes().then(|| PrefixIndex::new(count));
-        Self { ref_counts: vec![0; count], free: FreeList::new(count), index }
+        Self {
+            ref_counts: vec![0; count],
+            free: FreeList::new(count),
+            index,
+            twins: Twins::new(bounds),
+        }
     }
 
     /// How many pages are free, including those that only the prefix cache keeps.
@@ -55,14 +62,34 @@ impl Pages {
 
     /// How many leading pages of `tokens` are in use already, so that sharing them takes no free
     /// page.
-    pub fn in_use(&self, scope: Scope, tokens: &[u32]) -> usize {
-        let Some(index) = &self.index else { return 0 };
-        let mut page = None;
-        let is_held = |&number: &usize| {
-            page = index.find(&PageKey::new(scope, page, tokens, number));
-            page.is_some_and(|page| self.ref_counts[page as usize] > 0)
-        };
-        (0..tokens.len() / PAGE_TOKENS).take_while(is_held).count()
+    pub fn in_use(&self, lineage: Lineage, tokens: &[u32]) -> usize {
+        let usable = self.cached(lineage, tokens, &[]).take(self.usable(lineage, tokens, &[]));
+        usable.take_while(|&page| self.ref_counts[page as usize] > 0).count()
+    }
+
+    /// How many leading pages of `tokens` a sequence can skip, if it has the first ones in `table`. It
+    /// can go on only from where the layers with a window still have all that they will read.
+    pub fn usable(&self, lineage: Lineage, tokens: &[u32], table: &[u32]) -> usize {
+        let Some(twins) = &self.twins else { return tokens.len() / PAGE_TOKENS };
+        let (mut usable, mut whole_from) = (table.len(), 0);
+        for (page, count) in self.cached(lineage, tokens, table).zip(table.len() + 1..) {
+            if !twins.has(page) {
+                whole_from = count;
+            }
+            if whole_from <= twins.needed(count * PAGE_TOKENS..0).start {
+                usable = count;
+            }
+        }
+        usable
+    }
+
+    /// The pages that the index has for `tokens`, after those in `table`.
+    fn cached(&self, lineage: Lineage, tokens: &[u32], table: &[u32]) -> impl Iterator<Item = u32> {
+        let mut page = table.last().copied();
+        (table.len()..tokens.len() / PAGE_TOKENS).map_while(move |number| {
+            page = self.index.as_ref()?.find(&PageKey::new(lineage, page, tokens, number));
+            page
+        })
     }
 
     /// Lengthens `table` until it has room for `tokens`.
@@ -114,6 +141,7 @@ impl Pages {
         if let Some(index) = &mut self.index {
             index.forget(page);
         }
+        self.twins.iter_mut().for_each(|twins| twins.forget(page));
         self.add_ref(page);
         page
     }
@@ -134,6 +162,7 @@ impl Pages {
             self.free.push_last(page);
         } else {
             self.free.push_first(page);
+            self.twins.iter_mut().for_each(|twins| twins.forget(page));
         }
     }
 }

@@ -17,30 +17,45 @@ impl SequenceGroup {
     /// tokens it saves computing.
     pub fn reuse(&mut self, pages: &mut Pages) -> usize {
         let before = self.buffers.sequences[0].computed;
-        let filled = self.filled_pages();
-        while self.state == State::Decoding
-            && self.indexed < filled.max(self.skippable_pages())
+        if self.state == State::Decoding && pages.index.is_some() {
+            self.index_up_to(self.filled_pages(), pages);
+            let table = &self.buffers.sequences[0].table[..self.indexed];
+            self.index_up_to(pages.usable(self.lineage, self.skippable(), table), pages);
+        }
+        self.buffers.sequences[0].computed - before
+    }
+
+    /// Takes each page before `end` from the index, or else gives it to the index if it is filled.
+    fn index_up_to(&mut self, end: usize, pages: &mut Pages) {
+        while self.indexed < end
             && let Some(index) = &mut pages.index
         {
             let first = &self.buffers.sequences[0];
             let number = self.indexed;
+            let filled = (number < self.filled_pages()).then(|| first.table[number]);
             let previous = first.table[..number].last().copied();
-            let key = PageKey::new(self.entry.job.scope, previous, &first.tokens, number);
-            match index.find(&key) {
-                Some(page) => self.adopt(page, pages),
-                None if number < filled => index.insert(first.table[number], key),
-                None => break,
+            let key = PageKey::new(self.lineage, previous, &first.tokens, number);
+            match (index.find(&key), filled) {
+                (Some(page), _) => {
+                    pages
+                        .twins
+                        .iter_mut()
+                        .zip(filled)
+                        .for_each(|(twins, own)| twins.inherit(page, own));
+                    self.adopt(page, pages);
+                }
+                (None, Some(own)) => index.insert(own, key),
+                (None, None) => break,
             }
             self.indexed += 1;
         }
-        self.buffers.sequences[0].computed - before
     }
 
     /// Whether the next page that this needs is one that `older` fills in the step being made.
     /// Skipping that step is how samples of one prompt, which arrive together, compute it once.
     pub fn waits_for_prefix(&self, older: &SequenceGroup) -> bool {
         let shared = ..(self.indexed + 1) * PAGE_TOKENS;
-        self.entry.job.scope == older.entry.job.scope
+        self.lineage == older.lineage
             && self.indexed < self.skippable_pages()
             && (older.indexed..older.filled_pages()).contains(&self.indexed)
             && self.buffers.sequences[0].tokens[shared] == older.buffers.sequences[0].tokens[shared]

@@ -163,6 +163,9 @@ impl Scheduler {
         for group in groups.iter_mut().filter(|group| !group.picks.is_empty()) {
             group.awaited_step.get_or_insert(self.scheduled);
         }
+        if let Some(twins) = &mut self.pages.twins {
+            twins.complete(step, &self.running);
+        }
         self.scheduled += usize::from(!step.is_empty());
     }
 
@@ -189,6 +192,11 @@ impl Scheduler {
             let accepted = &mut self.counts.accepted_tokens;
             let progress =
                 group.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
+            if !group.lineage.is_extended && self.bounds.layers.is_extended(group.length()) {
+                // Every key so far was rotated by the other frequencies.
+                group.lineage.is_extended = true;
+                group.evict(&mut self.pages);
+            }
             self.counts.reused_tokens += group.reuse(&mut self.pages);
             if let Err(failure) = progress {
                 report(id, Event::Failed(failure));

@@ -18,6 +18,8 @@ pub struct Sequence {
     pub score: f32,
     /// For a beam, its place in the search, from zero for the best.
     pub rank: usize,
+    /// Which of the back end's recurrent states it has.
+    pub state: u32,
 }
 
 impl Sequence {
@@ -25,8 +27,9 @@ impl Sequence {
         (length + pages_for(length)) * size_of::<u32>() + length * size_of::<f32>()
     }
 
-    pub fn new(length: usize) -> Self {
+    pub fn new(length: usize, state: u32) -> Self {
         Self {
+            state,
             tokens: Vec::with_capacity(length),
             computed: 0,
             table: Vec::with_capacity(pages_for(length)),

@@ -173,7 +173,27 @@ impl Repository {
         let config = repository.transformer().parse(CONFIG).transpose();
         repository.config =
             config.unwrap_or_else(|| Err(repository.lacks_config())).map(with_model_type);
+        repository.add_quantization_config()?;
         Ok(repository)
+    }
+
+    /// Early GPTQ and AWQ checkpoints describe their format in a file of its own, which TGI reads.
+    fn add_quantization_config(&mut self) -> Result<()> {
+        if !self.config.as_ref().is_ok_and(|config| config["quantization_config"].is_null()) {
+            return Ok(());
+        }
+        for (file, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
+            if self.has(file).unwrap_or(false)
+                && let Some(mut scheme) = self.parse::<Map<_, _>>(file)?
+                && let Ok(config) = &mut self.config
+            {
+                let is_awq = scheme.contains_key("zero_point");
+                scheme.entry("quant_method").or_insert(if is_awq { "awq" } else { method }.into());
+                config["quantization_config"] = scheme.into();
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Empty unless `modules.json` puts the transformers model in a folder. A model at the root

@@ -54,6 +54,8 @@ pub async fn warm_up(service: &Service) -> Result<(), Error> {
     let parameters = Parameters {
         max_new_tokens: Some(new_tokens),
         truncate: Some(max_input_tokens.min(max_total_tokens - new_tokens)),
+        // Each request may bring its own.
+        tgt_lang: model.tokenizer.languages().next().map(String::from),
         ..Parameters::default()
     };
     // A handler may replace any default.

@@ -15,7 +15,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use ir::{Heads, PAGE_TOKENS, Span};
 
 use self::history::{History, Prefetcher};
-use crate::cache::{Paging, Square, squares_per_head, with_element, zero_padded};
+use crate::cache::{Paging, Square, squares_per_head, with_cached, zero_padded};
 use crate::disjoint::Disjoint;
 use crate::isa::with_simd;
 use crate::pool::Tasks;
@@ -34,6 +34,7 @@ pub struct Attention<'a> {
     pub paging: Paging<'a>,
     /// The table or the slopes of the operation's bias.
     pub bias: &'a [f32],
+    pub sinks: Option<&'a [f32]>,
     pub query: &'a Rows<'a>,
     pub cache: &'a [u8],
 }
@@ -116,7 +117,7 @@ impl<'a, E: Element> Tiles<'a, E> {
 impl Attention<'_> {
     pub fn run(&self, workers: &mut Workers, output: Rows) {
         let output = Disjoint::new(output.values);
-        with_element!(self.paging.shape.float, |E| {
+        with_cached!(self.paging.shape.precision, |E| {
             let cache = cast_slice::<u8, E>(self.cache).as_chunks().0.as_chunks().0;
             with_simd!(workers.isa, |simd| self.share(simd, workers, cache, &output));
         });
@@ -207,7 +208,7 @@ impl Attention<'_> {
             #[inline(always)]
             || products::score::<S, E, ROWS, VECTORS>(simd, history, prefetcher, vectors, scores)
         ));
-        let sums = softmax::exponentiate(simd, self.op, self.bias, queries, history.start, scores);
+        let sums = softmax::exponentiate(simd, self, queries, history.start, scores);
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
             || products::mix::<S, E, ROWS, VECTORS>(

@@ -9,11 +9,10 @@ use crate::simd::{Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, round_to_bf16, wide
 const LANE_INDICES: Lanes = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
 /// Turns `scores`, as `[page][query]`, into weights that are not yet normalized, and returns each
-/// query's sum. `table` is the table or the slopes of the bias, and `start` the first key's position.
+/// query's sum. `start` is the first key's position.
 pub(super) fn exponentiate<S: Simd>(
     simd: S,
-    op: &Attention,
-    table: &[f32],
+    &super::Attention { op, bias: table, sinks, .. }: &super::Attention,
     queries: &[Query],
     start: usize,
     scores: &mut [Lanes],
@@ -32,16 +31,20 @@ pub(super) fn exponentiate<S: Simd>(
             for (index, query) in queries.iter().enumerate() {
                 let scores = scores.chunks_exact_mut(queries.len()).map(|page| &mut page[index]);
                 largest[index] = adjust(simd, op, table, query, start, scores);
+                if let Some(sinks) = sinks {
+                    largest[index] = largest[index].max(sinks[query.head]);
+                }
             }
             let mut sums = [0.0; MAX_TILE_ROWS];
-            for index in 0..queries.len() {
+            for (index, query) in queries.iter().enumerate() {
+                let sunk = sinks.map_or(0.0, |sinks| (sinks[query.head] - largest[index]).exp());
                 let largest = simd.splat(largest[index]);
                 let mut sum = simd.splat(0.0);
                 for page in scores.chunks_exact_mut(queries.len()) {
                     let weights = exp_negative(simd, simd.load(&page[index]) - largest);
                     (sum, page[index]) = (sum + weights, weights.lanes());
                 }
-                sums[index] = sum.sum();
+                sums[index] = sum.sum() + sunk;
             }
             sums
         },
@@ -59,12 +62,13 @@ fn adjust<'a, S: Simd>(
     start: usize,
     scores: impl Iterator<Item = &'a mut Lanes>,
 ) -> f32 {
-    // The window has made the query's range, and the rest says where the numbers are.
+    // The window has made the query's range, the caller adds the sinks, and the rest says where the numbers are.
     let Attention {
         scale,
         softcap,
         bias,
         window: _,
+        sinks: _,
         query: _,
         heads: _,
         memory: _,
@@ -92,11 +96,18 @@ fn adjust<'a, S: Simd>(
     }
     match bias {
         Bias::None => with_bias!(|first| simd.splat(0.0)),
-        Bias::Relative { reach, .. } => {
+        Bias::Relative { reach, table: _ } => {
             let table = &table[query.head * (2 * reach + 1)..][..=2 * reach];
             with_bias!(|first| relative(simd, table, query.position, first));
         }
-        Bias::Alibi { .. } => with_bias!(|first| alibi(simd, table[query.head], first) * scale),
+        Bias::Alibi { slopes: _ } => with_bias!(|first| {
+            let distances =
+                simd.splat(first as f32 - query.position as f32) + simd.load(&LANE_INDICES);
+            distances * simd.splat(table[query.head])
+        }),
+        Bias::RoundedAlibi { slopes: _ } => {
+            with_bias!(|first| rounded_alibi(simd, table[query.head], first) * scale);
+        }
     }
     largest.largest()
 }
@@ -118,7 +129,7 @@ fn relative<S: Simd>(simd: S, table: &[f32], position: usize, first: usize) -> S
 }
 
 #[inline(always)]
-fn alibi<S: Simd>(simd: S, slope: f32, first: usize) -> S::Floats {
+fn rounded_alibi<S: Simd>(simd: S, slope: f32, first: usize) -> S::Floats {
     let rounded = |value: f32| widen_bf16(round_to_bf16(value));
     let mut lanes = LANE_INDICES;
     for lane in &mut lanes {

@@ -4,33 +4,37 @@
 //! *steps*, each holding the next one, two or four inputs of every lane: what one instruction
 //! multiplies. Two panels and their channels' scales make a *strip*, the unit of work. In a gated
 //! matrix, a strip's first panel is the gate and its second the matching up projection.
+//!
+//! If the inputs are reordered, their order follows the strips. Experts lie one after another.
 
 use std::ops::Range;
 
-use ir::{Float, Matrix, Precision, Quantization};
+use ir::{Code, Float, GROUP, Matrix, Precision};
 
-use super::nibbles::Group;
+use super::groups::{Bytes, Group, Int4Group, Nibbles};
 use super::prefetch::PrefetchTarget;
 use crate::isa::{Isa, Kind};
 use crate::simd::{DotQuads, LANES, Lanes};
-use crate::sizes::GRAIN;
+use crate::sizes::{GRAIN, padded};
 
 pub const PANELS: usize = 2;
 
+/// How an [`ir::Format`] is laid out for one instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum Packing {
     Float32,
     Float16,
     Bf16Pairs,
     Int8Pairs,
     Int8Quads { offset: u8 },
     Int4Groups,
+    Grouped(Code),
 }
 
-impl Format {
-    fn new(precision: Precision, isa: Isa, matrix: &Matrix) -> Self {
-        fn quads<S: DotQuads>(_: S) -> Format {
-            Format::Int8Quads { offset: S::OFFSET }
+impl Packing {
+    fn new(format: ir::Format, isa: Isa) -> Self {
+        fn quads<S: DotQuads>(_: S) -> Packing {
+            Packing::Int8Quads { offset: S::OFFSET }
         }
         let quads = match isa.0 {
             Kind::Emulated(simd) => Some(quads(simd)),
@@ -40,12 +44,13 @@ impl Format {
             Kind::Neon(simd) => Some(quads(simd)),
             _ => None,
         };
-        match (precision.quantization_of(matrix), precision.float) {
-            (Some(Quantization::Int4), _) => Self::Int4Groups,
-            (Some(Quantization::Int8), _) => quads.unwrap_or(Self::Int8Pairs),
-            (None, Float::Float32) => Self::Float32,
-            (None, Float::Float16) => Self::Float16,
-            (None, Float::Bfloat16) => Self::Bf16Pairs,
+        match format {
+            ir::Format::Float(Float::Float32) => Self::Float32,
+            ir::Format::Float(Float::Float16) => Self::Float16,
+            ir::Format::Float(Float::Bfloat16) => Self::Bf16Pairs,
+            ir::Format::Int8 => quads.unwrap_or(Self::Int8Pairs),
+            ir::Format::Int4 { has_zeros: _ } => Self::Int4Groups,
+            ir::Format::Grouped(code) => Self::Grouped(code),
         }
     }
 
@@ -55,14 +60,18 @@ impl Format {
             Self::Float32 => GRAIN * LANES * 4,
             Self::Float16 | Self::Bf16Pairs => GRAIN * LANES * 2,
             Self::Int8Pairs | Self::Int8Quads { .. } => GRAIN * LANES,
-            Self::Int4Groups => size_of::<Group>(),
+            Self::Int4Groups => size_of::<Int4Group>(),
+            Self::Grouped(Code::Int8 | Code::Fp8) => GRAIN / GROUP * size_of::<Group<Bytes<u8>>>(),
+            Self::Grouped(Code::Table(_)) => GRAIN / GROUP * size_of::<Group<Nibbles>>(),
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
-    pub format: Format,
+    pub format: ir::Format,
+    pub packing: Packing,
+    pub is_reordered: bool,
     pub inputs: usize,
     /// The width of a result: for a gated matrix, half its channels.
     pub width: usize,
@@ -71,9 +80,15 @@ pub struct Geometry {
 
 impl Geometry {
     pub fn new(precision: Precision, isa: Isa, matrix: &Matrix) -> Self {
-        let format = Format::new(precision, isa, matrix);
-        let width = if matrix.gated { matrix.outputs() / 2 } else { matrix.outputs() };
-        Self { format, inputs: matrix.inputs(), width, gated: matrix.gated }
+        let format = precision.format_of(matrix);
+        Self {
+            format,
+            packing: Packing::new(format, isa),
+            is_reordered: precision.reorders(matrix),
+            inputs: matrix.inputs(),
+            width: matrix.width(),
+            gated: matrix.gated,
+        }
     }
 
     /// Columns of the result that one strip makes.
@@ -86,15 +101,20 @@ impl Geometry {
     }
 
     pub fn panel_bytes(&self) -> usize {
-        self.inputs.div_ceil(GRAIN) * self.format.grain_bytes()
+        self.inputs.div_ceil(GRAIN) * self.packing.grain_bytes()
     }
 
     pub fn strip_bytes(&self) -> usize {
         PANELS * (self.panel_bytes() + size_of::<Lanes>())
     }
 
+    pub fn order_bytes(&self) -> usize {
+        usize::from(self.is_reordered) * padded(self.inputs) * size_of::<u32>()
+    }
+
+    /// The bytes of one expert.
     pub fn bytes(&self) -> usize {
-        self.strips() * self.strip_bytes()
+        self.strips() * self.strip_bytes() + self.order_bytes()
     }
 
     /// The matrix's channels in one panel. Lanes beyond them hold zeros.
@@ -121,6 +141,16 @@ pub struct Strip<'a> {
 }
 
 impl<'a> Packed<'a> {
+    pub fn expert(self, index: usize) -> Self {
+        Self { bytes: &self.bytes[index * self.geometry.bytes()..], ..self }
+    }
+
+    /// For each step's every input, the column that it is. Empty if they are in the usual order.
+    pub fn order(&self) -> &'a [u32] {
+        let end = self.geometry.bytes();
+        bytemuck::cast_slice(&self.bytes[end - self.geometry.order_bytes()..end])
+    }
+
     pub fn prefetch_target(&self) -> PrefetchTarget {
         PrefetchTarget { address: self.bytes.as_ptr().addr(), geometry: self.geometry }
     }

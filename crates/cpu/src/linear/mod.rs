@@ -1,7 +1,7 @@
 //! Matrix products on packed weights.
 
 pub mod format;
-mod nibbles;
+mod groups;
 pub mod pack;
 pub mod prefetch;
 mod product;
@@ -11,15 +11,16 @@ mod work;
 use std::marker::PhantomData;
 
 use half::f16;
-use ir::Epilogue;
+use ir::{Code, Epilogue};
 
-use self::format::{Format, Packed};
+use self::format::{Packed, Packing};
+use self::groups::{Grouped, Int4Groups};
 use self::prefetch::PrefetchTarget;
-use self::product::{Int4Groups, Int8Pairs, Int8Quads, Widened};
+use self::product::{Int8Pairs, Int8Quads, Widened};
 pub use self::work::scratch_bytes;
 use crate::isa::{Kind, with_simd};
 use crate::rows::Rows;
-use crate::simd::{LANES, Lanes};
+use crate::simd::{E4m3, LANES, Lanes};
 use crate::workers::Workers;
 
 pub struct Linear<'a> {
@@ -47,27 +48,39 @@ impl Linear<'_> {
                 with_simd!(isa, |simd| by!(Widened(simd, PhantomData::<$steps>)))
             };
         }
-        match (self.matrix.geometry.format, isa.0) {
-            (Format::Float32, _) => widened!([Lanes; LANES]),
-            (Format::Float16, _) => widened!([Lanes<f16>; LANES]),
-            (Format::Int8Pairs, _) => with_simd!(isa, |simd| by!(Int8Pairs(simd))),
+        match (self.matrix.geometry.packing, isa.0) {
+            (Packing::Float32, _) => widened!([Lanes; LANES]),
+            (Packing::Float16, _) => widened!([Lanes<f16>; LANES]),
+            (Packing::Int8Pairs, _) => with_simd!(isa, |simd| by!(Int8Pairs(simd))),
             #[cfg(target_arch = "x86_64")]
-            (Format::Int8Quads { .. }, Kind::Avx512 { vnni: Some(simd), .. }) => {
+            (Packing::Int8Quads { .. }, Kind::Avx512 { vnni: Some(simd), .. }) => {
                 by!(Int8Quads(simd))
             }
             #[cfg(target_arch = "aarch64")]
-            (Format::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads(simd)),
+            (Packing::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads(simd)),
             #[cfg(target_arch = "x86_64")]
-            (Format::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),
-            (Format::Int4Groups, _) => with_simd!(isa, |simd| by!(Int4Groups(simd))),
+            (Packing::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),
+            (Packing::Int4Groups, _) => with_simd!(isa, |simd| by!(Int4Groups(simd))),
             #[cfg(target_arch = "x86_64")]
-            (Format::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => {
+            (Packing::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => {
                 by!(product::Bf16Pairs(simd))
             }
-            (Format::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
-            (Format::Bf16Pairs, Kind::Emulated(simd)) => by!(product::Bf16Pairs(simd)),
-            (Format::Bf16Pairs, _) => widened!([Lanes<u32>; LANES / 2]),
-            (format, _) => unreachable!("{format:?} was not packed for {isa}"),
+            (Packing::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
+            (Packing::Bf16Pairs, Kind::Emulated(simd)) => by!(product::Bf16Pairs(simd)),
+            (Packing::Bf16Pairs, _) => widened!([Lanes<u32>; LANES / 2]),
+            (Packing::Grouped(Code::Int8), _) => {
+                with_simd!(isa, |simd| by!(Grouped(simd, PhantomData::<i8>)))
+            }
+            (Packing::Grouped(Code::Fp8), _) => {
+                with_simd!(isa, |simd| by!(Grouped(simd, PhantomData::<E4m3>)))
+            }
+            (Packing::Grouped(Code::Table(table)), _) => {
+                let values = table.values();
+                with_simd!(isa, |simd| by!(Grouped(simd, &values)));
+            }
+            (packing @ Packing::Int8Quads { .. }, _) => {
+                unreachable!("{packing:?} was not packed for {isa}")
+            }
         }
     }
 }

@@ -9,11 +9,10 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use half::bf16;
 
-use super::nibbles::{self, Group};
 use crate::simd::math::ROUNDER;
 use crate::simd::{DotBf16, DotQuads, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
 
-const SQUARE_TILE_ROWS: usize = 6;
+pub const SQUARE_TILE_ROWS: usize = 6;
 
 pub type Chunk = Lanes<u32>;
 
@@ -28,7 +27,7 @@ pub struct Block {
 
 pub trait Product: Copy + Sync {
     type Simd: Simd;
-    /// The weights of one panel for one chunk.
+    /// The weights of one panel for [`Self::SPAN`] chunks.
     type Steps: Pod;
     type Weights: Copy;
     type Sums: Copy;
@@ -37,6 +36,7 @@ pub trait Product: Copy + Sync {
     const DEPTH: usize;
     /// How many chunks make a block.
     const BLOCK: usize;
+    const SPAN: usize = 1;
     /// How many rows make a tile. Where weights need no widening, a squarer tile is faster: it
     /// loads less.
     const ROWS: usize = Self::Simd::TILE_ROWS;
@@ -54,8 +54,13 @@ pub trait Product: Copy + Sync {
     fn start(self, bits: u32) -> Self::Sums;
     fn load(self, steps: &Self::Steps, step: usize) -> Self::Weights;
     fn multiply_add(self, sums: Self::Sums, weights: Self::Weights, word: u32) -> Self::Sums;
-    /// Ends a block, whose first steps are given.
-    fn finish(self, sums: Self::Sums, steps: &Self::Steps) -> <Self::Simd as Simd>::Floats;
+    /// Ends a block, whose start and first steps are given.
+    fn finish(
+        self,
+        sums: Self::Sums,
+        start: u32,
+        steps: &Self::Steps,
+    ) -> <Self::Simd as Simd>::Floats;
 }
 
 /// The largest absolute value, or NaN if any value is NaN.
@@ -70,14 +75,14 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
 
 /// Rounds to the nearest integer, for magnitudes under 2²².
 #[inline(always)]
-pub fn round(value: f32) -> i32 {
+fn round(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed()
 }
 
 /// The scale that brings `inputs` within `limit`. It is never zero, and is NaN if any input is, so
 /// that a NaN reaches the logits and is caught there.
 #[inline(always)]
-fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
+pub fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
     largest_magnitude(inputs) / limit + f32::MIN_POSITIVE
 }
 
@@ -145,7 +150,7 @@ impl<S: Simd, W: Widen> Product for Widened<S, W> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: u32, _: &Self::Steps) -> S::Floats {
         sums
     }
 }
@@ -194,7 +199,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: u32, _: &Self::Steps) -> S::Floats {
         sums
     }
 }
@@ -212,7 +217,7 @@ impl<S: Simd> Product for Int8Pairs<S> {
 
     const DEPTH: usize = 2;
     /// The most chunks for which a sum cannot overflow.
-    const BLOCK: usize = i32::MAX as usize / (127 * i16::MAX as usize) / (LANES * Self::DEPTH);
+    const BLOCK: usize = i32::MAX as usize / (128 * i16::MAX as usize) / (LANES * Self::DEPTH);
 
     #[inline(always)]
     fn simd(self) -> S {
@@ -248,7 +253,7 @@ impl<S: Simd> Product for Int8Pairs<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Integers, _: u32, _: &Self::Steps) -> S::Floats {
         self.0.to_floats(sums)
     }
 }
@@ -299,64 +304,15 @@ impl<S: DotQuads> Product for Int8Quads<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Integers, _: u32, _: &Self::Steps) -> S::Floats {
         self.0.to_floats(sums)
-    }
-}
-
-/// Weights in 4 bits, and inputs as for [`Int8Quads`].
-#[derive(Clone, Copy)]
-pub struct Int4Groups<S>(pub S);
-
-impl<S: Simd> Product for Int4Groups<S> {
-    type Simd = S;
-    type Steps = Group;
-    type Weights = S::Integers;
-    type Sums = S::Integers;
-
-    const DEPTH: usize = 4;
-    const BLOCK: usize = 1;
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-
-    #[inline(always)]
-    fn scale(self, inputs: &[f32]) -> f32 {
-        scale_to(i8::MAX.into(), inputs)
-    }
-
-    #[inline(always)]
-    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
-        encode_bytes(inputs, factor, chunk, nibbles::OFFSET)
-    }
-
-    #[inline(always)]
-    fn start(self, bits: u32) -> S::Integers {
-        self.0.splat_word(bits)
-    }
-
-    #[inline(always)]
-    fn load(self, group: &Group, step: usize) -> S::Integers {
-        self.0.load_nibbles(&group.steps[step / 2], step % 2 == 1)
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
-        self.0.dot_nibbles(sums, weights, self.0.splat_word(word))
-    }
-
-    #[inline(always)]
-    fn finish(self, sums: S::Integers, group: &Group) -> S::Floats {
-        self.0.to_floats(sums) * self.0.load(&group.scales)
     }
 }
 
 /// Quantizes `inputs` to bytes. Returns the initial sum that cancels the `offset` that was added to
 /// each weight.
 #[inline(always)]
-fn encode_bytes(inputs: &[f32], factor: f32, chunk: &mut Chunk, offset: u8) -> i32 {
+pub fn encode_bytes(inputs: &[f32], factor: f32, chunk: &mut Chunk, offset: u8) -> i32 {
     let mut sum = 0;
     for (encoded, input) in cast_slice_mut::<_, i8>(chunk).iter_mut().zip(inputs) {
         let rounded = round(input * factor);

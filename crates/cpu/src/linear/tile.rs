@@ -11,6 +11,9 @@ use crate::sizes::{CACHE_LINE, padded};
 /// The most strips that a tile is multiplied by at once.
 pub const MAX_STRIPS: usize = 2;
 
+/// Reordered inputs are gathered this many at a time, which is whole blocks of every product.
+const PIECE: usize = 1024;
+
 /// One row's results for each panel of those strips.
 pub type Totals = [Lanes; MAX_STRIPS * PANELS];
 
@@ -36,24 +39,40 @@ impl Encoded {
         self.chunks * size_of::<Chunk>()
     }
 
-    /// Encodes `rows`, which are padded with zeros and lie side by side, as one tile.
+    /// Encodes `rows`, which are padded with zeros and lie side by side, as one tile. Their columns
+    /// are taken in `order`, unless that is empty.
     #[inline(always)]
-    pub fn write<P: Product>(self, product: P, rows: &[f32], tile: &mut [u8]) {
+    pub fn write<P: Product>(self, product: P, rows: &[f32], order: &[u32], tile: &mut [u8]) {
         let chunk_inputs = LANES * P::DEPTH;
+        const { assert!(PIECE.is_multiple_of(P::BLOCK * LANES * P::DEPTH)) };
         let rows = rows.chunks_exact(self.chunks * LANES * P::DEPTH);
         let count = rows.len();
         let (chunks, blocks) = tile.split_at_mut(count * self.chunk_bytes());
         let (chunks, blocks): (&mut [Chunk], &mut [Block]) =
             (cast_slice_mut(chunks), cast_slice_mut(blocks));
-        for (row, inputs) in rows.enumerate() {
-            // Scales come first, so that no block waits for its own divisions.
-            for (block, inputs) in inputs.chunks(P::BLOCK * chunk_inputs).enumerate() {
-                blocks[block * count + row].scale = product.scale(inputs);
-            }
-            for (index, inputs) in inputs.chunks_exact(chunk_inputs).enumerate() {
-                let block = &mut blocks[index / P::BLOCK * count + row];
-                let chunk = &mut chunks[index * count + row];
-                block.start = product.encode(inputs, block.scale.recip(), chunk).cast_unsigned();
+        let mut gathered = None;
+        for (row, whole) in rows.enumerate() {
+            for (piece, mut inputs) in whole.chunks(PIECE).enumerate() {
+                if !order.is_empty() {
+                    let gathered = &mut gathered.get_or_insert([0.0; PIECE])[..inputs.len()];
+                    for (input, &column) in gathered.iter_mut().zip(&order[piece * PIECE..]) {
+                        *input = whole[column as usize];
+                    }
+                    inputs = gathered;
+                }
+                let first = piece * PIECE / chunk_inputs;
+                // Scales come first, so that no block waits for its own divisions.
+                for (block, inputs) in
+                    (first / P::BLOCK..).zip(inputs.chunks(P::BLOCK * chunk_inputs))
+                {
+                    blocks[block * count + row].scale = product.scale(inputs);
+                }
+                for (index, inputs) in (first..).zip(inputs.chunks_exact(chunk_inputs)) {
+                    let block = &mut blocks[index / P::BLOCK * count + row];
+                    let chunk = &mut chunks[index * count + row];
+                    block.start =
+                        product.encode(inputs, block.scale.recip(), chunk).cast_unsigned();
+                }
             }
         }
     }
@@ -116,8 +135,9 @@ impl Tile<'_> {
         let totals = &mut totals[..ROWS];
         let chunks = self.chunks.as_chunks::<ROWS>().0;
         let blocks = self.blocks.as_chunks::<ROWS>().0;
-        let panels: [&[P::Steps]; VECTORS] =
-            std::array::from_fn(|panel| &cast_slice(panels[first + panel])[..chunks.len()]);
+        let panels: [&[P::Steps]; VECTORS] = std::array::from_fn(|panel| {
+            &cast_slice(panels[first + panel])[..chunks.len() / P::SPAN]
+        });
         for (block, scales) in blocks[..chunks.len().div_ceil(P::BLOCK)].iter().enumerate() {
             let mut sums = [[product.start(0); VECTORS]; ROWS];
             for row in 0..ROWS {
@@ -130,14 +150,15 @@ impl Tile<'_> {
                     prefetcher.turn();
                 }
                 let words = &chunks[chunk];
-                let steps = panels.map(|panel| &panel[chunk]);
+                let steps = panels.map(|panel| &panel[chunk / P::SPAN]);
+                let passed = chunk % P::SPAN * LANES;
                 // Steps go in pairs, since some formats pack two in a word.
                 for pair in 0..LANES / 2 {
                     for half in 0..2 {
                         let step = 2 * pair + half;
-                        let mut weights = [product.load(steps[0], step); VECTORS];
+                        let mut weights = [product.load(steps[0], passed + step); VECTORS];
                         for panel in 1..VECTORS {
-                            weights[panel] = product.load(steps[panel], step);
+                            weights[panel] = product.load(steps[panel], passed + step);
                         }
                         for row in 0..ROWS {
                             for panel in 0..VECTORS {
@@ -152,7 +173,8 @@ impl Tile<'_> {
                 let scale = simd.splat(scales[row].scale);
                 for panel in 0..VECTORS {
                     let total = &mut totals[row][first + panel];
-                    let sums = product.finish(sums[row][panel], &panels[panel][start]);
+                    let steps = &panels[panel][start / P::SPAN];
+                    let sums = product.finish(sums[row][panel], scales[row].start, steps);
                     *total = sums.mul_add(scale, simd.load(total)).lanes();
                 }
             }

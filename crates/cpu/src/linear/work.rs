@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use ir::Epilogue;
+use ir::{Activation, Epilogue};
 
 use super::Linear;
 use super::format::PANELS;
@@ -96,7 +96,7 @@ impl<P: Product> Work<'_, P> {
     fn encode(&self, rows: &[f32], tile: &mut [u8]) {
         self.product.simd().enter(
             #[inline(always)]
-            || self.encoded.write(self.product, rows, tile),
+            || self.encoded.write(self.product, rows, self.linear.matrix.order(), tile),
         );
     }
 
@@ -201,7 +201,13 @@ impl<P: Product> Work<'_, P> {
                     }
                 };
             }
-            finish!(Epilogue::None, Epilogue::Add, Epilogue::Activate(_), Epilogue::Gate(_));
+            finish!(
+                Epilogue::None,
+                Epilogue::Add,
+                Epilogue::Activate(_),
+                Epilogue::Gate(_),
+                Epilogue::ClampedGate { .. }
+            );
         }
     }
 }
@@ -218,6 +224,12 @@ fn finish<S: Simd>(
         Epilogue::Add => [first + simd.load(&columns[0]), second + simd.load(&columns[1])],
         Epilogue::Activate(how) => [activate(simd, how, first), activate(simd, how, second)],
         Epilogue::Gate(how) => return columns[0] = (activate(simd, how, first) * second).lanes(),
+        Epilogue::ClampedGate { slope, limit } => {
+            let gate = simd.splat(limit).min(first);
+            let opening = activate(simd, Activation::Sigmoid, simd.splat(slope) * gate);
+            let up = activate(simd, Activation::Clamp(limit), second) + simd.splat(1.0);
+            return columns[0] = (gate * opening * up).lanes();
+        }
     };
     (columns[0], columns[1]) = (finished[0].lanes(), finished[1].lanes());
 }

@@ -122,6 +122,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: &Lanes, words: &Lanes<u32>, shift: u32) -> Vector {
+        let [low, high] = self.load(table).0;
+        let words: [__m256i; 2] = cast(*words);
+        let indices = halves!(a = words, by = self.splat_word(shift) => _mm256_srlv_epi32(a, by));
+        Vector(halves!(at = indices => _mm256_blendv_ps(
+            _mm256_permutevar8x32_ps(low, at),
+            _mm256_permutevar8x32_ps(high, at),
+            cast(_mm256_slli_epi32::<28>(at)),
+        )))
+    }
+
+    #[inline(always)]
     fn splat_word(self, word: u32) -> [__m256i; 2] {
         [unsafe { _mm256_set1_epi32(word.cast_signed()) }; 2]
     }

@@ -175,6 +175,13 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
     }
 
     #[inline(always)]
+    fn look_up(self, table: &Lanes, words: &Lanes<u32>, shift: u32) -> Vector {
+        let words = unsafe { transmute::<Lanes<u32>, __m512i>(*words) };
+        let indices = unsafe { _mm512_srlv_epi32(words, self.splat_word(shift)) };
+        Vector(unsafe { _mm512_permutexvar_ps(indices, self.load(table).0) })
+    }
+
+    #[inline(always)]
     fn splat_word(self, word: u32) -> __m512i {
         unsafe { _mm512_set1_epi32(word.cast_signed()) }
     }

@@ -39,7 +39,10 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Fl
     match activation {
         Activation::Relu => zero.max(x),
         Activation::Silu => x / (one + exp(simd, zero - x)),
-        Activation::Tanh => one - simd.splat(2.0) / (one + exp(simd, x + x)),
+        Activation::Sigmoid => one / (one + exp(simd, zero - x)),
+        Activation::Tanh => tanh(simd, x),
+        Activation::Softcap(cap) => simd.splat(cap) * tanh(simd, x / simd.splat(cap)),
+        Activation::Clamp(limit) => simd.splat(limit).min(simd.splat(-limit).max(x)),
         Activation::GeluTanh => {
             // (1 + tanh u) / 2 is the logistic function of 2u.
             let slope = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -62,6 +65,12 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Fl
             n.mul_add(power_of_two(simd, polynomial(simd, n, LOG_TAIL)), zero.max(x))
         }
     }
+}
+
+#[inline(always)]
+fn tanh<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    let one = simd.splat(1.0);
+    one - simd.splat(2.0) / (one + exp(simd, x + x))
 }
 
 /// `2^x`, for `x` between -126 and 127.

@@ -9,6 +9,7 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+mod element;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -16,9 +17,9 @@ pub mod plain;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use bytemuck::Pod;
 use half::{bf16, f16};
 
+pub use self::element::{E4m3, E5m2, Element, map, round_to_bf16, widen_bf16};
 use crate::sizes::CACHE_LINE;
 
 pub const LANES: usize = 16;
@@ -54,6 +55,12 @@ pub trait Simd: Copy + Sync {
     #[inline(always)]
     fn transpose(self, rows: &[Lanes; LANES]) -> [Lanes; LANES] {
         std::array::from_fn(|column| std::array::from_fn(|row| rows[row][column]))
+    }
+
+    /// For each word, the entry of `table` that its four bits from `shift` on number.
+    #[inline(always)]
+    fn look_up(self, table: &Lanes, words: &Lanes<u32>, shift: u32) -> Self::Floats {
+        self.load(&map(words, |word| table[(word >> shift) as usize % LANES]))
     }
 
     fn splat_word(self, word: u32) -> Self::Integers;
@@ -135,67 +142,6 @@ fn fold(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
         }
     }
     lanes[0]
-}
-
-/// A format that weights or the cache are stored in, and widened from as they are read.
-pub trait Element: Pod + Send + Sync {
-    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats;
-    fn round<S: Simd>(simd: S, lanes: &Lanes) -> Lanes<Self>;
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, lanes: &Lanes) -> S::Floats {
-        simd.load(lanes)
-    }
-
-    #[inline(always)]
-    fn round<S: Simd>(_: S, lanes: &Lanes) -> Lanes {
-        *lanes
-    }
-}
-
-impl Element for bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats {
-        simd.load_bf16(lanes)
-    }
-
-    #[inline(always)]
-    fn round<S: Simd>(_: S, lanes: &Lanes) -> Lanes<Self> {
-        let mut rounded = [Self::ZERO; LANES];
-        for (rounded, &value) in rounded.iter_mut().zip(lanes) {
-            *rounded = round_to_bf16(value);
-        }
-        rounded
-    }
-}
-
-impl Element for f16 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, lanes: &Lanes<Self>) -> S::Floats {
-        simd.load_f16(lanes)
-    }
-
-    /// Rounds float32 to this format. It saturates, where plain rounding would make an infinity and
-    /// then NaN of one large value.
-    #[inline(always)]
-    fn round<S: Simd>(simd: S, lanes: &Lanes) -> Lanes<Self> {
-        let limit = Self::MAX.to_f32_const();
-        simd.round_to_f16(simd.splat(limit).min(simd.splat(-limit).max(simd.load(lanes))))
-    }
-}
-
-/// `bf16::from_f32` without its branches, so that loops over it vectorize.
-#[inline(always)]
-pub fn round_to_bf16(value: f32) -> bf16 {
-    let bits = if value.is_nan() { f32::NAN.to_bits() } else { value.to_bits() };
-    bf16::from_bits(((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) as u16)
-}
-
-#[inline(always)]
-pub fn widen_bf16(value: bf16) -> f32 {
-    f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
 /// Hints that the cache line at `address` will be read soon. Any address will do.

@@ -1,6 +1,9 @@
 use std::ops::Range;
 
-use ir::{Attention, Backend, Bias, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Span, Step, Store};
+use ir::{
+    Attention, Backend, Bias, Fp8, Heads, Memory, Op, PAGE_TOKENS, PageCopy, Precision, Span, Step,
+    Store,
+};
 use plain::RandomWeights;
 
 use crate::rig::{
@@ -26,13 +29,14 @@ fn layer(seed: u64, memory: Memory) -> (Rig, Vec<Sequence>) {
     let bias = match seed % 3 {
         0 => Bias::None,
         1 => Bias::Relative { table: rig.vector(heads.query * (2 * reach + 1), -3.0..3.0), reach },
+        _ if seed % 4 < 2 => Bias::RoundedAlibi { slopes: rig.vector(heads.query, 0.0..0.5) },
         _ => Bias::Alibi { slopes: rig.vector(heads.query, 0.0..0.5) },
     };
     let scale = 3.0 / (heads.size as f32).sqrt();
     let softcap = rig.any(&[None, None, Some(2.0)]);
     let window = rig.any(&[None, None, Some(1), Some(7), Some(21)]);
-    rig.push(Op::Store(Store { input, column, heads, memory, layer }));
-    rig.push(Op::Attention(Attention {
+    let sinks = (seed % 5 == 2).then(|| rig.vector(heads.query, -2.0..4.0));
+    let op = Attention {
         query: input,
         heads,
         memory,
@@ -41,8 +45,11 @@ fn layer(seed: u64, memory: Memory) -> (Rig, Vec<Sequence>) {
         softcap,
         bias,
         window,
+        sinks,
         output,
-    }));
+    };
+    rig.push(Op::Store(Store { input, column, heads, memory, pool: op.pool(), layer }));
+    rig.push(Op::Attention(op));
     rig.end(output);
     // The last page is left for a copy.
     let mut free: Vec<_> = (0..PAGES as u32 - 1).collect();
@@ -91,6 +98,8 @@ fn attention_matches_the_interpreter() {
         let last = step(memory, [(&*fork, fork.tokens.len() - 1..fork.tokens.len())]);
         let steps = [first, Step { copies: vec![PageCopy { from, to }], ..last }];
         PRECISIONS[..3].iter().for_each(|&precision| rig.check(&steps, precision, 1e-5));
+        let cache = Some([Fp8::E4m3, Fp8::E5m2][seed as usize / 2 % 2]);
+        rig.check(&steps, Precision { cache, ..FLOAT32 }, 1e-5);
     }
 }
 
@@ -129,8 +138,10 @@ fn a_nan_reaches_only_the_rows_that_see_it() {
         let sees_it = |row| op.visible(row, 24).contains(&17);
         let tokens = (0..24).map(|position| u32::from(position != 17)).collect();
         let step = whole(Memory::Own, &[Sequence { tokens, pages: vec![5, 2] }]);
-        for isa in instruction_sets() {
-            let mut cpu = rig.load(FLOAT32, isa, 1, &Poisoned("table"));
+        for (isa, cache) in instruction_sets()
+            .flat_map(|isa| [None, Some(Fp8::E4m3), Some(Fp8::E5m2)].map(|it| (isa, it)))
+        {
+            let mut cpu = rig.load(Precision { cache, ..FLOAT32 }, isa, 1, &Poisoned("table"));
             cpu.run(&step).unwrap();
             assert!(
                 (0..24).all(|row| cpu.picked(row).broken == sees_it(row)),

@@ -1,5 +1,8 @@
-use ir::{Activation, Backend, Epilogue, Linear, Op, Step};
-use plain::RandomWeights;
+use ir::{
+    Activation, Backend, Code, Epilogue, Float, Format, Linear, Op, Precision, Quantized, Step,
+    Table,
+};
+use plain::{CoarseWeights, RandomWeights};
 
 use crate::rig::{PRECISIONS, Poisoned, Rig, instruction_sets, logits, pick_all};
 
@@ -18,7 +21,15 @@ pub fn layer(seed: u64) -> (Rig, Step) {
     let (input, output) = (rig.embed(inputs), rig.embed(width));
     let matrix = rig.matrix("matrix", [channels, inputs], gated);
     let bias = rig.rng.bool().then(|| rig.vector(channels, -1.0..1.0));
-    rig.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, output }));
+    rig.push(Op::Linear(Linear {
+        input,
+        matrix,
+        bias,
+        lora: None,
+        epilogue,
+        reduce: false,
+        output,
+    }));
     rig.end(output);
     let rows = if seed.is_multiple_of(13) { 270 } else { rig.rng.usize(1..28) };
     let step = rig.rows(rows);
@@ -34,6 +45,20 @@ fn products_match_the_interpreter() {
             let tolerance = if precision.quantization.is_some() { 1e-4 } else { 2e-6 };
             rig.check(std::slice::from_ref(&step), precision, tolerance);
         }
+    }
+}
+
+#[test]
+fn so_do_those_in_every_format_that_a_checkpoint_may_have() {
+    let tables = [Table::Int4, Table::Nf4, Table::Fp4, Table::E2m1].map(Code::Table);
+    let grouped = [Code::Int8, Code::Fp8].into_iter().chain(tables).map(Format::Grouped);
+    for (format, seed) in grouped.chain([Format::Int4 { has_zeros: true }]).cycle().zip(0..42) {
+        let (mut rig, step) = layer(seed);
+        let quantized = Quantized { format: Some(format), is_reordered: seed % 3 == 0 };
+        rig.program.matrices.last_mut().unwrap().quantized = Some(quantized);
+        // The scales have 16 bits, and int4 rounds its inputs to 8.
+        let tolerance = if format.grain() == 64 { 1e-2 } else { 2e-3 };
+        rig.check_on(&CoarseWeights, &[step], Precision::new(Float::Float16, None), tolerance);
     }
 }
 
@@ -68,6 +93,7 @@ fn rounding_to_integers_hides_no_nan() {
         bias: None,
         lora: None,
         epilogue: Epilogue::None,
+        reduce: false,
         output,
     }));
     rig.end(output);

@@ -18,13 +18,13 @@ pub fn instruction_sets() -> impl Iterator<Item = Isa> {
     Isa::available().into_iter().chain([Isa::emulated()])
 }
 
-pub const FLOAT32: Precision = Precision { float: Float::Float32, quantization: None };
+pub const FLOAT32: Precision = Precision::new(Float::Float32, None);
 pub const PRECISIONS: [Precision; 5] = [
     FLOAT32,
-    Precision { float: Float::Bfloat16, quantization: None },
-    Precision { float: Float::Float16, quantization: None },
-    Precision { float: Float::Float16, quantization: Some(Quantization::Int8) },
-    Precision { float: Float::Float16, quantization: Some(Quantization::Int4) },
+    Precision::new(Float::Bfloat16, None),
+    Precision::new(Float::Float16, None),
+    Precision::new(Float::Float16, Some(Quantization::Int8)),
+    Precision::new(Float::Float16, Some(Quantization::Int4)),
 ];
 
 /// Weights that lose nothing to rounding, so that one tight bound suits every precision.
@@ -106,18 +106,11 @@ impl Rig {
     }
 
     pub fn matrix(&mut self, name: &str, [outputs, inputs]: [usize; 2], gated: bool) -> MatrixId {
-        let tensor = Tensor { names: vec![name.into()], shape: vec![outputs, inputs] };
-        let section = |outputs| {
-            vec![Piece {
-                tensor: tensor.clone(),
-                origin: ir::Origin::Stored,
-                outputs,
-                inputs: 0..inputs,
-            }]
-        };
+        let whole = Piece::whole(name.into(), [outputs, inputs]);
+        let section = |outputs| vec![Piece { outputs, ..whole.clone() }];
         let sections = vec![section(0..outputs / 2), section(outputs / 2..outputs)];
         let coarsest = Some(if name == "table" { Quantization::Int8 } else { Quantization::Int4 });
-        self.program.matrices.push(Matrix { sections, gated, coarsest });
+        self.program.matrices.push(Matrix { coarsest, ..Matrix::new(sections, gated) });
         MatrixId(self.program.matrices.len() - 1)
     }
 
@@ -159,6 +152,7 @@ impl Rig {
             logit_rows: 7,
             edits: 0,
             pages: PAGES,
+            window_pages: PAGES,
             head_width: None,
         }
     }
@@ -180,7 +174,18 @@ impl Rig {
     /// thread as with three.
     pub fn check(&self, steps: &[Step], precision: Precision, tolerance: f32) {
         let source = Exact { nibbles: precision.quantization == Some(Quantization::Int4) };
-        let mut interpreter = Interpreter::new(&self.program, &self.capacity(), &source).unwrap();
+        self.check_on(&source, steps, precision, tolerance);
+    }
+
+    pub fn check_on(
+        &self,
+        source: &dyn TensorSource,
+        steps: &[Step],
+        precision: Precision,
+        tolerance: f32,
+    ) {
+        let interpreter = Interpreter::new(&self.program, &self.capacity(), source).unwrap();
+        let mut interpreter = interpreter.with_cache(precision.cache);
         let mut expected = Vec::new();
         for step in steps {
             interpreter.run(step).unwrap();
@@ -188,7 +193,7 @@ impl Rig {
         }
         let largest = expected.iter().fold(1.0f32, |largest, x: &f32| largest.max(x.abs()));
         for isa in instruction_sets() {
-            let run = |threads| logits(&mut self.load(precision, isa, threads, &source), steps);
+            let run = |threads| logits(&mut self.load(precision, isa, threads, source), steps);
             let actual = run(3);
             let context = format!("{isa}, {precision}, {:?}", self.program.decoder);
             assert_eq!(actual.len(), expected.len());

@@ -1,4 +1,4 @@
-use ir::{Embed, Heads, Index, Norm, NormHeads, NormKind, Op};
+use ir::{Angles, Embed, Extent, Heads, Index, Norm, NormHeads, NormKind, Op, Pairs, Rotate};
 
 use crate::rig::{PRECISIONS, Rig, TOKENS};
 
@@ -20,7 +20,16 @@ fn embeddings_and_norms_match_the_interpreter() {
         let kind = rig.any(&[NormKind::Rms, NormKind::Layer]);
         let scale = rig.vector(width, 0.5..1.5);
         let shift = rig.rng.bool().then(|| rig.vector(width, -1.0..1.0));
-        rig.push(Op::Norm(Norm { kind, input, scale, shift, epsilon: 1e-5, gain: 0.7, output }));
+        rig.push(Op::Norm(Norm {
+            kind,
+            input,
+            scale,
+            shift,
+            epsilon: 1e-5,
+            gain: 0.7,
+            add: false,
+            output,
+        }));
         rig.end(output);
         check(rig);
     }
@@ -32,8 +41,11 @@ fn norms_of_heads_match_the_interpreter() {
         let mut rig = Rig::new(seed);
         let heads = Heads { query: rig.any(&[2, 6]), key_value: 2, size: rig.any(&[2, 18, 64]) };
         let value = rig.embed((heads.query + 4) * heads.size);
-        let scales = rig.vector(2 * heads.size, 0.5..1.5);
-        rig.push(Op::NormHeads(NormHeads { value, heads, scales, epsilon: 1e-6 }));
+        let scales = rig.vector((heads.query + 2) * heads.size, 0.5..1.5);
+        let extent = [Extent::Shared, Extent::Head, Extent::Together][seed as usize % 3];
+        let kind =
+            if heads.size > 2 { rig.any(&[NormKind::Rms, NormKind::Layer]) } else { NormKind::Rms };
+        rig.push(Op::NormHeads(NormHeads { kind, value, heads, extent, scales, epsilon: 1e-6 }));
         rig.end(value);
         check(rig);
     }
@@ -46,10 +58,12 @@ fn rotations_match_the_interpreter() {
         let size = rig.any(&[2, 6, 32, 64, 80]);
         let heads = rig.any(&[1, 3, 7]);
         let value = rig.embed((heads + 1) * size);
-        let angles = rig.value(size);
-        let frequencies = rig.vector(size / 2, 0.0..1.0);
-        rig.push(Op::Angles { frequencies, output: angles });
-        rig.push(Op::Rotate { value, heads, angles });
+        let turned = rig.any(&[1, size / 2, size / 2]);
+        let angles = rig.value(2 * turned);
+        let frequencies = rig.vector(turned, 0.0..1.0);
+        let pairs = rig.any(&[Pairs::Halves, Pairs::Halves, Pairs::Neighbours]);
+        rig.push(Op::Angles(Angles { frequencies, extension: None, gain: 1.2, output: angles }));
+        rig.push(Op::Rotate(Rotate { value, heads, size, pairs, angles }));
         rig.end(value);
         check(rig);
     }

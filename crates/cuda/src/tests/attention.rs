@@ -1,5 +1,6 @@
 use ir::{
-    Attention, Bias, Epilogue, Float, Heads, Memory, Op, ReadError, Store, Tensor, TensorSource,
+    Attention, Bias, Epilogue, Float, Fp8, Heads, Memory, Op, Precision, ReadError, Store, Tensor,
+    TensorSource,
 };
 use plain::CoarseWeights;
 
@@ -19,10 +20,18 @@ fn layer(length: usize, heads: Heads, vary: impl FnOnce(&mut Rig, &mut Attention
         softcap: None,
         bias: Bias::None,
         window: None,
+        sinks: None,
         output: rig.value(column),
     };
     vary(&mut rig, &mut op);
-    rig.push(Op::Store(Store { input, column, heads, memory: op.memory, layer: 0 }));
+    rig.push(Op::Store(Store {
+        input,
+        column,
+        heads,
+        memory: op.memory,
+        pool: op.pool(),
+        layer: 0,
+    }));
     rig.push(Op::Attention(op));
     rig
 }
@@ -54,6 +63,7 @@ fn a_row_has_the_same_bits_however_its_chunks_are_shared_out() {
     let capped = layer(LENGTH, Heads { query: 1, key_value: 1, size: 21 }, |rig, op| {
         op.window = Some(300);
         op.softcap = Some(1.5);
+        op.sinks = Some(rig.vector(1, 3.0..4.0));
         op.bias = Bias::Relative { table: rig.vector(2 * 40 + 1, -2.0..2.0), reach: 40 };
     });
     check_slices(&capped, LENGTH, Float::Float16, TURING);
@@ -78,7 +88,7 @@ fn a_window_works_both_ways_and_a_group_may_be_larger_than_a_tile() {
         op.window = Some(20);
     });
     let falcon = layer(5, Heads { query: 142, key_value: 2, size: 8 }, |rig, op| {
-        op.bias = Bias::Alibi { slopes: rig.vector(142, 0.0..0.5) };
+        op.bias = Bias::RoundedAlibi { slopes: rig.vector(142, 0.0..0.5) };
     });
     for (rig, length) in [(two_way, 300), (falcon, 5)] {
         let step = rig.step(&[(0, 0..length)]);
@@ -86,6 +96,19 @@ fn a_window_works_both_ways_and_a_group_may_be_larger_than_a_tile() {
             let found = rows(&mut rig.load(precision, AMPERE, &CoarseWeights), &step);
             assert_near(&found, &rig.expected(&step), precision);
         }
+    }
+}
+
+#[test]
+fn a_cache_of_8_bits_rounds_as_the_interpreter_does() {
+    let rig = layer(50, Heads { query: 2, key_value: 1, size: 20 }, |rig, op| {
+        op.bias = Bias::Alibi { slopes: rig.vector(2, 0.0..0.5) };
+    });
+    let step = rig.step(&[(0, 0..50), (1, 0..7)]);
+    for fp8 in [Fp8::E4m3, Fp8::E5m2] {
+        let precision = Precision { cache: Some(fp8), ..float(Float::Float16) };
+        let found = rows(&mut rig.load(precision, TURING, &CoarseWeights), &step);
+        assert_near(&found, &rig.expected_with(fp8, &step), precision);
     }
 }
 

@@ -1,5 +1,8 @@
 use bytemuck::cast_slice;
-use ir::{Activation, Epilogue, Float, Linear, Norm, NormKind, Op, Quantization, Region, Value};
+use ir::{
+    Activation, Angles, Code, Epilogue, Experts, Float, Format, Linear, Norm, NormKind, Op,
+    Quantization, Quantized, Region, Table, Value,
+};
 use plain::CoarseWeights;
 
 use super::rig::{AMPERE, Rig, TURING, assert_near, float, quantized, rows};
@@ -13,7 +16,16 @@ fn norm(rig: &mut Rig, input: Value, kind: NormKind) -> Value {
     let scale = rig.vector(width, 0.5..1.5);
     let shift = (kind == NormKind::Layer).then(|| rig.vector(width, -1.0..1.0));
     let output = rig.value(width);
-    rig.push(Op::Norm(Norm { kind, input, scale, shift, epsilon: 1e-6, gain: 1.0, output }));
+    rig.push(Op::Norm(Norm {
+        kind,
+        input,
+        scale,
+        shift,
+        epsilon: 1e-6,
+        gain: 1.0,
+        add: false,
+        output,
+    }));
     output
 }
 
@@ -23,7 +35,15 @@ pub fn linear(rig: &mut Rig, input: Value, width: usize, epilogue: Epilogue) -> 
     let matrix = rig.matrix([outputs, rig.program.decoder.width(input)], is_gated);
     let bias = Some(rig.vector(outputs, -1.0..1.0));
     let output = rig.value(width);
-    rig.push(Op::Linear(Linear { input, matrix, bias, epilogue, output, lora: None }));
+    rig.push(Op::Linear(Linear {
+        input,
+        matrix,
+        bias,
+        epilogue,
+        output,
+        lora: None,
+        reduce: false,
+    }));
     output
 }
 
@@ -55,6 +75,66 @@ fn every_product_kernel_gives_the_same_bits_and_the_interpreters_result() {
             let apart = rows(&mut cuda, &rig.step(&[(0, slice.clone())]));
             assert!(apart == together[slice.clone()], "{precision}, rows {slice:?}");
         }
+    }
+}
+
+/// Checks the rows against the interpreter's, and then some of them in the smaller kernels.
+fn check_slices(rig: &Rig, precision: ir::Precision, capability: u32) {
+    let whole = rig.step(&[(0, 0..ROWS)]);
+    let mut cuda = rig.load(precision, capability, &CoarseWeights);
+    let together = rows(&mut cuda, &whole);
+    assert_near(&together, &rig.expected(&whole), precision);
+    for slice in [130..131, 3..10, 19..42, 52..117] {
+        let apart = rows(&mut cuda, &rig.step(&[(0, slice.clone())]));
+        assert!(apart == together[slice.clone()], "{precision}, rows {slice:?}");
+    }
+}
+
+#[test]
+fn so_they_do_in_the_formats_that_checkpoints_have() {
+    let grouped = [Code::Int8, Code::Fp8, Code::Table(Table::Nf4)].map(Format::Grouped);
+    for (index, format) in grouped.into_iter().chain([Format::Int4 { has_zeros: true }]).enumerate()
+    {
+        let (mut rig, x) = Rig::new(ROWS, 210);
+        linear(&mut rig, x, 21, Epilogue::None);
+        rig.program.matrices[1].quantized =
+            Some(Quantized { format: Some(format), is_reordered: index == 3 });
+        check_slices(&rig, float(Float::Float16), TURING);
+    }
+}
+
+/// Positions choose the experts, so that no rounding changes a choice. The first matrix has two parts.
+#[test]
+fn and_with_experts_however_the_rows_fall() {
+    const EXPERTS: usize = 6;
+    const WIDTH: usize = 1030;
+    let (mut rig, input) = Rig::new(ROWS, WIDTH);
+    let logits = rig.value(EXPERTS);
+    let frequencies = rig.vector(EXPERTS / 2, 0.0..2.0);
+    rig.push(Op::Angles(Angles { frequencies, extension: None, gain: 2.0, output: logits }));
+    let output = linear(&mut rig, input, 20, Epilogue::None);
+    let [up, down] = [rig.matrix([2 * 12, WIDTH], true), rig.matrix([20, 12], false)];
+    [up, down].iter().for_each(|id| rig.program.matrices[id.0].experts = EXPERTS);
+    let [up_bias, down_bias] =
+        [24, 20].map(|outputs| Some(rig.vector(EXPERTS * outputs, -1.0..1.0)));
+    let epilogue = Epilogue::ClampedGate { slope: 1.7, limit: 0.9 };
+    for (renormalizes, precision, capability) in
+        [(true, float(Float::Float32), AMPERE), (false, float(Float::Float16), TURING)]
+    {
+        rig.push(Op::Experts(Experts {
+            input,
+            logits,
+            chosen: 2,
+            renormalizes,
+            up,
+            up_bias,
+            epilogue,
+            down,
+            down_bias,
+            output,
+        }));
+        check_slices(&rig, precision, capability);
+        rig.program.decoder.ops.pop();
     }
 }
 

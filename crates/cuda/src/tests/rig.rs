@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ir::{
-    Backend, Capacity, Embed, Float, Index, Matrix, MatrixId, Op, Origin, PAGE_TOKENS, Pick, Piece,
-    Precision, Program, Quantization, Shards, Span, Stage, Step, Tensor, TensorSource, Value,
-    Vector, VectorId,
+    Backend, Capacity, Embed, Float, Fp8, Index, Matrix, MatrixId, Op, PAGE_TOKENS, Pick, Piece,
+    Precision, Program, Quantization, Shards, Span, Stage, Step, TensorSource, Value, Vector,
+    VectorId,
 };
 use plain::{CoarseWeights, Interpreter};
 
@@ -18,11 +18,11 @@ pub const AMPERE: u32 = 80;
 pub const TURING: u32 = 75;
 
 pub const fn float(float: Float) -> Precision {
-    Precision { float, quantization: None }
+    Precision::new(float, None)
 }
 
 pub const fn quantized(to: Quantization) -> Precision {
-    Precision { float: Float::Float16, quantization: Some(to) }
+    Precision::new(Float::Float16, Some(to))
 }
 
 pub struct Rig {
@@ -68,17 +68,10 @@ impl Rig {
 
     pub fn matrix(&mut self, [outputs, inputs]: [usize; 2], gated: bool) -> MatrixId {
         let id = self.program.matrices.len();
-        let tensor = Tensor { names: vec![format!("{id}.weight")], shape: vec![outputs, inputs] };
-        let section = |outputs| {
-            vec![Piece {
-                tensor: tensor.clone(),
-                origin: Origin::Stored,
-                outputs,
-                inputs: 0..inputs,
-            }]
-        };
+        let whole = Piece::whole(format!("{id}.{}.weight", ir::EXPERT), [outputs, inputs]);
+        let section = |outputs| vec![Piece { outputs, ..whole.clone() }];
         let sections = vec![section(0..outputs / 2), section(outputs / 2..outputs)];
-        self.program.matrices.push(Matrix { sections, gated, coarsest: Some(Quantization::Int4) });
+        self.program.matrices.push(Matrix::new(sections, gated));
         MatrixId(id)
     }
 
@@ -97,6 +90,10 @@ impl Rig {
             logit_rows: 2 * self.length,
             edits: 0,
             pages: 2 * self.length.div_ceil(PAGE_TOKENS),
+            window_pages: self
+                .program
+                .window()
+                .map_or(0, |_| 2 * self.length.div_ceil(PAGE_TOKENS)),
             head_width: Some(self.program.outputs()),
         }
     }
@@ -126,6 +123,12 @@ impl Rig {
         rows(&mut Interpreter::new(&self.program, &self.capacity(), &CoarseWeights).unwrap(), step)
     }
 
+    pub fn expected_with(&self, cache: Fp8, step: &Step) -> Vec<Vec<f32>> {
+        let interpreter =
+            Interpreter::new(&self.program, &self.capacity(), &CoarseWeights).unwrap();
+        rows(&mut interpreter.with_cache(Some(cache)), step)
+    }
+
     /// A step with these positions of sequence 0 or 1, whose pages alternate. Each row is picked.
     pub fn step(&self, slices: &[(u32, Range<usize>)]) -> Step {
         let mut step = Step::default();
@@ -140,6 +143,7 @@ impl Rig {
             let pages = 0..length.div_ceil(PAGE_TOKENS) as u32;
             step.pages.extend(pages.map(|page| 2 * page + sequence));
             let pages = first_page..step.pages.len();
+            batch.states.push(*sequence);
             batch.own.push(Span { rows: first_row..batch.rows(), pages, length });
         }
         step.decoder.source = step.decoder.own.clone();

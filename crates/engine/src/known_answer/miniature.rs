@@ -4,11 +4,10 @@
 //! heads. Its widths are cut down, and its weights are whatever a source makes up for their names.
 
 use std::mem::discriminant;
-use std::ops::Range;
 
 use ir::{
-    Attention, Bias, Epilogue, Heads, Index, Matrix, MatrixId, Op, Origin, Piece, Program,
-    RANK_GRAIN, Stage, Store, Tensor, Value, Vector, VectorId,
+    Angles, Attention, Bias, DeltaHeads, Experts, Extent, Format, Heads, Index, Matrix, MatrixId,
+    Op, Piece, Pool, Program, RANK_GRAIN, Stage, Store, Tensor, Value, Vector, VectorId,
 };
 
 use super::adapters::ADAPTERS;
@@ -23,62 +22,56 @@ const OTHER_WIDTH: usize = 1088;
 const LEAST_VOCABULARY: usize = 64;
 /// The widest window, which the longest context passes.
 const WINDOW: usize = 700;
+/// The most experts, how many a row has, and each peer's inner width of one.
+const EXPERTS: usize = 8;
+const CHOSEN: usize = 3;
+const EXPERT_WIDTH: usize = 192;
 
 /// The miniature of `whole`. It can be split over `peers` with tensor parallelism, or into `layers`
 /// by whole layers, if `whole` can.
 pub fn of(whole: &Program, generates: bool, peers: usize, layers: usize) -> Program {
     let mut shrinker = Shrinker {
         whole,
-        key_value_heads: peers.max(2),
-        other_width: peers * OTHER_WIDTH,
+        peers,
         vocabulary: whole.vocabulary().clamp(LEAST_VOCABULARY, OTHER_WIDTH),
         cache_layers: Vec::new(),
         matrices: Vec::new(),
         vectors: Vec::new(),
     };
-    let (decoder, kept) = distinct_layers(&whole.decoder, layers);
-    shrinker.cache_layers = kept;
-    let encoder = whole.encoder.as_ref().map(|stage| distinct_layers(stage, 1).0);
+    let decoder = distinct_layers(whole, &whole.decoder, layers);
+    let stores =
+        decoder.ops.iter().filter_map(|op| if let Op::Store(op) = op { Some(op) } else { None });
+    shrinker.cache_layers = stores.map(|op| (op.pool, op.layer)).collect();
+    let encoder = whole.encoder.as_ref().map(|stage| distinct_layers(whole, stage, 1));
     let encoder = encoder.map(|stage| shrinker.stage(stage, false));
     let decoder = shrinker.stage(decoder, false);
     let head = shrinker.stage(whole.head.clone(), generates);
     Program { matrices: shrinker.matrices, vectors: shrinker.vectors, encoder, decoder, head }
 }
 
-/// The operations of each layer. A layer ends with the last residual addition before the next
-/// stores its keys.
-fn layers(stage: &Stage) -> Vec<Range<usize>> {
-    let last_attention = stage.ops.iter().rposition(|op| matches!(op, Op::Attention(_)));
-    let mut bounds = Vec::new();
-    let mut after_sum = 0;
-    for (index, op) in stage.ops.iter().enumerate() {
-        match op {
-            Op::Linear(op) if op.epilogue == Epilogue::Add => after_sum = index + 1,
-            Op::Store(_) if Some(index) < last_attention => bounds.push(after_sum),
-            _ => {}
-        }
-    }
-    bounds.push(after_sum);
-    bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
-}
-
 /// All that decides which kernels a layer needs.
-fn kind(ops: &[Op]) -> impl PartialEq + use<> {
-    let own = ops.iter().filter(|op| !matches!(op, Op::Embed(_) | Op::Angles { .. }));
-    let kind = |op: &Op| match op {
-        Op::Linear(linear) => (discriminant(op), Some(linear.epilogue), None),
-        Op::Attention(Attention { heads, memory, softcap, bias, window, .. }) => {
-            (discriminant(op), None, Some((*heads, *memory, *softcap, discriminant(bias), *window)))
-        }
-        _ => (discriminant(op), None, None),
+fn kind(program: &Program, ops: &[Op]) -> impl PartialEq + use<> {
+    let own = ops.iter().filter(|op| !matches!(op, Op::Embed(_) | Op::Angles(_)));
+    let kind = |op: &Op| {
+        let formats =
+            Vec::from_iter(op.matrices().into_iter().map(|id| program.matrix(id).quantized));
+        let (epilogue, attention) = match op {
+            Op::Linear(linear) => (Some(linear.epilogue), None),
+            Op::Attention(Attention { heads, memory, softcap, bias, window, .. }) => {
+                (None, Some((*heads, *memory, *softcap, discriminant(bias), *window)))
+            }
+            _ => (None, None),
+        };
+        (discriminant(op), formats, epilogue, attention)
     };
     own.map(kind).collect::<Vec<_>>()
 }
 
-/// Keeps the first `least` layers, and the first of each other kind. It also gives their indices.
-fn distinct_layers(whole: &Stage, least: usize) -> (Stage, Vec<usize>) {
-    let layers = layers(whole);
-    let kinds: Vec<_> = layers.iter().map(|layer| kind(&whole.ops[layer.clone()])).collect();
+/// Keeps the first `least` layers, and the first of each other kind.
+fn distinct_layers(program: &Program, whole: &Stage, least: usize) -> Stage {
+    let layers = whole.layers();
+    let kinds: Vec<_> =
+        layers.iter().map(|layer| kind(program, &whole.ops[layer.clone()])).collect();
     let is_kept = |&layer: &usize| layer < least || !kinds[..layer].contains(&kinds[layer]);
     let kept: Vec<_> = (0..layers.len()).filter(is_kept).collect();
 
@@ -91,46 +84,57 @@ fn distinct_layers(whole: &Stage, least: usize) -> (Stage, Vec<usize>) {
     let tail = layers.last().map_or(0, |layer| layer.end)..whole.ops.len();
     let runs = kept.iter().map(|&layer| layers[layer].clone()).chain([tail]);
     let mut ops: Vec<_> = runs.flat_map(|run| &whole.ops[run]).cloned().collect();
-    for op in &mut ops {
-        if let Op::Norm(op) = op {
-            op.input = aliases[op.input.0];
-        } else if let Op::Linear(op) = op {
-            op.input = aliases[op.input.0];
-            op.output = aliases[op.output.0];
-        }
+    for value in ops.iter_mut().flat_map(|op| op.operands().values) {
+        *value = aliases[value.0];
     }
-    (Stage { widths: whole.widths.clone(), ops, output: aliases[whole.output.0] }, kept)
+    Stage { widths: whole.widths.clone(), ops, output: aliases[whole.output.0] }
 }
 
 /// Gives each operation new weights, in the order of the operations.
 struct Shrinker<'a> {
     whole: &'a Program,
-    key_value_heads: usize,
-    /// Each peer's share of an MLP has the greatest width.
-    other_width: usize,
+    peers: usize,
     vocabulary: usize,
     /// The layers of the whole model's cache that remain.
-    cache_layers: Vec<usize>,
+    cache_layers: Vec<(Pool, usize)>,
     matrices: Vec<Matrix>,
     vectors: Vec<Vector>,
 }
 
 impl Shrinker<'_> {
+    /// How many remain of `whole` heads, which give so many columns each. Peers can cut a quantized
+    /// matrix only between its groups.
+    fn count(&self, whole: usize, columns: usize) -> usize {
+        let formats = self.whole.matrices.iter().filter_map(|matrix| matrix.quantized?.format);
+        let grain = formats.map(Format::grain).max().filter(|_| self.peers > 1).unwrap_or(1);
+        let each = (1..grain).find(|each| (each * columns).is_multiple_of(grain)).unwrap_or(grain);
+        whole.min((each * self.peers).max(2))
+    }
+
     fn heads(&self, whole: Heads) -> Heads {
-        let key_value = whole.key_value.min(self.key_value_heads);
+        let key_value = self.count(whole.key_value, whole.group() * whole.size);
         Heads { query: key_value * whole.group(), key_value, ..whole }
+    }
+
+    fn delta_heads(&self, whole: DeltaHeads) -> DeltaHeads {
+        let group = whole.values / whole.keys;
+        let keys = self.count(whole.keys, group * whole.value_size);
+        DeltaHeads { keys, values: keys * group, ..whole }
     }
 
     fn stage(&mut self, whole: Stage, gives_logits: bool) -> Stage {
         let stream = self.whole.head.width(Value(0));
-        let cut =
-            |width: usize| width.min(if width == stream { STREAM_WIDTH } else { self.other_width });
+        // Each peer's share of an MLP has the greatest width.
+        let cut = |width: usize| {
+            width.min(if width == stream { STREAM_WIDTH } else { self.peers * OTHER_WIDTH })
+        };
         // A value that holds heads has a section for each of queries, keys and values.
         let mut sections: Vec<_> = whole.widths.iter().map(|&width| vec![cut(width)]).collect();
+        let mut routers = Vec::new();
         let mut rotated = vec![0; sections.len()];
         for op in whole.ops.iter().rev() {
             match *op {
-                Op::Angles { output, .. } => sections[output.0] = vec![whole.width(output)],
+                Op::Angles(Angles { output, .. }) => sections[output.0] = vec![whole.width(output)],
                 Op::Attention(Attention { query, heads, output, .. }) => {
                     let width = self.heads(heads).query * heads.size;
                     [query, output].iter().for_each(|value| sections[value.0] = vec![width]);
@@ -142,7 +146,25 @@ impl Shrinker<'_> {
                     sections[input.0] = counts.map(|count| count * size).collect();
                     rotated[input.0] = query + key_value;
                 }
+                Op::Experts(Experts { logits, .. }) => {
+                    sections[logits.0] = vec![EXPERTS];
+                    routers.push(logits);
+                }
+                Op::DeltaRule(ref op) => {
+                    let heads = self.delta_heads(op.heads);
+                    sections[op.input.0] = heads.widths().into();
+                    sections[op.gates.0] = vec![heads.values; 2];
+                    sections[op.output.0] = vec![heads.widths()[2]];
+                }
+                Op::Convolve(ref op) => sections[op.input.0] = sections[op.output.0].clone(),
                 _ => {}
+            }
+        }
+        for op in &whole.ops {
+            if let Op::Multiply(op) = op
+                && whole.width(op.by) > 1
+            {
+                sections[op.by.0] = sections[op.value.0].clone();
             }
         }
         if gives_logits {
@@ -158,7 +180,9 @@ impl Shrinker<'_> {
                     let entries = match op.index {
                         Index::Token => self.vocabulary,
                         Index::Position { offset } => offset + LONGEST,
-                        Index::Unpadded { pad } => pad as usize + 1 + LONGEST,
+                        Index::Unpadded { pad } | Index::PaddedPosition { pad } => {
+                            pad as usize + 1 + LONGEST
+                        }
                         Index::Segment => 2,
                     };
                     self.matrix(&mut op.table, &[entries], widths[op.output.0]);
@@ -168,6 +192,24 @@ impl Shrinker<'_> {
                     self.vector(&mut op.scale, "weight", widths[op.input.0]);
                     op.shift.iter_mut().for_each(|id| self.vector(id, "bias", widths[op.input.0]));
                     op.gain = 1.0;
+                }
+                // A little rounding could change a router's choice, so positions choose instead.
+                &mut Op::Linear(ir::Linear { output, .. }) if routers.contains(&output) => {
+                    let frequencies =
+                        (1..=EXPERTS / 2).map(|index| (index as f32).sqrt()).collect();
+                    let frequencies = self.push(Vector::Constant(frequencies));
+                    op = Op::Angles(Angles { frequencies, extension: None, gain: 2.0, output });
+                }
+                Op::Experts(op) => self.experts(op, widths[op.input.0]),
+                Op::Multiply(_) => {}
+                Op::Convolve(op) => {
+                    self.vector(&mut op.weights, "bias", op.taps * widths[op.input.0])
+                }
+                Op::DeltaRule(op) => {
+                    op.heads = self.delta_heads(op.heads);
+                    let rates = (0..op.heads.values).map(|head| -((head % 4) as f32));
+                    op.rates = self.push(Vector::Constant(rates.collect()));
+                    self.vector(&mut op.shifts, "bias", op.heads.values);
                 }
                 Op::Linear(op) => {
                     let is_gated = self.whole.matrix(op.matrix).gated;
@@ -181,16 +223,26 @@ impl Shrinker<'_> {
                         widths[lora.addend.0] = outputs.iter().sum();
                     }
                 }
-                Op::Angles { frequencies, .. } => {
-                    *frequencies = self.push(self.whole.vectors[frequencies.0].clone());
+                Op::Angles(_) => {
+                    for id in op.operands().vectors {
+                        *id = self.push(self.whole.vectors[id.0].clone());
+                    }
                 }
-                Op::Rotate { value, heads, .. } => *heads = rotated[value.0],
+                Op::Rotate(op) => op.heads = rotated[op.value.0],
                 Op::NormHeads(op) => {
-                    op.heads = self.heads(op.heads);
-                    self.vector(&mut op.scales, "weight", 2 * op.heads.size);
+                    let count = |section| {
+                        sections[op.value.0].get(section).map_or(0, |it| it / op.heads.size)
+                    };
+                    (op.heads.query, op.heads.key_value) = (count(0), count(1));
+                    let heads = if op.extent == Extent::Shared {
+                        2
+                    } else {
+                        op.heads.query + op.heads.key_value
+                    };
+                    self.vector(&mut op.scales, "weight", heads * op.heads.size);
                 }
                 Op::Store(op) => {
-                    let Some(layer) = self.cache_layer(op.layer) else {
+                    let Some(layer) = self.cache_layer(op.pool, op.layer) else {
                         // It fills a dropped layer's cross-attention, as the product before it does.
                         ops.pop();
                         self.matrices.pop();
@@ -208,37 +260,56 @@ impl Shrinker<'_> {
     }
 
     fn attention(&mut self, op: &mut Attention) {
-        op.layer = self.cache_layer(op.layer).expect("its own layer was kept");
+        op.layer = self.cache_layer(op.pool(), op.layer).expect("its own layer was kept");
         op.heads = self.heads(op.heads);
         // T5 leaves this to its weights.
         op.scale = (op.heads.size as f32).sqrt().recip();
         op.window = op.window.map(|window| window.min(WINDOW));
+        op.sinks.iter_mut().for_each(|id| self.vector(id, "weight", op.heads.query));
         match &mut op.bias {
             Bias::None => {}
             Bias::Relative { table, reach } => {
                 self.vector(table, "bias", op.heads.query * (2 * *reach + 1));
             }
-            Bias::Alibi { slopes } => {
+            Bias::Alibi { slopes } | Bias::RoundedAlibi { slopes } => {
                 let slope = |head| 0.5f32.powi(head as i32 % 8);
                 *slopes = self.push(Vector::Constant((0..op.heads.query).map(slope).collect()));
             }
         }
     }
 
-    fn cache_layer(&self, whole: usize) -> Option<usize> {
-        self.cache_layers.iter().position(|&kept| kept == whole)
+    fn experts(&mut self, op: &mut Experts, width: usize) {
+        let inner = self.whole.matrix(op.down).inputs().min(self.peers * EXPERT_WIDTH);
+        op.chosen = op.chosen.min(CHOSEN);
+        self.matrices_of(EXPERTS, &mut op.up, &[inner; 2], width);
+        self.matrices_of(EXPERTS, &mut op.down, &[width], inner);
+        op.down_bias.iter_mut().for_each(|id| self.vector(id, "bias", EXPERTS * width));
+        if let Some(id) = &mut op.up_bias {
+            let tensor = Tensor {
+                names: vec![format!("{}.bias", self.vectors.len())],
+                shape: vec![EXPERTS, 2 * inner],
+            };
+            *id = self.push(Vector::Unzipped { tensor, columns: 0..inner });
+        }
+    }
+
+    fn cache_layer(&self, pool: Pool, whole: usize) -> Option<usize> {
+        self.cache_layers.iter().filter(|kept| kept.0 == pool).position(|kept| kept.1 == whole)
     }
 
     /// Replaces a matrix of the whole model by one of the same format, with these sections.
     fn matrix(&mut self, id: &mut MatrixId, outputs: &[usize], inputs: usize) {
+        self.matrices_of(1, id, outputs, inputs);
+    }
+
+    fn matrices_of(&mut self, experts: usize, id: &mut MatrixId, outputs: &[usize], inputs: usize) {
         let index = self.matrices.len();
-        let section = |(section, &outputs): (usize, &usize)| {
-            let names = vec![format!("{index}.{section}.weight")];
-            let tensor = Tensor { names, shape: vec![outputs, inputs] };
-            vec![Piece { tensor, origin: Origin::Stored, outputs: 0..outputs, inputs: 0..inputs }]
+        let expert = if experts > 1 { ir::EXPERT } else { "0" };
+        let section = |(section, &outputs)| {
+            vec![Piece::whole(format!("{index}.{expert}.{section}.weight"), [outputs, inputs])]
         };
         let sections = outputs.iter().enumerate().map(section).collect();
-        self.matrices.push(Matrix { sections, ..*self.whole.matrix(*id) });
+        self.matrices.push(Matrix { sections, experts, ..*self.whole.matrix(*id) });
         *id = MatrixId(index);
     }
 
@@ -269,8 +340,7 @@ pub fn prefixes(miniature: &Program) -> impl Iterator<Item = Program> {
     let heads = cuts(head).map(|stage| (encoder.clone(), stage, decoder.clone()));
     encoders.chain(decoders).chain(heads).map(|(encoder, head, decoder)| {
         let mut prefix = Program { encoder, decoder, head, ..miniature.clone() };
-        let ops = prefix.stages().flat_map(|stage| &stage.ops);
-        let used = ops.filter(|op| matches!(op, Op::Embed(_) | Op::Linear(_))).count();
+        let used = prefix.ops().flat_map(Op::matrices).count();
         prefix.matrices.truncate(used);
         prefix
     })
@@ -278,7 +348,7 @@ pub fn prefixes(miniature: &Program) -> impl Iterator<Item = Program> {
 
 fn cuts(stage: &Stage) -> impl Iterator<Item = Stage> {
     // What a kernel writes to the cache shows only in attention, and it may rotate as it writes.
-    let shows = |&end: &usize| !matches!(stage.ops[end], Op::Rotate { .. } | Op::Store(_));
+    let shows = |&end: &usize| !matches!(stage.ops[end], Op::Rotate(_) | Op::Store(_));
     (0..stage.ops.len()).filter(shows).map(|end| {
         let output = result(&stage.ops[end]);
         Stage { widths: stage.widths.clone(), ops: stage.ops[..=end].to_vec(), output }

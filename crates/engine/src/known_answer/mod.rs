@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cuda::{Cuda, CudaSizes, Driver, LoadError, Setup};
-use ir::{Backend, Fault, Float, Precision, Program, Shards, Split};
+use ir::{Backend, Fault, Float, Fp8, Program, Shards, Split};
 use plain::{CoarseWeights, Interpreter};
 
 use crate::Error;
@@ -54,13 +54,13 @@ struct Outcome {
 impl Check<'_> {
     /// Gives the driver back, empty, if its devices pass.
     pub fn run(&self, driver: Box<dyn Driver>, model: &Program) -> Result<Box<dyn Driver>, Error> {
-        let Setup { shards, capacity, precision, .. } = self.setup;
+        let Setup { shards, capacity, .. } = self.setup;
         let generates = capacity.head_width.is_none();
         let layers = if shards.split == Split::Layers { shards.programs.len() } else { 1 };
         let program = &miniature::of(model, generates, shards.peers(), layers);
         let steps = &Vec::from_iter(0..steps::STEPS);
         let trial = Trial { program, generates, is_split: true, uses_graphs: false, steps };
-        let allowed = tolerance(*precision);
+        let allowed = tolerance(self.setup);
         let wrong = |culprit: String, error: f32| {
             Error::WrongAnswer(format!(
                 "the GPU failed its known-answer check: {culprit} is off by {error:.3}, and \
@@ -102,7 +102,8 @@ impl Check<'_> {
             ..*self.setup
         };
         let mut device = Cuda::load(driver, setup, &CoarseWeights)?;
-        let mut plain = Interpreter::new(program, &capacity, &CoarseWeights)?;
+        let mut plain =
+            Interpreter::new(program, &capacity, &CoarseWeights)?.with_cache(precision.cache);
         for (slot, adapter) in &adapters::ADAPTERS {
             device.adapt(*slot, adapter)?;
             plain.adapt(*slot, adapter)?;
@@ -124,7 +125,7 @@ impl Check<'_> {
             let distance =
                 |pick| plain::distance(device.picked(pick), plain.picked(pick), !trial.generates);
             outcome.error = (0..step.picks.len()).map(distance).fold(outcome.error, f32::max);
-            if outcome.error > tolerance(precision) {
+            if outcome.error > tolerance(self.setup) {
                 break;
             }
         }
@@ -147,7 +148,7 @@ impl Check<'_> {
             for trial in parts.chain([alone]) {
                 let outcome;
                 (outcome, driver) = self.attempt(driver, trial)?;
-                if outcome.error > tolerance(self.setup.precision) {
+                if outcome.error > tolerance(self.setup) {
                     // An earlier step clears nothing, since a kernel may have had no work in it.
                     let mut suspects = outcome.untried(&cleared);
                     if suspects.is_empty() {
@@ -189,10 +190,15 @@ fn named(kernels: &[&String]) -> String {
 /// How far a log-probability or a hidden state may be from the interpreter's. It is several times
 /// what rounding causes, since a false alarm would keep a sound GPU from serving. Quantizing adds
 /// little, as the weights are ones that every format holds.
-fn tolerance(precision: Precision) -> f32 {
-    match (precision.float, precision.quantization) {
-        (Float::Float32, None) => 2e-3,
-        (Float::Float16, None) => 0.04,
+fn tolerance(Setup { precision, shards, .. }: &Setup) -> f32 {
+    let mut matrices = shards.programs.iter().flat_map(|program| &program.matrices);
+    let has_levels = matrices.any(|matrix| precision.format_of(matrix).bits() < 16);
+    match (precision.float, has_levels, precision.cache) {
+        // A little rounding can move a key to the next of so few values.
+        (_, _, Some(Fp8::E5m2)) => 0.9,
+        (_, _, Some(Fp8::E4m3)) => 0.6,
+        (Float::Float32, false, None) => 2e-3,
+        (Float::Float16, false, None) => 0.04,
         _ => 0.2,
     }
 }

@@ -45,6 +45,7 @@ pub fn capacity(program: &Program, head_width: Option<usize>) -> Capacity {
         logit_rows: MOST_ROWS,
         edits: 2 * LADDER as usize,
         pages: PAGES,
+        window_pages: program.window().map_or(0, |_| PAGES),
         head_width,
     }
 }
@@ -53,7 +54,9 @@ pub fn step(index: usize, program: &Program, capacity: &Capacity) -> Step {
     let mut step = Step::default();
     let token = |seed: usize| ((11 + 37 * seed + 5 * index) % capacity.vocabulary) as u32;
     let mut free = if index == 0 { OWN_PAGE } else { FIRST_FREE_PAGE }..;
-    for &[context, count] in SHAPES[index] {
+    // The later steps' other sequences must find their recurrent states begun.
+    let others: &[_] = if index == 0 && program.is_recurrent() { &[[0, 1]; 2] } else { &[] };
+    for &[context, count] in SHAPES[index].iter().chain(others) {
         let rows = step.decoder.rows()..step.decoder.rows() + count;
         let length = context + count;
         step.decoder.tokens.extend(rows.clone().map(token));
@@ -63,7 +66,7 @@ pub fn step(index: usize, program: &Program, capacity: &Capacity) -> Step {
         let full = context / PAGE_TOKENS;
         step.pages.extend(repeated(OWN_PAGE).take(full));
         step.pages.extend(free.by_ref().take(length.div_ceil(PAGE_TOKENS) - full));
-        if context % PAGE_TOKENS > 0 && program.cache_layers() > 0 {
+        if context % PAGE_TOKENS > 0 && program.stores().next().is_some() {
             step.copies.push(PageCopy { from: OWN_PAGE + 1, to: step.pages[first + full] });
         }
         let own = Span { rows: rows.clone(), pages: first..step.pages.len(), length };
@@ -91,6 +94,7 @@ pub fn step(index: usize, program: &Program, capacity: &Capacity) -> Step {
     }
 
     let rows = 0..step.decoder.rows();
+    step.decoder.extended.extend(rows.clone().map(|row| row % 2 == 1));
     if capacity.head_width.is_some() {
         step.decoder.segments.extend(rows.clone().map(|row| row % 3 == 0));
         step.picks.extend(rows.map(|row| Pick { row, ..Pick::default() }));

@@ -1,15 +1,14 @@
 //! What a parent tells its child to load.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use models::{Purpose, Saved, Slots};
+use models::{Purpose, Slots};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::Checkpoint;
 
 use crate::device::LoadPlan;
-use crate::{Blueprint, Device, Error, Tensors};
+use crate::{Blueprint, Device, Error, Facts, Tensors};
 
 /// The model to load and the parent's plan for it, down to each offset. The child plans nothing, so
 /// it cannot differ, whatever has become of the machine's free memory or of `config.json` since.
@@ -18,7 +17,7 @@ pub struct LoadRequest {
     /// The text of `config.json`, since postcard cannot decode a JSON value.
     config: String,
     purpose: Purpose,
-    tensors: Option<BTreeSet<String>>,
+    facts: Facts,
     slots: Option<Slots>,
     checkpoint: Checkpoint,
     pub load_plan: LoadPlan,
@@ -58,11 +57,10 @@ impl LoadRequest {
         let config = config.to_string();
         let load_plan = LoadPlan::new(blueprint);
         let purpose = blueprint.model.purpose;
-        let tensors = blueprint.facts.tensors.clone();
         Self {
             config,
             purpose,
-            tensors,
+            facts: blueprint.facts.clone(),
             slots: blueprint.slots,
             checkpoint,
             load_plan,
@@ -74,8 +72,8 @@ impl LoadRequest {
     /// Loads the model, and returns a back end for each replica.
     pub fn load(self) -> Result<Vec<Device>, Error> {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
-        let saved = Saved { config: &config, tensors: self.tensors.as_ref(), slots: self.slots };
-        let program = models::describe_for(saved, Some(self.purpose))?.program;
-        self.load_plan.load_all(&program, &Tensors::open(&self.checkpoint, &program)?)
+        let model =
+            models::describe_for(self.facts.saved(&config, self.slots), Some(self.purpose))?;
+        self.load_plan.load_all(&model.program, &Tensors::open(&self.checkpoint, &model)?)
     }
 }

@@ -1,7 +1,7 @@
 //! Pipeline parallelism: each device gets whole layers, in proportion to its memory.
 
 use super::{Shards, Split, Subgraph, assemble, no_head};
-use crate::{Attention, Epilogue, Op, Program, Stage, Store, Value};
+use crate::{Op, Pool, Program, Stage, Value};
 
 /// The layer that an operation belongs to, which decides its device.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,7 @@ impl Shards {
     /// decoder has fewer layers than there are devices.
     pub fn layers(whole: &Program, memories: &[usize]) -> Option<Self> {
         let last = memories.len().checked_sub(1)?;
-        if whole.cache_layers() <= last {
+        if whole.stateful_layers() <= last {
             return None;
         }
         let mut loads = vec![0; memories.len()];
@@ -26,7 +26,7 @@ impl Shards {
         loads[last] += weight(whole, &whole.head, |_| true);
         let mut assign = |stage, layers: &[Layer], least| {
             let count = own_layers(layers);
-            let each = weight(whole, stage, |op| matches!(op, Op::Linear(_))) / count;
+            let each = weight(whole, stage, |op| !matches!(op, Op::Embed(_))) / count;
             assign(count, each, least, &mut loads, memories)
         };
 
@@ -46,8 +46,12 @@ impl Shards {
         });
 
         let program = |device| {
-            let first_layer = assigned.partition_point(|&home| home < device);
-            let part = |stage, subgraphs| part(stage, subgraphs, device, first_layer);
+            let own = decoder.iter().find(|subgraph| subgraph.devices.start == device);
+            let before = &whole.decoder.ops[..own.map_or(0, |subgraph| subgraph.ops.start)];
+            let first_layers = Pool::ALL.map(|pool| {
+                before.iter().filter(|op| matches!(op, Op::Store(op) if op.pool == pool)).count()
+            });
+            let part = |stage, subgraphs| part(stage, subgraphs, device, first_layers);
             assemble(
                 (&whole.matrices, &whole.vectors),
                 whole.encoder.as_ref().map(|stage| part(stage, &encoder)),
@@ -62,31 +66,22 @@ impl Shards {
 
 /// The count of weights in the matrices that the `chosen` operations use.
 fn weight(whole: &Program, stage: &Stage, chosen: fn(&Op) -> bool) -> usize {
-    let matrices = stage.ops.iter().filter(|op| chosen(op)).filter_map(|op| match op {
-        Op::Embed(op) => Some(whole.matrix(op.table)),
-        Op::Linear(op) => Some(whole.matrix(op.matrix)),
-        _ => None,
-    });
-    matrices.map(|matrix| matrix.inputs() * matrix.outputs()).sum()
+    let matrices = stage.ops.iter().filter(|op| chosen(op)).flat_map(Op::matrices);
+    matrices.map(|id| whole.matrix(id).weights()).sum()
 }
 
-/// The layer of each operation. A layer begins after the last residual addition before its keys are
-/// stored.
+/// The layer of each operation.
 fn layers(stage: &Stage) -> Vec<Layer> {
-    let last_attention = stage.ops.iter().rposition(|op| matches!(op, Op::Attention(_)));
     let mut layers = vec![Layer::Own(0); stage.ops.len()];
-    let mut after_sum = 0;
-    let mut count = 0;
-    for (index, op) in stage.ops.iter().enumerate() {
-        match op {
-            Op::Linear(op) if op.epilogue == Epilogue::Add => after_sum = index + 1,
-            Op::Store(_) if Some(index) < last_attention => {
-                layers[after_sum..].fill(Layer::Own(count));
-                count += 1;
-            }
+    let mut end = 0;
+    for (index, ops) in stage.layers().into_iter().enumerate() {
+        layers[ops.start..].fill(Layer::Own(index));
+        end = ops.end;
+    }
+    for (index, op) in stage.ops.iter().enumerate().skip(end) {
+        if let Op::Store(op) = op {
             // The projection just before, which made the keys, goes to the same device.
-            Op::Store(op) => layers[index - 1..].fill(Layer::Decoder(op.layer)),
-            _ => {}
+            layers[index - 1..].fill(Layer::Decoder(op.layer));
         }
     }
     layers
@@ -139,16 +134,20 @@ fn subgraphs(stage: &Stage, devices: &[usize]) -> Vec<Subgraph> {
     subgraphs
 }
 
-/// The part of a stage that one device runs. Layer 0 of its KV cache is the model's `first_layer`.
-fn part(whole: &Stage, subgraphs: &[Subgraph], device: usize, first_layer: usize) -> Stage {
+/// The part of a stage that one device runs. In each pool, its layer 0 is the model's of
+/// `first_layers`.
+fn part(whole: &Stage, subgraphs: &[Subgraph], device: usize, first_layers: [usize; 2]) -> Stage {
     let own = subgraphs.iter().filter(|subgraph| subgraph.devices.start == device);
     let mut ops: Vec<_> =
         own.flat_map(|subgraph| &whole.ops[subgraph.ops.clone()]).cloned().collect();
     for op in &mut ops {
-        if let Op::Store(Store { layer, .. }) | Op::Attention(Attention { layer, .. }) = op {
-            // The encoder's self-attention borrows the first layer that each device has.
-            *layer = layer.saturating_sub(first_layer);
-        }
+        let (pool, layer) = match op {
+            Op::Store(op) => (op.pool, &mut op.layer),
+            Op::Attention(op) => (op.pool(), &mut op.layer),
+            _ => continue,
+        };
+        // The encoder's self-attention borrows the first layer that each device has.
+        *layer = layer.saturating_sub(first_layers[pool as usize]);
     }
     let mut widths = vec![0; whole.widths.len()];
     let carried = subgraphs.iter().flat_map(|subgraph| subgraph.carried.iter().copied());

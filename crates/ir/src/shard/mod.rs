@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bias, Matrix, MatrixId, Op, Program, Stage, Value, Vector, VectorId};
+use crate::{Matrix, Op, Program, Stage, Value, Vector};
 
 /// How one replica of a model is spread over its devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub enum Split {
     /// One device has the whole model.
     Whole,
     /// Every device runs every operation, on its share of the heads and of the inner channels.
-    /// The results of a [`crate::Epilogue::Add`] are summed over the devices, in their order.
+    /// The results of each sublayer are summed over the devices, in their order.
     TensorParallel,
     /// Pipeline parallelism: each device has some of the layers, and hands the rows on to the next.
     Layers,
@@ -99,25 +99,10 @@ fn assemble(
     mut head: Stage,
 ) -> Program {
     let (mut matrices, mut vectors) = (Kept::new(matrices), Kept::new(vectors));
-    let mut matrix = |id: &mut MatrixId| matrices.renumber(&mut id.0);
-    let mut vector = |id: &mut VectorId| vectors.renumber(&mut id.0);
     let stages = encoder.iter_mut().chain([&mut decoder, &mut head]);
-    for op in stages.flat_map(|stage| &mut stage.ops) {
-        match op {
-            Op::Embed(op) => matrix(&mut op.table),
-            Op::Norm(op) => [&mut op.scale].into_iter().chain(&mut op.shift).for_each(&mut vector),
-            Op::Linear(op) => {
-                matrix(&mut op.matrix);
-                op.bias.iter_mut().for_each(&mut vector);
-            }
-            Op::NormHeads(op) => vector(&mut op.scales),
-            Op::Angles { frequencies, .. } => vector(frequencies),
-            Op::Attention(op) => match &mut op.bias {
-                Bias::Relative { table: id, .. } | Bias::Alibi { slopes: id } => vector(id),
-                Bias::None => {}
-            },
-            Op::Rotate { .. } | Op::Store(_) => {}
-        }
+    for operands in stages.flat_map(|stage| &mut stage.ops).map(Op::operands) {
+        operands.matrices.into_iter().for_each(|id| matrices.renumber(&mut id.0));
+        operands.vectors.into_iter().for_each(|id| vectors.renumber(&mut id.0));
     }
     Program { matrices: matrices.kept, vectors: vectors.kept, encoder, decoder, head }
 }

@@ -2,10 +2,10 @@
 //! sublayer, and a small head for each task. RoBERTa, XLM-RoBERTa, DistilBERT and MPNet differ
 //! in their embeddings, and in what they call things.
 
-use ir::{Activation, Memory, NormKind, Vector};
+use ir::{Activation, Index, Memory, Vector};
 
 use super::{Described, Family};
-use crate::builder::{Attend, Builder};
+use crate::builder::{Attend, Builder, Norms};
 use crate::config::{Config, most};
 use crate::module::Module;
 use crate::position::Buckets;
@@ -161,7 +161,7 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
     let model = Module::base(variant.base).biased(true);
     let [transform, norm, output, output_bias] = variant.predictor.map(|name| top.at(name));
     let epsilon = if variant.has_epsilon { config.number("layer_norm_eps", 1e-12)? } else { 1e-12 };
-    let mut net = Builder::new(NormKind::Layer, epsilon);
+    let mut net = Builder::new(Norms::Layer, epsilon);
     let mut attend = Attend::scaled(heads, Memory::Source);
     if variant.has_relative_bias {
         let table = model.at("encoder.relative_attention_bias");
@@ -182,7 +182,7 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
     }
     let table = embeddings.at("position_embeddings");
     match pad {
-        Some(pad) => net.add_unpadded_positions(x, table, entries, pad),
+        Some(pad) => net.add_entries(x, table, entries, Index::Unpadded { pad: pad as u32 }),
         None => net.add_positions(x, table, entries, 0),
     }
     x = net.norm(x, embeddings.at("LayerNorm"));
@@ -190,11 +190,11 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
         let block = model.at(variant.blocks).at(layer);
 
         let h = net.linear(x, &attend.projections(&block, variant.projections));
-        let h = net.self_attention(h, attend, layer);
+        let h = net.self_attention(h, attend);
         net.add(x, h, block.at(variant.attention[0]));
         x = net.norm(x, block.at(variant.attention[1]));
 
-        let h = net.activate(x, block.at(variant.up).outputs(inner), activation);
+        let h = net.activate(x, &[block.at(variant.up).outputs(inner)], activation);
         net.add(x, h, block.at(variant.feed_forward[0]));
         x = net.norm(x, block.at(variant.feed_forward[1]));
     }
@@ -206,12 +206,12 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
             let (pool, activation, classifier) = variant.classifier;
             net.classify(x, (top.at(pool), activation), top.at(classifier).outputs(labels))
         }
-        Purpose::Tokens => net.label(x, top.at("classifier").outputs(labels)),
-        Purpose::Spans => net.label(x, top.at("qa_outputs").outputs(2)),
+        Purpose::Tokens => net.scores(x, &[top.at("classifier").outputs(labels)]),
+        Purpose::Spans => net.scores(x, &[top.at("qa_outputs").outputs(2)]),
         Purpose::Masks => {
             // fairseq's head has its own activation, whatever the layers have.
             let activation = if variant.skips_positions { Activation::Gelu } else { activation };
-            let h = net.activate(x, transform.outputs(width), activation);
+            let h = net.activate(x, &[transform.outputs(width)], activation);
             let h = net.norm(h, norm);
             let matrix = vocabulary.head(net, &output);
             // A checkpoint may hold two biases that differ. Version 5 takes the output matrix's
@@ -222,7 +222,7 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
                 false => output_bias.or(&output),
             };
             let bias = bias.tensor("bias", &[tokens]);
-            net.logits(h, matrix, Some(Vector::Stored(vec![(bias, 0..tokens)])))
+            net.logits(h, matrix, Some(Vector::Stored(vec![(bias, 0..tokens)])), None)
         }
     });
     Ok((program, Some(positions)))

@@ -3,14 +3,15 @@
 //! The first uploads have other keys and model types: `RefinedWeb` for the 40B layout, and
 //! `RefinedWebModel` for the rest.
 
-use ir::{Activation, Heads, Memory, NormKind};
+use ir::{Activation, Heads, Memory, Pairs};
 
 use super::{Described, Family};
 use crate::Error;
-use crate::builder::{Attend, Builder, Head};
+use crate::builder::{Attend, Builder, Head, Norms};
 use crate::config::{Config, most};
 use crate::module::Module;
-use crate::position::{Rope, alibi};
+use crate::position::rounded_alibi;
+use crate::rope::{Rope, RopeKeys};
 use crate::tying::embeddings_and_head;
 
 pub const FAMILY: Family = Family {
@@ -50,19 +51,19 @@ fn describe(config: &Config) -> Described {
     let mut attend = Attend::scaled(heads, Memory::Own);
 
     let model = Module::base("transformer");
-    let mut net = Builder::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5)?);
+    let mut net = Builder::new(Norms::Layer, config.number("layer_norm_epsilon", 1e-5)?);
     let (embeddings, head) =
         embeddings_and_head(&mut net, config, model.at("word_embeddings"), [tokens, width], tied);
     let x = net.embed(embeddings, 1.0);
-    let angles = if config.flag("alibi", false)? {
+    let rotation = if config.flag("alibi", false)? {
         // Every Falcon is saved with these keys, even one that uses ALiBi.
         config.pass_over(["rope_theta", "rope_parameters"]);
-        attend.bias = alibi(&mut net, heads.query);
+        attend.bias = rounded_alibi(&mut net, heads.query);
         None
     } else {
-        let rope = Rope::read(config, heads.size, HEADS, positions)?;
+        let rope = Rope::read(config, RopeKeys::USUAL, heads.size, positions)?;
         positions = rope.positions;
-        Some(net.angles(rope.frequencies))
+        Some(net.rotation(&rope, Pairs::Halves))
     };
     for layer in 0..layers {
         let block = model.at("h").at(layer).biased(biased);
@@ -81,14 +82,14 @@ fn describe(config: &Config) -> Described {
         let shares = [heads.group() * heads.size, heads.size, heads.size];
         let fused = block.at("self_attention.query_key_value").interleaved(heads.key_value, shares);
         let h = net.linear(normed, &fused);
-        if let Some(angles) = angles {
-            net.rotate(h, heads, angles);
+        if let Some(rotation) = rotation {
+            net.rotate(h, heads, rotation);
         }
-        let h = net.self_attention(h, attend, layer);
+        let h = net.self_attention(h, attend);
         net.add(x, h, block.at("self_attention.dense"));
 
         let h = beside.unwrap_or_else(|| net.norm(x, block.at("post_attention_layernorm")));
-        let h = net.activate(h, block.at("mlp.dense_h_to_4h").outputs(inner), activation);
+        let h = net.activate(h, &[block.at("mlp.dense_h_to_4h").outputs(inner)], activation);
         net.add(x, h, block.at("mlp.dense_4h_to_h"));
     }
     Ok((net.finish(x, Head::normed(model.at("ln_f"), head)), Some(positions)))

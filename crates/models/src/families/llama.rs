@@ -1,122 +1,220 @@
 //! Llama (Touvron et al., 2023): RMS norms, rotary embeddings, grouped queries, gated layers.
-//! Mistral, Qwen2 and Qwen3 each add one thing to its attention.
+//! The other families here each change a thing or two of it.
 
-use ir::{Activation, Heads, Memory, NormKind};
+use ir::{Activation, Extent, Pairs, Value};
 
 use super::{Described, Family};
-use crate::builder::{Attend, Builder, Head};
+use crate::Error;
+use crate::builder::{Attend, Builder, Head, Norms};
 use crate::config::{Config, most};
+use crate::decoder::{SelfAttention, Shape, Usual, gated, window};
 use crate::module::Module;
-use crate::position::Rope;
-use crate::tying::embeddings_and_head;
+use crate::rope::{Rope, RopeKeys};
 
-pub const FAMILY: Family = Family {
-    name: "llama",
-    model_types: &["llama"],
-    architectures: &["LlamaForCausalLM", "LLaMAForCausalLM"],
-    token_defaults: &[("bos_token_id", 1), ("eos_token_id", 2)],
-    encoder_tasks: &[],
-    describe: |config, _| describe(config, Variant::Llama),
+pub const TOKENS: &[(&str, u32)] = &[("bos_token_id", 1), ("eos_token_id", 2)];
+
+pub const FAMILY: Family =
+    Family::causal(&["llama"], &["LlamaForCausalLM", "LLaMAForCausalLM"], TOKENS, |config, _| {
+        Llama::read(config, USUAL)?.with_biases(config)?.with_mlp_biases(config)?.build(config)
+    });
+
+/// Sliding-window attention: a token sees only the latest tokens before it.
+pub const MISTRAL: Family =
+    Family::causal(&["mistral"], &["MistralForCausalLM"], TOKENS, |config, _| {
+        Llama::read(config, USUAL_MISTRAL)?.with_window(window(config, Some(4096))?).build(config)
+    });
+
+/// Queries, keys and values have biases.
+pub const QWEN2: Family = Family::causal(&["qwen2"], &["Qwen2ForCausalLM"], &[], |config, _| {
+    Llama { has_input_biases: true, ..qwen(config, USUAL_QWEN)? }.build(config)
+});
+
+/// Each head of the queries and the keys is normalized.
+pub const QWEN3: Family = Family::causal(&["qwen3"], &["Qwen3ForCausalLM"], &[], |config, _| {
+    let llama = qwen(config, Usual { head_size: Some(128), ..USUAL_QWEN })?.with_biases(config)?;
+    Llama { head_norm: Some(Extent::Shared), ..llama }.build(config)
+});
+
+pub const GRANITE: Family =
+    Family::causal(&["granite"], &["GraniteForCausalLM"], TOKENS, |config, _| {
+        granite(config)?.with_mlp_biases(config)?.build(config)
+    });
+
+pub const SMOLLM3: Family = Family::causal(
+    &["smollm3"],
+    &["SmolLM3ForCausalLM"],
+    &[("pad_token_id", 128_004), ("bos_token_id", 128_000), ("eos_token_id", 128_001)],
+    |config, _| smollm3(config)?.build(config),
+);
+
+pub const USUAL: Usual = Usual {
+    tokens: 32_000,
+    width: 4096,
+    inner: 11_008,
+    layers: 32,
+    heads: 32,
+    key_value: None,
+    head_size: None,
+    positions: 2048,
+    is_tied: false,
 };
+pub const USUAL_MISTRAL: Usual =
+    Usual { inner: 14_336, key_value: Some(8), positions: 131_072, ..USUAL };
+pub const USUAL_QWEN: Usual =
+    Usual { tokens: 151_936, inner: 22_016, key_value: Some(32), positions: 32_768, ..USUAL };
 
-pub const MISTRAL: Family = Family {
-    name: "mistral",
-    model_types: &["mistral"],
-    architectures: &["MistralForCausalLM"],
-    describe: |config, _| describe(config, Variant::Mistral),
-    ..FAMILY
-};
-
-pub const QWEN2: Family = Family {
-    name: "qwen2",
-    model_types: &["qwen2"],
-    architectures: &["Qwen2ForCausalLM"],
-    token_defaults: &[],
-    encoder_tasks: &[],
-    describe: |config, _| describe(config, Variant::Qwen2),
-};
-
-pub const QWEN3: Family = Family {
-    name: "qwen3",
-    model_types: &["qwen3"],
-    architectures: &["Qwen3ForCausalLM"],
-    describe: |config, _| describe(config, Variant::Qwen3),
-    ..QWEN2
-};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Variant {
-    Llama,
-    /// Sliding-window attention: a token sees only the latest tokens before it.
-    Mistral,
-    /// Queries, keys and values have biases.
-    Qwen2,
-    /// Each head of the queries and the keys is normalized.
-    Qwen3,
+pub struct Llama {
+    pub shape: Shape,
+    pub activation: Activation,
+    pub head_norm: Option<Extent>,
+    epsilon: f64,
+    rope: Rope,
+    attend: Attend,
+    /// For each layer.
+    windows: Vec<Option<usize>>,
+    rotates: Vec<bool>,
+    has_input_biases: bool,
+    has_output_bias: bool,
+    has_mlp_biases: bool,
+    embedding_gain: f64,
+    logit_gain: f64,
 }
 
-fn describe(config: &Config, variant: Variant) -> Described {
-    let is_qwen = matches!(variant, Variant::Qwen2 | Variant::Qwen3);
-    // Where `layer_types` is given, that says which layers have a window.
-    if config.flag("use_sliding_window", false)? && is_qwen && !config.has("layer_types") {
-        config.require_unset("use_sliding_window", "a window on some layers is not supported")?;
-    }
-    // The defaults of each variant's configuration class in transformers.
-    let (tokens, inner, positions, key_value) = match variant {
-        Variant::Llama => (32_000, 11_008, 2048, None),
-        Variant::Mistral => (32_000, 14_336, 131_072, Some(8)),
-        Variant::Qwen2 | Variant::Qwen3 => (151_936, 22_016, 32_768, Some(32)),
+/// One layer's MLP, which adds what it makes of `input` to `residual`.
+pub struct Mlp {
+    pub residual: Value,
+    pub input: Value,
+    pub block: Module,
+    pub layer: usize,
+}
+
+fn qwen(config: &Config, usual: Usual) -> Result<Llama, Error> {
+    let llama = Llama::read(config, usual)?;
+    let window = window_if_used(config, Some(4096))?;
+    let first =
+        if window.is_some() { config.index("max_window_layers", 28, usize::MAX)? } else { 0 };
+    Ok(Llama { windows: llama.shape.windows(config, window, |layer| layer >= first)?, ..llama })
+}
+
+pub fn window_if_used(config: &Config, usual: Option<usize>) -> Result<Option<usize>, Error> {
+    config.pass_over("sliding_window");
+    if config.flag("use_sliding_window", false)? { window(config, usual) } else { Ok(None) }
+}
+
+/// Granite has four constants. One multiplies every sublayer's result, and here it divides the
+/// residual stream instead. Only a norm reads that, so only the epsilon has to follow.
+pub fn granite(config: &Config) -> Result<Llama, Error> {
+    let mut llama = Llama::read(config, USUAL)?.with_biases(config)?;
+    let residual = config.number("residual_multiplier", 1.0)?;
+    llama.embedding_gain = config.number("embedding_multiplier", 1.0)? / residual;
+    llama.epsilon /= residual * residual;
+    llama.attend.scale = config.number("attention_multiplier", 1.0)? as f32;
+    llama.logit_gain = config.number("logits_scaling", 1.0)?.recip();
+    Ok(llama)
+}
+
+/// Some layers have no rotation.
+fn smollm3(config: &Config) -> Result<Llama, Error> {
+    let usual = Usual {
+        tokens: 128_256,
+        width: 2048,
+        layers: 36,
+        heads: 16,
+        key_value: Some(4),
+        positions: 32_768,
+        is_tied: true,
+        ..USUAL
     };
-    let tokens = config.size("vocab_size", tokens, most::VOCABULARY)?;
-    let width = config.size("hidden_size", 4096, most::WIDTH)?;
-    let inner = config.size("intermediate_size", inner, most::WIDTH)?;
-    let layers = config.size("num_hidden_layers", 32, most::LAYERS)?;
-    let query = config.size("num_attention_heads", 32, most::HEADS)?;
-    let key_value = key_value.filter(|_| !config.is_null("num_key_value_heads")).unwrap_or(query);
-    let key_value = config.divisor("num_key_value_heads", key_value, query)?;
-    let size = config.size(
-        "head_dim",
-        if variant == Variant::Qwen3 { 128 } else { width / query },
-        most::HEAD_SIZE,
-    )?;
-    let positions = config.size("max_position_embeddings", positions, most::POSITIONS)?;
-    let rope = Rope::read(config, size, ["head_dim", "num_attention_heads"], positions)?;
-    let activation = config.activation("hidden_act", Activation::Silu)?;
-    let attention_bias = matches!(variant, Variant::Llama | Variant::Qwen3)
-        && config.flag("attention_bias", false)?;
-    let mlp_bias = variant == Variant::Llama && config.flag("mlp_bias", false)?;
-    let tied = config.flag("tie_word_embeddings", false)?;
-    let mut attend = Attend::scaled(Heads { query, key_value, size }, Memory::Own);
+    let llama =
+        Llama::read_with(config, usual, 2e6, 1e-6)?.with_biases(config)?.with_mlp_biases(config)?;
+    let layers = llama.shape.layers;
+    let interval = config.size("no_rope_layer_interval", 4, most::LAYERS)?;
+    let rotates: Vec<_> = match &config.numbers("no_rope_layers")?[..] {
+        [] => (1..=layers).map(|layer| !layer.is_multiple_of(interval)).collect(),
+        flags if flags.len() >= layers => flags.iter().map(|&flag| flag != 0.0).collect(),
+        _ => return Err(config.refuse("no_rope_layers", "0 or 1 for every layer")),
+    };
+    let windows =
+        llama.shape.windows(config, window_if_used(config, None)?, |layer| !rotates[layer])?;
+    Ok(Llama { rotates, windows, ..llama })
+}
 
-    let model = Module::base("model");
-    let mut net = Builder::new(NormKind::Rms, config.number("rms_norm_eps", 1e-6)?);
-    let (embeddings, head) =
-        embeddings_and_head(&mut net, config, model.at("embed_tokens"), [tokens, width], tied);
-    let positions = rope.positions;
-    if variant == Variant::Mistral && !config.is_null("sliding_window") {
-        attend.window = Some(config.size("sliding_window", 4096, most::POSITIONS)?);
+impl Llama {
+    pub fn read(config: &Config, usual: Usual) -> Result<Self, Error> {
+        Self::read_with(config, usual, 10_000.0, 1e-6)
     }
-    let x = net.embed(embeddings, 1.0);
-    let angles = net.angles(rope.frequencies);
-    for layer in 0..layers {
-        let block = model.at("layers").at(layer);
 
-        let attention = block.at("self_attn").biased(attention_bias);
-        let h = net.norm(x, block.at("input_layernorm"));
-        let inputs = attention.clone().biased(attention_bias || variant == Variant::Qwen2);
-        let h = net.linear(h, &attend.projections(&inputs, ["q_proj", "k_proj", "v_proj"]));
-        if variant == Variant::Qwen3 {
-            net.norm_heads(h, attend.heads, [attention.at("q_norm"), attention.at("k_norm")]);
+    /// With other defaults for the rotation's base and the norms' epsilon.
+    pub fn read_with(
+        config: &Config,
+        usual: Usual,
+        base: f64,
+        epsilon: f64,
+    ) -> Result<Self, Error> {
+        let shape = Shape::read(config, usual)?;
+        Ok(Self {
+            shape,
+            activation: config.activation("hidden_act", Activation::Silu)?,
+            head_norm: None,
+            epsilon: config.number("rms_norm_eps", epsilon)?,
+            rope: shape.rope(config, RopeKeys::with_base(base))?,
+            attend: shape.attend(),
+            windows: vec![None; shape.layers],
+            rotates: vec![true; shape.layers],
+            has_input_biases: false,
+            has_output_bias: false,
+            has_mlp_biases: false,
+            embedding_gain: 1.0,
+            logit_gain: 1.0,
+        })
+    }
+
+    pub fn with_biases(self, config: &Config) -> Result<Self, Error> {
+        let biased = config.flag("attention_bias", false)?;
+        Ok(Self { has_input_biases: biased, has_output_bias: biased, ..self })
+    }
+
+    fn with_mlp_biases(self, config: &Config) -> Result<Self, Error> {
+        Ok(Self { has_mlp_biases: config.flag("mlp_bias", false)?, ..self })
+    }
+
+    pub fn with_window(self, window: Option<usize>) -> Self {
+        Self { windows: vec![window; self.shape.layers], ..self }
+    }
+
+    fn build(&self, config: &Config) -> Described {
+        self.build_with(config, |net, mlp| self.add_dense(net, &mlp))
+    }
+
+    pub fn add_dense(&self, net: &mut Builder, mlp: &Mlp) {
+        let module = mlp.block.at("mlp").biased(self.has_mlp_biases);
+        let h = gated(net, mlp.input, &module, self.shape.inner, self.activation);
+        net.add(mlp.residual, h, module.at("down_proj"));
+    }
+
+    pub fn build_with(&self, config: &Config, add_mlp: impl Fn(&mut Builder, Mlp)) -> Described {
+        let Self { shape, attend, head_norm, .. } = *self;
+        let model = Module::base("model");
+        let mut net = Builder::new(Norms::Rms, self.epsilon);
+        let (x, head) =
+            shape.embed(&mut net, config, model.at("embed_tokens"), self.embedding_gain as f32);
+        let rotation = net.rotation(&self.rope, Pairs::Halves);
+        for layer in 0..shape.layers {
+            let block = model.at("layers").at(layer);
+
+            let rotation = self.rotates[layer].then_some(rotation);
+            let attention =
+                SelfAttention { attend, head_norm, rotation }.with_window(self.windows[layer]);
+            let h = net.norm(x, block.at("input_layernorm"));
+            let h =
+                attention.run(&mut net, h, &block.at("self_attn").biased(self.has_input_biases));
+            net.add(x, h, block.at("self_attn.o_proj").biased(self.has_output_bias));
+
+            let input = net.norm(x, block.at("post_attention_layernorm"));
+            add_mlp(&mut net, Mlp { residual: x, input, block, layer });
         }
-        net.rotate(h, attend.heads, angles);
-        let h = net.self_attention(h, attend, layer);
-        net.add(x, h, attention.at("o_proj"));
-
-        let mlp = block.at("mlp").biased(mlp_bias);
-        let h = net.norm(x, block.at("post_attention_layernorm"));
-        let h =
-            net.gate(h, ["gate_proj", "up_proj"].map(|up| mlp.at(up).outputs(inner)), activation);
-        net.add(x, h, mlp.at("down_proj"));
+        let norm = Some((model.at("norm"), self.logit_gain as f32));
+        let head = Head { norm, matrix: head, bias: None, softcap: None };
+        Ok((net.finish(x, head), Some(self.rope.positions)))
     }
-    Ok((net.finish(x, Head::normed(model.at("norm"), head)), Some(positions)))
 }

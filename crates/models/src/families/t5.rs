@@ -1,10 +1,10 @@
 //! T5 (Raffel et al., 2020) and its successors v1.1, FLAN-T5, UL2 and mT5: RMS norms, no biases,
 //! and unscaled attention with a learned bias for each relative position.
 
-use ir::{Activation, Heads, Memory, NormKind, Value};
+use ir::{Activation, Heads, Memory, Value};
 
 use super::{Described, Family};
-use crate::builder::{Attend, Builder, Head};
+use crate::builder::{Attend, Builder, Head, Norms};
 use crate::config::{ACTIVATIONS, Config, look_up, most, names};
 use crate::module::Module;
 use crate::position::Buckets;
@@ -83,7 +83,7 @@ fn describe(config: &Config, usual: Defaults) -> Described {
         let table = sublayer(stack, 0, 0).at("SelfAttention.relative_attention_bias");
         Attend { memory, bias: buckets.bias(net, table, count, memory), ..cross }
     };
-    let mut net = Builder::new(NormKind::Rms, config.number("layer_norm_epsilon", 1e-6)?);
+    let mut net = Builder::new(Norms::Rms, config.number("layer_norm_epsilon", 1e-6)?);
     let shared = model.at("shared").or(&encoder.at("embed_tokens")).or(&decoder.at("embed_tokens"));
     let head = Module::top().at("lm_head");
     let vocabulary = Vocabulary::new(config, [tokens, width], tied, shared, &head);
@@ -100,34 +100,34 @@ fn describe(config: &Config, usual: Defaults) -> Described {
     let attend = relative(&mut net, &encoder, Memory::Source);
     let x = net.embed(source, 1.0);
     for layer in 0..encoder_layers {
-        self_attention(&mut net, x, sublayer(&encoder, layer, 0), attend, layer);
+        self_attention(&mut net, x, sublayer(&encoder, layer, 0), attend);
         feed_forward.add(&mut net, x, sublayer(&encoder, layer, 1));
     }
     let encoded = net.norm(x, encoder.at("final_layer_norm"));
     for layer in 0..decoder_layers {
         let attention = sublayer(&decoder, layer, 1).at("EncDecAttention");
         let h = net.linear(encoded, &cross.projections(&attention, PROJECTIONS)[1..]);
-        net.store(h, 0, cross, layer);
+        net.store(h, cross, layer);
     }
     net.end_encoder(encoded);
 
     let attend = relative(&mut net, &decoder, Memory::Own);
     let x = net.embed(target, 1.0);
     for layer in 0..decoder_layers {
-        self_attention(&mut net, x, sublayer(&decoder, layer, 0), attend, layer);
+        self_attention(&mut net, x, sublayer(&decoder, layer, 0), attend);
         cross_attention(&mut net, x, sublayer(&decoder, layer, 1), cross, layer);
         feed_forward.add(&mut net, x, sublayer(&decoder, layer, 2));
     }
     let gain = if scaled { (width as f64).powf(-0.5) as f32 } else { 1.0 };
     let norm = Some((decoder.at("final_layer_norm"), gain));
-    Ok((net.finish(x, Head { norm, matrix, bias: None }), None))
+    Ok((net.finish(x, Head { norm, matrix, bias: None, softcap: None }), None))
 }
 
-fn self_attention(net: &mut Builder, x: Value, sublayer: Module, attend: Attend, layer: usize) {
+fn self_attention(net: &mut Builder, x: Value, sublayer: Module, attend: Attend) {
     let attention = sublayer.at("SelfAttention");
     let h = net.norm(x, sublayer.at("layer_norm"));
     let h = net.linear(h, &attend.projections(&attention, PROJECTIONS));
-    let h = net.self_attention(h, attend, layer);
+    let h = net.self_attention(h, attend);
     net.add(x, h, attention.at("o"));
 }
 
@@ -170,7 +170,7 @@ impl FeedForward {
         let h = if self.gated {
             net.gate(h, [up("wi_0"), up("wi_1")], self.activation)
         } else {
-            net.activate(h, up("wi"), self.activation)
+            net.activate(h, &[up("wi")], self.activation)
         };
         net.add(x, h, dense.at("wo"));
     }

@@ -24,6 +24,7 @@ const CAPACITY: Capacity = Capacity {
     logit_rows: 1,
     edits: 0,
     pages: 64,
+    window_pages: 64,
     head_width: None,
 };
 
@@ -68,8 +69,12 @@ fn load(folder: &Path) -> (Program, Interpreter, Vec<Scored>) {
     let bytes = read("model.safetensors");
     let checkpoint = Checkpoint(SafeTensors::deserialize(&bytes).unwrap());
     let tensors = checkpoint.0.names().into_iter().map(String::from).collect();
-    let saved =
-        models::Saved { config: &json("config.json"), tensors: Some(&tensors), slots: None };
+    let saved = models::Saved {
+        config: &json("config.json"),
+        tensors: Some(&tensors),
+        decoded: None,
+        slots: None,
+    };
     let program = models::describe_for(saved, None).unwrap().program;
     let interpreter = Interpreter::new(&program, &CAPACITY, &checkpoint).unwrap();
     (program, interpreter, Deserialize::deserialize(&json("expected.json")["scored"]).unwrap())
@@ -117,16 +122,21 @@ fn every_layout_matches_transformers() {
     for folder in folders {
         let (program, mut interpreter, cases) = load(&folder);
         let name = folder.to_str().unwrap();
+        // With recurrent layers, transformers' two algorithms are themselves 1.2e-4 apart.
+        let tolerance = if program.is_recurrent() { 2e-4 } else { 5e-5 };
         for case in cases {
             let last = case.prompt.len() - 1;
-            interpreter.run(&step(&case, 0..encoder_ops(&program), 0..last + 1)).unwrap();
+            let mut whole = step(&case, 0..encoder_ops(&program), 0..last + 1);
+            whole.decoder.extended =
+                vec![program.extends_after().is_some_and(|after| last >= after); last + 1];
+            interpreter.run(&whole).unwrap();
             let scores: Vec<_> = (0..last).map(|row| interpreter.picked(row).scored).collect();
-            assert_close(&scores, &case.logprobs, 5e-5, name);
+            assert_close(&scores, &case.logprobs, tolerance, name);
 
             let mut next = interpreter.picked(last).candidates.to_vec();
             next.sort_by_key(|candidate| candidate.token);
             let next: Vec<_> = next.iter().map(|candidate| candidate.logprob).collect();
-            assert_close(&next, &case.next, 5e-5, name);
+            assert_close(&next, &case.next, tolerance, name);
         }
     }
 }

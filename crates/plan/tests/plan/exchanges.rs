@@ -18,7 +18,7 @@ fn falcon_40b_on_four_gpus_moves_an_eighth_of_its_float32_terms() {
     // A GPU would receive this for each token, if it gathered its three peers' terms as they are.
     assert_eq!(3 * terms.sum::<usize>() * size_of::<f32>(), 11_796_480);
 
-    let precision = Precision { float: Float::Bfloat16, quantization: None };
+    let precision = Precision::new(Float::Bfloat16, None);
     let each_token =
         |rows| exchanged_bytes(decoder, CudaSizes { precision, peers: 4 }, rows) / rows;
     // One sum in each of 60 layers. It receives three quarters of a row twice, and 256 columns take

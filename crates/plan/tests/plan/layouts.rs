@@ -47,7 +47,9 @@ fn assert_apart(layout: &Layout) {
         Region { offset, bytes: values().map(|value| value.end()).max().unwrap_or(0) - offset }
     };
     let stages = [&layout.encoder, &layout.decoder, &layout.head];
-    let mut all = [&layout.matrices[..], &layout.vectors, &[layout.cache, layout.scratch]].concat();
+    let mut all =
+        [&layout.matrices[..], &layout.vectors, &layout.cache, &layout.states, &[layout.scratch]]
+            .concat();
     all.extend(stages.map(|values| hull(values)));
     all.retain(|region| region.bytes > 0);
     all.sort_by_key(|region| region.offset);

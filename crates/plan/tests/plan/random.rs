@@ -52,7 +52,15 @@ pub fn model(rng: &mut Rng) -> Model {
     let layers = rng.usize(1..7);
     let others = rng.usize(1..7);
     let positions = spread(rng, 2, 40_000);
-    let mut config = match rng.u8(..7) {
+    let mut config = match rng.u8(..10) {
+        7 => json!({"model_type": "gemma2", "num_key_value_heads": groups, "head_dim": size,
+            "intermediate_size": inner, "sliding_window": spread(rng, 1, 5000)}),
+        8 => {
+            json!({"model_type": "mixtral", "num_key_value_heads": groups, "intermediate_size": inner,
+            "num_local_experts": 4, "quantization_config": rng.bool().then(|| json!({"quant_method": "awq"}))})
+        }
+        9 => json!({"model_type": "qwen3_5_text", "num_key_value_heads": groups, "head_dim": size,
+            "intermediate_size": inner, "full_attention_interval": 2}),
         5 => json!({"model_type": "bert", "intermediate_size": inner,
             "architectures": [one_of(rng, &["BertModel", "BertForMaskedLM"])]}),
         6 => json!({"model_type": "bart", "encoder_layers": layers, "decoder_layers": others,

@@ -39,10 +39,13 @@ fn whole_layers_hold_each_weight_and_each_layer_of_cache_once() {
         let whole = random::model(rng).program;
         let memories: Vec<_> = (0..rng.usize(1..5)).map(|_| rng.usize(1..100)).collect();
         let shards = Shards::layers(&whole, &memories);
-        assert_eq!(shards.is_some(), memories.len() <= whole.cache_layers());
+        assert_eq!(shards.is_some(), memories.len() <= whole.stateful_layers());
         let Some(Shards { programs, .. }) = shards else { return };
         programs.iter().for_each(assert_widths_agree);
-        assert_eq!(programs.iter().map(Program::cache_layers).sum::<usize>(), whole.cache_layers());
+        assert_eq!(
+            programs.iter().map(Program::stateful_layers).sum::<usize>(),
+            whole.stateful_layers()
+        );
         assert_eq!(elements(&programs), elements(&[whole]));
     });
 }
@@ -63,6 +66,8 @@ fn tensor_parallel_repeats_only_key_value_heads_that_are_too_few() {
         let held = elements(&programs);
         for (name, count) in elements(&[whole]) {
             let may_repeat = ["k_proj", "v_proj", "key_value"].iter().any(|it| name.contains(it));
+            // Every device routes for itself.
+            let count = count * if name.ends_with(".gate.weight") { devices } else { 1 };
             assert!(
                 held[&name] == count || (repeats && may_repeat && held[&name] > count),
                 "{name}"

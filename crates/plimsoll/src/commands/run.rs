@@ -101,9 +101,12 @@ fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) ->
     Ok(json!({"inputs": inputs, "parameters": parameters}))
 }
 
-/// A text that is a chat, as a record of `batch` has it.
+/// A text that is a chat: its messages, or a record of `batch` that has them.
 fn chat(text: &str) -> Option<Map<String, Value>> {
-    let record: Value = tasks::python_json::from_slice(text.as_bytes()).ok()?;
+    let record = match tasks::python_json::from_slice(text.as_bytes()).ok()? {
+        messages @ Value::Array(_) => json!({"messages": messages}),
+        record => record,
+    };
     record.as_object().filter(|_| record["messages"][0]["role"].is_string()).cloned()
 }
 

@@ -50,7 +50,6 @@ const LAUNCHER: &[Foreign] = &[
     no_effect(&["SHARDED"], "a model is split when it must be, or as --num-shard says"),
     no_effect(&["CUDA_GRAPHS", "ENABLE_CUDA_GRAPHS"], "the sizes of CUDA graphs are fixed"),
     no_effect(&["CUDA_MEMORY_FRACTION"], "give the size as --gpu-memory"),
-    no_effect(&["KV_CACHE_DTYPE"], "the cache follows --dtype"),
     no_effect(
         &["WAITING_SERVED_RATIO", "MAX_WAITING_TOKENS"],
         "a waiting request joins the batch at the first step that has room",

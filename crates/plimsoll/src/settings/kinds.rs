@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use batch::Encoding;
-use engine::Float;
+use engine::{Float, Fp8};
 use serde_json::{Map, Value};
 use server::{BatchStrategy, Platform, Url};
 
@@ -30,6 +30,10 @@ pub enum Device {
 /// The value of `--dtype`. `None` is `auto`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dtype(pub Option<Float>);
+
+/// The same for `--kv-cache-dtype`.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheDtype(pub Option<Fp8>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
@@ -164,6 +168,18 @@ pub const DTYPE: Kind<Dtype> = kind("DTYPE", |text| {
         ("float16", Some(Float::Float16)),
     ];
     one_of(text, &choices).map(Dtype)
+});
+
+pub const CACHE_DTYPE: Kind<CacheDtype> = kind("DTYPE", |text| {
+    let (e4m3, e5m2) = (Some(Fp8::E4m3), Some(Fp8::E5m2));
+    let choices = [
+        ("auto", None),
+        ("fp8", e4m3),
+        ("fp8_e4m3", e4m3),
+        ("fp8_e4m3fn", e4m3),
+        ("fp8_e5m2", e5m2),
+    ];
+    one_of(text, &choices).map(CacheDtype)
 });
 
 pub const ROUNDING: Kind<Rounding> = kind("FORMAT", |text| match text.to_lowercase().as_str() {

@@ -52,8 +52,12 @@ declare! {
         /// the checkpoint's, or 16 bits on a GPU or with `--quantize`.
         dtype: Dtype = DTYPE, "auto", [DTYPE];
         /// `int8`, `int4`, `auto` (only if needed to fit) or `none`. TGI's `bitsandbytes`, `eetq`
-        /// and `fp8` mean `int8`, and its `bitsandbytes-nf4` and `bitsandbytes-fp4` mean `int4`.
+        /// and `fp8` mean `int8`, and its `bitsandbytes-nf4` and `bitsandbytes-fp4` mean `int4`. Its
+        /// `gptq`, `awq`, `marlin` and `compressed-tensors` only require a checkpoint that is quantized.
         quantize: Rounding = ROUNDING, "none", [HF_MODEL_QUANTIZE, QUANTIZE];
+        /// `auto` follows `--dtype`. `fp8_e4m3` (or `fp8`) and `fp8_e5m2` halve the KV cache, at some cost in
+        /// quality.
+        kv_cache_dtype: CacheDtype = CACHE_DTYPE, "auto", [KV_CACHE_DTYPE];
         /// Memory for the whole server: bytes, or such as `900MiB` or `16GB`.
         memory: Option<usize> = SIZE, "the container's limit, else what is free", [];
         /// The share of that memory for bodies, answers, tokenizing and connections.

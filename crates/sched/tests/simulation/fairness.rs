@@ -27,6 +27,7 @@ impl Model {
     fn bounds(self) -> Bounds {
         let source_length = if self == Self::EncoderDecoder { LONGEST } else { 0 };
         let capacity = Capacity {
+            window_pages: 0,
             vocabulary: VOCABULARY as usize,
             sequences: 128 + 2 * SHORT_JOBS,
             source_length,
@@ -40,6 +41,7 @@ impl Model {
         };
         Bounds {
             capacity,
+            layers: Default::default(),
             running_jobs: 128 + SHORT_JOBS,
             long_jobs: 128,
             long_sequences: 128,

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use ir::{Capacity, PAGE_TOKENS, Sampling};
 use plimsoll_sched::{
-    Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, MAX_BEAMS, Rules, Watermark,
+    Beams, Bounds, EarlyStopping, FrequencyPenalty, Job, Layers, MAX_BEAMS, Rules, Watermark,
 };
 
 pub struct Dice {
@@ -80,10 +80,12 @@ impl Dice {
             logit_rows: 1,
             edits: Bounds::edits_for(sequences, own_length, source_length),
             pages: self.size(&[12, 20, 34, 120], &[24, 32, 48]),
+            window_pages: 0,
             head_width: None,
         };
         Bounds {
             capacity,
+            layers: Layers::default(),
             running_jobs: self.size(&[2, sequences, 100], &[sequences]),
             long_jobs: self.among(&[2, 100, 100]),
             long_sequences: sequences.min(self.among(&[MAX_BEAMS, 100])),
@@ -93,6 +95,24 @@ impl Dice {
             encoder_ops: if source_length == 0 { 0 } else { encoder_ops },
             prefix_caching: !self.one_in(5),
             speculate: self.among(&[0, 1, 3, 8, 40]),
+        }
+    }
+
+    /// Gives a decoder some of the layers that need more than pages, and as few of those for windows as
+    /// any one of `jobs` needs, or a few more.
+    pub fn add_layers(&mut self, bounds: &mut Bounds, jobs: &mut [Job]) {
+        let window = self.among(&[None, Some(1), Some(5), Some(16), Some(33)]);
+        let extends_after = self.among(&[None, None, Some(16), Some(37)]);
+        bounds.layers = Layers { window, extends_after, is_recurrent: self.one_in(5) };
+        jobs.iter_mut()
+            .for_each(|job| job.beams = job.beams.filter(|_| !bounds.layers.is_recurrent));
+        if window.is_some() {
+            bounds.capacity.pages *= self.among(&[1, 4]);
+            while !jobs.iter().all(|job| bounds.check(job).is_ok()) {
+                bounds.capacity.window_pages += 1;
+            }
+            let more = bounds.capacity.window_pages + self.among(&[0, 0, 6, 20]);
+            bounds.capacity.window_pages = more.min(bounds.capacity.pages);
         }
     }
 

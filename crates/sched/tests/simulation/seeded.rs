@@ -59,9 +59,12 @@ impl<'a> Traffic<'a> {
     fn new(seed: u64, overlap: usize, seen: &'a mut Seen) -> Self {
         let mut dice = Dice::new(seed);
         let mut bounds = dice.bounds();
-        let jobs: Vec<_> = (0..JOBS).map(|_| dice.job(&bounds.capacity)).collect();
+        let mut jobs: Vec<_> = (0..JOBS).map(|_| dice.job(&bounds.capacity)).collect();
         if dice.one_in(2) {
             bounds.capacity.pages = jobs.iter().map(Job::most_pages).max().unwrap();
+        }
+        if bounds.encoder_ops == 0 && !seed.is_multiple_of(3) {
+            dice.add_layers(&mut bounds, &mut jobs);
         }
         let habit = dice.among(&[0.0, 4.0, 6.0, 8.0]);
         let world = World::with_habit(bounds, dice.one_in(6).then_some(300), habit);
@@ -86,6 +89,10 @@ impl<'a> Traffic<'a> {
                 self.seen.note("preemptions", load.preemptions);
                 self.seen.note("reused tokens", load.reused_tokens);
                 self.seen.note("reuse and preemption", load.reused_tokens.min(load.preemptions));
+                let ir::Capacity { window_pages, pages, .. } = self.world.bounds.capacity;
+                let has_twins = usize::from((1..pages).contains(&window_pages));
+                self.seen.note("reuse within windows", has_twins * load.reused_tokens);
+                self.seen.note("preemptions with windows", has_twins * load.preemptions);
                 self.seen.note("accepted drafts", load.accepted_tokens);
                 self.seen.note("rejected drafts", load.drafted_tokens - load.accepted_tokens);
                 return;
@@ -163,6 +170,8 @@ impl<'a> Traffic<'a> {
             seen.note("picks in several steps", picking.count() > 1);
         }
         seen.note("copies", step.copies.len());
+        seen.note("copies of twins", step.window_copies.len());
+        seen.note("extended rows", step.decoder.extended.contains(&true));
         seen.note("beams catching up", step.decoder.own.windows(2).any(catches_up));
         seen.note("split passes", step.encoder_ops.start > 0);
         seen.note("abandoned passes", step.encoder_ops.start != paused);
@@ -208,7 +217,7 @@ fn batched_equals_solo_equals_naive() {
 
 #[test]
 fn steps_in_flight_change_no_answer() {
-    simulate(2000..2100, |seed| 2 + seed as usize % 3);
+    simulate(2000..2300, |seed| 2 + seed as usize % 3);
 }
 
 #[test]

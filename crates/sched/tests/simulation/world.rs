@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ir::{Backend, Capacity, Step};
-use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Scheduler};
+use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Layers, Scheduler};
 
 use crate::backend::Fake;
 use crate::model::Model;
@@ -23,11 +23,13 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         logit_rows: sequences,
         edits: Bounds::edits_for(sequences, own_length, source_length),
         pages: 512,
+        window_pages: 0,
         head_width: None,
     };
     let encoder_ops = if source_length == 0 { 0 } else { 24 };
     Bounds {
         capacity,
+        layers: Layers::default(),
         running_jobs: sequences,
         long_jobs: sequences,
         long_sequences: sequences,

@@ -68,9 +68,9 @@ impl<'a> Converted<'a> {
     /// Of a tensor that has several names, one copy is kept if the model ties those names.
     pub fn of_pytorch(weights: Weights, progress: u64, float: Float, config: &Value) -> Self {
         let program = models::describe(config).ok().map(|model| model.program);
-        let wanted = program.iter().flat_map(|program| program.tensors());
+        let wanted: Vec<_> = program.iter().flat_map(|program| program.tensors()).collect();
         let wanted: Vec<HashSet<_>> =
-            wanted.map(|it| it.names.iter().map(String::as_str).collect()).collect();
+            wanted.iter().map(|it| it.names.iter().map(String::as_str).collect()).collect();
         let is_copy = |name: &str, first: &str| {
             program.is_some()
                 && wanted.iter().all(|names| !names.contains(name) || names.contains(first))

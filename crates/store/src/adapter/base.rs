@@ -201,13 +201,16 @@ fn trained(mut config: Value, settings: &Value, adapter: &Adapter) -> Result<Val
     }
     // These scale inside the table's module, so PEFT's addition missed the scale until 0.18, which
     // is also the first to save its version.
-    let scales = ["bart", "mbart"].iter().any(|it| config["model_type"] == *it)
-        && config["scale_embedding"] == true;
+    let scales = match config["model_type"].as_str().unwrap_or_default() {
+        "bart" | "mbart" => config["scale_embedding"] == true,
+        "m2m_100" => config["scale_embedding"] != false,
+        other => other.starts_with("gemma3"),
+    };
     let changes_tokens =
         adapter.updates.values().any(|it| it.is_embedding) || !adapter.tokens.is_empty();
     if scales && changes_tokens && settings["peft_version"].is_null() {
         return Err(adapter.error(
-            "it changes embeddings that `scale_embedding` scales, which PEFT before 0.18 does \
+            "it changes embeddings that the model scales, which PEFT before 0.18 does \
              otherwise than later versions; load it in a handler's model_fn",
         ));
     }

@@ -25,6 +25,18 @@ impl Element {
         }
     }
 
+    /// As safetensors spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F64 => "F64",
+            Self::F32 => "F32",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+            Self::F8E5M2 => "F8_E5M2",
+            Self::F8E4M3 => "F8_E4M3",
+        }
+    }
+
     /// Widens `stored` to float32. It is aligned for this type, and holds as many values as `out`.
     pub fn convert(self, stored: &[u8], out: &mut [f32]) {
         match self {

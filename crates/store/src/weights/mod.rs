@@ -11,6 +11,7 @@ mod stored;
 mod torch;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::Display;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -54,12 +55,21 @@ pub struct WeightFiles {
 impl WeightFiles {
     /// The files to look for, in order. `config.json` may name one.
     fn candidates(repository: &Repository) -> Vec<String> {
-        match repository.config()["transformers_weights"].as_str() {
-            Some(name) => vec![name.into()],
-            None => {
-                FILES.iter().flat_map(|name| [name.to_string(), format!("{name}{INDEX}")]).collect()
-            }
+        if let Some(name) = repository.config()["transformers_weights"].as_str() {
+            return vec![name.into()];
         }
+        let mut names = Vec::from(FILES.map(String::from));
+        let scheme = &repository.config()["quantization_config"];
+        if scheme["quant_method"] == "gptq" {
+            // AutoGPTQ has names of its own.
+            let usual = format!("gptq_model-{}bit-{}g", scheme["bits"], scheme["group_size"]);
+            let base = scheme["model_file_base_name"]
+                .as_str()
+                .filter(|it| stays_inside(it))
+                .unwrap_or(&usual);
+            names.extend(["safetensors", "bin"].map(|ending| format!("{base}.{ending}")));
+        }
+        names.into_iter().flat_map(|name| [name.clone(), name + INDEX]).collect()
     }
 
     pub(crate) fn exist(repository: &Repository) -> Result<bool> {
@@ -267,10 +277,33 @@ impl Weights {
 
     /// Fills `out` with the tensor's row-major elements from `start` on, as float32.
     pub fn read(&self, tensor: TensorId, start: usize, out: &mut [f32]) -> Result<()> {
-        let (shard, tensor) = self.get(tensor);
-        tensor.read(&shard.file, start, out).map_err(|error| {
-            Error::file(&shard.path, format!("cannot read tensor {}: {error}", tensor.name))
-        })
+        let (shard, stored) = self.get(tensor);
+        stored
+            .read(&shard.file, start, out)
+            .map_err(|error| self.fault(tensor, format!("cannot be read: {error}")))
+    }
+
+    /// As safetensors spells it.
+    pub fn dtype(&self, tensor: TensorId) -> &str {
+        self.get(tensor).1.dtype()
+    }
+
+    pub fn bytes(&self, tensor: TensorId) -> usize {
+        self.get(tensor).1.bytes()
+    }
+
+    /// Fills `out` with the tensor's bytes from `start` on, as they are stored.
+    pub fn read_bytes(&self, tensor: TensorId, start: usize, out: &mut [u8]) -> Result<()> {
+        let (shard, stored) = self.get(tensor);
+        stored
+            .read_bytes(&shard.file, start, out)
+            .map_err(|error| self.fault(tensor, format!("cannot be read: {error}")))
+    }
+
+    /// An error that names the tensor and its file, and goes on with `problem`.
+    pub fn fault(&self, tensor: TensorId, problem: impl Display) -> Error {
+        let (shard, stored) = self.get(tensor);
+        Error::file(&shard.path, format!("tensor {} {problem}", stored.name))
     }
 
     fn get(&self, id: TensorId) -> (&Shard, &Stored) {
@@ -310,4 +343,5 @@ impl Weights {
     }
 }
 
-const UNQUANTIZED: &str = "use the model's original weights, with --quantize if they are too large";
+const UNQUANTIZED: &str =
+    "config.json needs the `quantization_config` that these weights were saved with";

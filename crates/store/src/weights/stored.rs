@@ -19,6 +19,34 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn dtype(&self) -> &str {
+        self.element.as_ref().map_or_else(String::as_str, |element| element.name())
+    }
+
+    /// Zero for a dtype that no quantized layer has.
+    pub fn bytes(&self) -> usize {
+        let each = match (&self.element, self.dtype()) {
+            (Ok(element), _) => element.bytes(),
+            (_, "I8" | "U8") => 1,
+            (_, "I32") => 4,
+            _ => 0,
+        };
+        each * self.shape.iter().product::<usize>()
+    }
+
+    pub fn read_bytes(&self, file: &File, start: usize, out: &mut [u8]) -> io::Result<()> {
+        if self.strides.is_some() {
+            return Err(io::Error::other("it is not contiguous; save the model as safetensors"));
+        }
+        let (total, count) = (self.bytes(), out.len());
+        if start > total || count > total - start {
+            return Err(io::Error::other(format!(
+                "it has {total} bytes, not {count} from {start} on"
+            )));
+        }
+        file.read_exact_at(out, self.position + start as u64)
+    }
+
     pub fn read(&self, file: &File, start: usize, out: &mut [f32]) -> io::Result<()> {
         let element = self.element.clone().map_err(io::Error::other)?;
         let count = out.len();

@@ -120,6 +120,7 @@ pub fn resolve(
     let source_language = language(model, "src_lang", &p.src_lang, notices)?;
     let target = language(model, "tgt_lang", &p.tgt_lang, notices)?;
     p.forced_bos_token_id = target.or(p.forced_bos_token_id);
+    check_target_language(model, &p)?;
     let sampling = sampling(&p, dialect);
     let beams = beams(&p);
     let (draws, returned) = counts(&p, dialect, sampling.is_some(), beams.is_some())?;
@@ -204,6 +205,20 @@ fn language(
         return Err(Error::invalid(format!("`{name}` must be one of {codes}. Given: {code:?}")));
     }
     Ok(tokenizer.language_id(code))
+}
+
+/// A model of many languages that is told none would translate into any of them.
+fn check_target_language(model: &ModelInfo, p: &Parameters) -> Result<(), Error> {
+    let tokenizer = &model.tokenizer;
+    let is_start = |code| tokenizer.language_id(code) == p.decoder_start_token_id;
+    let is_told =
+        p.forced_bos_token_id.is_some() || !matches!(model.task, Task::Translation { .. });
+    match tokenizer.languages().next() {
+        Some(code) if !is_told && !tokenizer.languages().any(is_start) => {
+            Err(Error::invalid(format!("translating needs a `tgt_lang`, such as {code}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The pipelines turn `stop_sequence` into end tokens: all its tokens, or only the first.

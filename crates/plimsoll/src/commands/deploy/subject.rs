@@ -1,6 +1,6 @@
 //! What is deployed: whether it can be served and fits, and how it reaches the container.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
@@ -213,9 +213,18 @@ fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option
 fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
     let config = repository.config();
     let model = models::describe_for(config, tasks.purpose(config))?;
-    let tensors: BTreeSet<_> = model.program.tensors().map(|it| (&it.names, &it.shape)).collect();
-    let values: usize = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
-    Ok((values * model.float.bytes()) as u64)
+    let program = &model.program;
+    // Scales and zero points add up to half a bit to each level.
+    let of_matrices = program.matrices.iter().flat_map(|matrix| {
+        let format = matrix.quantized.and_then(|it| it.format);
+        matrix.tensors().map(move |tensor| (tensor, format.map(|it| it.bits() as f64 + 0.5)))
+    });
+    let mut sizes = BTreeMap::new();
+    for (tensor, bits) in of_matrices.chain(program.tensors().map(|tensor| (tensor, None))) {
+        let bytes = bits.map_or(model.float.bytes() as f64, |bits| bits / 8.0);
+        sizes.entry(tensor.names.clone()).or_insert(tensor.elements() as f64 * bytes);
+    }
+    Ok(sizes.values().sum::<f64>() as u64)
 }
 
 /// An archive goes up as it is, since that is what was checked.

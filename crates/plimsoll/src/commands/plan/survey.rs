@@ -76,7 +76,7 @@ pub fn show(planner: &Planner, as_json: bool) -> Result<()> {
 fn offer(planner: &Planner, instance: &Instance) -> Result<Offer> {
     let descend = |inputs: PlanInputs| {
         let mut offer = Offer { plan: inputs.plan_without_fixes()?, flags: Vec::new() };
-        if inputs.requested.quantize != Quantize::Never {
+        if !matches!(inputs.requested.quantize, Quantize::Never | Quantize::Already) {
             return Ok(offer);
         }
         let mut steps = Vec::new();

@@ -1,4 +1,4 @@
-//! Tiny models that between them use every kernel but the adapters', in sizes that fit no tile.
+//! Tiny models that between them use every operation but the adapters', in sizes that fit no tile.
 
 use engine::{Float, Options, Quantization, Quantize, Requested};
 use ir::Split;
@@ -37,7 +37,7 @@ const PLACEMENTS: [(usize, Split); 5] = [
 ];
 
 /// Each has at least as many layers as there are `devices`, and heads that they divide.
-fn models(devices: usize) -> [(&'static str, Value); 12] {
+fn models(devices: usize) -> [(&'static str, Value); 15] {
     let layers = devices.max(2);
     [
         (
@@ -83,7 +83,7 @@ fn models(devices: usize) -> [(&'static str, Value); 12] {
         ),
         (
             "mistral",
-            json!({"model_type": "mistral", "hidden_size": 32, "intermediate_size": 40,
+            json!({"model_type": "mistral", "hidden_size": 40, "intermediate_size": 40,
                 "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": layers,
                 "sliding_window": 21}),
         ),
@@ -91,6 +91,30 @@ fn models(devices: usize) -> [(&'static str, Value); 12] {
             "qwen3",
             json!({"model_type": "qwen3", "hidden_size": 24, "intermediate_size": 40, "head_dim": 38,
                 "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": layers}),
+        ),
+        // Its norms add 1 to their random weights, which a large epsilon makes up for.
+        (
+            "gemma2",
+            json!({"model_type": "gemma2", "hidden_size": 28, "intermediate_size": 40, "head_dim": 10,
+                "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": layers,
+                "sliding_window": 21, "query_pre_attn_scalar": 10, "attn_logit_softcapping": 2,
+                "final_logit_softcapping": 2, "rms_norm_eps": 2}),
+        ),
+        // Every token has every expert, since a little rounding could change a choice.
+        (
+            "gpt-oss",
+            json!({"model_type": "gpt_oss", "hidden_size": 24, "intermediate_size": 20, "head_dim": 8,
+                "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": layers,
+                "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 21}),
+        ),
+        // So do these. The epsilon also keeps the norm of a head whose output is near zero from
+        // magnifying its rounding.
+        (
+            "qwen3.5",
+            json!({"model_type": "qwen3_5_text", "hidden_size": 24, "intermediate_size": 20, "head_dim": 16,
+                "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": layers,
+                "full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 4,
+                "linear_key_head_dim": 10, "linear_value_head_dim": 6, "rms_norm_eps": 1}),
         ),
         (
             "bert",

@@ -23,7 +23,7 @@ pub fn check(case: &Case) -> Result<f32> {
     let jobs = if blueprint.model.is_encoder_task() {
         encoder_jobs(has_encoder, case.longest_input)
     } else {
-        jobs(has_encoder, case.longest_input)
+        jobs(has_encoder, !bounds.layers.is_recurrent, case.longest_input)
     };
     let mut device = blueprint.load_unchecked(&CoarseWeights)?;
     let mut plain = Interpreter::new(&blueprint.model.program, &bounds.capacity, &CoarseWeights)?;
@@ -142,12 +142,13 @@ fn encoder_jobs(has_encoder: bool, long: usize) -> [Job; 4] {
     kinds.map(|(length, rows)| encoder_job(has_encoder, length, VOCABULARY, rows))
 }
 
-fn jobs(has_encoder: bool, long: usize) -> [Job; 4] {
+fn jobs(has_encoder: bool, has_beams: bool, long: usize) -> [Job; 4] {
     let job = |length| job(has_encoder, length, length, VOCABULARY);
     let rules =
         Rules { repetition_penalty: Some(1.3), suppress_tokens: vec![3, 270], ..Rules::default() };
     let early_stopping = EarlyStopping::Heuristic;
-    let beams = Some(Beams { width: 3, returned: 2, length_penalty: 1.0, early_stopping });
+    let beams =
+        has_beams.then_some(Beams { width: 3, returned: 2, length_penalty: 1.0, early_stopping });
     let sampling = Sampling {
         temperature: 0.8,
         top_k: 90,
