@@ -7,12 +7,12 @@ import shutil
 import pytest
 from batching import batch, cause, parse_lines, write_lines
 from conftest import ROOT, TINY_T5, plimsoll
-from handlers import model_with
-from packing import write
+from handlers import STAND_IN, model_with
+from packing import copy_model, write
 
 BERT = ROOT / "tests/fixtures/tasks/bert"
 EMBED = ["--task", "sentence-embeddings"]
-# Written by the binary of commit 7fe869b: a job that was stopped, and a finished shard.
+# Written by the binary of commit 7fe869b: jobs that were stopped, and a finished shard.
 RELEASED = ROOT / "tests/fixtures/progress"
 TEXTS = RELEASED / "texts.txt"
 
@@ -98,6 +98,17 @@ def test_a_job_of_the_first_release_keeps_the_lengths_that_its_plan_chose(tmp_pa
     # The record that is left asks for 2,000 tokens, which today's plan would allow.
     assert "this run did 1 records" in batch(*job, code=4).stderr
     assert "must be <= 600" in parse_lines(job[1].read_text())[3]["error"]["message"]
+
+
+def test_a_job_that_the_first_release_began_in_the_fallback_goes_on_there(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "job")
+    model = copy_model(tmp_path / "model", ROOT / "tests/fixtures/tiny/gemma-2")
+    job = [folder / "slow.jsonl", folder / "in-python.jsonl", "--model", model]
+    refused = batch(*job, "--fallback", "never", code=1)
+    assert "has changed" in cause(refused)
+    assert "this run did 1 records" in batch(*job, **STAND_IN).stderr
+    # The stand-in for transformers answers every task with labels.
+    assert ["label" in it["output"][0] for it in parse_lines(job[1].read_text())] == [True] * 2
 
 
 def test_a_shard_of_the_first_release_merges_but_hides_no_change(tmp_path):

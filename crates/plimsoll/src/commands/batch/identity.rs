@@ -68,6 +68,11 @@ pub fn identity(
     Ok(identity)
 }
 
+/// Whether a saved identity is that of a model which Python ran.
+pub fn is_of_python(identity: &Map<String, Value>) -> bool {
+    identity.contains_key("--dtype")
+}
+
 fn engine_identity(model: String, blueprint: &Blueprint, tasks: &tasks::Settings) -> Value {
     let limits = &blueprint.plan.limits;
     json!({

@@ -10,7 +10,7 @@ use batch::{
     Remote, Shard, Target, Totals,
 };
 use clap::{Arg, ArgMatches, value_parser};
-use handler::Files;
+use handler::{Fallback, Files};
 use serde_json::Value;
 use tasks::{Isolation, Task};
 use tokio::runtime::Runtime;
@@ -114,13 +114,23 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     }
 
     invocation.review_variables()?;
-    let model_settings = ModelSettings::new(settings, given)?;
+    let mut model_settings = ModelSettings::new(settings, given)?;
     let mut prepared = Prepared::new(&model_settings, runtime.handle())?;
+    let begun = destination.earlier_job();
+    // The engine may have gained the model since, but a job's answers must all come from one place.
+    if prepared.serving.is_planned()
+        && settings.fallback == Fallback::Auto
+        && begun.as_ref().is_some_and(identity::is_of_python)
+    {
+        tracing::info!("the job began in the fallback, and goes on there");
+        model_settings.python.fallback = Fallback::Always;
+        prepared = Prepared::new(&model_settings, runtime.handle())?;
+    }
     let input = open(prepared.task(), prepared.serving.script.is_some())?;
     prepared.tasks.other_helper_bytes = input.helper_bytes();
     let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
     let mut blueprint = prepared.plan(&model_settings.options, &edge)?;
-    if let Some((begun, planned)) = destination.earlier_job().zip(blueprint.as_ref())
+    if let Some((begun, planned)) = begun.zip(blueprint.as_ref())
         && let Some(options) = identity::as_begun(&begun, planned, &model_settings.options)
     {
         blueprint = prepared.plan(&options, &edge)?;
