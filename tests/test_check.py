@@ -165,8 +165,8 @@ def test_the_fallback_is_a_note(model):
 
 
 def test_the_fallback_needs_a_python_that_can_load_the_model(model):
-    edit(model / "config.json", model_type="gpt_oss", architectures=["GptOssForCausalLM"])
-    assert_finds(model, ["does not know the model_type 'gpt_oss'"], **STAND_IN)
+    edit(model / "config.json", model_type="olmo3", architectures=["Olmo3ForCausalLM"])
+    assert_finds(model, ["does not know the model_type 'olmo3'"], **STAND_IN)
     assert_finds(
         model, ["lacks torch or transformers"], PLIMSOLL_PYTHON=STAND_IN["PLIMSOLL_PYTHON"]
     )

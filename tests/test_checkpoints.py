@@ -75,7 +75,7 @@ VARIANTS = [
     (LLAMA, [keys(CONFIG, transformers_weights="other.safetensors")], [], "other.safetensors"),
     (LLAMA, [keys(CONFIG, num_hidden_layers=3)], [], "layers.2"),
     (LLAMA, [keys(CONFIG, is_causal=False)], [], "is_causal"),
-    (LLAMA, [keys(CONFIG, model_type="gpt_oss")], [], "gpt_oss"),
+    (LLAMA, [keys(CONFIG, model_type="olmo3")], [], "olmo3"),
     (LLAMA, [keys(CONFIG, auto_map={"AutoModelForCausalLM": "a.B"})], [], None),
     (
         LLAMA,

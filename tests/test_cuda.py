@@ -28,7 +28,7 @@ SMALL = ["--dtype", "float32", "--max-total-tokens", 64, "--max-batch-total-toke
 
 
 @pytest.mark.parametrize(
-    ("device", "checks"), [("cpu", 60), pytest.param("emulated:4", 250, marks=pytest.mark.full)]
+    ("device", "checks"), [("cpu", 75), pytest.param("emulated:4", 325, marks=pytest.mark.full)]
 )
 def test_selftest(device, checks):
     result = plimsoll("selftest", "--device", device)
@@ -63,7 +63,7 @@ def test_the_checks_for_a_card_run_on_emulated_devices(tmp_path):
     ], log
     assert status == 1
     results = [result for _, _, result, _, _ in rows]
-    assert results[:2] == ["All 50 checks passed.", "4 of 4 servers passed, with 12 answers."]
+    assert results[:2] == ["All 65 checks passed.", "4 of 4 servers passed, with 12 answers."]
     for _, _, used, planned, _ in rows[2:6]:
         # An emulated device has no context, and takes just what was laid out.
         assert int(planned.split()[3]) - int(used.split()[0]) == 768
@@ -79,7 +79,9 @@ def test_the_serve_stage_can_judge_every_tiny_checkpoint():
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     served = re.findall(r"^(\S+) +float32 +ok", result.stdout, re.M)
-    assert served == sorted(folder.name for folder in FIXTURES.iterdir())
+    kinds = [FIXTURES.with_name(kind) for kind in ["tiny", "tiny-5", "quantized"]]
+    # All of that one's recorded answers have several sequences.
+    assert served == sorted({it.name for kind in kinds for it in kind.iterdir()} - {"t5-merged"})
 
 
 def test_a_part_keeps_to_its_time_and_adds_to_the_table(tmp_path):
@@ -109,7 +111,8 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
     config = json.loads((FIXTURES / "qwen3/config.json").read_text())
     config |= {"intermediate_size": 1030, "hidden_size": 8, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    hybrid = json.loads((FIXTURES.with_name("tiny-5") / "qwen3-next/config.json").read_text())
+    hybrid |= {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][:2], "hidden_size": 8}
     broken = tmp_path / "broken"
 
     def start(gpus, kernel):
@@ -120,17 +123,25 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
         return plimsoll("selftest", "--model", tmp_path, *flags, EMULATED_GPU_BROKEN_FILE=broken)
 
     tried = set()
-    for gpus in [1, 2]:
+    for model, gpus in [(config, 1), (hybrid, 1), (config, 2)]:
+        (tmp_path / "config.json").write_text(json.dumps(model))
         sound = start(gpus, "")
         assert sound.returncode == 0, sound.stderr
         [checked] = re.findall(r"known answers are off by .*", sound.stderr)
         for kernel in sorted(set(re.findall(r"/(\w+)", checked)) - tried):
             result = start(gpus, kernel)
+            tried.add(kernel)
+            if kernel == "sort_routes":
+                # Every route then has the same place, a race at which the emulator itself stops.
+                faulted = re.search(r"/sort_routes .*failed the known-answer check", result.stderr)
+                assert result.returncode == 1 and faulted, result.stderr
+                continue
             blamed = re.search(r"failed its known-answer check: (.*) is off by", result.stderr)
             assert result.returncode == 1 and blamed, f"{kernel}: {result.stderr}"
             suspects = re.findall(r"/(\w+)", blamed[1])
-            assert kernel in suspects and len(suspects) <= 4, f"{kernel}: {blamed[1]}"
-            tried.add(kernel)
+            # The operation for experts alone has five kernels.
+            most = 5 if "route" in suspects else 4
+            assert kernel in suspects and len(suspects) <= most, f"{kernel}: {blamed[1]}"
     sources = "".join(file.read_text() for file in (ROOT / "crates/cuda/kernels").glob("*.cu"))
     # These two only measure the ceilings.
     assert set(re.findall(r"^\w*KERNEL\((\w+)", sources, re.M)) - tried == {"sweep", "spin"}
@@ -175,11 +186,13 @@ def assert_near(answers, expected):
 
 
 # The models whose heads divide between two GPUs. Of the others, each GPU takes whole layers.
-EVEN_HEADS = "bart bart-headless falcon-11b falcon-40b falcon-40b-old falcon-alibi llama-3 t5-ul2"
+EVEN_HEADS = """bart bart-headless falcon-11b falcon-40b falcon-40b-old falcon-alibi llama-3 t5-ul2
+gemma-3 mixtral"""
 # As GPUs and shards.
 PLACEMENTS = [(1, 1), (4, 1), (2, 2), (4, 2)]
 # Each family has one placement by default, since every replica begins with a known-answer check.
 USUAL = {"bart": (2, 2), "llama-3": (4, 2), "falcon-7b": (1, 1), "gpt2": (4, 1), "t5-flan": (4, 2)}
+USUAL |= {"gemma-3": (2, 2), "mixtral": (2, 2)}
 VARIANTS = """bart-headless bart-uneven falcon-11b falcon-40b falcon-40b-old falcon-7b-old
 falcon-alibi falcon-rw gpt2-untied llama-2 llama-linear t5 t5-buckets t5-overflow t5-ul2"""
 
@@ -205,6 +218,29 @@ def test_a_server_on_gpus_gives_the_cpus_answers(serve, model, gpus, shards):
     assert plan == json.loads(plimsoll("plan", "--json", *on_gpus).stdout)
     assert_near(answers(server), answers(serve(*flags, "--device", "cpu")))
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("models", "gpus"),
+    [
+        (["gpt-oss", "qwen3-next", "awq", "gptq-act-order"], 1),
+        pytest.param(
+            sorted(it.name for it in FIXTURES.with_name("quantized").iterdir()),
+            1,
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            ["gpt-oss", "qwen3-next", "qwen3.5-moe", "phi-4-long"], 2, marks=pytest.mark.full
+        ),
+    ],
+)
+def test_experts_hybrids_and_quantized_checkpoints_give_the_recorded_answers(models, gpus):
+    command = [ROOT / "tools/gpu-check.sh", "serve", "--device", f"emulated:{gpus}"]
+    command += ["--answers", "2", "--models", *models, "--num-shard", str(gpus)]
+    env = environment({"PLIMSOLL_BINARY": BINARY, "PYTHON": sys.executable})
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.findall(r"^(\S+) +float16 +ok", result.stdout, re.M) == models
 
 
 def test_replicas_of_layers_serve_a_queue_of_mixed_requests_as_if_each_were_alone(serve):

@@ -15,7 +15,7 @@ from handlers import STAND_IN, VIT, configured, last_line, model_with, python_wi
 from PIL import Image
 
 SPEECH = (ROOT / "tests/fixtures/fallback/speech.wav").read_bytes()
-GEMMA = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
+XGLM = {"model_type": "xglm", "architectures": ["XGLMForCausalLM"]}
 
 
 def picture(name="PNG", size=(3, 2)):
@@ -138,7 +138,7 @@ def test_audio_without_ffmpeg(serve, tmp_path):
 
 
 def test_text_is_only_text_and_hooks_get_the_pipeline(serve, tmp_path, site):
-    base = configured(tmp_path / "base", GEMMA)
+    base = configured(tmp_path / "base", XGLM)
     script = "def predict_fn(data, model): return model(data['inputs'], task_seen=model.task)"
     server = serve("--model", model_with(tmp_path / "model", script, base), **STAND_IN)
     [result] = server.answer("/invocations", site[0])

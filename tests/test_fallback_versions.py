@@ -9,8 +9,8 @@ from conftest import TINY, TINY_T5, plimsoll
 from handlers import STAND_IN, configured, last_line, model_with, python_with_transformers
 from packing import hub, safetensors, take_tensors, write
 
-GEMMA = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
-BY_5 = GEMMA | {"transformers_version": "5.27.1"}
+XGLM = {"model_type": "xglm", "architectures": ["XGLMForCausalLM"]}
+BY_5 = XGLM | {"transformers_version": "5.27.1"}
 SENTENCES = ["--task", "sentence-embeddings"]
 
 
@@ -28,16 +28,16 @@ SENTENCES = ["--task", "sentence-embeddings"]
             SENTENCES,
             ["sentence-transformers 6", "sentence-transformers 4.1.0"],
         ),
-        ({"config.json": GEMMA | {"model_type": "gpt_oss"}}, [], ["'gpt_oss'", "4.51.3"]),
+        ({"config.json": XGLM | {"model_type": "olmo3"}}, [], ["'olmo3'", "4.51.3"]),
         (
-            {"config.json": GEMMA | {"model_type": "unheard-of", "auto_map": {"AutoModel": "a.B"}}},
+            {"config.json": XGLM | {"model_type": "unheard-of", "auto_map": {"AutoModel": "a.B"}}},
             [],
             ["--trust-remote-code"],
         ),
     ],
 )
 def test_a_refusal_comes_before_the_weights_are_fetched(tmp_path, files, flags, words):
-    model, fetched = configured(tmp_path / "model", GEMMA), []
+    model, fetched = configured(tmp_path / "model", XGLM), []
     write(model, {name: json.dumps(it) for name, it in files.items()} | {"model.safetensors": "a"})
     with hub(model, on_get=lambda name, body: fetched.append(name) or body) as variables:
         result = plimsoll("run", "--model", "some/model", *flags, "a", **STAND_IN, **variables)
@@ -57,13 +57,13 @@ def test_the_version_that_saved_a_model_is_taken_from_its_own_folder(tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    assert "4.51.3" in run("old", GEMMA)
+    assert "4.51.3" in run("old", XGLM)
     new = run("new", BY_5)
     assert "5.27.1" in new and "'dtype': 'float32'" in new
 
 
 def test_version_5_serves_what_4_saved_and_says_so(tmp_path):
-    model = configured(tmp_path / "model", GEMMA)
+    model = configured(tmp_path / "model", XGLM)
     result = plimsoll("run", "--model", model, "a", **STAND_IN, STAND_IN_TRANSFORMERS="5.27.1")
     assert json.loads(result.stdout)[0]["label"] == "a"
     assert "saved by transformers 4, and 5.27.1 serves it" in result.stderr

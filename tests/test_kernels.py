@@ -26,9 +26,14 @@ NVRTC = {
 QUICK = {
     "11.8": (
         "sm_75",
-        "rows pick exchange matrix-int4 matrix-float16 attention-float16-128 lora-float16",
+        """rows pick exchange matrix-int4 matrix-float16 attention-float16-128 lora-float16
+        recurrent experts-mxfp4""",
     ),
-    "13.0": ("sm_90", "rows pick exchange matrix-int8 matrix-bfloat16 attention-bfloat16-128"),
+    "13.0": (
+        "sm_90",
+        """rows pick exchange matrix-int8 matrix-bfloat16 attention-bfloat16-128
+        recurrent experts-bfloat16 attention-fp8_e4m3-128""",
+    ),
 }
 # The most registers and bytes of local memory for a thread, with weights of up to 16 bits and heads
 # of up to 128. With 168 registers a multiprocessor holds three blocks of 128 threads.
@@ -41,7 +46,12 @@ LIMITS = {
     "merge_chunks": (128, 0),
     "pick": (64, 128),
     "shrink": (168, 0),
+    "routed_of_8": (168, 0),
+    "routed_of_64": (255, 320),
+    "delta_rule": (128, 0),
 }
+# With 8 bits and a scale for each group, a multiprocessor holds only two blocks of `product_of_8`.
+GROUPED_LIMITS = LIMITS | {"product_of_8": (184, 0), "routed_of_8": (184, 0)}
 OTHERS = (64, 0)
 # The fewest loads that a thread must have in flight together.
 BURSTS = {"stage": 16, "normalize": 16, "add_parts": 16, "merge_chunks": 16, "pick": 8}
@@ -62,9 +72,11 @@ def faults_of(cubin):
     """Where a module's machine code falls short."""
     has_async_copy = not cubin.stem.startswith("sm_75")
     is_tuned = not re.search(r"float32|-256", cubin.stem)
+    limits = GROUPED_LIMITS if re.search(r"(fp8|int8-groups)$", cubin.stem) else LIMITS
+    least_in_flight = 4096 if re.search(r"int4|nf4|fp4", cubin.stem) else 8192
     for name, kernel in sass.disassemble(PACKAGES / "nvidia/cu13/bin/nvdisasm", cubin).items():
         # The driver sets 1 KiB aside for each thread. More would be memory that no plan has.
-        registers, stack_bytes = LIMITS.get(name, OTHERS) if is_tuned else (255, 1024)
+        registers, stack_bytes = limits.get(name, OTHERS) if is_tuned else (255, 1024)
         if kernel.registers > registers or kernel.stack_bytes > stack_bytes:
             yield f"{name} takes {kernel.registers} registers and {kernel.stack_bytes} bytes"
         if name == "stage" and any(it.is_a("FCHK") for it in kernel.code):
@@ -78,7 +90,7 @@ def faults_of(cubin):
             bursts = {
                 32 * sum(it.bytes for it in run if ".NA" in it.text) for run in kernel.bursts()
             }
-            if not bursts - {0} or min(bursts - {0}) < (4096 if "int4" in cubin.stem else 8192):
+            if not bursts - {0} or min(bursts - {0}) < least_in_flight:
                 yield f"{name} has {bursts} bytes of weights in flight"
         elif name.startswith("product_of") or name == "attend":
             loop = kernel.main_loop()
@@ -186,7 +198,7 @@ def product(rows, **others):
 def attention(chunks):
     """A row at position 299, with a block for each of its two chunks or one for both."""
     return {
-        "paging.rows": [[0, 299, 0, 0, 0, 300, len(chunks) - 1, 0, 0, 0, 0, 0]],
+        "paging.rows": [[0, 299, 0, 0, 0, 300, len(chunks) - 1, *[0] * 8]],
         "paging.pages": [list(range(19))],
         "paging.layer": ...,
         "paging.page_bytes": 8192,

@@ -78,7 +78,7 @@ def test_flan_ul2_needs_four_gpus():
     assert not plan("flan-ul2", "--instance", "ml.g5.xlarge")["fits"]
     fitted = plan("flan-ul2", "--instance", "ml.g5.12xlarge")
     assert placement(fitted) == (True, 1, 4, "tensor_parallel")
-    assert fitted["precision"] == {"float": "bfloat16", "quantization": None}
+    assert fitted["precision"] == {"float": "bfloat16", "quantization": None, "cache": None}
 
 
 def test_flan_t5_xxl_in_int8_fits_one_t4():
@@ -86,6 +86,57 @@ def test_flan_t5_xxl_in_int8_fits_one_t4():
     for instance, replicas in [("ml.g4dn.xlarge", 1), ("ml.g4dn.12xlarge", 4)]:
         fitted = plan("flan-t5-xxl", "--instance", instance, "--quantize", "int8")
         assert placement(fitted) == (True, replicas, 1, "whole")
+
+
+# The least and the most GB of one replica's weights, around each checkpoint's published size.
+TODAYS = {
+    # Each of its four shards has the embeddings.
+    "llama-3.1-70b": (141, 148),
+    "llama-3.1-70b-awq": (39, 43),
+    "qwen2.5-7b-yarn": (15.2, 15.5),
+    "qwen3-30b-a3b": (61, 62),
+    "gemma-3-27b": (54, 55),
+    "phi-4": (29.3, 29.6),
+    "mixtral-8x7b": (93, 95),
+    "gpt-oss-20b": (13.7, 14.5),
+    "qwen3-next-80b-a3b": (159, 163),
+}
+
+
+@pytest.mark.parametrize("model", TODAYS)
+def test_todays_models_fit_eight_h100s_at_their_published_size(model):
+    fitted = plan(CONFIGS / model, "--instance", "ml.p5.48xlarge")
+    least, most = TODAYS[model]
+    assert fitted["fits"]
+    assert least <= sum(weights(fitted)) / fitted["placement"]["replicas"] / 1e9 <= most
+
+
+def test_yarn_gives_its_longer_context():
+    limits = plan(CONFIGS / "qwen2.5-7b-yarn", "--instance", "ml.p5.48xlarge")["limits"]
+    assert limits["max_total_tokens"] == 4 * 32768
+
+
+def test_the_speed_counts_only_the_experts_that_a_token_takes():
+    fitted = plan(CONFIGS / "qwen3-30b-a3b", "--instance", "ml.p5.48xlarge")
+    # 3,350 GB/s over 3.3 billion active weights, less the 0.3 of the embeddings.
+    assert fitted["estimated_tokens_per_second"] == pytest.approx(3350 / (2 * 3.0), rel=0.05)
+
+
+def test_a_long_request_needs_only_the_window_of_a_layer_that_has_one(tmp_path):
+    flags = ["--gpu-memory", "64GiB", "--max-total-tokens", 65536]
+    assert plan(CONFIGS / "gemma-3-27b", *flags)["fits"]
+    config = json.loads((CONFIGS / "gemma-3-27b/config.json").read_text())
+    config["text_config"]["sliding_window"] = 65536
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert not plan(tmp_path, *flags)["fits"]
+
+
+def test_an_8_bit_cache_holds_twice_the_tokens():
+    def tokens(*flags):
+        fitted = plan("llama-2-13b", "--gpu-memory", "40GiB", *flags)
+        return fitted["limits"]["max_batch_total_tokens"]
+
+    assert tokens("--kv-cache-dtype", "fp8") == pytest.approx(2 * tokens(), rel=0.01)
 
 
 def test_falcon_40b_fits_four_a10gs():

@@ -110,7 +110,7 @@ def test_a_near_miss_gets_a_suggestion(serve):
         ({"LORA_ADAPTERS": "a=b,a=c"}, 2, "LORA_ADAPTERS"),
         ({"ROPE_SCALING": "dynamic"}, 1, "ROPE_SCALING"),
         ({"SAGEMAKER_HANDLER": "mine.py"}, 1, "SAGEMAKER_HANDLER"),
-        ({"HF_MODEL_QUANTIZE": "gptq"}, 1, "HF_MODEL_QUANTIZE is gptq"),
+        ({"HF_MODEL_QUANTIZE": "gptq"}, 2, "HF_MODEL_QUANTIZE) names a format"),
         ({"PLIMSOLL_DEVICE": "cuda:0,1", "CUDA_VISIBLE_DEVICES": -1}, 1, "asks for CUDA"),
         ({"HF_MODEL_ID": "model.tar.gz"}, 1, "no such archive"),
         ({"MAX_TOTAL_TOKENS": "lots"}, 2, "MAX_TOTAL_TOKENS cannot be `lots`"),

@@ -7,7 +7,7 @@ from conftest import plimsoll
 from handlers import STAND_IN, configured, last_line
 from packing import hub, write
 
-GEMMA = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
+XGLM = {"model_type": "xglm", "architectures": ["XGLMForCausalLM"]}
 EMBED = "sentence-embeddings"
 DENSE = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
 ROUTER = [{"type": "sentence_transformers.models.Router", "path": "1"}]
@@ -15,7 +15,7 @@ ROUTER = [{"type": "sentence_transformers.models.Router", "path": "1"}]
 
 def saved(tmp_path, files):
     texts = {name: json.dumps(content) for name, content in files.items()}
-    return write(configured(tmp_path / "model", GEMMA), texts | {"own.py": "print('ran')"})
+    return write(configured(tmp_path / "model", XGLM), texts | {"own.py": "print('ran')"})
 
 
 def run(model, task, *flags):
@@ -52,15 +52,15 @@ def run(model, task, *flags):
         ),
         (
             "sentence-ranking",
-            {"config.json": GEMMA | {"sentence_transformers": {"activation_fn": "own.Score"}}},
+            {"config.json": XGLM | {"sentence_transformers": {"activation_fn": "own.Score"}}},
             "own.Score",
         ),
         (
             "mine",
-            {"config.json": GEMMA | {"custom_pipelines": {"mine": {"impl": "own.Pipeline"}}}},
+            {"config.json": XGLM | {"custom_pipelines": {"mine": {"impl": "own.Pipeline"}}}},
             "own.Pipeline",
         ),
-        ("text-generation", {"config.json": GEMMA | {"attn_implementation": "a/b"}}, "a/b"),
+        ("text-generation", {"config.json": XGLM | {"attn_implementation": "a/b"}}, "a/b"),
         ("text-to-image", {"model_index.json": {"_class_name": ["own", "Paint"]}}, "own.Paint"),
         ("text-to-image", {"model_index.json": {"unet": ["own", "Net"]}}, "own.Net"),
     ],
