@@ -194,7 +194,9 @@ def measure(binary: Path, size: Size, count: int) -> Cost:
         process = server.process.pid
         seconds = processor_seconds(process)
         idle_bytes = peak(process)
-        client.request("POST", request.path, body, dict(request.headers))
+        # The server does not wait for the end of a body that is far over its limit.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            client.request("POST", request.path, body, dict(request.headers))
         response = client.getresponse()
         response.read()
         return Cost(

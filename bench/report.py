@@ -60,7 +60,8 @@ def quality(_: int, __: Settings) -> str:
     command = "cargo test --workspace --locked --test quality -- --include-ignored --nocapture"
     output = subprocess.check_output([*command.split(), "--test-threads=1"], cwd=ROOT, text=True)
     rows = [line.split(" | ") for line in re.findall(r"^\| (.*) \|$", output, re.M)]
-    return markdown([["Mean KL; same top token", "Positions", "bfloat16", "int8", "int4"], *rows])
+    precisions = ["bfloat16", "int8", "int4", "E4M3 cache", "E5M2 cache"]
+    return markdown([["Mean KL; same top token", "Positions", *precisions], *rows])
 
 
 def script(name: str) -> Callable[[int, Settings], str]:
@@ -78,6 +79,7 @@ SECTIONS: dict[str, Callable[[int, Settings], str]] = {
     "start": start,
     "length": length,
     "encoders": script("encoders.py"),
+    "formats": script("formats.py"),
     "speculation": script("speculation.py"),
     "edge": script("edge.py"),
     "quality": quality,
