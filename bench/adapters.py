@@ -34,9 +34,9 @@ def smollm2() -> Shapes:
     return {f"model.layers.{at}.{name}": it for at in range(30) for name, it in layer.items()}
 
 
-def flan_t5_small() -> Shapes:
-    attention = {it: (512, 384) if it == "o" else (384, 512) for it in "qkvo"}
-    dense = {"wi_0": (1024, 512), "wi_1": (1024, 512), "wo": (512, 1024)}
+def flan_t5_base() -> Shapes:
+    attention = dict.fromkeys("qkvo", (768, 768))
+    dense = {"wi_0": (2048, 768), "wi_1": (2048, 768), "wo": (768, 2048)}
     sublayers = [
         ("encoder", "0.SelfAttention", attention),
         ("encoder", "1.DenseReluDense", dense),
@@ -47,12 +47,12 @@ def flan_t5_small() -> Shapes:
     return {
         f"{stack}.block.{at}.layer.{sublayer}.{name}": shape
         for stack, sublayer, layers in sublayers
-        for at in range(8)
+        for at in range(12)
         for name, shape in layers.items()
     }
 
 
-SHAPES = {"llama-batch": smollm2, "t5-batch": flan_t5_small}
+SHAPES = {"llama-batch": smollm2, "t5-batch": flan_t5_base}
 
 
 def write_adapter(folder: Path, shapes: Shapes) -> None:
