@@ -161,7 +161,10 @@ def fields(source, record, prefix=""):
         if kind.startswith("Ptr"):
             yield from [None, (prefix + name, "pointer"), ("", "u64")]
         elif kind[0].isupper():
-            yield from fields(source, kind, f"{prefix}{name}.")
+            inner = list(fields(source, kind, f"{prefix}{name}."))
+            # A record of 32-bit numbers alone needs no padding.
+            is_narrow = all(it[1].endswith("32") for it in inner if it)
+            yield from filter(None, inner) if is_narrow else inner
         else:
             yield prefix + name, kind
     yield None

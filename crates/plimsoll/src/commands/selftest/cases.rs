@@ -98,7 +98,7 @@ fn models(devices: usize) -> [(&'static str, Value); 15] {
             json!({"model_type": "gemma2", "hidden_size": 28, "intermediate_size": 40, "head_dim": 10,
                 "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": layers,
                 "sliding_window": 21, "query_pre_attn_scalar": 10, "attn_logit_softcapping": 2,
-                "final_logit_softcapping": 2, "rms_norm_eps": 2}),
+                "final_logit_softcapping": 2, "rms_norm_eps": 4}),
         ),
         // Every token has every expert, since a little rounding could change a choice.
         (
