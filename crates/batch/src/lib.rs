@@ -19,7 +19,7 @@ mod target;
 
 pub use digest::{digest, fingerprint};
 pub use error::Error;
-pub use input::{Defaults, Format, Input, ParquetMemory, ParquetWork, Reading};
+pub use input::{Defaults, Format, Input, ParquetMemory, ParquetWork, Passing, Reading};
 pub use location::Location;
 pub use merge::merge;
 pub use output::{Destination, Output, OutputFormat, Totals};

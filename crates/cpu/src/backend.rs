@@ -44,7 +44,9 @@ pub enum LoadError {
 pub struct Cpu {
     setup: Setup,
     machine: Machine,
-    tail: Tail,
+    second_tower: Option<usize>,
+    /// Of the decoder's first tower, and of its second.
+    tails: [Tail; 2],
     /// The shape of a slot of each matrix. Empty if the program has no slots.
     slots: Vec<SlotShape>,
     groups: Groups,
@@ -84,14 +86,18 @@ impl Cpu {
             pack(&mut workers, matrix, geometry, source, packed)?;
         }
         let outcomes = vec![PickResult::new(); capacity.decoder_rows];
-        let tail = Tail::of(&program.decoder);
+        let second_tower = program.decoder.second_tower();
+        let tails = [false, true].map(|is_second_tower| {
+            let step = Step { is_second_tower, ..Step::default() };
+            Tail::of(&program.decoder, step.decoder_ops(second_tower, program.decoder.ops.len()))
+        });
         let mut slots = Vec::new();
         for (id, lora) in program.loras() {
             slots.resize_with(program.matrices.len(), SlotShape::default);
             slots[id.0] = SlotShape::new(program.matrix(id), lora.rank, precision.float);
         }
         let groups = Groups::with_capacity(capacity.decoder_rows.max(capacity.encoder_rows));
-        Ok(Self { setup, machine, tail, slots, groups, outcomes })
+        Ok(Self { setup, machine, second_tower, tails, slots, groups, outcomes })
     }
 
     /// Replaces the adapter in a slot.
@@ -119,7 +125,8 @@ impl Cpu {
         let Self {
             setup: Setup { program, capacity, layout, .. },
             machine,
-            tail,
+            second_tower,
+            tails,
             slots,
             groups,
             outcomes,
@@ -146,13 +153,15 @@ impl Cpu {
             run(machine, encoder, step.encoder_ops.clone(), &|row| row);
         }
         let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());
-        run(machine, decoder, 0..tail.start, &|row| row);
+        let ops = step.decoder_ops(*second_tower, program.decoder.ops.len());
+        let tail = &tails[usize::from(step.is_second_tower)];
+        run(machine, decoder, ops.start..tail.start, &|row| row);
         for &value in &tail.inputs {
             let (_, [bytes]) = machine.borrow([decoder.region(value)]);
             decoder.rows(value, bytes).keep(step.picks.iter().map(|pick| pick.row));
         }
         let decoder = Pass { rows: step.picks.len(), ..decoder };
-        run(machine, decoder, tail.start..decoder.stage.ops.len(), &|row| step.picks[row].row);
+        run(machine, decoder, tail.start..ops.end, &|row| step.picks[row].row);
         let slices = step.picks.chunks(capacity.logit_rows);
         for (first, picks) in (0..).step_by(capacity.logit_rows).zip(slices) {
             let head = pass(&program.head, &layout.head, &step.decoder, picks.len());

@@ -131,6 +131,22 @@ impl Machine {
                 let output = pass.rows(op.output, output);
                 rows::embed(&mut workers, op, Packed { geometry, bytes }, batch, output);
             }
+            Op::Input(ir::Input { output }) => {
+                let (mut workers, [bytes]) = self.borrow([pass.region(output)]);
+                rows::input(&mut workers, batch, pass.rows(output, bytes));
+            }
+            Op::Unfold(ref op) => {
+                let (mut workers, [input, output]) =
+                    self.borrow([op.input, op.output].map(|it| pass.region(it)));
+                let input = pass.rows(op.input, input);
+                rows::unfold(&mut workers, op, batch, &input, pass.rows(op.output, output));
+            }
+            Op::Mean(ref op) => {
+                let (mut workers, [input, output]) =
+                    self.borrow([op.input, op.output].map(|it| pass.region(it)));
+                let input = pass.rows(op.input, input);
+                rows::mean(&mut workers, op, batch, &input, pass.rows(op.output, output));
+            }
             Op::Norm(ref op) => {
                 let [input, output] = [op.input, op.output].map(|value| pass.region(value));
                 let (mut workers, [scale, shift, input, output]) =

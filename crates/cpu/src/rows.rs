@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ir::{Batch, Embed, Index, Norm, NormHeads, NormKind, Pairs, Rotate};
+use ir::{Batch, Embed, Index, Mean, Norm, NormHeads, NormKind, Pairs, Rotate, Unfold};
 
 use crate::isa::with_simd;
 use crate::linear::format::Packed;
@@ -93,6 +93,43 @@ pub fn embed(workers: &mut Workers, op: &Embed, table: Packed, batch: &Batch, ou
             unpack(table, channel, row, |element, weight| *element += weight * op.scale);
         } else {
             unpack(table, channel, row, |element, weight| *element = weight * op.scale);
+        }
+    });
+}
+
+pub fn input(workers: &mut Workers, batch: &Batch, output: Rows) {
+    output.for_each(workers, |index, row| match batch.floats_of(index, row.len()) {
+        Some(floats) => row.copy_from_slice(floats),
+        None => row.fill(0.0),
+    });
+}
+
+pub fn unfold(workers: &mut Workers, op: &Unfold, batch: &Batch, input: &Rows, output: Rows) {
+    let Unfold { before, add, input: _, output: _ } = *op;
+    let width = input.width;
+    output.for_each(workers, |index, row| {
+        if !add {
+            row.fill(0.0);
+        }
+        for neighbour in batch.run_of(index, before.max(row.len()).div_ceil(width)) {
+            // Where the neighbour's columns begin in the row, which may be before its start.
+            let start = (neighbour * width + before) as isize - (index * width) as isize;
+            let columns = input.row(neighbour)[..width].iter().skip((-start).max(0) as usize);
+            row.iter_mut().skip(start.max(0) as usize).zip(columns).for_each(|(sum, x)| *sum += x);
+        }
+    });
+}
+
+pub fn mean(workers: &mut Workers, op: &Mean, batch: &Batch, input: &Rows, output: Rows) {
+    let Mean { skipped, input: _, output: _ } = *op;
+    output.for_each(workers, |index, row| {
+        row.fill(0.0);
+        if batch.positions[index] == 0 {
+            let counted = index + skipped..batch.run_of(index, usize::MAX).end;
+            for other in counted.clone() {
+                row.iter_mut().zip(input.row(other)).for_each(|(sum, x)| *sum += x);
+            }
+            row.iter_mut().for_each(|sum| *sum /= counted.len().max(1) as f32);
         }
     });
 }

@@ -43,6 +43,9 @@ impl CpuSizes {
                 attention::scratch_bytes(op.heads, capacity.own_length.max(capacity.source_length)),
             ),
             Op::Embed(_)
+            | Op::Input(_)
+            | Op::Unfold(_)
+            | Op::Mean(_)
             | Op::Norm(_)
             | Op::Multiply(_)
             | Op::Angles(_)

@@ -1,5 +1,7 @@
 //! The decoder's last norms and products, which only rows that are picked from need.
 
+use std::ops::Range;
+
 use ir::{Op, Stage, Value};
 
 pub struct Tail {
@@ -11,14 +13,16 @@ pub struct Tail {
 }
 
 impl Tail {
-    pub fn of(decoder: &Stage) -> Self {
-        let start = decoder.ops.iter().rposition(|op| !op.is_local()).map_or(0, |op| op + 1);
-        let (before, after) = decoder.ops.split_at(start);
+    /// The tail of the tower that has these operations.
+    pub fn of(decoder: &Stage, tower: Range<usize>) -> Self {
+        let ops = &decoder.ops[tower.clone()];
+        let start = ops.iter().rposition(|op| !op.is_local()).map_or(0, |op| op + 1);
+        let (before, after) = ops.split_at(start);
         let mut inputs: Vec<_> =
             after.iter().flat_map(Op::values).chain([decoder.output]).collect();
         inputs.sort_by_key(|value| value.0);
         inputs.dedup();
         inputs.retain(|value| before.iter().any(|op| op.values().contains(value)));
-        Self { start, inputs }
+        Self { start: tower.start + start, inputs }
     }
 }

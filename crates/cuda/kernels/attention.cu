@@ -109,41 +109,71 @@ struct Softmax {
     }
 };
 
+// A warp's work on one query without matrix instructions, with a lane for each key and then for each
+// column. `score_of(key, column_of)` gives a key's score, and `column_of(i)` that key's columns.
+template <class Score>
+DEVICE void attend_query(const Attend& a, const Query& query, Score score_of) {
+    __shared__ f32 weights[WARPS][32];
+    const Reach reach = reach_of(a.paging, query.row);
+    const u32 head = query.head / a.group;
+    f32 top = LOWEST, total = 0, sums[HEAD / 32] = {};
+    for (u32 start = query.first; start < query.end; start += 32) {
+        const u32 key = least(start + lane(), query.end - 1);
+        const Cached* keys = head_at(a.paging, reach, key / PAGE, head);
+        f32 own = score_of(key, [&](u32 i) { return from_cached(keys[key_at(key % PAGE, i)]); });
+        if (start + lane() >= query.end) own = MINUS_INFINITY;
+        const f32 before = top;
+        top = fmaxf(top, over_lanes<32>(own, Larger()));
+        weights[warp()][lane()] = expf(own - top);
+        __syncwarp();
+        const f32 fade = expf(before - top);
+        total *= fade;
+        UNROLL for (f32& sum : sums) sum *= fade;
+        for (u32 key = start; key < least(start + 32, query.end); ++key) {
+            const Cached* values = head_at(a.paging, reach, key / PAGE, head);
+            const f32 weight = weights[warp()][key - start];
+            total += weight;
+            UNROLL for (u32 i = 0; i < HEAD / 32; ++i) {
+                const f32 value = from_cached(values[value_at(key % PAGE, 32 * i + lane())]);
+                sums[i] = fmaf(weight, value, sums[i]);
+            }
+        }
+        __syncwarp();
+    }
+    const f32 factor = query.factor(a, top, total);
+    UNROLL for (u32 i = 0; i < HEAD / 32; ++i) query.write(a, 32 * i + lane(), sums[i] * factor);
+}
+
+// The grid is rows by heads, with a warp for each head. See ir::Bias::Disentangled.
+KERNEL(attend_disentangled, Attend, THREADS) {
+    const u32 head = blockIdx.y * WARPS + warp();
+    if (head >= a.heads || reach_of(a.paging, blockIdx.x).length == 0) return;
+    const Query query = query_at(a, blockIdx.x, head);
+    const u32 distances = 2 * a.reach + 1, half = a.heads * a.size * distances;
+    attend_query(a, query, [&](u32 key, auto column_of) {
+        u32 at = head * a.size * distances + least(a.reach + key - query.position, 2 * a.reach);
+        f32 product = 0;
+        for (u32 i = 0; i < a.size; ++i, at += distances) {
+            const f32 column = column_of(i);
+            product = fmaf(query.input(a)[i], column + a.relative[at], product);
+            product = fmaf(column, a.relative[half + at], product);
+        }
+        return product * a.scale;
+    });
+}
+
 #if BITS == 32
 
-// A warp takes one query at a time, with a lane for each key and then for each column. The host
-// gives these tiles all their chunks.
+// The host gives these tiles all their chunks.
 DEVICE void attend_task(const Attend& a, const Task& task) {
-    __shared__ f32 weights[WARPS][32];
-    const Reach reach = reach_of(a.paging, task.tile.first_row);
     for (u32 index = task.first + warp(); index < task.end; index += WARPS) {
         const Query query = task.query(a, index);
-        f32 top = LOWEST, total = 0, sums[HEAD / 32] = {};
-        for (u32 start = query.first; start < query.end; start += 32) {
-            const u32 key = least(start + lane(), query.end - 1);
-            const Cached* keys = head_at(a.paging, reach, key / PAGE, task.head);
-            f32 own = 0;
-            for (u32 i = 0; i < a.size; ++i)
-                own = fmaf(query.input(a)[i], keys[key_at(key % PAGE, i)], own);
-            score(a, [&](auto adjust) { adjust(query, start + lane(), own); });
-            const f32 before = top;
-            top = fmaxf(top, over_lanes<32>(own, Larger()));
-            weights[warp()][lane()] = expf(own - top);
-            __syncwarp();
-            const f32 fade = expf(before - top);
-            total *= fade;
-            UNROLL for (f32& sum : sums) sum *= fade;
-            for (u32 key = start; key < least(start + 32, query.end); ++key) {
-                const Cached* values = head_at(a.paging, reach, key / PAGE, task.head);
-                const f32 weight = weights[warp()][key - start];
-                total += weight;
-                UNROLL for (u32 i = 0; i < HEAD / 32; ++i)
-                    sums[i] = fmaf(weight, values[value_at(key % PAGE, 32 * i + lane())], sums[i]);
-            }
-            __syncwarp();
-        }
-        const f32 factor = query.factor(a, top, total);
-        UNROLL for (u32 i = 0; i < HEAD / 32; ++i) query.write(a, 32 * i + lane(), sums[i] * factor);
+        attend_query(a, query, [&](u32 key, auto column_of) {
+            f32 product = 0;
+            for (u32 i = 0; i < a.size; ++i) product = fmaf(query.input(a)[i], column_of(i), product);
+            score(a, [&](auto adjust) { adjust(query, key, product); });
+            return product;
+        });
     }
 }
 

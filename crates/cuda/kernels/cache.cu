@@ -42,11 +42,18 @@ DEVICE Words widen(const Eight& eight) {
     }
     return words;
 }
+
+DEVICE f32 from_cached(Cached cached) { return from_float16(widen({{cached}}).word[0] & 0xffff); }
 #else
 using Cached = Element;
 using Eight = Words;
 DEVICE Cached to_cached(f32 value) { return to_element(saturated(value)); }
 DEVICE Words widen(const Eight& eight) { return eight; }
+
+DEVICE f32 from_cached(Cached cached) {
+    if constexpr (BITS == 32) return cached;
+    return BFLOAT ? float_of(u32(cached) << 16) : from_float16(cached);
+}
 #endif
 
 DEVICE u32 key_at(u32 slot, u32 column) {

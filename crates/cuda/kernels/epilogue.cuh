@@ -13,6 +13,8 @@ OUTLINED f32 activate(Activation how, f32 x) {
             return x * 0.5f * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
         case TANH:
             return tanhf(x);
+        case QUICK_GELU:
+            return x / (1 + expf(-1.702f * x));
         case SILU:
             return x / (1 + expf(-x));
         case SIGMOID:

@@ -318,6 +318,20 @@ DEVICE void apply_edits(Scores& row, const Picks& a, const Pick& pick) {
     });
 }
 
+// See ir::Pick::timestamps.
+DEVICE void prefer_timestamps(Scores& row, u32 first) {
+    f32 best = BANNED, together = 0;
+    row.for_each([&](u32 token, f32 score) {
+        if (token < first)
+            best = fmaxf(best, score);
+        else
+            together += expf(score - row.top);
+    });
+    best = over_block(best, Larger(), BANNED);
+    if (over_block(together, Plus()) > expf(best - row.top))
+        row.ban([&](u32 token, f32) { return token < first; });
+}
+
 // A block for each pick. The logits are changed in place.
 ELASTIC_KERNEL(pick, Picks) {
     static_assert(MAX_CANDIDATES <= LEAST_PICK_THREADS);
@@ -343,6 +357,7 @@ ELASTIC_KERNEL(pick, Picks) {
         });
     }
     apply_edits(row, a, pick);
+    if (pick.timestamps != NONE && pick.forced == NONE) prefer_timestamps(row, pick.timestamps);
     if (pick.sampling) filter(row, pick);
     const Softmax all = pick.unnormalized ? Softmax() : row.softmax();
 

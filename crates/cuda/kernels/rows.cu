@@ -2,6 +2,34 @@
 
 constexpr u32 THREADS = 128;
 
+// In these three the grid is rows by columns, with a thread for each.
+KERNEL(take_floats, Input, THREADS) {
+    const u32 column = blockIdx.y * THREADS + threadIdx.x;
+    const u64 at = u64(blockIdx.x) * a.width + column;
+    if (column < a.width) a.output[at] = a.rows[blockIdx.x].has_floats ? a.floats[at] : 0;
+}
+
+KERNEL(unfold, Unfold, THREADS) {
+    const u32 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= a.width) return;
+    const u64 end = u64(row) * a.input_width + column;
+    const u32 other = (end - a.before) / a.input_width;
+    bool is_inside = end >= a.before && other < gridDim.x;
+    for (u32 i = least(row, other); is_inside && i < most(row, other); ++i)
+        is_inside = a.rows[i + 1].position == a.rows[i].position + 1;
+    f32* output = a.output + u64(row) * a.width + column;
+    *output = (a.add ? *output : 0) + (is_inside ? a.input[end - a.before] : 0);
+}
+
+KERNEL(mean_of_rows, Mean, THREADS) {
+    const u32 first = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= a.width) return;
+    f32 sum = 0, count = 0;
+    for (u32 row = first; row < gridDim.x && a.rows[row].position == row - first; ++row)
+        if (row - first >= a.skipped) sum += a.input[u64(row) * a.width + column], ++count;
+    a.output[u64(first) * a.width + column] = sum / fmaxf(count, 1);
+}
+
 // A block for each row.
 KERNEL(angles, Angles, THREADS) {
     f32* output = a.output + u64(blockIdx.x) * 2 * a.count;

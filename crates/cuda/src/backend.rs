@@ -151,6 +151,10 @@ impl Cuda {
     /// Captures the decoder's CUDA graphs. Graphs take memory that only the driver knows, so they
     /// stop at their share of the allowance. Those for few rows come first, as they save the most.
     fn record(&mut self) -> Result<(), Fault> {
+        // A graph has all of the decoder's operations, where a step has one tower's.
+        if self.replica.second_tower().is_some() {
+            return Ok(());
+        }
         let before = self.used_bytes()?;
         let most_rows = self.replica.capacity.decoder_rows;
         for (rows, count) in GRAPH_ROWS.into_iter().filter(|&rows| rows <= most_rows).zip(1..) {
@@ -232,7 +236,8 @@ impl Cuda {
         let last = replica.devices.last().expect("there is a device");
         for device in &replica.devices {
             let for_rows = [used.encoder, used.decoder, used.tiles];
-            let for_all = for_rows.iter().chain(&used.pages).chain(&used.copies);
+            let for_all =
+                for_rows.iter().chain(&used.floats).chain(&used.pages).chain(&used.copies);
             let for_head = [used.picks, used.edits, used.masks];
             let regions = for_all.chain(for_head.iter().filter(|_| device.index == last.index));
             for &region in regions.filter(|region| region.bytes > 0) {
@@ -254,7 +259,8 @@ impl Cuda {
         if rows > 0 {
             let graphs = graphs.iter().find(|graph| graph.0 == rows);
             let way = graphs.map_or(Way::Launch, |(_, graphs)| Way::Replay(graphs.iter()));
-            replica.walk(driver, Part::Decoder, 0..usize::MAX, rows, way)?;
+            let ops = step.decoder_ops(replica.second_tower(), usize::MAX);
+            replica.walk(driver, Part::Decoder, ops, rows, way)?;
         }
         let pass = |part, rows| replica.pass(last.index, part, rows);
         let mut from = last.in_scratch::<u8>(used.outcomes).0;

@@ -69,6 +69,9 @@ impl Module {
     pub(crate) fn kernels(self) -> &'static [Kernel] {
         match self {
             Self::Rows => &[
+                ("take_floats", 128),
+                ("unfold", 128),
+                ("mean_of_rows", 128),
                 ("angles", 128),
                 ("norm_heads", 128),
                 ("multiply_rows", 128),
@@ -100,7 +103,12 @@ impl Module {
                 ("add_parts", 128),
                 ("spin", 128),
             ],
-            Self::Attention(..) => &[("store", 128), ("attend", 128), ("merge_chunks", 128)],
+            Self::Attention(..) => &[
+                ("store", 128),
+                ("attend", 128),
+                ("attend_disentangled", 128),
+                ("merge_chunks", 128),
+            ],
             #[cfg(test)]
             Self::Faults => &[("faulty", 64)],
         }

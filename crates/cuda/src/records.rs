@@ -87,7 +87,7 @@ shared! { TABLES:
     #[derive(Pod, Zeroable)]
     struct Row {
         token: u32, position: u32, segment: u32, slot: u32, own: Reach, source: Reach,
-        is_extended: u32,
+        is_extended: u32, has_floats: u32,
         /// The first row of a sequence has its recurrent state, and its count of rows in this step.
         state: u32, run: u32,
     }
@@ -103,7 +103,7 @@ shared! { TABLES:
         favored: u32, favor: f32,
         mask: u32, forced: u32, scored: u32, candidates: u32, alternatives: u32,
         sampling: u32, temperature: f32, top_k: u32, top_p: f32, min_p: f32, typical_p: f32,
-        epsilon_cutoff: f32, eta_cutoff: f32, keep: u32, result: u64,
+        epsilon_cutoff: f32, eta_cutoff: f32, keep: u32, timestamps: u32, result: u32,
     }
 
     #[derive(Pod, Zeroable)]
@@ -133,6 +133,7 @@ shared! { ARGUMENTS:
     const SOFTCAP: u32 = 7;
     const CLAMP: u32 = 8;
     const CLAMPED_GATE: u32 = 9;
+    const QUICK_GELU: u32 = 10;
     // What a module's `CODE` may be.
     const UNGROUPED: u32 = 0;
     const INT4: u32 = 1;
@@ -178,6 +179,15 @@ shared! { ARGUMENTS:
         table: Packed, rows: Ptr<Row>, output: Ptr<f32>,
         index: u32, position_offset: u32, scale: f32, add: u32,
     }
+
+    struct Input { rows: Ptr<Row>, floats: Ptr<f32>, output: Ptr<f32>, width: u32, }
+
+    struct Unfold {
+        rows: Ptr<Row>, input: Ptr<f32>, output: Ptr<f32>,
+        input_width: u32, width: u32, before: u32, add: u32,
+    }
+
+    struct Mean { rows: Ptr<Row>, input: Ptr<f32>, output: Ptr<f32>, width: u32, skipped: u32, }
 
     struct Stage { staged: Staged, input: Ptr<f32>, width: u32, }
 
@@ -260,6 +270,7 @@ shared! { ARGUMENTS:
         paging: Paging,
         /// Where this operation's tiles begin and end among the step's.
         list: Ptr<u32>, tiles: Ptr<Tile>,
+        /// `relative` is T5's table, or for `attend_disentangled` DeBERTa's.
         queries: Ptr<f32>, relative: Ptr<f32>, slopes: Ptr<f32>, sinks: Ptr<f32>,
         partials: Ptr<f32>,
         /// The result goes to whichever of these two is not null.

@@ -70,6 +70,10 @@ impl Replica {
         driver.wait()
     }
 
+    pub fn second_tower(&self) -> Option<usize> {
+        self.shards.programs[0].decoder.second_tower()
+    }
+
     pub fn pass(&self, device: usize, part: Part, rows: usize) -> Pass<'_> {
         Pass::new(&self.devices[device], &self.shards.programs[device], part, rows)
     }

@@ -32,6 +32,8 @@ pub struct CudaSizes {
 pub struct Tables {
     pub encoder: Region,
     pub decoder: Region,
+    /// The floats of the encoder's rows, and of the decoder's.
+    pub floats: [Region; 2],
     /// These and the copies are for each pool.
     pub pages: [Region; 2],
     /// Attention's tiles: for the encoder, the decoder's own tokens, and the decoder's source.
@@ -77,6 +79,8 @@ impl Tables {
         Self {
             encoder: cursor.take::<Row>(capacity.encoder_rows),
             decoder: cursor.take::<Row>(capacity.decoder_rows),
+            floats: [capacity.encoder_rows, capacity.decoder_rows]
+                .map(|rows| cursor.take::<f32>(rows * capacity.float_width)),
             pages: Pool::ALL.map(|pool| {
                 cursor.take::<u32>(capacity.pages_of(pool).min(1) * capacity.page_references())
             }),

@@ -105,6 +105,10 @@ pub fn write(
     };
     let encoder = batch(tables.encoder, &step.encoder, step.encoder.rows(), Memory::Source)?;
     let decoder = batch(tables.decoder, &step.decoder, rows, Memory::Own)?;
+    let mut floats = tables.floats;
+    for (region, batch) in floats.iter_mut().zip([&step.encoder, &step.decoder]) {
+        *region = pinned.fill(*region, batch.floats.iter().copied())?;
+    }
     // A result has room only for what its pick asks for, so that no more is downloaded.
     let mut outcome_bytes = 0;
     let picks = step.picks.iter().map(|it| {
@@ -115,9 +119,14 @@ pub fn write(
         };
         pick(it, result)
     });
+    require(
+        u32::try_from(tables.outcomes.bytes).is_ok() || capacity.head_width.is_some(),
+        "the results",
+    )?;
     Ok(Tables {
         encoder,
         decoder,
+        floats,
         pages,
         tiles: write_tiles(pinned, tables, tiling, step)?,
         copies,
@@ -186,6 +195,8 @@ fn write_rows(
         let first = &mut rows[span.rows.start];
         (first.state, first.run) = (batch.state(index) as u32, span.rows.len() as u32);
     }
+    let with_floats = batch.floats.len().checked_div(capacity.float_width).unwrap_or(0);
+    rows.iter_mut().take(with_floats).for_each(|row| row.has_floats = 1);
     rows.iter_mut().zip(&batch.extended).for_each(|(row, &is_so)| row.is_extended = is_so.into());
     rows.iter_mut().zip(&batch.segments).for_each(|(row, &segment)| row.segment = segment.into());
     Ok(())
@@ -233,7 +244,8 @@ fn pick(pick: &ir::Pick, result: usize) -> records::Pick {
         epsilon_cutoff: sampling.epsilon_cutoff,
         eta_cutoff: sampling.eta_cutoff,
         keep: sampling.keep,
-        result: result as u64,
+        timestamps: pick.timestamps.unwrap_or(NONE),
+        result: result as u32,
     }
 }
 

@@ -31,6 +31,7 @@ const CAPACITY: Capacity = Capacity {
     pages: 2,
     window_pages: 0,
     head_width: None,
+    float_width: 0,
 };
 
 const BOUNDS: (&Capacity, Tiling) =
@@ -82,6 +83,7 @@ fn random_step(rng: &mut Rng) -> Step {
         candidates: rng.choice([0, 1, 2, 32, 128]).unwrap(),
         alternatives: rng.choice([0, 1, 5, 128]).unwrap(),
         scored: rng.bool().then(|| rng.u32(..VOCABULARY as u32)),
+        timestamps: None,
     };
     Step { edits, masks, ..one_row(pick) }
 }

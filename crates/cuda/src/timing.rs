@@ -164,6 +164,9 @@ fn launches<'a>(pass: Pass<'a>, batch: &Batch) -> Vec<(Timing, Launch<'a>)> {
                 Timing { bytes, ..moving("store", rows, [stored; 2]) }
             }
             Op::Embed(op) => moving("embed", rows, [1, width(op.output)]),
+            Op::Input(op) => moving("take floats", rows, [width(op.output); 2]),
+            Op::Unfold(op) => moving("unfold", rows, [width(op.input), width(op.output)]),
+            Op::Mean(op) => moving("mean", rows, [width(op.input); 2]),
             Op::Norm(op) => moving("normalize", rows, [width(op.input); 2]),
             Op::NormHeads(op) => moving("norm heads", rows, [width(op.value); 2]),
             Op::Angles(op) => moving("angles", rows, [1, width(op.output)]),

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use cpu::Isa;
 use ir::TensorSource;
-use models::{Model, Purpose, Saved, Slots};
+use media::image::ImageProcessor;
+use models::{Media, Model, Purpose, Saved, Slots};
 use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, RequestMemory, Requested};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,8 @@ pub struct Facts {
     decoded: BTreeSet<String>,
     /// The tokens of KV cache that the default beam search of `generation_config.json` takes.
     beam_tokens: usize,
+    /// See [`Saved::image_size`].
+    image_size: Option<[usize; 2]>,
 }
 
 impl Facts {
@@ -78,7 +81,13 @@ impl Facts {
     }
 
     pub fn saved<'a>(&'a self, config: &'a Value, slots: Option<Slots>) -> Saved<'a> {
-        Saved { config, tensors: self.tensors.as_ref(), decoded: Some(&self.decoded), slots }
+        Saved {
+            config,
+            tensors: self.tensors.as_ref(),
+            decoded: Some(&self.decoded),
+            slots,
+            image_size: self.image_size,
+        }
     }
 
     /// Like [`Self::read`], but does without the tensor names if they cannot be read. That is
@@ -87,11 +96,20 @@ impl Facts {
         Self::read(repository).unwrap_or_else(|_| Self::without_tensors(repository))
     }
 
-    /// A broken `generation_config.json` is ignored here. It is reported later, when the model's
-    /// defaults are read.
+    /// A broken `generation_config.json` or processor is ignored here. It is reported later, when the
+    /// front reads it.
     fn without_tensors(repository: &Repository) -> Self {
         let generation = repository.json("generation_config.json").ok().flatten();
-        Self { beam_tokens: generation.as_ref().map_or(0, beam_tokens), ..Self::default() }
+        // Looking for a file of a Hub model costs a request.
+        let is_resizable = repository.config()["model_type"] == "dinov2";
+        let processor =
+            is_resizable.then(|| repository.processor("image_processor").ok()?).flatten();
+        let processor = processor.and_then(|json| ImageProcessor::read(&json, "dinov2").ok());
+        Self {
+            beam_tokens: generation.as_ref().map_or(0, beam_tokens),
+            image_size: processor.map(|processor| processor.size),
+            ..Self::default()
+        }
     }
 }
 
@@ -143,6 +161,8 @@ impl Options {
             positions: model.positions,
             float: model.float,
             is_encoder_task: model.is_encoder_task(),
+            reads_every_row: model.purpose == Purpose::Sparse,
+            media_rows: model.media.map(Media::rows),
             beam_tokens: if model.is_encoder_task() { 0 } else { beam_tokens },
             config_values: store::python_json::count_values(config.to_string().as_bytes()),
         };

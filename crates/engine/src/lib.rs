@@ -31,14 +31,14 @@ pub use handle::Engine;
 pub use host::free_memory;
 pub use ir::{Float, Fp8, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
-pub use models::{Model, Purpose, Slots, describe};
+pub use models::{Media, Model, Purpose, Slots, describe};
 pub use plan::{Bytes, Limits, ModelSpec, Plan, Quantize, Requested};
 pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, helper, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{
-    Beams, Bounds, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
+    Beams, Bounds, Detection, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
     FrequencyPenalty, Job, JobId, Load, Loaded, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
-    Refusal, Rows, Rules, Scope, Watermark,
+    Refusal, Rows, Rules, Scope, Timestamps, Watermark,
 };
 pub use slots::{Fitted, SlotRules};
 pub use weights::{Tensors, audit};

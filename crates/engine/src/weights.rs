@@ -60,6 +60,17 @@ impl Tensors {
         fault.map_or(Ok(tensors), |(_, fault)| Err(fault))
     }
 
+    /// A small tensor that the program has no use for, if it is there under one of these names.
+    pub fn read_whole(&self, names: &[String], shape: &[usize]) -> Result<Option<Vec<f32>>, Error> {
+        let tensor = Tensor { names: names.into(), shape: shape.into() };
+        if !self.contains(&tensor) {
+            return Ok(None);
+        }
+        let mut elements = vec![0.0; tensor.elements()];
+        self.read(&tensor, 0, &mut elements).map_err(|error| Error::Model(error.to_string()))?;
+        Ok(Some(elements))
+    }
+
     pub(crate) fn unchecked(checkpoint: &Checkpoint, model: &Model) -> Result<Self, Error> {
         let program = &model.program;
         let adapter = checkpoint.adapter().map(|files| files.open()).transpose()?;

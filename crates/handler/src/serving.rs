@@ -110,7 +110,7 @@ fn lack(
         return Ok(Some("--fallback is always".into()));
     }
     let config = repository.config();
-    let model = match models::describe_for(config, tasks.purpose(config)) {
+    let model = match models::describe_for(config, tasks.purpose(repository)) {
         Ok(model) => model,
         Err(error) if error.is_lacking => {
             return Ok(Some(format!("the engine does not run it: {error}")));
@@ -119,15 +119,18 @@ fn lack(
     };
     // The one setting that can rule out a task which the engine has.
     let plain = tasks::Settings { long_input: tasks::LongInput::Refuse, ..tasks.clone() };
-    let why = match (tasks::choose_task(&plain, config, &model), &tasks.task) {
+    let why = match (tasks::choose_task(&plain, repository, &model), &tasks.task) {
         (Err(error), Some(task)) if !pipelines::exists(task, config) => return Err(error.into()),
         (Err(_), Some(task)) => Some(format!("the engine has no {task} for this model")),
         (Err(error), None) => Some(error.to_string()),
         (Ok(_), _) if settings.trust_remote_code && has_own_code(repository, &model, tasks)? => {
             Some("it has code of its own, which is trusted".into())
         }
+        (Ok(_), _) if settings.allow_urls && model.media.is_some() => {
+            Some("--allow-input-urls is set, and the engine fetches nothing".into())
+        }
         (Ok(task), _) => {
-            if !model.is_encoder_task() && !tasks.has_handler {
+            if model.takes_prompts() && !tasks.has_handler {
                 wire::toolkit::check_parameters(&task, &settings.parameters)?;
             }
             tasks::lack(repository, &model, &task, tasks)
@@ -135,6 +138,9 @@ fn lack(
     };
     // A mistake in the tokenizer's files is left for the start to report.
     let files = repository.transformer();
+    if !model.takes_text() {
+        return Ok(why);
+    }
     Ok(why.or_else(|| Tokenizer::lack(&files, settings.trust_remote_code).ok().flatten()))
 }
 
@@ -145,7 +151,7 @@ fn has_own_code(
     tasks: &tasks::Settings,
 ) -> Result<bool, StartError> {
     // TGI runs its own code for these families, whatever is trusted.
-    if !model.is_encoder_task() && (tasks.compat == tasks::Compat::Tgi || tasks.tgi_variables) {
+    if model.takes_prompts() && (tasks.compat == tasks::Compat::Tgi || tasks.tgi_variables) {
         return Ok(false);
     }
     let has_classes = model.unused_keys.iter().any(|key| key == "auto_map");

@@ -29,6 +29,8 @@ pub struct Capacity {
     /// Set for an encoder task, to the width of the head's output. Each pick then gives only
     /// [`crate::Picked::head_output`], and a step has at most `logit_rows` picks.
     pub head_width: Option<usize>,
+    /// How many [floats](crate::Batch::floats) a row may have. Zero for a model of text alone.
+    pub float_width: usize,
 }
 
 impl Capacity {

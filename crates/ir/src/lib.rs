@@ -4,6 +4,7 @@
 //! a device's [`Sizes`]. A scheduler describes work as a [`Step`], which a [`Backend`] runs.
 
 mod backend;
+mod derived;
 mod format;
 mod layout;
 mod levels;
@@ -19,14 +20,15 @@ mod step;
 mod weights;
 
 pub use backend::{Backend, Fault};
+pub use derived::{Derived, Formula, LayerNorm};
 pub use format::{Code, Format, GROUP, Quantized, Table};
 pub use layout::{Capacity, Layout, Region, Sizes};
 pub use levels::{Channel, ChannelMut, Group, PackedTensor};
 pub use lora::{AdapterSource, Lora, LowRank, RANK_GRAIN, Slot};
 pub use op::{
     Activation, Angles, Attention, Bias, Convolve, DeltaHeads, DeltaRule, Embed, Epilogue, Experts,
-    Extension, Extent, Heads, Index, Linear, MOST_CHOSEN, MOST_EXPERTS, MOST_TAPS, Memory,
-    Multiply, Norm, NormHeads, NormKind, Op, Pairs, Pool, Rotate, Store,
+    Extension, Extent, Heads, Index, Input, Linear, MOST_CHOSEN, MOST_EXPERTS, MOST_TAPS, Mean,
+    Memory, Multiply, Norm, NormHeads, NormKind, Op, Pairs, Pool, Rotate, Store, Unfold,
 };
 pub use operands::Operands;
 pub use pick::{

@@ -11,6 +11,9 @@ use crate::{Lora, MatrixId, Value, VectorId};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     Embed(Embed),
+    Input(Input),
+    Unfold(Unfold),
+    Mean(Mean),
     Norm(Norm),
     Linear(Linear),
     Experts(Experts),
@@ -53,6 +56,37 @@ pub enum Index {
     },
     /// The token type, which indexes a table of two entries: see [`crate::Batch::segments`].
     Segment,
+}
+
+/// Copies each row's [floats](crate::Batch::floats), such as the pixels of a patch. A row that has
+/// none gets zeros.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    pub output: Value,
+}
+
+/// Gives each row its neighbours' columns, so that a [`Linear`] can be a convolution. With an input's
+/// rows laid end to end, a row gets as many columns as `output` has, from `before` ahead of its own.
+/// Beyond the input's ends they are zeros.
+///
+/// This and [`Mean`] are for inputs that are whole in their step. They take rows for
+/// [one input](crate::Batch::run_of) as far as their positions run on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unfold {
+    pub input: Value,
+    pub before: usize,
+    /// Adds to `output` instead of replacing it.
+    pub add: bool,
+    pub output: Value,
+}
+
+/// Gives the row at position 0 the mean of its input's rows, less the first `skipped`. Other rows get
+/// zeros.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mean {
+    pub input: Value,
+    pub skipped: usize,
+    pub output: Value,
 }
 
 /// `output = (normalized input × scale + shift) × gain`.
@@ -208,6 +242,8 @@ pub enum Activation {
     Gelu,
     /// GELU's tanh approximation.
     GeluTanh,
+    /// CLIP's `x × σ(1.702x)`.
+    QuickGelu,
     Silu,
     Tanh,
     Sigmoid,
@@ -299,6 +335,13 @@ pub enum Bias {
     RoundedAlibi {
         slopes: VectorId,
     },
+    /// DeBERTa's: `(query · K + key · Q) × scale`, where `K` and `Q` depend on the distance. `table`
+    /// is `[K or Q, heads × size, 2 × reach + 1]`, with its last dimension as in [`Self::Relative`].
+    /// `reach` is at least the longest input, rounded up to whole pages.
+    Disentangled {
+        table: VectorId,
+        reach: usize,
+    },
 }
 
 /// A causal convolution of each column over a sequence's latest `taps` rows, followed by SiLU. The
@@ -368,6 +411,7 @@ impl Bias {
         match self {
             Self::None => None,
             Self::Relative { table: id, reach: _ }
+            | Self::Disentangled { table: id, reach: _ }
             | Self::Alibi { slopes: id }
             | Self::RoundedAlibi { slopes: id } => Some(id),
         }

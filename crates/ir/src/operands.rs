@@ -1,8 +1,8 @@
 //! What each operation reads and writes, for the code that treats them all alike.
 
 use crate::{
-    Angles, Attention, Convolve, DeltaRule, Embed, Epilogue, Experts, Linear, MatrixId, Multiply,
-    Norm, NormHeads, Op, Program, Rotate, Store, Value, VectorId,
+    Angles, Attention, Convolve, DeltaRule, Embed, Epilogue, Experts, Input, Linear, MatrixId,
+    Mean, Multiply, Norm, NormHeads, Op, Program, Rotate, Store, Unfold, Value, VectorId,
 };
 
 /// The fields of an operation that name a buffer.
@@ -27,6 +27,9 @@ impl Op {
             Self::Embed(Embed { table, output, index: _, scale: _, add: _ }) => {
                 of(vec![output], vec![table], [])
             }
+            Self::Input(Input { output }) => of(vec![output], vec![], []),
+            Self::Unfold(Unfold { input, output, before: _, add: _ })
+            | Self::Mean(Mean { input, output, skipped: _ }) => of(vec![input, output], vec![], []),
             Self::Norm(Norm {
                 input,
                 scale,
@@ -134,6 +137,9 @@ impl Op {
             | Self::Rotate(_)
             | Self::NormHeads(_) => true,
             Self::Embed(_)
+            | Self::Input(_)
+            | Self::Unfold(_)
+            | Self::Mean(_)
             | Self::Angles(_)
             | Self::Store(_)
             | Self::Attention(_)
@@ -149,6 +155,9 @@ impl Op {
             Self::Norm(op) => op.add,
             Self::Experts(_) => true,
             Self::Embed(_)
+            | Self::Input(_)
+            | Self::Unfold(_)
+            | Self::Mean(_)
             | Self::Multiply(_)
             | Self::Angles(_)
             | Self::Rotate(_)

@@ -12,7 +12,8 @@ pub const MAX_CANDIDATES: usize = 128;
 ///
 /// 1. If any logit is NaN or infinite, stop: the pick is [`Picked::broken`].
 /// 2. For a beam, take the log-softmax.
-/// 3. Raise the favored tokens. Apply the edits, then the mask, then the forced token.
+/// 3. Raise the favored tokens. Apply the edits, then the mask, the timestamps' rule and the
+///    forced token.
 /// 4. When sampling, apply the filters of [`Sampling`].
 /// 5. Unless it is `unnormalized`, take the log-softmax. The results are the candidates' `logprob`.
 /// 6. Rank by `key`, ties going to the lower token. Tokens at minus infinity are never returned.
@@ -31,6 +32,9 @@ pub struct Pick {
     /// Where a mask starts in [`crate::Step::masks`]: bit `t % 32` of its word `t / 32` is set
     /// if token `t` is allowed.
     pub mask: Option<usize>,
+    /// Whisper's first timestamp. If the tokens from there on are together likelier than any one
+    /// before them, all those before are banned.
+    pub timestamps: Option<u32>,
     /// Sets this token's score to zero and bans every other.
     pub forced: Option<u32>,
     pub sampling: Option<Sampling>,

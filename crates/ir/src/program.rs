@@ -1,12 +1,12 @@
 //! A model as data: flat lists of coarse operations on rows of float32.
 //!
-//! An operation looks beyond its own row only through the paged KV cache or a recurrent state, so a
-//! program does not care which sequences a step's rows belong to.
+//! An operation looks beyond its own row only through the paged KV cache, a recurrent state or the
+//! rows of its own input, so a program does not care which other sequences a step has.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{Embed, Index, Matrix, Op, Origin, Pool, Store, Tensor, Vector};
+use crate::{Embed, Index, Matrix, Memory, Op, Origin, Pool, Store, Tensor, Vector};
 
 /// An activation buffer: one row per token of its stage, [`Stage::widths`] columns wide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,12 @@ impl Stage {
         self.widths[value.0]
     }
 
+    /// A model such as CLIP has a tower for texts and then one for images, which begins with this
+    /// [`Op::Input`]. A step runs one or the other, and both end in the stage's output.
+    pub fn second_tower(&self) -> Option<usize> {
+        self.ops.iter().position(|op| matches!(op, Op::Input(_))).filter(|&start| start > 0)
+    }
+
     /// The operations of each layer. A layer has one self-attention or one recurrence, and ends with
     /// the last sublayer before the next. The first includes the embeddings.
     pub fn layers(&self) -> Vec<Range<usize>> {
@@ -73,13 +79,29 @@ impl Program {
         &self.matrices[id.0]
     }
 
-    /// The size of the input vocabulary.
+    /// The size of the input vocabulary. A model for images alone has one token, which means nothing.
     pub fn vocabulary(&self) -> usize {
         let table = self.decoder.ops.iter().find_map(|op| match op {
             Op::Embed(Embed { table, index: Index::Token, .. }) => Some(self.matrix(*table)),
             _ => None,
         });
-        table.map_or(0, Matrix::outputs)
+        table.map_or(1, Matrix::outputs)
+    }
+
+    /// How many [floats](crate::Batch::floats) a row may have.
+    pub fn float_width(&self) -> usize {
+        let of_stage = |stage: &Stage| {
+            stage.ops.iter().find_map(|op| match op {
+                Op::Input(op) => Some(stage.width(op.output)),
+                _ => None,
+            })
+        };
+        self.stages().find_map(of_stage).unwrap_or(0)
+    }
+
+    /// Whether the decoder's rows see only those before them.
+    pub fn is_causal(&self) -> bool {
+        self.is_recurrent() || self.stores().any(|store| store.memory == Memory::Own)
     }
 
     /// The width of the head's output.

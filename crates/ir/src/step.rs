@@ -31,6 +31,8 @@ pub struct Step {
     /// activations of their own, so that the long input keeps its.
     pub encoder_interrupts: bool,
     pub decoder: Batch,
+    /// Whether the decoder's rows go through its [second tower](crate::Stage::second_tower).
+    pub is_second_tower: bool,
     /// The page tables that spans point into.
     pub pages: Vec<u32>,
     /// For each of `pages`, the page of [`Pool::Window`] that has the same tokens. Those before a
@@ -57,6 +59,9 @@ pub struct PageCopy {
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
+    /// What rows have besides their tokens, such as a patch of an image or some frames of a
+    /// spectrogram: [`Capacity::float_width`] numbers each. Read it with [`Self::floats_of`].
+    pub floats: Vec<f32>,
     /// For an encoder task, each row's token type: whether it is in the second text of a pair.
     /// Otherwise empty.
     pub segments: Vec<bool>,
@@ -80,15 +85,18 @@ pub struct Batch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Span {
     pub rows: Range<usize>,
-    /// A range of [`Step::pages`], just long enough for `length` tokens.
+    /// A range of [`Step::pages`], just long enough for its tokens.
     pub pages: Range<usize>,
-    /// Tokens that the table holds once this step has stored its own.
+    /// Tokens that the table holds once this step has stored its own, less any padding at the end
+    /// of an encoder task's input.
     pub length: usize,
 }
 
 impl Batch {
-    fn with_capacity(rows: usize, spans: usize) -> Self {
+    fn with_capacity(rows: usize, capacity: &Capacity) -> Self {
+        let spans = capacity.sequences;
         Self {
+            floats: Vec::with_capacity(rows * capacity.float_width),
             tokens: Vec::with_capacity(rows),
             positions: Vec::with_capacity(rows),
             segments: Vec::with_capacity(rows),
@@ -102,6 +110,18 @@ impl Batch {
 
     pub fn rows(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// A row past the end of `floats` has none.
+    pub fn floats_of(&self, row: usize, width: usize) -> Option<&[f32]> {
+        self.floats.get(row * width..(row + 1) * width)
+    }
+
+    /// The rows around `row`, at most `reach` away, whose positions run on from its own.
+    pub fn run_of(&self, row: usize, reach: usize) -> Range<usize> {
+        let follows = |&row: &usize| self.positions[row] == self.positions[row - 1] + 1;
+        let before = (1..=row).rev().take(reach).take_while(follows).count();
+        row - before..row + 1 + (row + 1..self.rows()).take(reach).take_while(follows).count()
     }
 
     /// A row past the end of `slots` has no adapter.
@@ -129,6 +149,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
+        self.floats.clear();
         self.segments.clear();
         self.slots.clear();
         self.extended.clear();
@@ -146,10 +167,11 @@ impl Step {
             window_pages: Vec::with_capacity(windows * capacity.page_references()),
             window_copies: Vec::with_capacity(capacity.sequences),
             copies: Vec::with_capacity(capacity.sequences),
-            encoder: Batch::with_capacity(capacity.encoder_rows, capacity.sequences),
+            encoder: Batch::with_capacity(capacity.encoder_rows, capacity),
             encoder_ops: 0..0,
             encoder_interrupts: false,
-            decoder: Batch::with_capacity(capacity.decoder_rows, capacity.sequences),
+            is_second_tower: false,
+            decoder: Batch::with_capacity(capacity.decoder_rows, capacity),
             pages: Vec::with_capacity(capacity.page_references()),
             picks: Vec::with_capacity(capacity.decoder_rows),
             edits: Vec::with_capacity(capacity.edits),
@@ -163,10 +185,19 @@ impl Step {
         let tables = (1 + capacity.window_pages.min(1)) * capacity.page_references();
         let words = 2 * rows + tables + capacity.sequences * (2 + capacity.mask_words());
         words * size_of::<u32>()
+            + rows * capacity.float_width * size_of::<f32>()
             + rows * (2 * size_of::<bool>() + size_of::<Option<Slot>>())
             + capacity.sequences * (2 * size_of::<PageCopy>() + 4 * size_of::<Span>())
             + capacity.decoder_rows * size_of::<Pick>()
             + capacity.edits * size_of::<Edit>()
+    }
+
+    /// Which of a decoder's `count` operations run, given where its second tower begins.
+    pub fn decoder_ops(&self, second_tower: Option<usize>, count: usize) -> Range<usize> {
+        match second_tower {
+            Some(start) if self.is_second_tower => start..count,
+            _ => 0..second_tower.unwrap_or(count),
+        }
     }
 
     /// The page tables and the copies of one pool.
@@ -189,6 +220,7 @@ impl Step {
         self.encoder_ops = 0..0;
         self.encoder_interrupts = false;
         self.decoder.clear();
+        self.is_second_tower = false;
         self.pages.clear();
         self.window_pages.clear();
         self.window_copies.clear();

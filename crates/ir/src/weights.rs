@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{PackedTensor, Quantization, Quantized};
+use crate::{Derived, Formula, PackedTensor, Quantization, Quantized};
 
 /// Stands for an expert's number, in the name of a tensor that each expert has for itself.
 pub const EXPERT: &str = "{expert}";
@@ -24,6 +25,8 @@ pub struct Tensor {
 pub struct Piece {
     pub tensor: Tensor,
     pub origin: Origin,
+    /// Set if it is cut from a matrix that is computed from the tensor, which may then have any shape.
+    pub derived: Option<Arc<Derived>>,
     /// Set if two projections take turns in the tensor's outputs. `outputs` then counts only the even
     /// ones (0), or the odd ones (1).
     pub parity: Option<usize>,
@@ -74,6 +77,8 @@ pub enum Vector {
     Gathered { tensor: Tensor, indices: Vec<usize> },
     /// A whole tensor, or zeros if the checkpoint lacks it.
     Optional(Tensor),
+    /// The rows of these pieces, one after another.
+    Rows(Vec<Piece>),
     /// Values computed from the configuration.
     Constant(Vec<f32>),
 }
@@ -129,10 +134,22 @@ impl Piece {
         Self {
             tensor,
             origin: Origin::Stored,
+            derived: None,
             parity: None,
             outputs: 0..outputs,
             inputs: 0..inputs,
         }
+    }
+
+    /// All of the `[outputs, inputs]` that a formula makes of a tensor.
+    pub fn derived(tensor: Tensor, shape: [usize; 2], formula: Formula) -> Self {
+        let derived = Some(Arc::new(Derived { width: shape[1], formula }));
+        Self { tensor, derived, ..Self::whole(String::new(), shape) }
+    }
+
+    /// The tensors that its formula needs besides its own.
+    fn other_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.derived.iter().flat_map(|derived| derived.tensors())
     }
 
     /// The tensor's output for one of the piece's, and the step to the next.
@@ -149,6 +166,9 @@ impl Piece {
         first: usize,
         out: &mut [f32],
     ) -> Result<(), ReadError> {
+        if let Some(derived) = &self.derived {
+            return derived.read(source, &self.tensor, self.locate(first).0, &self.inputs, out);
+        }
         let (tensor, before) = self.tensor.of_expert(expert);
         let [height, stride] = tensor.matrix_shape();
         let read =
@@ -241,7 +261,10 @@ impl Matrix {
         // A section's pieces are all of one tensor.
         let firsts = self.sections.iter().filter_map(|pieces| pieces.first());
         let stored = firsts.filter(|it| matches!(it.origin, Origin::Stored | Origin::Transposed));
-        stored.flat_map(|piece| (0..self.experts).map(|expert| piece.tensor.of_expert(expert).0))
+        stored.flat_map(|piece| {
+            let own = (0..self.experts).map(|expert| piece.tensor.of_expert(expert).0);
+            own.chain(piece.other_tensors().map(Cow::Borrowed))
+        })
     }
 
     pub fn inputs(&self) -> usize {
@@ -302,6 +325,7 @@ impl Vector {
             Self::Unzipped { tensor, columns } => tensor.shape[0] * 2 * columns.len(),
             Self::Gathered { indices, .. } => indices.len(),
             Self::Optional(tensor) => tensor.elements(),
+            Self::Rows(pieces) => pieces.iter().map(|it| it.outputs.len() * it.inputs.len()).sum(),
             Self::Constant(values) => values.len(),
         }
     }
@@ -313,6 +337,9 @@ impl Vector {
                 parts.iter().map(|(tensor, _)| tensor).collect()
             }
             Self::Gathered { tensor, .. } | Self::Unzipped { tensor, .. } => vec![tensor],
+            Self::Rows(pieces) => {
+                pieces.iter().flat_map(|it| it.other_tensors().chain([&it.tensor])).collect()
+            }
             Self::Optional(_) | Self::Constant(_) => Vec::new(),
         }
     }
@@ -346,6 +373,13 @@ impl Vector {
             }
             Self::Optional(tensor) if source.contains(tensor) => source.read(tensor, 0, out)?,
             Self::Optional(_) => out.fill(0.0),
+            Self::Rows(pieces) => {
+                for piece in pieces {
+                    let (part, rest) = out.split_at_mut(piece.outputs.len() * piece.inputs.len());
+                    piece.read(source, 0, 0, part)?;
+                    out = rest;
+                }
+            }
             Self::Constant(values) => out.copy_from_slice(values),
         }
         Ok(())

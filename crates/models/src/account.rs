@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ir::Tensor;
 
 use crate::config::{Config, most};
-use crate::{Error, Major, Model};
+use crate::{Error, Major, Model, Purpose};
 
 /// Keys of `config.json` that change no answer, or that the `tasks` crate reads. A `*` at one end
 /// stands for anything.
@@ -19,6 +19,11 @@ const HARMLESS_KEYS: &str = "
     num_hidden_layers num_key_value_heads decoder_vocab_size sinusoidal_pos_embds
     sliding_window max_window_layers position_embedding_type
     model_type dtype torch_dtype router_aux_loss_coef router_jitter_noise *_softmax_in_fp32
+    out_features out_indices stage_names apply_layernorm reshape_hidden_states use_mask_token
+    drop_path_rate layerscale_value encoder_stride pooler_act pooler_output_size logit_scale_init_value
+    mask_* apply_spec_augment classifier_proj_size use_weighted_layer_sum median_filter_width
+    deterministic_flash_attn reference_compile repad_logits_with_grad use_flash_attn fused_*
+    unpad_inputs use_memory_efficient_attention pad_vocab_size_multiple logn_attention_clip1
     vision_config mm_tokens_per_image *_token_index mtp_* mamba_ssm_dtype";
 
 /// Keys of well-known checkpoints that no version of transformers reads any more, or ever did.
@@ -29,14 +34,16 @@ const DEAD_KEYS: &str = "
     rope_interleaved use_mrope transformers.js_config
     bias_dropout_fusion masked_softmax_fusion skip_bias_add* inference_runner max_batch_size
     max_sequence_length pad_key_length pre_allocate_kv_cache validate_runner_input tokenizer_name
-    full_attn_mod interpolate_factor";
+    full_attn_mod interpolate_factor down_scale_factor gap_size net_structure_type num_memory_blocks
+    layers_to_keep parallel_block_tied_norm scale_attn_* use_xentropy dense_seq_output";
 
 /// Tensors that may go unused: constants that the program computes for itself, and leftovers that
 /// transformers drops. It never calls the module `shared`, so adapting that one changes nothing.
 const HARMLESS_TENSORS: &str = "
     *.position_ids *.token_type_ids *.inv_freq *.attn.bias *.attn.masked_bias *.version
     *.EncDecAttention.relative_attention_bias.weight *shared.adapted.weight
-    *.attention.bias *.attention.masked_bias *.embed_positions.weights *.attn.embed_positions";
+    *.attention.bias *.attention.masked_bias *.embed_positions.weights *.attn.embed_positions
+    *embeddings.mask_token";
 
 /// What sees images, and what drafts tokens, beside a model whose text alone is served.
 const OTHER_TENSORS: &str = "
@@ -46,7 +53,15 @@ const OTHER_TENSORS: &str = "
 /// An encoder's checkpoint may hold heads for other tasks than the one that is served.
 const HEAD_TENSORS: &str = "
     cls.* lm_head.* vocab_* classifier.* pre_classifier.* qa_outputs.* classification_head.*
-    final_logits_bias *pooler.dense.weight *pooler.dense.bias";
+    final_logits_bias *pooler.dense.weight *pooler.dense.bias *pooler.weight *pooler.bias score.*
+    embed_out.* head.* decoder.bias decoder.weight predictions.* sop_classifier.* lm_predictions.*
+    mask_predictions.* discriminator_predictions.* generator_predictions.* generator_lm_head.*";
+
+/// What the front reads of a model that compares images with texts.
+const CONTRASTIVE_TENSORS: &str = "logit_scale logit_bias";
+
+/// What the classifiers of CLIP and SigLIP pass by.
+const BYPASSED_TENSORS: &str = "vision_model.post_layernorm.* vision_model.head.*";
 
 fn is_among(patterns: &str, name: &str) -> bool {
     patterns.split_whitespace().any(|it| match (it.strip_prefix('*'), it.strip_suffix('*')) {
@@ -75,7 +90,7 @@ pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
 /// Refuses the keys that ask for another attention mask than the program's.
 pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     // `is_causal` turns a decoder's causal mask off, or gives an encoder one.
-    let is_causal = !model.is_encoder_task();
+    let is_causal = model.program.is_causal();
     let is_plain = !model.is_encoder_decoder();
     if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
         return Err(config.lacking("is_causal", "left out: no other mask is supported"));
@@ -124,6 +139,8 @@ impl Model {
                 || is_among(OTHER_TENSORS, name)
                 || self.scheme.as_ref().is_some_and(|scheme| scheme.owns(name, &used))
                 || (self.is_encoder_task() && is_among(HEAD_TENSORS, name))
+                || (self.purpose == Purpose::Contrastive && is_among(CONTRASTIVE_TENSORS, name))
+                || (self.purpose == Purpose::Images && is_among(BYPASSED_TENSORS, name))
         };
         stored.into_iter().filter(|&name| !used.contains(name) && !is_harmless(name)).collect()
     }

@@ -5,9 +5,9 @@ use std::mem;
 use std::ops::Range;
 
 use ir::{
-    Activation, Angles, Attention, Bias, Embed, Epilogue, Extension, Extent, Heads, Index, Linear,
-    Matrix, MatrixId, Memory, Multiply, Norm, NormHeads, NormKind, Op, Pairs, Program,
-    Quantization, Rotate, Stage, Store, Tensor, Value, Vector, VectorId,
+    Activation, Angles, Attention, Bias, Embed, Epilogue, Extension, Extent, Heads, Index, Input,
+    Linear, Matrix, MatrixId, Memory, Multiply, Norm, NormHeads, NormKind, Op, Pairs, Piece,
+    Program, Quantization, Rotate, Stage, Store, Tensor, Unfold, Value, Vector, VectorId,
 };
 
 use crate::module::{Module, Projection};
@@ -17,6 +17,8 @@ use crate::rope::Rope;
 pub struct Builder {
     norms: Norms,
     epsilon: f32,
+    /// Whether layers that name the same tensors get one matrix, as ALBERT's do.
+    pub shares_matrices: bool,
     matrices: Vec<Matrix>,
     vectors: Vec<Vector>,
     encoder: Option<Stage>,
@@ -88,12 +90,18 @@ impl Builder {
         Self {
             norms,
             epsilon: epsilon as f32,
+            shares_matrices: false,
             matrices: Vec::new(),
             vectors: Vec::new(),
             encoder: None,
             widths: Vec::new(),
             ops: Vec::new(),
         }
+    }
+
+    /// Applies to the norms that follow.
+    pub fn set_epsilon(&mut self, epsilon: f64) {
+        self.epsilon = epsilon as f32;
     }
 
     pub fn width(&self, value: Value) -> usize {
@@ -121,9 +129,20 @@ impl Builder {
 
     pub fn matrix(&mut self, projections: &[Projection], inputs: usize, gated: bool) -> MatrixId {
         let sections = projections.iter().map(|projection| projection.pieces(inputs)).collect();
-        self.matrices
-            .push(Matrix { experts: projections[0].experts(), ..Matrix::new(sections, gated) });
-        MatrixId(self.matrices.len() - 1)
+        self.declare(Matrix { experts: projections[0].experts(), ..Matrix::new(sections, gated) })
+    }
+
+    fn declare(&mut self, matrix: Matrix) -> MatrixId {
+        let same = self.matrices.iter().position(|it| self.shares_matrices && *it == matrix);
+        MatrixId(same.unwrap_or_else(|| {
+            self.matrices.push(matrix);
+            self.matrices.len() - 1
+        }))
+    }
+
+    /// A matrix with a section for each piece.
+    fn matrix_of(&mut self, pieces: Vec<Piece>) -> MatrixId {
+        self.declare(Matrix::new(pieces.into_iter().map(|piece| vec![piece]).collect(), false))
     }
 
     /// Declares an embedding table or an LM head. Declaring the same tensor again, as tied weights
@@ -141,6 +160,37 @@ impl Builder {
 
     pub fn never_quantize(&mut self, matrix: MatrixId) {
         self.matrices[matrix.0].coarsest = None;
+    }
+
+    pub fn keep_last_unquantized(&mut self) {
+        self.never_quantize(MatrixId(self.matrices.len() - 1));
+    }
+
+    /// Each row's floats.
+    pub fn input(&mut self, width: usize) -> Value {
+        let output = self.value(width);
+        self.push(Op::Input(Input { output }));
+        output
+    }
+
+    /// `width` columns for each row, from `before` ahead of its own.
+    pub fn unfold(&mut self, input: Value, before: usize, width: usize) -> Value {
+        let output = self.value(width);
+        self.push(Op::Unfold(Unfold { input, before, add: false, output }));
+        output
+    }
+
+    pub fn add_value(&mut self, output: Value, input: Value) {
+        self.push(Op::Unfold(Unfold { input, before: 0, add: true, output }));
+    }
+
+    /// Each row's entry of a table of these pieces, added to `sum` if that is given.
+    pub fn look_up(&mut self, entries: Vec<Piece>, index: Index, sum: Option<Value>) -> Value {
+        let output = sum.unwrap_or_else(|| self.value(entries[0].inputs.len()));
+        let table = self.matrix_of(entries);
+        self.never_quantize(table);
+        self.push(Op::Embed(Embed { table, index, scale: 1.0, add: sum.is_some(), output }));
+        output
     }
 
     pub fn embed(&mut self, table: MatrixId, scale: f32) -> Value {
@@ -221,7 +271,38 @@ impl Builder {
         self.project(input, &[down], Epilogue::Add, true, Some(residual));
     }
 
-    /// The same with a norm on the projection, before it is added.
+    /// The same through a matrix of these pieces.
+    pub fn add_product(
+        &mut self,
+        residual: Value,
+        input: Value,
+        pieces: Vec<Piece>,
+        bias: Option<Vector>,
+    ) {
+        let matrix = self.matrix_of(pieces);
+        self.multiply_by(input, matrix, bias, Epilogue::Add, true, Some(residual));
+    }
+
+    /// Multiplies by a matrix of these pieces, which every device has whole.
+    pub fn product(
+        &mut self,
+        input: Value,
+        pieces: Vec<Piece>,
+        bias: Option<Vector>,
+        epilogue: Epilogue,
+        output: Option<Value>,
+    ) -> Value {
+        let matrix = self.matrix_of(pieces);
+        self.multiply_by(input, matrix, bias, epilogue, false, output)
+    }
+
+    /// Projects `input` through `module`, in place of what `output` holds.
+    pub fn replace(&mut self, output: Value, input: Value, module: Module, ends_sublayer: bool) {
+        let layer = module.outputs(self.widths[output.0]);
+        self.project(input, &[layer], Epilogue::None, ends_sublayer, Some(output));
+    }
+
+    /// As [`Self::add`], with a norm on the projection, before it is added.
     pub fn add_normed(&mut self, residual: Value, input: Value, module: Module, norm: Module) {
         let down = module.outputs(self.widths[residual.0]);
         let branch = self.project(input, &[down], Epilogue::None, true, None);
@@ -246,7 +327,7 @@ impl Builder {
     pub fn multiply(&mut self, value: Value, input: Value, gate: Projection, how: Activation) {
         let by = self.activate(input, &[gate], how);
         if self.widths[by.0] == 1 {
-            self.never_quantize(MatrixId(self.matrices.len() - 1));
+            self.keep_last_unquantized();
         }
         self.ops.push(Op::Multiply(Multiply { by, value }));
     }
@@ -260,8 +341,20 @@ impl Builder {
         output: Option<Value>,
     ) -> Value {
         let matrix = self.matrix(projections, self.widths[input.0], epilogue.is_gate());
-        let bias: Vec<_> = projections.iter().flat_map(Projection::bias).collect();
-        let bias = (!bias.is_empty()).then(|| self.vector(Vector::Stored(bias)));
+        let bias = Projection::joint_bias(projections, self.widths[input.0]);
+        self.multiply_by(input, matrix, bias, epilogue, reduce, output)
+    }
+
+    fn multiply_by(
+        &mut self,
+        input: Value,
+        matrix: MatrixId,
+        bias: Option<Vector>,
+        epilogue: Epilogue,
+        reduce: bool,
+        output: Option<Value>,
+    ) -> Value {
+        let bias = bias.map(|bias| self.vector(bias));
         let output = output.unwrap_or_else(|| self.value(self.matrices[matrix.0].width()));
         self.push(Op::Linear(Linear { input, matrix, bias, lora: None, epilogue, reduce, output }));
         output
@@ -385,15 +478,33 @@ impl Builder {
     /// small to be worth quantizing.
     pub fn classify(&mut self, x: Value, pool: (Module, Activation), labels: Projection) -> Value {
         let pooled = self.activate(x, &[pool.0.outputs(self.widths[x.0])], pool.1);
-        self.never_quantize(MatrixId(self.matrices.len() - 1));
+        self.keep_last_unquantized();
         self.scores(pooled, &[labels])
     }
 
     /// Projections to a few scores, such as a classifier's or a router's, which are never quantized.
     pub fn scores(&mut self, x: Value, projections: &[Projection]) -> Value {
         let scores = self.linear(x, projections);
-        self.never_quantize(MatrixId(self.matrices.len() - 1));
+        self.keep_last_unquantized();
         scores
+    }
+
+    /// Takes the projection to the vocabulary off a decoder's head, and puts `scores` in its place.
+    pub fn replace_logits(program: Program, scores: Option<Projection>) -> Program {
+        let Program { matrices, vectors, encoder, decoder, head: Stage { widths, ops, output } } =
+            program;
+        let mut net = Self { matrices, vectors, widths, ops, ..Self::new(Norms::Rms, 0.0) };
+        let Some(Op::Linear(logits)) = net.ops.pop() else { unreachable!("a head ends in logits") };
+        net.widths[output.0] = 0;
+        for op in &mut net.ops {
+            // It was there to scale the logits.
+            if let Op::Norm(norm) = op {
+                norm.gain = 1.0;
+            }
+        }
+        let output = scores.map_or(logits.input, |scores| net.scores(logits.input, &[scores]));
+        let head = net.end_stage(output);
+        Program { matrices: net.matrices, vectors: net.vectors, encoder, decoder, head }.pruned()
     }
 
     /// Ends the decoder at `output`, and calls `head` to build the head from that value.

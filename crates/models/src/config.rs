@@ -20,6 +20,8 @@ pub mod most {
     pub const POSITIONS: usize = 1 << 24;
     /// How far apart two tokens can be and still have a relative bias of their own.
     pub const DISTANCE: usize = 4096;
+    /// The rows of one image, or of one stretch of a recording.
+    pub const MEDIA_ROWS: usize = 1 << 14;
     pub const EXPERTS: usize = ir::MOST_EXPERTS;
     pub const LABELS: usize = 1 << 20;
 }
@@ -33,6 +35,7 @@ pub const ACTIVATIONS: &[(&str, Activation)] = &[
     ("gelu_fast", Activation::GeluTanh),
     ("gelu_accurate", Activation::GeluTanh),
     ("gelu_pytorch_tanh", Activation::GeluTanh),
+    ("quick_gelu", Activation::QuickGelu),
     ("silu", Activation::Silu),
     ("swish", Activation::Silu),
 ];
@@ -76,6 +79,10 @@ impl<'a> Config<'a> {
     /// The names of the checkpoint's tensors, if they are known.
     pub fn tensors(&self) -> Option<&'a BTreeSet<String>> {
         self.saved.tensors
+    }
+
+    pub fn image_size(&self) -> Option<[usize; 2]> {
+        self.saved.image_size
     }
 
     /// The whole of `config.json`, which this may be a part of.
@@ -147,6 +154,12 @@ impl<'a> Config<'a> {
         Ok(object.map(|_| Self { json: &self.json[key], path, ..Self::new(self.saved) }))
     }
 
+    /// The first of these objects that is present, or else one that has no keys.
+    pub fn first_object(&self, [first, second]: [&'static str; 2]) -> Result<Self, Error> {
+        let empty = || Self { json: &Value::Null, path: format!("{second}."), ..self.root() };
+        Ok(self.object(first)?.or(self.object(second)?).unwrap_or_else(empty))
+    }
+
     /// Each object within this one, whatever its key.
     pub fn objects(&self) -> impl Iterator<Item = Self> {
         let entries = self.json.as_object().into_iter().flatten().filter(|(_, it)| it.is_object());
@@ -213,6 +226,23 @@ impl<'a> Config<'a> {
         let size = self.read(key, &expected, |value| usize::try_from(value.as_u64()?).ok())?;
         let size = size.unwrap_or(default);
         if (1..=most).contains(&size) { Ok(size) } else { Err(self.refuse(key, expected)) }
+    }
+
+    /// Reads a height and a width from 1 to `most`, or one number for both.
+    pub fn pair(
+        &self,
+        key: &'static str,
+        default: usize,
+        most: usize,
+    ) -> Result<[usize; 2], Error> {
+        let side =
+            |it: &Value| usize::try_from(it.as_u64()?).ok().filter(|it| (1..=most).contains(it));
+        let parse = |value: &Value| match value.as_array().map(Vec::as_slice) {
+            Some([height, width]) => Some([side(height)?, side(width)?]),
+            _ => Some([side(value)?; 2]),
+        };
+        let expected = format!("a whole number from 1 to {most}, or two of them");
+        Ok(self.read(key, &expected, parse)?.unwrap_or([default; 2]))
     }
 
     /// Reads an index that is below `count`.

@@ -63,6 +63,34 @@ impl Shape {
         Rope::read(config, keys, self.heads.size, self.positions)
     }
 
+    /// The rotations of the layers that see everything, and of those with a window, given the keys of
+    /// their bases with their defaults.
+    pub fn two_ropes(
+        &self,
+        config: &Config,
+        global: (&'static str, f64),
+        local: (&'static str, f64),
+    ) -> Result<[Rope; 2], Error> {
+        let by_kind = config.object("rope_parameters")?;
+        let of_kind = |kind| {
+            Ok::<_, Error>(by_kind.as_ref().map(|it| it.object(kind)).transpose()?.flatten())
+        };
+        let read = |parameters, base| {
+            // LongRoPE, the last, would give the two kinds of layer different lengths to change at.
+            let scalings =
+                RopeKeys::USUAL.scalings.split_last().map_or(&[][..], |(_, others)| others);
+            let keys = RopeKeys { base, scalings, ..RopeKeys::USUAL };
+            Rope::read_from(config, parameters, keys, self.heads.size, self.positions)
+        };
+        let of_global = match (of_kind("full_attention")?, config.object("rope_scaling")?) {
+            (Some(_), Some(_)) => {
+                return Err(config.lacking("rope_scaling", "left out beside `rope_parameters`"));
+            }
+            (newer, older) => newer.or(older),
+        };
+        Ok([read(of_global, global)?, read(of_kind("sliding_attention")?, local)?])
+    }
+
     pub fn attend(&self) -> Attend {
         Attend::scaled(self.heads, Memory::Own)
     }
@@ -123,9 +151,9 @@ pub fn window(config: &Config, usual: Option<usize>) -> Result<Option<usize>, Er
     is_set.then(|| config.size(KEY, usual.unwrap_or(1), most::POSITIONS)).transpose()
 }
 
-/// The base model of a checkpoint that may also see images.
+/// The base model of a checkpoint that may also see images, or answer questions.
 pub fn language_model() -> Module {
-    let places = ["model.language_model", "language_model.model", "language_model"];
+    let places = ["model.language_model", "language_model.model", "language_model", "transformer"];
     places.iter().fold(Module::base("model"), |module, place| module.or(&Module::top().at(place)))
 }
 

@@ -3,7 +3,9 @@
 mod bart;
 mod bert;
 mod bloom;
+mod clip;
 mod cohere;
+mod deberta;
 mod falcon;
 mod gemma;
 mod gpt2;
@@ -11,17 +13,21 @@ mod gpt_oss;
 mod gptj;
 mod llama;
 mod mixtral;
+mod modernbert;
 mod olmo2;
 mod opt;
 mod phi3;
 mod qwen3_next;
+mod rotary_bert;
 mod starcoder2;
 mod t5;
+mod vit;
+mod whisper;
 
 use ir::Program;
 
 use crate::config::Config;
-use crate::{Error, Purpose};
+use crate::{Error, Media, Purpose};
 
 pub const FAMILIES: &[Family] = &[
     t5::FAMILY,
@@ -64,6 +70,17 @@ pub const FAMILIES: &[Family] = &[
     bert::ROBERTA,
     bert::DISTILBERT,
     bert::MPNET,
+    bert::ELECTRA,
+    bert::ALBERT,
+    modernbert::FAMILY,
+    deberta::FAMILY,
+    rotary_bert::NOMIC,
+    rotary_bert::GTE,
+    whisper::FAMILY,
+    vit::FAMILY,
+    vit::DINOV2,
+    clip::FAMILY,
+    clip::SIGLIP,
 ];
 
 /// The types of models that also see images. Their text is served, as their `text_config` has it.
@@ -71,6 +88,8 @@ pub const MULTIMODAL: [&str; 3] = ["gemma3", "qwen3_5", "qwen3_5_moe"];
 
 /// A program, and its limit on positions if it has one.
 type Described = Result<(Program, Option<usize>), Error>;
+
+type ReadMedia = fn(&Config) -> Result<Media, Error>;
 
 pub struct Family {
     pub name: &'static str,
@@ -80,13 +99,15 @@ pub struct Family {
     pub architectures: &'static [&'static str],
     /// Token ids, such as `eos_token_id`, that transformers' configuration class has as defaults.
     pub token_defaults: &'static [(&'static str, u32)],
-    /// The heads for encoder tasks that this family supports.
-    pub encoder_tasks: &'static [Purpose],
+    /// What else it can be run for. If it cannot generate, the first is that of a checkpoint that has
+    /// no head.
+    pub other_purposes: &'static [Purpose],
+    pub media: Option<ReadMedia>,
     pub describe: fn(&Config, Purpose) -> Described,
 }
 
 impl Family {
-    /// A decoder that only generates. It is named after its first type.
+    /// A decoder alone. It is named after its first type.
     const fn causal(
         model_types: &'static [&'static str],
         architectures: &'static [&'static str],
@@ -98,9 +119,21 @@ impl Family {
             model_types,
             architectures,
             token_defaults,
-            encoder_tasks: &[],
+            other_purposes: &[
+                Purpose::Features,
+                Purpose::Sequences,
+                Purpose::Tokens,
+                Purpose::Spans,
+                Purpose::Verdicts,
+            ],
+            media: None,
             describe,
         }
+    }
+
+    /// Whether it is a decoder alone, whose file knows only the head that generates.
+    pub fn is_decoder(&self) -> bool {
+        self.other_purposes.contains(&Purpose::Verdicts)
     }
 
     /// Whether a class's checkpoints can generate text. A trainer may have wrapped or renamed the

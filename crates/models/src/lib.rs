@@ -8,6 +8,8 @@ mod builder;
 mod config;
 mod decoder;
 mod families;
+mod heads;
+mod media;
 mod mixture;
 mod module;
 mod position;
@@ -16,6 +18,7 @@ mod rope;
 mod scheme;
 mod slots;
 mod tying;
+mod vision;
 
 use std::collections::BTreeSet;
 
@@ -25,6 +28,7 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::families::{FAMILIES, Family, MULTIMODAL};
+pub use crate::media::Media;
 pub use crate::purpose::Purpose;
 pub use crate::scheme::{Method, Scheme, Zeros};
 pub use crate::slots::Slots;
@@ -34,9 +38,12 @@ pub use crate::slots::Slots;
 pub struct Model {
     pub family: &'static str,
     pub purpose: Purpose,
+    /// Whether its family is one of decoders, whose last token stands for a whole input.
+    pub is_decoder: bool,
     pub program: Program,
-    /// The longest sequence, of the encoder and of the decoder alike, if there is a limit.
+    /// The longest sequence of tokens, of the encoder and of the decoder alike, if there is a limit.
     pub positions: Option<usize>,
+    pub media: Option<Media>,
     /// The dtype that the checkpoint was saved in.
     pub float: Float,
     /// Set if the checkpoint is already quantized.
@@ -59,11 +66,13 @@ pub struct Saved<'a> {
     pub decoded: Option<&'a BTreeSet<String>>,
     /// The room for the adapters that are to be served beside it.
     pub slots: Option<Slots>,
+    /// The height and the width that its processor gives an image.
+    pub image_size: Option<[usize; 2]>,
 }
 
 impl<'a> From<&'a Value> for Saved<'a> {
     fn from(config: &'a Value) -> Self {
-        Self { config, tensors: None, decoded: None, slots: None }
+        Self { config, tensors: None, decoded: None, slots: None, image_size: None }
     }
 }
 
@@ -75,7 +84,17 @@ impl Model {
     /// Whether the model runs an encoder task, such as classification or embedding. It then returns
     /// logits or hidden states for its input, and generates no text.
     pub fn is_encoder_task(&self) -> bool {
-        self.purpose != Purpose::Generation
+        !matches!(self.purpose, Purpose::Generation | Purpose::Transcription)
+    }
+
+    /// Whether it needs a tokenizer.
+    pub fn takes_text(&self) -> bool {
+        !matches!(self.purpose, Purpose::Images | Purpose::ImageFeatures)
+    }
+
+    /// Whether it generates text from text.
+    pub fn takes_prompts(&self) -> bool {
+        self.purpose == Purpose::Generation
     }
 }
 
@@ -111,17 +130,29 @@ pub fn describe_for<'a>(
     parts().try_for_each(account::refuse_unsupported)?;
     let own = text.as_ref().unwrap_or(&config);
     let (mut program, positions) = (family.describe)(own, purpose)?;
+    if family.is_decoder() && purpose != Purpose::Generation {
+        program = heads::of_decoder(program, own, purpose)?;
+    }
     let scheme = Scheme::read(&config)?;
     scheme.iter().for_each(|scheme| scheme.mark(&mut program, saved));
-    saved.slots.iter().for_each(|slots| slots.add_to(&mut program, purpose));
+    if let Some(slots) = saved.slots {
+        // An adapter's low-rank product could not reach what is computed from a layer as it loads.
+        if family.media.is_some() || family.name == "deberta-v2" {
+            let expected = "one that has slots for adapters; serve each adapter as --model instead";
+            return Err(config.refuse("model_type", expected));
+        }
+        slots.add_to(&mut program, purpose);
+    }
     let of_text = ["bos_token_id", "eos_token_id", "pad_token_id"]
         .into_iter()
         .filter_map(|key| Some((key, text.as_ref()?.value(key)?.as_u64()?.try_into().ok()?)));
     let model = Model {
         family: family.name,
         purpose,
+        is_decoder: family.is_decoder(),
         program,
         positions,
+        media: family.media.map(|read| read(own)).transpose()?,
         float: float(if config.has(["torch_dtype", "dtype"]) { &config } else { own })?,
         scheme,
         token_defaults: family.token_defaults.iter().copied().chain(of_text).collect(),

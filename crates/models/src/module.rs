@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::iter::once;
 use std::ops::Range;
 
-use ir::{EXPERT, Origin, Piece, Tensor};
+use ir::{EXPERT, Formula, Origin, Piece, Tensor, Vector};
 
 /// A module of a checkpoint, by its path. Its children inherit whether linear layers have biases
 /// and how their weights are stored.
@@ -57,6 +57,11 @@ impl Module {
         Self { paths, ..*self }
     }
 
+    /// The tensors of this module whose names begin so, such as `in_proj_weight`.
+    pub fn prefixed(&self, prefix: &str) -> Self {
+        Self { paths: self.paths.iter().map(|path| format!("{path}{prefix}")).collect(), ..*self }
+    }
+
     /// A module that may have been saved as `other` instead, as tied ones are.
     pub fn or(mut self, other: &Self) -> Self {
         self.paths.extend(other.paths.iter().cloned());
@@ -65,6 +70,14 @@ impl Module {
 
     pub fn biased(self, biased: bool) -> Self {
         Self { biased, ..self }
+    }
+
+    pub fn is_biased(&self) -> bool {
+        self.biased
+    }
+
+    pub fn bias(&self, channels: usize) -> Vector {
+        Vector::Stored(vec![(self.tensor("bias", &[channels]), 0..channels)])
     }
 
     /// Marks the weights as saved in the shape `[inputs, outputs]`, as GPT-2's `Conv1D` does.
@@ -138,6 +151,25 @@ impl Module {
 }
 
 impl Projection {
+    /// The bias of several projections side by side, if any has one.
+    pub fn joint_bias(projections: &[Self], inputs: usize) -> Option<Vector> {
+        if projections.iter().all(|it| it.layer.biased == projections[0].layer.biased) {
+            let bias: Vec<_> = projections.iter().flat_map(Self::bias).collect();
+            return (!bias.is_empty()).then_some(Vector::Stored(bias));
+        }
+        let part = |Self { layer, channels, .. }: &Self| match layer.biased {
+            true => Piece::derived(
+                layer.tensor("bias", &[*channels]),
+                [*channels, 1],
+                Formula::Reshaped,
+            ),
+            false => {
+                Piece::derived(layer.weight([*channels, inputs]), [*channels, 1], Formula::Zeros)
+            }
+        };
+        Some(Vector::Rows(projections.iter().map(part).collect()))
+    }
+
     pub fn experts(&self) -> usize {
         match self.layer.experts {
             Experts::None => 1,
@@ -151,8 +183,14 @@ impl Projection {
         let shape = if transposed { [inputs, self.channels] } else { [self.channels, inputs] };
         let tensor = self.layer.weight(shape);
         let parity = self.parity;
-        let piece =
-            |outputs| Piece { tensor: tensor.clone(), origin, parity, outputs, inputs: 0..inputs };
+        let piece = |outputs| Piece {
+            tensor: tensor.clone(),
+            origin,
+            derived: None,
+            parity,
+            outputs,
+            inputs: 0..inputs,
+        };
         self.ranges.iter().cloned().map(piece).collect()
     }
 

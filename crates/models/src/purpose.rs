@@ -22,10 +22,25 @@ pub enum Purpose {
     Spans,
     /// Fill-mask: the logits of the token that a mask hides.
     Masks,
+    /// SPLADE: those logits from every token.
+    Sparse,
+    /// A decoder as a ranker: the logits of the tokens for yes and no, after a prompt.
+    Verdicts,
+    /// Image classification: a logit for each label, from an image's first row.
+    Images,
+    /// The last hidden states of an image's rows.
+    ImageFeatures,
+    /// Embeddings of texts and of images, which can be compared.
+    Contrastive,
+    /// Logits of the next token of what a recording says.
+    Transcription,
 }
 
 /// The endings of transformers' class names, and the head that each stands for.
-const HEADS: [(&str, Purpose); 5] = [
+const HEADS: [(&str, Purpose); 7] = [
+    // Its head tells replaced tokens from the others, which no pipeline has a use for.
+    ("ElectraForPreTraining", Purpose::Features),
+    ("ForImageClassification", Purpose::Images),
     ("ForSequenceClassification", Purpose::Sequences),
     ("ForTokenClassification", Purpose::Tokens),
     ("ForQuestionAnswering", Purpose::Spans),
@@ -41,11 +56,21 @@ impl Purpose {
 
     /// How the names of the classes that have this head end.
     pub fn class_ending(self) -> Option<&'static str> {
-        HEADS.iter().find(|head| head.1 == self).map(|head| head.0)
+        HEADS[1..].iter().find(|head| head.1 == self).map(|head| head.0)
     }
 
     pub fn has_labels(self) -> bool {
-        matches!(self, Self::Sequences | Self::Tokens)
+        matches!(self, Self::Sequences | Self::Tokens | Self::Images)
+    }
+
+    /// Whether a model with this head can do a task that asks for `wanted`.
+    pub fn serves(self, wanted: Self) -> bool {
+        self == wanted
+            || matches!(
+                (self, wanted),
+                (Self::Sequences, Self::Verdicts)
+                    | (Self::Contrastive, Self::Features | Self::ImageFeatures)
+            )
     }
 
     /// Whether the head is a few small layers, which an adapter may bring with it.
@@ -65,8 +90,16 @@ impl Purpose {
         let classes = config.texts("architectures")?;
         let generates = !family.architectures.is_empty();
         let saved = classes.first().copied().and_then(Self::of_class);
-        let usual = if generates { Self::Generation } else { Self::Features };
-        let purpose = wanted.or(saved).unwrap_or(usual);
+        let is_causal = classes.iter().any(|it| family.generates_as(it));
+        // Such as `Qwen3Model`, which was saved for its hidden states.
+        let is_bare =
+            family.is_decoder() && !is_causal && classes.iter().any(|it| it.ends_with("Model"));
+        let usual = if generates && !is_bare { Self::Generation } else { family.other_purposes[0] };
+        let purpose = match wanted.or(saved).unwrap_or(usual) {
+            Self::Verdicts if !(family.is_decoder() && is_causal) => Self::Sequences,
+            wanted if usual == Self::Contrastive && usual.serves(wanted) => usual,
+            wanted => wanted,
+        };
         let other_class =
             || config.lacking("architectures", one_of(family.architectures.iter().copied()));
         match purpose {
@@ -74,12 +107,16 @@ impl Purpose {
                 Err(config
                     .refuse("model_type", "one that generates text, to suit the task (HF_TASK)"))
             }
-            Self::Generation if classes.is_empty() => Ok(purpose),
-            Self::Generation if classes.iter().any(|it| family.generates_as(it)) => Ok(purpose),
+            Self::Generation if classes.is_empty() || is_causal => Ok(purpose),
+            Self::Transcription if classes.iter().any(|it| it.ends_with("Classification")) => {
+                Err(config.lacking("architectures", "WhisperForConditionalGeneration"))
+            }
             Self::Generation => Err(other_class()),
-            _ if !family.encoder_tasks.contains(&purpose) && wanted.is_none() => Err(other_class()),
-            _ if !family.encoder_tasks.contains(&purpose) => {
-                Err(config.lacking("model_type", "an encoder such as bert, for this task"))
+            _ if !family.other_purposes.contains(&purpose) && wanted.is_none() => {
+                Err(other_class())
+            }
+            _ if !family.other_purposes.contains(&purpose) => {
+                Err(config.lacking("model_type", "one that has a head for this task"))
             }
             // The heads for sequence and token classification have the same tensors, so only the
             // class tells them apart.

@@ -137,7 +137,9 @@ impl Scheme {
                 }
             };
             let mut packed = 0;
-            for pieces in matrix.sections.iter_mut().filter(|pieces| is_packed(&pieces[0].tensor)) {
+            // What is computed from a tensor has none of its levels.
+            let sections = matrix.sections.iter_mut().filter(|pieces| pieces[0].derived.is_none());
+            for pieces in sections.filter(|pieces| is_packed(&pieces[0].tensor)) {
                 packed += 1;
                 // Every method has a row for each output, whatever the plain layer has.
                 for piece in pieces.iter_mut().filter(|piece| piece.origin == Origin::Transposed) {

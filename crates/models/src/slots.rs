@@ -19,7 +19,10 @@ impl Slots {
     pub(crate) fn add_to(self, program: &mut Program, purpose: Purpose) {
         let Program { matrices, encoder, decoder, head, .. } = program;
         // The projection to the vocabulary has no slots: PEFT saves that whole table with its LoRA.
-        let has_table = matches!(purpose, Purpose::Generation | Purpose::Masks);
+        let has_table = matches!(
+            purpose,
+            Purpose::Generation | Purpose::Masks | Purpose::Sparse | Purpose::Verdicts
+        );
         let stages = encoder.iter_mut().chain([decoder]).map(|stage| (stage, false));
         for (stage, is_head) in stages.chain([(head, true)]) {
             let count = stage.ops.len() - usize::from(is_head && has_table);

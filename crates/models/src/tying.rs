@@ -10,7 +10,7 @@ use crate::module::Module;
 /// The embeddings of each stack and the head, each of which has a vector for every token.
 pub struct Vocabulary<'a> {
     config: &'a Config<'a>,
-    shape: [usize; 2],
+    pub shape: [usize; 2],
     is_tied: bool,
     embeddings: Module,
     /// Every module that may hold the table that they share, the usual one first.

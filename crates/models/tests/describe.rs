@@ -123,7 +123,13 @@ fn a_head_takes_memory_of_its_own_only_where_its_version_keeps_it_apart() {
         let config = &config(model_type, keys);
         let tensors = stored.map(|names| names.iter().map(|it| format!("{it}.weight")).collect());
         let model = describe_for(
-            Saved { config, tensors: tensors.as_ref(), decoded: None, slots: None },
+            Saved {
+                config,
+                tensors: tensors.as_ref(),
+                decoded: None,
+                slots: None,
+                image_size: None,
+            },
             None,
         )
         .unwrap();

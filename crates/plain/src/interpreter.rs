@@ -1,13 +1,14 @@
 //! Running a step, one operation and one row at a time.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use half::bf16;
 use ir::{
     AdapterSource, Angles, Attention, Backend, Batch, Bias, Capacity, Convolve, DeltaRule, Embed,
-    Epilogue, Experts, Fault, Fp8, Index, Linear, LowRank, MatrixId, Memory, Multiply, Norm,
-    NormHeads, Op, Picked, Pool, Program, ReadError, Rotate, Slot, Step, Store, TensorSource,
-    Value, VectorId,
+    Epilogue, Experts, Fault, Fp8, Heads, Index, Input, Linear, LowRank, MatrixId, Mean, Memory,
+    Multiply, Norm, NormHeads, Op, Picked, Pool, Program, ReadError, Rotate, Slot, Stage, Step,
+    Store, TensorSource, Unfold, Value, VectorId,
 };
 
 use crate::cache::Cache;
@@ -50,6 +51,9 @@ type Sections = Vec<(usize, Option<LowRank>)>;
 struct Row {
     token: usize,
     position: usize,
+    floats: Vec<f32>,
+    /// The rows of its input.
+    run: Range<usize>,
     segment: bool,
     is_extended: bool,
     state: usize,
@@ -127,6 +131,7 @@ impl Backend for Interpreter {
     fn run(&mut self, step: &Step) -> Result<(), Fault> {
         let Program { encoder, decoder, head, .. } = &self.program;
         let machine = &mut self.machine;
+        let float_width = self.program.float_width();
         for pool in Pool::ALL.into_iter().filter(|&pool| self.program.cache_layers(pool) > 0) {
             step.paging(pool).1.iter().for_each(|&copy| machine.cache[pool as usize].copy(copy));
         }
@@ -134,20 +139,21 @@ impl Backend for Interpreter {
         if let Some(encoder) = encoder.as_ref().filter(|_| !step.encoder_ops.is_empty()) {
             let encoded = if step.encoder_interrupts { &mut Vec::new() } else { &mut self.encoder };
             if step.encoder_ops.start == 0 {
-                *encoded = rows(step, &step.encoder, encoder.widths.len());
+                *encoded = rows(step, &step.encoder, encoder.widths.len(), float_width);
             }
-            machine.run(&encoder.ops[step.encoder_ops.clone()], encoded)?;
+            machine.run(encoder, step.encoder_ops.clone(), encoded)?;
         }
 
-        let mut decoded = rows(step, &step.decoder, decoder.widths.len());
-        machine.run(&decoder.ops, &mut decoded)?;
+        let mut decoded = rows(step, &step.decoder, decoder.widths.len(), float_width);
+        let ops = step.decoder_ops(decoder.second_tower(), decoder.ops.len());
+        machine.run(decoder, ops, &mut decoded)?;
 
         self.picks.clear();
         for request in &step.picks {
             let mut row = [Row { values: vec![Vec::new(); head.widths.len()], ..Row::default() }];
             row[0].values[0] = decoded[request.row].value(decoder.output).to_vec();
             row[0].slot = decoded[request.row].slot;
-            machine.run(&head.ops, &mut row)?;
+            machine.run(head, 0..head.ops.len(), &mut row)?;
             let logits = row[0].value(head.output);
             self.picks.push((logits.to_vec(), pick(logits, request, &step.edits, &step.masks)));
         }
@@ -160,7 +166,7 @@ impl Backend for Interpreter {
     }
 }
 
-fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
+fn rows(step: &Step, batch: &Batch, values: usize, float_width: usize) -> Vec<Row> {
     let row = |index: usize| {
         let position = batch.positions[index] as usize;
         let table = |memory| {
@@ -172,6 +178,8 @@ fn rows(step: &Step, batch: &Batch, values: usize) -> Vec<Row> {
         Row {
             token: batch.tokens[index] as usize,
             position,
+            floats: batch.floats_of(index, float_width).map_or(vec![0.0; float_width], Vec::from),
+            run: batch.run_of(index, usize::MAX),
             earlier: batch.tokens[index.saturating_sub(batch.positions[index] as usize)..index]
                 .into(),
             segment: batch.segments.get(index) == Some(&true),
@@ -240,12 +248,36 @@ impl Row {
 }
 
 impl Machine {
-    fn run(&mut self, ops: &[Op], rows: &mut [Row]) -> Result<(), Fault> {
-        ops.iter().try_for_each(|op| rows.iter_mut().try_for_each(|row| self.apply(op, row)))
+    fn run(&mut self, stage: &Stage, ops: Range<usize>, rows: &mut [Row]) -> Result<(), Fault> {
+        let mut each = stage.ops[ops].iter();
+        each.try_for_each(|op| (0..rows.len()).try_for_each(|at| self.apply(stage, op, rows, at)))
     }
 
-    fn apply(&mut self, op: &Op, row: &mut Row) -> Result<(), Fault> {
+    fn apply(&mut self, stage: &Stage, op: &Op, rows: &mut [Row], at: usize) -> Result<(), Fault> {
+        let row = &mut rows[at];
         match *op {
+            Op::Input(Input { output }) => row.write(output, row.floats.clone(), false),
+            Op::Unfold(Unfold { input, before, add, output }) => {
+                let width = stage.width(input);
+                let run = row.run.clone();
+                let value = |column: usize| {
+                    let flat = (at * width + column).checked_sub(before)?;
+                    run.contains(&(flat / width))
+                        .then(|| rows[flat / width].value(input)[flat % width])
+                };
+                let result = (0..stage.width(output)).map(|it| value(it).unwrap_or(0.0)).collect();
+                rows[at].write(output, result, add);
+            }
+            Op::Mean(Mean { input, skipped, output }) => {
+                let end = if row.position == 0 { row.run.end } else { 0 };
+                let counted = rows.get(at + skipped..end).unwrap_or_default();
+                let mean = |column| {
+                    sum(counted.iter().map(|row| row.value(input)[column]))
+                        / counted.len().max(1) as f32
+                };
+                let result = (0..stage.width(output)).map(mean).collect();
+                rows[at].write(output, result, false);
+            }
             Op::Embed(Embed { table, index, scale, add, output }) => {
                 let width = self.widths[table.0];
                 let entry = &self.matrices[table.0][0][row.entry(index) * width..][..width];
@@ -404,9 +436,10 @@ impl Machine {
             let key_column = head / heads.group() * size;
             let value_column = key_column + heads.key_value * size;
             let score = |(position, entry): (usize, &&[f32])| {
-                let scaled = dot(query, &entry[key_column..][..size]) * scale;
+                let key = &entry[key_column..][..size];
+                let scaled = dot(query, key) * scale;
                 let capped = softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
-                capped + self.bias(op, head, row.position, position)
+                capped + self.bias(op, head, [query, key], row.position, position)
             };
             let sink = sinks.map(|id| self.vectors[id.0][head]);
             let weights =
@@ -418,13 +451,30 @@ impl Machine {
         Ok(result)
     }
 
-    /// The attention bias of one head, between the positions `query` and `key`.
-    fn bias(&self, op: &Attention, head: usize, query: usize, key: usize) -> f32 {
+    /// The attention bias of one head, between the positions `query` and `key`, which have these
+    /// `contents`.
+    fn bias(
+        &self,
+        op: &Attention,
+        head: usize,
+        contents: [&[f32]; 2],
+        query: usize,
+        key: usize,
+    ) -> f32 {
         match op.bias {
             Bias::None => 0.0,
             Bias::Relative { table, reach } => {
                 let column = (reach + key).saturating_sub(query).min(2 * reach);
                 self.vectors[table.0][head * (2 * reach + 1) + column]
+            }
+            Bias::Disentangled { table, reach } => {
+                let Heads { query: heads, size, .. } = op.heads;
+                let term = |side: usize| {
+                    let columns = self.vectors[table.0].chunks(2 * reach + 1);
+                    let columns = columns.skip((side * heads + head) * size).take(size);
+                    dot(contents[side], &Vec::from_iter(columns.map(|it| it[reach + key - query])))
+                };
+                (term(0) + term(1)) * op.scale
             }
             Bias::Alibi { slopes } => self.vectors[slopes.0][head] * (key as f32 - query as f32),
             Bias::RoundedAlibi { slopes } => {

@@ -60,6 +60,7 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         }
         Activation::Tanh => return x.tanh() as f32,
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+        Activation::QuickGelu => 1.0 / (1.0 + (-1.702 * x).exp()),
         Activation::Sigmoid => return (1.0 / (1.0 + (-x).exp())) as f32,
         Activation::Softcap(cap) => return cap * (x / f64::from(cap)).tanh() as f32,
         Activation::Clamp(limit) => return (x as f32).clamp(-limit, limit),

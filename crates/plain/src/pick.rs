@@ -2,7 +2,7 @@
 
 use ir::{Candidate, Edit, Pick, Picked, noise};
 
-use crate::math::log_softmax;
+use crate::math::{log_softmax, max, sum};
 use crate::sampling::{BANNED, best_first, filter};
 
 /// A [`Picked`] that owns its candidates.
@@ -38,6 +38,13 @@ pub fn pick(logits: &[f32], pick: &Pick, edits: &[Edit], masks: &[u32]) -> PickR
     for (token, score) in scores.iter_mut().enumerate() {
         if pick.mask.is_some_and(|mask| !has(mask, token)) {
             *score = BANNED;
+        }
+    }
+    if let Some(first) = pick.timestamps {
+        let logprobs = log_softmax(&scores);
+        let (others, timestamps) = logprobs.split_at(first as usize);
+        if sum(timestamps.iter().map(|it| it.exp())) > max(others).exp() {
+            scores[..first as usize].fill(BANNED);
         }
     }
     if let Some(token) = pick.forced {

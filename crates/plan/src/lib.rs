@@ -55,6 +55,10 @@ pub struct ModelSpec<'a> {
     /// Whether the model runs an encoder task: it generates nothing, and each input passes through
     /// it once, whole.
     pub is_encoder_task: bool,
+    /// Whether the head runs on every row of an input, however wide it is.
+    pub reads_every_row: bool,
+    /// The rows of an image or of a stretch of a recording, which no limit can lower.
+    pub media_rows: Option<usize>,
     /// The tokens of KV cache that the model's default beam search needs beyond greedy decoding's.
     pub beam_tokens: usize,
     /// How many JSON values its `config.json` has.

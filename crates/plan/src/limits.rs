@@ -59,6 +59,7 @@ impl Limits {
         let length = spec.positions.unwrap_or(USUAL_LENGTH);
         let input = requested.max_input_tokens;
         let usual_total = match (spec.program.encoder.is_some(), spec.positions) {
+            _ if let Some([input, output]) = spec.fixed_lengths() => input + output,
             _ if spec.is_encoder_task => input.unwrap_or(length),
             (true, Some(_)) => input.unwrap_or(length) + length - 1,
             (true, None) => input.unwrap_or(length) + length,
@@ -96,6 +97,15 @@ impl Limits {
     /// Returns these limits changed to allow requests of up to `total` tokens, with a KV cache that
     /// holds just one such request.
     pub(crate) fn with_total(self, spec: ModelSpec, requested: &Requested, total: usize) -> Self {
+        if let Some([input, output]) = spec.fixed_lengths() {
+            return Self {
+                max_input_tokens: input,
+                max_total_tokens: input + output,
+                max_output_tokens: output,
+                max_batch_total_tokens: input + output + spec.beam_tokens,
+                ..self
+            };
+        }
         let positions = spec.positions.unwrap_or(usize::MAX);
         if spec.is_encoder_task {
             let input = requested.max_input_tokens.unwrap_or(total.min(positions));
@@ -175,6 +185,7 @@ impl Limits {
             pages: self.max_batch_total_tokens.div_ceil(PAGE_TOKENS) + 1,
             window_pages: 0,
             head_width: None,
+            float_width: spec.program.float_width(),
         };
         if spec.is_encoder_task {
             capacity = self.encoder_task_capacity(spec, prefill);
@@ -230,12 +241,21 @@ impl Limits {
             own_length: longest,
             encoder_rows: encoders * rows,
             decoder_rows: rows.max(sequences),
-            logit_rows: if is_wide { MASKED_ROWS.min(rows) } else { rows },
+            logit_rows: if is_wide && !spec.reads_every_row { MASKED_ROWS.min(rows) } else { rows },
             edits: 0,
             pages: (1 + encoders) * (rows.div_ceil(PAGE_TOKENS) + SPARE_PAGES),
             window_pages: 0,
             head_width: Some(head_width),
+            float_width: program.float_width(),
         }
+    }
+}
+
+impl ModelSpec<'_> {
+    /// The longest input and output of a model for images or recordings.
+    fn fixed_lengths(&self) -> Option<[usize; 2]> {
+        let (rows, positions) = self.media_rows.zip(self.positions)?;
+        Some(if self.is_encoder_task { [rows.max(positions), 0] } else { [rows, positions - 1] })
     }
 }
 
@@ -260,6 +280,12 @@ fn check(spec: ModelSpec, requested: &Requested) -> Result<(), Conflict> {
     if let Some(positions) = spec.positions {
         if positions < 2 {
             return Err(Conflict::OnePosition);
+        }
+        if let Some([rows, output]) = spec.fixed_lengths() {
+            let reason = "an image or a recording always takes as many";
+            within(input.0, input.1, reason, rows, rows)?;
+            within(total.0, total.1, reason, rows + output, rows + output)?;
+            return within(budget.0, budget.1, reason, rows + output, LARGEST_SETTING);
         }
         let reason = "the model does not have that many positions";
         if spec.program.encoder.is_some() || spec.is_encoder_task {

@@ -22,7 +22,7 @@ pub struct Parts {
     pub cache: usize,
     /// The largest step's values and logits, and the kernels' scratch, which loading borrows.
     pub activations: usize,
-    /// The scheduler's tables, the step's description, and the tokens of waiting jobs.
+    /// The scheduler's tables, the step's description, and the tokens and floats of waiting jobs.
     pub scheduler: usize,
     /// Request handling: bodies, tokenizing and queues.
     pub edge: usize,
@@ -42,7 +42,10 @@ pub(crate) fn host(
     layout: &Layout,
     backend: usize,
 ) -> Memory {
-    let jobs = bounds.jobs * limits.max_input_tokens * size_of::<u32>();
+    // The front keeps each job's floats too, and what they were made from. A few more copies are on
+    // their way.
+    let floats = (3 * bounds.float_jobs() + 4) * bounds.floats() * size_of::<f32>();
+    let jobs = bounds.jobs * limits.max_input_tokens * size_of::<u32>() + floats;
     let mut parts = if inputs.on_gpu() {
         Parts { runtime: cuda::allowance::host(replicas * shards), ..Parts::default() }
     } else {

@@ -45,7 +45,9 @@ pub fn of(
     let engine = served.service().map(|service| {
         let model = &service.model;
         let long_input = format!("{:?}", model.settings.long_input);
-        [model.task.to_string(), model.dialect.to_string(), long_input]
+        let mut all = vec![model.task.to_string(), model.dialect.to_string(), long_input];
+        all.extend(model.settings.sentences.describe());
+        all
     });
     let base = files.0.parts().and_then(|(_, base)| base.commit());
     let identity = json!([files.commit(), base, engine, pipeline, settings]);

@@ -18,6 +18,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     engine::os::bound_allocator();
     engine::helper::host::<tasks::TextWork>();
+    engine::helper::host::<tasks::MediaWork>();
     let outcome = commands::dispatch();
     store::remove_unfinished();
     let code = match outcome {

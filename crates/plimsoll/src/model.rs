@@ -49,6 +49,12 @@ impl ModelSettings {
     }
 
     pub fn for_any_machine(settings: &Settings, given: &Given) -> Result<Self> {
+        if settings.default_prompt.is_some() && settings.default_prompt_name.is_some() {
+            let [text, name] = ["default_prompt", "default_prompt_name"].map(|it| given.origin(it));
+            return Err(
+                crate::settings::Usage(format!("{text} and {name} cannot both be given")).into()
+            );
+        }
         Ok(Self {
             source: source(settings, given)?,
             options: options(settings, given)?,
@@ -199,6 +205,17 @@ fn task_settings(settings: &Settings, given: &Given) -> tasks::Settings {
         },
         validation_workers: settings.validation_workers,
         max_inputs: settings.max_inputs,
+        sentences: tasks::SentenceSettings {
+            pooling: settings.pooling,
+            default_prompt: settings.default_prompt.clone(),
+            default_prompt_name: settings.default_prompt_name.clone(),
+        },
+        files: tasks::FileSettings {
+            max_pixels: settings.max_image_pixels,
+            max_seconds: settings.max_audio_seconds,
+            max_bytes: settings.payload_limit.unwrap_or(tasks::FileSettings::default().max_bytes),
+            reads_paths: settings.allow_input_paths,
+        },
         ..tasks::Settings::default()
     }
 }

@@ -87,7 +87,7 @@ impl Conditional {
         let is_shared = |field| settings.multi_model && field == "memory";
         let of_engine = origins(&[Group::Hardware, Group::Limits, Group::Requests]);
         let of_engine = of_engine.filter(|(it, _)| !ALWAYS_OBEYED.contains(it) && !is_shared(*it));
-        let chooses = |field| ["handler", "fallback"].contains(&field);
+        let chooses = |field| ["handler", "fallback", "allow_input_paths"].contains(&field);
         let of_python = origins(&[Group::Python]).filter(|&(field, _)| !chooses(field));
         Self { of_engine: of_engine.collect(), of_python: of_python.collect() }
     }

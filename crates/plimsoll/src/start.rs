@@ -106,8 +106,9 @@ impl Prepared {
     /// That of the engine, if there is to be one, or else the one that was asked for.
     pub fn task(&self) -> Option<Task> {
         let config = self.files.config();
-        let model = models::describe_for(config, self.tasks.purpose(config)).ok();
-        let chosen = model.and_then(|model| tasks::choose_task(&self.tasks, config, &model).ok());
+        let model = models::describe_for(config, self.tasks.purpose(&self.files.0)).ok();
+        let chosen =
+            model.and_then(|model| tasks::choose_task(&self.tasks, &self.files.0, &model).ok());
         chosen.or_else(|| Task::named(self.tasks.task.as_deref()?, config).ok())
     }
 
@@ -125,7 +126,7 @@ impl Prepared {
         if !self.serving.is_planned() {
             return Ok(None);
         }
-        let purpose = self.tasks.purpose(self.files.config());
+        let purpose = self.tasks.purpose(&self.files.0);
         let facts = Facts::read(&self.files.0)?;
         let mut options =
             Options { purpose, facts, slots: self.tasks.adapters.slots, ..options.clone() };

@@ -54,6 +54,9 @@ fn push_input(bounds: &Bounds, group: &mut SequenceGroup, step: &mut Step) {
     let source = &group.entry.job.source;
     let rows = push_rows(&mut step.encoder, source, 0..source.len());
     assign_slot(&mut step.encoder, &group.entry.job);
+    if step.encoder_ops.start == 0 {
+        step.encoder.floats.extend_from_slice(&group.entry.job.floats);
+    }
     step.encoder.source.push(span(&mut step.pages, rows, &group.buffers.source, source.len()));
     let end = step.encoder_ops.end;
     group.state = if end == bounds.encoder_ops { State::Decoding } else { State::Encoding(end) };
@@ -138,14 +141,23 @@ fn feed(
     let first_pick = step.picks.len();
     let runnable = group.runnable();
     let masks = step.masks.len() / bounds.capacity.mask_words();
+    let has_masks = masks + group.live * group.entry.job.masks() <= bounds.capacity.sequences;
     let can_pick = runnable == group.live
         && group.prefill_left() + group.live <= allowed
-        && masks + group.live * group.entry.job.masks() <= bounds.capacity.sequences
+        && has_masks
+        && group.detection().is_none()
         && !group.entry.awaits_mask();
     let edits =
         can_pick.then(|| picks::edit(group, token_sums, step, bounds.capacity.edits)).flatten();
 
-    for beam in 0..runnable {
+    if let Some(detection) = group.detection().filter(|_| has_masks && allowed > 0) {
+        let sequence = &group.buffers.sequences[0];
+        let rows = push_rows(&mut step.decoder, &sequence.tokens[detection.start..], 0..1);
+        detection.pick(rows.start, bounds.capacity.mask_words(), step);
+        step.decoder.own.push(span(&mut step.pages, rows, &sequence.table, 1));
+        step.decoder.states.push(sequence.state);
+    }
+    for beam in 0..if group.detection().is_some() { 0 } else { runnable } {
         let sequence = &group.buffers.sequences[beam];
         let wanted = sequence.prefill_left() + usize::from(edits.is_some());
         let count = wanted.min(allowed - (step.decoder.rows() - first_row));

@@ -1,9 +1,12 @@
 //! What a job may ask for. Request validation refuses by these rules, so the scheduler can rely on
 //! them.
 
+use std::slice;
+
 use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Program, Sampling};
 use serde::{Deserialize, Serialize};
 
+use crate::EVENT_VALUES;
 use crate::job::{
     EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules,
 };
@@ -41,6 +44,8 @@ pub struct Layers {
     pub extends_after: Option<usize>,
     /// A recurrent state cannot be shared or rolled back, so there are no beams, drafts or cached prefixes.
     pub is_recurrent: bool,
+    /// Whether jobs with floats go through a [tower of their own](ir::Stage::second_tower).
+    pub has_towers: bool,
 }
 
 impl Layers {
@@ -49,6 +54,7 @@ impl Layers {
             window: program.window(),
             extends_after: program.extends_after(),
             is_recurrent: program.is_recurrent(),
+            has_towers: program.decoder.second_tower().is_some(),
         }
     }
 
@@ -93,8 +99,29 @@ impl Bounds {
         self.prefix_caching && self.capacity.source_length == 0 && !self.layers.is_recurrent
     }
 
+    /// How many jobs with floats the engine may hold, since each is far larger than one of tokens:
+    /// those that can run at once, and enough to follow them.
+    pub fn float_jobs(&self) -> usize {
+        let Capacity { source_length, own_length, decoder_rows, pages, .. } = self.capacity;
+        let running = match source_length {
+            0 => 2 * (decoder_rows / own_length),
+            rows => pages * PAGE_TOKENS / rows,
+        };
+        running.min(self.long_jobs) + 2
+    }
+
+    /// The most floats of one job.
+    pub fn floats(&self) -> usize {
+        let Capacity { source_length, own_length, float_width, .. } = self.capacity;
+        float_width * if source_length == 0 { own_length } else { source_length }
+    }
+
     /// Accepts a job only if it can run to its end with the engine to itself.
     pub fn check(&self, job: &Job) -> Result<(), Refusal> {
+        let floats = self.floats_of(job);
+        if !(self.layers.has_towers && job.floats.is_empty()) {
+            within("the count of floats", job.floats.len(), floats, floats)?;
+        }
         if self.capacity.head_width.is_some() || job.encode.is_some() {
             return self.check_encoder_task(job).and_then(|()| self.check_tokens(job));
         }
@@ -117,9 +144,15 @@ impl Bounds {
     /// The smallest valid job, for a warm-up.
     pub fn shortest_job(&self) -> Job {
         let source = vec![0; self.capacity.source_length.min(1)];
-        let encode = EncodeParams { second_segment: 1, rows: Rows::All };
+        let encode = EncodeParams { second_segment: 1, padding: 0, rows: Rows::All };
         let encode = self.capacity.head_width.map(|_| encode);
-        Job { source, prompt: vec![0], max_new_tokens: 1, encode, ..Job::default() }
+        let floats = vec![0.0; self.capacity.float_width].into();
+        Job { source, prompt: vec![0], floats, max_new_tokens: 1, encode, ..Job::default() }
+    }
+
+    fn floats_of(&self, job: &Job) -> usize {
+        let rows = if job.source.is_empty() { &job.prompt } else { &job.source };
+        rows.len() * self.capacity.float_width
     }
 
     fn check_encoder_task(&self, job: &Job) -> Result<(), Refusal> {
@@ -128,6 +161,12 @@ impl Bounds {
         within("the input's length", job.source.len(), source_length.min(1), source_length)?;
         within("the input's length", job.prompt.len(), 1, own_length)?;
         within("the count of tokens to predict", encode.picks(job), 1, logit_rows)?;
+        within("the count of padding tokens", encode.padding, 0, job.prompt.len() - 1)?;
+        if let Rows::Columns(columns) = &encode.rows {
+            within("the count of columns", columns.len(), 1, EVENT_VALUES)?;
+            let last = head_width.unwrap_or(0).saturating_sub(1);
+            columns.iter().try_for_each(|&column| within("a column", column as usize, 0, last))?;
+        }
         let Rows::At(positions) = &encode.rows else { return Ok(()) };
         let mut least = 0;
         for &position in positions {
@@ -152,6 +191,19 @@ impl Bounds {
             within("the length of a banned or biased phrase", phrase.len(), 1, MAX_RULE_TOKENS)?;
         }
         within("the count of masks for a token", job.masks(), 0, self.capacity.sequences)?;
+        if let Some(detection) = &job.detection {
+            within(
+                "the prompt's length",
+                job.prompt.len(),
+                detection.start.saturating_add(2),
+                own_length,
+            )?;
+        }
+        if let Some(timestamps) = job.rules.timestamps {
+            let last = self.capacity.vocabulary - 1;
+            within("the first timestamp's id", timestamps.first as usize, 1, last)?;
+            within("the count of grammars beside timestamps", job.masked.into(), 0, 0)?;
+        }
         let Some(beams) = job.beams else { return Ok(()) };
         within("`num_beams`", beams.width, 2, MAX_BEAMS.min(self.long_sequences))?;
         within("`num_return_sequences`", beams.returned, 1, beams.width)?;
@@ -173,6 +225,11 @@ impl Bounds {
             ("inputs", &job.source[..]),
             ("inputs", &job.prompt),
             ("inputs", &job.resumed),
+            ("lang_to_id", job.detection.as_ref().map_or(&[], |it| &it.languages)),
+            (
+                "no_timestamps_token_id",
+                job.detection.as_ref().map_or(&[], |it| slice::from_ref(&it.no_speech)),
+            ),
             ("eos_token_id", &job.end_tokens),
             ("forced_bos_token_id", job.rules.forced_second.as_slice()),
             ("forced_eos_token_id", job.rules.forced_last.as_slice()),
@@ -234,9 +291,10 @@ impl Job {
         self.beams.map_or(1, |beams| beams.width)
     }
 
-    /// The masks that each of its picks has: a grammar's, and a watermark's.
+    /// The masks that each of its picks has: a grammar's or Whisper's, and a watermark's.
     pub(crate) fn masks(&self) -> usize {
-        usize::from(self.masked) + usize::from(self.rules.watermark.is_some())
+        let is_speech = self.detection.is_some() || self.rules.timestamps.is_some();
+        usize::from(self.masked || is_speech) + usize::from(self.rules.watermark.is_some())
     }
 
     /// The most pages that this job can hold at once. Beams share the source and the full pages of

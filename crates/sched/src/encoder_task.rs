@@ -73,8 +73,13 @@ impl EncoderJobs {
             let may_overtake = !is_due && taken[1] < bounds.short_rows;
             let index = may_overtake.then(|| queue.shortest(bounds)).flatten().unwrap_or(0);
             taken = with(taken, &queue.waiting[index].job);
-            // A job is always admitted to an empty step, even if it exceeds the prefill budget.
-            if self.len() > self.fed && taken.iter().zip(&room).any(|(taken, room)| taken > room) {
+            let is_full = taken.iter().zip(&room).any(|(taken, room)| taken > room);
+            // A job is always admitted to an empty step, even if it exceeds the prefill budget. A
+            // step goes through one tower, so its jobs all have floats or all have none.
+            if let Some((_, first)) = self.started.get(self.fed)
+                && (is_full
+                    || first.floats.is_empty() != queue.waiting[index].job.floats.is_empty())
+            {
                 return;
             }
             self.overtaken = (index > 0).then_some(oldest);
@@ -111,7 +116,14 @@ impl EncoderJobs {
             let mut rows = picks.clone().map(|index| picked(index).head_output);
             let sent = match job.encode_params().rows {
                 Rows::Mean => send_mean(rows, &mut report),
-                _ => rows.try_for_each(|row| send_mean([row].into_iter(), &mut report)),
+                Rows::Max => send_max(rows, &mut report),
+                Rows::Columns(ref columns) => rows.try_for_each(|row| {
+                    let value = |at| columns.get(at).map_or(0.0, |&column| row[column as usize]);
+                    send(std::array::from_fn(value), columns.len(), &mut report)
+                }),
+                Rows::At(_) | Rows::All => {
+                    rows.try_for_each(|row| send_mean([row].into_iter(), &mut report))
+                }
             };
             let finished = Event::Finished { reason: Finish::Length, last: true };
             report(sent.map_or_else(Event::Failed, |()| finished));
@@ -134,12 +146,16 @@ fn feed(bounds: &Bounds, job: &Job, step: &mut Step) {
         source = Span { rows: own.rows.clone(), ..encoded.clone() };
         step.encoder.source.push(encoded);
     }
-    let EncodeParams { second_segment, rows } = job.encode_params();
+    let EncodeParams { second_segment, padding, rows } = job.encode_params();
+    source.length -= if job.source.is_empty() { *padding } else { 0 };
+    step.decoder.floats.extend_from_slice(&job.floats);
+    step.is_second_tower = bounds.layers.has_towers && !job.floats.is_empty();
     step.decoder.segments.extend((0..own.length).map(|position| position >= *second_segment));
     let pick = |position| Pick { row: own.rows.start + position, ..Pick::default() };
     match rows {
         Rows::At(positions) => step.picks.extend(positions.iter().copied().map(pick)),
-        Rows::All | Rows::Mean => step.picks.extend((0..own.length).map(pick)),
+        Rows::Columns(_) => step.picks.push(pick(own.length - 1)),
+        Rows::All | Rows::Mean | Rows::Max => step.picks.extend((0..own.length).map(pick)),
     }
     assign_slot(&mut step.encoder, job);
     assign_slot(&mut step.decoder, job);
@@ -159,12 +175,38 @@ fn send_mean<'a>(
         for row in rows.clone() {
             sums.iter_mut().zip(&row[start..]).for_each(|(sum, number)| *sum += number);
         }
-        let values = sums.map(|sum| sum / rows.len() as f32);
-        if !values.iter().all(|value| value.is_finite()) {
-            return Err(Failure::NotFinite);
-        }
-        report(Event::HeadOutput { values, count: EVENT_VALUES.min(width - start) as u8 });
+        send(sums.map(|sum| sum / rows.len() as f32), width - start, report)?;
     }
+    Ok(())
+}
+
+fn send_max<'a>(
+    rows: impl Iterator<Item = &'a [f32]> + Clone,
+    report: &mut impl FnMut(Event),
+) -> Result<(), Failure> {
+    let width = rows.clone().next().map_or(0, <[f32]>::len);
+    for start in (0..width).step_by(EVENT_VALUES) {
+        let mut values = [f32::MIN; EVENT_VALUES];
+        for row in rows.clone() {
+            for (largest, &number) in values.iter_mut().zip(&row[start..]) {
+                *largest = if number > *largest || number.is_nan() { number } else { *largest };
+            }
+        }
+        send(values, width - start, report)?;
+    }
+    Ok(())
+}
+
+/// Reports `values`, or as many as are `left`.
+fn send(
+    values: [f32; EVENT_VALUES],
+    left: usize,
+    report: &mut impl FnMut(Event),
+) -> Result<(), Failure> {
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(Failure::NotFinite);
+    }
+    report(Event::HeadOutput { values, count: EVENT_VALUES.min(left) as u8 });
     Ok(())
 }
 
@@ -179,7 +221,8 @@ impl EncodeParams {
     pub(crate) fn picks(&self, job: &Job) -> usize {
         match &self.rows {
             Rows::At(positions) => positions.len(),
-            Rows::All | Rows::Mean => job.prompt.len(),
+            Rows::Columns(_) => 1,
+            Rows::All | Rows::Mean | Rows::Max => job.prompt.len(),
         }
     }
 }

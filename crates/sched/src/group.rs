@@ -37,6 +37,7 @@ pub struct SequenceGroup {
     pub indexed: usize,
     /// How many prompt scores have been reported.
     pub scored: usize,
+    pub has_detected: bool,
     /// The job's range of picks in the step numbered `awaited_step`. It is left out of other steps
     /// until their results come back.
     pub picks: Range<usize>,
@@ -57,6 +58,7 @@ impl SequenceGroup {
             common_tokens: 0,
             indexed: 0,
             scored: 0,
+            has_detected: false,
             picks: 0..0,
             awaited_step: None,
             lookup: PromptLookup::new(),

@@ -1,8 +1,11 @@
 //! A request as the engine sees it: token ids and parameters, no text.
 
+use std::sync::Arc;
+
 use ir::{Sampling, Slot};
 use serde::{Deserialize, Serialize};
 
+use crate::speech::{Detection, Timestamps};
 use crate::watermark::Watermark;
 
 /// Names a job in commands and events. The sender never uses one twice, and gives older jobs
@@ -25,6 +28,9 @@ pub struct Job {
     pub source: Vec<u32>,
     /// What the decoder starts from: the prompt, or the start token. Never empty.
     pub prompt: Vec<u32>,
+    /// The [floats](ir::Batch::floats) of each row of `source`, or without that of `prompt`.
+    pub floats: Arc<[f32]>,
+    pub detection: Option<Detection>,
     /// Tokens that an earlier engine generated for this job. They count as generated and are not
     /// reported again. Empty with beams.
     pub resumed: Vec<u32>,
@@ -49,8 +55,8 @@ pub struct Job {
     /// One of many that somebody waits for together, so no other job is slowed for its sake.
     pub bulk: bool,
     pub scope: Scope,
-    /// Set for an encoder task. Of the other fields, only `source`, `prompt` and `scope` are then
-    /// used.
+    /// Set for an encoder task. Of the other fields, only `source`, `prompt`, `floats` and `scope`
+    /// are then used.
     pub encode: Option<EncodeParams>,
 }
 
@@ -76,6 +82,8 @@ pub struct Loaded {
 pub struct EncodeParams {
     /// Where in the prompt the second text of a pair begins. Past its end for a single text.
     pub second_segment: usize,
+    /// How many of the prompt's last tokens no row attends to.
+    pub padding: usize,
     pub rows: Rows,
 }
 
@@ -87,6 +95,10 @@ pub enum Rows {
     All,
     /// Mean pooling: one row, the mean over all positions.
     Mean,
+    /// One row, with the largest of each column.
+    Max,
+    /// Of the last position, only these columns.
+    Columns(Vec<u32>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,6 +153,7 @@ pub struct Rules {
     pub exponential_decay_length_penalty: Option<(usize, f32)>,
     pub suppress_tokens: Vec<u32>,
     pub begin_suppress_tokens: Vec<u32>,
+    pub timestamps: Option<Timestamps>,
     /// Whether to take the log-softmax again after the penalties. It matters only for beams, since
     /// other scores are always normalized.
     pub renormalize_logits: bool,

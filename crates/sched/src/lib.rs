@@ -38,6 +38,7 @@ mod prompt_lookup;
 mod queue;
 mod scheduler;
 mod sequence;
+mod speech;
 mod token_sums;
 mod watermark;
 mod window;
@@ -51,4 +52,5 @@ pub use job::{
 pub use picks::stream;
 pub use priority::SHORT_JOBS;
 pub use scheduler::{Load, Scheduler};
+pub use speech::{Detection, Timestamps};
 pub use watermark::Watermark;

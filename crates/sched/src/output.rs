@@ -27,6 +27,9 @@ impl SequenceGroup {
         report: &mut impl FnMut(Event),
     ) -> Result<Progress, Failure> {
         let mut picks = std::mem::take(&mut self.picks);
+        if !picks.is_empty() && self.detection().is_some() {
+            return self.detect(finite(picked(picks.start))?, report).map(|()| Progress::Continues);
+        }
         while !picks.is_empty() && step.picks[picks.start].scored.is_some() {
             let position = finite(picked(picks.start))?;
             for &Candidate { token, logprob, .. } in position.alternatives {

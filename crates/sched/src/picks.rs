@@ -86,8 +86,13 @@ pub fn next_token(
 ) {
     let job = &group.entry.job;
     let position = group.position(beam);
-    let mask = job.masked.then_some(step.masks.len());
+    let first_word = step.masks.len();
+    let mask = (job.masked || job.rules.timestamps.is_some()).then_some(first_word);
     step.masks.extend_from_slice(&group.entry.mask);
+    if let Some(timestamps) = job.rules.timestamps {
+        step.masks.resize(first_word + token_sums.scratch().len().div_ceil(32), 0);
+        timestamps.allow(&position.history[job.prompt.len()..], &mut step.masks[first_word..]);
+    }
     let favored = job.rules.watermark.map(|watermark| {
         let order = token_sums.scratch();
         let mask = step.masks.len();
@@ -103,6 +108,7 @@ pub fn next_token(
         favored,
         edits,
         mask,
+        timestamps: job.rules.timestamps.map(|timestamps| timestamps.first),
         forced: position.forced(),
         sampling: job.sampling.map(|sampling| Sampling { keep: keep(sampling), ..sampling }),
         stream: stream(job.seed, group.length(), beam),

@@ -22,6 +22,8 @@ const LEAST_BODY_BYTES: usize = 12 << 20;
 pub struct Config {
     pub address: SocketAddr,
     pub platform: Platform,
+    /// Whether every route but OpenAI's has TEI's errors.
+    pub is_tei: bool,
     pub api_key: Option<String>,
     pub origins: Origins,
     pub hosts: Hosts,

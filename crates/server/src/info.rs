@@ -22,7 +22,8 @@ const FINGERPRINT_WAIT: Duration = Duration::from_secs(1);
 pub async fn health(State(app): State<Arc<App>>) -> Response {
     let Err(error) = app.ready() else { return ().into_response() };
     let mut body = error.body(Dialect::Tgi);
-    (body["error"], body["error_type"]) = ("unhealthy".into(), "healthcheck".into());
+    (body["error"], body["error_type"]) =
+        ("unhealthy".into(), if app.config.is_tei { "Unhealthy" } else { "healthcheck" }.into());
     (error.kind.status(Dialect::Tgi), Json(body)).into_response()
 }
 
@@ -34,9 +35,14 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, R
 
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
     let (ready, config) = (app.loaded()?, &app.config);
+    let usual_batch = if config.is_tei {
+        wire::tei::MAX_CLIENT_BATCH_SIZE
+    } else {
+        wire::tgi::MAX_CLIENT_BATCH_SIZE
+    };
     let mut info = json!({
         "max_concurrent_requests": ready.running,
-        "max_client_batch_size": config.max_client_batch_size.unwrap_or(wire::tgi::MAX_CLIENT_BATCH_SIZE),
+        "max_client_batch_size": config.max_client_batch_size.unwrap_or(usual_batch),
         "router": "plimsoll",
         "version": env!("CARGO_PKG_VERSION"),
         "sha": null,
@@ -69,7 +75,7 @@ fn describe(model: &Model) -> Value {
         Runner::Fallback { task, .. } => Some(task.clone()),
         Runner::Engine | Runner::Script => info.map(|info| info.task.to_string()),
     };
-    json!({
+    let mut fields = json!({
         "model_id": model.id,
         "model_sha": model.commit,
         "model_pipeline_tag": info.and_then(|info| info.pipeline_tag.as_ref()),
@@ -82,5 +88,12 @@ fn describe(model: &Model) -> Value {
         "dialect": model.dialect().to_string(),
         "serving": model.serving.json(),
         "plan": model.plan,
-    })
+    });
+    let of_tei = info
+        .zip(model.plan.as_ref())
+        .map(|(info, plan)| wire::tei::info(info, &model.id, &plan.precision.float.to_string()));
+    for (key, value) in of_tei.iter().filter_map(Value::as_object).flatten() {
+        fields[key] = value.clone();
+    }
+    fields
 }

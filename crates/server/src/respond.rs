@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use tasks::{Dialect, Notices, Usage};
 use tokio::time::Instant;
 use wire::body::{self, Body};
+use wire::openai::audio;
 use wire::sagemaker::CUSTOM_ATTRIBUTES;
 use wire::{ApiError, Content, Format, Media, Read, Reply};
 
@@ -30,6 +31,10 @@ pub enum Endpoint {
     /// JSON in one protocol, whatever type it claims.
     Json(Read),
     Vertex,
+    /// OpenAI's form with a recording.
+    Audio {
+        translates: bool,
+    },
 }
 
 pub async fn handle(app: Arc<App>, request: Request, endpoint: Endpoint) -> Response {
@@ -61,7 +66,7 @@ async fn run(
     busy: Option<Busy>,
     mut record: Record,
 ) -> Response {
-    if let Endpoint::Invocations = endpoint {
+    if matches!(endpoint, Endpoint::Invocations) && !exchange.app.config.is_tei {
         exchange.dialect = exchange.model.dialect();
     }
     let expected = fingerprint::take_expected(&mut exchange.headers);
@@ -92,6 +97,11 @@ async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<R
         Endpoint::Invocations => return Box::pin(invocations::answer(exchange, body)).await,
         Endpoint::Json(read) => Some(read),
         Endpoint::Vertex => None,
+        Endpoint::Audio { translates } => {
+            let (service, context) = exchange.context(Format::Json)?;
+            let form = Box::pin(audio::Form::read(&exchange.headers, body)).await?;
+            return Box::pin(audio::answer(&context, service, form, translates)).await;
+        }
     };
     let body = body::parse(body::decode(body, wire::text::UTF_8)?)?;
     let body = body.lease.hold(exchange.choosing(body.value));

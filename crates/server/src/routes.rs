@@ -12,7 +12,7 @@ use axum::{Json, Router};
 use tasks::Dialect;
 use wire::openai::{self, Api, embeddings, responses};
 use wire::openapi::{self, Operation};
-use wire::{ApiError, Kind, Read, tgi};
+use wire::{ApiError, Kind, Read, tei, tgi};
 
 use crate::app::App;
 use crate::error::Refusal;
@@ -121,7 +121,25 @@ fn routes() -> Vec<Route> {
             "The OpenAPI document",
         )
         .gives("Object"),
+        // TEI, and vLLM's ranking.
+        json("/embed", tei::embed, "Embed texts").of_tei("EmbedRequest"),
+        json("/embed_all", tei::embed_all, "Embed each token of some texts").of_tei("EmbedRequest"),
+        json("/embed_sparse", tei::embed_sparse, "Embed texts with SPLADE").of_tei("EmbedRequest"),
+        json("/similarity", tei::similarity, "Compare a text with others")
+            .of_tei("SimilarityRequest"),
+        json("/rerank", tei::rerank, "Rank texts for a query").of_tei("RerankRequest"),
+        json("/decode", tei::decode, "Turn token ids into text").of_tei("DecodeRequest"),
+        json("/embeddings", embeddings::read, "The same as /v1/embeddings")
+            .of_tei("EmbeddingRequest"),
+        json("/v1/rerank", tei::rerank, "The same as /rerank")
+            .takes("RerankRequest")
+            .gives("AnyAnswer"),
+        json("/v2/rerank", tei::rerank, "The same as /rerank")
+            .takes("RerankRequest")
+            .gives("AnyAnswer"),
         // OpenAI.
+        audio("/v1/audio/transcriptions", false, "OpenAI's transcriptions"),
+        audio("/v1/audio/translations", true, "OpenAI's translations into English"),
         json(
             "/v1/chat/completions",
             |context, body| Api::Chat.read(context, body),
@@ -152,6 +170,9 @@ pub fn router(app: &Arc<App>) -> Router {
         .starts_with("/v1/")
     {
         true => router.route(path, handler.route_layer(from_fn(restate_errors))),
+        false if app.config.is_tei => {
+            router.route(path, handler.route_layer(from_fn(restate_for_tei)))
+        }
         false => router.route(path, handler),
     };
     (routes().into_iter().fold(Router::new(), add))
@@ -200,7 +221,22 @@ fn json(path: &'static str, read: Read, summary: &'static str) -> Route {
         .gives("Object")
 }
 
+fn audio(path: &'static str, translates: bool, summary: &'static str) -> Route {
+    post(
+        path,
+        move |State(app), request| handle(app, request, Endpoint::Audio { translates }),
+        summary,
+    )
+    .takes("AudioForm")
+    .gives("Object")
+    .or(&["text/plain", "text/event-stream"])
+}
+
 impl Route {
+    fn of_tei(self, schema: &'static str) -> Self {
+        Self(self.0, self.1.route_layer(from_fn(restate_for_tei))).takes(schema).gives("AnyAnswer")
+    }
+
     fn takes(self, schema: &'static str) -> Self {
         Self(Operation { body: Some(schema), ..self.0 }, self.1)
     }
@@ -236,9 +272,17 @@ async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Res
 /// Words an error as OpenAI does, for the clients that need it so.
 async fn restate_errors(request: Request, next: Next) -> Response {
     let restates = openai::wants_error_objects(request.headers());
-    let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| restates) {
-        *response.body_mut() = openai::error_body(&error).to_string().into();
+    let response = next.run(request).await;
+    if restates { restate(response, openai::error_body) } else { response }
+}
+
+async fn restate_for_tei(request: Request, next: Next) -> Response {
+    restate(next.run(request).await, tei::error_body)
+}
+
+fn restate(mut response: Response, body: fn(&ApiError) -> serde_json::Value) -> Response {
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        *response.body_mut() = body(&error).to_string().into();
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     response

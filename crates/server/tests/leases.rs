@@ -56,6 +56,7 @@ fn config() -> Config {
         parameters: Default::default(),
         compute_type: None,
         collector: None,
+        is_tei: false,
     }
 }
 
@@ -76,7 +77,7 @@ fn faults(folder: &str, task: &str, cases: Vec<Case>) -> Vec<String> {
         store::Repository::open(&store::Source { model, ..Default::default() }).unwrap();
     let settings = Settings { task: Some(task.into()), ..Settings::default() };
     let mut options = engine::Options {
-        purpose: settings.purpose(repository.config()),
+        purpose: settings.purpose(&repository),
         threads: Some(1),
         ..Default::default()
     };

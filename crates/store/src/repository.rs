@@ -387,6 +387,17 @@ impl Repository {
         })
     }
 
+    /// The settings of its `image_processor` or its `feature_extractor`. transformers 5 saves them
+    /// under that key of the processor's file, and 4 in a file of their own.
+    pub fn processor(&self, part: &str) -> Result<Option<Value>> {
+        let nested =
+            self.json("processor_config.json")?.map(|mut all| all.get_mut(part).map(Value::take));
+        match nested.flatten().filter(Value::is_object) {
+            Some(settings) => Ok(Some(settings)),
+            None => self.json("preprocessor_config.json"),
+        }
+    }
+
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::load(&self.transformer())
     }

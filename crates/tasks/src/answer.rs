@@ -11,6 +11,7 @@ use crate::budget::{Lease, Leased};
 use crate::chat::{Delta, Message, ToolCall};
 use crate::error::Error;
 use crate::input::{Input, Notices};
+use crate::speech::Transcript;
 
 /// The answer to one input. A protocol writes it and drops it before the next is made.
 #[derive(Debug)]
@@ -59,6 +60,11 @@ pub enum Answer {
     },
     Score(f32),
     Vector(Vec<f32>),
+    /// The elements that are not zero, each with its index.
+    Sparse(Vec<(u32, f32)>),
+    Transcript(Box<Transcript>),
+    Spelled(Vec<Spelled>),
+    Text(String),
     /// A row of `width` values for each token.
     HiddenStates {
         values: Vec<f32>,
@@ -188,6 +194,16 @@ pub struct TextToken {
     pub text: String,
     pub start: usize,
     pub stop: usize,
+}
+
+/// A token as TEI lists it. The offsets count bytes, and a token that was added has none.
+#[derive(Debug, Serialize)]
+pub struct Spelled {
+    pub id: u32,
+    pub text: String,
+    pub special: bool,
+    pub start: Option<usize>,
+    pub stop: Option<usize>,
 }
 
 /// Why a sequence ended.

@@ -123,6 +123,14 @@ pub fn writing(answer: &Answer) -> usize {
         Answer::Filled { text, .. } => result(text.len()),
         Answer::Ranked { text, .. } => result(text.as_ref().map_or(0, String::len)),
         Answer::Score(_) => result(0),
+        Answer::Text(text) => result(text.len()),
+        Answer::Sparse(elements) => result(elements.len() * 2 * FLOAT),
+        Answer::Spelled(tokens) => result(tokens.iter().map(|it| 4 * FLOAT + it.text.len()).sum()),
+        Answer::Transcript(transcript) => {
+            let parts = transcript.chunks.len() + transcript.segments.len();
+            let tokens: usize = transcript.segments.iter().map(|it| it.tokens.len()).sum();
+            parts * RESULT + result(2 * transcript.text.len() + 8 * tokens)
+        }
         Answer::Vector(values) | Answer::HiddenStates { values, .. } => {
             RESULT + values.len() * (size_of::<f32>() + FLOAT)
         }

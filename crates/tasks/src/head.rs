@@ -7,9 +7,11 @@ use store::{Major, PairFrame, Repository};
 
 use crate::error::StartError;
 use crate::labels::Labels;
-use crate::sentence_transformers::Modules;
+use crate::sentence_transformers::{Modules, SentenceSettings};
+use crate::settings::Settings;
 use crate::task::{EncoderTask, Task};
 use crate::text::WindowedTokenizer;
+use crate::vision::Vision;
 
 pub struct Head {
     pub major: Major,
@@ -20,6 +22,29 @@ pub struct Head {
     pub decoder_start: Option<u32>,
     /// sentence-transformers' modules, or why the model gives no embeddings.
     pub modules: Result<Modules, String>,
+    pub summary_row: SummaryRow,
+    pub vision: Option<Vision>,
+}
+
+/// The token whose logits stand for a whole input.
+#[derive(Clone, Copy)]
+pub enum SummaryRow {
+    First,
+    /// An encoder-decoder's last end token.
+    LastOf(Option<u32>),
+    /// A decoder's last token that is not the one for padding.
+    LastBut(Option<u32>),
+}
+
+impl SummaryRow {
+    pub fn of(self, ids: &[u32]) -> usize {
+        let row = match self {
+            Self::First => None,
+            Self::LastOf(end) => ids.iter().rposition(|&id| Some(id) == end),
+            Self::LastBut(padding) => ids.iter().rposition(|&id| Some(id) != padding),
+        };
+        row.unwrap_or(0)
+    }
 }
 
 impl Head {
@@ -29,16 +54,24 @@ impl Head {
         task: &Task,
         text: &WindowedTokenizer,
         base_labels: Option<usize>,
+        settings: &Settings,
     ) -> Result<Self, StartError> {
         let (model, config) = (&blueprint.model, repository.config());
         let width = base_labels.unwrap_or(model.program.outputs());
         let labels = if model.purpose.has_labels() { width } else { 0 };
         let load = |task| {
-            let modules = Modules::read(repository, task, width)?;
-            modules.with_tokenizer(repository, text, &blueprint.plan.limits)
+            let modules = Modules::read(repository, model, task, width, &settings.sentences)?;
+            modules.with_tokenizer(repository, text, &blueprint.plan.limits, settings.helper_caps)
         };
         let modules = match *task {
+            _ if model.purpose == Purpose::Contrastive => {
+                Ok(Modules::bare(width, &settings.sentences))
+            }
             Task::Encoder(task) if uses_modules(task) => Ok(load(task)?),
+            // For /rerank.
+            _ if model.purpose == Purpose::Sequences => {
+                Ok(Modules::bare(width, &SentenceSettings::default()))
+            }
             // Only /v1/embeddings needs them then.
             Task::Encoder(task @ EncoderTask::Features) => load(task)
                 .map_err(|error| error.to_string())
@@ -50,22 +83,45 @@ impl Head {
                 "fill-mask needs a `mask_token`; add it to tokenizer_config.json".into(),
             ));
         }
-        let start = config["decoder_start_token_id"].as_u64().and_then(|id| id.try_into().ok());
+        let token =
+            |key| config[key].as_u64().or(config["text_config"][key].as_u64())?.try_into().ok();
+        let start = token("decoder_start_token_id");
+        let summary_row = match model {
+            _ if model.is_encoder_decoder() => SummaryRow::LastOf(text.eos_token_id()),
+            Model { is_decoder: true, .. } => {
+                let usual =
+                    model.token_defaults.iter().find(|it| it.0 == "pad_token_id").map(|it| it.1);
+                SummaryRow::LastBut(
+                    token("pad_token_id")
+                        .or(usual.filter(|_| config.get("pad_token_id").is_none())),
+                )
+            }
+            _ => SummaryRow::First,
+        };
         Ok(Self {
             major: repository.saved_by(),
             labels: (width > 0).then(|| Arc::new(Labels::new(config.clone(), labels))),
             pair: text.pair_frame()?,
             decoder_start: start.or(text.eos_token_id()).filter(|_| model.is_encoder_decoder()),
             modules,
+            summary_row,
+            vision: Vision::read(repository, model)?,
         })
     }
 }
 
 /// What a model for an encoder task asks for beyond `config.json`, and only transformers has. Any mistake
 /// in those files is left for the start to report.
-pub fn lack(repository: &Repository, model: &Model, task: &Task) -> Option<String> {
+pub fn lack(
+    repository: &Repository,
+    model: &Model,
+    task: &Task,
+    settings: &Settings,
+) -> Option<String> {
     let Task::Encoder(task) = *task else { return None };
-    match uses_modules(task).then(|| Modules::read(repository, task, model.program.outputs())) {
+    let read =
+        || Modules::read(repository, model, task, model.program.outputs(), &settings.sentences);
+    match (uses_modules(task) && model.media.is_none()).then(read) {
         Some(Err(StartError::Lacking(why))) => Some(why),
         _ => None,
     }
@@ -73,7 +129,10 @@ pub fn lack(repository: &Repository, model: &Model, task: &Task) -> Option<Strin
 
 /// Whether sentence-transformers is the reference for a task, and not a pipeline.
 pub fn uses_modules(task: EncoderTask) -> bool {
-    matches!(task, EncoderTask::Embed | EncoderTask::Similarity | EncoderTask::Rank)
+    matches!(
+        task,
+        EncoderTask::Embed | EncoderTask::Similarity | EncoderTask::Rank | EncoderTask::Sparse
+    )
 }
 
 pub fn no_embeddings(task: &Task) -> String {

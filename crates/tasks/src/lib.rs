@@ -13,6 +13,7 @@ mod chat;
 pub mod cost;
 mod encode;
 mod error;
+mod files;
 mod generate;
 mod head;
 mod helper;
@@ -28,21 +29,25 @@ mod request;
 mod sentence_transformers;
 mod service;
 mod settings;
+mod speech;
+mod spell;
 mod task;
 mod text;
+mod vision;
 mod workers;
 
 pub use adapters::{Adapter, AdapterSettings, Adapters, LoadError};
 pub use answer::{
-    Answer, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Streamed,
-    Summary, TextToken, Token, Update, Usage,
+    Answer, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Spelled,
+    Streamed, Summary, TextToken, Token, Update, Usage,
 };
 pub use budget::{Budget, Lease, Leased, Shortage};
 pub use chat::{Delta, Message, ToolCall};
 pub use encode::{Embed, Encode, Rank};
 pub use engine::client::{Isolation, Priority};
-pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load};
+pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load, Purpose};
 pub use error::{Error, ErrorKind, StartError};
+pub use files::{File, FileSettings, Given, MediaWork};
 pub use generate::conversation::{Conversation, minimum_tokens};
 pub use generate::prompt::{content, continues};
 pub use generate::{Generate, stream};
@@ -54,7 +59,10 @@ pub use model::{Chosen, ModelInfo, choose_task, lack};
 pub use parameters::Parameters;
 pub use parsing::parsing_cost;
 pub use request::{Request, answer, warm_up};
+pub use sentence_transformers::{Pool, SentenceSettings};
 pub use service::Service;
 pub use settings::{Compat, Dialect, Settings};
+pub use speech::{Chunk, Segment, Transcribe, Transcript};
+pub use spell::Spell;
 pub use store::python_json;
 pub use task::{EncoderTask, Task};

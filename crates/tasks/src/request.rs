@@ -15,6 +15,8 @@ use crate::model::Chosen;
 use crate::parameters::Parameters;
 use crate::service::Service;
 use crate::settings::Dialect;
+use crate::speech::{self, Transcribe};
+use crate::spell::Spell;
 use crate::task::Task;
 
 pub enum Request {
@@ -24,6 +26,8 @@ pub enum Request {
     /// Only list the tokens that this request would start from.
     Tokenize(Generate),
     Encode(Encode, Chosen),
+    Transcribe(Transcribe),
+    Spell(Spell),
 }
 
 /// Gives `sink` the answer to each of the request's inputs, and fails as a whole if any does.
@@ -39,6 +43,8 @@ pub async fn answer(
         Request::Converse(turns, request) => turns.answer(service, request, priority, sink).boxed(),
         Request::Tokenize(request) => tokenize(service, request, sink).boxed(),
         Request::Encode(request, chosen) => request.answer(service, chosen, priority, sink).boxed(),
+        Request::Transcribe(request) => request.answer(service, priority, sink).boxed(),
+        Request::Spell(request) => request.answer(service, sink).boxed(),
     };
     answering.await
 }
@@ -48,6 +54,9 @@ pub async fn warm_up(service: &Service) -> Result<(), Error> {
     let model = &service.model;
     if let Task::Encoder(task) = model.task {
         return encode::warm_up(service, task).await;
+    }
+    if model.task == Task::Transcription {
+        return speech::warm_up(service).await;
     }
     let Limits { max_input_tokens, max_total_tokens, max_output_tokens, .. } = model.limits;
     let new_tokens = max_output_tokens.min(max_total_tokens / 2).min(2);

@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, OnceCell, Semaphore};
 use crate::budget::{Budget, Lease};
 use crate::chat::Template;
 use crate::error::{Error, StartError};
+use crate::files::Decoders;
 use crate::helper::Helpers;
 use crate::input::{Grammar, Notices};
 use crate::list::Window;
@@ -42,6 +43,7 @@ pub struct Service {
     pub(crate) outputs: Arc<Semaphore>,
     /// Held by the one bulk job that waits for `outputs`, so that no other job waits behind many.
     pub(crate) bulk_turn: Mutex<()>,
+    decoders: Option<Decoders>,
     workers: Workers,
     /// Held while a long text is encoded.
     long_text: Arc<Semaphore>,
@@ -60,7 +62,7 @@ impl Service {
         on_step: impl FnMut(&Load, Duration) + Send + 'static,
     ) -> Result<Arc<Self>, StartError> {
         let (dialect, why) = settings.dialect(&blueprint.model);
-        let task = choose_task(&settings, repository.config(), &blueprint.model)?;
+        let task = choose_task(&settings, repository, &blueprint.model)?;
         let how = if settings.task.is_some() { "" } else { ", inferred from config.json" };
         if !matches!(isolation, Isolation::Rehearsal) {
             tracing::info!("the task is {task}{how}; the dialect is {dialect}, because {why}");
@@ -69,25 +71,33 @@ impl Service {
         let read = || ModelInfo::read(repository, blueprint, settings, task);
         let load = || Client::start(repository, blueprint, isolation, Box::new(on_step));
         // A model that may have no tokenizer at all, or an adapter that may not fit, must not wait
-        // for the weights to be refused.
-        let (model, engine) =
-            if repository.file("tokenizer.json")?.is_some() && blueprint.slots.is_none() {
-                side_by_side(read, load)
-            } else {
-                (Ok(read()?), load())
-            };
+        // for the weights to be refused. One for images reads a few of them itself.
+        let (model, engine) = if repository.file("tokenizer.json")?.is_some()
+            && blueprint.slots.is_none()
+            && blueprint.model.media.is_none()
+        {
+            side_by_side(read, load)
+        } else {
+            (Ok(read()?), load())
+        };
         let model = model?;
         let engine = engine?;
         let workers = model.settings.validation_workers;
         let Settings { helper_caps, grammar, .. } = model.settings;
-        let generates = !blueprint.model.is_encoder_task();
+        let generates = blueprint.model.takes_prompts();
         if let Some(template) = model.tokenizer.chat_template().filter(|_| generates) {
             chat::review(template, helper_caps);
         }
-        let helpers =
-            Helpers::new(helper_caps, grammar.then_some(model.bounds.capacity.vocabulary));
+        let helpers = Helpers::new(
+            helper_caps,
+            (grammar && generates).then_some(model.bounds.capacity.vocabulary),
+        );
         let helpers = Arc::new(helpers.map_err(engine::Error::Spawn)?);
+        let decoders = |media| Decoders::new(model.settings.files, media, workers, &model.bounds);
+        let decoders =
+            blueprint.model.media.map(decoders).transpose().map_err(engine::Error::Spawn)?;
         Ok(Arc::new(Self {
+            decoders,
             budget: model.settings.budget.clone().unwrap_or_else(|| Budget::new(usize::MAX)),
             records: Window::new(&engine),
             inputs: Window::new(&engine),
@@ -102,6 +112,10 @@ impl Service {
             model: Arc::new(model),
             engine,
         }))
+    }
+
+    pub(crate) fn decoders(&self) -> Result<&Decoders, Error> {
+        self.decoders.as_ref().ok_or_else(|| Error::invalid("this model takes only text"))
     }
 
     /// Compiles a request's grammar, and names the parts of it that cannot be enforced.

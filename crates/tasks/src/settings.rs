@@ -5,13 +5,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use engine::{Limits, Model, ModelSpec, Purpose, Watermark};
-use serde_json::Value;
 use store::{ChatTemplate, Repository};
 
 use crate::adapters::AdapterSettings;
 use crate::budget::Budget;
+use crate::files::FileSettings;
 use crate::helper::Caps;
 use crate::input::LongInput;
+use crate::sentence_transformers::{self, Pool, SentenceSettings};
 use crate::task::Task;
 use crate::text;
 
@@ -45,6 +46,8 @@ pub struct Settings {
     /// What requests hold, where several models share it.
     pub budget: Option<Arc<Budget>>,
     pub adapters: AdapterSettings,
+    pub sentences: SentenceSettings,
+    pub files: FileSettings,
 }
 
 impl Default for Settings {
@@ -67,6 +70,8 @@ impl Default for Settings {
             max_answer_bytes: 16 << 20,
             budget: None,
             adapters: AdapterSettings::default(),
+            sentences: SentenceSettings::default(),
+            files: FileSettings::default(),
         }
     }
 }
@@ -84,10 +89,11 @@ impl Settings {
     /// The dialect of `/invocations`, and the reason as a clause to follow "because".
     pub fn dialect(&self, model: &Model) -> (Dialect, &'static str) {
         match self.compat {
-            Compat::Toolkit => (Dialect::Toolkit, "--compat says so"),
+            Compat::Toolkit | Compat::Tei => (Dialect::Toolkit, "--compat says so"),
             Compat::Tgi => (Dialect::Tgi, "--compat says so"),
             _ if self.has_handler => (Dialect::Toolkit, "there is a Python handler"),
             _ if model.is_encoder_task() => (Dialect::Toolkit, "the model generates no text"),
+            _ if !model.takes_prompts() => (Dialect::Toolkit, "the model takes recordings"),
             _ if self.tgi_variables => (Dialect::Tgi, "SM_NUM_GPUS or HF_MODEL_QUANTIZE is set"),
             _ if self.task.is_some() => (Dialect::Toolkit, "a task is given"),
             _ if model.is_encoder_decoder() => {
@@ -103,23 +109,52 @@ impl Settings {
         self.compat == Compat::Tgi
     }
 
+    /// The task that is named, or that the settings or the files imply where the toolkit would infer
+    /// another from `config.json`.
+    pub(crate) fn task_name(&self, repository: &Repository) -> Option<&str> {
+        if self.task.is_some() {
+            return self.task.as_deref();
+        }
+        let model = engine::describe(repository.config()).ok().filter(|it| it.media.is_none());
+        let is_tei = self.compat == Compat::Tei;
+        match (self.sentences.pooling, model) {
+            (Some(Pool::Splade), _) => Some("sparse-embeddings"),
+            (_, Some(model)) if model.purpose == Purpose::Sequences && is_tei => {
+                (model.program.outputs() == 1).then_some("sentence-ranking")
+            }
+            (_, Some(model)) if is_tei || model.is_decoder && !model.purpose.has_classifier() => {
+                sentence_transformers::saved_task(repository)
+                    .or(is_tei.then_some("sentence-embeddings"))
+            }
+            _ => None,
+        }
+    }
+
     /// The head that the task needs, if the engine has that task. TGI ignores a task, so in its
     /// dialect a model that generates goes on doing so.
-    pub fn purpose(&self, config: &Value) -> Option<Purpose> {
-        let task = Task::named(self.task.as_deref()?, config).ok()?;
-        let generates =
-            |model: &Model| !model.is_encoder_task() && self.dialect(model).0 == Dialect::Tgi;
-        (!engine::describe(config).is_ok_and(|model| generates(&model))).then(|| task.purpose())
+    pub fn purpose(&self, repository: &Repository) -> Option<Purpose> {
+        let config = repository.config();
+        let task = Task::named(self.task_name(repository)?, config).ok()?;
+        let is_tgi = self.compat == Compat::Tgi
+            || self.compat == Compat::Auto && self.tgi_variables && !self.has_handler;
+        let is_ignored =
+            is_tgi && engine::describe(config).is_ok_and(|model| model.takes_prompts());
+        (!is_ignored).then(|| task.purpose())
     }
 
     /// The most memory that helpers take beside this model.
     pub fn helper_bytes(&self, repository: &Repository) -> impl Fn(ModelSpec, &Limits) -> usize {
-        let has_work = self.grammar || ChatTemplate::exists(repository);
+        let has_template = ChatTemplate::exists(repository);
+        let media = engine::describe(repository.config()).ok().and_then(|model| model.media);
         move |spec, limits| {
             let caps = Caps { has_quick: limits.has_quick_helper, ..self.helper_caps };
-            let vocabulary = self.grammar.then(|| spec.program.vocabulary());
-            let is_used = has_work && !spec.is_encoder_task;
-            let own = if is_used { caps.planned_bytes(vocabulary) } else { 0 };
+            let vocabulary =
+                (self.grammar && !spec.is_encoder_task).then(|| spec.program.vocabulary());
+            let own = match media {
+                Some(media) => self.files.planned_bytes(media, self.validation_workers),
+                None if has_template || vocabulary.is_some() => caps.planned_bytes(vocabulary),
+                None => 0,
+            };
             own.saturating_add(self.other_helper_bytes)
         }
     }
@@ -137,6 +172,7 @@ pub enum Compat {
     Auto,
     Toolkit,
     Tgi,
+    Tei,
 }
 
 impl FromStr for Compat {
@@ -147,7 +183,8 @@ impl FromStr for Compat {
             "auto" => Ok(Self::Auto),
             "toolkit" => Ok(Self::Toolkit),
             "tgi" => Ok(Self::Tgi),
-            _ => Err(format!("`{name}` is not one of auto, toolkit and tgi")),
+            "tei" => Ok(Self::Tei),
+            _ => Err(format!("`{name}` is not one of auto, toolkit, tgi and tei")),
         }
     }
 }

@@ -16,6 +16,7 @@ pub enum Task {
     /// With its full name, such as `translation_en_to_de`.
     Translation(String),
     Conversational,
+    Transcription,
     Encoder(EncoderTask),
 }
 
@@ -31,10 +32,14 @@ pub enum EncoderTask {
     Embed,
     Similarity,
     Rank,
+    Sparse,
+    ClassifyImage,
+    ImageFeatures,
+    ZeroShotImage,
 }
 
 /// A task's first name is its own, and a purpose's first task is the one that is inferred.
-const NAMES: [(&str, Task); 15] = [
+const NAMES: [(&str, Task); 20] = [
     ("text-generation", Task::TextGeneration),
     ("text2text-generation", Task::Text2Text),
     ("summarization", Task::Summarization),
@@ -48,6 +53,11 @@ const NAMES: [(&str, Task); 15] = [
     ("sentence-embeddings", Task::Encoder(EncoderTask::Embed)),
     ("sentence-similarity", Task::Encoder(EncoderTask::Similarity)),
     ("sentence-ranking", Task::Encoder(EncoderTask::Rank)),
+    ("sparse-embeddings", Task::Encoder(EncoderTask::Sparse)),
+    ("image-classification", Task::Encoder(EncoderTask::ClassifyImage)),
+    ("image-feature-extraction", Task::Encoder(EncoderTask::ImageFeatures)),
+    ("zero-shot-image-classification", Task::Encoder(EncoderTask::ZeroShotImage)),
+    ("automatic-speech-recognition", Task::Transcription),
     ("sentiment-analysis", Task::Encoder(EncoderTask::Classify)),
     ("ner", Task::Encoder(EncoderTask::Entities)),
 ];
@@ -80,29 +90,34 @@ impl Task {
         }
         let usual =
             NAMES.into_iter().map(|known| known.1).find(|task| task.purpose() == model.purpose);
-        let is_text2text = model.is_encoder_decoder() && !model.is_encoder_task();
+        let is_text2text = model.is_encoder_decoder() && model.takes_prompts();
         Ok(usual.filter(|_| !is_text2text).unwrap_or(Self::Text2Text))
     }
 
     /// The head that the task needs.
     pub fn purpose(&self) -> Purpose {
         match self {
-            Self::Encoder(EncoderTask::Classify | EncoderTask::ZeroShot | EncoderTask::Rank) => {
-                Purpose::Sequences
-            }
-            Self::Encoder(EncoderTask::Entities) => Purpose::Tokens,
-            Self::Encoder(EncoderTask::Questions) => Purpose::Spans,
-            Self::Encoder(EncoderTask::FillMask) => Purpose::Masks,
-            Self::Encoder(EncoderTask::Features | EncoderTask::Embed | EncoderTask::Similarity) => {
-                Purpose::Features
-            }
+            Self::Encoder(task) => task.purpose(),
+            Self::Transcription => Purpose::Transcription,
             _ => Purpose::Generation,
         }
     }
 
+    /// Whether a model with this head can do it. CLIP and SigLIP give nothing for each token.
+    pub fn suits(&self, purpose: Purpose) -> bool {
+        let wants_tokens = *self == Self::Encoder(EncoderTask::Features);
+        purpose.serves(self.purpose()) && !(wants_tokens && purpose == Purpose::Contrastive)
+    }
+
     /// Whether an input is a text and its answer another.
     pub fn is_text_to_text(&self) -> bool {
-        !matches!(self, Self::Encoder(_) | Self::Conversational)
+        !matches!(self, Self::Encoder(_) | Self::Conversational | Self::Transcription)
+    }
+
+    /// Whether an input is an image or a recording.
+    pub fn takes_files(&self) -> bool {
+        use Purpose::{Contrastive, ImageFeatures, Images, Transcription};
+        matches!(self.purpose(), Images | ImageFeatures | Contrastive | Transcription)
     }
 
     /// Whether an input usually has several named parts.
@@ -112,7 +127,7 @@ impl Task {
     }
 
     pub fn embeds(&self) -> bool {
-        self.purpose() == Purpose::Features
+        matches!(self.purpose(), Purpose::Features | Purpose::Contrastive)
     }
 
     pub fn answers_questions(&self) -> bool {
@@ -126,6 +141,21 @@ impl Task {
 }
 
 impl EncoderTask {
+    fn purpose(self) -> Purpose {
+        match self {
+            Self::Classify | Self::ZeroShot => Purpose::Sequences,
+            Self::Rank => Purpose::Verdicts,
+            Self::Entities => Purpose::Tokens,
+            Self::Questions => Purpose::Spans,
+            Self::FillMask => Purpose::Masks,
+            Self::Features | Self::Embed | Self::Similarity => Purpose::Features,
+            Self::Sparse => Purpose::Sparse,
+            Self::ClassifyImage => Purpose::Images,
+            Self::ImageFeatures => Purpose::ImageFeatures,
+            Self::ZeroShotImage => Purpose::Contrastive,
+        }
+    }
+
     /// An example of a body that the task takes.
     pub fn body(self) -> &'static str {
         match self {
@@ -135,6 +165,10 @@ impl EncoderTask {
             }
             Self::Similarity => r#"{"inputs": {"source_sentence": "TEXT", "sentences": ["TEXT"]}}"#,
             Self::Rank => r#"{"inputs": {"query": "TEXT", "texts": ["TEXT"]}}"#,
+            Self::ClassifyImage | Self::ImageFeatures => r#"{"inputs": "BASE64"}"#,
+            Self::ZeroShotImage => {
+                r#"{"inputs": "BASE64", "parameters": {"candidate_labels": ["A", "B"]}}"#
+            }
             _ => r#"{"inputs": "TEXT"}"#,
         }
     }

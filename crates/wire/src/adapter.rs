@@ -72,6 +72,7 @@ pub(crate) fn reading(
             request.parameters.adapter_id = name.map(String::from);
         }
         Request::Encode(_, chosen) => *chosen = model.choose(name)?,
+        Request::Transcribe(_) | Request::Spell(_) => {}
     }
     if is_doubtful {
         call.notices.ignored("model", "no adapter has that name");

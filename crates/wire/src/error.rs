@@ -21,6 +21,10 @@ pub enum Kind {
     /// The body is not in the format that it claims.
     Malformed,
     Invalid,
+    /// A list has no inputs, which TEI tells from other mistakes.
+    Empty,
+    /// The model has no head for the route.
+    Unsuited,
     /// Invalid, under an `error_type` that TGI has for just this case.
     Named(&'static str),
     Template,
@@ -56,6 +60,8 @@ impl Kind {
         match self {
             Self::Malformed => (400, "validation", ANY),
             Self::Invalid => (422, "validation", ANY),
+            Self::Empty => (400, "validation", ANY),
+            Self::Unsuited => (424, "validation", ANY),
             Self::Named(name) => (422, name, ANY),
             Self::Template => (422, "template_error", ANY),
             Self::Generation => (424, "generation", ANY),
@@ -85,7 +91,13 @@ impl Kind {
     pub fn is_bad_input(self) -> bool {
         matches!(
             self,
-            Self::Malformed | Self::Invalid | Self::Named(_) | Self::Template | Self::Generation
+            Self::Malformed
+                | Self::Invalid
+                | Self::Empty
+                | Self::Unsuited
+                | Self::Named(_)
+                | Self::Template
+                | Self::Generation
         )
     }
 

@@ -8,6 +8,8 @@ use crate::error::{ApiError, Kind};
 use crate::text::{Encoding, UTF_8, excerpt};
 
 pub const JSON: &str = "application/json";
+/// What clients send when they are told nothing.
+const VAGUE: [&str; 2] = ["application/octet-stream", "application/x-www-form-urlencoded"];
 const OFFERED: &str = "application/json, application/jsonlines, text/csv or text/plain";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,17 @@ fn text(headers: &HeaderMap, name: HeaderName) -> String {
     String::from_utf8_lossy(value).trim().trim_end_matches(';').to_lowercase()
 }
 
+/// Whether a body for a model that takes images or recordings is one, and not JSON or a table.
+pub fn is_file(headers: &HeaderMap, body: &[u8]) -> bool {
+    let given = text(headers, header::CONTENT_TYPE);
+    let essence = given.split(';').next().unwrap_or_default().trim();
+    let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    match essence.is_empty() || VAGUE.contains(&essence) {
+        true => !matches!(text.first(), None | Some(b'{' | b'[')),
+        false => ["image", "audio", "video", "ogg"].iter().any(|kind| essence.contains(kind)),
+    }
+}
+
 /// A body's format, and the encoding that it claims.
 pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), ApiError> {
     let given = text(headers, header::CONTENT_TYPE);
@@ -72,9 +85,7 @@ pub fn content_type(headers: &HeaderMap) -> Result<(Format, &'static Encoding), 
     };
     let unsupported = || unknown("is not supported", &format!("Send {OFFERED}."));
     let mime: Mime = given.parse().map_err(|_| unsupported())?;
-    // What clients send when they are told nothing.
-    let vague = ["application/octet-stream", "application/x-www-form-urlencoded"];
-    let is_json = vague.contains(&mime.essence_str()) || mime.suffix() == Some(mime::JSON);
+    let is_json = VAGUE.contains(&mime.essence_str()) || mime.suffix() == Some(mime::JSON);
     let media = Media::named(&mime).or(is_json.then_some(Media::JSON)).ok_or_else(unsupported)?;
     let charset = mime.get_param(mime::CHARSET).map_or("utf-8", |charset| charset.as_str());
     let encoding = Encoding::for_label_no_replacement(charset.as_bytes());

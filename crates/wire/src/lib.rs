@@ -16,6 +16,7 @@ mod part;
 pub mod sagemaker;
 pub mod sheet;
 pub mod table;
+pub mod tei;
 pub mod text;
 pub mod tgi;
 pub mod toolkit;

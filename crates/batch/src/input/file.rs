@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use flate2::read::MultiGzDecoder;
 
-use super::names::is_data;
+use super::names::{is_data, is_media};
 use crate::error::{Error, Result};
 
 pub const MAX_FILES: usize = 100_000;
@@ -44,6 +44,11 @@ impl InputFile {
     pub fn within(file: &Arc<File>, extent: Range<u64>) -> Self {
         let place = Place::Spool { file: Arc::clone(file), start: extent.start };
         Self { name: String::new(), length: extent.end - extent.start, place }
+    }
+
+    /// Where it is, if another process can open it by that name.
+    pub fn path(&self) -> Option<&str> {
+        if let Place::Disk { path, .. } = &self.place { path.to_str() } else { None }
     }
 
     pub fn read(&self) -> io::Result<Reader> {
@@ -142,12 +147,27 @@ pub fn is_hidden(name: &str) -> bool {
     name.split('/').any(|part| part.starts_with(['.', '_']))
 }
 
-/// Whether a folder's file is part of the input.
-pub fn is_wanted(name: &str) -> bool {
-    let hidden = is_hidden(name);
-    let data = is_data(name);
-    if !hidden && !data {
-        tracing::warn!("{name} is skipped: its name is not that of a format of input");
-    }
-    !hidden && data
+/// The names of a folder's files that are the input: its images and recordings if those are `wanted`
+/// and it has any, and else its files of records.
+pub fn keep_input<T>(files: &mut Vec<T>, wanted: Wanted, name: impl Fn(&T) -> String) {
+    files.retain(|file| !is_hidden(&name(file)));
+    let has_media = wanted == Wanted::Media && files.iter().any(|file| is_media(&name(file)));
+    let (is_input, kind): (fn(&str) -> bool, _) = match has_media {
+        true => (is_media, "an image or a recording"),
+        false => (is_data, "a format of input"),
+    };
+    files.retain(|file| {
+        let name = name(file);
+        if !is_input(&name) {
+            tracing::warn!("{name} is skipped: its name is not that of {kind}");
+        }
+        is_input(&name)
+    });
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Wanted {
+    #[default]
+    Records,
+    Media,
 }

@@ -4,18 +4,18 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use super::file::{Found, InputFile, MAX_FILES, Spool, is_hidden, is_wanted, on_disk};
+use super::file::{Found, InputFile, MAX_FILES, Spool, Wanted, is_hidden, keep_input, on_disk};
 use crate::error::{Error, Result};
 use crate::location::Location;
 
 /// Deeper than this, a link must be leading in a circle.
 const MAX_DEPTH: usize = 32;
 
-pub fn find(location: &Location) -> Result<Found> {
+pub fn find(location: &Location, wanted: Wanted) -> Result<Found> {
     let path = match location {
         Location::Path(path) => path,
         Location::S3 { bucket, key } => {
-            return super::s3::download(&aws::Bucket::open(bucket)?, key);
+            return super::s3::download(&aws::Bucket::open(bucket)?, key, wanted);
         }
         Location::Standard => {
             return Spool::new()?.add("standard input".into(), io::stdin().lock()).map(Found::One);
@@ -30,6 +30,7 @@ pub fn find(location: &Location) -> Result<Found> {
     if metadata.is_dir() {
         let mut files = Vec::new();
         walk(path, Path::new(""), &mut files)?;
+        keep_input(&mut files, wanted, |file| file.name.clone());
         files.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Found::Folder(files))
     } else if metadata.is_file() {
@@ -40,7 +41,7 @@ pub fn find(location: &Location) -> Result<Found> {
 }
 
 pub fn find_file(location: &Location) -> Result<InputFile> {
-    match find(location)? {
+    match find(location, Wanted::Records)? {
         Found::One(file) => Ok(file),
         Found::Folder(_) => Err(Error::Failed(format!("{location} is not a file"))),
     }
@@ -63,7 +64,7 @@ fn walk(root: &Path, below: &Path, files: &mut Vec<InputFile>) -> Result<()> {
         let metadata = path.metadata().map_err(|cause| cannot(&path, cause))?;
         if metadata.is_dir() {
             walk(root, &below, files)?;
-        } else if metadata.is_file() && is_wanted(&name) {
+        } else if metadata.is_file() {
             files.push(on_disk(name, path, &metadata));
         }
     }

@@ -4,7 +4,8 @@ use wire::table::{self, Edition, Header, NoHeader, Prompt};
 use wire::text::{self, Encoding, Line, Lines, UTF_8};
 
 use super::file::{InputFile, head};
-use super::names::{Format, inner_extension};
+use super::media::Passing;
+use super::names::{Format, inner_extension, is_media};
 use super::{first_edition, json, parquet};
 use crate::error::{Error, Result};
 
@@ -33,10 +34,13 @@ pub struct Reading {
     /// From 1.
     pub header_line: Option<usize>,
     pub edition: Edition,
+    /// Set if the model takes images or recordings, each of which is then a record.
+    pub media: Option<Passing>,
     pub parquet_memory: parquet::ParquetMemory,
 }
 
 pub enum Layout {
+    Media(Passing),
     Parquet,
     Text(&'static Encoding, TextLayout),
 }
@@ -53,6 +57,9 @@ pub enum TextLayout {
 impl Layout {
     /// Also tells whether the first edition would read other records, as many as these.
     pub fn of(file: &InputFile, reading: &Reading) -> Result<(Self, bool)> {
+        if let Some(passing) = reading.media.filter(|_| is_media(&file.name)) {
+            return Ok((Self::Media(passing), false));
+        }
         let is_first = reading.edition == Edition::First;
         let start = head(file.unpacked()?, 2 * TAR_MARK_AT)?;
         let is_tar = start.get(TAR_MARK_AT..).is_some_and(|rest| rest.starts_with(b"ustar"));
@@ -97,6 +104,7 @@ impl Layout {
     /// Describes the layout, for the log.
     pub fn describe(&self) -> String {
         match self {
+            Self::Media(_) => "one input".into(),
             Self::Parquet => "Parquet".into(),
             Self::Text(_, TextLayout::Lines) => "a prompt on each line".into(),
             Self::Text(_, TextLayout::JsonLines) => "JSON Lines".into(),

@@ -8,6 +8,7 @@ mod find;
 mod first_edition;
 mod format;
 mod json;
+mod media;
 mod names;
 mod parquet;
 mod record;
@@ -22,11 +23,12 @@ use serde_json::{Value, json};
 use wire::table::{self, Edition, Prompt};
 use wire::text::{self, Encoding, Line, Lines};
 
-use file::Found;
 pub(crate) use file::InputFile;
+use file::{Found, Wanted};
 use find::find;
 pub(crate) use find::find_file;
 pub use format::Reading;
+pub use media::Passing;
 pub use names::Format;
 pub use parquet::{ParquetMemory, ParquetWork};
 pub use record::Defaults;
@@ -70,8 +72,12 @@ pub(crate) struct Survey {
 impl Part {
     fn rows<'a>(&'a self, reading: &'a Reading) -> io::Result<Rows<'a>> {
         let edition = reading.edition;
-        let Layout::Text(encoding, layout) = &self.layout else {
-            return parquet::rows(&self.file, edition, &reading.parquet_memory);
+        let (encoding, layout) = match &self.layout {
+            Layout::Media(passing) => {
+                return Ok(Box::new([Ok(passing.row(&self.file))].into_iter()));
+            }
+            Layout::Parquet => return parquet::rows(&self.file, edition, &reading.parquet_memory),
+            Layout::Text(encoding, layout) => (encoding, layout),
         };
         let text = text::decoded(self.file.unpacked()?, encoding);
         let read: fn(Line) -> Row = match layout {
@@ -94,7 +100,10 @@ impl Part {
 
 impl Input {
     pub fn open(location: &Location, reading: Reading, defaults: Defaults) -> Result<Self> {
-        let (files, is_folder) = match find(location)? {
+        let (files, is_folder) = match find(
+            location,
+            if reading.media.is_some() { Wanted::Media } else { Wanted::Records },
+        )? {
             Found::One(file) => (vec![file], false),
             Found::Folder(files) => (files, true),
         };
@@ -102,7 +111,8 @@ impl Input {
         let mut digest = Digest::new();
         let mut is_revised = false;
         for file in files {
-            if is_folder && reading.edition != Edition::First && names::is_note(&file.name) {
+            let is_note = names::is_note(&file.name) && !names::is_media(&file.name);
+            if is_folder && reading.edition != Edition::First && is_note {
                 tracing::warn!("{} is skipped: its name is that of a note, not of data", file.name);
                 continue;
             }
@@ -133,10 +143,19 @@ impl Input {
         Ok(input)
     }
 
-    /// The memory of the helper that decodes it, if it needs one.
+    /// The memory of the helper that decodes it, if it needs one, or of its largest file on its way.
     pub fn helper_bytes(&self) -> usize {
-        let has_parquet = self.parts.iter().any(|part| matches!(part.layout, Layout::Parquet));
-        if has_parquet { self.reading.parquet_memory.planned_bytes() } else { 0 }
+        let bytes = |part: &Part| match part.layout {
+            Layout::Media(passing) => passing.bytes(&part.file),
+            Layout::Parquet => self.reading.parquet_memory.planned_bytes(),
+            Layout::Text(..) => 0,
+        };
+        self.parts.iter().map(bytes).max().unwrap_or(0)
+    }
+
+    /// Whether it is images or recordings, and not records that might name any file.
+    pub fn is_media(&self) -> bool {
+        self.parts.iter().all(|part| matches!(part.layout, Layout::Media(_)))
     }
 
     fn survey(&self, location: &Location) -> Result<Survey> {
@@ -194,19 +213,31 @@ impl Input {
             rows.map(move |row| (part, row))
         });
         (0..).zip(rows).filter_map(move |(index, (part, row))| match row {
-            Ok(row) => wanted(index).then(|| Ok(self.record(index, part, row))),
+            Ok(row) => wanted(index).then(|| self.record(index, part, row)),
             Err(cause) => Some(Err(Error::cannot("read", &part.file.name, cause))),
         })
     }
 
-    fn record(&self, index: u64, part: &Part, row: Row) -> Entry {
+    fn record(&self, index: u64, part: &Part, row: Row) -> Result<Entry> {
         let (unit, prompt) = match &part.layout {
+            Layout::Media(passing) => {
+                let inputs = passing
+                    .inputs(&part.file)
+                    .map_err(|cause| Error::cannot("read", &part.file.name, cause))?;
+                return Ok(Record::of_file(
+                    index,
+                    part.file.name.clone(),
+                    row,
+                    inputs,
+                    &self.defaults,
+                ));
+            }
             Layout::Parquet => ("row", &self.reading.prompt),
             Layout::Text(_, TextLayout::Table(_, prompt)) => ("line", prompt),
             Layout::Text(..) => ("line", &self.reading.prompt),
         };
         let file = if self.is_folder { format!(" of {}", part.file.name) } else { String::new() };
-        Record::read(index, format!("{unit} {}{file}", row.line), row, prompt, &self.defaults)
+        Ok(Record::read(index, format!("{unit} {}{file}", row.line), row, prompt, &self.defaults))
     }
 
     /// All about the input that decides the output, under names for a message.

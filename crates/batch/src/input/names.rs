@@ -34,6 +34,15 @@ pub fn inner_extension(name: &str) -> String {
     extension(name.to_lowercase().trim_end_matches(".gz"))
 }
 
+/// Whether this is an image or a recording. Some that the engine cannot decode count too, so that each
+/// gets an error of its own and none is left out in silence.
+pub fn is_media(name: &str) -> bool {
+    const ENDINGS: &str = "avif bmp gif heic jfif jpeg jpg png tif tiff webp \
+        aac aif aiff flac m4a m4b mp3 mp4 mpga oga ogg opus wav wave webm wma";
+    let ending = extension(&name.to_lowercase());
+    ENDINGS.split(' ').any(|known| known == ending)
+}
+
 pub fn is_data(name: &str) -> bool {
     let extension = inner_extension(name);
     ["", "txt"].contains(&extension.as_str()) || extension.parse::<Format>().is_ok()

@@ -116,6 +116,23 @@ pub struct Defaults {
 }
 
 impl Record {
+    /// The output repeats a file's name, and never the `inputs` that stand for the file.
+    pub fn of_file(
+        index: u64,
+        name: String,
+        row: Row,
+        inputs: Result<String, String>,
+        defaults: &Defaults,
+    ) -> Entry {
+        let parameters = Some(defaults.parameters.clone());
+        let request = inputs.map(|inputs| {
+            let body = Map::from_iter([(INPUTS.into(), inputs.into())]);
+            Request { body, parameters, seed: Some(seed(defaults.seed, index)) }
+        });
+        let (id, fields) = (Some(Value::from(&*name).to_string()), row.fields.unwrap_or_default());
+        (Self { index, place: name, id, fields, notices: Vec::new(), weight: row.weight }, request)
+    }
+
     pub fn read(
         index: u64,
         place: String,

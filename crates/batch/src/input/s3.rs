@@ -2,14 +2,14 @@
 
 use aws::Bucket;
 
-use super::file::{Found, MAX_FILES, Spool, is_wanted};
+use super::file::{Found, MAX_FILES, Spool, Wanted, keep_input};
 use crate::error::{Error, Result};
 
 /// How many downloads are begun at once.
 const AHEAD: usize = 16;
 
 /// Copies an object; or if there is none of that name, those below it.
-pub fn download(bucket: &Bucket, key: &str) -> Result<Found> {
+pub fn download(bucket: &Bucket, key: &str, wanted: Wanted) -> Result<Found> {
     let spool = Spool::new()?;
     let address = bucket.url(key);
     if !key.is_empty() && !key.ends_with('/') && bucket.head(key)?.is_some() {
@@ -26,7 +26,7 @@ pub fn download(bucket: &Bucket, key: &str) -> Result<Found> {
         let problem = format!("{address} must be an object, or a folder of 1 to {MAX_FILES}");
         return Err(Error::Failed(problem));
     }
-    keys.retain(|key| is_wanted(&below(key)));
+    keep_input(&mut keys, wanted, |key| below(key));
     keys.sort();
 
     let mut files = Vec::new();

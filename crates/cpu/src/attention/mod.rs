@@ -12,7 +12,7 @@ mod softmax;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ir::{Heads, PAGE_TOKENS, Span};
+use ir::{Bias, Heads, PAGE_TOKENS, Span};
 
 use self::history::{History, Prefetcher};
 use crate::cache::{Paging, Square, squares_per_head, with_cached, zero_padded};
@@ -208,6 +208,12 @@ impl Attention<'_> {
             #[inline(always)]
             || products::score::<S, E, ROWS, VECTORS>(simd, history, prefetcher, vectors, scores)
         ));
+        if let Bias::Disentangled { reach, table: _ } = self.op.bias {
+            simd.enter(
+                #[inline(always)]
+                || products::add_disentangled(simd, self, reach, history, queries, scores),
+            );
+        }
         let sums = softmax::exponentiate(simd, self, queries, history.start, scores);
         with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use ir::PAGE_TOKENS;
 
-use super::Query;
 use super::history::{History, Prefetcher};
+use super::{Attention, Query};
 use crate::cache::{Half, Square};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 
@@ -31,6 +31,41 @@ pub fn score<S: Simd, E: Element, const ROWS: usize, const VECTORS: usize>(
             accumulate(simd, &mut sums, queries, keys, 0..LANES, |_, _| true);
         }
         spill(sums, scores);
+    }
+}
+
+/// Adds DeBERTa's two products with the distances to `scores`. A page's keys have consecutive
+/// distances from a query, so they need consecutive numbers of the table.
+#[inline(always)]
+pub(super) fn add_disentangled<S: Simd, E: Element>(
+    simd: S,
+    attention: &Attention,
+    reach: usize,
+    history: &History<E>,
+    queries: &[Query],
+    scores: &mut [Lanes],
+) {
+    let size = attention.op.heads.size;
+    let distances = 2 * reach + 1;
+    let (for_queries, for_keys) =
+        attention.bias.split_at(attention.op.heads.query * size * distances);
+    for (page, scores) in scores.chunks_mut(queries.len()).enumerate() {
+        for (query, scores) in queries.iter().zip(scores) {
+            let distance = reach + history.start + page * PAGE_TOKENS - query.position;
+            let mut at = query.head * size * distances + distance;
+            let mut sums = [simd.load(scores), simd.splat(0.0)];
+            for (square, columns) in attention.columns(query).chunks(LANES).enumerate() {
+                for (&column, keys) in columns.iter().zip(history.square(Half::Keys, square, page))
+                {
+                    let [of_query, of_keys] = [for_queries, for_keys]
+                        .map(|table| table[at..].first_chunk().expect("the reach is enough"));
+                    sums[0] = simd.load(of_query).mul_add(simd.splat(column), sums[0]);
+                    sums[1] = simd.load(of_keys).mul_add(E::load(simd, keys), sums[1]);
+                    at += distances;
+                }
+            }
+            *scores = (sums[0] + sums[1]).lanes();
+        }
     }
 }
 

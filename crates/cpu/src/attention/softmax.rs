@@ -95,7 +95,10 @@ fn adjust<'a, S: Simd>(
         };
     }
     match bias {
-        Bias::None => with_bias!(|first| simd.splat(0.0)),
+        // DeBERTa's terms have been added to the products.
+        Bias::None | Bias::Disentangled { table: _, reach: _ } => {
+            with_bias!(|first| simd.splat(0.0))
+        }
         Bias::Relative { reach, table: _ } => {
             let table = &table[query.head * (2 * reach + 1)..][..=2 * reach];
             with_bias!(|first| relative(simd, table, query.position, first));

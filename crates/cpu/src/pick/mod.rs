@@ -134,7 +134,7 @@ fn pick_row<S: Simd>(
     outcome.scored = pick.scored.map_or(0.0, |token| normalizer.logprob(scores.get(token)));
 }
 
-/// Raises the favored tokens, and applies the edits, the mask and the forced token.
+/// Raises the favored tokens, and applies the edits, the mask, the timestamps' rule and the forced token.
 #[inline(always)]
 fn constrain(scores: &mut [f32], pick: &Pick, step: &Step) {
     if let Some(Favored { mask, amount }) = pick.favored {
@@ -163,6 +163,14 @@ fn constrain(scores: &mut [f32], pick: &Pick, step: &Step) {
             for (bit, score) in scores.iter_mut().enumerate() {
                 *score = if word >> bit & 1 == 1 { *score } else { BANNED };
             }
+        }
+    }
+    if let Some(first) = pick.timestamps {
+        let (others, timestamps) = scores.split_at_mut(first as usize);
+        let best =
+            others.iter().fold(BANNED, |best, &score| if score > best { score } else { best });
+        if timestamps.iter().map(|score| (score - best).exp()).sum::<f32>() > 1.0 {
+            others.fill(BANNED);
         }
     }
     if let Some(token) = pick.forced {

@@ -39,6 +39,7 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Fl
     match activation {
         Activation::Relu => zero.max(x),
         Activation::Silu => x / (one + exp(simd, zero - x)),
+        Activation::QuickGelu => x / (one + exp(simd, simd.splat(-1.702) * x)),
         Activation::Sigmoid => one / (one + exp(simd, zero - x)),
         Activation::Tanh => tanh(simd, x),
         Activation::Softcap(cap) => simd.splat(cap) * tanh(simd, x / simd.splat(cap)),

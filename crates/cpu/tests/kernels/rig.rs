@@ -154,6 +154,7 @@ impl Rig {
             pages: PAGES,
             window_pages: PAGES,
             head_width: None,
+            float_width: 0,
         }
     }
 

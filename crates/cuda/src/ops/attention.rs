@@ -90,7 +90,9 @@ impl Pass<'_> {
         let (module, paging) = self.paging(heads, memory, op.pool(), layer);
         let (relative, reach, slopes) = match bias {
             Bias::None => (None, 0, None),
-            Bias::Relative { table, reach } => (Some(table), reach, None),
+            Bias::Relative { table, reach } | Bias::Disentangled { table, reach } => {
+                (Some(table), reach, None)
+            }
             Bias::Alibi { slopes } | Bias::RoundedAlibi { slopes } => (None, 0, Some(slopes)),
         };
         let list = match (self.part, memory) {
@@ -121,6 +123,10 @@ impl Pass<'_> {
             scale,
             softcap: softcap.unwrap_or(0.0),
         };
+        if let Bias::Disentangled { .. } = bias {
+            let grid = [self.rows, heads.query.div_ceil(WARPS), 1];
+            return self.launch(driver, (module, "attend_disentangled"), grid, record);
+        }
         // The grid may depend only on the rows. It has a block for each task of one long prompt, and
         // for each that shorter sequences could have, up to enough for any GPU.
         let per_tile = heads.key_value * heads.group().div_ceil(records::TILE_QUERIES);

@@ -163,6 +163,9 @@ impl<'a> Pass<'a> {
     fn run_alone(&self, driver: &mut dyn Driver, index: usize) -> Result<(), Fault> {
         match &self.stage.ops[index] {
             Op::Embed(op) => self.embed(driver, op),
+            Op::Input(op) => self.take_floats(driver, op),
+            Op::Unfold(op) => self.unfold(driver, op),
+            Op::Mean(op) => self.mean(driver, op),
             Op::Norm(op) => self.norm(driver, op, None),
             Op::Linear(op) => self.stage_input(driver, op).and_then(|()| self.product(driver, op)),
             Op::Experts(op) => self.experts(driver, op),

@@ -205,6 +205,7 @@ pub(super) fn activation(epilogue: Epilogue) -> records::Activation {
             Activation::Relu => (records::RELU, 0.0, 0.0),
             Activation::Gelu => (records::GELU, 0.0, 0.0),
             Activation::GeluTanh => (records::GELU_TANH, 0.0, 0.0),
+            Activation::QuickGelu => (records::QUICK_GELU, 0.0, 0.0),
             Activation::Silu => (records::SILU, 0.0, 0.0),
             Activation::Tanh => (records::TANH, 0.0, 0.0),
             Activation::Sigmoid => (records::SIGMOID, 0.0, 0.0),

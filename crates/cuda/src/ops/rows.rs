@@ -2,7 +2,7 @@
 
 use ir::{Extent, Fault, Index, NormKind, Region};
 
-use super::Pass;
+use super::{Part, Pass};
 use crate::driver::Driver;
 use crate::module::Module;
 use crate::records;
@@ -29,6 +29,44 @@ impl Pass<'_> {
             add: add.into(),
         };
         self.launch(driver, (module, "embed"), [self.rows, 1, 1], record)
+    }
+
+    pub(super) fn take_floats(&self, driver: &mut dyn Driver, op: &ir::Input) -> Result<(), Fault> {
+        let ir::Input { output } = *op;
+        let floats = self.device.tables.floats[usize::from(self.part == Part::Decoder)];
+        let record = records::Input {
+            rows: self.table,
+            floats: self.device.in_scratch(floats),
+            output: self.value(output),
+            width: self.width(output),
+        };
+        self.launch_columns(driver, (Module::Rows, "take_floats"), output, record)
+    }
+
+    pub(super) fn unfold(&self, driver: &mut dyn Driver, op: &ir::Unfold) -> Result<(), Fault> {
+        let ir::Unfold { input, before, add, output } = *op;
+        let record = records::Unfold {
+            rows: self.table,
+            input: self.value(input),
+            output: self.value(output),
+            input_width: self.width(input),
+            width: self.width(output),
+            before: before as u32,
+            add: add.into(),
+        };
+        self.launch_columns(driver, (Module::Rows, "unfold"), output, record)
+    }
+
+    pub(super) fn mean(&self, driver: &mut dyn Driver, op: &ir::Mean) -> Result<(), Fault> {
+        let ir::Mean { input, skipped, output } = *op;
+        let record = records::Mean {
+            rows: self.table,
+            input: self.value(input),
+            output: self.value(output),
+            width: self.width(output),
+            skipped: skipped as u32,
+        };
+        self.launch_columns(driver, (Module::Rows, "mean_of_rows"), output, record)
     }
 
     pub(super) fn angles(&self, driver: &mut dyn Driver, op: &ir::Angles) -> Result<(), Fault> {

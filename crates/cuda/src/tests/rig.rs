@@ -95,6 +95,7 @@ impl Rig {
                 .window()
                 .map_or(0, |_| 2 * self.length.div_ceil(PAGE_TOKENS)),
             head_width: Some(self.program.outputs()),
+            float_width: 0,
         }
     }
 

@@ -67,6 +67,7 @@ pub struct Client {
     backlog: Arc<Semaphore>,
     /// The input tokens for which a job counts once in the backlog.
     backlog_tokens: usize,
+    float_weight: usize,
     slots: Slots,
     /// How many bulk jobs the engine may hold at once.
     pub bulk_jobs: usize,
@@ -115,6 +116,7 @@ impl Client {
             bulk: Arc::new(Semaphore::new(bulk)),
             backlog: Arc::new(Semaphore::new(backlog)),
             backlog_tokens: (4 * bounds.prefill_tokens).div_ceil(backlog),
+            float_weight: (bounds.jobs - reserved).div_ceil(bounds.float_jobs()),
             slots: Slots::new(blueprint.slots.map_or(0, |slots| slots.count)),
             bulk_jobs: bulk,
         };
@@ -148,7 +150,12 @@ impl Client {
             _bulk = Some(acquire(&self.bulk, 1).await);
             backlog = Some(acquire(&self.backlog, weight).await);
         }
-        let (place, mut job) = if input_tokens <= self.bounds.short_rows {
+        let (place, mut job) = if self.bounds.capacity.float_width > 0 {
+            // A job with floats takes the places of many, so that the engine holds few of them.
+            let job = job();
+            let weight = if job.floats.is_empty() { 1 } else { self.float_weight };
+            (acquire(&self.jobs, weight).await, job)
+        } else if input_tokens <= self.bounds.short_rows {
             let job = job();
             let place = tokio::select! {
                 biased;

@@ -201,7 +201,8 @@ impl Shrinker<'_> {
                     op = Op::Angles(Angles { frequencies, extension: None, gain: 2.0, output });
                 }
                 Op::Experts(op) => self.experts(op, widths[op.input.0]),
-                Op::Multiply(_) => {}
+                Op::Unfold(op) => op.before = op.before.min(widths[op.input.0]),
+                Op::Input(_) | Op::Mean(_) | Op::Multiply(_) => {}
                 Op::Convolve(op) => {
                     self.vector(&mut op.weights, "bias", op.taps * widths[op.input.0])
                 }
@@ -270,6 +271,10 @@ impl Shrinker<'_> {
             Bias::None => {}
             Bias::Relative { table, reach } => {
                 self.vector(table, "bias", op.heads.query * (2 * *reach + 1));
+            }
+            Bias::Disentangled { table, reach } => {
+                *reach = LONGEST;
+                self.vector(table, "bias", 2 * op.heads.query * op.heads.size * (2 * LONGEST + 1));
             }
             Bias::Alibi { slopes } | Bias::RoundedAlibi { slopes } => {
                 let slope = |head| 0.5f32.powi(head as i32 % 8);

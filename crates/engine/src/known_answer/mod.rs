@@ -54,6 +54,14 @@ struct Outcome {
 impl Check<'_> {
     /// Gives the driver back, empty, if its devices pass.
     pub fn run(&self, driver: Box<dyn Driver>, model: &Program) -> Result<Box<dyn Driver>, Error> {
+        model.towers().iter().try_fold(driver, |driver, tower| self.run_tower(driver, tower))
+    }
+
+    fn run_tower(
+        &self,
+        driver: Box<dyn Driver>,
+        model: &Program,
+    ) -> Result<Box<dyn Driver>, Error> {
         let Setup { shards, capacity, .. } = self.setup;
         let generates = capacity.head_width.is_none();
         let layers = if shards.split == Split::Layers { shards.programs.len() } else { 1 };

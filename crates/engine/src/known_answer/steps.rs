@@ -47,6 +47,7 @@ pub fn capacity(program: &Program, head_width: Option<usize>) -> Capacity {
         pages: PAGES,
         window_pages: program.window().map_or(0, |_| PAGES),
         head_width,
+        float_width: program.float_width(),
     }
 }
 
@@ -88,6 +89,9 @@ pub fn step(index: usize, program: &Program, capacity: &Capacity) -> Step {
             ..Batch::default()
         };
     }
+    let batch = if program.encoder.is_some() { &mut step.encoder } else { &mut step.decoder };
+    let floats = 0..batch.rows() * capacity.float_width;
+    batch.floats.extend(floats.map(|at| ((at * 37 + index) % 17) as f32 / 4.0 - 2.0));
     if program.loras().next().is_some() {
         assign_slots(&mut step.encoder);
         assign_slots(&mut step.decoder);

@@ -15,10 +15,10 @@ enum Layer {
 
 impl Shards {
     /// Splits a program by layers. `memories` has the size of each device. Returns `None` if the
-    /// decoder has fewer layers than there are devices.
+    /// decoder has fewer layers than there are devices, or two towers.
     pub fn layers(whole: &Program, memories: &[usize]) -> Option<Self> {
         let last = memories.len().checked_sub(1)?;
-        if whole.stateful_layers() <= last {
+        if whole.stateful_layers() <= last || whole.decoder.second_tower().is_some() {
             return None;
         }
         let mut loads = vec![0; memories.len()];

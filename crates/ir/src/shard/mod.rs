@@ -86,6 +86,22 @@ impl Stage {
     }
 }
 
+impl Program {
+    /// Drops the weights that no operation uses.
+    pub fn pruned(self) -> Self {
+        assemble((&self.matrices, &self.vectors), self.encoder, self.decoder, self.head)
+    }
+
+    /// Each of its [towers](Stage::second_tower) as a program of its own.
+    pub fn towers(&self) -> Vec<Self> {
+        let Some(second) = self.decoder.second_tower() else { return vec![self.clone()] };
+        let mut towers = vec![self.clone(); 2];
+        towers[0].decoder.ops.truncate(second);
+        towers[1].decoder.ops.drain(..second);
+        towers.into_iter().map(Self::pruned).collect()
+    }
+}
+
 /// An empty head, for every device but the last.
 fn no_head() -> Stage {
     Stage { widths: vec![0], ops: Vec::new(), output: Value(0) }

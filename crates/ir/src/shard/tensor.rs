@@ -86,7 +86,7 @@ impl Share<'_> {
         let mut columns: Vec<Option<Vec<Range<usize>>>> = vec![None; widths.len()];
         for op in ops {
             match op {
-                Op::Embed(_) | Op::Angles(_) => {}
+                Op::Embed(_) | Op::Input(_) | Op::Unfold(_) | Op::Mean(_) | Op::Angles(_) => {}
                 Op::Norm(op) if columns[op.input.0].is_some() => return None,
                 Op::Norm(_) => {}
                 Op::Linear(op) if op.reduce => {
@@ -210,6 +210,8 @@ impl Share<'_> {
         let grain = self.grain(id)?;
         let has_enough = self.whole.matrix(id).inputs().div_ceil(grain) >= self.devices;
         (has_enough && columns.start.is_multiple_of(grain)).then_some(())?;
+        // Layers that share a matrix each cut it from the whole.
+        self.matrices[id.0] = self.whole.matrix(id).clone();
         for piece in self.matrices[id.0].sections.iter_mut().flatten() {
             piece.inputs = piece.inputs.start + columns.start..piece.inputs.start + columns.end;
         }
@@ -232,7 +234,17 @@ impl Share<'_> {
             Vector::Constant(values) => {
                 Vector::Constant(chosen().map(|index| values[index]).collect())
             }
-            Vector::OnePlus(_) | Vector::Unzipped { .. } | Vector::Optional(_) => return None,
+            Vector::Rows(pieces) if pieces.iter().all(|piece| piece.inputs.len() == 1) => {
+                let within = |range| cut(pieces.iter().map(|it| (it, it.outputs.clone())), range);
+                let kept = ranges.iter().flat_map(within);
+                Vector::Rows(kept.map(|(it, outputs)| Piece { outputs, ..it.clone() }).collect())
+            }
+            Vector::Rows(_)
+            | Vector::OnePlus(_)
+            | Vector::Unzipped { .. }
+            | Vector::Optional(_) => {
+                return None;
+            }
         };
         Some(())
     }

@@ -6,7 +6,7 @@ use ir::{Activation, Heads, Index, MatrixId, Memory, Origin, Value, Vector};
 use super::{Described, Family};
 use crate::builder::{Attend, Builder, Head, Norms};
 use crate::config::{Config, most};
-use crate::module::Module;
+use crate::module::{Module, Projection};
 use crate::tying::Vocabulary;
 use crate::{Major, Purpose};
 
@@ -21,7 +21,8 @@ pub const FAMILY: Family = Family {
         ("decoder_start_token_id", 2),
         ("forced_eos_token_id", 2),
     ],
-    encoder_tasks: &[Purpose::Sequences],
+    other_purposes: &[Purpose::Sequences],
+    media: None,
     describe: |config, purpose| {
         describe(config, purpose, Variant { positions: Positions::Learned, norms_first: false })
     },
@@ -37,7 +38,8 @@ pub const MARIAN: Family = Family {
         ("decoder_start_token_id", 58_100),
         ("forced_eos_token_id", 0),
     ],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, purpose| {
         describe(config, purpose, Variant { positions: Positions::Sinusoids, norms_first: false })
     },
@@ -53,7 +55,8 @@ pub const PEGASUS: Family = Family {
         ("decoder_start_token_id", 0),
         ("forced_eos_token_id", 1),
     ],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, purpose| {
         describe(config, purpose, Variant { positions: Positions::Sinusoids, norms_first: true })
     },
@@ -69,7 +72,8 @@ pub const MBART: Family = Family {
         ("eos_token_id", 2),
         ("forced_eos_token_id", 2),
     ],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, purpose| {
         describe(config, purpose, Variant { positions: Positions::Learned, norms_first: true })
     },
@@ -86,7 +90,8 @@ pub const M2M100: Family = Family {
         ("eos_token_id", 2),
         ("decoder_start_token_id", 2),
     ],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, purpose| {
         let pad = config.index("pad_token_id", 1, most::VOCABULARY)?;
         describe(
@@ -116,20 +121,25 @@ struct Variant {
     norms_first: bool,
 }
 
-const PROJECTIONS: [&str; 3] = ["q_proj", "k_proj", "v_proj"];
 /// Entries that a table of positions starts with and never uses.
 const POSITION_OFFSET: usize = 2;
 
-/// The encoder or the decoder.
-struct Stack {
-    variant: Variant,
-    module: Module,
-    layers: usize,
-    heads: Heads,
-    inner: usize,
-    activation: Activation,
-    positions: usize,
-    embedding_scale: f32,
+/// The layers of the encoder or of the decoder.
+pub struct Stack {
+    pub module: Module,
+    pub layers: usize,
+    pub heads: Heads,
+    pub inner: usize,
+    pub activation: Activation,
+    pub norms_first: bool,
+    pub has_key_bias: bool,
+}
+
+/// What both stacks start from.
+struct Embeddings {
+    positions: Positions,
+    count: usize,
+    scale: f32,
 }
 
 fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
@@ -151,7 +161,8 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     let labels = (purpose == Purpose::Sequences).then(|| config.labels(3)).transpose()?;
     let model = Module::base("model").biased(true);
     let encoder = Stack {
-        variant,
+        norms_first: variant.norms_first,
+        has_key_bias: true,
         module: model.at("encoder"),
         layers: match config.saved_by() {
             Major::Four => config.size("encoder_layers", 12, most::LAYERS)?,
@@ -162,8 +173,11 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
         heads: config.heads(["num_attention_heads", "encoder_attention_heads"], 16, width)?,
         inner: config.size("encoder_ffn_dim", 4096, most::WIDTH)?,
         activation: config.activation("activation_function", activation)?,
-        positions: config.size("max_position_embeddings", 1024, most::POSITIONS)?,
-        embedding_scale: if scaled { (width as f32).sqrt() } else { 1.0 },
+    };
+    let embeddings = Embeddings {
+        positions: variant.positions,
+        count: config.size("max_position_embeddings", 1024, most::POSITIONS)?,
+        scale: if scaled { (width as f32).sqrt() } else { 1.0 },
     };
     let decoder = Stack {
         module: model.at("decoder"),
@@ -172,7 +186,6 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
         inner: config.size("decoder_ffn_dim", 4096, most::WIDTH)?,
         ..encoder
     };
-    let cross = Attend::scaled(decoder.heads, Memory::Source);
 
     let mut net = Builder::new(Norms::Layer, 1e-5);
     let [source, target] = [&encoder, &decoder].map(|stack| stack.module.at("embed_tokens"));
@@ -188,27 +201,10 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
     // A classifier has no head over the vocabulary, tied or not.
     let matrix = if labels.is_some() { target } else { vocabulary.head(&mut net, &head) };
 
-    let mut x = encoder.embed(&mut net, source, Memory::Source);
-    for layer in 0..encoder.layers {
-        x = encoder.self_attention(&mut net, x, Memory::Source, layer);
-        x = encoder.feed_forward(&mut net, x, layer);
-    }
-    if let Some(norm) = encoder.last_norm() {
-        x = net.norm(x, norm);
-    }
-    for layer in 0..decoder.layers {
-        let attention = decoder.block(layer).at("encoder_attn");
-        let h = net.linear(x, &cross.projections(&attention, PROJECTIONS)[1..]);
-        net.store(h, cross, layer);
-    }
-    net.end_encoder(x);
-
-    let mut x = decoder.embed(&mut net, target, Memory::Own);
-    for layer in 0..decoder.layers {
-        x = decoder.self_attention(&mut net, x, Memory::Own, layer);
-        x = decoder.cross_attention(&mut net, x, cross, layer);
-        x = decoder.feed_forward(&mut net, x, layer);
-    }
+    let x = embeddings.run(&mut net, &encoder.module, source, Memory::Source);
+    encoder.encode(&mut net, x, &decoder);
+    let x = embeddings.run(&mut net, &decoder.module, target, Memory::Own);
+    let x = decoder.run(&mut net, x, Memory::Own);
     let bias = (!is_m2m)
         .then(|| Vector::Optional(Module::top().tensor("final_logits_bias", &[1, tokens])));
     let classifier = Module::top().biased(true).at("classification_head");
@@ -222,28 +218,20 @@ fn describe(config: &Config, purpose: Purpose, variant: Variant) -> Described {
             net.classify(x, pool, classifier.at("out_proj").outputs(labels))
         }),
     };
-    Ok((program, Some(encoder.positions)))
+    Ok((program, Some(embeddings.count)))
 }
 
-impl Stack {
-    fn block(&self, layer: usize) -> Module {
-        self.module.at("layers").at(layer)
-    }
-
-    fn last_norm(&self) -> Option<Module> {
-        self.variant.norms_first.then(|| self.module.at("layer_norm"))
-    }
-
-    fn embed(&self, net: &mut Builder, table: MatrixId, memory: Memory) -> Value {
-        let x = net.embed(table, self.embedding_scale);
-        let positions = self.module.at("embed_positions");
-        match self.variant.positions {
+impl Embeddings {
+    fn run(&self, net: &mut Builder, stack: &Module, table: MatrixId, memory: Memory) -> Value {
+        let x = net.embed(table, self.scale);
+        let positions = stack.at("embed_positions");
+        match self.positions {
             Positions::Learned => {
-                net.add_positions(x, positions, self.positions, POSITION_OFFSET);
-                return net.norm(x, self.module.at("layernorm_embedding"));
+                net.add_positions(x, positions, self.count, POSITION_OFFSET);
+                return net.norm(x, stack.at("layernorm_embedding"));
             }
             Positions::Sinusoids => {
-                net.add_positions(x, positions.computed(Origin::Sinusoids), self.positions, 0)
+                net.add_positions(x, positions.computed(Origin::Sinusoids), self.count, 0)
             }
             Positions::Fairseq { pad } => {
                 let table = positions.computed(Origin::FairseqSinusoids { pad });
@@ -251,38 +239,64 @@ impl Stack {
                     Memory::Source => Index::Unpadded { pad: pad as u32 },
                     Memory::Own => Index::PaddedPosition { pad: pad as u32 },
                 };
-                net.add_entries(x, table, pad + 1 + self.positions, index);
+                net.add_entries(x, table, pad + 1 + self.count, index);
             }
         }
         x
     }
+}
 
-    fn self_attention(&self, net: &mut Builder, x: Value, memory: Memory, layer: usize) -> Value {
-        let block = self.block(layer);
-        let attend = Attend::scaled(self.heads, memory);
-        let ends = ["self_attn_layer_norm", "self_attn.out_proj"].map(|name| block.at(name));
-        net.sublayer(x, self.variant.norms_first, ends, |net, h| {
-            let h = net.linear(h, &attend.projections(&block.at("self_attn"), PROJECTIONS));
-            net.self_attention(h, attend)
-        })
+impl Stack {
+    /// Runs as the encoder, and caches its result for each layer of the `decoder`.
+    pub fn encode(&self, net: &mut Builder, x: Value, decoder: &Self) {
+        let mut x = self.run(net, x, Memory::Source);
+        if let Some(norm) = self.last_norm() {
+            x = net.norm(x, norm);
+        }
+        let cross = Attend::scaled(decoder.heads, Memory::Source);
+        for layer in 0..decoder.layers {
+            let h = net.linear(x, &decoder.projections(layer, "encoder_attn")[1..]);
+            net.store(h, cross, layer);
+        }
+        net.end_encoder(x);
     }
 
-    fn cross_attention(&self, net: &mut Builder, x: Value, attend: Attend, layer: usize) -> Value {
-        let block = self.block(layer);
-        let ends = ["encoder_attn_layer_norm", "encoder_attn.out_proj"].map(|name| block.at(name));
-        net.sublayer(x, self.variant.norms_first, ends, |net, h| {
-            let h = net.linear(h, &attend.projections(&block.at("encoder_attn"), PROJECTIONS)[..1]);
-            net.attention(h, attend, layer)
-        })
+    /// The layers. Over their own memory they are the decoder's, and attend to the encoder too.
+    pub fn run(&self, net: &mut Builder, mut x: Value, memory: Memory) -> Value {
+        for layer in 0..self.layers {
+            let block = self.module.at("layers").at(layer);
+            let ends = |names: [&str; 2]| names.map(|name| block.at(name));
+            x = net.sublayer(
+                x,
+                self.norms_first,
+                ends(["self_attn_layer_norm", "self_attn.out_proj"]),
+                |net, h| {
+                    let h = net.linear(h, &self.projections(layer, "self_attn"));
+                    net.self_attention(h, Attend::scaled(self.heads, memory))
+                },
+            );
+            if memory == Memory::Own {
+                let ends = ends(["encoder_attn_layer_norm", "encoder_attn.out_proj"]);
+                x = net.sublayer(x, self.norms_first, ends, |net, h| {
+                    let h = net.linear(h, &self.projections(layer, "encoder_attn")[..1]);
+                    net.attention(h, Attend::scaled(self.heads, Memory::Source), layer)
+                });
+            }
+            x = net.sublayer(x, self.norms_first, ends(["final_layer_norm", "fc2"]), |net, h| {
+                net.activate(h, &[block.at("fc1").outputs(self.inner)], self.activation)
+            });
+        }
+        x
     }
 
-    fn feed_forward(&self, net: &mut Builder, x: Value, layer: usize) -> Value {
-        let block = self.block(layer);
-        net.sublayer(
-            x,
-            self.variant.norms_first,
-            ["final_layer_norm", "fc2"].map(|name| block.at(name)),
-            |net, h| net.activate(h, &[block.at("fc1").outputs(self.inner)], self.activation),
-        )
+    fn last_norm(&self) -> Option<Module> {
+        self.norms_first.then(|| self.module.at("layer_norm"))
+    }
+
+    fn projections(&self, layer: usize, attention: &str) -> [Projection; 3] {
+        let module = self.module.at("layers").at(layer).at(attention);
+        [("q_proj", true), ("k_proj", self.has_key_bias), ("v_proj", true)].map(|(name, biased)| {
+            module.at(name).biased(biased).outputs(self.heads.query * self.heads.size)
+        })
     }
 }

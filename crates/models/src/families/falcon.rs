@@ -19,7 +19,8 @@ pub const FAMILY: Family = Family {
     model_types: &["falcon", "RefinedWeb", "RefinedWebModel"],
     architectures: &["FalconForCausalLM", "RWForCausalLM"],
     token_defaults: &[("bos_token_id", 11), ("eos_token_id", 11)],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, _| describe(config),
 };
 

@@ -2,28 +2,31 @@
 //! Gemma 2 adds a norm on each sublayer's result, softcaps and windows. Gemma 3 normalizes heads in
 //! place of the softcaps, and rotates otherwise where it has a window.
 
-use ir::{Activation, Extent, Pairs};
+use ir::{Activation, Extent, Memory, Pairs};
 
 use super::{Described, Family};
-use crate::builder::{Builder, Head, Norms};
+use crate::builder::{Attend, Builder, Head, Norms};
 use crate::config::{Config, most};
 use crate::decoder::{SelfAttention, Shape, Usual, gated, language_model, window};
-use crate::rope::{Rope, RopeKeys};
-use crate::{Error, Major};
+use crate::rope::RopeKeys;
+use crate::{Error, Major, Purpose};
 
+const BIDIRECTIONAL: &str = "use_bidirectional_attention";
 const TOKENS: &[(&str, u32)] = &[("pad_token_id", 0), ("eos_token_id", 1), ("bos_token_id", 2)];
 
 pub const FAMILY: Family =
     Family::causal(&["gemma"], &["GemmaForCausalLM"], TOKENS, |config, _| first(config));
 
 pub const GEMMA2: Family =
-    Family::causal(&["gemma2"], &["Gemma2ForCausalLM"], TOKENS, |config, _| later(config, false));
+    Family::causal(&["gemma2"], &["Gemma2ForCausalLM"], TOKENS, |config, _| {
+        later(config, false, Memory::Own)
+    });
 
 pub const GEMMA3: Family = Family::causal(
     &["gemma3", "gemma3_text"],
     &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
     TOKENS,
-    |config, _| later(config, true),
+    |config, purpose| later(config, true, third_memory(config, purpose)?),
 );
 
 const USUAL: Usual = Usual {
@@ -42,7 +45,7 @@ const USUAL_2: Usual =
 const USUAL_3: Usual = Usual { tokens: 262_208, positions: 131_072, ..USUAL_2 };
 
 fn first(config: &Config) -> Described {
-    config.require("use_bidirectional_attention", false)?;
+    config.require(BIDIRECTIONAL, false)?;
     config.pass_over("hidden_activation");
     let shape = Shape::read(config, USUAL)?;
     let rope = shape.rope(config, RopeKeys::USUAL)?;
@@ -74,8 +77,19 @@ fn first(config: &Config) -> Described {
     Ok((net.finish(x, Head::normed(model.at("norm"), head)), Some(rope.positions)))
 }
 
-fn later(config: &Config, is_third: bool) -> Described {
-    config.require("use_bidirectional_attention", false)?;
+/// EmbeddingGemma is a Gemma 3 that attends in both directions.
+fn third_memory(config: &Config, purpose: Purpose) -> Result<Memory, Error> {
+    match config.flag(BIDIRECTIONAL, false)? {
+        true if purpose == Purpose::Generation => {
+            Err(config.lacking(BIDIRECTIONAL, "false, for a model that generates"))
+        }
+        true => Ok(Memory::Source),
+        false => Ok(Memory::Own),
+    }
+}
+
+fn later(config: &Config, is_third: bool, memory: Memory) -> Described {
+    config.require(BIDIRECTIONAL, memory == Memory::Source)?;
     config.pass_over(["hidden_act", "sliding_window_size"]);
     let shape = Shape::read(config, if is_third { USUAL_3 } else { USUAL_2 })?;
     let biased = config.flag("attention_bias", false)?;
@@ -83,19 +97,22 @@ fn later(config: &Config, is_third: bool) -> Described {
     let cap = |key, usual| {
         Ok::<_, Error>(config.optional(key, (!is_third).then_some(usual))?.map(|it| it as f32))
     };
-    let mut attend = shape.attend();
+    let mut attend = Attend::scaled(shape.heads, memory);
     attend.scale = config.number("query_pre_attn_scalar", 256.0)?.powf(-0.5) as f32;
     attend.softcap = cap("attn_logit_softcapping", 50.0)?;
     let (period, rope, local) = if is_third {
         // transformers reads this key, and then leaves the scores as they are.
         config.require_unset("attn_logit_softcapping", "Gemma 3 has no cap on its scores")?;
-        let (rope, local) = two_ropes(config, &shape)?;
+        let [rope, local] =
+            shape.two_ropes(config, ("rope_theta", 1e6), ("rope_local_base_freq", 1e4))?;
         (config.size("sliding_window_pattern", 6, most::LAYERS)?, rope, Some(local))
     } else {
         (2, shape.rope(config, RopeKeys::USUAL)?, None)
     };
     let is_usual = |layer: usize| !(layer + 1).is_multiple_of(period);
-    let windows = shape.windows(config, window(config, Some(4096))?, is_usual)?;
+    // In both directions, a window has half of its tokens on each side.
+    let reach = |window: usize| if memory == Memory::Own { window } else { window / 2 + 1 };
+    let windows = shape.windows(config, window(config, Some(4096))?.map(reach), is_usual)?;
 
     let model = language_model();
     let mut net = Builder::new(Norms::RmsOnePlus, config.number("rms_norm_eps", 1e-6)?);
@@ -126,27 +143,4 @@ fn later(config: &Config, is_third: bool) -> Described {
     let head = Head { softcap, ..Head::normed(model.at("norm"), head) };
     // Here the stated limit is already the stretched one.
     Ok((net.finish(x, head), Some(shape.positions)))
-}
-
-/// Gemma 3's rotations: for the layers that see everything, and for those with a window.
-fn two_ropes(config: &Config, shape: &Shape) -> Result<(Rope, Rope), Error> {
-    let by_kind = config.object("rope_parameters")?;
-    let of_kind =
-        |kind| Ok::<_, Error>(by_kind.as_ref().map(|it| it.object(kind)).transpose()?.flatten());
-    let read = |parameters, base| {
-        // LongRoPE, the last, would give the two kinds of layer different lengths to change at.
-        let scalings = RopeKeys::USUAL.scalings.split_last().map_or(&[][..], |(_, others)| others);
-        let keys = RopeKeys { base, scalings, ..RopeKeys::USUAL };
-        Rope::read_from(config, parameters, keys, shape.heads.size, shape.positions)
-    };
-    let global = match (of_kind("full_attention")?, config.object("rope_scaling")?) {
-        (Some(_), Some(_)) => {
-            return Err(config.lacking("rope_scaling", "left out beside `rope_parameters`"));
-        }
-        (newer, older) => newer.or(older),
-    };
-    Ok((
-        read(global, ("rope_theta", 1e6))?,
-        read(of_kind("sliding_attention")?, ("rope_local_base_freq", 1e4))?,
-    ))
 }

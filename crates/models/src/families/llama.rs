@@ -194,7 +194,8 @@ impl Llama {
 
     pub fn build_with(&self, config: &Config, add_mlp: impl Fn(&mut Builder, Mlp)) -> Described {
         let Self { shape, attend, head_norm, .. } = *self;
-        let model = Module::base("model");
+        // The classes that answer questions have the second name.
+        let model = Module::base("model").or(&Module::top().at("transformer"));
         let mut net = Builder::new(Norms::Rms, self.epsilon);
         let (x, head) =
             shape.embed(&mut net, config, model.at("embed_tokens"), self.embedding_gain as f32);

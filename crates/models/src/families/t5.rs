@@ -16,7 +16,8 @@ pub const FAMILY: Family = Family {
     model_types: &["t5"],
     architectures: &["T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"],
     token_defaults: &[("pad_token_id", 0), ("eos_token_id", 1), ("decoder_start_token_id", 0)],
-    encoder_tasks: &[],
+    other_purposes: &[],
+    media: None,
     describe: |config, _| describe(config, Defaults::T5),
 };
 

@@ -26,6 +26,7 @@ const CAPACITY: Capacity = Capacity {
     pages: 64,
     window_pages: 64,
     head_width: None,
+    float_width: 0,
 };
 
 #[derive(Deserialize)]
@@ -74,6 +75,7 @@ fn load(folder: &Path) -> (Program, Interpreter, Vec<Scored>) {
         tensors: Some(&tensors),
         decoded: None,
         slots: None,
+        image_size: None,
     };
     let program = models::describe_for(saved, None).unwrap().program;
     let interpreter = Interpreter::new(&program, &CAPACITY, &checkpoint).unwrap();

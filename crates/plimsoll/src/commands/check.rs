@@ -174,10 +174,13 @@ fn notes_on_python(serving: &Serving, repository: &Repository, report: &mut Repo
 /// Checks a model that the fallback would serve. Without Python, only a text model can be checked.
 fn fallback(name: &str, repository: &Repository, report: &mut Report) {
     let config = repository.config();
-    let task = Task::named(name, config).ok();
-    let has_head =
-        |own| task.as_ref().is_some_and(|it| [own, Purpose::Features].contains(&it.purpose()));
+    let task = Task::named(name, config).ok().filter(|task| !task.takes_files());
+    let has_head = |own| {
+        task.as_ref()
+            .is_some_and(|it| [own, Purpose::Features].iter().any(|own| own.serves(it.purpose())))
+    };
     if let Ok(model) = models::describe(config)
+        && model.media.is_none()
         && !has_head(model.purpose)
         && config["custom_pipelines"].get(name).is_none()
     {
@@ -216,7 +219,7 @@ fn engine(
         let model = prepared.start(blueprint.as_ref(), Isolation::Rehearsal, |_, _| {})?;
         start::warm_up(&model, runtime.handle())
     });
-    let purpose = settings.purpose(repository.config());
+    let purpose = settings.purpose(repository);
     let model = models::describe_for(repository.config(), purpose).ok()?;
     if let Err(error) = rehearsed {
         if report.weights(repository) {
@@ -229,7 +232,9 @@ fn engine(
             let model = options.model(repository.config());
             report.tensors(model.map_or(Vec::new(), |model| engine::audit(repository, &model)));
         }
-        report.expect("tokenizer", repository.tokenizer(), SAVE_TOKENIZER);
+        if model.takes_text() {
+            report.expect("tokenizer", repository.tokenizer(), SAVE_TOKENIZER);
+        }
         report.problem("config", format!("{error:#}"), "mend the file, or change the settings");
     }
     repository

@@ -35,7 +35,7 @@ const MAX_INPUT_BYTES: usize = 64 << 20;
 const ANSWER_BYTES: usize = 4 << 20;
 
 fn arguments(command: clap::Command) -> clap::Command {
-    let text = "The input, as JSON for a chat or a task such as question-answering [default: standard input]";
+    let text = "The input: a text, the path of an image or a recording, or JSON for a chat or a task such as question-answering [default: standard input]";
     let json = "Print what /invocations would answer, instead of the new text alone";
     command
         .arg(Arg::new("text").value_name("TEXT").help(text))
@@ -46,7 +46,8 @@ fn run(invocation: Invocation) -> Result<()> {
     logs::never_block()?;
     let settings = invocation.settings()?;
     invocation.review_variables()?;
-    let model_settings = ModelSettings::new(&settings, &invocation.given)?;
+    let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
+    model_settings.tasks.files.reads_paths = true;
     let text = input(&invocation.matches)?;
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let prepared = Prepared::new(&model_settings, runtime.handle())?;
@@ -112,8 +113,9 @@ fn chat(text: &str) -> Option<Map<String, Value>> {
 
 /// A handler's answer may have any shape, so it is always shown whole.
 async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, Notices)> {
+    let gives_text = |task: &Task| task.is_text_to_text() || *task == Task::Transcription;
     let service = match served {
-        Served::Engine(service) if !as_json && service.model.task.is_text_to_text() => service,
+        Served::Engine(service) if !as_json && gives_text(&service.model.task) => service,
         _ => {
             return Ok(served
                 .answer(body, None)
@@ -126,6 +128,8 @@ async fn answer(served: &Served, body: Value, as_json: bool) -> Result<(String, 
     let mut print = |_, answer: &Answer| {
         if let Answer::Texts(output) = answer {
             texts.extend(output.sequences.iter().map(|sequence| sequence.as_text() + "\n"));
+        } else if let Answer::Transcript(transcript) = answer {
+            texts.extend([transcript.text.trim(), "\n"]);
         }
         Ok(())
     };

@@ -229,6 +229,7 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
     Ok(Config {
         address: SocketAddr::new(settings.host, settings.port),
         platform,
+        is_tei: settings.compat == tasks::Compat::Tei,
         api_key: settings.api_key.clone(),
         origins: settings.cors_allow_origin.clone(),
         hosts: settings.allow_host.clone(),

@@ -101,19 +101,14 @@ const OTHERS: &[Foreign] = &[
     no_effect(&["PREFILL_CHUNKING"], "long prompts are always computed in slices"),
     no_effect(&["ATTENTION", "USE_FLASH_ATTENTION"], "attention is always tiled and paged"),
     no_effect(&["TGI_WIGGLE_ROOM"], "memory is planned exactly; see --memory"),
-    no_effect(&["MAX_IMAGE_FETCH_SIZE"], "only the fallback reads images; see --allow-input-urls"),
+    no_effect(
+        &["MAX_IMAGE_FETCH_SIZE"],
+        "only the fallback fetches images; see --allow-input-urls",
+    ),
     no_effect(&["MESSAGES_API_ENABLED"], "/invocations always takes `messages`"),
     // TEI's.
-    no_effect(&["POOLING"], "pooling comes from the model; set it in 1_Pooling/config.json"),
     no_effect(&["DENSE_PATH"], "Dense modules come from the model's modules.json"),
-    no_effect(
-        &["DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME"],
-        "set `prompts` and `default_prompt_name` in the model's config_sentence_transformers.json",
-    ),
-    no_effect(&["AUTO_TRUNCATE"], "give --long-input as `truncate` or `refuse`"),
-    no_effect(&["MAX_BATCH_TOKENS"], "give it as --max-batch-prefill-tokens"),
-    no_effect(&["MAX_BATCH_REQUESTS"], "give it as --max-batch-size"),
-    no_effect(&["TOKENIZATION_WORKERS"], "give it as --validation-workers"),
+    no_effect(&["SERVED_MODEL_NAME"], "a request may give any name as its `model`"),
     // Those of AWS's LMI and vLLM containers.
     refused(&["SM_VLLM_API_KEY"], "the server would be open to all; give the key as API_KEY"),
     no_effect(&["OPTION_MODEL_ID", "SM_VLLM_MODEL"], "give the model as HF_MODEL_ID"),
@@ -234,7 +229,7 @@ mod tests {
 
     #[test]
     fn other_containers_variables_are_reported() {
-        for name in ["OPTION_ROLLING_BATCH", "SM_VLLM_MODEL", "POOLING", "DEFAULT_PROMPT"] {
+        for name in ["OPTION_ROLLING_BATCH", "SM_VLLM_MODEL", "DENSE_PATH"] {
             let remarks = remarks(&[(name, "1")]);
             assert!(matches!(&remarks[..], [Remark::Warning(text)] if text.starts_with(name)));
         }

@@ -8,7 +8,7 @@ use batch::{Encoding, Format, Location, OutputFormat, Shard, Template};
 use handler::Fallback;
 use serde_json::{Map, Value};
 use server::{BatchStrategy, Hosts, Origins, Platform, Url};
-use tasks::{Compat, LongInput};
+use tasks::{Compat, LongInput, Pool};
 
 use super::declaration::{Declaration, Group, Variable, declare};
 use super::given::{Given, Usage};
@@ -88,9 +88,9 @@ declare! {
             [MAX_BATCH_TOTAL_TOKENS];
         /// A ceiling on the input tokens in one step, lowered to what fits.
         max_batch_prefill_tokens: Option<usize> = COUNT, "from the model and the memory",
-            [MAX_BATCH_PREFILL_TOKENS];
+            [MAX_BATCH_PREFILL_TOKENS, MAX_BATCH_TOKENS];
         /// A ceiling on the requests in one step.
-        max_batch_size: Option<usize> = COUNT, "from the memory", [MAX_BATCH_SIZE];
+        max_batch_size: Option<usize> = COUNT, "from the memory", [MAX_BATCH_SIZE, MAX_BATCH_REQUESTS];
         /// Requests in progress at once. More wait in the queue, or get a 429 if it is full.
         max_concurrent_requests: Option<usize> = COUNT, "128", [MAX_CONCURRENT_REQUESTS];
         /// Compute a prefix that prompts have in common only once. It changes no answer, and has
@@ -107,11 +107,12 @@ declare! {
         max_lora_rank: Option<usize> = COUNT, "the largest at the start, at least 16", [OPTION_MAX_LORA_RANK];
     }
     Requests {
-        /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi` or `auto`.
+        /// Whose defaults and errors `/invocations` and `/` follow: `toolkit`, `tgi`, `tei` or `auto`.
         compat: Compat = named::<Compat>("DIALECT"), "auto", [];
         /// What becomes of an input over the limit, unless its request says: `refuse`,
-        /// `truncate`, `chunk`, or `auto` for the task's own way.
-        long_input: LongInput = named::<LongInput>("POLICY"), "auto", [];
+        /// `truncate`, `chunk`, or `auto` for the task's own way. `AUTO_TRUNCATE` is true for `truncate`,
+        /// and false for `refuse`.
+        long_input: LongInput = named::<LongInput>("POLICY"), "auto", [AUTO_TRUNCATE via cuts_or_refuses];
         /// Default parameters for every request and record, as a JSON object. A request's or
         /// record's own parameters override them.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];
@@ -136,8 +137,19 @@ declare! {
         /// The most processor time for compiling a grammar, for one of its tokens, or for a chat's
         /// template.
         helper_timeout: Duration = TIME, "5s", [];
-        /// Threads that tokenize.
-        validation_workers: usize = COUNT, "2", [VALIDATION_WORKERS];
+        /// Threads that tokenize, and processes that decode small images or recordings.
+        validation_workers: usize = COUNT, "2", [VALIDATION_WORKERS, TOKENIZATION_WORKERS];
+        /// How the tokens' vectors become an embedding: `cls`, `mean`, `last-token`, or `splade` for
+        /// a sparse one.
+        pooling: Option<Pool> = named::<Pool>("METHOD"), "the model's", [POOLING];
+        /// The text that goes before an input to embed, unless its request names a prompt.
+        default_prompt: Option<String> = text("TEXT"), "the model's", [DEFAULT_PROMPT];
+        /// The same, by its name among the model's prompts.
+        default_prompt_name: Option<String> = text("NAME"), "the model's", [DEFAULT_PROMPT_NAME];
+        /// The largest image. The plan holds 9 bytes for each of these pixels.
+        max_image_pixels: usize = COUNT, "32000000", [];
+        /// The longest recording. The plan holds its spectrogram: 32 to 51 kB for each second.
+        max_audio_seconds: usize = COUNT, "3600", [];
     }
     Python {
         /// The script that answers requests: a name in the model's `code/`, a file's path, or
@@ -163,10 +175,10 @@ declare! {
         handler_concurrency: usize = COUNT, "1", [];
         /// How long Python may run for one request before it counts as hung, and is replaced.
         handler_timeout: Option<Duration> = TIME, "the server's deadline, else 1h", [];
-        /// Let a pipeline fetch an image, audio or video that a request gives as a URL.
+        /// Let a pipeline fetch an image, audio or video that a request gives as a URL. The engine
+        /// fetches nothing, so the fallback then serves any model for those.
         allow_input_urls: bool = BOOL, "false", [];
-        /// Let a pipeline read an image, audio or video that a request gives as a path on this
-        /// machine.
+        /// Read an image, audio or video that a request gives as a path on this machine.
         allow_input_paths: bool = BOOL, "false", [];
     }
     Server {
@@ -199,8 +211,9 @@ declare! {
             "0; 512 on SageMaker unless --max-concurrent-requests is set", [MMS_JOB_QUEUE_SIZE];
         /// Open connections. At the limit, a new one replaces the one that has been idle longest.
         max_connections: Option<usize> = COUNT, "384 more than the requests that run or wait", [];
-        /// The most prompts in one request to `/v1/completions`, or instances to `/vertex`.
-        max_client_batch_size: Option<usize> = COUNT, "2048 prompts; 4 instances",
+        /// The most prompts in one request to `/v1/completions`, instances to `/vertex`, or inputs to
+        /// TEI's routes.
+        max_client_batch_size: Option<usize> = COUNT, "2048 prompts; 4 instances; 32 inputs with --compat tei",
             [MAX_CLIENT_BATCH_SIZE];
         /// When a request ends with a 504: seconds, or such as `500ms`, `15m` or `1h`. Raise it
         /// for an asynchronous endpoint. The two variables that end in `TIMEOUT` count minutes.
@@ -237,7 +250,8 @@ declare! {
             [OTLP_SERVICE_NAME];
     }
     Batch {
-        /// The records: a file, a folder, `s3://BUCKET/KEY`, or `-` for standard input.
+        /// The records: a file, a folder, `s3://BUCKET/KEY`, or `-` for standard input. For a model
+        /// that takes images or recordings, each in a folder is a record.
         input: Option<Location> = named::<Location>("IN"), "none", [];
         /// Where their answers go: a file, `s3://BUCKET/KEY`, or `-` for standard output. The
         /// word shard in braces stands for the shard's number.
@@ -312,6 +326,14 @@ fn if_batch(switch: &str) -> Option<String> {
 /// Zero asks for no limit, and 100 is the highest that a job can state.
 fn payload(mebibytes: &str) -> Option<String> {
     Some(format!("{}MiB", if mebibytes == "0" { "100" } else { mebibytes }))
+}
+
+fn cuts_or_refuses(switch: &str) -> Option<String> {
+    Some(
+        parse_switch(switch)
+            .map_or(switch, |cuts| if cuts { "truncate" } else { "refuse" })
+            .to_owned(),
+    )
 }
 
 fn minutes(count: &str) -> Option<String> {

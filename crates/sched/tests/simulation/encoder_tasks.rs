@@ -33,8 +33,10 @@ fn job(rng: &mut fastrand::Rng, capacity: &Capacity) -> Job {
     let source = tokens(length.min(capacity.source_length));
     let prompt = tokens(length);
     let listed = (0..length).filter(|&at| at == length / 2 || rng.u8(..9) == 0).collect();
-    let rows = rng.choice([Rows::All, Rows::Mean, Rows::At(listed)]).unwrap();
-    let encode = Some(EncodeParams { second_segment: rng.usize(..=length), rows });
+    let rows = rng
+        .choice([Rows::All, Rows::Mean, Rows::At(listed), Rows::Max, Rows::Columns(vec![2, 0])])
+        .unwrap();
+    let encode = Some(EncodeParams { second_segment: rng.usize(..=length), padding: 0, rows });
     Job { source, prompt, encode, ..Job::default() }
 }
 
@@ -46,7 +48,7 @@ fn row(source: &[u32], position: usize, segment: bool) -> Vec<f32> {
 }
 
 fn expected(job: &Job) -> Vec<f32> {
-    let EncodeParams { second_segment, rows } = job.encode.as_ref().unwrap();
+    let EncodeParams { second_segment, rows, .. } = job.encode.as_ref().unwrap();
     let source = if job.source.is_empty() { &job.prompt } else { &job.source };
     let row = |at: usize| row(source, at, at >= *second_segment);
     let all = 0..job.prompt.len();
@@ -56,6 +58,12 @@ fn expected(job: &Job) -> Vec<f32> {
         Rows::At(positions) => positions.iter().flat_map(|&at| row(at)).collect(),
         Rows::All => all.clone().flat_map(row).collect(),
         Rows::Mean => (0..WIDTH).map(mean).collect(),
+        Rows::Max => (0..WIDTH)
+            .map(|column| all.clone().map(|at| row(at)[column]).fold(0.0, f32::max))
+            .collect(),
+        Rows::Columns(columns) => {
+            columns.iter().map(|&column| row(all.end - 1)[column as usize]).collect()
+        }
     }
 }
 
@@ -154,7 +162,8 @@ fn a_reading_that_would_reach_outside_its_rows_is_refused() {
     assert!(roomy(50, 1, bounds.capacity.source_length).check(&shortest).is_err());
     assert!(bounds.check(&Job { encode: None, ..shortest.clone() }).is_err());
     for positions in [vec![], vec![1], vec![0, 0]] {
-        let encode = Some(EncodeParams { second_segment: 0, rows: Rows::At(positions) });
+        let encode =
+            Some(EncodeParams { second_segment: 0, padding: 0, rows: Rows::At(positions) });
         assert!(bounds.check(&Job { encode, ..shortest.clone() }).is_err());
     }
 }

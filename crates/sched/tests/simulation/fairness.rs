@@ -37,6 +37,7 @@ impl Model {
             logit_rows: 128,
             edits: Bounds::edits_for(128, LONGEST, source_length),
             pages: 1025,
+            float_width: 0,
             head_width: (self == Self::Encoder).then_some(1),
         };
         Bounds {
@@ -56,7 +57,7 @@ impl Model {
 
     fn job(self, rng: &mut Rng, input: usize, max_new_tokens: usize) -> Job {
         let input = (0..input).map(|_| rng.u32(..VOCABULARY)).collect();
-        let encode = Some(EncodeParams { second_segment: 0, rows: Rows::At(vec![0]) });
+        let encode = Some(EncodeParams { second_segment: 0, padding: 0, rows: Rows::At(vec![0]) });
         match self {
             Self::Decoder => Job { prompt: input, max_new_tokens, ..Job::default() },
             Self::EncoderDecoder => {

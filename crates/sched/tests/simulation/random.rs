@@ -81,6 +81,7 @@ impl Dice {
             edits: Bounds::edits_for(sequences, own_length, source_length),
             pages: self.size(&[12, 20, 34, 120], &[24, 32, 48]),
             window_pages: 0,
+            float_width: 0,
             head_width: None,
         };
         Bounds {
@@ -103,7 +104,8 @@ impl Dice {
     pub fn add_layers(&mut self, bounds: &mut Bounds, jobs: &mut [Job]) {
         let window = self.among(&[None, Some(1), Some(5), Some(16), Some(33)]);
         let extends_after = self.among(&[None, None, Some(16), Some(37)]);
-        bounds.layers = Layers { window, extends_after, is_recurrent: self.one_in(5) };
+        bounds.layers =
+            Layers { window, extends_after, is_recurrent: self.one_in(5), has_towers: false };
         jobs.iter_mut()
             .for_each(|job| job.beams = job.beams.filter(|_| !bounds.layers.is_recurrent));
         if window.is_some() {
@@ -134,6 +136,8 @@ impl Dice {
         let beams = (sequences > 1 && self.one_in(2)).then(|| self.beams(sequences));
         Job {
             scope: Default::default(),
+            floats: Default::default(),
+            detection: None,
             source: self.list(source_length.min(1)..=source_length, Self::token),
             prompt,
             resumed: Vec::new(),
@@ -176,6 +180,7 @@ impl Dice {
         use FrequencyPenalty::{Count, Share};
         let bias = |dice: &mut Self| (dice.phrase(), dice.among(&[0.7, -1.3, 2.1, 4.0]));
         Rules {
+            timestamps: None,
             watermark: self
                 .sometimes(|dice| Watermark { gamma: dice.among(&[0.25, 0.5]), delta: 2.0 }),
             sequence_bias: self.sometimes(|dice| dice.list(1..=20, bias)).unwrap_or_default(),

@@ -24,6 +24,7 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         edits: Bounds::edits_for(sequences, own_length, source_length),
         pages: 512,
         window_pages: 0,
+        float_width: 0,
         head_width: None,
     };
     let encoder_ops = if source_length == 0 { 0 } else { 24 };

@@ -8,7 +8,7 @@ use wire::body::{self, Body, off_thread_if_long};
 use wire::sagemaker::records::{self, Content, Record};
 use wire::sagemaker::rows::{self, Table};
 use wire::sheet::Line;
-use wire::{ApiError, Format, Kind, Media, Reply, Written, format, toolkit};
+use wire::{ApiError, Call, Format, Kind, Media, Reply, Written, format, toolkit};
 
 use super::each::{Tally, Unit, answer_lines};
 use super::handled;
@@ -37,6 +37,13 @@ pub async fn answer(exchange: &Exchange, body: Body) -> Result<Reply, ApiError> 
     } else {
         format::wanted(&exchange.headers, exchange.dialect)?
     };
+    let takes_files = exchange.model.service()?.model.takes_files();
+    if takes_files && format::is_file(&exchange.headers, &body) {
+        let wanted = wanted.unwrap_or(Media::JSON);
+        let context = exchange.context(wanted.format)?.1;
+        let call = body.try_map(|file| Ok(toolkit::read_file(&context, file)?));
+        return answer_call(exchange, call, wanted).await;
+    }
     let (format, encoding) = format::content_type(&exchange.headers)?;
     let body = body::decode(body, encoding)?;
     let is_job = exchange.is_job();
@@ -80,15 +87,25 @@ async fn answer_document(
     document: Result<Leased<Value>, ApiError>,
     wanted: Media,
 ) -> Result<Reply, ApiError> {
-    let (service, context) = exchange.context(wanted.format)?;
-    let read = |body| wire::sagemaker::read(&context, exchange.choosing(body));
+    let context = exchange.context(wanted.format)?.1;
+    let read = |mut body: Value| {
+        body.as_object_mut().filter(|_| exchange.is_job()).map(|body| body.shift_remove("stream"));
+        wire::sagemaker::read(&context, exchange.choosing(body))
+    };
+    answer_call(exchange, document.and_then(|body| body::read(body, read)), wanted).await
+}
+
+async fn answer_call(
+    exchange: &Exchange,
+    call: Result<Leased<Call>, ApiError>,
+    wanted: Media,
+) -> Result<Reply, ApiError> {
+    let service = exchange.model.service()?;
     if !exchange.is_job() {
-        return Reply::to(body::read(document?, read)?, service, wanted).await;
+        return Reply::to(call?, service, wanted).await;
     }
     let written = async {
-        let mut body = document?;
-        body.value.as_object_mut().map(|body| body.shift_remove("stream"));
-        let Leased { value: call, lease: _lease } = body::read(body, read)?;
+        let Leased { value: call, lease: _lease } = call?;
         Ok(call.write(service, Priority::Interactive).await?)
     };
     let tally = match exchange.run_record(written).await? {

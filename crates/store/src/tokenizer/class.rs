@@ -30,6 +30,10 @@ pub enum Class {
     Mbart50,
     Nllb,
     Pegasus,
+    Albert,
+    /// That of DeBERTa-v2 and v3.
+    Deberta,
+    Siglip,
     Marian,
     M2m100,
     /// `PreTrainedTokenizerFast`, which transformers 5 calls `TokenizersBackend`: `tokenizer.json`
@@ -113,7 +117,11 @@ impl Class {
             "Bart" | "bart" | "Roberta" | "roberta" | "LED" | "Longformer" => Self::Roberta,
             "distilbert" if major == Major::Five => Self::Bert,
             "DistilBert" | "distilbert" => Self::DistilBert,
-            "Bert" | "bert" | "ConvBert" | "Electra" | "MobileBert" => Self::Bert,
+            "Bert" | "bert" | "ConvBert" | "Electra" | "electra" | "MobileBert" => Self::Bert,
+            "Albert" | "albert" => Self::Albert,
+            "DebertaV2" | "deberta-v2" => Self::Deberta,
+            "Siglip" | "siglip" => Self::Siglip,
+            "Whisper" | "whisper" => Self::Gpt2,
             "MPNet" | "mpnet" => Self::Mpnet,
             "XLMRoberta" | "xlm-roberta" => Self::XlmRoberta,
             "Camembert" | "camembert" => Self::Camembert,
@@ -123,8 +131,8 @@ impl Class {
             "M2M100" | "m2m_100" => Self::M2m100,
             "Pegasus" | "pegasus" => Self::Pegasus,
             "Marian" | "marian" => Self::Marian,
-            "PreTrained" | "TokenizersBackend" => Self::Plain,
-            "Albert" | "Barthez" | "DebertaV2" | "XGLM" if major == Major::Four => Self::Plain,
+            "PreTrained" | "TokenizersBackend" | "CLIP" => Self::Plain,
+            "Barthez" | "XGLM" if major == Major::Four => Self::Plain,
             _ => return given.map_or(Ok(Self::Plain), Err),
         })
     }
@@ -156,6 +164,9 @@ impl Class {
             Self::M2m100 => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "", ""],
             Self::Bert | Self::DistilBert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
             Self::Pegasus => ["", "</s>", "<unk>", "", "<pad>", "", "<mask_2>"],
+            Self::Albert => ["[CLS]", "[SEP]", "<unk>", "[SEP]", "<pad>", "[CLS]", "[MASK]"],
+            Self::Deberta => ["[CLS]", "[SEP]", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::Siglip => ["", "</s>", "<unk>", "", "</s>", "", ""],
             Self::Plain => [""; 7],
         };
         let own: &[_] = match self {
@@ -174,7 +185,8 @@ impl Class {
 
     pub fn sentencepiece_file(self) -> Option<&'static str> {
         match self {
-            Self::T5 | Self::Pegasus => Some("spiece.model"),
+            Self::T5 | Self::Pegasus | Self::Albert | Self::Siglip => Some("spiece.model"),
+            Self::Deberta => Some("spm.model"),
             Self::Llama | Self::CodeLlama => Some("tokenizer.model"),
             Self::XlmRoberta | Self::Camembert | Self::Mbart | Self::Mbart50 => {
                 Some("sentencepiece.bpe.model")

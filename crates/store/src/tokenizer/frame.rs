@@ -68,8 +68,10 @@ pub fn post_processor(
             ..,
         ) => frame.flagged(false),
         (Class::T5 | Class::Byt5, ..) => frame.template("A eos", "A eos B eos"),
-        (Class::Pegasus | Class::Marian, ..) => frame.template("A eos", "A B eos"),
-        (Class::Bert | Class::DistilBert, ..) => frame.template("cls A sep", "cls A sep B:1 sep:1"),
+        (Class::Pegasus | Class::Marian | Class::Siglip, ..) => frame.template("A eos", "A B eos"),
+        (Class::Bert | Class::DistilBert | Class::Albert | Class::Deberta, ..) => {
+            frame.template("cls A sep", "cls A sep B:1 sep:1")
+        }
         (Class::XlmRoberta | Class::Camembert, ..) => {
             frame.template("bos A eos", "bos A eos eos B eos")
         }

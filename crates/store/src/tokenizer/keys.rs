@@ -13,7 +13,7 @@ pub const CONFIG: &str = "tokenizer_config.json";
 const USED: &str = "add_prefix_space added_tokens_decoder additional_special_tokens backend \
     chat_template clean_up_tokenization_spaces \
     clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output do_lower_case \
-    extra_ids extra_special_tokens fast_tokenizer_files from_slow language_codes legacy \
+    extra_ids extra_special_tokens fast_tokenizer_files from_slow keep_accents split_by_punct language_codes legacy \
     legacy_behaviour mask_token_sent max_len model_input_names model_max_length \
     model_specific_special_tokens offset sanitize_control_tokens separate_vocabs sp_model_kwargs \
     split_special_tokens src_lang strip_accents tokenize_chinese_chars tokenizer_class \
@@ -31,15 +31,16 @@ const HARMLESS: [&str; 4] = [
     "chat_control_tokens do_basic_tokenize errors grounded_generation_template never_split \
      num_madeup_words response_schema response_template return_token_type_ids source_lang \
      spaces_between_special_tokens suffix_first target_lang tgt_lang tool_use_template \
-     use_default_system_prompt",
+     use_default_system_prompt \
+     language normalizer_file predict_timestamps remove_space return_attention_mask task vocab_type",
     // What `tokenizer.json` holds already.
     "fix_mistral_regex pretokenize_regex unk_id vocab_size",
 ];
 
 /// Vocabulary files that transformers may convert, for a class that we read from `tokenizer.json`
 /// alone.
-const OTHER_VOCABULARIES: &str =
-    "tokenizer.model tekken.json tiktoken.model spiece.model spm.model sentencepiece.bpe.model";
+const OTHER_VOCABULARIES: &str = "tokenizer.model tekken.json tiktoken.model spiece.model spm.model sentencepiece.bpe.model \
+     merges.txt";
 
 /// Reports the keys of `file` that are neither used nor harmless.
 pub fn report_unused(repository: &Repository, file: &str, keys: &Map<String, Value>) {

@@ -64,22 +64,36 @@ impl Tokenizer {
     pub(crate) fn load(repository: &Repository) -> Result<Self> {
         let mut settings = Settings::read(repository)?;
         let pipeline = Pipeline::read(repository, &mut settings)?;
+        Self::assemble(pipeline, settings, Some(repository))
+    }
+
+    /// For a model that takes no text.
+    pub fn empty() -> Self {
+        Self::assemble(Pipeline::empty(), Settings::empty(), None).expect("it has no part to fail")
+    }
+
+    fn assemble(
+        pipeline: Pipeline,
+        settings: Settings,
+        repository: Option<&Repository>,
+    ) -> Result<Self> {
         let spelling = Spelling::of(&pipeline.stages.decoder);
         let Assembled { backend, trims_offsets, template_variables } =
             contain(|| pipeline.assemble(&settings)).map_err(|problem| {
-                let name = repository.name();
+                let name = repository.map_or("", Repository::name);
                 Error::Model(format!("cannot build the tokenizer of {name}: {problem}"))
             })?;
         let size = backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
-        let chat_template =
-            ChatTemplate::load(repository, &settings.config, template_variables, settings.major)?;
+        let load =
+            |it| ChatTemplate::load(it, &settings.config, template_variables, settings.major);
+        let chat_template = repository.map(load).transpose()?.flatten().map(Arc::new);
         Ok(Self(Arc::new(Parts {
             backend,
             spelling,
             trims_offsets,
             size,
             settings,
-            chat_template: chat_template.map(Arc::new),
+            chat_template,
         })))
     }
 
@@ -196,6 +210,11 @@ impl Tokenizer {
     /// The tokenizer's limit on an input's tokens, or `None` if it states none.
     pub fn model_max_length(&self) -> Option<usize> {
         self.0.settings.model_max_length()
+    }
+
+    /// Whether the model is told which tokens are padding.
+    pub fn masks_padding(&self) -> bool {
+        self.0.settings.gives("attention_mask").unwrap_or(true)
     }
 
     pub fn truncation_side(&self) -> Side {

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
+use tokenizers::models::bpe::BPE;
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
 };
@@ -84,12 +85,24 @@ impl Pipeline {
             prefers_slow |=
                 settings.config.entry("add_prefix_space").or_insert(Value::Null).is_boolean();
         }
-        if (settings.class.is_slow() || prefers_slow && settings.major == Major::Four)
+        let is_slow = settings.class.is_slow() || settings.class == Class::Siglip;
+        if (is_slow || prefers_slow && settings.major == Major::Four)
             && let (Some(converted), _) = Self::convert(repository, settings)?
         {
             return Ok(converted);
         }
         Self::from_saved(repository, &path, saved, settings)
+    }
+
+    pub fn empty() -> Self {
+        let model = Splitter::library(BPE::default());
+        Self {
+            model,
+            stages: Stages::default(),
+            post_processor: None,
+            registered: Vec::new(),
+            reserved: None,
+        }
     }
 
     fn from_saved(

@@ -94,7 +94,10 @@ pub fn unigram_of_class(pieces: Vec<(String, f64)>, settings: &Settings) -> Resu
     let is_unknown = |(piece, _): &(String, f64)| Some(&**piece) == settings.token("unk_token");
     let unknown = match settings.class {
         Class::T5 => 2,
-        Class::Camembert | Class::Pegasus => pieces.iter().position(is_unknown).unwrap_or(0),
+        Class::Albert => 1,
+        Class::Camembert | Class::Pegasus | Class::Deberta | Class::Siglip => {
+            pieces.iter().position(is_unknown).unwrap_or(0)
+        }
         _ => 3,
     };
     Ok(Splitter::Unigram(Unigram::new(pieces, Some(unknown), false)?))

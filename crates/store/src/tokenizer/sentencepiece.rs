@@ -111,6 +111,15 @@ fn renumber(mut pieces: Pieces, settings: &Settings) -> (Pieces, usize) {
             pieces.push(unscored("<mask>"));
             3
         }
+        // This keeps a comma out of the number before it.
+        Class::Albert if settings.major == Major::Four => {
+            let ends_number = |piece: &str| {
+                piece.strip_suffix(',').is_some_and(|it| it.ends_with(char::is_numeric))
+            };
+            pieces.iter_mut().filter(|it| ends_number(&it.0)).for_each(|it| it.1 -= 100.0);
+            0
+        }
+        Class::Albert | Class::Deberta | Class::Siglip => 0,
         // fairseq's order.
         class => {
             pieces.splice(..3, ["<s>", "<pad>", "</s>", "<unk>"].map(unscored));

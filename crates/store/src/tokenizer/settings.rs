@@ -72,6 +72,11 @@ impl Settings {
         Ok(settings)
     }
 
+    pub fn empty() -> Self {
+        let (major, class) = (Major::Five, Class::Plain);
+        Self { major, class, config: Map::new(), declared: BTreeMap::new(), has_decoder: false }
+    }
+
     fn read_companions(&mut self, repository: &Repository) -> Result<()> {
         let map: Map<_, _> = repository.parse(MAP)?.unwrap_or_default();
         keys::report_unused(repository, MAP, &map);
@@ -150,12 +155,15 @@ impl Settings {
 
     /// Whether the model takes `token_type_ids`, which tell the two texts of a pair apart.
     pub fn has_segments(&self) -> bool {
-        match self.config.get("model_input_names").and_then(Value::as_array) {
-            Some(names) => names.iter().any(|name| name == "token_type_ids"),
-            None => {
-                matches!((self.class, self.major), (Class::Bert, _) | (Class::Plain, Major::Four))
-            }
-        }
+        self.gives("token_type_ids").unwrap_or(matches!(
+            (self.class, self.major),
+            (Class::Bert | Class::Deberta, _) | (Class::Albert | Class::Plain, Major::Four)
+        ))
+    }
+
+    /// Whether the model gets this input from the tokenizer, if the settings list those.
+    pub fn gives(&self, input: &str) -> Option<bool> {
+        Some(self.config.get("model_input_names")?.as_array()?.iter().any(|name| name == input))
     }
 
     /// How many sentinels T5 and ByT5 add to their vocabularies.

@@ -120,7 +120,7 @@ fn named(settings: &Settings, role: &str) -> Option<Special> {
         // The mask takes in the space before it, as fairseq's does.
         (Class::Roberta | Class::Mbart50, Major::Four, "mask_token")
         | (Class::Nllb, _, "mask_token") => Some(token.lstrip(true).normalized(true)),
-        (Class::XlmRoberta, Major::Four, "mask_token")
+        (Class::XlmRoberta | Class::Albert, Major::Four, "mask_token")
         | (Class::Camembert | Class::Mbart | Class::Mbart50 | Class::Mpnet, _, "mask_token") => {
             Some(token.lstrip(true))
         }

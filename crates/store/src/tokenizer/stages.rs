@@ -85,6 +85,9 @@ impl Stages {
             | Class::Mbart
             | Class::Mbart50
             | Class::Pegasus => unigram(settings, charsmap),
+            Class::Albert => albert(settings, charsmap),
+            Class::Deberta => deberta(settings, charsmap),
+            Class::Siglip => siglip(settings, charsmap),
             Class::Bloom | Class::Plain => Self::default(),
         }
     }
@@ -157,7 +160,7 @@ fn prepend_scheme(settings: &Settings) -> &'static str {
 }
 
 fn unigram(settings: &Settings, charsmap: Option<Value>) -> Stages {
-    let strip = json!({"type": "Strip", "strip_left": false, "strip_right": true});
+    let strip = strip(false);
     let squeeze = |space| replace_matches(" {2,}", space);
     let (spaces, splits_words) = match (settings.major, settings.class) {
         (Major::Four, class) => (vec![strip, squeeze("▁")], class == Class::Pegasus),
@@ -174,6 +177,62 @@ fn unigram(settings: &Settings, charsmap: Option<Value>) -> Stages {
         pre_tokenizer: sequence("pretokenizers", words.into_iter().chain([metaspace.clone()])),
         decoder: metaspace,
     }
+}
+
+fn albert(settings: &Settings, charsmap: Option<Value>) -> Stages {
+    let mut steps = vec![replace("``", "\""), replace("''", "\"")];
+    if settings.flag("keep_accents") != Some(true) {
+        steps.extend([json!({"type": "NFKD"}), json!({"type": "StripAccents"})]);
+    }
+    steps.extend(lowercase(settings, true).into_iter().chain(charsmap));
+    match settings.major {
+        Major::Four => {
+            around_pieces(steps.into_iter().chain([replace_matches(" {2,}", " ")]), None)
+        }
+        Major::Five => around_pieces(steps, Some(json!({"type": "WhitespaceSplit"}))),
+    }
+}
+
+fn deberta(settings: &Settings, charsmap: Option<Value>) -> Stages {
+    let squeeze = replace_matches(" {2,}", " ");
+    let steps = match (settings.major, charsmap) {
+        (Major::Four, charsmap) => {
+            [strip(true)].into_iter().chain(charsmap).chain([squeeze]).collect()
+        }
+        (Major::Five, Some(charsmap)) => vec![charsmap, strip(false), squeeze],
+        (Major::Five, None) => {
+            vec![replace_matches(r"\s{2,}|[\n\r\t]", " "), json!({"type": "NFC"}), strip(false)]
+        }
+    };
+    let splits = settings.flag("split_by_punct") == Some(true);
+    let punctuation = splits.then(|| json!({"type": "Punctuation", "behavior": "Isolated"}));
+    around_pieces(lowercase(settings, false).into_iter().chain(steps), punctuation)
+}
+
+/// SigLIP was trained on texts that had lost their ASCII punctuation.
+fn siglip(settings: &Settings, charsmap: Option<Value>) -> Stages {
+    let lowercase = lowercase(settings, true);
+    let steps =
+        lowercase.into_iter().chain([replace_matches(r"[!-/:-@\[-`{-~]", "")]).chain(charsmap);
+    around_pieces(steps.chain([replace_matches(r"\s+", " "), strip(true)]), None)
+}
+
+/// The stages of a vocabulary whose words begin with `▁`. A text is first cut as `split` says.
+fn around_pieces(normalizers: impl IntoIterator<Item = Value>, split: Option<Value>) -> Stages {
+    let metaspace = metaspace("always", true);
+    Stages {
+        normalizer: sequence("normalizers", normalizers),
+        pre_tokenizer: sequence("pretokenizers", split.into_iter().chain([metaspace.clone()])),
+        decoder: metaspace,
+    }
+}
+
+fn lowercase(settings: &Settings, by_default: bool) -> Option<Value> {
+    settings.flag("do_lower_case").unwrap_or(by_default).then(|| json!({"type": "Lowercase"}))
+}
+
+fn strip(at_start_too: bool) -> Value {
+    json!({"type": "Strip", "strip_left": at_start_too, "strip_right": true})
 }
 
 fn llama(settings: &Settings) -> Stages {

@@ -216,7 +216,7 @@ impl Adapters {
     }
 
     /// The adapter that a request's `adapter_id` names. `None` is the base.
-    pub(crate) fn choose(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>, Error> {
+    pub fn choose(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>, Error> {
         let Some(name) = name.filter(|name| !BASE_NAMES.contains(name)) else { return Ok(None) };
         self.get(name).map(Some).ok_or_else(|| {
             let fix = match self.has_slots() {

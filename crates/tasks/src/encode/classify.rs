@@ -14,8 +14,11 @@ use crate::input::Inputs;
 use crate::labels::Labels;
 use crate::math::{best, ranked, sigmoid, softmax};
 
-type Squash = fn(&mut [f32]);
+pub type Squash = fn(&mut [f32]);
 const AS_THEY_ARE: Squash = |_| ();
+
+pub const FUNCTIONS: [(&str, Squash); 3] =
+    [("softmax", softmax), ("sigmoid", sigmoid), ("none", AS_THEY_ARE)];
 
 /// Which labels an answer has.
 #[derive(Clone, Copy)]
@@ -36,7 +39,7 @@ pub struct Classify {
 
 impl Classify {
     pub fn read(inputs: Value, reader: &mut Reader) -> Result<Self, Error> {
-        let Labels { config, names: labels } = reader.labels;
+        let config = &reader.labels.config;
         let usual =
             config["return_all_scores"].as_bool().filter(|_| reader.head.major == Major::Four);
         let all = reader.take("return_all_scores")?.or(usual);
@@ -45,17 +48,7 @@ impl Classify {
             _ if all == Some(true) => Shown::AllInOrder,
             _ => Shown::Best,
         };
-        let functions =
-            [("softmax", softmax as Squash), ("sigmoid", sigmoid), ("none", AS_THEY_ARE)];
-        let squash =
-            reader.choice("function_to_apply", &functions)?.unwrap_or(match config["problem_type"]
-                .as_str()
-            {
-                Some("regression") => AS_THEY_ARE,
-                Some("multi_label_classification") => sigmoid,
-                _ if labels.len() == 1 => sigmoid,
-                _ => softmax,
-            });
+        let squash = squash(reader)?;
         let fit = reader.fit()?;
         let is_wrapped = inputs.is_string() && !matches!(shown, Shown::Top(_));
         let inputs = reader.inputs(inputs, |input| pair(reader, input))?;
@@ -84,6 +77,19 @@ impl Classify {
         };
         encoder.answer_each(inputs, sink, classify).await
     }
+}
+
+/// What turns a classifier's logits into scores.
+pub fn squash(reader: &mut Reader) -> Result<Squash, Error> {
+    let Labels { config, names } = reader.labels;
+    Ok(reader.choice("function_to_apply", &FUNCTIONS)?.unwrap_or(
+        match config["problem_type"].as_str() {
+            Some("regression") => AS_THEY_ARE,
+            Some("multi_label_classification") => sigmoid,
+            _ if names.len() == 1 => sigmoid,
+            _ => softmax,
+        },
+    ))
 }
 
 /// A text, or two of them as an object or a list.

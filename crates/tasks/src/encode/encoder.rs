@@ -22,11 +22,16 @@ use crate::task::EncoderTask;
 const PARTS: usize = 16;
 
 /// An input as the model gets it.
+#[derive(Default)]
 pub struct EncodedInput {
     pub ids: Vec<u32>,
     pub second_segment: usize,
     /// Where the tokens of its last text begin.
     pub start: usize,
+    /// How many of its last tokens no row attends to.
+    pub padding: usize,
+    /// An image's patches.
+    pub floats: Arc<[f32]>,
 }
 
 /// Runs the jobs of one request for an encoder task, or of one of its inputs.
@@ -153,12 +158,10 @@ impl<'a> Encoder<'a> {
         stream::iter(0..count).map(run).buffered(PARTS).try_collect().await
     }
 
-    /// The logits of the token that stands for a whole input: an encoder's first, or the last
-    /// end token of an encoder-decoder.
+    /// The logits of the token that stands for a whole input.
     pub async fn logits(&self, encoded: EncodedInput) -> Result<Vec<f32>, Error> {
-        let end = self.head.decoder_start.and(self.service.model.tokenizer.eos_token_id());
-        let position = encoded.ids.iter().rposition(|&id| Some(id) == end).unwrap_or(0);
-        Ok(self.outputs(&encoded, Rows::At(vec![position])).await?.0)
+        let row = self.head.summary_row.of(&encoded.ids);
+        Ok(self.outputs(&encoded, Rows::At(vec![row])).await?.0)
     }
 
     /// Has the engine encode an input, and gives its rows to `digest` on a worker. That takes about
@@ -182,13 +185,18 @@ impl<'a> Encoder<'a> {
     ) -> Result<(Vec<f32>, impl Send + use<>), Error> {
         let length = encoded.ids.len();
         let bounds = &self.service.model.bounds;
-        let count = bounds.capacity.head_width.unwrap_or(0)
-            * match &rows {
-                Rows::At(positions) => positions.len(),
-                Rows::All => length,
-                Rows::Mean => 1,
-            };
-        let encode = Some(engine::EncodeParams { second_segment: encoded.second_segment, rows });
+        if length == 0 {
+            return Err(Error::invalid("`inputs` cannot be empty"));
+        }
+        let width = bounds.capacity.head_width.unwrap_or(0);
+        let count = match &rows {
+            Rows::At(positions) => width * positions.len(),
+            Rows::All => width * length,
+            Rows::Mean | Rows::Max => width,
+            Rows::Columns(columns) => columns.len(),
+        };
+        let EncodedInput { second_segment, padding, .. } = *encoded;
+        let encode = Some(engine::EncodeParams { second_segment, padding, rows });
         let (source, prompt) = match self.head.decoder_start {
             Some(start) => (
                 encoded.ids.clone(),
@@ -196,7 +204,8 @@ impl<'a> Encoder<'a> {
             ),
             None => (Vec::new(), encoded.ids.clone()),
         };
-        let job = Job { source, prompt, encode, ..Job::default() };
+        let job =
+            Job { source, prompt, floats: Arc::clone(&encoded.floats), encode, ..Job::default() };
         bounds.check(&job)?;
 
         let began = Instant::now();
@@ -231,7 +240,6 @@ impl<'a> Encoder<'a> {
         let (queue, inference) = (started - began, started.elapsed());
         self.count(Usage { input_tokens: length, queue, inference, ..Usage::default() });
         // With slots, the engine gives as many logits as any adapter may have labels.
-        let width = bounds.capacity.head_width.unwrap_or(0);
         if let labels @ 1.. = self.chosen.labels.names.len()
             && labels < width
         {

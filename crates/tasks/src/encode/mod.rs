@@ -10,12 +10,16 @@ mod encoder;
 mod entities;
 mod features;
 mod fill_mask;
+mod images;
 mod questions;
 mod rank;
 mod reader;
+mod sentences;
 mod similarity;
+mod sparse;
 mod tokens;
 mod zero_shot;
+mod zero_shot_image;
 
 use std::sync::Arc;
 
@@ -29,11 +33,13 @@ use self::reader::Reader;
 use self::tokens::Fit;
 use crate::answer::{Sink, Summary};
 use crate::error::Error;
+use crate::files::Given;
 use crate::input::Notices;
 use crate::labels::Labels;
 use crate::model::{Chosen, ModelInfo};
 use crate::service::Service;
-use crate::task::EncoderTask;
+use crate::task::{EncoderTask, Task};
+use crate::text::Keep;
 
 macro_rules! encoder_tasks {
     ($($file:ident::$task:ident),* $(,)?) => {
@@ -43,8 +49,11 @@ macro_rules! encoder_tasks {
         }
 
         impl Encode {
-            pub fn read(model: &ModelInfo, chosen: &Chosen, task: EncoderTask, inputs: Value, parameters: Map<String, Value>, notices: &mut Notices) -> Result<Self, Error> {
+            pub fn read(model: &ModelInfo, chosen: &mut Chosen, task: EncoderTask, inputs: Given, parameters: Map<String, Value>, notices: &mut Notices) -> Result<Self, Error> {
+                model.check_does(&Task::Encoder(task))?;
                 let mut reader = Reader::new(model, &chosen.labels, task, parameters, notices)?;
+                let inputs = reader.attach(inputs)?;
+                chosen.keep = reader.choice("truncation_direction", &[("left", Keep::End), ("right", Keep::Start)])?;
                 let request = match task {
                     $(EncoderTask::$task => Self::$task($file::$task::read(inputs, &mut reader)?),)*
                 };
@@ -75,14 +84,36 @@ encoder_tasks! {
     embed::Embed,
     similarity::Similarity,
     rank::Rank,
+    sparse::Sparse,
+    images::ClassifyImage,
+    images::ImageFeatures,
+    zero_shot_image::ZeroShotImage,
 }
 
-/// Takes a short text through tokenizer and engine.
+impl Encode {
+    /// Has it pool as TEI does, where the model does not say how.
+    pub fn pool_as_tei(&mut self) {
+        if let Self::Embed(Embed { sentences, .. })
+        | Self::Similarity(similarity::Similarity { sentences, .. }) = self
+        {
+            sentences.as_tei = true;
+        }
+    }
+}
+
+/// Takes a short text or a blank image through tokenizer and engine.
 pub async fn warm_up(service: &Service, task: EncoderTask) -> Result<(), Error> {
-    let chosen = Chosen { adapter: None, labels: Arc::new(Labels::new(Value::Null, 0)) };
+    let chosen =
+        Chosen { adapter: None, labels: Arc::new(Labels::new(Value::Null, 0)), keep: None };
     let encoder = Encoder::new(service, &chosen, task, Priority::Interactive)?;
-    let encoded = encoder.encode(Arc::new("Hello".into()), None, Fit::Cut(usize::MAX)).await?;
-    encoder.logits(encoded).await.map(drop)
+    let encoded = match &encoder.head.vision {
+        Some(vision) => {
+            images::input(vision, &vec![0; 3 * vision.processor.size[0] * vision.processor.size[1]])
+        }
+        None => encoder.encode(Arc::new("Hello".into()), None, Fit::Cut(usize::MAX)).await?,
+    };
+    // A decoder that ranks gives a logit for every token, of which one is enough here.
+    encoder.outputs(&encoded, engine::Rows::Columns(vec![0])).await.map(drop)
 }
 
 #[cfg(test)]
@@ -91,7 +122,6 @@ mod tests {
 
     use super::*;
     use crate::model::tests::without_engine;
-    use crate::task::Task;
 
     #[test]
     fn a_request_is_checked_with_no_engine() {
@@ -108,9 +138,9 @@ mod tests {
             };
             let read = Encode::read(
                 &model,
-                &model.choose(None).unwrap(),
+                &mut model.choose(None).unwrap(),
                 *task,
-                inputs,
+                Given::Json(inputs),
                 parameters,
                 &mut Notices::default(),
             );

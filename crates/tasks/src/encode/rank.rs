@@ -2,26 +2,41 @@
 
 use std::sync::Arc;
 
+use engine::Rows;
 use serde_json::Value;
 
-use super::classify::pair;
-use super::embed::{fit, tokens};
+use super::classify::{FUNCTIONS, Squash, pair};
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::{Fit, Text, Tokens};
+use super::sentences::Sentences;
+use super::tokens::{Text, Tokens};
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
 use crate::math::ranked;
 
 pub enum Rank {
-    Pairs { pairs: Inputs<(Text, Text)>, fit: Fit },
-    Query { query: Text, texts: Vec<Text>, shows_texts: bool, fit: Fit },
+    Pairs { pairs: Inputs<(Text, Text)>, scoring: Scoring },
+    Query { query: Text, texts: Vec<Text>, shows_texts: bool, shown: usize, scoring: Scoring },
+}
+
+pub struct Scoring {
+    sentences: Sentences,
+    /// In place of the model's own activation.
+    squash: Option<Squash>,
+}
+
+/// The first text of one or many pairs. A template takes the pair whole, and without one it is
+/// tokenized once.
+enum First {
+    Text(Text),
+    Tokens(Tokens),
 }
 
 impl Rank {
     pub fn read(mut inputs: Value, reader: &mut Reader) -> Result<Self, Error> {
-        let fit = fit(reader)?;
+        let squash = reader.choice("function_to_apply", &FUNCTIONS)?;
+        let scoring = Scoring { sentences: Sentences::read(reader)?, squash };
         if inputs.get("query").is_none() {
             let pairs = inputs.get_mut("sentences").map(Value::take).unwrap_or(inputs);
             let read =
@@ -35,7 +50,7 @@ impl Rank {
             } else {
                 reader.inputs(pairs, read)?
             };
-            return Ok(Self::Pairs { pairs, fit });
+            return Ok(Self::Pairs { pairs, scoring });
         }
         if let labels @ 2.. = reader.labels.names.len() {
             return Err(Error::invalid(format!(
@@ -54,16 +69,17 @@ impl Rank {
             query: reader.text("query", inputs["query"].take())?,
             texts,
             shows_texts,
-            fit,
+            shown: reader.count("top_k", usize::MAX)?.unwrap_or(usize::MAX),
+            scoring,
         })
     }
 
     pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
         match self {
-            Self::Pairs { pairs, fit } => {
+            Self::Pairs { pairs, ref scoring } => {
                 let answer = |encoder: Arc<Encoder<'a>>, (first, second)| async move {
-                    let first = tokens(&encoder, first, true).await?;
-                    let scores = score(&encoder, &first, second, fit).await?;
+                    let first = scoring.first(&encoder, first).await?;
+                    let scores = scoring.score(&encoder, &first, second).await?;
                     Ok(if let [score] = scores[..] {
                         Answer::Score(score)
                     } else {
@@ -72,11 +88,11 @@ impl Rank {
                 };
                 encoder.answer_each(pairs, sink, answer).await
             }
-            Self::Query { query, mut texts, shows_texts, fit } => {
-                let query = &tokens(encoder, query, true).await?;
+            Self::Query { query, mut texts, shows_texts, shown, ref scoring } => {
+                let query = &scoring.first(encoder, query).await?;
                 let mut scores = vec![0.0; texts.len()];
                 let judge = |encoder: Arc<Encoder<'a>>, text| async move {
-                    score(&encoder, query, text, fit).await
+                    scoring.score(&encoder, query, text).await
                 };
                 let keep = |index: usize, own: Vec<f32>| {
                     scores[index] = own[0];
@@ -91,19 +107,49 @@ impl Rank {
                 encoder.deliver(
                     sink,
                     None,
-                    Answer::List(ranked(&scores, usize::MAX).into_iter().map(answer).collect()),
+                    Answer::List(ranked(&scores, shown).into_iter().map(answer).collect()),
                 )
             }
         }
     }
 }
 
-async fn score(
-    encoder: &Encoder<'_>,
-    first: &Tokens,
-    second: Text,
-    fit: Fit,
-) -> Result<Vec<f32>, Error> {
-    let encoded = encoder.fit(first, Some(&tokens(encoder, second, false).await?), fit)?;
-    Ok(encoder.service.model.modules()?.finish(&encoder.logits(encoded).await?))
+impl Scoring {
+    async fn first(&self, encoder: &Encoder<'_>, text: Text) -> Result<First, Error> {
+        Ok(match encoder.service.model.modules()?.template {
+            Some(_) => First::Text(text),
+            None => First::Tokens(self.sentences.tokens(encoder, text, true).await?),
+        })
+    }
+
+    async fn score(
+        &self,
+        encoder: &Encoder<'_>,
+        first: &First,
+        second: Text,
+    ) -> Result<Vec<f32>, Error> {
+        let (modules, sentences) = (encoder.service.model.modules()?, &self.sentences);
+        let encoded = match (first, &modules.template) {
+            (First::Text(first), Some(template)) => {
+                sentences.through(template, encoder, &[first, &second]).await?
+            }
+            (First::Tokens(first), _) => encoder.fit(
+                first,
+                Some(&sentences.tokens(encoder, second, false).await?),
+                sentences.fit,
+            )?,
+            (First::Text(_), None) => unreachable!("only a template leaves it as a text"),
+        };
+        let mut logits = match &modules.verdicts {
+            Some(tokens) => {
+                let (logits, _held) =
+                    encoder.outputs(&encoded, Rows::Columns(tokens.clone())).await?;
+                vec![logits[0] - logits.get(1).unwrap_or(&0.0)]
+            }
+            None => encoder.logits(encoded).await?,
+        };
+        let Some(squash) = self.squash else { return Ok(modules.finish(&logits, 0, false)) };
+        squash(&mut logits);
+        Ok(logits)
+    }
 }

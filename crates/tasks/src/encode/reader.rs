@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::tokens::{Fit, Text};
 use crate::error::Error;
+use crate::files::{File, Given};
 use crate::head::Head;
 use crate::input::{Inputs, LongInput, Notices};
 use crate::labels::Labels;
@@ -13,8 +14,8 @@ use crate::parameters::value::{self, FromJson, kind, nearest, object, shorten};
 use crate::task::EncoderTask;
 
 /// Parameters that cannot change an answer. A batch job gives every record a seed.
-const HARMLESS: [&str; 6] =
-    ["cache_salt", "batch_size", "num_workers", "padding", "return_tensors", "seed"];
+const HARMLESS: [&str; 7] =
+    ["cache_salt", "batch_size", "num_workers", "padding", "return_tensors", "seed", "timeout"];
 /// Parameters that are sent to every task by habit. The pipelines that have no use for them ignore them.
 const HABITUAL: [&str; 2] = ["truncation", "max_length"];
 
@@ -26,6 +27,8 @@ pub struct Reader<'a> {
     pub notices: &'a mut Notices,
     given: Map<String, Value>,
     known: Vec<&'static str>,
+    /// A file that came in place of `inputs`.
+    attached: Option<File>,
 }
 
 impl<'a> Reader<'a> {
@@ -36,7 +39,37 @@ impl<'a> Reader<'a> {
         given: Map<String, Value>,
         notices: &'a mut Notices,
     ) -> Result<Self, Error> {
-        Ok(Self { model, head: model.head()?, labels, task, notices, given, known: Vec::new() })
+        Ok(Self {
+            model,
+            head: model.head()?,
+            labels,
+            task,
+            notices,
+            given,
+            known: Vec::new(),
+            attached: None,
+        })
+    }
+
+    /// The inputs as JSON. A file is kept for [`Self::files`].
+    pub fn attach(&mut self, inputs: Given) -> Result<Value, Error> {
+        match inputs {
+            Given::Json(inputs) => return Ok(inputs),
+            Given::File(file) if self.head.vision.is_some() => self.attached = Some(file),
+            Given::File(_) => {
+                return Err(Error::invalid("this model takes only text").fix(self.task.example()));
+            }
+        }
+        Ok(Value::Null)
+    }
+
+    pub fn attached(&mut self) -> Option<File> {
+        self.attached.take()
+    }
+
+    /// One image, or a list of them.
+    pub fn files(&mut self, inputs: Value) -> Result<Inputs<File>, Error> {
+        self.attached().map_or(Given::Json(inputs), Given::File).files(self.model)
     }
 
     /// One input, or a list of them.
@@ -182,7 +215,10 @@ impl<'a> Reader<'a> {
     pub fn finish(self) -> Result<(), Error> {
         let is_strict = matches!(
             self.task,
-            EncoderTask::Classify | EncoderTask::Entities | EncoderTask::FillMask
+            EncoderTask::Classify
+                | EncoderTask::Entities
+                | EncoderTask::FillMask
+                | EncoderTask::ClassifyImage
         );
         for (name, value) in &self.given {
             if self.notices.is_full() && !is_strict {

@@ -4,43 +4,52 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::embed::{embed, fit};
+use super::embed::{Subject, embed, subject};
 use super::encoder::Encoder;
 use super::reader::Reader;
-use super::tokens::{Fit, Text};
+use super::sentences::Sentences;
+use super::tokens::Text;
 use crate::answer::{Answer, Sink};
 use crate::error::Error;
 use crate::input::Inputs;
 use crate::math::{dot, normalize};
 
 pub struct Similarity {
-    source: Text,
-    sentences: Vec<Text>,
-    fit: Fit,
+    source: Subject,
+    others: Vec<Text>,
+    pub(super) sentences: Sentences,
 }
 
 impl Similarity {
     pub fn read(mut inputs: Value, reader: &mut Reader) -> Result<Self, Error> {
-        let fit = fit(reader)?;
+        let sentences = Sentences::read(reader)?;
         if !inputs.is_object() {
             return Err(reader.misshapen("inputs", r#"{"source_sentence", "sentences"}"#, &inputs));
         }
-        let sentences = reader.texts("sentences", inputs["sentences"].take())?;
-        let source = reader.text("source_sentence", inputs["source_sentence"].take())?;
-        Ok(Self { source, sentences, fit })
+        let others = reader.texts("sentences", inputs["sentences"].take())?;
+        let source = subject("source_sentence", inputs["source_sentence"].take(), reader)?;
+        Ok(Self { source, others, sentences })
     }
 
     pub async fn answer<'a>(self, encoder: &Encoder<'a>, sink: Sink<'_>) -> Result<(), Error> {
-        let source = &direction(encoder, self.source, self.fit).await?;
+        let sentences = &self.sentences;
+        let source = &direction(encoder, sentences, self.source).await?;
         let compare = |encoder: Arc<Encoder<'a>>, text| async move {
-            Ok(Answer::Score(dot(source, &direction(&encoder, text, self.fit).await?)))
+            Ok(Answer::Score(dot(
+                source,
+                &direction(&encoder, sentences, Subject::Text(text)).await?,
+            )))
         };
-        encoder.answer_each(Inputs::list(self.sentences), sink, compare).await
+        encoder.answer_each(Inputs::list(self.others), sink, compare).await
     }
 }
 
-async fn direction(encoder: &Encoder<'_>, text: Text, fit: Fit) -> Result<Vec<f32>, Error> {
-    let mut vector = embed(encoder, text, fit).await?;
+async fn direction(
+    encoder: &Encoder<'_>,
+    sentences: &Sentences,
+    subject: Subject,
+) -> Result<Vec<f32>, Error> {
+    let mut vector = embed(encoder, sentences, subject, false).await?;
     normalize(&mut vector);
     Ok(vector)
 }

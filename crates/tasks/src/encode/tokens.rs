@@ -67,11 +67,22 @@ impl Encoder<'_> {
         self.service.model.tokenizer_for(self.task)
     }
 
+    fn kept_side(&self) -> Keep {
+        self.chosen.keep.unwrap_or(self.tokenizer().kept_side())
+    }
+
+    /// Tokens that a request gives by their ids.
+    pub fn given(&self, ids: &[u32]) -> Result<Tokens, Error> {
+        let _lease = self.borrow(PIECE_BYTES * ids.len())?;
+        let pieces = ids.iter().map(|&id| Piece { id, starts_word: true, bytes: 0..0 }).collect();
+        Ok(Tokens { text: Text::default(), pieces, is_whole: true, _lease })
+    }
+
     /// All of a text's tokens, or at least `enough` of those at the end that a cut would keep.
     pub async fn tokens(&self, text: Text, enough: usize) -> Result<Tokens, Error> {
         let began = Instant::now();
         let mut ranges: Vec<_> = self.tokenizer().windows(text.len()).collect();
-        let is_backward = self.tokenizer().kept_side() == Keep::End;
+        let is_backward = self.kept_side() == Keep::End;
         if !is_backward {
             ranges.reverse();
         }
@@ -119,8 +130,34 @@ impl Encoder<'_> {
         second: Option<&Tokens>,
         fit: Fit,
     ) -> Result<EncodedInput, Error> {
-        let (most, special) =
-            (self.service.model.limits.max_input_tokens, self.special_tokens(second.is_some()));
+        let (a, b) = self.cut(first, second, self.special_tokens(second.is_some()), fit)?;
+        Ok(self.frame(a, second.and(Some(b))))
+    }
+
+    /// The same for tokens that have their special ones among them. `ending` survives a cut.
+    pub fn fit_as_they_are(
+        &self,
+        tokens: &Tokens,
+        ending: &[u32],
+        fit: Fit,
+    ) -> Result<EncodedInput, Error> {
+        let mut ids =
+            Vec::from_iter(self.cut(tokens, None, 0, fit)?.0.iter().map(|piece| piece.id));
+        if ids.len() < tokens.pieces.len() {
+            ids.iter_mut().rev().zip(ending.iter().rev()).for_each(|(id, end)| *id = *end);
+        }
+        Ok(EncodedInput { second_segment: ids.len(), ids, ..EncodedInput::default() })
+    }
+
+    /// What is kept of each text beside so many `special` tokens.
+    fn cut<'t>(
+        &self,
+        first: &'t Tokens,
+        second: Option<&'t Tokens>,
+        special: usize,
+        fit: Fit,
+    ) -> Result<(&'t [Piece], &'t [Piece]), Error> {
+        let most = self.service.model.limits.max_input_tokens;
         let (a, b) = (first.pieces.len(), second.map_or(0, |it| it.pieces.len()));
         let length = fit.length().min(most);
         let kept = length.checked_sub(special).and_then(|room| match fit {
@@ -152,13 +189,13 @@ impl Encoder<'_> {
         if kept != (a, b) {
             self.notice(format!("input was truncated to {length} tokens"));
         }
-        let second = second.map(|it| &it.pieces[self.kept(b, kept.1)]);
-        Ok(self.frame(&first.pieces[self.kept(a, kept.0)], second))
+        let second = second.map_or(&[][..], |it| &it.pieces[self.kept(b, kept.1)]);
+        Ok((&first.pieces[self.kept(a, kept.0)], second))
     }
 
     /// The `kept` of `count` tokens that a cut leaves.
     pub fn kept(&self, count: usize, kept: usize) -> Range<usize> {
-        match self.tokenizer().kept_side() {
+        match self.kept_side() {
             Keep::Start => 0..kept.min(count),
             Keep::End => count.saturating_sub(kept)..count,
         }
@@ -174,7 +211,12 @@ impl Encoder<'_> {
         let Some(second) = second else {
             let (before, after) = self.tokenizer().frame(true);
             let ids = [before, &ids(first), after].concat();
-            return EncodedInput { second_segment: ids.len(), ids, start: before.len() };
+            return EncodedInput {
+                second_segment: ids.len(),
+                ids,
+                start: before.len(),
+                ..EncodedInput::default()
+            };
         };
         let pair =
             self.service.model.own_tokenizer(self.task).map_or(&self.head.pair, |own| &own.1);
@@ -183,7 +225,7 @@ impl Encoder<'_> {
             [&pair.before[..], &ids(first), &pair.between, &ids(second), &pair.after].concat();
         let second_segment =
             pair.second_segment.map_or(ids.len(), |early| start.saturating_sub(early));
-        EncodedInput { ids, second_segment, start }
+        EncodedInput { ids, second_segment, start, ..EncodedInput::default() }
     }
 
     /// A text's tokens, and windows of `room` over them, each sharing `overlap` with the one before.
@@ -218,7 +260,7 @@ impl Encoder<'_> {
         }
         let starts = (0..windows).map(|window| window * step);
         let windows = starts.map(|start| start..count.min(start + room));
-        let windows = match self.tokenizer().kept_side() {
+        let windows = match self.kept_side() {
             Keep::Start => windows.collect(),
             Keep::End => windows.map(|it| count - it.end..count - it.start).collect(),
         };

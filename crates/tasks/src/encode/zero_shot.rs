@@ -52,9 +52,7 @@ impl ZeroShot {
             let encoder = &encoder;
             let premise = &encoder.tokens(text, length).await?;
             let judge = |label: usize| async move {
-                let hypothesis = encoder
-                    .tokens(template.0.join(&spelling(&labels[label])).into(), length)
-                    .await?;
+                let hypothesis = encoder.tokens(template.fill(&labels[label]), length).await?;
                 let encoded =
                     encoder.fit(premise, Some(&hypothesis), fit).map_err(|error| match fit {
                         Fit::Refuse(_) => error,
@@ -80,7 +78,7 @@ impl ZeroShot {
     }
 }
 
-fn labels(given: Option<Value>) -> Result<Vec<Value>, Error> {
+pub fn labels(given: Option<Value>) -> Result<Vec<Value>, Error> {
     let given =
         given.ok_or_else(|| Error::invalid("the parameter `candidate_labels` is missing"))?;
     let labels: Vec<Value> = match &given {
@@ -134,12 +132,16 @@ fn verdicts(encoder: &Encoder) -> (usize, usize) {
 }
 
 /// The text between the places of a Python format string.
-struct Template(Vec<String>);
+pub struct Template(Vec<String>);
 
 impl Template {
     const MAX_PLACES: usize = 8;
 
-    fn parse(source: &str) -> Result<Self, Error> {
+    pub fn fill(&self, label: &Value) -> Text {
+        self.0.join(&spelling(label)).into()
+    }
+
+    pub fn parse(source: &str) -> Result<Self, Error> {
         let refusal = || {
             Error::invalid(format!(
                 "`hypothesis_template` must be up to {MAX_PHRASE_BYTES} bytes with {{}} where the \

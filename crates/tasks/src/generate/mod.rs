@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 
 use self::chunk::{chunk, run_joined, unchunked_limit};
 use self::length::too_long;
-pub use self::options::Generate;
+pub use self::options::{Generate, search};
 use self::options::{Options, resolve};
 use self::prompt::{
     Prepared, Prompt, begun, count_tokens, encode, passage, prepare_tokens, prompt, truncated,

@@ -240,6 +240,13 @@ fn end_tokens(model: &ModelInfo, p: &Parameters) -> Result<Vec<u32>, Error> {
     Ok(tokens)
 }
 
+/// A job that searches and stops as these parameters say, with no input yet.
+pub fn search(model: &ModelInfo, p: &Parameters) -> Job {
+    let end_tokens = p.eos_token_id.clone().unwrap_or_default();
+    let (sampling, rules) = (sampling(p, Dialect::Toolkit), rules(model, p, &end_tokens));
+    Job { sampling, beams: beams(p), rules, end_tokens, ..Job::default() }
+}
+
 fn sampling(p: &Parameters, dialect: Dialect) -> Option<Sampling> {
     let neutral = Sampling::default();
     let top_k = p.top_k.unwrap_or(if dialect == Dialect::Toolkit { LIBRARY_TOP_K } else { 0 });
@@ -355,6 +362,7 @@ fn rules(model: &ModelInfo, p: &Parameters, end_tokens: &[u32]) -> Rules {
         suppress_tokens: p.suppress_tokens.clone().unwrap_or_default(),
         begin_suppress_tokens: p.begin_suppress_tokens.clone().unwrap_or_default(),
         renormalize_logits: p.renormalize_logits == Some(true),
+        timestamps: None,
     }
 }
 

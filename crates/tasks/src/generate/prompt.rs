@@ -188,7 +188,7 @@ pub async fn passage(
                     Some(turn) => turn.prepare(plain(messages)?)?,
                     None => lease.sibling().hold((plain(messages)?, None)),
                 };
-                let chat = Rendering { messages, tools, continued, variables };
+                let chat = Rendering { messages, tools, continued, is_closed: false, variables };
                 Ok(Leased { value: chat::write(&chat, &mut lease)?, lease })
             };
             let chat = service.work(write).await?;

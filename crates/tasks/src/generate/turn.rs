@@ -170,7 +170,7 @@ async fn probe(service: &Service) -> Result<Template, Error> {
     let mut renderings: [String; 5] = Default::default();
     for (rendering, (messages, tools)) in renderings.iter_mut().zip(Template::probes()) {
         let mut lease = service.budget.lease();
-        let chat = Rendering { messages, tools, continued: false, variables: None };
+        let chat = Rendering { messages, tools, ..Rendering::default() };
         let chat = Leased { value: write(&chat, &mut lease)?, lease };
         match render(&service.helpers, &service.model.tokenizer, chat).await {
             Ok(prompt) => *rendering = prompt.value,

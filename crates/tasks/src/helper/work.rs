@@ -71,6 +71,8 @@ pub struct Rendering {
     pub tools: Option<Vec<Value>>,
     /// Whether the answer continues the last message rather than following it.
     pub continued: bool,
+    /// Whether no answer is to follow at all.
+    pub is_closed: bool,
     pub variables: Option<Map<String, Value>>,
 }
 
@@ -136,12 +138,12 @@ fn read<T: serde::de::DeserializeOwned>(json: &str) -> Result<T, String> {
 }
 
 fn render(template: &CompiledTemplate, json: Arc<String>, most: usize) -> Result<Reply, String> {
-    let Rendering { messages, tools, continued, variables } = read(&json)?;
+    let Rendering { messages, tools, continued, is_closed, variables } = read(&json)?;
     drop(json);
     let chat = Chat {
         messages: &messages,
         tools: tools.as_deref(),
-        add_generation_prompt: !continued,
+        add_generation_prompt: !continued && !is_closed,
         continue_final_message: continued,
         variables: variables.as_ref(),
         ..Chat::default()

@@ -1,6 +1,6 @@
 //! What a request's unset parameters come to, from the model's own files.
 
-use engine::{MAX_BEAMS, Model};
+use engine::{MAX_BEAMS, Model, Purpose};
 use serde_json::{Map, Value};
 use store::{Major, Repository};
 
@@ -8,6 +8,7 @@ use crate::error::StartError;
 use crate::parameters::Parameters;
 use crate::parameters::foreign::{self, Treatment, lacking_searches};
 use crate::settings::Dialect;
+use crate::speech;
 use crate::task::Task;
 
 const FILE: &str = "generation_config.json";
@@ -136,6 +137,7 @@ impl Reader<'_> {
             key.starts_with('_')
                 || [FORCE_BOS, "transformers_version"].contains(&key)
                 || is_of_files(key)
+                || self.is_of_speech(key)
                 || matches!(
                     foreign::treatment(key, &true.into()),
                     Some(Treatment::Harmless | Treatment::Idle(_))
@@ -146,7 +148,9 @@ impl Reader<'_> {
 
     fn parameters(&self, file: &str, keys: &Keys) -> Result<Parameters, StartError> {
         let mut parameters = Parameters::default();
-        for (name, value) in keys.iter().filter(|(name, _)| is_of_files(name)) {
+        for (name, value) in
+            keys.iter().filter(|(name, _)| is_of_files(name) && !self.is_of_speech(name))
+        {
             let value = self.within_vocabulary(name, value);
             let error = match (parameters.set(name, &value), foreign::treatment(name, &value)) {
                 (Err(_), _) if name == "forced_eos_token_id" && value.is_array() => {
@@ -189,6 +193,10 @@ impl Reader<'_> {
             "pad_token_id" if !value.is_i64() => Value::Null,
             _ => value.clone(),
         }
+    }
+
+    fn is_of_speech(&self, key: &str) -> bool {
+        self.model.purpose == Purpose::Transcription && speech::KEYS.split(' ').any(|it| it == key)
     }
 
     fn is_token(&self, id: i64) -> bool {

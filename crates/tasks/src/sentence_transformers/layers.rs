@@ -49,6 +49,15 @@ pub enum Residual {
 }
 
 impl Layer {
+    /// It keeps the order of numbers, so it can come after their maximum.
+    pub const SPLADE: Self =
+        Self::Activation(|logits| logits.iter_mut().for_each(|x| *x = x.max(0.0).ln_1p()));
+
+    pub fn tanh(weights: Vec<f32>, bias: Vec<f32>) -> Self {
+        let activation = |vector: &mut [f32]| vector.iter_mut().for_each(|x| *x = x.tanh());
+        Self::Dense { weights, bias, activation, residual: Residual::None }
+    }
+
     pub fn dense(repository: &Repository, folder: &str, width: usize) -> Result<Self, StartError> {
         let mut keys = Keys::of_module(repository, folder)?;
         check_names(&mut keys)?;

@@ -4,16 +4,24 @@ mod keys;
 mod layers;
 mod pooling;
 mod preprocessing;
+mod prompts;
+mod settings;
+mod template;
 
-use engine::{Limits, Rows};
+use engine::{Limits, Model, Purpose, Rows};
 use serde_json::Value;
 use store::{Major, PairFrame, Repository};
 
 use self::keys::{Keys, lacking};
-use self::layers::Layer;
+pub use self::layers::Layer;
 use self::pooling::Pooling;
 use self::preprocessing::{Kind, Preprocessing};
-use crate::error::StartError;
+pub use self::prompts::Prompt;
+use self::prompts::Prompts;
+pub use self::settings::{Pool, SentenceSettings};
+pub use self::template::{Template, Worded};
+use crate::error::{Error, StartError};
+use crate::helper::Caps;
 use crate::parameters::value::excerpt;
 use crate::task::EncoderTask;
 use crate::text::WindowedTokenizer;
@@ -21,9 +29,8 @@ use crate::text::WindowedTokenizer;
 const LIST: &str = "modules.json";
 const MODEL: &str = "config_sentence_transformers.json";
 const MAX_MODULES: usize = 32;
-/// Keys of [`MODEL`] that change no answer in float32. The prompts are those that are not the
-/// default, which only a caller can ask for.
-const HARMLESS: [&str; 4] = ["__version__", "requirements", "keep_in_fp32_modules", "prompts"];
+/// Keys of [`MODEL`] that change no answer in float32.
+const HARMLESS: [&str; 3] = ["__version__", "requirements", "keep_in_fp32_modules"];
 
 pub struct Modules {
     pub preprocessing: Preprocessing,
@@ -32,6 +39,11 @@ pub struct Modules {
     /// A ranker has one row, whose mean is that row.
     pooling: Pooling,
     layers: Vec<Layer>,
+    prompts: Prompts,
+    /// What a decoder reads in place of the bare texts.
+    pub template: Option<Template>,
+    /// For a decoder that ranks: the token for yes, and any for no, whose logit is taken from it.
+    pub verdicts: Option<Vec<u32>>,
     /// The width of a row from the engine.
     row_width: usize,
     /// The width of the finished vector.
@@ -46,57 +58,112 @@ struct Listed {
     folder: String,
 }
 
+/// The task that sentence-transformers saved a model for, if it did.
+pub fn saved_task(repository: &Repository) -> Option<&'static str> {
+    repository.json(LIST).ok()??;
+    Some(match repository.json(MODEL).ok()?.unwrap_or_default()["model_type"].as_str() {
+        Some("CrossEncoder") => "sentence-ranking",
+        Some("SparseEncoder") => "sparse-embeddings",
+        _ => "sentence-embeddings",
+    })
+}
+
 impl Modules {
+    /// None at all: a vector is the mean of rows that are `width` wide.
+    pub fn bare(width: usize, settings: &SentenceSettings) -> Self {
+        Self {
+            preprocessing: Preprocessing::default(),
+            tokenizer: None,
+            pooling: Pooling::assumed(Pool::Mean, Major::Five),
+            layers: Vec::new(),
+            prompts: Prompts::of_operator(settings),
+            template: None,
+            verdicts: None,
+            row_width: width,
+            width,
+        }
+    }
+
     /// Reads all but the tokenizer. `width` is that of the model's output.
     pub fn read(
         repository: &Repository,
+        model: &Model,
         task: EncoderTask,
         width: usize,
+        settings: &SentenceSettings,
     ) -> Result<Self, StartError> {
-        let kind = if task == EncoderTask::Rank { Kind::Ranker } else { Kind::Embedder };
+        let kind = match task {
+            EncoderTask::Rank if model.purpose == Purpose::Verdicts => Kind::Judge,
+            EncoderTask::Rank => Kind::Ranker,
+            EncoderTask::Sparse => Kind::Sparse,
+            _ => Kind::Embedder,
+        };
         let listed = list(repository)?;
-        let mut model = Keys::read(repository, MODEL.into())?;
-        let settings = preprocessing::settings(repository)?;
-        let [of_model, of_module] = [&model, &settings].map(|keys| keys.left.clone().into());
+        let mut keys = Keys::read(repository, MODEL.into())?;
+        let of_transformer = preprocessing::settings(repository)?;
+        let [of_model, of_module] = [&keys, &of_transformer].map(|keys| keys.left.clone().into());
         let major = Major::of_sentences(repository.config(), &of_model, &of_module);
-        let mut modules = Self {
-            preprocessing: Preprocessing::default(),
-            tokenizer: None,
-            pooling: Pooling::mean(major),
-            layers: Vec::new(),
-            row_width: width,
-            width,
+        let mut modules = Self::bare(if kind == Kind::Judge { 1 } else { width }, settings);
+        let class = repository.config()["architectures"][0].as_str().unwrap_or_default();
+        let is_causal = class.ends_with("ForCausalLM") && model.program.is_causal();
+        let pool = match kind {
+            Kind::Sparse => Pool::Splade,
+            Kind::Embedder if is_causal && major == Major::Five => Pool::LastToken,
+            _ => Pool::Mean,
         };
-        // Each class passes over the modules of the other, and takes the bare model.
-        let saved_as = match model.take::<String>("model_type")?.as_deref() {
-            None | Some("SentenceTransformer") => Kind::Embedder,
-            Some("CrossEncoder") => Kind::Ranker,
-            Some(other) => return Err(model.lacks("model_type", &other.into())),
+        modules.pooling = Pooling::assumed(pool, major);
+        modules.verdicts = (kind == Kind::Judge).then(Vec::new);
+        // Each class passes over the modules of the others, and takes the bare model.
+        let is_own = match keys.take::<String>("model_type")?.as_deref() {
+            None | Some("SentenceTransformer") => kind == Kind::Embedder,
+            Some("CrossEncoder") => matches!(kind, Kind::Ranker | Kind::Judge),
+            Some("SparseEncoder") => kind == Kind::Sparse,
+            Some(other) => return Err(keys.lacks("model_type", &other.into())),
         };
-        if let Some(listed) = listed.filter(|_| saved_as == kind) {
-            modules.preprocessing = Preprocessing::read(repository, settings, kind, major)?;
-            modules.preprocessing.prompt = prompt(&mut model, major)?;
+        if let Some(listed) = listed.filter(|_| is_own) {
+            (modules.preprocessing, modules.template) =
+                Preprocessing::read(repository, of_transformer, kind, major)?;
+            modules.prompts = Prompts::read(&mut keys, major, settings)?;
             modules.add(repository, &listed, kind, major)?;
             if kind == Kind::Embedder {
                 modules.width =
-                    modules.width.min(model.count("truncate_dim")?.unwrap_or(usize::MAX));
+                    modules.width.min(keys.count("truncate_dim")?.unwrap_or(usize::MAX));
             }
-        } else if major == Major::Five && repository.has("chat_template.jinja")? {
-            return Err(lacking("chat_template.jinja", "a template around every text"));
         } else {
-            settings.report_rest(&[]);
+            keys.left.remove("prompts");
+            of_transformer.report_rest(&[]);
+            let has_template = store::ChatTemplate::exists(repository);
+            modules.template = (has_template && (major == Major::Five || kind == Kind::Judge))
+                .then(Template::default);
         }
+        if modules.template.is_some() && !model.is_decoder {
+            return Err(lacking("chat_template.jinja", "a template around every text"));
+        }
+        modules.prompts.check_default()?;
+        modules
+            .template
+            .iter_mut()
+            .for_each(|it| it.takes_pairs = matches!(kind, Kind::Ranker | Kind::Judge));
         modules.preprocessing.strips = kind == Kind::Embedder && major == Major::Four;
-        if kind == Kind::Ranker {
-            modules.layers.push(score_activation(&mut model, repository.config(), width)?);
+        match (kind, settings.pooling) {
+            (Kind::Ranker | Kind::Judge, _) => {
+                modules.layers.push(score_activation(
+                    &mut keys,
+                    repository.config(),
+                    modules.width,
+                )?);
+            }
+            (Kind::Sparse, _) => modules.layers.push(Layer::SPLADE),
+            (Kind::Embedder, Some(pool)) => modules.pooling.replace(pool)?,
+            (Kind::Embedder, None) => {}
         }
         // Similarity is the cosine whatever this key says, as in Inference Endpoints.
         let compares = task == EncoderTask::Similarity;
-        model.left.retain(|name, value| {
+        keys.left.retain(|name, value| {
             let is_moot = name == "similarity_fn_name" && (!compares || *value == "cosine");
             !is_moot && !value.is_null()
         });
-        model.report_rest(&HARMLESS);
+        keys.report_rest(&HARMLESS);
         Ok(modules)
     }
 
@@ -109,8 +176,13 @@ impl Modules {
     ) -> Result<(), StartError> {
         let mut is_pooled = false;
         for (index, Listed { class, folder }) in listed.iter().enumerate() {
+            let keys = || Keys::of_module(repository, folder);
             let layer = match class.rsplit('.').next().unwrap_or_default() {
-                "Transformer" if index == 0 && folder == repository.subfolder() => continue,
+                "Transformer" | "MLMTransformer"
+                    if index == 0 && folder == repository.subfolder() =>
+                {
+                    continue;
+                }
                 "Transformer" if index == 0 => {
                     return Err(lacking(
                         LIST,
@@ -118,9 +190,28 @@ impl Modules {
                     ));
                 }
                 "Pooling" if index == 1 && kind == Kind::Embedder => {
-                    self.pooling = Pooling::read(Keys::of_module(repository, folder)?, major)?;
+                    self.pooling = Pooling::read(keys()?, major)?;
                     self.width = self.pooling.width(self.width);
                     is_pooled = true;
+                    continue;
+                }
+                "SpladePooling" if index == 1 && kind == Kind::Sparse => {
+                    let mut keys = keys()?;
+                    keys.allow("pooling_strategy", &["max".into()])?;
+                    keys.allow("activation_function", &["relu".into()])?;
+                    keys.report_rest(&[
+                        "embedding_dimension",
+                        "word_embedding_dimension",
+                        "chunk_size",
+                    ]);
+                    continue;
+                }
+                "LogitScore" if index == 1 && kind == Kind::Judge => {
+                    let mut keys = keys()?;
+                    let tokens = [keys.take::<u32>("true_token_id")?, keys.take("false_token_id")?];
+                    self.verdicts = Some(tokens.into_iter().map_while(|token| token).collect());
+                    keys.allow("module_input_name", &["causal_logits".into()])?;
+                    keys.report_rest(&[]);
                     continue;
                 }
                 "Dropout" if is_pooled => continue,
@@ -147,26 +238,56 @@ impl Modules {
         repository: &Repository,
         usual: &WindowedTokenizer,
         limits: &Limits,
+        caps: Caps,
     ) -> Result<Self, StartError> {
         let own = self.preprocessing.own_tokenizer(repository, limits)?;
-        if self.preprocessing.prompt.is_some() && !self.pooling.includes_prompt {
-            let prompt = self.preprocessing.apply(String::new(), true);
-            let skipped = self.pooling.skip(&prompt, own.as_ref().map_or(usual, |own| &own.0));
-            skipped
-                .map_err(|error| StartError::Model(format!("the prompt in {MODEL}: {error}")))?;
+        let tokenizer = own.as_ref().map_or(usual, |own| &own.0);
+        if let Some(verdicts) = self.verdicts.as_mut().filter(|it| it.is_empty()) {
+            let tokens: Option<_> =
+                ["yes", "no"].iter().map(|it| tokenizer.token_to_id(it)).collect();
+            let problem =
+                "a model that generates ranks by its tokens `yes` and `no`, and this lacks them";
+            *verdicts = tokens.ok_or_else(|| StartError::Model(problem.into()))?;
         }
+        let is_qwen = self.verdicts.is_some() && repository.config()["model_type"] == "qwen3";
+        self.template.iter_mut().try_for_each(|it| it.examine(tokenizer, is_qwen, caps))?;
         self.tokenizer = own;
         Ok(self)
     }
 
-    /// The rows that [`Self::finish`] needs of an input with so many tokens.
-    pub fn rows(&self, tokens: usize) -> Rows {
-        self.pooling.rows(tokens)
+    /// The text of the prompt that has this name, or of the default one.
+    pub fn prompt_named(&self, name: Option<&str>) -> Result<Option<&str>, Error> {
+        self.prompts.named(name)
+    }
+
+    pub fn prompt(
+        &self,
+        text: Option<&str>,
+        tokenizer: &WindowedTokenizer,
+    ) -> Result<Prompt, Error> {
+        let is_skipped = text.is_some() && !self.pooling.includes_prompt && self.template.is_none();
+        let alone = is_skipped.then(|| self.preprocessing.apply(String::new(), text));
+        let skipped = alone.map_or(Ok(0), |alone| self.pooling.count(&alone, tokenizer))?;
+        Ok(Prompt { text: text.map(String::from), skipped })
+    }
+
+    /// The rows that [`Self::finish`] needs of an input with so many tokens. Where no file and no
+    /// setting says how to pool, TEI takes the first token.
+    pub fn rows(&self, tokens: usize, prompt: &Prompt, as_tei: bool) -> Rows {
+        if as_tei && self.pooling.is_assumed_mean() {
+            Rows::At(vec![0])
+        } else {
+            self.pooling.rows(tokens, prompt.skipped)
+        }
+    }
+
+    pub fn pooling_name(&self) -> Option<&'static str> {
+        if self.pooling.is_assumed_mean() { Some("cls") } else { self.pooling.name() }
     }
 
     /// Whether [`Self::finish`] is too long to run beside other requests.
-    pub fn is_slow(&self) -> bool {
-        self.rows(1) == Rows::All
+    pub fn is_slow(&self, rows: &Rows) -> bool {
+        matches!(rows, Rows::All | Rows::Max)
             || self.layers.iter().any(|layer| matches!(layer, Layer::Dense { .. }))
     }
 
@@ -174,10 +295,11 @@ impl Modules {
         matches!(self.layers.last(), Some(Layer::Normalize))
     }
 
-    /// A text's vector, or a pair's scores.
-    pub fn finish(&self, rows: &[f32]) -> Vec<f32> {
-        let pooled = self.pooling.apply(rows, self.row_width);
-        let mut vector = self.layers.iter().fold(pooled, |vector, layer| layer.apply(vector));
+    /// A text's vector, or a pair's scores. If `is_raw`, a last `Normalize` is left out.
+    pub fn finish(&self, rows: &[f32], skipped: usize, is_raw: bool) -> Vec<f32> {
+        let pooled = self.pooling.apply(rows, self.row_width, skipped);
+        let layers = &self.layers[..self.layers.len() - usize::from(is_raw && self.normalizes())];
+        let mut vector = layers.iter().fold(pooled, |vector, layer| layer.apply(vector));
         vector.truncate(self.width);
         vector.shrink_to_fit();
         vector
@@ -207,16 +329,6 @@ fn list(repository: &Repository) -> Result<Option<Vec<Listed>>, StartError> {
         Ok(Listed { class: class.into(), folder: parts.flat_map(|part| [part, "/"]).collect() })
     };
     entries.ok_or_else(misshapen)?.iter().map(read).collect::<Result<_, _>>().map(Some)
-}
-
-/// The default prompt. To version 4 an empty one is still a prompt, which pooling may skip.
-fn prompt(model: &mut Keys, major: Major) -> Result<Option<String>, StartError> {
-    let Some(name) = model.take::<String>("default_prompt_name")? else { return Ok(None) };
-    let mut prompts = model.object(&["prompts"])?;
-    if !prompts.left.contains_key(&name) && !["query", "document"].contains(&name.as_str()) {
-        return Err(model.invalid("default_prompt_name", "a key of `prompts`", &name.into()));
-    }
-    Ok(prompts.take::<String>(&name)?.filter(|prompt| major == Major::Four || !prompt.is_empty()))
 }
 
 /// Versions have kept a ranker's activation in three places. Without one, a single score goes

@@ -3,6 +3,7 @@
 use engine::Rows;
 use store::Major;
 
+use super::Pool;
 use super::keys::Keys;
 use crate::error::{Error, StartError};
 use crate::text::WindowedTokenizer;
@@ -11,8 +12,8 @@ pub struct Pooling {
     /// Their results are joined.
     modes: Vec<Mode>,
     pub includes_prompt: bool,
-    /// How many of the first tokens are left out.
-    skipped: usize,
+    /// Whether neither a file nor a setting says how to pool.
+    is_assumed: bool,
     major: Major,
 }
 
@@ -38,9 +39,46 @@ const MODES: [(Mode, &str, &str); 6] = [
     (Mode::Last, "lasttoken", "lasttoken"),
 ];
 
+impl From<Pool> for Mode {
+    fn from(pool: Pool) -> Self {
+        match pool {
+            Pool::Cls => Self::First,
+            Pool::Mean => Self::Mean,
+            Pool::LastToken => Self::Last,
+            Pool::Splade => Self::Max,
+        }
+    }
+}
+
 impl Pooling {
-    pub fn mean(major: Major) -> Self {
-        Self { modes: vec![Mode::Mean], includes_prompt: true, skipped: 0, major }
+    pub fn assumed(pool: Pool, major: Major) -> Self {
+        Self { modes: vec![pool.into()], includes_prompt: true, is_assumed: true, major }
+    }
+
+    pub fn is_assumed_mean(&self) -> bool {
+        self.is_assumed && self.modes == [Mode::Mean]
+    }
+
+    /// Takes the operator's choice in place of the model's.
+    pub fn replace(&mut self, pool: Pool) -> Result<(), StartError> {
+        if self.modes.len() > 1 || pool == Pool::Splade {
+            let problem =
+                "--pooling (POOLING) does not suit this task or this model's modules; leave it out";
+            return Err(StartError::Setting(problem.into()));
+        }
+        (self.modes, self.is_assumed) = (vec![pool.into()], false);
+        Ok(())
+    }
+
+    /// TEI's name for it, if TEI has it.
+    pub fn name(&self) -> Option<&'static str> {
+        match self.modes[..] {
+            [Mode::First] => Some("cls"),
+            [Mode::Mean] => Some("mean"),
+            [Mode::Last] => Some("last_token"),
+            [Mode::Max] if self.is_assumed => Some("splade"),
+            _ => None,
+        }
     }
 
     pub fn read(mut keys: Keys, major: Major) -> Result<Self, StartError> {
@@ -64,15 +102,14 @@ impl Pooling {
         }
         let includes_prompt = keys.take("include_prompt")?.unwrap_or(true);
         keys.report_rest(&["embedding_dimension", "word_embedding_dimension"]);
-        Ok(Self { modes, includes_prompt, skipped: 0, major })
+        Ok(Self { modes, includes_prompt, is_assumed: false, major })
     }
 
-    /// Leaves out as many tokens as the prompt has alone, less the special token that ends it.
-    pub fn skip(&mut self, prompt: &str, text: &WindowedTokenizer) -> Result<(), Error> {
+    /// The tokens to leave out: as many as the prompt has alone, less the special token that ends it.
+    pub fn count(&self, prompt: &str, text: &WindowedTokenizer) -> Result<usize, Error> {
         let (before, after) = text.frame(true);
         let last = usize::from(self.major == Major::Four || !after.is_empty());
-        self.skipped = (before.len() + text.ids(prompt)?.len() + after.len()).saturating_sub(last);
-        Ok(())
+        Ok((before.len() + text.ids(prompt)?.len() + after.len()).saturating_sub(last))
     }
 
     pub fn width(&self, of_token: usize) -> usize {
@@ -80,10 +117,11 @@ impl Pooling {
     }
 
     /// What to ask of the engine. Pooling one row changes nothing, so it can do the usual kinds.
-    pub fn rows(&self, tokens: usize) -> Rows {
+    pub fn rows(&self, tokens: usize, skipped: usize) -> Rows {
         match self.modes[..] {
-            _ if self.skipped > 0 => Rows::All,
+            _ if skipped > 0 => Rows::All,
             [Mode::Mean] => Rows::Mean,
+            [Mode::Max] => Rows::Max,
             [Mode::First] => Rows::At(vec![0]),
             [Mode::Last] => Rows::At(vec![tokens.saturating_sub(1)]),
             _ => Rows::All,
@@ -91,8 +129,8 @@ impl Pooling {
     }
 
     /// `rows` are `width` wide. If all are skipped, the results are sentence-transformers' too.
-    pub fn apply(&self, rows: &[f32], width: usize) -> Vec<f32> {
-        let positions = self.skipped..rows.len() / width;
+    pub fn apply(&self, rows: &[f32], width: usize, skipped: usize) -> Vec<f32> {
+        let positions = skipped..rows.len() / width;
         let count = positions.len().max(1) as f32;
         let weights = positions.clone().map(|at| at + 1).sum::<usize>().max(1) as f32;
         let pool = |mode: Mode, column: usize| {
@@ -105,7 +143,7 @@ impl Pooling {
                 Mode::Mean => values.sum::<f32>() / count,
                 Mode::RootMean => values.sum::<f32>() / count.sqrt(),
                 Mode::WeightedMean => {
-                    values.zip(self.skipped + 1..).map(|(x, n)| x * n as f32).sum::<f32>() / weights
+                    values.zip(skipped + 1..).map(|(x, n)| x * n as f32).sum::<f32>() / weights
                 }
             }
         };

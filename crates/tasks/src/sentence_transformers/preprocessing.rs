@@ -4,6 +4,7 @@ use engine::Limits;
 use serde_json::{Map, Value};
 use store::{Major, PairFrame, Repository};
 
+use super::Template;
 use super::keys::Keys;
 use crate::error::StartError;
 use crate::text::WindowedTokenizer;
@@ -36,12 +37,14 @@ pub enum Kind {
     Embedder,
     /// `CrossEncoder`.
     Ranker,
+    /// A `CrossEncoder` that asks a decoder for yes or no.
+    Judge,
+    /// `SparseEncoder`.
+    Sparse,
 }
 
 #[derive(Default)]
 pub struct Preprocessing {
-    /// Goes before every text, or before the first of a pair.
-    pub prompt: Option<String>,
     pub strips: bool,
     lowercases: bool,
     /// The tokens that an input is cut to, if the tokenizer's own limit is not the one.
@@ -70,8 +73,8 @@ impl Preprocessing {
         mut keys: Keys,
         kind: Kind,
         major: Major,
-    ) -> Result<Self, StartError> {
-        check_output(&mut keys, kind)?;
+    ) -> Result<(Self, Option<Template>), StartError> {
+        let mut template = check_output(&mut keys, kind)?;
         check_model_arguments(&mut keys, repository.config())?;
         keys.allow("tokenizer_name_or_path", &[])?;
 
@@ -84,17 +87,18 @@ impl Preprocessing {
             Major::Four => of_module.or(of_tokenizer),
             Major::Five => of_tokenizer.or(of_module),
         };
-        let max_length = length_of_call(&mut keys)?.or(max_length);
+        let max_length = length_of_call(&mut keys, template.as_mut())?.or(max_length);
         let lowercases = keys.take("do_lower_case")?.unwrap_or(false);
         keys.report_rest(&HARMLESS);
-        Ok(Self { lowercases, max_length, tokenizer_arguments: tokenizer.left, ..Self::default() })
+        Ok((
+            Self { lowercases, max_length, tokenizer_arguments: tokenizer.left, strips: false },
+            template,
+        ))
     }
 
-    /// A text as the tokenizer gets it. `is_first` is false for the second of a pair.
-    pub fn apply(&self, mut text: String, is_first: bool) -> String {
-        if is_first {
-            text.insert_str(0, self.prompt.as_deref().unwrap_or_default());
-        }
+    /// A text as the tokenizer gets it. Of a pair, only the first has the prompt.
+    pub fn apply(&self, mut text: String, prompt: Option<&str>) -> String {
+        text.insert_str(0, prompt.unwrap_or_default());
         if self.strips {
             // Python also takes four control characters for white space.
             let is_space = |it: char| it.is_whitespace() || ('\x1c'..='\x1f').contains(&it);
@@ -119,23 +123,32 @@ impl Preprocessing {
     }
 }
 
-/// The module must give the next one what the engine computes, from plain text.
-fn check_output(keys: &mut Keys, kind: Kind) -> Result<(), StartError> {
+/// The module must give the next one what the engine computes. Its input is plain text, or what this
+/// template makes of that.
+fn check_output(keys: &mut Keys, kind: Kind) -> Result<Option<Template>, StartError> {
     let [task, output, name] = match kind {
         Kind::Embedder => ["feature-extraction", "last_hidden_state", "token_embeddings"],
         Kind::Ranker => ["sequence-classification", "logits", "scores"],
+        Kind::Judge => ["text-generation", "logits", "causal_logits"],
+        Kind::Sparse => ["fill-mask", "logits", "token_embeddings"],
     };
     keys.allow("transformer_task", &[task.into()])?;
     keys.allow("module_output_name", &[name.into()])?;
     let mut modalities = keys.object(&["modality_config"])?;
     // With this one, every text goes through the chat template.
-    modalities.allow("message", &[])?;
-    let mut text = modalities.object(&["text"])?;
-    text.allow("method", &["forward".into()])?;
-    text.allow("method_output_name", &[output.into(), [output].into()])?;
-    text.report_rest(&[]);
+    let mut template =
+        modalities.left.get("message").is_some_and(|it| !it.is_null()).then(Template::default);
+    for modality in ["text", "message"] {
+        let mut keys = modalities.object(&[modality])?;
+        keys.allow("method", &["forward".into()])?;
+        keys.allow("method_output_name", &[output.into(), [output].into()])?;
+        if let Some((template, format)) = template.as_mut().zip(keys.take::<String>("format")?) {
+            template.has_parts = Some(format == "structured");
+        }
+        keys.report_rest(&[]);
+    }
     modalities.report_rest(&[]);
-    Ok(())
+    Ok(template)
 }
 
 /// The model is built from `config.json` alone, so arguments may only repeat it.
@@ -148,8 +161,11 @@ fn check_model_arguments(keys: &mut Keys, config: &Value) -> Result<(), StartErr
     Ok(())
 }
 
-/// The `max_length` among the arguments of each call of the tokenizer.
-fn length_of_call(keys: &mut Keys) -> Result<Option<usize>, StartError> {
+/// The `max_length` among the arguments of each call of the tokenizer. The template gets its own.
+fn length_of_call(
+    keys: &mut Keys,
+    template: Option<&mut Template>,
+) -> Result<Option<usize>, StartError> {
     let mut groups = keys.object(&["processing_kwargs"])?;
     let mut max_length = None;
     for group in ["text", "common"] {
@@ -157,8 +173,19 @@ fn length_of_call(keys: &mut Keys) -> Result<Option<usize>, StartError> {
         max_length = arguments.count("max_length")?.or(max_length);
         arguments.allow("truncation", &[true.into(), "longest_first".into()])?;
         arguments.allow("add_special_tokens", &[true.into()])?;
-        arguments.allow("padding_side", &["right".into()])?;
+        arguments.allow(
+            "padding_side",
+            &["right".into(), "left".into()][..1 + usize::from(template.is_some())],
+        )?;
         arguments.refuse_rest(&["padding", "pad_to_multiple_of", "return_tensors"])?;
+    }
+    if let Some(template) = template {
+        let mut arguments = groups.object(&["chat_template"])?;
+        arguments.allow("restore_suffix", &[true.into()])?;
+        ["chat_template", "continue_final_message", "max_length", "tools", "truncation"]
+            .iter()
+            .try_for_each(|name| arguments.allow(name, &[]))?;
+        template.variables = arguments.left;
     }
     groups.report_rest(&["audio", "image", "video", "chat_template"]);
     Ok(max_length)

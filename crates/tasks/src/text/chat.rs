@@ -29,6 +29,32 @@ pub fn review(template: &ChatTemplate, caps: Caps) {
     }
 }
 
+/// Blocks. Renders short chats of our own, in a helper that ends at once.
+pub fn render_now<const N: usize>(
+    template: &ChatTemplate,
+    caps: Caps,
+    chats: [Rendering; N],
+) -> Result<[String; N], String> {
+    let mut session = Session::new(caps.bytes, false, caps.time);
+    let died = |_| "it needs more than --helper-memory or --helper-timeout".to_owned();
+    prepare(&mut session, template).map_err(died)?;
+    let mut prompts = [const { String::new() }; N];
+    for (chat, prompt) in chats.iter().zip(&mut prompts) {
+        let chat = serde_json::to_string(chat).expect("every key is a string").into();
+        match session
+            .prepare(&Request::Render { chat, max_bytes: 4 * ADDED_BYTES })
+            .map_err(died)?
+        {
+            Reply::Prompt(text) => *prompt = text,
+            Reply::Longer(bytes) => {
+                return Err(format!("it adds {bytes} bytes, which is over {}", 4 * ADDED_BYTES));
+            }
+            reply => return Err(reply.into_problem()),
+        }
+    }
+    Ok(prompts)
+}
+
 /// A chat as a helper reads it. Blocks.
 pub fn write(chat: &Rendering, lease: &mut Lease) -> Result<Arc<String>, Error> {
     let mut counter = Counter(0);

@@ -37,7 +37,7 @@ fn open(folder: &Path) -> Repository {
 fn load(repository: &Repository, settings: Settings) -> Result<Service, StartError> {
     let dtype = Some(Float::Float32);
     let requested = Requested { dtype, max_batch_total_tokens: Some(256), ..Requested::default() };
-    let purpose = settings.purpose(repository.config());
+    let purpose = settings.purpose(repository);
     let facts = engine::Facts::read(repository)?;
     let options = Options { threads: Some(1), requested, purpose, facts, ..Options::default() };
     plimsoll_tasks::Service::start(

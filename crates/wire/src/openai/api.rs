@@ -61,6 +61,11 @@ impl Client {
     }
 }
 
+/// Whether a request comes from Hugging Face's `InferenceClient`.
+pub fn is_from_hub_client(headers: &HeaderMap) -> bool {
+    has_agent(headers, HUB_AGENTS)
+}
+
 fn is_openais(headers: &HeaderMap) -> bool {
     headers.contains_key("x-stainless-lang")
 }

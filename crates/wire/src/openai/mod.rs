@@ -1,6 +1,7 @@
 //! OpenAI's chat, responses, completions and embeddings.
 
 mod api;
+pub mod audio;
 pub mod embeddings;
 mod message;
 mod read;
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 use tasks::{Dialect, Request};
 
 use self::api::Client;
-pub use self::api::{Api, wants_error_objects};
+pub use self::api::{Api, is_from_hub_client, wants_error_objects};
 use self::message::Calls;
 pub use self::read::{RENAMED, SAME_NAME};
 use self::write::Choices;

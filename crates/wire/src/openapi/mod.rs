@@ -13,7 +13,8 @@ pub struct Operation {
     pub method: http::Method,
     pub path: &'static str,
     pub summary: &'static str,
-    /// The names of the schemas of its JSON body and of its JSON answer.
+    /// The names of the schemas of its body, which is JSON unless that ends in `Form`, and of its JSON
+    /// answer.
     pub body: Option<&'static str>,
     pub answer: Option<&'static str>,
     /// The media types of its other answers.
@@ -33,9 +34,10 @@ impl Operation {
                 "default": {"description": "A refusal or a failure", "content": error},
             },
         });
-        if let Some(body) = self.body.map(named) {
+        if let Some(body) = self.body {
+            let media = if body.ends_with("Form") { "multipart/form-data" } else { JSON };
             operation["requestBody"] =
-                json!({"required": true, "content": {JSON: {"schema": body}}});
+                json!({"required": true, "content": {media: {"schema": named(body)}}});
         }
         if self.path.contains("name}") {
             let name = json!({"type": "string", "examples": ["model"]});

@@ -40,7 +40,7 @@ pub fn all() -> Value {
         "Object": of("object"),
         "AnyAnswer": {"type": ["array", "object"]},
         "GenerateAnswer": {"anyOf": [named("Generated"), of("array")]},
-        "TextTokens": list(named("TextToken")),
+        "TextTokens": list(json!({"anyOf": [named("TextToken"), list(of("object"))]})),
         "Parameters": object(&[], Map::from_iter(parameters)),
         "Message": object(&["role"], json!({
             "role": {"type": "string", "examples": ["user"]},
@@ -67,6 +67,35 @@ pub fn all() -> Value {
             "encoding_format": {"enum": ["float", "base64"]},
             "dimensions": integer,
             "model": text,
+        })),
+        "EmbedRequest": tei(&["inputs"], json!({
+            "inputs": {"anyOf": [text, list(of("integer")), list(json!({"anyOf": [text, list(of("integer"))]}))], "examples": ["A text."]},
+            "normalize": of("boolean"),
+            "dimensions": integer,
+            "prompt_name": text,
+        })),
+        "SimilarityRequest": object(&["inputs"], json!({
+            "inputs": object(&["source_sentence", "sentences"], json!({"source_sentence": text, "sentences": list(of("string"))})),
+            "parameters": tei(&[], json!({"prompt_name": text})),
+        })),
+        "RerankRequest": tei(&["query"], json!({
+            "query": text,
+            "texts": list(of("string")),
+            "documents": list(json!({"type": ["string", "object"]})),
+            "top_n": integer,
+            "raw_scores": of("boolean"),
+            "return_text": of("boolean"),
+        })),
+        "DecodeRequest": object(&["ids"], json!({
+            "ids": list(json!({"anyOf": [integer, list(of("integer"))]})),
+            "skip_special_tokens": of("boolean"),
+        })),
+        "AudioForm": object(&["file"], json!({
+            "file": {"type": "string", "format": "binary"},
+            "model": text, "language": text, "prompt": text,
+            "temperature": of("number"),
+            "response_format": {"enum": ["json", "text", "srt", "vtt", "verbose_json"]},
+            "stream": of("boolean"),
         })),
         "Generated": object(&[], json!({
             "generated_text": {"anyOf": [text, list(of("object"))]},
@@ -97,6 +126,12 @@ pub fn all() -> Value {
             "code": integer, "type": text, "message": text, "error": {"type": ["string", "object"]}, "error_type": text,
         })),
     })
+}
+
+fn tei(required: &[&str], mut properties: Value) -> Value {
+    properties["truncate"] = of("boolean");
+    properties["truncation_direction"] = json!({"enum": ["left", "right", "Left", "Right"]});
+    object(required, properties)
 }
 
 fn response_request() -> Value {

@@ -5,13 +5,13 @@ pub mod records;
 pub mod rows;
 
 use serde_json::Value;
-use tasks::{Error, Priority, Service, Task};
+use tasks::{Error, Priority, Service};
 
 use crate::call::{Call, Context, Read, Written};
 use crate::error::ApiError;
 use crate::layering::with_defaults;
 use crate::openai::{Api, embeddings, responses};
-use crate::{tgi, toolkit};
+use crate::{tei, tgi, toolkit};
 
 pub const CUSTOM_ATTRIBUTES: &str = "x-amzn-sagemaker-custom-attributes";
 /// Begins the custom attribute that names a model's fingerprint, in a request or an answer.
@@ -19,14 +19,15 @@ pub const FINGERPRINT_ATTRIBUTE: &str = "model-fingerprint=";
 /// In a request, this asks for the fingerprint and expects none in particular.
 pub const ANY_FINGERPRINT: &str = "any";
 
-/// The reader of a body whose keys say that it is one of OpenAI's.
-fn openai_reader(body: &Value, task: &Task) -> Option<Read> {
+/// The reader of a body that is in another protocol than the toolkit's and TGI's.
+fn other_reader(context: &Context, body: &Value) -> Option<Read> {
+    let task = &context.model.task;
     match Api::of(body) {
         Some(Api::Chat) => Some(|context, body| Api::Chat.read(context, body)),
         Some(Api::Completions) => Some(|context, body| Api::Completions.read(context, body)),
         None if embeddings::is_asked(body, task) => Some(embeddings::read),
         None if responses::is_asked(body, task) => Some(responses::read),
-        None => None,
+        None => tei::is_meant(context).then_some(tei::root),
     }
 }
 
@@ -37,7 +38,7 @@ pub async fn answer_line(
     mut body: Value,
     priority: Priority,
 ) -> Result<Written, Error> {
-    let Some(read) = openai_reader(&body, &context.model.task) else {
+    let Some(read) = other_reader(context, &body) else {
         let body = with_defaults(body, context.defaults);
         return toolkit::answer(service, body, context.format, priority).await;
     };
@@ -47,7 +48,7 @@ pub async fn answer_line(
 
 /// A body's keys say which protocol it is in.
 pub fn read(context: &Context, body: Value) -> Result<Call, ApiError> {
-    if let Some(read) = openai_reader(&body, &context.model.task) {
+    if let Some(read) = other_reader(context, &body) {
         return read(context, body);
     }
     let (call, stream) =

@@ -42,7 +42,11 @@ pub fn generate_stream(context: &Context, body: Value) -> Result<Call, ApiError>
     Ok(streamed(read(context, body)?.0)?)
 }
 
+/// TEI has this route too, for the models that take no prompts.
 pub fn tokenize(context: &Context, body: Value) -> Result<Call, ApiError> {
+    if matches!(context.model.task, Task::Encoder(_)) {
+        return crate::tei::tokenize(context, body);
+    }
     let call = read(context, body)?.0;
     Ok(Call { request: change(call.request, Request::Tokenize), ..call })
 }

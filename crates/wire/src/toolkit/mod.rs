@@ -4,11 +4,14 @@ pub(crate) mod read;
 pub(crate) mod write;
 
 use serde_json::{Map, Value, json};
-use tasks::{Dialect, EncoderTask, Error, ModelInfo, Priority, Request, Service, StartError, Task};
+use tasks::{
+    Dialect, EncoderTask, Error, File, Given, ModelInfo, Notices, Priority, Request, Service,
+    StartError, Task, Transcribe,
+};
 
-use self::read::{Parsed, parse};
+use self::read::{Parsed, parse, parse_pipeline};
 use self::write::Pipeline;
-use crate::call::{Call, Written};
+use crate::call::{Call, Context, Written};
 use crate::format::Format;
 use crate::part::Part;
 
@@ -29,6 +32,17 @@ pub fn read(model: &ModelInfo, body: Value, format: Format) -> Result<(Call, boo
     }
     let writer = Pipeline::new(&model.task, &request, format, false);
     Ok((Call::new(request, notices, writer), stream))
+}
+
+/// Reads a body that is an image or a recording, and so has only the operator's parameters.
+pub fn read_file(context: &Context, file: Vec<u8>) -> Result<Call, Error> {
+    let Context { model, defaults, format, .. } = *context;
+    let file = File::of_bytes(file, model.settings.files)?;
+    let body = Map::from_iter([("parameters".into(), defaults.clone().into())]);
+    let Parsed { request, notices, .. } =
+        parse_pipeline(model, &model.task, body, None, Some(file))?;
+    let writer = Pipeline::new(&model.task, &request, format, false);
+    Ok(Call::new(request, notices, writer))
 }
 
 /// The whole answer to a record, or to a hook's call, whatever its `stream` says.
@@ -64,12 +78,22 @@ pub fn check_parameters(task: &Task, given: &Map<String, Value>) -> Result<(), S
     read::check(task, given).map_err(|error| unsuited(task, &error))
 }
 
-/// Tries `--parameters` on a short input, if the model is for an encoder task.
+/// Tries `--parameters` on a short input, if the model takes no prompts.
 pub async fn try_parameters(
     service: &Service,
     given: &Map<String, Value>,
 ) -> Result<(), StartError> {
     let ModelInfo { task, tokenizer, .. } = &*service.model;
+    if *task == Task::Transcription {
+        let read = Transcribe::read(
+            &service.model,
+            Given::Json(json!([])),
+            given.clone(),
+            true,
+            &mut Notices::default(),
+        );
+        return read.map(drop).map_err(|error| unsuited(task, &error));
+    }
     let (Task::Encoder(encoder_task), false) = (task, given.is_empty()) else { return Ok(()) };
     let mut parameters = given.clone();
     let inputs = match encoder_task {
@@ -79,9 +103,10 @@ pub async fn try_parameters(
         EncoderTask::FillMask => {
             json!(tokenizer.named("mask_token").and_then(|id| tokenizer.id_to_token(id)))
         }
+        _ if task.takes_files() => json!([]),
         _ => json!("a"),
     };
-    if *encoder_task == EncoderTask::ZeroShot {
+    if matches!(encoder_task, EncoderTask::ZeroShot | EncoderTask::ZeroShotImage) {
         // Each record of a job may bring its own.
         parameters.entry("candidate_labels").or_insert("a".into());
     }

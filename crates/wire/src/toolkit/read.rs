@@ -4,8 +4,8 @@ use serde_json::{Map, Value};
 use tasks::parameters::foreign::{self, Treatment};
 use tasks::parameters::value::{FromJson, excerpt, kind, nearest, object, shorten};
 use tasks::{
-    Conversation, Dialect, Encode, EncoderTask, Error, Generate, Input, Inputs, ModelInfo, Notices,
-    Parameters, Request, Task,
+    Conversation, Dialect, Encode, Error, File, Generate, Given, Input, Inputs, ModelInfo, Notices,
+    Parameters, Request, Task, Transcribe,
 };
 
 use crate::adapter;
@@ -37,8 +37,8 @@ pub fn parse(
     };
     body.retain(|_, value| !value.is_null());
     let adapter_id = adapter::take(model, &mut body)?;
-    if let Task::Encoder(task) = *task {
-        return parse_encoder(model, task, body, adapter_id);
+    if matches!(task, Task::Encoder(_) | Task::Transcription) {
+        return parse_pipeline(model, task, body, adapter_id, None);
     }
     if *task == Task::Conversational && !body.contains_key("inputs") {
         let parts = task.part_names().filter_map(|name| body.shift_remove_entry(name));
@@ -95,28 +95,51 @@ pub fn parse(
     Ok(Parsed { request, notices, stream })
 }
 
-/// As in the toolkit, a body without `inputs` is itself the input.
-fn parse_encoder(
+/// Reads a body for a task that takes no prompt. As in the toolkit, a body without `inputs` is itself
+/// the input, unless a `file` is.
+pub fn parse_pipeline(
     model: &ModelInfo,
-    task: EncoderTask,
+    task: &Task,
     mut body: Map<String, Value>,
     adapter_id: Option<String>,
+    file: Option<File>,
 ) -> Result<Parsed, Error> {
     let mut parameters = object("parameters", body.shift_remove("parameters"))?;
     let own = parameters.shift_remove("adapter_id").filter(|name| !name.is_null());
-    let chosen = model.choose(adapter_id.or(own.map(adapter::text).transpose()?).as_deref())?;
+    let adapter_id = adapter_id.or(own.map(adapter::text).transpose()?);
     body.shift_remove("options");
-    if body.is_empty() {
-        return Err(Error::invalid("`inputs` is missing").fix(task.example()));
-    }
-    let inputs = body.shift_remove("inputs").unwrap_or_else(|| std::mem::take(&mut body).into());
     let mut notices = Notices::default();
+    let inputs = match file {
+        Some(file) => Given::File(file),
+        None if body.is_empty() => {
+            let example = if let Task::Encoder(task) = task {
+                task.example()
+            } else {
+                "Send a recording as the body.".into()
+            };
+            return Err(Error::invalid("`inputs` is missing").fix(example));
+        }
+        None => Given::Json(
+            body.shift_remove("inputs").unwrap_or_else(|| std::mem::take(&mut body).into()),
+        ),
+    };
     for name in body.keys() {
         notices.ignored(shorten(name), "only `inputs` and `parameters` are read");
     }
-    Task::Encoder(task).flag_strays(&inputs, &mut notices);
-    let request = Encode::read(model, &chosen, task, inputs, parameters, &mut notices)?;
-    Ok(Parsed { request: Request::Encode(request, chosen), notices, stream: false })
+    if let Given::Json(inputs) = &inputs {
+        task.flag_strays(inputs, &mut notices);
+    }
+    let request = if let Task::Encoder(task) = *task {
+        let mut chosen = model.choose(adapter_id.as_deref())?;
+        Request::Encode(
+            Encode::read(model, &mut chosen, task, inputs, parameters, &mut notices)?,
+            chosen,
+        )
+    } else {
+        model.adapters.choose(adapter_id.as_deref())?;
+        Request::Transcribe(Transcribe::read(model, inputs, parameters, true, &mut notices)?)
+    };
+    Ok(Parsed { request, notices, stream: false })
 }
 
 /// Refuses generation parameters that no model would take.

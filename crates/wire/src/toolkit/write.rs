@@ -3,8 +3,9 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tasks::{
-    Answer, Dialect, Encode, EncoderTask, Finish, Generate, Input, Message, Output, PromptToken,
-    Rank, Reason, Request, Sequence, Span, Task, Token, ToolCall, Usage, content, continues,
+    Answer, Chunk, Dialect, Encode, EncoderTask, Finish, Generate, Input, Message, Output,
+    PromptToken, Rank, Reason, Request, Sequence, Span, Task, Token, ToolCall, Usage, content,
+    continues,
 };
 
 use crate::call::Writer;
@@ -16,6 +17,8 @@ pub struct Pipeline {
     /// The key that the whole answer goes under, if any.
     pub key: Option<&'static str>,
     texts: Option<Texts>,
+    /// Whether a transcript's chunks have their times, and their language.
+    chunks: [bool; 2],
 }
 
 /// How generated texts are written.
@@ -34,7 +37,7 @@ struct Texts {
 /// The key that a task's answer to a list goes under, if any.
 pub fn key(task: &Task) -> Option<&'static str> {
     match task {
-        Task::Encoder(EncoderTask::Embed) => Some("embeddings"),
+        Task::Encoder(EncoderTask::Embed | EncoderTask::Sparse) => Some("embeddings"),
         Task::Encoder(EncoderTask::Similarity) => Some("similarities"),
         Task::Encoder(EncoderTask::Rank) => Some("scores"),
         _ => None,
@@ -58,10 +61,14 @@ impl Pipeline {
         } else {
             None
         };
-        Self { format, key, texts }
+        let chunks = match request {
+            Request::Transcribe(request) => [request.shows_timestamps(), request.shows_language()],
+            _ => [false; 2],
+        };
+        Self { format, key, texts, chunks }
     }
 
-    fn write(&self, answer: &Answer) -> Part {
+    pub fn write(&self, answer: &Answer) -> Part {
         let record = self.format.record();
         let span = |record: Record, Span { start, end, .. }: &Span| {
             record.json("start", start).json("end", end)
@@ -75,6 +82,33 @@ impl Pipeline {
                 return texts.write(self.format, output);
             }
             Answer::Tokens { tokens, .. } => return Part::json(tokens),
+            Answer::Spelled(tokens) => return Part::json(tokens),
+            Answer::Text(text) => return Part::json(text),
+            Answer::Sparse(elements) => {
+                let element = |&(index, value): &(u32, f32)| {
+                    self.format
+                        .record()
+                        .json("index", &index)
+                        .json("value", &f64::from(value))
+                        .end()
+                };
+                return self.format.list(elements.iter().map(element));
+            }
+            Answer::Transcript(transcript) => {
+                let [has_times, has_language] = self.chunks;
+                let chunk = |Chunk { text, seconds }: &Chunk| {
+                    let record = Format::Json
+                        .record()
+                        .maybe("language", has_language.then_some(&transcript.language));
+                    record.maybe("timestamp", has_times.then_some(seconds)).text("text", text).end()
+                };
+                let record = record.text("text", &transcript.text);
+                match has_times || has_language {
+                    true => record
+                        .part("chunks", Part::List(transcript.chunks.iter().map(chunk).collect())),
+                    false => record,
+                }
+            }
             Answer::Score(score) => return Part::json(&f64::from(*score)),
             Answer::Vector(values) => return Part::floats(values, None),
             Answer::HiddenStates { values, width } if self.format == Format::Npy => {

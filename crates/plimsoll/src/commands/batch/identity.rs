@@ -129,6 +129,13 @@ pub fn details(
         let long_input = format!("{:?}", tasks.long_input).to_lowercase();
         details.insert("--long-input".into(), long_input.into());
         details.insert("--compat tgi".into(), (tasks.compat == Compat::Tgi).into());
+        details.extend(
+            tasks
+                .sentences
+                .describe()
+                .map(|all| ("--pooling or a default prompt".into(), all.into())),
+        );
+        details.extend((tasks.compat == Compat::Tei).then(|| ("--compat tei".into(), true.into())));
         details.insert("--watermark-gamma".into(), tasks.watermark.gamma.into());
         details.insert("--watermark-delta".into(), tasks.watermark.delta.into());
     }

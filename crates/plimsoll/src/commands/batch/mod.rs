@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use batch::{
-    Address, Defaults, Destination, Input, Location, Output, ParquetMemory, Prompt, Reading,
-    Remote, Shard, Target, Totals,
+    Address, Defaults, Destination, Input, Location, Output, ParquetMemory, Passing, Prompt,
+    Reading, Remote, Shard, Target, Totals,
 };
 use clap::{Arg, ArgMatches, value_parser};
 use handler::{Fallback, Files};
@@ -89,7 +89,8 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     }
     let mut reading = Reading { edition: destination.edition(), ..reading(settings)? };
     let mut defaults = defaults(settings)?;
-    let open = |task: Option<Task>, has_handler: bool| {
+    let open = |task: Option<Task>, has_handler: bool, media: Option<Passing>| {
+        reading.media = media;
         defaults.has_handler = has_handler;
         match (&reading.prompt, task) {
             (Prompt::Obvious, Some(task)) if task.answers_questions() => {
@@ -103,7 +104,11 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     // Then no record is left to answer, and the model does not matter.
     let is_retried = |output: &Output| settings.retry_errors && output.is_complete();
     if let Some(mut remote) = remote(settings, given)? {
-        let mut input = open(named_task(settings), false)?;
+        let mut input = open(
+            named_task(settings),
+            false,
+            named_task(settings).filter(Task::takes_files).and(Some(Passing::Inline)),
+        )?;
         let server = runtime.block_on(remote.describe())?;
         input.defaults.has_handler = server.has_handler;
         let output = Output::open(destination, &input, server.identity)?;
@@ -126,7 +131,11 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         model_settings.python.fallback = Fallback::Always;
         prepared = Prepared::new(&model_settings, runtime.handle())?;
     }
-    let input = open(prepared.task(), prepared.serving.script.is_some())?;
+    let media = (prepared.serving.is_planned()
+        && prepared.task().is_some_and(|it| it.takes_files()))
+    .then_some(Passing::ByPath);
+    let input = open(prepared.task(), prepared.serving.script.is_some(), media)?;
+    prepared.tasks.files.reads_paths |= input.is_media();
     prepared.tasks.other_helper_bytes = input.helper_bytes();
     let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
     let mut blueprint = prepared.plan(&model_settings.options, &edge)?;
@@ -233,7 +242,8 @@ fn remote(settings: &Settings, given: &Given) -> Result<Option<Remote>> {
     let servers = [Group::Model, Group::Hardware, Group::Limits, Group::Requests, Group::Python];
     for (field, origin) in given.origins(&servers) {
         let names_columns = field == "task"
-            && named_task(settings).is_some_and(|task| task.part_names().next().is_some());
+            && named_task(settings)
+                .is_some_and(|task| task.takes_files() || task.part_names().next().is_some());
         if !(names_columns || ["parameters", "max_concurrent_requests"].contains(&field)) {
             tracing::warn!("{origin} has no effect: the server's own settings apply");
         }

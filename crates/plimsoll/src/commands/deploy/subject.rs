@@ -212,7 +212,7 @@ fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option
 /// The size of the weights, computed from the dtype that the configuration states.
 fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
     let config = repository.config();
-    let model = models::describe_for(config, tasks.purpose(config))?;
+    let model = models::describe_for(config, tasks.purpose(repository))?;
     let program = &model.program;
     // Scales and zero points add up to half a bit to each level.
     let of_matrices = program.matrices.iter().flat_map(|matrix| {

@@ -173,7 +173,7 @@ impl Planner {
         let serving = Serving::of(&files, &model_settings.python, &model_settings.tasks)?;
         // A script's own model is planned as the engine would hold it, to show what deleting the
         // script gains.
-        model_settings.options.purpose = model_settings.tasks.purpose(files.config());
+        model_settings.options.purpose = model_settings.tasks.purpose(&files.0);
         model_settings.options.facts = engine::Facts::at_hand(&files.0);
         let adapters = &mut model_settings.tasks.adapters;
         adapters.open(&files.0, serving.is_planned(), Depth::Outline)?;

@@ -127,7 +127,7 @@ pub fn job(has_encoder: bool, length: usize, seed: usize, vocabulary: usize) -> 
 pub fn encoder_job(has_encoder: bool, length: usize, vocabulary: usize, rows: Rows) -> Job {
     let Job { prompt, .. } = job(false, length, length, vocabulary);
     let source = if has_encoder { prompt.clone() } else { Vec::new() };
-    let encode = Some(EncodeParams { second_segment: length / 2, rows });
+    let encode = Some(EncodeParams { second_segment: length / 2, rows, padding: 0 });
     Job { source, prompt, encode, ..Job::default() }
 }
 

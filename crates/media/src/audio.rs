@@ -1,0 +1,197 @@
+//! From a recording's file to the frames of its spectrogram, a stretch at a time, so that its length
+//! costs no memory here.
+
+use std::io::ErrorKind;
+use std::ops::RangeInclusive;
+
+use rubato::audioadapter_buffers::direct::InterleavedSlice;
+use rubato::{Fft, FixedSync, Resampler as _};
+use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
+use symphonia::core::errors::Error;
+use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::{FormatOptions, FormatReader, TrackType};
+pub use symphonia::core::io::MediaSource;
+use symphonia::core::io::MediaSourceStream;
+use symphonia::core::meta::MetadataOptions;
+use symphonia::default::{get_codecs, get_probe};
+
+use crate::mel::Frames;
+use crate::{Refusal, Spectrogram, undecodable};
+
+pub const FORMATS: &str = "WAV, FLAC, MP3, Ogg Vorbis or M4A";
+const RATES: RangeInclusive<usize> = 1000..=384_000;
+/// The fewest samples that are resampled at once. More make the filter sharper.
+const CHUNK: usize = 2048;
+
+pub struct Recording {
+    format: Box<dyn FormatReader>,
+    decoder: Box<dyn AudioDecoder>,
+    track: u32,
+    most_seconds: usize,
+    /// Made for the first packet, since a header's rate may not be the codec's.
+    resampler: Option<Resampler>,
+    frames: Frames,
+    /// Why the latest packet that could not be decoded was passed over, and how many were.
+    damage: (String, usize),
+}
+
+impl Recording {
+    /// A recording of more than `most_seconds` is refused: from its header, if that has its length.
+    pub fn open(
+        file: Box<dyn MediaSource>,
+        spectrogram: Spectrogram,
+        most_seconds: usize,
+    ) -> Result<Self, Refusal> {
+        let stream = MediaSourceStream::new(file, Default::default());
+        let probed = get_probe().probe(
+            &Hint::new(),
+            stream,
+            FormatOptions::default(),
+            MetadataOptions::default(),
+        );
+        let format = probed.map_err(|error| match error {
+            Error::Unsupported(why) if why.contains("probe") => Refusal::Unknown,
+            error => undecodable(error),
+        })?;
+        let no_sound = || undecodable("it has no sound");
+        let track = format.default_track(TrackType::Audio).ok_or_else(no_sound)?;
+        let codec = track.codec_params.as_ref().and_then(|it| it.audio()).ok_or_else(no_sound)?;
+        if codec.codec == CODEC_ID_OPUS {
+            return Err(undecodable("its codec is Opus, which is not supported"));
+        }
+        let seconds = track
+            .num_frames
+            .zip(codec.sample_rate)
+            .map(|(count, rate)| count as f64 / f64::from(rate));
+        // A WAV file that was written to a pipe claims the greatest length that it can.
+        let bytes = track.num_frames.zip(codec.bits_per_sample).map(|(count, bits)| {
+            count as f64
+                * f64::from(bits / 8)
+                * codec.channels.as_ref().map_or(1, |it| it.count()) as f64
+        });
+        let is_open_ended = bytes
+            .is_some_and(|it| [31, 32].iter().any(|bits| (it - 2f64.powi(*bits)).abs() < 8192.0));
+        if seconds > Some(most_seconds as f64) && !is_open_ended {
+            return Err(Refusal::TooLong(seconds));
+        }
+        let decoder = get_codecs().make_audio_decoder(codec, &AudioDecoderOptions::default());
+        Ok(Self {
+            decoder: decoder.map_err(undecodable)?,
+            track: track.id,
+            format,
+            most_seconds,
+            resampler: None,
+            frames: Frames::new(spectrogram),
+            damage: (String::new(), 0),
+        })
+    }
+
+    /// How many packets could not be decoded, and were passed over as ffmpeg does.
+    pub fn damaged_packets(&self) -> usize {
+        self.damage.1
+    }
+
+    /// Decodes until `frames` has `enough` numbers. At the end it gives the recording's seconds.
+    pub fn read(&mut self, frames: &mut Vec<f32>, enough: usize) -> Result<Option<f64>, Refusal> {
+        let mut samples: Vec<f32> = Vec::new();
+        while frames.len() < enough {
+            let packet = match self.format.next_packet() {
+                Ok(Some(packet)) if packet.track_id != self.track => continue,
+                Ok(Some(packet)) => packet,
+                Ok(None) => return self.finish(frames).map(Some),
+                Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return self.finish(frames).map(Some);
+                }
+                Err(error) => return Err(undecodable(error)),
+            };
+            let decoded = match self.decoder.decode(&packet) {
+                Ok(decoded) => decoded,
+                Err(error @ (Error::DecodeError(_) | Error::IoError(_))) => {
+                    self.damage = (error.to_string(), self.damage.1 + 1);
+                    continue;
+                }
+                Err(error) => return Err(undecodable(error)),
+            };
+            let rate = decoded.spec().rate() as usize;
+            let channels = decoded.spec().channels().count().max(1);
+            decoded.copy_to_vec_interleaved(&mut samples);
+            if !samples.iter().all(|sample| sample.is_finite()) {
+                return Err(undecodable("a sample is not a number"));
+            }
+            let resampler = match &mut self.resampler {
+                Some(resampler) if resampler.rate == rate => resampler,
+                Some(_) => return Err(undecodable("its sampling rate changes")),
+                none => none.insert(Resampler::new(rate)?),
+            };
+            let mono = samples.chunks(channels).map(|it| it.iter().sum::<f32>() / channels as f32);
+            self.frames.push(&resampler.push(mono, usize::MAX), frames);
+            if resampler.taken > self.most_seconds.saturating_mul(rate) {
+                return Err(Refusal::TooLong(None));
+            }
+        }
+        Ok(None)
+    }
+
+    fn finish(&mut self, frames: &mut Vec<f32>) -> Result<f64, Refusal> {
+        let Some(resampler) = self.resampler.as_mut().filter(|it| it.taken > 0) else {
+            return Err(undecodable(if self.damage.1 > 0 {
+                &self.damage.0
+            } else {
+                "it has no samples"
+            }));
+        };
+        let seconds = resampler.taken as f64 / resampler.rate as f64;
+        let all = (resampler.taken * Spectrogram::RATE).div_ceil(resampler.rate);
+        while self.frames.samples < all {
+            let silence = std::iter::repeat_n(0.0, CHUNK);
+            self.frames.push(&resampler.push(silence, all - self.frames.samples), frames);
+        }
+        self.frames.finish(frames);
+        Ok(seconds)
+    }
+}
+
+/// Brings one channel to the spectrogram's rate.
+struct Resampler {
+    rate: usize,
+    /// `None` if it has that rate already.
+    fft: Option<Fft<f32>>,
+    pending: Vec<f32>,
+    taken: usize,
+    /// The filter's delay that has yet to be dropped.
+    delay: usize,
+}
+
+impl Resampler {
+    fn new(rate: usize) -> Result<Self, Refusal> {
+        if !RATES.contains(&rate) {
+            let (least, most) = RATES.into_inner();
+            return Err(undecodable(format!(
+                "it has {rate} samples a second, not {least} to {most}"
+            )));
+        }
+        let new = || Fft::new(rate, Spectrogram::RATE, CHUNK, 1, FixedSync::Both);
+        let fft = (rate != Spectrogram::RATE).then(new).transpose().map_err(undecodable)?;
+        let delay = fft.as_ref().map_or(0, Fft::output_delay);
+        Ok(Self { rate, fft, pending: Vec::new(), taken: 0, delay })
+    }
+
+    /// Takes samples, and gives up to `most` of those that are ready.
+    fn push(&mut self, samples: impl ExactSizeIterator<Item = f32>, most: usize) -> Vec<f32> {
+        self.taken += samples.len();
+        self.pending.extend(samples);
+        let Some(fft) = &mut self.fft else { return std::mem::take(&mut self.pending) };
+        let (from, to) = (fft.input_frames_next(), fft.output_frames_next());
+        let mut ready = vec![0.0; self.pending.len() / from * to];
+        for (input, output) in self.pending.chunks_exact(from).zip(ready.chunks_exact_mut(to)) {
+            let input = InterleavedSlice::new(input, 1, from).expect("it is that long");
+            let mut output = InterleavedSlice::new_mut(output, 1, to).expect("it is that long");
+            fft.process_into_buffer(&input, &mut output, None).expect("it asked for these sizes");
+        }
+        self.pending.drain(..self.pending.len() / from * from);
+        self.delay -= ready.drain(..self.delay.min(ready.len())).len();
+        ready.truncate(most);
+        ready
+    }
+}

@@ -1,0 +1,90 @@
+//! Resizing with the very bytes that Pillow gives: first across and then down, each pass in fixed
+//! point and rounded to 8 bits.
+
+use std::f64::consts::PI;
+use std::ops::Range;
+
+use image::RgbImage;
+use serde::{Deserialize, Serialize};
+
+const FRACTION_BITS: u32 = 22;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Filter {
+    Lanczos,
+    Bilinear,
+    Bicubic,
+}
+
+impl Filter {
+    fn support(self) -> f64 {
+        match self {
+            Self::Bilinear => 1.0,
+            Self::Bicubic => 2.0,
+            Self::Lanczos => 3.0,
+        }
+    }
+
+    fn weight(self, distance: f64) -> f64 {
+        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (PI * x).sin() / (PI * x) };
+        match (self, distance.abs()) {
+            (_, x) if x >= self.support() => 0.0,
+            (Self::Bilinear, x) => 1.0 - x,
+            (Self::Bicubic, x @ ..1.0) => (1.5 * x - 2.5) * x * x + 1.0,
+            (Self::Bicubic, x) => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
+            (Self::Lanczos, x) => sinc(x) * sinc(x / 3.0),
+        }
+    }
+
+    /// For place `at` of `to`: the first of the `from` places that it is made of, and their weights.
+    fn taps(self, at: usize, from: usize, to: usize) -> (usize, Vec<i32>) {
+        let scale = from as f64 / to as f64;
+        let stretch = scale.max(1.0);
+        let centre = (at as f64 + 0.5) * scale;
+        let [first, end] = [-1.0, 1.0]
+            .map(|side| ((centre + side * self.support() * stretch + 0.5) as usize).min(from));
+        let weight = |place: usize| self.weight((place as f64 - centre + 0.5) / stretch);
+        let total: f64 = (first..end).map(weight).sum();
+        let fixed = |place| (weight(place) / total * f64::from(1 << FRACTION_BITS)).round() as i32;
+        (first, (first..end).map(fixed).collect())
+    }
+}
+
+/// Resizes an image to a height and a width, and gives only the rows and columns that are `kept`. So
+/// a long thin image takes no more work than its crop.
+pub fn resize(
+    image: &RgbImage,
+    filter: Filter,
+    to: [usize; 2],
+    kept: [Range<usize>; 2],
+) -> Vec<u8> {
+    let from = [image.height() as usize, image.width() as usize];
+    let [down, across] = [0, 1].map(|side| {
+        Vec::from_iter(kept[side].clone().map(|at| filter.taps(at, from[side], to[side])))
+    });
+    let half = 1 << (FRACTION_BITS - 1);
+    let rounded = |sum: i32| (sum >> FRACTION_BITS).clamp(0, 255) as u8;
+
+    let top = down[0].0;
+    let bottom = down.last().map_or(top, |(first, weights)| first + weights.len());
+    let mut narrowed = Vec::with_capacity((bottom - top) * 3 * across.len());
+    for row in image.as_raw().chunks(3 * from[1]).take(bottom).skip(top) {
+        for (first, weights) in &across {
+            let mut sums = [half; 3];
+            for (pixel, weight) in row.as_chunks::<3>().0[*first..].iter().zip(weights) {
+                sums = [0, 1, 2].map(|channel| sums[channel] + i32::from(pixel[channel]) * weight);
+            }
+            narrowed.extend(sums.map(rounded));
+        }
+    }
+
+    let mut resized = Vec::with_capacity(down.len() * 3 * across.len());
+    for (first, weights) in &down {
+        let mut sums = vec![half; 3 * across.len()];
+        for (row, weight) in narrowed.chunks(sums.len()).skip(first - top).zip(weights) {
+            sums.iter_mut().zip(row).for_each(|(sum, &byte)| *sum += i32::from(byte) * weight);
+        }
+        resized.extend(sums.into_iter().map(rounded));
+    }
+    resized
+}

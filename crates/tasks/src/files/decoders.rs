@@ -1,0 +1,323 @@
+//! Decodes files in capped processes: a few *small* ones for the usual file, and one *large* one, in
+//! which the rest take turns. So the plan holds the largest file once, and it delays no small one.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
+use engine::client::acquire;
+use engine::helper::{CODE_BYTES, Failure, Helper};
+use engine::{Bounds, Bytes, Media};
+use media::image::{ImageProcessor, PIXEL_BYTES};
+use media::{Refusal, Spectrogram, audio, image};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::work::{End, MediaWork, Reply, Request};
+use super::{File, FileSettings};
+use crate::error::{Error, ErrorKind};
+
+/// The largest file and image that a small decoder takes. Of a recording it takes one window.
+const SMALL_BYTES: usize = 6 << 20;
+const SMALL_PIXELS: usize = 2_100_000;
+
+/// A decoder's own tables and buffers, and its reply.
+const WORKING_BYTES: usize = 16 << 20;
+const PIECE_BYTES: usize = 512 << 10;
+
+/// The processor time for one image, or for one window of a recording.
+const TIME: Duration = Duration::from_secs(30);
+
+const FRAMES_A_SECOND: usize = Spectrogram::RATE / Spectrogram::HOP;
+
+pub struct Decoders {
+    settings: FileSettings,
+    small: Pool,
+    large: Pool,
+    /// A permit for each image or window that may be held as floats.
+    places: Arc<Semaphore>,
+    /// A permit for each frame of the recordings that are longer than a window.
+    frames: Arc<Semaphore>,
+}
+
+/// A recording as the frames of its spectrogram.
+pub struct Recording {
+    pub frames: Vec<f32>,
+    pub seconds: f64,
+    pub damaged_packets: usize,
+    /// Whether it has a [place](Decoders::place) of its own, as one that fits in a window has.
+    pub has_place: bool,
+    _held: OwnedSemaphorePermit,
+}
+
+impl FileSettings {
+    /// The memory caps of a small decoder and of the large one.
+    fn caps(self, media: Media) -> [usize; 2] {
+        let cap = |bytes: usize, pixels: usize| {
+            let pixels = if matches!(media, Media::Image { .. }) { pixels } else { 0 };
+            pixels.saturating_mul(PIXEL_BYTES).saturating_add(bytes).saturating_add(WORKING_BYTES)
+        };
+        let Self { max_bytes, max_pixels, .. } = self;
+        [cap(max_bytes.min(SMALL_BYTES), max_pixels.min(SMALL_PIXELS)), cap(max_bytes, max_pixels)]
+    }
+
+    fn most_frames(self) -> usize {
+        self.max_seconds.saturating_mul(FRAMES_A_SECOND).min(u32::MAX as usize)
+    }
+
+    /// The most that the decoders and the frames of long recordings hold.
+    pub(crate) fn planned_bytes(self, media: Media, workers: usize) -> usize {
+        let [small, large] = self.caps(media).map(|cap| cap.saturating_add(CODE_BYTES));
+        let bins = if let Media::Audio { bins, .. } = media { bins } else { 0 };
+        let frames = self.most_frames() * bins * size_of::<f32>();
+        small.saturating_mul(workers).saturating_add(large).saturating_add(frames)
+    }
+}
+
+impl Decoders {
+    /// Starts no process yet.
+    pub fn new(
+        settings: FileSettings,
+        media: Media,
+        workers: usize,
+        bounds: &Bounds,
+    ) -> io::Result<Self> {
+        let [small, large] = settings.caps(media);
+        Ok(Self {
+            settings,
+            small: Pool::new(workers, small)?,
+            large: Pool::new(1, large)?,
+            places: Arc::new(Semaphore::new(bounds.float_jobs())),
+            frames: Arc::new(Semaphore::new(settings.most_frames())),
+        })
+    }
+
+    /// Waits for the memory of one job's floats.
+    pub async fn place(&self) -> OwnedSemaphorePermit {
+        acquire(&self.places, 1).await
+    }
+
+    /// An image's processed pixels, and the place for its floats.
+    pub async fn image(
+        &self,
+        file: &File,
+        processor: &ImageProcessor,
+    ) -> Result<(Vec<u8>, OwnedSemaphorePermit), Error> {
+        let decode = |most_pixels| {
+            let (file, processor) = (file.clone(), processor.clone());
+            move |decoder: &mut Decoder| {
+                let path = decoder.send(&file)?;
+                match decoder.ask(&Request::Image { path, processor, most_pixels })? {
+                    Reply::Pixels(pixels) => Ok(pixels.into_vec()),
+                    _ => Err(Fault::out_of_turn()),
+                }
+            }
+        };
+        let refusal = |fault| self.refusal(fault, "image", image::FORMATS);
+        let most = self.settings.max_pixels;
+        if is_small(file) {
+            let place = self.place().await;
+            match self.small.run(decode(most.min(SMALL_PIXELS))).await {
+                Err(fault) if fault.needs_room() => {}
+                outcome => return Ok((outcome.map_err(refusal)?, place)),
+            }
+        }
+        let _turn = self.large.turn.lock().await;
+        let place = self.place().await;
+        Ok((self.large.run(decode(most)).await.map_err(refusal)?, place))
+    }
+
+    /// A recording that is longer than a window is decoded twice. The first time shows how much memory
+    /// to wait for, since a header may not say, and two that grew side by side could wait for each other.
+    pub async fn recording(
+        &self,
+        file: &File,
+        spectrogram: Spectrogram,
+    ) -> Result<Recording, Error> {
+        let decode = |most_seconds, room: Option<usize>| {
+            let file = file.clone();
+            move |decoder: &mut Decoder| decoder.frames(&file, spectrogram, most_seconds, room)
+        };
+        let refusal = |fault| self.refusal(fault, "recording", audio::FORMATS);
+        let (most, window) = (self.settings.max_seconds, spectrogram.window * spectrogram.bins);
+        let made = |(frames, _, End { seconds, damaged_packets }), has_place, _held| Recording {
+            frames,
+            seconds,
+            damaged_packets,
+            has_place,
+            _held,
+        };
+        if is_small(file) {
+            let place = self.place().await;
+            let seconds = most.min(spectrogram.window / FRAMES_A_SECOND);
+            match self.small.run(decode(seconds, Some(window))).await {
+                Err(fault) if fault.needs_room() => {}
+                outcome => return Ok(made(outcome.map_err(refusal)?, true, place)),
+            }
+        }
+        let count = self.large.run(decode(most, None)).await.map_err(refusal)?.1;
+        let held =
+            acquire(&self.frames, self.settings.most_frames().min(count / spectrogram.bins)).await;
+        Ok(made(self.large.run(decode(most, Some(count))).await.map_err(refusal)?, false, held))
+    }
+
+    fn refusal(&self, fault: Fault, what: &str, formats: &str) -> Error {
+        let FileSettings { max_pixels, max_seconds, .. } = self.settings;
+        let save = format!("Save it again as {formats}.");
+        let (problem, fix) = match fault {
+            Fault::Refused(Refusal::Unknown) => {
+                (format!("the file is no {what} in a known format"), format!("Send {formats}."))
+            }
+            Fault::Refused(Refusal::Undecodable(why)) => {
+                let problem = format!("the {what} cannot be decoded: {why:.200}");
+                return Error::invalid(problem).fix(save).logged_as("a file cannot be decoded");
+            }
+            Fault::Refused(Refusal::TooLarge([height, width])) => (
+                format!(
+                    "an image must have at most {max_pixels} pixels. Given: {width} by {height}"
+                ),
+                "Make it smaller, or raise --max-image-pixels.".into(),
+            ),
+            Fault::Refused(Refusal::TooLong(seconds)) => (
+                format!(
+                    "a recording must last at most {max_seconds} seconds. Given: {}",
+                    seconds.map_or("more".into(), |seconds| format!("{seconds:.1}"))
+                ),
+                "Send it in parts, or raise --max-audio-seconds.".into(),
+            ),
+            Fault::Died(Failure::Memory) => (
+                format!("decoding the {what} needs more than its cap of {}", Bytes(self.large.cap)),
+                save,
+            ),
+            Fault::Died(Failure::Time) => {
+                (format!("decoding the {what} needs more than its cap of {TIME:?}"), save)
+            }
+            Fault::Died(Failure::Lost(cause)) => {
+                let problem = format!("decoding the {what} failed: {cause}");
+                return Error::new(ErrorKind::Generation, problem).fix(save);
+            }
+        };
+        Error::invalid(problem).fix(fix)
+    }
+}
+
+/// A path costs its decoder no memory.
+fn is_small(file: &File) -> bool {
+    !matches!(file, File::Bytes(bytes) if bytes.len() > SMALL_BYTES)
+}
+
+enum Fault {
+    Refused(Refusal),
+    Died(Failure),
+}
+
+impl Fault {
+    fn out_of_turn() -> Self {
+        Self::Died(Failure::Lost("the decoder's reply is out of turn".into()))
+    }
+
+    /// Whether the large decoder might do what a small one could not.
+    fn needs_room(&self) -> bool {
+        matches!(
+            self,
+            Self::Died(Failure::Memory) | Self::Refused(Refusal::TooLarge(_) | Refusal::TooLong(_))
+        )
+    }
+}
+
+type Job = Box<dyn FnOnce(&mut Decoder) + Send>;
+
+/// Decoders of one size, each with a thread that waits for it.
+struct Pool {
+    jobs: mpsc::Sender<Job>,
+    cap: usize,
+    /// For a job that must hold something scarce while it is queued, so that only one does.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Pool {
+    fn new(count: usize, cap: usize) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..count {
+            let queue = Arc::clone(&queue);
+            let next = move || queue.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+            let mut decoder = Decoder(Helper::new(cap));
+            let work = move || std::iter::from_fn(next).for_each(|job| job(&mut decoder));
+            thread::Builder::new().name("decoder".into()).spawn(work)?;
+        }
+        Ok(Self { jobs, cap, turn: Default::default() })
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Decoder) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let (sender, outcome) = oneshot::channel();
+        // A caller that has gone takes its file with it, however long the queue is.
+        let job = Arc::new(Mutex::new(Some(job)));
+        let queued = Arc::downgrade(&job);
+        drop(self.jobs.send(Box::new(move |decoder| {
+            if let Some(job) = queued.upgrade().and_then(|job| job.lock().ok()?.take()) {
+                drop(sender.send(job(decoder)));
+            }
+        })));
+        outcome.await.unwrap_or_else(|_| Err(Fault::out_of_turn()))
+    }
+}
+
+struct Decoder(Helper<MediaWork>);
+
+impl Decoder {
+    fn ask(&mut self, request: &Request) -> Result<Reply, Fault> {
+        self.0.call(request, TIME).map_err(Fault::Died)?.map_err(Fault::Refused)
+    }
+
+    /// Gives the path of a file that has one, and sends any other.
+    fn send(&mut self, file: &File) -> Result<Option<PathBuf>, Fault> {
+        // An idle decoder may have been killed, which is no fault of this file.
+        let empty = Request::Piece { bytes: Default::default(), is_first: true, length: 0 };
+        drop(self.ask(&empty));
+        let bytes = match file {
+            File::Path(path) => return Ok(Some(path.clone())),
+            File::Bytes(bytes) => bytes,
+        };
+        for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+            let (is_first, length) = (index == 0, bytes.len());
+            self.ask(&Request::Piece { bytes: piece.to_vec().into(), is_first, length })?;
+        }
+        Ok(None)
+    }
+
+    /// A recording's frames if there is `room` for so many numbers, and in any case their count.
+    fn frames(
+        &mut self,
+        file: &File,
+        spectrogram: Spectrogram,
+        most_seconds: usize,
+        room: Option<usize>,
+    ) -> Result<(Vec<f32>, usize, End), Fault> {
+        let path = self.send(file)?;
+        self.ask(&Request::Open { path, spectrogram, most_seconds })?;
+        let (mut all, mut total) = (Vec::with_capacity(room.unwrap_or(0)), 0);
+        let read = Request::Read {
+            count: spectrogram.window * spectrogram.bins,
+            is_wanted: room.is_some(),
+        };
+        loop {
+            let Reply::Frames { frames, count, end } = self.ask(&read)? else {
+                return Err(Fault::out_of_turn());
+            };
+            total += count;
+            if room.is_some_and(|room| total > room) {
+                return Err(Fault::Refused(Refusal::Undecodable(
+                    "it grew while it was read".into(),
+                )));
+            }
+            all.extend(frames);
+            if let Some(end) = end {
+                return Ok((all, total, end));
+            }
+        }
+    }
+}
