@@ -87,6 +87,17 @@ def test_ui_shows_the_load_and_answers_a_prompt(browser, t5, tmp_path):
     assert all(url.startswith((t5.url, "data:")) for url in browser.requests)
 
 
+def test_ui_shows_one_of_several_models(browser, serve, tmp_path):
+    file = tmp_path / "models.toml"
+    file.write_text(f'[a]\nmodel = "{TINY}"\n["org/b"]\nmodel = "{TINY}"')
+    server = serve("--models", file)
+    browser.open(f"{server.url}/ui?model=org/b")
+    wait_for(lambda: browser.text("#verdict") == "Serving")
+    generate(browser, "a")
+    assert browser.text("h1") == "org/b" and not browser.errors
+    wait_for(lambda: server.metric('tgi_request_success{model="org/b"}') == 1)
+
+
 def test_ui_asks_for_the_key_and_notices_a_server_that_is_gone(browser, serve):
     server = serve("--model", TINY, API_KEY="open-sesame")
     assert "open-sesame" not in server.get("/ui").text

@@ -163,10 +163,14 @@ impl Blueprint {
     /// Fails with the shortfall and its fixes if the model does not fit.
     pub fn new(config: &Value, options: &Options, edge: RequestMemory) -> Result<Self, Error> {
         let model = options.model(config)?;
-        let machine = options.machine()?;
+        let plan = options.plan_inputs(config, &model, options.machine()?, edge).plan()?;
+        Self::planned(model, options, plan)
+    }
+
+    /// For a plan that has been made for `model` with these options.
+    pub fn planned(model: Model, options: &Options, plan: Plan) -> Result<Self, Error> {
         let isa = host::isa(options.cpu_kernels.as_deref())?;
-        let threads = machine.threads;
-        let plan = options.plan_inputs(config, &model, machine, edge).plan()?;
+        let threads = options.threads()?;
         if !plan.fits {
             return Err(Error::DoesNotFit(Box::new(plan)));
         }

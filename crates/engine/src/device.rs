@@ -41,6 +41,15 @@ impl Gpus {
         Self::new(vec![Emulator::properties(); count], true)
     }
 
+    /// Those at these places in `described`.
+    pub fn only(&self, places: &[usize]) -> Self {
+        Self {
+            described: places.iter().map(|&place| self.described[place].clone()).collect(),
+            numbers: places.iter().map(|&place| self.numbers[place]).collect(),
+            ..*self
+        }
+    }
+
     /// Opens the GPUs with these device indices, for one replica.
     pub fn open(&self, numbers: &[usize]) -> Result<Box<dyn Driver>, Fault> {
         Ok(match self.are_emulated {

@@ -41,6 +41,7 @@ impl Handler {
             state: Mutex::new(State { workers, requests: 0, deaths: 0, has_run_hooks: false }),
             door: tokio::sync::Mutex::new(()),
             start_time,
+            never_gives_up: false.into(),
             longest_turn: 0.into(),
             waiting: 0.into(),
             vacancy: Notify::new(),
@@ -53,6 +54,11 @@ impl Handler {
         }
         supervisors.spawn(grow(Arc::clone(&pool)));
         Self { pool, supervisors: Arc::new(supervisors.into()) }
+    }
+
+    /// Has restarts go on, however many fail.
+    pub fn never_give_up(&self) {
+        self.pool.never_gives_up.store(true, Relaxed);
     }
 
     /// Dropping the future cancels the request and its calls on the engine.

@@ -1,7 +1,7 @@
 //! The workers of one model, and which request sits in which.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -32,6 +32,8 @@ pub(crate) struct Pool {
     pub start_time: Duration,
     /// The longest that Python has run for a request and then gone on, in milliseconds.
     pub longest_turn: AtomicU64,
+    /// Whether restarts go on however many fail.
+    pub never_gives_up: AtomicBool,
     pub state: Mutex<State>,
     /// Requests queue for this, and its holder waits for a place.
     pub door: tokio::sync::Mutex<()>,

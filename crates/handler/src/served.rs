@@ -82,6 +82,12 @@ impl Served {
         engine.or_else(|| self.handler()?.outage(patience))
     }
 
+    /// Has the engine and Python go on restarting, however often that fails.
+    pub fn never_give_up(&self) {
+        self.service().inspect(|service| service.engine.never_give_up());
+        self.handler().inspect(|handler| handler.never_give_up());
+    }
+
     /// Waits until the engine or Python stops for good, and gives the cause.
     pub async fn stopped(&self) -> String {
         let engine = async {

@@ -194,11 +194,11 @@ impl Supervisor {
 
     async fn restart(&self, failures: &mut u32, mut cause: String) -> Result<Process, String> {
         let since = Instant::now();
-        while *failures < HOPELESS {
+        while *failures < HOPELESS || self.pool.never_gives_up.load(Relaxed) {
             let failing = *failures >= DOUBTFUL;
             self.pool.state().workers[self.index] = Worker::Restarting { since, failing };
             if let Some(doublings) = failures.checked_sub(1) {
-                sleep(FIRST_PAUSE * (1 << doublings)).await;
+                sleep(FIRST_PAUSE * (1 << doublings.min(HOPELESS - 2))).await;
             }
             match self.pool.launch.start(self.index, &self.pool.backing).await {
                 Ok(process) => {

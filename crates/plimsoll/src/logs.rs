@@ -82,9 +82,17 @@ pub fn is_json() -> bool {
 
 /// Logs the plan: as a picture, or as one line of a JSON log.
 pub fn show_plan(plan: &engine::Plan) {
+    show(plan, serde_json::json!(plan), plan.fits);
+}
+
+pub fn show_joint_plan(plan: &plan::JointPlan) {
+    show(plan, serde_json::json!(plan), plan.fits);
+}
+
+fn show(plan: &dyn std::fmt::Display, json: serde_json::Value, fits: bool) {
     if is_json() {
-        tracing::info!(plan = %serde_json::json!(plan), "{plan}");
-    } else if !plan.fits || tracing::enabled!(Level::INFO) {
+        tracing::info!(plan = %json, "{plan}");
+    } else if !fits || tracing::enabled!(Level::INFO) {
         print(&format!("{}\n", plan.to_string().trim_end()));
     }
 }

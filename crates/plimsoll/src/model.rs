@@ -30,6 +30,10 @@ pub struct BodyMemory {
     pub least: usize,
 }
 
+/// A server of several models holds the bodies for all, so each one's own plan needs request memory
+/// only for tokenizing.
+pub const NO_BODIES: BodyMemory = BodyMemory { wanted: 0, least: 0 };
+
 impl BodyMemory {
     pub fn with<'a>(
         &self,

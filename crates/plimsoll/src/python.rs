@@ -21,7 +21,8 @@ pub fn settings(settings: &Settings, given: &Given) -> handler::Settings {
         python: settings.python.clone(),
         script: settings.handler.clone(),
         script_is_optional: given.choice("handler").is_some_and(|choice| {
-            !choice.origin.starts_with("--") && !choice.origin.starts_with("PLIMSOLL_")
+            given.environment.contains_key(&choice.origin)
+                && !choice.origin.starts_with("PLIMSOLL_")
         }),
         trust_remote_code: settings.trust_remote_code,
         fallback: settings.fallback,
@@ -56,8 +57,12 @@ fn spare_bytes(settings: &Settings) -> usize {
     }
     // The plan reports a machine that cannot be measured.
     let machine = engine::Options { memory: settings.memory, ..Default::default() }.machine();
-    let most = if settings.multi_model { MOST_BYTES_AMONG_SEVERAL } else { MOST_BYTES };
+    let most = if has_several(settings) { MOST_BYTES_AMONG_SEVERAL } else { MOST_BYTES };
     machine.map_or(0, |machine| machine.memory.bytes / SHARE).min(most)
+}
+
+fn has_several(settings: &Settings) -> bool {
+    settings.multi_model || settings.models.is_some()
 }
 
 /// `--device` counts among the GPUs that are visible already.
@@ -84,7 +89,7 @@ pub struct Conditional {
 impl Conditional {
     pub fn new(settings: &Settings, given: &Given) -> Self {
         let origins = |groups| given.origins(groups).map(|(field, origin)| (field, origin.into()));
-        let is_shared = |field| settings.multi_model && field == "memory";
+        let is_shared = |field| has_several(settings) && field == "memory";
         let of_engine = origins(&[Group::Hardware, Group::Limits, Group::Requests]);
         let of_engine = of_engine.filter(|(it, _)| !ALWAYS_OBEYED.contains(it) && !is_shared(*it));
         let chooses = |field| ["handler", "fallback"].contains(&field);

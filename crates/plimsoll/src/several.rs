@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use engine::{Blueprint, Bytes, Gpus, Options};
+use engine::{Blueprint, Bytes, Options};
 use serde_json::{Value, json};
 use server::{LoadError, Loader, Model, OnStep};
 use tasks::Isolation;
 use tokio::runtime::Handle;
 
 use crate::logs;
-use crate::model::{BodyMemory, ModelSettings};
+use crate::model::{ModelSettings, NO_BODIES};
 use crate::models_dir::ModelsDir;
 use crate::start::{self, Prepared};
 
@@ -21,9 +21,6 @@ use crate::start::{self, Prepared};
 const FRONT_SLACK_BYTES: usize = 8 << 20;
 /// The least memory with which any model, or an interpreter, is worth starting.
 const LEAST_BYTES: usize = 16 << 20;
-/// The server holds the bodies for all models, so a model's own plan needs request memory only for
-/// tokenizing.
-const NO_BODIES: BodyMemory = BodyMemory { wanted: 0, least: 0 };
 const SHORTAGES: [&str; 3] = ["out of memory", "no space left on device", "disk quota exceeded"];
 
 pub struct Several<F> {
@@ -157,12 +154,7 @@ fn place(
     emptiest.sort_by_key(|&index| std::cmp::Reverse(left[index]));
     let on = |shards: usize| {
         let chosen = &emptiest[..shards.min(left.len())];
-        let gpus = Gpus {
-            described: chosen.iter().map(|&index| options.gpus.described[index].clone()).collect(),
-            numbers: chosen.iter().map(|&index| options.gpus.numbers[index]).collect(),
-            ..options.gpus.clone()
-        };
-        let mut options = Options { gpus, ..options.clone() };
+        let mut options = Options { gpus: options.gpus.only(chosen), ..options.clone() };
         options.requested.shards = Some(shards);
         let blueprint = prepared.plan(&options, &NO_BODIES)?;
         let mut bytes = vec![0; left.len()];

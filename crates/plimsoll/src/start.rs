@@ -174,6 +174,7 @@ impl Prepared {
             id: files.name(),
             commit: files.commit().map(str::to_owned),
             plan: blueprint.map(|blueprint| blueprint.plan.clone()),
+            parameters,
             footprint,
         })
     }

@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use tasks::{Adapter, LoadError, Service};
 use wire::{ApiError, Kind};
 
-use crate::app::App;
+use crate::app::{App, Models};
 use crate::error::Refusal;
 use crate::exchange::authorize;
+use crate::roster::Member;
 use crate::upload::Upload;
 
 const ORDER_BYTES: usize = 8 << 10;
@@ -157,10 +158,17 @@ async fn load(app: &App, service: &Arc<Service>, order: &Order) -> Result<Arc<Ad
         return Err(ApiError::new(Kind::Malformed, "the adapter's name or its path is missing")
             .fix("Give `name` and `src`, or on vLLM's route `lora_name` and `lora_path`."));
     };
-    if order.name == app.loaded()?.models.only()?.id {
-        return Err(
-            ApiError::new(Kind::Malformed, "that name is the base's").fix("Choose another.")
-        );
+    let models = &app.loaded()?.models;
+    let taken = match models {
+        // A request's `model` finds an adapter in any letter case.
+        Models::Listed(roster) => {
+            let is_its = |it: &Member| it.model.id.eq_ignore_ascii_case(&order.name);
+            roster.members.iter().any(is_its).then_some("that name is a model's")
+        }
+        _ => (order.name == models.only()?.id).then_some("that name is the base's"),
+    };
+    if let Some(problem) = taken {
+        return Err(ApiError::new(Kind::Malformed, problem).fix("Choose another."));
     }
     let turn = Arc::clone(&service.model.adapters.loading).lock_owned().await;
     let model = Arc::clone(&service.model);
@@ -202,7 +210,10 @@ fn unload(service: &Service, name: &str) -> Result<(), ApiError> {
 
 fn service<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a Arc<Service>, ApiError> {
     authorize(app, headers)?;
-    app.loaded()?.models.only()?.service()
+    match &app.loaded()?.models {
+        Models::Listed(roster) => roster.with_adapters(headers)?.model.service(),
+        models => models.only()?.service(),
+    }
 }
 
 fn find(service: &Service, name: Name) -> Result<Arc<Adapter>, ApiError> {

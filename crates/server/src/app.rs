@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use tasks::{Budget, Service};
+use tasks::Budget;
 use tokio::sync::watch;
 
-use crate::admission::{Queue, Uploads};
+use crate::admission::{Traffic, Uploads};
 use crate::config::{Allowance, Config, TooLittleMemory};
 use crate::model::Model;
 use crate::observe::{Exporter, Metrics};
 use crate::registry::Registry;
+use crate::roster::Roster;
 use wire::{ApiError, Kind};
 
 pub struct App {
@@ -22,12 +23,9 @@ pub struct App {
 /// The models, with the bounds that their requests share.
 pub struct Ready {
     pub models: Models,
-    pub metrics: Metrics,
-    /// How many requests may run, and how many wait.
-    pub running: usize,
-    pub waiting: usize,
+    /// Each model of a roster has its own, and this is left with the requests that find none.
+    pub traffic: Arc<Traffic>,
     pub budget: Arc<Budget>,
-    pub queue: Arc<Queue>,
     /// Turns for large bodies, if requests may wait.
     pub uploads: Option<Uploads>,
     pub payload_limit: usize,
@@ -35,7 +33,10 @@ pub struct Ready {
 
 pub enum Models {
     One(Arc<Model>),
+    /// Those that callers load and unload.
     Many(Arc<Registry>),
+    /// Those of `--models`.
+    Listed(Roster),
 }
 
 impl Models {
@@ -43,8 +44,10 @@ impl Models {
     pub fn only(&self) -> Result<&Arc<Model>, ApiError> {
         match self {
             Self::One(model) => Ok(model),
-            Self::Many(_) => Err(ApiError::new(Kind::NoModel, "this is a multi-model server")
-                .fix("Name the model, as in /models/NAME/invoke.")),
+            Self::Many(_) | Self::Listed(_) => {
+                Err(ApiError::new(Kind::NoModel, "this is a multi-model server")
+                    .fix("Name the model, as in /models/NAME/invoke."))
+            }
         }
     }
 
@@ -52,6 +55,15 @@ impl Models {
         match self {
             Self::One(model) => vec![Arc::clone(model)],
             Self::Many(registry) => registry.all(),
+            Self::Listed(roster) => roster.members.iter().map(|it| Arc::clone(&it.model)).collect(),
+        }
+    }
+
+    /// Those whose names stay the same for as long as the server runs.
+    pub fn fixed(&self) -> Result<Vec<Arc<Model>>, ApiError> {
+        match self {
+            Self::Listed(_) => Ok(self.all()),
+            _ => Ok(vec![Arc::clone(self.only()?)]),
         }
     }
 }
@@ -67,11 +79,16 @@ pub enum Phase {
 
 /// The plan's allowances are estimates, and a tokenizer can be any size. What the idle server
 /// takes beyond them comes out of the memory for requests, up to `most`, so that the plan still holds.
-fn overrun(model: &Model, service: &Service, most: usize) -> usize {
-    let planned = model.footprint.planned_bytes;
-    let helpers = model.plan.as_ref().map_or(0, |plan| plan.host.parts.helpers);
-    let fixed = planned - service.model.limits.edge_bytes - helpers;
-    let overrun = service.engine.resident_bytes().unwrap_or(0).saturating_sub(fixed);
+fn overrun(models: &[Arc<Model>], most: usize) -> usize {
+    let mut engines = models.iter().filter_map(|it| Some((it, it.served.service()?))).peekable();
+    let front = engines.peek().and(engine::os::resident_bytes(std::process::id())).unwrap_or(0);
+    let (mut fixed, mut resident) = (0, front);
+    for (model, service) in engines {
+        let helpers = model.plan.as_ref().map_or(0, |plan| plan.host.parts.helpers);
+        fixed += model.footprint.planned_bytes - service.model.limits.edge_bytes - helpers;
+        resident += service.engine.resident_bytes().unwrap_or(0).saturating_sub(front);
+    }
+    let overrun = resident.saturating_sub(fixed);
     if overrun > 0 {
         let taken = overrun.min(most);
         let verdict = if taken < overrun { "THE PLAN MAY BE EXCEEDED" } else { "the plan holds" };
@@ -91,27 +108,17 @@ impl App {
     }
 
     pub fn open_one(&self, model: Model, metrics: Metrics) -> Result<(), TooLittleMemory> {
-        let (config, most) = (&self.config, self.config.max_concurrent_requests);
-        let (allowance, budget, running) = match model.served.service() {
+        let config = &self.config;
+        let (allowance, budget) = match model.served.service() {
             Some(service) => {
                 let limits = &service.model.limits;
                 let tokenizing = service.model.settings.tokenizing_bytes(limits);
-                let mut allowance = config.allowance(limits.edge_bytes, tokenizing)?;
-                allowance.body_bytes -= overrun(&model, service, allowance.body_bytes / 2);
-                (allowance, Arc::clone(&service.budget), limits.max_concurrent_requests.min(most))
+                (config.allowance(limits.edge_bytes, tokenizing)?, Arc::clone(&service.budget))
             }
-            None => {
-                let width = model.served.handler().map_or(most, |handler| handler.width());
-                (config.allowance(config.unplanned_bytes(), 0)?, Budget::new(0), width.min(most))
-            }
+            None => (config.allowance(config.unplanned_bytes(), 0)?, Budget::new(0)),
         };
-        let reads_body = model.served.handler().is_some_and(|it| it.reads_body());
-        if reads_body && !config.parameters.is_empty() {
-            tracing::warn!(
-                "--parameters has no effect on the bodies that the handler reads itself"
-            );
-        }
-        self.open(Models::One(Arc::new(model)), metrics, allowance, budget, running);
+        let traffic = Traffic::new(config.places(), Some(&model), metrics);
+        self.open(Models::One(Arc::new(model)), traffic, allowance, budget);
         Ok(())
     }
 
@@ -122,43 +129,43 @@ impl App {
         metrics: Metrics,
     ) -> Result<(), TooLittleMemory> {
         let allowance = self.config.allowance(self.config.unplanned_bytes(), 0)?;
-        let running = self.config.max_concurrent_requests;
-        self.open(Models::Many(registry), metrics, allowance, budget, running);
+        let traffic = Traffic::new(self.config.places(), None, metrics);
+        self.open(Models::Many(registry), traffic, allowance, budget);
+        Ok(())
+    }
+
+    pub fn open_roster(&self, roster: Roster, budget: Arc<Budget>) -> Result<(), TooLittleMemory> {
+        let allowance = self.config.allowance(roster.plan.request_bytes, 0)?;
+        let traffic = Traffic::new(self.config.places(), None, Metrics::new(None).0);
+        self.open(Models::Listed(roster), traffic, allowance, budget);
         Ok(())
     }
 
     fn open(
         &self,
         models: Models,
-        metrics: Metrics,
+        traffic: Arc<Traffic>,
         Allowance { body_bytes, payload_limit }: Allowance,
         budget: Arc<Budget>,
-        running: usize,
     ) {
+        let all = models.all();
+        budget.limit_to(body_bytes - overrun(&all, body_bytes / 2));
+        for model in all.iter().filter(|model| !model.parameters.is_empty()) {
+            if model.served.handler().is_some_and(|it| it.reads_body()) {
+                tracing::warn!(
+                    "--parameters has no effect on the bodies that the handler reads itself"
+                );
+            }
+        }
         let Config { max_queued_requests: queued, deadline, stream_deadline, .. } = self.config;
-        // Requests that Python cannot run at once are admitted all the same, and wait.
-        let waiting = queued + self.config.max_concurrent_requests.saturating_sub(running);
+        let Traffic { running, waiting, .. } = *traffic;
         tracing::info!(
             "{running} requests may run and {waiting} wait; a body may have {payload_limit} bytes; \
              the deadline is {deadline:?}, or {stream_deadline:?} for a stream",
         );
-        budget.limit_to(body_bytes);
-        // Python sees some of those that wait, so that it can add a worker if its own are stuck.
-        let passed_on = (waiting - queued).min(handler::MOST_STAND_INS);
-        let queue = Queue::new(running + passed_on, waiting - passed_on);
         let uploads = (queued > 0).then(|| Uploads::new(payload_limit));
-        self.ready.get_or_init(|| {
-            Arc::new(Ready {
-                models,
-                metrics,
-                running,
-                waiting,
-                budget,
-                queue,
-                uploads,
-                payload_limit,
-            })
-        });
+        self.ready
+            .get_or_init(|| Arc::new(Ready { models, traffic, budget, uploads, payload_limit }));
     }
 
     /// The model, once it has loaded, whatever has happened since.
@@ -174,8 +181,17 @@ impl App {
         }
         let ready = self.loaded()?;
         // One model of several fails only its own requests.
-        if let Models::One(model) = &ready.models {
-            self.check(model)?;
+        match &ready.models {
+            Models::One(model) => self.check(model)?,
+            Models::Listed(roster)
+                if roster.members.iter().all(|it| self.check(&it.model).is_err()) =>
+            {
+                return Err(ApiError::new(
+                    Kind::Unavailable,
+                    "no model can answer; /info says why",
+                ));
+            }
+            Models::Many(_) | Models::Listed(_) => {}
         }
         Ok(ready)
     }

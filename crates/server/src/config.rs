@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Serialize;
-use serde_json::{Map, Value};
 
+use crate::admission::Places;
 use crate::cross_site::{Hosts, Origins};
 use crate::observe::Collector;
 
@@ -39,8 +39,6 @@ pub struct Config {
     pub stall_timeout: Duration,
     pub batch_strategy: Option<BatchStrategy>,
     pub max_concurrent_transforms: Option<usize>,
-    /// The parameters that go beneath each request's own.
-    pub parameters: Map<String, Value>,
     pub compute_type: Option<String>,
     pub collector: Option<Collector>,
 }
@@ -118,6 +116,15 @@ impl Config {
         let body_bytes = edge_bytes - tokenizing_bytes - self.connection_bytes();
         let affordable = DEFAULT_PAYLOAD_LIMIT.min(body_bytes * 2 / 5);
         Ok(Allowance { body_bytes, payload_limit: self.payload_limit.unwrap_or(affordable) })
+    }
+
+    /// In batch transform an error status would lose a whole file, and lines must match one to one.
+    pub(crate) fn is_job(&self) -> bool {
+        self.platform == Platform::BatchTransform
+    }
+
+    pub(crate) fn places(&self) -> Places {
+        Places { running: self.max_concurrent_requests, queued: self.max_queued_requests }
     }
 
     fn connection_bytes(&self) -> usize {

@@ -16,10 +16,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 use wire::body::Body;
 use wire::{ApiError, Context, Format, Kind};
 
-use crate::admission::Uploads;
-use crate::app::{App, Phase, Ready};
-use crate::config::Platform;
+use crate::admission::{Traffic, Uploads};
+use crate::app::{App, Models, Phase, Ready};
+use crate::hints::Hints;
 use crate::model::Model;
+use crate::roster::{Serves, only_chooses};
 use crate::upload::Upload;
 
 /// What a request holds besides its body: its state in the service, and a short answer.
@@ -36,6 +37,10 @@ pub struct Exchange {
     pub app: Arc<App>,
     pub ready: Arc<Ready>,
     pub model: Arc<Model>,
+    pub traffic: Arc<Traffic>,
+    /// Why no model could be chosen for a job's request, which must be answered with lines all the
+    /// same. `model` then only lends its dialect to those lines.
+    pub refusal: Option<ApiError>,
     pub id: HeaderValue,
     pub headers: HeaderMap,
     /// The memory of the headers. All else that the request holds is in siblings of this.
@@ -47,9 +52,8 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// In batch transform an error status would lose a whole file, and lines must match one to one.
     pub fn is_job(&self) -> bool {
-        self.app.config.platform == Platform::BatchTransform
+        self.app.config.is_job()
     }
 
     /// Runs the one record of a job's request. The inner error is one to answer with a line.
@@ -72,8 +76,16 @@ impl Exchange {
         Some(String::from_utf8_lossy(name.as_bytes()))
     }
 
-    /// Has a body choose that adapter.
-    pub fn choosing(&self, body: Value) -> Value {
+    /// Has a body choose that adapter. A `model` that has chosen among several is dropped, where the
+    /// task would take it for a part of its input.
+    pub fn choosing(&self, mut body: Value) -> Value {
+        let is_listed = matches!(self.ready.models, Models::Listed(_));
+        if is_listed
+            && !Serves::TEXT.suits(&self.model)
+            && only_chooses(&body["model"], &self.model)
+        {
+            body.as_object_mut().map(|keys| keys.shift_remove("model"));
+        }
         wire::choosing(body, self.adapter().as_deref())
     }
 
@@ -84,7 +96,7 @@ impl Exchange {
         let context = Context {
             model: &service.model,
             model_id: &self.model.id,
-            defaults: &config.parameters,
+            defaults: &self.model.parameters,
             max_client_batch_size: config.max_client_batch_size,
             headers: &self.headers,
             format,
@@ -149,12 +161,14 @@ impl Deadline {
     }
 }
 
-/// The request is for the model among its extensions, or else for the server's only one.
+/// The request is for the model among its extensions, or else for the server's only one. Among the
+/// models of a roster, its headers and the `hints` in its body have a say too.
 pub async fn receive(
     app: Arc<App>,
     Parts { headers, mut extensions, .. }: Parts,
     id: HeaderValue,
     upload: &mut Upload,
+    hints: impl FnOnce(&HeaderMap, &Body) -> Result<Hints, ApiError>,
 ) -> Result<(Exchange, Body), ApiError> {
     let deadline = Deadline {
         app: Arc::clone(&app),
@@ -164,10 +178,7 @@ pub async fn receive(
     };
     authorize(&app, &headers)?;
     let ready = Arc::clone(app.ready()?);
-    let model = match extensions.remove::<Arc<Model>>() {
-        Some(model) => app.check(&model).map(|()| model)?,
-        None => Arc::clone(ready.models.only()?),
-    };
+    let in_path = extensions.remove::<Arc<Model>>();
     let mut lease = ready.budget.lease();
     let header_bytes = headers.values().map(|value| HEADER_BYTES + value.len());
     lease.grow(REQUEST_BYTES + header_bytes.sum::<usize>())?;
@@ -186,8 +197,43 @@ pub async fn receive(
             }
         }
     };
+    let mut refusal = None;
+    let (model, traffic) = match (&ready.models, &in_path) {
+        (Models::Listed(roster), _) => {
+            let name = in_path.as_ref().map(|model| model.id.as_str());
+            match roster.choose(name, &headers, hints(&headers, &body), extensions.remove()) {
+                Ok(member) => (&member.model, &member.traffic),
+                Err(error)
+                    if app.config.is_job()
+                        && (error.kind.is_bad_input() || error.kind == Kind::NoModel) =>
+                {
+                    refusal = Some(error);
+                    (&roster.members[0].model, &ready.traffic)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        (_, Some(model)) => (model, &ready.traffic),
+        (models, None) => (models.only()?, &ready.traffic),
+    };
+    let (model, traffic) = (Arc::clone(model), Arc::clone(traffic));
     let dialect = Dialect::Tgi;
-    Ok((Exchange { app, ready, model, id, headers, lease, deadline, dialect, _turn: turn }, body))
+    Ok((
+        Exchange {
+            app,
+            ready,
+            model,
+            traffic,
+            refusal,
+            id,
+            headers,
+            lease,
+            deadline,
+            dialect,
+            _turn: turn,
+        },
+        body,
+    ))
 }
 
 pub fn authorize(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {

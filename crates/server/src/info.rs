@@ -1,16 +1,21 @@
 //! The routes that report on the server: health, metrics, and `/info` with TGI's fields and ours.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
+use futures::future::join_all;
 use handler::Runner;
 use serde_json::{Value, json};
 
+use crate::admission::Traffic;
 use crate::app::{App, Models};
 use crate::error::Refusal;
 use crate::model::Model;
+use crate::observe::{exposition, labelled};
+use crate::roster::Member;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use tasks::Dialect;
@@ -28,29 +33,41 @@ pub async fn health(State(app): State<Arc<App>>) -> Response {
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
     let ready = app.loaded()?;
-    let text = ready.metrics.render(&ready.models.all(), ready.queue.length(), ready.budget.used());
+    let models = ready.models.all();
+    let load =
+        |traffic: &Traffic, models: &[_]| traffic.metrics.of_models(models, traffic.queue.length());
+    let families = match &ready.models {
+        Models::Listed(roster) => {
+            let own = |Member { model, traffic, .. }: &Member| {
+                labelled(load(traffic, from_ref(model)), &model.id, app.check(model).is_ok())
+            };
+            roster.members.iter().flat_map(own).chain(ready.traffic.metrics.of_requests()).collect()
+        }
+        Models::One(_) | Models::Many(_) => load(&ready.traffic, &models),
+    };
+    let text = exposition(families, models.len(), ready.budget.used());
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
 pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
     let (ready, config) = (app.loaded()?, &app.config);
     let mut info = json!({
-        "max_concurrent_requests": ready.running,
+        "max_concurrent_requests": ready.traffic.running,
         "max_client_batch_size": config.max_client_batch_size.unwrap_or(wire::tgi::MAX_CLIENT_BATCH_SIZE),
         "router": "plimsoll",
         "version": env!("CARGO_PKG_VERSION"),
         "sha": null,
         "docker_label": null,
-        "max_queued_requests": ready.waiting,
+        "max_queued_requests": ready.traffic.waiting,
         "payload_limit": ready.payload_limit,
         "deadline_seconds": config.deadline.as_secs_f64(),
         "stream_deadline_seconds": config.stream_deadline.as_secs_f64(),
     });
     let more = match &ready.models {
-        Models::One(model) => {
-            let fingerprint = tokio::time::timeout(FINGERPRINT_WAIT, model.fingerprint.get()).await;
-            info["model_fingerprint"] = fingerprint.ok().into();
-            describe(model)
+        Models::One(model) => describe(model).await,
+        Models::Listed(roster) => {
+            let models = roster.members.iter().map(|member| describe_member(&app, member));
+            json!({"models": join_all(models).await, "plan": roster.plan})
         }
         Models::Many(registry) => registry.describe(),
     };
@@ -60,8 +77,19 @@ pub async fn info(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
     Ok(Json(info))
 }
 
+async fn describe_member(app: &App, Member { model, source, traffic }: &Member) -> Value {
+    let mut info = describe(model).await;
+    info["name"] = model.id.as_str().into();
+    info["model_id"] = source.as_str().into();
+    info["max_concurrent_requests"] = traffic.running.into();
+    info["max_queued_requests"] = traffic.waiting.into();
+    info["outage"] = app.check(model).err().map(|error| error.problem).into();
+    info
+}
+
 /// What only an engine has is null without one.
-fn describe(model: &Model) -> Value {
+async fn describe(model: &Model) -> Value {
+    let fingerprint = tokio::time::timeout(FINGERPRINT_WAIT, model.fingerprint.get()).await;
     let info = model.served.service().map(|service| &service.model);
     let limits = info.map(|info| &info.limits);
     let settings = info.map(|info| &info.settings);
@@ -70,6 +98,7 @@ fn describe(model: &Model) -> Value {
         Runner::Engine | Runner::Script => info.map(|info| info.task.to_string()),
     };
     json!({
+        "model_fingerprint": fingerprint.ok(),
         "model_id": model.id,
         "model_sha": model.commit,
         "model_pipeline_tag": info.and_then(|info| info.pipeline_tag.as_ref()),

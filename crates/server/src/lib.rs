@@ -8,6 +8,7 @@
 //! | Connection | `net` | How many, how long idle, how slow a reader |
 //! | Headers | `cross_site` | Which web pages may call |
 //! | Body | `upload`, `exchange` | How large, how slow, and the bytes that all requests hold |
+//! | Model | `hints`, `roster` | Which of several it is for |
 //! | Queue | `admission` | How many requests run, and how many wait |
 //! | Reply | `respond`, `sse` | The deadline |
 
@@ -19,6 +20,7 @@ mod cross_site;
 mod error;
 mod exchange;
 mod fingerprint;
+mod hints;
 mod info;
 mod lock;
 mod model;
@@ -28,6 +30,7 @@ mod observe;
 mod pieces;
 mod registry;
 mod respond;
+mod roster;
 mod routes;
 mod sagemaker;
 mod sse;
@@ -38,11 +41,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use engine::JointPlan;
 use handler::Served;
 use tasks::Budget;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+pub use admission::Places;
 pub use config::{BatchStrategy, Config, Platform, TooLittleMemory};
 pub use cross_site::{Hosts, Origins};
 pub use fingerprint::Fingerprint;
@@ -50,10 +55,12 @@ pub use model::{Footprint, Model};
 pub use observe::{Collector, LogQueue, Metrics, OnStep, OtlpProtocol};
 pub use registry::{LoadError, Loader};
 pub use reqwest::Url;
+pub use roster::Listed;
 pub use ui::picture;
 
 use app::{App, Phase};
 use registry::{LAST_WORDS, Registry};
+use roster::Roster;
 
 /// A listening server. It needs a multi-threaded tokio runtime, which may have one worker.
 pub struct Server {
@@ -92,6 +99,17 @@ impl Server {
         metrics: Metrics,
     ) -> Result<(), TooLittleMemory> {
         self.app.open_many(Registry::new(Box::new(loader), grace), budget, metrics)
+    }
+
+    /// The same for the models of a joint plan, each with its own queue. Their requests all draw on
+    /// `budget`.
+    pub fn open_roster(
+        &self,
+        models: Vec<Listed>,
+        plan: JointPlan,
+        budget: Arc<Budget>,
+    ) -> Result<(), TooLittleMemory> {
+        self.app.open_roster(Roster::new(models, plan), budget)
     }
 
     /// What serves each model that is loaded now.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use engine::Plan;
 use handler::{Handler, Served, Serving};
+use serde_json::{Map, Value};
 use tasks::{Dialect, Service};
 
 use wire::{ApiError, Kind};
@@ -18,6 +19,8 @@ pub struct Model {
     pub commit: Option<String>,
     /// The memory plan, if there is an engine.
     pub plan: Option<Plan>,
+    /// The parameters that go beneath each request's own.
+    pub parameters: Map<String, Value>,
     pub footprint: Footprint,
     pub fingerprint: Fingerprint,
 }

@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, Request, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tasks::Dialect;
 
@@ -18,6 +18,7 @@ use crate::model::Model;
 use crate::net::Connection;
 use crate::registry::Registry;
 use crate::respond::{Endpoint, handle};
+use crate::roster::Member;
 use crate::upload::{Upload, discard};
 use wire::{ApiError, Kind};
 
@@ -42,6 +43,26 @@ struct Order {
     url: String,
 }
 
+/// An item of the toolkit's list.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    model_name: String,
+    model_url: String,
+}
+
+impl Entry {
+    fn new(model_name: String, model: &Model) -> Self {
+        Self { model_name, model_url: model.id.clone() }
+    }
+}
+
+impl From<&Member> for Entry {
+    fn from(member: &Member) -> Self {
+        Self { model_name: member.model.id.clone(), model_url: member.source.clone() }
+    }
+}
+
 pub async fn invoke(State(app): State<Arc<App>>, name: Name, mut request: Request) -> Response {
     match find(&app, &text(name)) {
         Ok((_, model)) => {
@@ -61,20 +82,24 @@ pub async fn list(
 ) -> Result<Json<Value>, Refusal> {
     let Query(page) = page.map_err(|error| ApiError::new(Kind::Malformed, error.body_text()))?;
     let mut models = match &app.loaded()?.models {
-        Models::One(model) => vec![(name_of(model), Arc::clone(model))],
-        Models::Many(registry) => registry.named(),
+        Models::One(model) => vec![Entry::new(name_of(model), model)],
+        Models::Many(registry) => {
+            registry.named().into_iter().map(|(name, model)| Entry::new(name, &model)).collect()
+        }
+        Models::Listed(roster) => roster.members.iter().map(Entry::from).collect(),
     };
-    models.retain(|(name, _)| page.next_page_token.as_ref().is_none_or(|last| name > last));
+    models.sort_by(|one, other| one.model_name.cmp(&other.model_name));
+    models.retain(|it| page.next_page_token.as_ref().is_none_or(|last| it.model_name > *last));
     let limit = page.limit.map_or(PAGE_MODELS, usize::from);
-    let mut list = json!({"models": models.iter().take(limit).map(entry).collect::<Vec<_>>()});
+    let mut list = json!({"models": models[..limit.min(models.len())]});
     if models.len() > limit {
-        list["nextPageToken"] = models[limit - 1].0.as_str().into();
+        list["nextPageToken"] = models[limit - 1].model_name.as_str().into();
     }
     Ok(Json(list))
 }
 
 pub async fn describe(State(app): State<Arc<App>>, name: Name) -> Result<Json<Value>, Refusal> {
-    Ok(Json(entry(&find(&app, &text(name))?)))
+    Ok(Json(json!(find(&app, &text(name))?.0)))
 }
 
 pub async fn list_for_openai(State(app): State<Arc<App>>) -> Result<Json<Value>, Refusal> {
@@ -92,15 +117,17 @@ pub async fn describe_for_openai(
     Ok(Json(found.ok_or(missing)?))
 }
 
-/// The model, and then its adapters as vLLM lists them.
+/// Each model, and then its adapters as vLLM lists them.
 fn openai_models(app: &App) -> Result<Vec<Value>, ApiError> {
-    let base = app.loaded()?.models.only()?;
-    let mut models = vec![wire::openai::model(&base.id)];
-    for adapter in base.served.service().iter().flat_map(|it| it.model.adapters.all()) {
-        let mut model = wire::openai::model(&adapter.name);
-        model["root"] = adapter.source.as_str().into();
-        model["parent"] = base.id.as_str().into();
-        models.push(model);
+    let mut models = Vec::new();
+    for base in app.loaded()?.models.fixed()? {
+        models.push(wire::openai::model(&base.id));
+        for adapter in base.served.service().iter().flat_map(|it| it.model.adapters.all()) {
+            let mut model = wire::openai::model(&adapter.name);
+            model["root"] = adapter.source.as_str().into();
+            model["parent"] = base.id.as_str().into();
+            models.push(model);
+        }
     }
     Ok(models)
 }
@@ -162,10 +189,14 @@ fn status(result: Result<(), ApiError>, success: &str) -> Response {
 
 fn registry<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a Arc<Registry>, ApiError> {
     authorize(app, headers)?;
+    let refusal = |problem| {
+        ApiError::new(Kind::WrongMethod, problem)
+            .fix("To load and unload models, start it with --multi-model.")
+    };
     match &app.loaded()?.models {
         Models::Many(registry) => Ok(registry),
-        Models::One(_) => Err(ApiError::new(Kind::WrongMethod, "this server has just one model")
-            .fix("To load and unload models, start it with --multi-model.")),
+        Models::One(_) => Err(refusal("this server has just one model")),
+        Models::Listed(_) => Err(refusal("this server has just the models of its file")),
     }
 }
 
@@ -174,19 +205,16 @@ fn text(name: Name) -> String {
     name.map(|Path(name)| name).unwrap_or_default()
 }
 
-fn entry((name, model): &(String, Arc<Model>)) -> Value {
-    json!({"modelName": name, "modelUrl": model.id})
-}
-
 fn name_of(model: &Model) -> String {
     if model.commit.is_some() { model.id.replace('/', "__") } else { USUAL_NAME.to_owned() }
 }
 
-fn find(app: &App, name: &str) -> Result<(String, Arc<Model>), ApiError> {
+fn find(app: &App, name: &str) -> Result<(Entry, Arc<Model>), ApiError> {
     match &app.loaded()?.models {
-        Models::Many(registry) => Ok((name.to_owned(), registry.get(name)?)),
+        Models::Many(registry) => registry.get(name).map(|it| (Entry::new(name.into(), &it), it)),
+        Models::Listed(roster) => roster.get(name).map(|it| (it.into(), Arc::clone(&it.model))),
         Models::One(model) if name == USUAL_NAME || name == name_of(model) => {
-            Ok((name_of(model), Arc::clone(model)))
+            Ok((Entry::new(name_of(model), model), Arc::clone(model)))
         }
         Models::One(model) => Err(ApiError::new(Kind::NoModel, "no model has that name")
             .fix(format!("This server's is `{}`.", name_of(model)))),

@@ -12,9 +12,10 @@ use wire::sagemaker::CUSTOM_ATTRIBUTES;
 use wire::{ApiError, Content, Format, Media, Read, Reply};
 
 use crate::admission::Slot;
-use crate::app::App;
+use crate::app::{App, Models};
 use crate::exchange::{Exchange, receive};
 use crate::fingerprint::{self, ATTRIBUTE_BYTES};
+use crate::hints::Hints;
 use crate::net::{Busy, Connection};
 use crate::observe::Record;
 use crate::pieces::Pieces;
@@ -32,14 +33,29 @@ pub enum Endpoint {
     Vertex,
 }
 
+impl Endpoint {
+    /// What a body says about the model that it is for.
+    fn hints(self, headers: &HeaderMap, body: &Body, is_job: bool) -> Result<Hints, ApiError> {
+        match self {
+            Self::Invocations => Hints::of_invocation(headers, body, is_job),
+            Self::Json(_) | Self::Vertex => Hints::of_json(body),
+        }
+    }
+}
+
 pub async fn handle(app: Arc<App>, request: Request, endpoint: Endpoint) -> Response {
     let (mut parts, body) = request.into_parts();
     let mut record = Record::start(&app, &parts);
     let id = record.id();
     let mut upload = Upload::new(&parts.headers, body);
     let connection = parts.extensions.remove::<Arc<Connection>>();
-    let mut response = match receive(app, parts, id.clone(), &mut upload).await {
+    let is_job = app.config.is_job();
+    let hints = |headers: &HeaderMap, body: &Body| endpoint.hints(headers, body, is_job);
+    let mut response = match receive(app, parts, id.clone(), &mut upload, hints).await {
         Ok((exchange, body)) => {
+            if matches!(exchange.ready.models, Models::Listed(_)) && exchange.refusal.is_none() {
+                record.member = Some((exchange.model.id.clone(), Arc::clone(&exchange.traffic)));
+            }
             record.request_bytes = body.len();
             run(exchange, body, endpoint, connection.map(|connection| connection.busy()), record)
                 .await
@@ -68,12 +84,15 @@ async fn run(
     let mut fingerprint = None;
     let deadline = &exchange.deadline;
     let work = async {
+        if exchange.refusal.is_none() {
+            exchange.app.check(&exchange.model)?;
+        }
         if let Some(expected) = &expected {
             fingerprint = Some(exchange.model.fingerprint.check(expected).await?);
         }
         let arrived = Instant::now();
         let patience = deadline.allowed.saturating_sub(arrived - deadline.started);
-        let slot = exchange.ready.queue.enter(patience).await?;
+        let slot = exchange.traffic.queue.enter(patience).await?;
         record.waited = arrived.elapsed();
         Ok((exchange.lease.sibling().cover(answer(&exchange, body, endpoint)).await?, slot))
     };
@@ -88,6 +107,12 @@ async fn run(
 }
 
 async fn answer(exchange: &Exchange, body: Body, endpoint: Endpoint) -> Result<Reply, ApiError> {
+    if let Some(error) = &exchange.refusal {
+        return match endpoint {
+            Endpoint::Invocations => invocations::refuse_records(exchange, body, error),
+            _ => Err(error.clone()),
+        };
+    }
     let read = match endpoint {
         Endpoint::Invocations => return Box::pin(invocations::answer(exchange, body)).await,
         Endpoint::Json(read) => Some(read),

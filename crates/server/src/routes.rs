@@ -8,8 +8,8 @@ use axum::http::{HeaderValue, Method, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
-use axum::{Json, Router};
-use tasks::Dialect;
+use axum::{Extension, Json, Router};
+use tasks::{Dialect, Task};
 use wire::openai::{self, Api, embeddings, responses};
 use wire::openapi::{self, Operation};
 use wire::{ApiError, Kind, Read, tgi};
@@ -18,6 +18,7 @@ use crate::app::App;
 use crate::error::Refusal;
 use crate::observe::Record;
 use crate::respond::{Endpoint, handle};
+use crate::roster::Serves;
 use crate::sagemaker::{self, runtime};
 use crate::upload::{Upload, discard};
 use crate::{adapters, cross_site, info, models, ui};
@@ -98,18 +99,22 @@ fn routes() -> Vec<Route> {
         get("/", info::health, "The same as /ping"),
         json("/generate", tgi::generate, "Generate, in TGI's dialect")
             .takes("GenerateRequest")
-            .gives("GenerateAnswer"),
+            .gives("GenerateAnswer")
+            .serves(Serves::TEXT),
         json("/generate_stream", tgi::generate_stream, "Generate, with an event for each token")
             .takes("GenerateRequest")
-            .or(EVENTS),
+            .or(EVENTS)
+            .serves(Serves::TEXT),
         json("/tokenize", tgi::tokenize, "List a text's tokens")
             .takes("GenerateRequest")
             .gives("TextTokens"),
         json("/chat_tokenize", tgi::chat_tokenize, "Render a chat and list its tokens")
-            .takes("ChatRequest"),
+            .takes("ChatRequest")
+            .serves(Serves::TEXT),
         post("/vertex", vertex, "Answer a list of instances")
             .takes("VertexRequest")
-            .gives("Object"),
+            .gives("Object")
+            .serves(Serves::TEXT),
         get("/health", info::health, "The same as /ping"),
         get("/info", info::info, "The model, the limits and the memory plan").gives("Object"),
         get("/metrics", info::metrics, "Prometheus metrics").or(&["text/plain"]),
@@ -128,18 +133,23 @@ fn routes() -> Vec<Route> {
             "OpenAI's chat",
         )
         .takes("ChatRequest")
-        .or(EVENTS),
+        .or(EVENTS)
+        .serves(Serves::TEXT),
         json("/v1/responses", responses::read, "OpenAI's responses, without stored state")
             .takes("ResponseRequest")
-            .or(EVENTS),
+            .or(EVENTS)
+            .serves(Serves::TEXT),
         json(
             "/v1/completions",
             |context, body| Api::Completions.read(context, body),
             "OpenAI's completions",
         )
         .takes("CompletionRequest")
-        .or(EVENTS),
-        json("/v1/embeddings", embeddings::read, "OpenAI's embeddings").takes("EmbeddingRequest"),
+        .or(EVENTS)
+        .serves(Serves::TEXT),
+        json("/v1/embeddings", embeddings::read, "OpenAI's embeddings")
+            .takes("EmbeddingRequest")
+            .serves(Serves(Task::embeds)),
         get("/v1/models", models::list_for_openai, "OpenAI's list of models").gives("Object"),
         get("/v1/models/{*name}", models::describe_for_openai, "One model of that list")
             .gives("Object"),
@@ -211,6 +221,12 @@ impl Route {
 
     fn or(self, other_answers: &'static [&'static str]) -> Self {
         Self(Operation { other_answers, ..self.0 }, self.1)
+    }
+
+    /// Among several models, a request that names none goes to the only one with such a task.
+    /// Without this, any model suits the route.
+    fn serves(self, tasks: Serves) -> Self {
+        Self(self.0, self.1.route_layer(Extension(tasks)))
     }
 
     fn invokes(self) -> Self {

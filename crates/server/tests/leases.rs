@@ -53,7 +53,6 @@ fn config() -> Config {
         stall_timeout: long,
         batch_strategy: None,
         max_concurrent_transforms: None,
-        parameters: Default::default(),
         compute_type: None,
         collector: None,
     }
@@ -97,6 +96,7 @@ fn faults(folder: &str, task: &str, cases: Vec<Case>) -> Vec<String> {
         id: folder.into(),
         commit: None,
         plan: None,
+        parameters: Default::default(),
         footprint,
         fingerprint: plimsoll_server::Fingerprint::new(String::new),
     };

@@ -1,13 +1,13 @@
 //! Packs a model, and checks what would stop it serving.
 //!
-//! A [`Package`] chooses a model's files and streams them to an [`Output`]. A [`Report`] gathers
-//! what the loader's own readers say of a model's outline.
+//! A [`Package`] chooses a model's files, and a [`Bundle`] streams one or several to an [`Output`].
+//! A [`Report`] gathers what the loader's own readers say of a model's outline.
 
 mod check;
 mod pack;
 
 pub use check::{Finding, Report};
-pub use pack::{Output, Package, Packing};
+pub use pack::{Bundle, Output, Package, Packing};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

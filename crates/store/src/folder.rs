@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Flaw, Result, some_of};
 use crate::repository::{CONFIG, MODULES};
 
+/// Lists the models of a folder that has several.
+pub const MODELS_FILE: &str = "models.toml";
 /// The files that show a folder to be a model's root. A handler, diffusers and
 /// sentence-transformers may find their weights in folders below it.
 const MARKS: [&str; 6] = [
@@ -23,6 +25,12 @@ const MAX_FILES: usize = 100_000;
 /// Deeper than this, a link must be leading in a circle.
 const MAX_DEPTH: usize = 32;
 
+/// Whether a folder has a list of models, and is no model itself.
+pub fn lists_models(folder: &Path) -> bool {
+    let holds = |name| folder.join(name).symlink_metadata().is_ok();
+    holds(MODELS_FILE) && !MARKS.into_iter().chain(["code"]).any(holds)
+}
+
 /// The folder that holds the model: `root`, or the one that is wrapped in it.
 pub fn unwrap(name: &str, root: &Path, flaws: &mut Vec<Flaw>) -> Result<PathBuf> {
     let is_model = |folder: &Path| {
@@ -32,6 +40,13 @@ pub fn unwrap(name: &str, root: &Path, flaws: &mut Vec<Flaw>) -> Result<PathBuf>
     let mut level = vec![PathBuf::new()];
     for _ in 0..=MAX_WRAPPINGS {
         match level.iter().filter(|folder| is_model(folder)).collect::<Vec<_>>()[..] {
+            [] if let Some(folder) = level.iter().find(|it| lists_models(&root.join(it))) => {
+                return Err(Error::Model(format!(
+                    "{name} holds the several models of {}; give one model's folder, or give the \
+                     folder or archive with that file at its root as --models",
+                    folder.join(MODELS_FILE).display()
+                )));
+            }
             [] => {}
             [only] if only.as_os_str().is_empty() => break,
             [only] => {

@@ -7,6 +7,7 @@
 mod account;
 mod adapter;
 mod chat;
+mod collection;
 mod error;
 mod folder;
 mod hub;
@@ -23,8 +24,9 @@ pub use account::Account;
 pub use adapter::base::with_labels;
 pub use adapter::{Adapter, AdapterFiles, Update};
 pub use chat::{Chat, ChatTemplate, CompiledTemplate};
+pub use collection::Collection;
 pub use error::{Error, Flaw, some_of};
-pub use folder::list as files_below;
+pub use folder::{MODELS_FILE, list as files_below};
 pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name, remove_unfinished};
 pub use progress::Progress;
 pub use reference::Major;

@@ -13,6 +13,7 @@ mod tracker;
 mod transcript;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sched::Bounds;
@@ -119,7 +120,10 @@ impl Client {
             bulk_jobs: bulk,
         };
         let thread = std::thread::Builder::new().name("supervisor".into());
-        thread.spawn(move || supervise(&tracker, launch, &signals)).map_err(Error::Spawn)?;
+        // Among several models, the span says whose engine has died.
+        let span = tracing::Span::current();
+        let supervising = move || span.in_scope(|| supervise(&tracker, launch, &signals));
+        thread.spawn(supervising).map_err(Error::Spawn)?;
         Ok(client)
     }
 
@@ -195,6 +199,11 @@ impl Client {
             Health::Up | Health::Restarting { .. } => None,
             Health::Stopped(_) => Some("the engine has stopped".into()),
         }
+    }
+
+    /// Has restarts go on, however many fail.
+    pub fn never_give_up(&self) {
+        self.tracker.never_gives_up.store(true, Relaxed);
     }
 
     /// Waits until the engine stops for good, and gives the cause.

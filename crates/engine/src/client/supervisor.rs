@@ -1,6 +1,7 @@
 //! Watches the engine while it has work, and starts another when it dies.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -53,12 +54,12 @@ fn restart(
     mut cause: String,
 ) -> Result<Engine, String> {
     let (since, [shortest, longest]) = (Instant::now(), PAUSES);
-    while *failures < HOPELESS {
+    while *failures < HOPELESS || tracker.never_gives_up.load(Relaxed) {
         if !tracker.set_health(Health::Restarting { since, failing: *failures >= DOUBTFUL }) {
             return Err(cause);
         }
         if let Some(doublings) = failures.checked_sub(1) {
-            std::thread::sleep(longest.min(shortest * (1 << doublings)));
+            std::thread::sleep(longest.min(shortest * (1 << doublings.min(HOPELESS))));
         }
         match Engine::spawn(launch, tracker.listener()) {
             Ok(engine) => {

@@ -2,6 +2,7 @@
 //! supervisor share.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -39,6 +40,8 @@ pub struct Tracker {
     state: Mutex<State>,
     health: watch::Sender<Health>,
     supervisor: Sender<Signal>,
+    /// Whether restarts go on however many fail.
+    pub never_gives_up: AtomicBool,
 }
 
 struct State {
@@ -90,7 +93,12 @@ impl Tracker {
             is_watched: true,
         };
         let health = watch::Sender::new(Health::Up);
-        Arc::new(Self { state: Mutex::new(state), health, supervisor })
+        Arc::new(Self {
+            state: Mutex::new(state),
+            health,
+            supervisor,
+            never_gives_up: false.into(),
+        })
     }
 
     pub fn health(&self) -> watch::Receiver<Health> {

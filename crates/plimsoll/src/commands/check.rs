@@ -1,5 +1,7 @@
 //! `plimsoll check`.
 
+mod joint;
+
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction};
 use engine::{Facts, Model, Options, Purpose, Requested};
@@ -13,6 +15,7 @@ use tasks::{Dialect, Isolation, Task};
 use super::{Command, Invocation, plan, print, serve};
 use crate::failure::DoesNotFit;
 use crate::model::ModelSettings;
+use crate::models_file::ModelsFile;
 use crate::settings::Group;
 use crate::start::{self, Prepared};
 
@@ -50,6 +53,9 @@ fn run(invocation: Invocation) -> Result<()> {
     let matches = &invocation.matches;
     let instance =
         matches.get_one::<String>("instance").map(|name| plan::find(name)).transpose()?;
+    if let Some(file) = ModelsFile::find(&settings, &invocation.given, Depth::Outline)? {
+        return joint::run(&file, &invocation, instance);
+    }
     let model_settings = ModelSettings::for_any_machine(&settings, &invocation.given)?;
     let config = serve::config(&settings, &invocation.given)?;
     let Examined { mut report, repository, serving, served_as } =

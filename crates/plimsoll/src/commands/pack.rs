@@ -1,5 +1,7 @@
 //! `plimsoll pack`.
 
+pub mod joint;
+
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -13,12 +15,13 @@ use store::{Depth, Source};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Command, Invocation, print};
+use crate::models_file::ModelsFile;
 use crate::settings::{Group, Usage};
 
 pub const COMMAND: Command = Command {
     name: "pack",
     about: "Write a model as the model.tar.gz that SageMaker wants, here or on S3",
-    groups: &[Group::Model, Group::Logs],
+    groups: &[Group::Model, Group::Models, Group::Logs],
     arguments,
     run,
 };
@@ -59,7 +62,8 @@ fn arguments(command: clap::Command) -> clap::Command {
 fn run(invocation: Invocation) -> Result<()> {
     let settings = invocation.settings()?;
     let matches = &invocation.matches;
-    if settings.task.is_some() {
+    let file = ModelsFile::find(&settings, &invocation.given, Depth::Whole)?;
+    if settings.task.is_some() && file.is_none() {
         tracing::warn!("a task is no part of an archive; give it to the endpoint as HF_TASK");
     }
     let threads = matches.get_one("threads").copied();
@@ -71,13 +75,20 @@ fn run(invocation: Invocation) -> Result<()> {
         keep: matches.get_many("keep").into_iter().flatten().cloned().collect(),
         trusts_remote_code: matches.get_flag("trust"),
         omits_handler: matches.contains_id("handler"),
-        adapters: crate::model::adapters(&settings, &invocation.given)?.open_named(Depth::Whole)?,
+        adapters: Vec::new(),
     };
     let output: &Output = matches.get_one("output").expect("it has a default");
-    let source = crate::model::source(&settings, &invocation.given)?;
-    let package = package(&source, &packing)?;
+    let bundle = match &file {
+        Some(file) => joint::bundle(file, &packing)?,
+        None => {
+            let adapters =
+                crate::model::adapters(&settings, &invocation.given)?.open_named(Depth::Whole)?;
+            let source = crate::model::source(&settings, &invocation.given)?;
+            package(&source, &Packing { adapters, ..packing })?.into()
+        }
+    };
     stop_on_signals()?;
-    package.write(output, matches.get_flag("force"), threads, &STOP).map_err(classify)?;
+    bundle.write(output, matches.get_flag("force"), threads, &STOP).map_err(classify)?;
     print(&format!("{output}\n"))
 }
 

@@ -1,5 +1,7 @@
 //! `plimsoll serve`.
 
+mod joint;
+
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,9 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use engine::{Blueprint, Options};
-use futures::future::{OptionFuture, join_all};
+use futures::future::join_all;
 use handler::Served;
-use server::{Collector, Config, Metrics, OtlpProtocol, Platform, Server};
+use server::{Collector, Config, Metrics, OtlpProtocol, Places, Platform, Server};
+use store::Depth;
 use tasks::{Budget, Isolation};
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -18,6 +21,7 @@ use super::{Command, Invocation};
 use crate::logs;
 use crate::model::{BodyMemory, ModelSettings};
 use crate::models_dir::ModelsDir;
+use crate::models_file::ModelsFile;
 use crate::settings::{Given, Group, Settings, Usage};
 use crate::several::Several;
 use crate::start::{self, Prepared};
@@ -37,51 +41,97 @@ const SAGEMAKER_QUEUE: usize = 512;
 const SPARE_CONNECTIONS: usize = 384;
 const PARSING_THREADS: usize = 8;
 
+/// What the server is to serve.
+enum Models {
+    One(ModelSettings),
+    /// Whatever callers load from a folder.
+    Many(ModelSettings, ModelsDir),
+    Listed(Box<ModelsFile>),
+}
+
+impl Models {
+    fn validation_workers(&self) -> usize {
+        match self {
+            Self::One(one) | Self::Many(one, _) => one.tasks.validation_workers,
+            Self::Listed(file) => {
+                file.entries.iter().map(|it| it.settings.validation_workers).sum()
+            }
+        }
+    }
+}
+
 fn run(invocation: Invocation) -> Result<()> {
     logs::never_block()?;
     let settings = invocation.settings()?;
     invocation.review_variables()?;
-    let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
-    let config = config(&settings, &invocation.given)?;
-    model_settings.python.timeout = settings.handler_timeout.unwrap_or(config.deadline);
-    model_settings.python.deadline = Some(config.deadline);
-    let origin = invocation.given.choice("model").map(|choice| choice.origin.as_str());
-    if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
-        tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");
-    }
-    let has_slots =
-        settings.enable_lora || settings.lora_adapters.is_some() || settings.max_loras > Some(0);
-    if let Some(choice) =
-        invocation.given.choice("models_dir").filter(|_| !settings.multi_model && !has_slots)
-    {
-        tracing::warn!("{} has no effect without --multi-model or --enable-lora", choice.origin);
-    }
-    let models = settings.multi_model.then(|| models_dir(&settings, &invocation.given));
-    let runtime = runtime(&settings)?;
-    let result = runtime.block_on(serve(model_settings, models, config, &settings));
+    let (models, config) = match ModelsFile::find(&settings, &invocation.given, Depth::Whole)? {
+        Some(file) => {
+            let each = file.entries.iter().map(|entry| &entry.settings);
+            if !each.clone().any(has_slots) {
+                warn_of_unused_folder(&invocation.given);
+            }
+            let config = config_of(&settings, &invocation.given, each)?;
+            (Models::Listed(Box::new(file)), config)
+        }
+        None => unlisted(&invocation, &settings)?,
+    };
+    let runtime = runtime_with(models.validation_workers())?;
+    let result = runtime.block_on(serve(models, config, &settings));
     // A download may still be running.
     runtime.shutdown_background();
     result
 }
 
+/// For a server that has no file of models.
+fn unlisted(invocation: &Invocation, settings: &Settings) -> Result<(Models, Config)> {
+    let mut model_settings = ModelSettings::new(settings, &invocation.given)?;
+    let config = config(settings, &invocation.given)?;
+    set_deadlines(&mut model_settings, settings, &config);
+    let origin = invocation.given.choice("model").map(|choice| choice.origin.as_str());
+    if let Some(origin) = origin.filter(|&it| settings.multi_model && it != "SAGEMAKER_BASE_DIR") {
+        tracing::warn!("{origin} has no effect: a multi-model server loads what it is told to");
+    }
+    if !settings.multi_model && !has_slots(settings) {
+        warn_of_unused_folder(&invocation.given);
+    }
+    let models = match settings.multi_model {
+        true => Models::Many(model_settings, models_dir(settings, &invocation.given)),
+        false => Models::One(model_settings),
+    };
+    Ok((models, config))
+}
+
+fn has_slots(settings: &Settings) -> bool {
+    settings.enable_lora || settings.lora_adapters.is_some() || settings.max_loras > Some(0)
+}
+
+fn warn_of_unused_folder(given: &Given) {
+    if let Some(choice) = given.choice("models_dir") {
+        tracing::warn!("{} has no effect without --multi-model or --enable-lora", choice.origin);
+    }
+}
+
+fn set_deadlines(model_settings: &mut ModelSettings, settings: &Settings, config: &Config) {
+    model_settings.python.timeout = settings.handler_timeout.unwrap_or(config.deadline);
+    model_settings.python.deadline = Some(config.deadline);
+}
+
 /// The threads that feed an engine.
 pub fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
+    runtime_with(settings.validation_workers)
+}
+
+fn runtime_with(validation_workers: usize) -> std::io::Result<Runtime> {
     // The engine needs the cores, and one thread can feed several of them.
     let workers = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() / 8).clamp(1, 4);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     // Tokenizing has its workers. Large bodies share the rest, for parsing.
-    builder.max_blocking_threads(settings.validation_workers + PARSING_THREADS);
+    builder.max_blocking_threads(validation_workers + PARSING_THREADS);
     engine::os::forgo_huge_pages();
     builder.worker_threads(workers).enable_all().build()
 }
 
-/// With `models`, it is a multi-model server.
-async fn serve(
-    model_settings: ModelSettings,
-    models: Option<ModelsDir>,
-    config: Config,
-    settings: &Settings,
-) -> Result<()> {
+async fn serve(models: Models, config: Config, settings: &Settings) -> Result<()> {
     let grace = settings.graceful_termination_timeout;
     let isolation = Isolation::Process { step_timeout: settings.step_timeout };
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
@@ -91,11 +141,11 @@ async fn serve(
     tracing::info!("listening on http://{}; /ping says 503 until ready", server.address());
     let opening = async {
         match models {
-            Some(models) => {
-                open_registry(&server, model_settings, models, &config, isolation, grace)
-                    .map(|()| None)
+            Models::One(one) => open(&server, one, config.clone(), isolation).await,
+            Models::Many(each, folder) => {
+                open_registry(&server, each, folder, &config, isolation, grace)
             }
-            None => open(&server, model_settings, config.clone(), isolation).await.map(Some),
+            Models::Listed(file) => open_roster(&server, file, config.clone()).await,
         }
     };
     let opened = tokio::select! {
@@ -104,12 +154,13 @@ async fn serve(
     };
     let (result, grace) = match opened {
         Err(error) => (Err(error), Duration::ZERO),
-        Ok(only) => {
+        Ok(()) => {
+            let fixed = server.served();
             tracing::info!("ready on http://{}", server.address());
             tokio::select! {
                 () = stop.asked() => (Ok(()), grace),
-                Some(cause) = OptionFuture::from(only.as_ref().map(Served::stopped)) => {
-                    (Err(anyhow!(cause)), grace)
+                causes = join_all(fixed.iter().map(Served::stopped)), if !settings.multi_model => {
+                    (Err(anyhow!(causes.join("; "))), grace)
                 }
             }
         }
@@ -144,7 +195,7 @@ async fn open(
     model_settings: ModelSettings,
     config: Config,
     isolation: Isolation,
-) -> Result<Served> {
+) -> Result<()> {
     let runtime = Handle::current();
     let load = move || {
         let prepared = Prepared::new(&model_settings, &runtime)?;
@@ -155,13 +206,25 @@ async fn open(
         start::warm_up(&model, &runtime)?;
         anyhow::Ok((model, metrics))
     };
-    // The Hub's client runs a runtime of its own, which it cannot do on a thread of ours.
+    let (model, metrics) = on_own_thread(load).await?;
+    Ok(server.open(model, metrics)?)
+}
+
+async fn open_roster(server: &Server, file: Box<ModelsFile>, config: Config) -> Result<()> {
+    let (runtime, budget) = (Handle::current(), Budget::new(usize::MAX));
+    let shared = Arc::clone(&budget);
+    let load = move || joint::start(&file, &config, &shared, &runtime);
+    let (models, plan) = on_own_thread(load).await?;
+    Ok(server.open_roster(models, plan, budget)?)
+}
+
+/// The Hub's client runs a runtime of its own, which it cannot do on a thread of ours.
+async fn on_own_thread<T: Send + 'static>(
+    load: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (sender, loaded) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().name("load".into()).spawn(move || sender.send(load()).is_ok())?;
-    let (model, metrics) = loaded.await.context("loading the model panicked")??;
-    let served = model.served.clone();
-    server.open(model, metrics)?;
-    Ok(served)
+    loaded.await.context("loading the model panicked")?
 }
 
 /// The plan, if there is to be an engine, once it is known to leave the server enough memory.
@@ -205,7 +268,24 @@ pub fn edge(config: &Config) -> BodyMemory {
     BodyMemory { wanted: config.wanted_bytes(), least: config.least_bytes() }
 }
 
+fn places(settings: &Settings, platform: Platform) -> Places {
+    let queues = platform != Platform::Other && settings.max_concurrent_requests.is_none();
+    Places {
+        running: settings.max_concurrent_requests.unwrap_or(USUAL_CONCURRENT_REQUESTS),
+        queued: settings.max_queued_requests.unwrap_or(if queues { SAGEMAKER_QUEUE } else { 0 }),
+    }
+}
+
 pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
+    config_of(settings, given, [settings].into_iter())
+}
+
+/// For a server of models with these settings, each of which has its own queue.
+pub fn config_of<'a>(
+    settings: &Settings,
+    given: &Given,
+    models: impl Iterator<Item = &'a Settings>,
+) -> Result<Config, Usage> {
     let platform = settings.platform.unwrap_or_else(|| detect_platform(given));
     // Each is just under SageMaker's own limit, so that the caller learns the reason.
     let [deadline, stream_deadline] = match platform {
@@ -214,9 +294,9 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
         Platform::Other => [3600, 3600],
     }
     .map(|seconds| settings.deadline.unwrap_or(Duration::from_secs(seconds)));
-    let queues = platform != Platform::Other && settings.max_concurrent_requests.is_none();
-    let waiting = settings.max_queued_requests.unwrap_or(if queues { SAGEMAKER_QUEUE } else { 0 });
-    let running = settings.max_concurrent_requests.unwrap_or(USUAL_CONCURRENT_REQUESTS);
+    let places: Vec<_> = models.map(|model| places(model, platform)).collect();
+    let running: usize = places.iter().map(|places| places.running).sum();
+    let waiting: usize = places.iter().map(|places| places.queued).sum();
     let admitted = running + waiting;
     let max_connections = settings.max_connections.unwrap_or(admitted + SPARE_CONNECTIONS);
     if max_connections <= admitted {
@@ -244,7 +324,6 @@ pub fn config(settings: &Settings, given: &Given) -> Result<Config, Usage> {
         stall_timeout: settings.stall_timeout,
         batch_strategy: settings.batch_strategy,
         max_concurrent_transforms: settings.max_concurrent_transforms,
-        parameters: settings.parameters.clone(),
         compute_type: settings.compute_type.clone(),
         collector: collector(settings, given)?,
     })

@@ -4,6 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     Model,
+    Models,
     Hardware,
     Limits,
     Requests,
@@ -18,6 +19,7 @@ pub enum Group {
 impl Group {
     pub const ALL: &[Self] = &[
         Self::Model,
+        Self::Models,
         Self::Hardware,
         Self::Limits,
         Self::Requests,
@@ -31,6 +33,7 @@ impl Group {
     /// The groups of a server, and of the plan for one.
     pub const SERVING: &[Self] = &[
         Self::Model,
+        Self::Models,
         Self::Hardware,
         Self::Limits,
         Self::Requests,
@@ -43,6 +46,7 @@ impl Group {
     pub fn title(self) -> &'static str {
         match self {
             Self::Model => "Model",
+            Self::Models => "Several models",
             Self::Hardware => "Hardware",
             Self::Limits => "Limits",
             Self::Requests => "Requests",

@@ -27,12 +27,14 @@ pub fn environment() -> Environment {
 }
 
 /// One value for a setting.
+#[derive(Clone)]
 pub struct Choice {
     /// The name of the flag or variable that gave the value.
     pub origin: String,
     pub text: String,
 }
 
+#[derive(Clone)]
 pub struct Given {
     /// The values that were given for each field, strongest first.
     choices: BTreeMap<&'static str, Vec<Choice>>,
@@ -51,6 +53,19 @@ impl Given {
             environment.extend(matches.get_one(name).cloned().map(|text| (name.to_owned(), text)));
         }
         Self { choices, environment }
+    }
+
+    /// The same, with these values in place of any others for their fields.
+    pub fn with(&self, values: impl IntoIterator<Item = (&'static str, Choice)>) -> Self {
+        let mut given = self.clone();
+        given.choices.extend(values.into_iter().map(|(field, choice)| (field, vec![choice])));
+        given
+    }
+
+    pub fn without(&self, fields: &[&str]) -> Self {
+        let mut given = self.clone();
+        given.choices.retain(|field, _| !fields.contains(field));
+        given
     }
 
     pub fn choice(&self, field: &str) -> Option<&Choice> {

@@ -6,13 +6,15 @@ mod foreign;
 mod given;
 mod kinds;
 pub mod listing;
+mod per_model;
 mod table;
 
 pub use declaration::Group;
 pub use export::field_of;
 pub use foreign::Remark;
-pub use given::{Given, Usage, environment, flags};
+pub use given::{Choice, Given, Usage, environment, flags};
 pub use kinds::{Device, Rounding};
+pub use per_model::field_of_key;
 pub use table::Settings;
 
 impl Given {

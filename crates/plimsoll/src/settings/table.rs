@@ -44,6 +44,11 @@ declare! {
         /// The most that an archive or an S3 prefix may unpack to.
         max_unpacked_size: Option<usize> = SIZE, "100 times the archive, at least 1GiB", [];
     }
+    Models {
+        /// A TOML file with a table of settings for each model's name, or a folder, archive or
+        /// `s3://` address that holds one as `models.toml`. docs/several-models.md describes it.
+        models: Option<String> = text("FILE"), "the models.toml that --model holds, if any", [];
+    }
     Hardware {
         /// `auto`, `cpu`, `cuda`, or some GPUs as `cuda:0,1`. `emulated:N` runs the CUDA kernels on
         /// the CPU, for tests.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use engine::{Limits, Load};
 use prometheus::core::Collector;
+use prometheus::proto::{LabelPair, MetricFamily};
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     TextEncoder,
@@ -95,7 +96,13 @@ impl Metrics {
         self.failures.with_label_values(&[reason]).inc();
     }
 
-    pub(crate) fn render(&self, models: &[Arc<Model>], queued: usize, held_bytes: usize) -> String {
+    /// The counts of requests alone.
+    pub(crate) fn of_requests(&self) -> Vec<MetricFamily> {
+        [self.requests.collect(), self.failures.collect()].concat()
+    }
+
+    /// Everything, with the present load of `models`.
+    pub(crate) fn of_models(&self, models: &[Arc<Model>], queued: usize) -> Vec<MetricFamily> {
         let services = || models.iter().filter_map(|model| model.served.service());
         let loads: Vec<_> = services()
             .map(|it| (it.engine.load(), it.model.limits.max_batch_total_tokens))
@@ -103,7 +110,6 @@ impl Metrics {
         let sum = |of: fn(&Load) -> usize| loads.iter().map(|(load, _)| of(load)).sum::<usize>();
         let cached = loads.iter().map(|(load, cache)| cache * load.pages_used / load.pages.max(1));
         let cache = loads.iter().map(|(_, cache)| cache).sum();
-        let dropped_lines = LogQueue::get().map_or(0, LogQueue::dropped_lines);
         let handlers = || models.iter().filter_map(|model| model.served.handler());
         let for_python: usize = handlers().map(|it| it.waiting()).sum();
         let waiting = queued + for_python + sum(|load| load.waiting);
@@ -115,10 +121,8 @@ impl Metrics {
             ("tgi_batch_max_total_tokens", "Tokens of cache", cache),
             ("plimsoll_cache_pages", "Pages of cache", sum(|load| load.pages)),
             ("plimsoll_cache_pages_used", "Pages of cache in use", sum(|load| load.pages_used)),
-            ("plimsoll_body_bytes", "Memory held by bodies and answers", held_bytes),
-            ("plimsoll_models", "Models that are loaded", models.len()),
         ] {
-            now.add(IntGauge::new(name, help)).set(value as i64);
+            now.gauge(name, help, value);
         }
         let [reused, drafted, accepted] =
             [sum(|it| it.reused_tokens), sum(|it| it.drafted_tokens), sum(|it| it.accepted_tokens)];
@@ -130,13 +134,44 @@ impl Metrics {
             ("plimsoll_accepted_tokens", "Drafted tokens that were right", accepted),
             ("plimsoll_engine_deaths", "Times that the engine has died", deaths[0]),
             ("plimsoll_python_deaths", "Times that a Python worker was replaced", deaths[1]),
-            ("plimsoll_dropped_log_lines", "Lines of the log that nobody read", dropped_lines),
         ] {
             now.counter(name, help).inc_by(value as u64);
         }
-        let families = [self.catalogue.0.gather(), now.0.gather()].concat();
-        TextEncoder::new().encode_to_string(&families).expect("every family has a metric")
+        [self.catalogue.0.gather(), now.0.gather()].concat()
     }
+}
+
+/// The families of one model of a roster, with its name as a label, and whether it can answer.
+pub fn labelled(mut families: Vec<MetricFamily>, name: &str, is_up: bool) -> Vec<MetricFamily> {
+    let now = Catalogue(Registry::new());
+    now.gauge("plimsoll_model_up", "Whether the model can answer", is_up.into());
+    families.extend(now.0.gather());
+    let mut label = LabelPair::default();
+    label.set_name("model".into());
+    label.set_value(name.into());
+    for metric in families.iter_mut().flat_map(MetricFamily::mut_metric) {
+        let labels = [label.clone()].into_iter().chain(metric.take_label());
+        metric.set_label(labels.collect());
+    }
+    families
+}
+
+/// The text of `/metrics`: these families, and the gauges of the whole server.
+pub fn exposition(families: Vec<MetricFamily>, models: usize, held_bytes: usize) -> String {
+    let now = Catalogue(Registry::new());
+    now.gauge("plimsoll_body_bytes", "Memory held by bodies and answers", held_bytes);
+    now.gauge("plimsoll_models", "Models that are loaded", models);
+    let dropped = now.counter("plimsoll_dropped_log_lines", "Lines of the log that nobody read");
+    dropped.inc_by(LogQueue::get().map_or(0, LogQueue::dropped_lines) as u64);
+    // The format allows a name only once.
+    let mut merged: Vec<MetricFamily> = Vec::new();
+    for mut family in families.into_iter().chain(now.0.gather()) {
+        match merged.iter_mut().find(|known| known.name() == family.name()) {
+            Some(known) => known.mut_metric().extend(family.take_metric()),
+            None => merged.push(family),
+        }
+    }
+    TextEncoder::new().encode_to_string(&merged).expect("every family has a metric")
 }
 
 /// A step that holds any prompt counts as `prefill`, and any other as `decode`.
@@ -194,6 +229,10 @@ impl Catalogue {
 
     fn counter(&self, name: &str, help: &str) -> IntCounter {
         self.add(IntCounter::new(name, help))
+    }
+
+    fn gauge(&self, name: &str, help: &str, value: usize) {
+        self.add(IntGauge::new(name, help)).set(value as i64);
     }
 
     /// Each starts at zero, so that a rate sees its first event.

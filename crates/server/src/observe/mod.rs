@@ -7,6 +7,6 @@ mod record;
 mod redact;
 
 pub use log_queue::LogQueue;
-pub use metrics::{Metrics, OnStep};
+pub use metrics::{Metrics, OnStep, exposition, labelled};
 pub use otlp::{Collector, Exporter, OtlpProtocol};
 pub use record::Record;

@@ -13,6 +13,7 @@ use tasks::{Dialect, Notices, Usage};
 
 use super::otlp;
 use super::redact::redact;
+use crate::admission::Traffic;
 use crate::app::App;
 use wire::{ApiError, Kind};
 
@@ -33,6 +34,8 @@ pub struct Record {
     pub request_bytes: usize,
     pub response_bytes: usize,
     pub notices: Notices,
+    /// The name and the metrics of its model, if that is one of a roster.
+    pub member: Option<(String, Arc<Traffic>)>,
 }
 
 enum Ending {
@@ -57,6 +60,7 @@ impl Record {
             request_bytes: 0,
             response_bytes: 0,
             notices: Notices::default(),
+            member: None,
         }
     }
 
@@ -113,6 +117,7 @@ impl Record {
         tracing::info!(
             target: "request",
             route = self.route(),
+            model = self.member.as_ref().map(|(name, _)| name),
             status,
             outcome,
             request_bytes = self.request_bytes,
@@ -132,7 +137,7 @@ impl Record {
 
     fn count(&self, total: Duration) {
         let Ok(ready) = self.app.loaded() else { return };
-        let metrics = &ready.metrics;
+        let metrics = &self.member.as_ref().map_or(&ready.traffic, |(_, own)| own).metrics;
         match &self.ending {
             Ending::Answered(status) if status.is_success() => {
                 metrics.succeeded(&self.usage, total)
@@ -154,6 +159,7 @@ impl Record {
         let micros = |key, time: Duration| otlp::integer(key, time.as_micros() as usize);
         let end = SystemTime::now();
         let failed = Status { code: status::StatusCode::Error.into(), ..Status::default() };
+        let model = self.member.as_ref().map(|(name, _)| otlp::text("gen_ai.request.model", name));
         Span {
             trace_id: self.parent.map_or(self.id, |(trace, _)| trace).to_be_bytes().into(),
             span_id: fastrand::u64(1..).to_be_bytes().into(),
@@ -162,7 +168,7 @@ impl Record {
             kind: SpanKind::Server.into(),
             start_time_unix_nano: otlp::nanos(end - total),
             end_time_unix_nano: otlp::nanos(end),
-            attributes: vec![
+            attributes: [
                 otlp::text("http.route", self.route()),
                 otlp::integer("http.response.status_code", status.into()),
                 otlp::integer("gen_ai.usage.input_tokens", self.usage.input_tokens),
@@ -171,7 +177,10 @@ impl Record {
                 micros("plimsoll.validation_us", self.usage.validation),
                 micros("plimsoll.queue_us", self.usage.queue),
                 micros("plimsoll.inference_us", self.usage.inference),
-            ],
+            ]
+            .into_iter()
+            .chain(model)
+            .collect(),
             status: (status >= 500).then_some(failed),
             ..Span::default()
         }

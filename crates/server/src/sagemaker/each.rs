@@ -74,7 +74,7 @@ impl Tally {
                 Served::Hooks(_, handler) | Served::Python(handler) => {
                     let heading = &heading(exchange);
                     let answer = |index: usize| async move {
-                        let body = body(index, &exchange.app.config.parameters);
+                        let body = body(index, &exchange.model.parameters);
                         (index, through(exchange, handler, heading, body).await)
                     };
                     let answers = stream::iter(requests).map(answer);

@@ -8,6 +8,7 @@ use wire::sagemaker::records;
 use wire::{ApiError, Content, Format, Kind, Media, Reply, format};
 
 use super::each::{Tally, answer_lines, heading};
+use crate::app::Models;
 use crate::exchange::Exchange;
 
 /// These describe the connection, which is the server's.
@@ -41,10 +42,10 @@ pub async fn answer(
     }
     let Leased { value: body, lease } = body;
     let request = Request { body: body.into(), ..heading(exchange) };
-    let is_one_of_several = exchange.ready.models.only().is_err();
+    let may_be_unloaded = matches!(exchange.ready.models, Models::Many(_));
     let refusal = |fault| match fault {
         // SageMaker then unloads an idle model.
-        Fault::OutOfMemory(_) if is_one_of_several => {
+        Fault::OutOfMemory(_) if may_be_unloaded => {
             let mut error = ApiError::from(fault);
             error.kind = Kind::NoRoom;
             error
@@ -62,7 +63,7 @@ pub async fn answer(
 
 /// A body that does not parse stays as it is, for Python to read or refuse.
 fn with_defaults(exchange: &Exchange, mut body: Body) -> Result<Body, ApiError> {
-    let defaults = &exchange.app.config.parameters;
+    let defaults = &exchange.model.parameters;
     if defaults.is_empty() {
         return Ok(body);
     }

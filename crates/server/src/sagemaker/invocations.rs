@@ -3,7 +3,7 @@
 use axum::http::header;
 use handler::{Runner, Served};
 use serde_json::{Value, json};
-use tasks::{EncoderTask, Leased, Priority, Task};
+use tasks::{EncoderTask, Leased, Priority, Summary, Task};
 use wire::body::{self, Body, off_thread_if_long};
 use wire::sagemaker::records::{self, Content, Record};
 use wire::sagemaker::rows::{self, Table};
@@ -61,6 +61,32 @@ pub async fn answer(exchange: &Exchange, body: Body) -> Result<Reply, ApiError> 
     answer_document(exchange, document, wanted.unwrap_or(Media::JSON)).await
 }
 
+/// Answers a job's request for which no model could be chosen, with that error for each record.
+pub fn refuse_records(
+    exchange: &Exchange,
+    body: Body,
+    error: &ApiError,
+) -> Result<Reply, ApiError> {
+    let (format, encoding) = format::content_type(&exchange.headers)?;
+    let wanted = format::wanted(&exchange.headers, exchange.dialect)?;
+    let body = body::decode(body, encoding)?;
+    let has_lines = match format {
+        Format::Json => off_thread_if_long(body.len(), || records::holds_json_lines(&body, true)),
+        Format::Text => text_has_lines(exchange, wanted),
+        _ => true,
+    };
+    if !has_lines {
+        let tally = Tally::of_failure(exchange, error.clone());
+        return tally.reply_as_document(exchange, wanted.unwrap_or(Media::JSON));
+    }
+    let count = records::lines(&body).count();
+    let mut lease = exchange.lease.sibling();
+    lease.grow(count * (size_of::<Line>() + error.message().len()))?;
+    let lines = lease.hold((0..count).map(|_| Line::Failure(error.clone())).collect());
+    Tally { lines, summary: Summary::default() }
+        .reply(exchange, wanted.unwrap_or(Media::JSON_LINES))
+}
+
 /// Plain text is one input, unless a job may have packed several or lines are wanted back.
 fn text_has_lines(exchange: &Exchange, wanted: Option<Media>) -> bool {
     let single = exchange.app.config.batch_strategy == Some(BatchStrategy::SingleRecord);
@@ -72,7 +98,7 @@ fn plain_text(exchange: &Exchange, body: Body) -> Result<Leased<Value>, ApiError
     let mut lease = body.lease.sibling();
     lease.grow(body.len())?;
     let text = records::utf8(&body)?.trim_end_matches(['\r', '\n']);
-    Ok(lease.hold(records::plain_body(text, &exchange.app.config.parameters)))
+    Ok(lease.hold(records::plain_body(text, &exchange.model.parameters)))
 }
 
 async fn answer_document(
@@ -136,7 +162,7 @@ async fn answer_table(
         let inputs = |record| Some(request_of(record)?.map(|mut body| body["inputs"].take()));
         let list: Result<Vec<_>, _> = records.into_iter().filter_map(inputs).collect();
         let document =
-            list.map(|list| lease.hold(records::plain_body(list, &exchange.app.config.parameters)));
+            list.map(|list| lease.hold(records::plain_body(list, &exchange.model.parameters)));
         answer_document(exchange, document, wanted).await?
     };
     reply.summary.notices.merge(notices);

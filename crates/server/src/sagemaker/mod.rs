@@ -41,7 +41,7 @@ pub async fn execution_parameters(State(app): State<Arc<App>>) -> Result<Json<Va
         (None, BatchStrategy::MultiRecord) => 1,
     };
     let usual = match strategy {
-        BatchStrategy::SingleRecord => ready.running,
+        BatchStrategy::SingleRecord => ready.traffic.running,
         // One such request fills the engine, and a second would only share its time.
         BatchStrategy::MultiRecord => 1,
     };

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::app::{App, Models};
 use crate::respond::{Endpoint, handle};
+use crate::roster::TARGET_MODEL;
 use crate::upload::discard;
 use wire::sagemaker::{CUSTOM_ATTRIBUTES, eventstream};
 
@@ -21,7 +22,7 @@ const MESSAGE_BYTES: usize = 2048;
 const PART_BYTES: usize = 1 << 20;
 
 pub async fn invoke(State(app): State<Arc<App>>, mut request: Request) -> Response {
-    let target = request.headers().get("x-amzn-sagemaker-target-model");
+    let target = request.headers().get(TARGET_MODEL);
     let target = target.map(|name| String::from_utf8_lossy(name.as_bytes()));
     let model = match (app.loaded().map(|ready| &ready.models), target) {
         (Ok(Models::Many(registry)), Some(name)) => registry
@@ -29,6 +30,7 @@ pub async fn invoke(State(app): State<Arc<App>>, mut request: Request) -> Respon
             .map(Some)
             .or(Err("TargetModel is not loaded; POST /models loads it")),
         (Ok(Models::Many(_)), None) => Err("this is a multi-model endpoint; give TargetModel"),
+        (Ok(Models::Listed(_)), _) => Ok(None),
         (_, Some(_)) => Err("TargetModel is for multi-model endpoints, and this is not one"),
         (_, None) => Ok(None),
     };

@@ -3,6 +3,8 @@ const POLL_MS = 1000;
 const HISTORY = 60;
 
 const element = (id) => document.getElementById(id);
+// Set where the server has several models.
+const { model } = element("try").dataset;
 const histories = { speed: [], running: [], waiting: [], cache: [] };
 
 function show(id, value, text, ceiling) {
@@ -26,7 +28,7 @@ async function poll(before) {
     const get = (path) => fetch(path, { signal: AbortSignal.timeout(5 * POLL_MS) });
     const [health, metrics] = await Promise.all([get("health"), get("metrics")]);
     const samples = new Map((await metrics.text()).split("\n").map((line) => line.split(" ")));
-    const metric = (name) => Number(samples.get(name) ?? 0);
+    const metric = (name) => Number(samples.get(model ? `${name}{model="${model}"}` : name) ?? 0);
     now = { time: performance.now(), tokens: metric("plimsoll_decoded_tokens") };
     const tokens = before ? Math.max(0, now.tokens - before.tokens) : 0;
     const speed = tokens && (1000 * tokens) / (now.time - before.time);
@@ -35,7 +37,8 @@ async function poll(before) {
     show("running", metric("tgi_batch_current_size"), metric("tgi_batch_current_size"));
     show("waiting", metric("tgi_queue_size"), metric("tgi_queue_size"));
     show("cache", cache, `${Math.ceil(100 * cache)}%`, 1);
-    status(health.ok ? "Serving" : "Not ready", health.ok);
+    const isUp = health.ok && (!model || metric("plimsoll_model_up") > 0);
+    status(isUp ? "Serving" : "Not ready", isUp);
   } catch {
     status("Unreachable", false);
   }
@@ -57,7 +60,7 @@ async function generate(signal) {
   const headers = { "Content-Type": "application/json", "X-Plimsoll-Page": "ui" };
   if (element("key")) headers.Authorization = `Bearer ${element("key").value}`;
   const parameters = { max_new_tokens: Number(element("tokens").value) };
-  const body = JSON.stringify({ inputs: element("prompt").value, parameters });
+  const body = JSON.stringify({ model, inputs: element("prompt").value, parameters });
   const began = performance.now();
   const response = await fetch("generate_stream", { method: "POST", headers, body, signal });
   if (!response.ok) throw new Error((await response.json()).error);

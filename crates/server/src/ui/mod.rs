@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use engine::Bytes;
 use minijinja::Environment;
 use minijinja::value::Serde;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::app::App;
+use crate::app::{App, Models};
 use crate::error::Refusal;
 
 /// The page loads nothing, and speaks only to the server that it came from.
@@ -22,12 +24,25 @@ pub fn picture(model: &str, plan: &Value) -> String {
     render(model, plan, Value::Null)
 }
 
-pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refusal> {
-    let model = app.loaded()?.models.only()?;
+#[derive(Deserialize)]
+pub struct Choice {
+    model: Option<String>,
+}
+
+pub async fn page(
+    State(app): State<Arc<App>>,
+    choice: Result<Query<Choice>, QueryRejection>,
+) -> Result<impl IntoResponse, Refusal> {
+    let (model, name) = match &app.loaded()?.models {
+        Models::Listed(roster) => {
+            let model = &roster.to_show(choice.ok().and_then(|it| it.0.model).as_deref())?.model;
+            (model, Some(&model.id))
+        }
+        models => (models.only()?, None),
+    };
     // Only an engine has a plan to draw.
     model.service()?;
-    let live =
-        json!({"script": include_str!("live.js"), "needs_key": app.config.api_key.is_some()});
+    let live = json!({"script": include_str!("live.js"), "needs_key": app.config.api_key.is_some(), "model": name});
     Ok((
         [(header::CONTENT_SECURITY_POLICY, POLICY)],
         Html(render(&model.id, &json!(model.plan), live)),

@@ -13,7 +13,7 @@ const SHARED_BLOBS: &str = ".huggingface-shared-blobs";
 
 /// The inputs of a pack. Each is kept as its address: a path without links, or for S3,
 /// `s3:/BUCKET/KEY`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Inputs {
     /// The folders, archives and prefixes that were given, and the folders that stand for them.
     roots: Vec<PathBuf>,
@@ -27,6 +27,11 @@ impl Inputs {
 
     pub fn add_s3(&mut self, url: &Url) {
         self.roots.push(s3_address(url));
+    }
+
+    pub fn add_all(&mut self, other: &Self) {
+        self.roots.extend_from_slice(&other.roots);
+        self.files.extend_from_slice(&other.files);
     }
 
     /// Fails if links lead from `path` out of the roots, other than into the Hub's cache.

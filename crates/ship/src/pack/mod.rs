@@ -1,5 +1,6 @@
 //! A model as SageMaker wants it: plain files at the root, in one format of weights.
 
+mod bundle;
 mod choice;
 mod contents;
 mod convert;
@@ -13,20 +14,18 @@ mod python;
 mod sinks;
 mod writers;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
 
-use indicatif::HumanBytes;
 use ir::Float;
 use serde_json::{Value, json};
-use store::{Checkpoint, Depth, Major, Progress, Repository, Source, WeightFiles};
+use store::{Checkpoint, Depth, Major, Repository, Source, WeightFiles};
 
 use crate::{Error, Report, Result};
+pub use bundle::Bundle;
 pub(crate) use choice::choose;
 use contents::Files;
 use convert::Converted;
@@ -194,50 +193,26 @@ impl Package {
         Ok(path.filter(|_| is_handler).map(|path| (name, path)))
     }
 
-    /// Gives the bytes that were stored. If this fails or `stop` is set, nothing is left behind.
-    /// An output that exists is an error without `replaces`, and one that is an input always is.
-    pub fn write(
-        &self,
-        output: &Output,
-        replaces: bool,
-        threads: usize,
-        stop: &AtomicBool,
-    ) -> Result<u64> {
-        output.check(&self.inputs, replaces)?;
-        if !output.is_folder()
-            && ![".tar.gz", ".tgz"].iter().any(|it| output.to_string().ends_with(it))
-        {
-            tracing::warn!(
-                "{output} will be a .tar.gz, despite its name; end it with / for a folder"
-            );
-        }
-        let growth = if self.dtype == Some(Float::Float32) { 2 } else { 1 };
-        let mut sink = sinks::open(output, replaces, growth * self.bytes, threads.max(1))?;
-        let progress = Progress::start("packing", self.repository.name(), Some(self.bytes), true);
-        let watch = Watch { progress: RefCell::new(progress), stop };
+    fn add_to(&self, sink: &mut dyn Sink, watch: &Watch) -> Result<()> {
         // Weights go last, so that `plan` need not read them.
         for name in self.files.keys() {
             let is_config = name.strip_prefix(self.weights_folder()) == Some(CONFIG);
             match is_config.then(|| self.changed_config(name)).transpose()?.flatten() {
                 Some(config) => {
                     watch.pass(self.open(name)?.0)?;
-                    add_json(&mut *sink, self.entry(name, 0), &config)?;
+                    add_json(sink, self.entry(name, 0), &config)?;
                 }
-                None => self.copy(name, &mut *sink, &watch)?,
+                None => self.copy(name, sink, watch)?,
             }
         }
         match (&self.weights, self.dtype) {
-            (Some(weights), Some(float)) => self.convert(weights, float, &mut *sink, &watch)?,
+            (Some(weights), Some(float)) => self.convert(weights, float, sink, watch),
             (Some(weights), None) => {
                 let mut names = weights.index.iter().chain(&weights.shards);
-                names.try_for_each(|name| self.copy(name, &mut *sink, &watch))?;
+                names.try_for_each(|name| self.copy(name, sink, watch))
             }
-            (None, _) => {}
+            (None, _) => Ok(()),
         }
-        watch.progress.borrow_mut().finish();
-        let stored = sink.finish()?;
-        tracing::info!("packed {} into {}", HumanBytes(self.bytes), HumanBytes(stored));
-        Ok(stored)
     }
 
     /// Where a file is on this machine, unless it is the Hub's.

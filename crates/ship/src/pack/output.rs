@@ -12,9 +12,15 @@ use crate::{Error, Result};
 
 /// A folder on S3 with more objects is no model.
 const MAX_OBJECTS: usize = 100_000;
-/// A model has one of these at its root.
-const MARKS: [&str; 5] =
-    ["config.json", "modules.json", "model_index.json", "handler.py", "code/inference.py"];
+/// What was packed has one of these at its root.
+const MARKS: [&str; 6] = [
+    "config.json",
+    "modules.json",
+    "model_index.json",
+    "handler.py",
+    "code/inference.py",
+    store::MODELS_FILE,
+];
 
 /// An archive, or if it ends in `/`, a folder of uncompressed files.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,9 @@
 //! A tar archive, read once from start to end.
 
 use std::cell::Cell;
+use std::fs::File;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
+use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
 use tar::EntryType;
@@ -31,6 +33,15 @@ const OTHER_FORMATS: [(&[u8], &str); 6] = [
 
 pub fn is_archive_name(name: &str) -> bool {
     [".tar.gz", ".tgz", ".tar"].iter().any(|ending| name.to_lowercase().ends_with(ending))
+}
+
+/// Whether `path` is an archive of ours whose first entry is `name`.
+pub fn begins_with(path: &Path, name: &str) -> bool {
+    let opened = File::open(path).ok().and_then(|file| decompress("", file, &mut Vec::new()).ok());
+    let Some((mut stream, true)) = opened else { return false };
+    let mut block = [0; BLOCK_BYTES];
+    stream.read_exact(&mut block).is_ok()
+        && *tar::Header::from_byte_slice(&block).path_bytes() == *name.as_bytes()
 }
 
 /// Unpacks an archive. Of several entries with one name, the last counts, as it does when tar

@@ -22,6 +22,7 @@ use crate::hub::Settings;
 use crate::{Progress, Source};
 use target::Target;
 
+pub(crate) use archive::begins_with;
 pub use archive::{ARCHIVE_LABEL, is_archive_name};
 pub use unfinished::remove_unfinished;
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod hub;
+mod joint;
 mod subject;
 mod target;
 mod variables;
@@ -23,6 +24,7 @@ pub const COMMAND: Command = Command {
     groups: &[
         Group::Deploy,
         Group::Model,
+        Group::Models,
         Group::Hardware,
         Group::Limits,
         Group::Requests,
@@ -65,7 +67,8 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
 
     let id = Deployment::new_id();
     // A job's name can never be used again.
-    let usual_name = || Name::like(short_name(&settings.model), is_job.then_some(&id));
+    let model = &subject.model_settings.source.model;
+    let usual_name = || Name::like(short_name(model), is_job.then_some(&id));
     let name = matches.get_one("name").cloned().unwrap_or_else(usual_name);
     let data = model_data(&subject, &account, &format!("{name}-{id}"), is_job, is_dry_run)?;
     let has_python = subject.serving.needs_python();
@@ -110,7 +113,11 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
 
 /// A model's short name: `flan` for `google/flan`, `flan.tar.gz` or `flan/model.tar.gz`.
 fn short_name(model: &str) -> &str {
-    let parts = model.trim_end_matches(".tar.gz").trim_end_matches(".tgz").rsplit('/');
+    let parts = model
+        .trim_end_matches(".toml")
+        .trim_end_matches(".tar.gz")
+        .trim_end_matches(".tgz")
+        .rsplit('/');
     parts.into_iter().find(|part| !["", ".", "..", "model", "output"].contains(part)).unwrap_or("")
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use aws::{Bucket, Url};
 use handler::{Files, Serving};
 use plan::{Instance, Plan};
-use ship::{Output, Package, Packing};
+use ship::{Bundle, Output, Packing};
 use store::{Depth, Progress, Repository, Source};
 
 use crate::commands::check::{Examined, examine};
@@ -18,6 +18,7 @@ use crate::commands::{Invocation, pack, plan as planner, serve};
 use crate::failure::DoesNotFit;
 use crate::logs;
 use crate::model::ModelSettings;
+use crate::models_file::ModelsFile;
 use crate::settings::Usage;
 
 const UPLOAD_CONNECTIONS: usize = 8;
@@ -35,6 +36,8 @@ pub struct Subject {
     pub plan: Option<Plan>,
     /// Roughly the size of the model's files.
     pub bytes: Option<u64>,
+    /// Set for the models of `--models`. `serving` and `plan` are then those of the most demanding.
+    pub models: Option<ModelsFile>,
 }
 
 pub enum Place {
@@ -50,8 +53,11 @@ pub enum Place {
 impl Subject {
     /// Fails on a model that does not fit, or with `checks`, that `plimsoll check` would refuse.
     pub fn new(invocation: &Invocation, instance: &Instance, checks: bool) -> Result<Self> {
-        let model_settings =
-            ModelSettings::for_any_machine(&invocation.settings()?, &invocation.given)?;
+        let settings = invocation.settings()?;
+        if let Some(file) = ModelsFile::find(&settings, &invocation.given, Depth::Outline)? {
+            return super::joint::subject(file, invocation, instance, checks);
+        }
+        let model_settings = ModelSettings::for_any_machine(&settings, &invocation.given)?;
         refuse_outside_handler(&model_settings.python)?;
         let model = &model_settings.source.model;
         let is_packed = model.starts_with("s3://") || Path::new(model).is_file();
@@ -93,7 +99,7 @@ impl Subject {
         if checks {
             check(invocation, &model_settings)?;
         }
-        Ok(Self { model_settings, place, base, adapters, serving, plan, bytes })
+        Ok(Self { model_settings, place, base, adapters, serving, plan, bytes, models: None })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -113,7 +119,7 @@ impl Subject {
     }
 
     /// The files to upload. `None` for an archive, which goes as it is.
-    pub fn package(&self, keep: Vec<String>) -> Result<Option<Package>> {
+    pub fn package(&self, keep: Vec<String>) -> Result<Option<Bundle>> {
         let mut source = self.model_settings.source.clone();
         match &self.place {
             Place::Archive | Place::S3(_) => return Ok(None),
@@ -129,11 +135,14 @@ impl Subject {
         let adapters = self.model_settings.tasks.adapters.open_named(Depth::Whole)?;
         let packing =
             Packing { keep, trusts_remote_code, omits_handler, adapters, ..Packing::default() };
-        pack::package(&source, &packing).map(Some)
+        Ok(Some(match &self.models {
+            Some(file) => pack::joint::bundle(file, &packing)?,
+            None => pack::package(&source, &packing)?.into(),
+        }))
     }
 
     /// Uploads the model. It leaves nothing at `url` if it fails, or `stop` is set.
-    pub fn upload(&self, package: Option<Package>, url: &Url, stop: &AtomicBool) -> Result<()> {
+    pub fn upload(&self, package: Option<Bundle>, url: &Url, stop: &AtomicBool) -> Result<()> {
         let Some(package) = package else {
             return copy(Path::new(&self.model_settings.source.model), url, stop);
         };
@@ -143,7 +152,7 @@ impl Subject {
     }
 }
 
-fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
+pub fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
     let is_path = |name: &&String| name.starts_with('/') || Path::new(name).is_file();
     match python.script.as_ref().filter(|_| !python.script_is_optional).filter(is_path) {
         Some(path) => Err(Usage(format!(
@@ -154,7 +163,7 @@ fn refuse_outside_handler(python: &handler::Settings) -> Result<(), Usage> {
     }
 }
 
-fn check(invocation: &Invocation, model_settings: &ModelSettings) -> Result<Examined> {
+pub fn check(invocation: &Invocation, model_settings: &ModelSettings) -> Result<Examined> {
     let examined =
         examine(model_settings, &serve::config(&invocation.settings()?, &invocation.given)?);
     let model = &model_settings.source.model;
@@ -167,7 +176,7 @@ fn check(invocation: &Invocation, model_settings: &ModelSettings) -> Result<Exam
 }
 
 /// The header of a Hub model's .bin file costs a download of all of it.
-fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
+pub fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
     let weights =
         repository.filter(|it| it.base().commit().is_some()).and_then(|it| it.weight_files().ok());
     let is_cheap =
@@ -179,7 +188,7 @@ fn is_cheap_to_check(repository: Option<&Repository>) -> bool {
 }
 
 /// Finds where the model is, and its size unless it is on the Hub.
-fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option<u64>)> {
+pub fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option<u64>)> {
     if repository.is_some_and(|it| it.parts().is_some() && it.version().is_none()) {
         return Ok((Place::Folder, None));
     }
@@ -210,7 +219,7 @@ fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option
 }
 
 /// The size of the weights, computed from the dtype that the configuration states.
-fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
+pub fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
     let config = repository.config();
     let model = models::describe_for(config, tasks.purpose(config))?;
     let program = &model.program;

@@ -112,6 +112,13 @@ pub fn target(
                     .into(),
             ));
         }
+        let has_several = subject.models.as_ref().is_some_and(|file| file.entries.len() > 1);
+        if has_several && !job.content_type.contains("json") {
+            return Err(Usage(format!(
+                "a record in {} cannot name one of several models; use JSON Lines with `model`",
+                job.content_type
+            )));
+        }
         return Ok(Target::Transform(job));
     }
     let mut timeouts = work.timeouts();

@@ -1,5 +1,6 @@
 //! `plimsoll plan`.
 
+mod joint;
 mod survey;
 
 use std::path::PathBuf;
@@ -18,7 +19,9 @@ use store::{Depth, Repository, Source};
 use super::{Command, Invocation, print, serve};
 use crate::failure::DoesNotFit;
 use crate::model::ModelSettings;
+use crate::models_file::ModelsFile;
 use crate::settings::{Group, Usage};
+pub use joint::{JointPlanner, Outline};
 
 pub const COMMAND: Command = Command {
     name: "plan",
@@ -59,8 +62,11 @@ struct Unplanned(Serving);
 
 fn run(invocation: Invocation) -> Result<()> {
     let matches = &invocation.matches;
-    invocation.settings()?;
+    let settings = invocation.settings()?;
     invocation.review_variables()?;
+    if let Some(file) = ModelsFile::find(&settings, &invocation.given, Depth::Outline)? {
+        return joint::run(&file, matches);
+    }
     let as_json = matches.get_flag("json");
     let page = matches.get_one::<PathBuf>("html");
     let name = matches.get_one::<String>("instance");
