@@ -64,7 +64,7 @@ ENCODERS: list[tuple[int, str, str, Json, list[str], dict[str, str], Json]] = [
     (4, "albert", "albert", {"embedding_size": 10}, ALL, {"spiece.model": "unigram.model"}, {}),
     (5, "albert", "albert", {"num_hidden_groups": 2, "inner_group_num": 2, "embedding_size": 10}, ALL, {"spiece.model": "unigram.model"}, {"cls_token": "<pad>", "sep_token": "</s>"}),
     (5, "nomic", "nomic_bert", {}, [*ALL[:2], ALL[3]], WORDS, WORD_PIECE),
-    (5, "gte", "gte", {}, [*ALL[:2], ALL[3]], WORDS, WORD_PIECE),
+    (5, "gte", "gte", {"type_vocab_size": 2}, [*ALL[:2], ALL[3]], WORDS, WORD_PIECE),
     (4, "qwen3-heads", "qwen3", DECODER, ALL[:3], BYTES, BYTE_LEVEL),
     (5, "llama-heads", "llama", DECODER, ALL[:1], BYTES, BYTE_LEVEL),
 ]  # fmt: skip
@@ -74,7 +74,7 @@ def build(folder: Path, model_type: str, keys: Json, classes: list[str]) -> None
     tokenizer = tokenizer_of(folder, model_type)
     roles = ["pad", "bos", "eos"] + ["cls", "sep"] * (model_type == "modernbert")
     tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in roles}
-    keys = SIZES | tokens | keys | {"vocab_size": len(tokenizer)}
+    keys = SIZES | tokens | keys | {"vocab_size": max(tokenizer.get_vocab().values()) + 1}
     save(folder, transformers.AutoConfig.for_model(model_type, **keys), classes)
 
 

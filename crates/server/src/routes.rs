@@ -8,7 +8,7 @@ use axum::http::{HeaderValue, Method, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use tasks::Dialect;
 use wire::openai::{self, Api, embeddings, responses};
 use wire::openapi::{self, Operation};
@@ -18,6 +18,7 @@ use crate::app::App;
 use crate::error::Refusal;
 use crate::observe::Record;
 use crate::respond::{Endpoint, handle};
+use crate::roster::Serves;
 use crate::sagemaker::{self, runtime};
 use crate::upload::{Upload, discard};
 use crate::{adapters, cross_site, info, models, ui};
@@ -98,18 +99,22 @@ fn routes() -> Vec<Route> {
         get("/", info::health, "The same as /ping"),
         json("/generate", tgi::generate, "Generate, in TGI's dialect")
             .takes("GenerateRequest")
-            .gives("GenerateAnswer"),
+            .gives("GenerateAnswer")
+            .serves(Serves::TEXT),
         json("/generate_stream", tgi::generate_stream, "Generate, with an event for each token")
             .takes("GenerateRequest")
-            .or(EVENTS),
+            .or(EVENTS)
+            .serves(Serves::TEXT),
         json("/tokenize", tgi::tokenize, "List a text's tokens")
             .takes("GenerateRequest")
             .gives("TextTokens"),
         json("/chat_tokenize", tgi::chat_tokenize, "Render a chat and list its tokens")
-            .takes("ChatRequest"),
+            .takes("ChatRequest")
+            .serves(Serves::TEXT),
         post("/vertex", vertex, "Answer a list of instances")
             .takes("VertexRequest")
-            .gives("Object"),
+            .gives("Object")
+            .serves(Serves::TEXT),
         get("/health", info::health, "The same as /ping"),
         get("/info", info::info, "The model, the limits and the memory plan").gives("Object"),
         get("/metrics", info::metrics, "Prometheus metrics").or(&["text/plain"]),
@@ -122,21 +127,21 @@ fn routes() -> Vec<Route> {
         )
         .gives("Object"),
         // TEI, and vLLM's ranking.
-        json("/embed", tei::embed, "Embed texts").of_tei("EmbedRequest"),
-        json("/embed_all", tei::embed_all, "Embed each token of some texts").of_tei("EmbedRequest"),
-        json("/embed_sparse", tei::embed_sparse, "Embed texts with SPLADE").of_tei("EmbedRequest"),
+        json("/embed", tei::embed, "Embed texts").of_tei("EmbedRequest").serves(Serves::EMBEDDINGS),
+        json("/embed_all", tei::embed_all, "Embed each token of some texts").of_tei("EmbedRequest").serves(Serves::EMBEDDINGS),
+        json("/embed_sparse", tei::embed_sparse, "Embed texts with SPLADE").of_tei("EmbedRequest").serves(Serves::SPARSE),
         json("/similarity", tei::similarity, "Compare a text with others")
-            .of_tei("SimilarityRequest"),
-        json("/rerank", tei::rerank, "Rank texts for a query").of_tei("RerankRequest"),
+            .of_tei("SimilarityRequest").serves(Serves::EMBEDDINGS),
+        json("/rerank", tei::rerank, "Rank texts for a query").of_tei("RerankRequest").serves(Serves::RANKS),
         json("/decode", tei::decode, "Turn token ids into text").of_tei("DecodeRequest"),
         json("/embeddings", embeddings::read, "The same as /v1/embeddings")
-            .of_tei("EmbeddingRequest"),
+            .of_tei("EmbeddingRequest").serves(Serves::EMBEDDINGS),
         json("/v1/rerank", tei::rerank, "The same as /rerank")
             .takes("RerankRequest")
-            .gives("AnyAnswer"),
+            .gives("AnyAnswer").serves(Serves::RANKS),
         json("/v2/rerank", tei::rerank, "The same as /rerank")
             .takes("RerankRequest")
-            .gives("AnyAnswer"),
+            .gives("AnyAnswer").serves(Serves::RANKS),
         // OpenAI.
         audio("/v1/audio/transcriptions", false, "OpenAI's transcriptions"),
         audio("/v1/audio/translations", true, "OpenAI's translations into English"),
@@ -146,18 +151,23 @@ fn routes() -> Vec<Route> {
             "OpenAI's chat",
         )
         .takes("ChatRequest")
-        .or(EVENTS),
+        .or(EVENTS)
+        .serves(Serves::TEXT),
         json("/v1/responses", responses::read, "OpenAI's responses, without stored state")
             .takes("ResponseRequest")
-            .or(EVENTS),
+            .or(EVENTS)
+            .serves(Serves::TEXT),
         json(
             "/v1/completions",
             |context, body| Api::Completions.read(context, body),
             "OpenAI's completions",
         )
         .takes("CompletionRequest")
-        .or(EVENTS),
-        json("/v1/embeddings", embeddings::read, "OpenAI's embeddings").takes("EmbeddingRequest"),
+        .or(EVENTS)
+        .serves(Serves::TEXT),
+        json("/v1/embeddings", embeddings::read, "OpenAI's embeddings")
+            .takes("EmbeddingRequest")
+            .serves(Serves::EMBEDDINGS),
         get("/v1/models", models::list_for_openai, "OpenAI's list of models").gives("Object"),
         get("/v1/models/{*name}", models::describe_for_openai, "One model of that list")
             .gives("Object"),
@@ -229,7 +239,7 @@ fn audio(path: &'static str, translates: bool, summary: &'static str) -> Route {
     )
     .takes("AudioForm")
     .gives("Object")
-    .or(&["text/plain", "text/event-stream"])
+    .or(&["text/plain", "text/event-stream"]).serves(Serves::SPEECH)
 }
 
 impl Route {
@@ -247,6 +257,12 @@ impl Route {
 
     fn or(self, other_answers: &'static [&'static str]) -> Self {
         Self(Operation { other_answers, ..self.0 }, self.1)
+    }
+
+    /// Among several models, a request that names none goes to the only one with such a task.
+    /// Without this, any model suits the route.
+    fn serves(self, tasks: Serves) -> Self {
+        Self(self.0, self.1.route_layer(Extension(tasks)))
     }
 
     fn invokes(self) -> Self {

@@ -1,10 +1,14 @@
 //! OpenAI's transcriptions and translations, whose body is a form.
 
+use std::convert::Infallible;
 use std::fmt::Write;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header;
+use futures::{FutureExt, StreamExt, stream};
+use http::{HeaderMap, header};
+use multer::Multipart;
 use serde_json::{Map, Value, json};
 use tasks::parameters::value::shorten;
 use tasks::{
@@ -12,13 +16,14 @@ use tasks::{
 };
 
 use super::STYLE;
-use crate::body::Body;
+use crate::body::{Body, off_thread_if_long};
 use crate::call::{Call, Context, Events, Reply, Writer};
 use crate::error::{ApiError, Kind};
 use crate::format::{Format, Media};
 use crate::layering::layered;
 use crate::part::Part;
 
+const PIECE_BYTES: usize = 64 << 10;
 const MAX_FIELDS: usize = 64;
 const MAX_FIELD_BYTES: usize = 16 << 10;
 
@@ -51,54 +56,70 @@ pub struct Form {
 }
 
 impl Form {
-    pub async fn read(headers: &http::HeaderMap, body: Body) -> Result<Leased<Self>, ApiError> {
+    pub fn read(headers: &HeaderMap, body: Body) -> Result<Leased<Self>, ApiError> {
+        let mut lease = body.lease.sibling();
+        lease.grow(body.len())?;
+        Self::parse(headers, &body, true).map(|form| lease.hold(form))
+    }
+
+    /// The model that a body names, which is known before the body is read for that model.
+    pub fn model(headers: &HeaderMap, body: &[u8]) -> Result<Option<String>, ApiError> {
+        Ok(Self::parse(headers, body, false)?.field("model").map(String::from))
+    }
+
+    fn parse(headers: &HeaderMap, body: &[u8], keeps_file: bool) -> Result<Self, ApiError> {
         let content_type = headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
         let boundary = multer::parse_boundary(content_type.unwrap_or_default()).map_err(|_| {
             ApiError::new(Kind::UnknownContentType, "the body must be multipart/form-data")
                 .fix("Send the recording in the field `file`, as curl -F file=@PATH does.")
         })?;
-        let Leased { value: bytes, mut lease } = body;
-        // The parser copies the body, and frees the first before the file is copied out of that.
-        let length = bytes.len();
-        lease.grow(length)?;
-        let whole =
-            futures::stream::once(async { Ok::<_, std::convert::Infallible>(Bytes::from(bytes)) });
-        let mut parts = multer::Multipart::new(whole, boundary);
+        // The parser copies all that is ready, so it is made to wait after each piece.
+        let pieces = stream::iter(body.chunks(PIECE_BYTES)).then(|piece| async move {
+            futures::pending!();
+            Ok::<_, Infallible>(Bytes::copy_from_slice(piece))
+        });
+        let room = if keeps_file { body.len() } else { 0 };
+        let mut parsing = pin!(Self::collect(Multipart::new(pieces, boundary), room));
+        off_thread_if_long(body.len(), || loop {
+            if let Some(form) = parsing.as_mut().now_or_never() {
+                return form;
+            }
+        })
+    }
+
+    /// The file is kept if there is `room` for it.
+    async fn collect(mut parts: Multipart<'_>, room: usize) -> Result<Self, ApiError> {
         let malformed = |error: multer::Error| {
-            ApiError::new(
-                Kind::Malformed,
-                format!("the form cannot be read: {:.200}", error.to_string()),
-            )
-            .logged_as("the form cannot be read")
+            ApiError::new(Kind::Malformed, format!("the form cannot be read: {:.200}", error.to_string()))
+                .logged_as("the form cannot be read")
         };
         let mut form = Self { file: None, fields: Vec::new() };
         while let Some(mut field) = parts.next_field().await.map_err(malformed)? {
             let name = shorten(field.name().unwrap_or_default()).to_owned();
-            let mut bytes = Vec::new();
-            while let Some(chunk) = field.chunk().await.map_err(malformed)? {
-                bytes.extend_from_slice(&chunk);
+            let is_file = name == "file";
+            if is_file && form.file.is_some() {
+                return Err(ApiError::invalid("the form must have one `file`").fix("Send a request for each."));
             }
-            if name == "file" {
-                if form.file.replace(bytes).is_some() {
-                    return Err(ApiError::invalid("the form must have one `file`")
-                        .fix("Send a request for each."));
+            let mut bytes = Vec::with_capacity(if is_file { room } else { 0 });
+            while let Some(chunk) = field.chunk().await.map_err(malformed)? {
+                bytes.extend_from_slice(if is_file && room == 0 { &[] } else { &chunk });
+                if !is_file && (form.fields.len() == MAX_FIELDS || bytes.len() > MAX_FIELD_BYTES) {
+                    return Err(ApiError::invalid(format!(
+                        "besides `file`, the form must have at most {MAX_FIELDS} fields of {MAX_FIELD_BYTES} bytes"
+                    )));
                 }
-            } else if form.fields.len() == MAX_FIELDS || bytes.len() > MAX_FIELD_BYTES {
-                return Err(ApiError::invalid(format!(
-                    "besides `file`, the form must have at most {MAX_FIELDS} fields of {MAX_FIELD_BYTES} bytes"
-                )));
-            } else {
-                let text = String::from_utf8(bytes)
-                    .map_err(|_| ApiError::invalid(format!("`{name}` is not UTF-8")))?;
+            }
+            if is_file {
+                form.file = Some(bytes);
+            } else if !bytes.is_empty() {
+                let text = String::from_utf8(bytes).map_err(|_| ApiError::invalid(format!("`{name}` is not UTF-8")))?;
                 form.fields.push((name, text));
             }
         }
-        drop(parts);
-        lease.settle(length);
-        Ok(lease.hold(form))
+        Ok(form)
     }
 
-    pub fn field(&self, name: &str) -> Option<&str> {
+    fn field(&self, name: &str) -> Option<&str> {
         self.fields
             .iter()
             .rfind(|field| field.0 == name)
