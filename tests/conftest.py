@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -154,7 +154,13 @@ class Server:
 
     def ready(self):
         self.listening()
-        self._while_running(lambda: self.get("/ping").status_code == 200, 600)
+
+        def is_ready():
+            # A start that fails closes the port, and then the log says why.
+            with suppress(requests.ConnectionError):
+                return self.get("/ping").status_code == 200
+
+        self._while_running(is_ready, 600)
         return self
 
     def get(self, path, **options):

@@ -21,6 +21,7 @@ from conftest import (
     events,
     plimsoll,
 )
+from recorded import RECORDED, check_model, recordings_of
 
 FIXTURES = ROOT / "tests/fixtures/tiny"
 PROMPTS = ["the sea", "a ship is loaded to the line", "tea", "one two three"]
@@ -113,23 +114,27 @@ def test_every_kernel_that_is_broken_stops_the_start_and_is_named(tmp_path):
     config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
     hybrid = json.loads((FIXTURES.with_name("tiny-5") / "qwen3-next/config.json").read_text())
     hybrid |= {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][:2], "hidden_size": 8}
+    names = ["whisper-4", "clip-classifier-4", "deberta-v3-4"]
+    others = [json.loads((RECORDED / name / "config.json").read_text()) for name in names]
     broken = tmp_path / "broken"
 
-    def start(gpus, kernel):
+    def start(model, gpus, kernel):
         broken.write_text(kernel)
         flags = ["--device", f"emulated:{gpus}", "--num-shard", gpus, "--dtype", "float16"]
-        flags += ["--max-total-tokens", 8, "--max-batch-size", 2, "--log-level", "debug"]
+        flags += ["--max-batch-size", 2, "--log-level", "debug"]
+        # An image or a recording has a length of its own.
+        flags += [] if model in others[:2] else ["--max-total-tokens", 8]
         flags += ["--enable-lora"] if gpus == 2 else []
         return plimsoll("selftest", "--model", tmp_path, *flags, EMULATED_GPU_BROKEN_FILE=broken)
 
     tried = set()
-    for model, gpus in [(config, 1), (hybrid, 1), (config, 2)]:
+    for model, gpus in [(config, 1), (hybrid, 1), *((it, 1) for it in others), (config, 2)]:
         (tmp_path / "config.json").write_text(json.dumps(model))
-        sound = start(gpus, "")
+        sound = start(model, gpus, "")
         assert sound.returncode == 0, sound.stderr
         [checked] = re.findall(r"known answers are off by .*", sound.stderr)
         for kernel in sorted(set(re.findall(r"/(\w+)", checked)) - tried):
-            result = start(gpus, kernel)
+            result = start(model, gpus, kernel)
             tried.add(kernel)
             if kernel == "sort_routes":
                 # Every route then has the same place, a race at which the emulator itself stops.
@@ -169,6 +174,24 @@ def test_a_gpu_that_answers_wrongly_is_never_ready_and_is_not_tried_again(serve,
         assert re.search(r"failed its known-answer check: on GPU 0, .*/embed", server.log)
     result = plimsoll("run", *flags, "a", **variables)
     assert (result.returncode, result.stdout) == (1, "") and "/embed" in result.stderr
+
+
+# Between them these have every operation that images, speech and the newer encoders brought.
+USUAL_RECORDED = ["whisper-4", "siglip-5", "dinov2-4", "deberta-v2-4", "qwen3-ranker-5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"),
+    [
+        pytest.param(it.name, gpus, marks=() if is_usual else pytest.mark.full)
+        for it in sorted(RECORDED.iterdir())
+        for gpus in [1, 2]
+        for is_usual in [it.name in USUAL_RECORDED and gpus == 1]
+    ],
+)
+def test_a_recorded_model_answers_on_gpus_as_the_reference_does(name, gpus):
+    flags = ["--device", f"emulated:{gpus}", "--max-batch-size", 8]
+    check_model(RECORDED / name, recordings_of(RECORDED / name), *flags, most=3)
 
 
 def answers(server, **parameters):

@@ -128,7 +128,7 @@ def test_urls_and_paths_are_not_opened_unless_allowed(images, serve, vit, site, 
 
 
 def test_audio_without_ffmpeg(serve, tmp_path):
-    model = configured(tmp_path / "model", {"model_type": "whisper"})
+    model = configured(tmp_path / "model", {"model_type": "wav2vec2"})
     server = serve(HF_MODEL_ID=model, HF_TASK="automatic-speech-recognition", **STAND_IN)
     # The recording has 31,680 samples at twice the stand-in's rate.
     for content_type in "audio/wave", "audio/wav", "audio/x-audio":
@@ -192,7 +192,12 @@ def real_python():
 def test_vit_classifies_an_image_as_the_pipeline_does(serve, real_python, tmp_path):
     model, path = "google/vit-base-patch16-224", tmp_path / "fractal.png"
     Image.effect_mandelbrot((320, 240), (-2, -1.2, 1, 1.2), 50).save(path)
-    server = serve(HF_MODEL_ID=model, HF_TASK="image-classification", PLIMSOLL_PYTHON=real_python)
+    server = serve(
+        HF_MODEL_ID=model,
+        HF_TASK="image-classification",
+        PLIMSOLL_FALLBACK="always",
+        PLIMSOLL_PYTHON=real_python,
+    )
     direct = (
         "import json, transformers;"
         f"print(json.dumps(transformers.pipeline('image-classification', '{model}')('{path}')))"
@@ -208,7 +213,9 @@ def test_vit_classifies_an_image_as_the_pipeline_does(serve, real_python, tmp_pa
 
 @pytest.mark.full
 def test_whisper_transcribes_speech(serve, real_python):
-    server = serve(HF_MODEL_ID="openai/whisper-tiny", PLIMSOLL_PYTHON=real_python)
+    server = serve(
+        "--fallback", "always", HF_MODEL_ID="openai/whisper-tiny", PLIMSOLL_PYTHON=real_python
+    )
     # What the flite synthesizer was given to say.
     assert server.send(SPEECH, "audio/wave").json() == {"text": " The ship is loaded to the line."}
     text = base64.b64encode(SPEECH).decode()

@@ -43,7 +43,9 @@ def image_pipeline(task: str, model: Path | str) -> Any:
     """Version 5 would resize with torchvision, which rounds some pixels the other way."""
     answer = pipeline(task, model)
     if MAJOR == 5:
-        answer.image_processor = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")
+        answer.image_processor = transformers.AutoImageProcessor.from_pretrained(
+            model, backend="pil"
+        )
     return answer
 
 
@@ -105,7 +107,11 @@ def two_towers(model_type: str, images: Any) -> None:
         folder = begin("siglip", {"spiece.model": "unigram.model"}, model_input_names=names)
         tokenizer = tokenizer_of(folder, "siglip")
     end = 2 if MAJOR == 4 else tokenizer.eos_token_id
-    text = TOWER | {"vocab_size": len(tokenizer), "max_position_embeddings": 64, "eos_token_id": end}
+    text = TOWER | {
+        "vocab_size": len(tokenizer),
+        "max_position_embeddings": 64,
+        "eos_token_id": end,
+    }
     towers = {"text_config": text, "vision_config": PATCHES, "projection_dim": 10}
     save(folder, transformers.AutoConfig.for_model(model_type, **towers), ["AutoModel"])
     if MAJOR == 5:
@@ -201,7 +207,10 @@ def tiny() -> None:
     vit("dinov2", "dinov2", {}, processor("Bit", **cropped), True)
     gated = {"use_swiglu_ffn": MAJOR == 5}
     vit("dinov2-features", "dinov2", gated, processor("Bit", **larger), False)
-    for kind, images in [("clip", processor("CLIP", **cropped)), ("siglip", processor("Siglip", **square))]:
+    for kind, images in [
+        ("clip", processor("CLIP", **cropped)),
+        ("siglip", processor("Siglip", **square)),
+    ]:
         two_towers(kind, images)
         if MAJOR == 4:
             tower_classifier(kind, images)
@@ -214,13 +223,14 @@ def real() -> None:
 
     answer = pipeline(SPEECH, "openai/whisper-tiny")
     cases = [ask(answer, SPEECH, f"ship.{it}") for it in ["flac", "wav", "mp3", "ogg", "m4a"]]
-    for name, parameters in [
-        ("ship.flac", {"generate_kwargs": {"num_beams": 3}, "return_timestamps": True}),
-        ("hafen.ogg", {}),
-        ("hafen.ogg", {"generate_kwargs": {"task": "translate", "language": "de"}}),
-        ("harbour.ogg", {"return_timestamps": True}),
-    ]:
-        cases.append(ask(answer, SPEECH, name, **parameters))
+    cases += [
+        ask(answer, SPEECH, "ship.flac", generate_kwargs={"num_beams": 3}, return_timestamps=True),
+        ask(answer, SPEECH, "hafen.ogg"),
+        ask(answer, SPEECH, "hafen.ogg", generate_kwargs={"task": "translate", "language": "de"}),
+    ]
+    # The chunks of version 4 start their clock again in each window, so the times are in `forms`.
+    text = answer(str(FILES / "harbour.ogg"), return_timestamps=True)["text"]
+    cases.append(case(SPEECH, "@harbour.ogg", {"text": text}))
     record("openai/whisper-tiny", cases=cases, forms=[segments(answer, "harbour.ogg")])
     model = "google/vit-base-patch16-224"
     record(model, cases=list(classified(model, IMAGES)))

@@ -47,7 +47,7 @@ def tokenizer_of(folder: Path, model_type: str) -> Any:
 
 def save(folder: Path, config: Any, classes: list[str]) -> None:
     """One checkpoint with the tensors of all these classes, each as it saves them."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in classes:
         model = getattr(transformers, name).from_config(config)
         for key, tensor in model.named_parameters():

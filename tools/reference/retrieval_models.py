@@ -15,7 +15,7 @@ from layouts import Json
 from pipelines import begin, case, pipeline, save, tokenizer_of
 from recording import MAJOR, write
 from task_models import labelled
-from tokenizer_cases import BYTES, WORDS
+from tokenizer_cases import BYTES, T5, WORDS
 
 TEXTS = [
     "The ship is loaded to the line.",
@@ -39,7 +39,11 @@ TASKS = {
     "MaskedLM": "fill-mask",
 }
 ALL = list(TASKS)
-RELATIVE: Json = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 16}
+RELATIVE: Json = {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "pooler_hidden_size": 16,
+}
 V3: Json = RELATIVE | {
     "position_buckets": 8,
     "share_att_key": True,
@@ -47,6 +51,7 @@ V3: Json = RELATIVE | {
     "position_biased_input": False,
 }
 V2: Json = RELATIVE | {"max_relative_positions": 9, "conv_kernel_size": 3, "type_vocab_size": 2}
+PIECES = {"spm.model": "unigram.model"}
 WORD_PIECE: Json = {"tokenizer_class": "BertTokenizer"}
 WITHOUT_TYPES: Json = WORD_PIECE | {"model_input_names": ["input_ids", "attention_mask"]}
 MODERN: Json = {"local_attention": 6, "global_attn_every_n_layers": 2, "reference_compile": False}
@@ -55,19 +60,44 @@ CHAT = "{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}\n{% endfor 
 
 # Each has its version, name, type, keys, heads, vocabulary and the settings of its tokenizer.
 ENCODERS: list[tuple[int, str, str, Json, list[str], dict[str, str], Json]] = [
-    (4, "modernbert", "modernbert", MODERN | {"classifier_pooling": "mean"}, ALL, WORDS, WITHOUT_TYPES),
-    (5, "modernbert", "modernbert", MODERN | {"attention_bias": True, "norm_bias": True}, ALL, WORDS, WITHOUT_TYPES),
-    (4, "deberta-v3", "deberta-v2", V3, ALL, {"spm.model": "unigram.model"}, {}),
-    (5, "deberta-v3", "deberta-v2", V3 | {"legacy": False}, ALL, {"spm.model": "unigram.model"}, {}),
-    (4, "deberta-v2", "deberta-v2", V2, ALL, {"spm.model": "unigram.model"}, {"do_lower_case": True}),
+    (
+        4,
+        "modernbert",
+        "modernbert",
+        MODERN | {"classifier_pooling": "mean"},
+        ALL,
+        WORDS,
+        WITHOUT_TYPES,
+    ),
+    (
+        5,
+        "modernbert",
+        "modernbert",
+        MODERN | {"attention_bias": True, "norm_bias": True},
+        ALL,
+        WORDS,
+        WITHOUT_TYPES,
+    ),
+    (4, "deberta-v3", "deberta-v2", V3, ALL, PIECES, {}),
+    (5, "deberta-v3", "deberta-v2", V3 | {"legacy": False}, ALL, PIECES, {}),
+    (4, "deberta-v2", "deberta-v2", V2, ALL, PIECES, {"do_lower_case": True}),
     (4, "electra", "electra", {"embedding_size": 10}, ALL, WORDS, {}),
-    (4, "albert", "albert", {"embedding_size": 10}, ALL, {"spiece.model": "unigram.model"}, {}),
-    (5, "albert", "albert", {"num_hidden_groups": 2, "inner_group_num": 2, "embedding_size": 10}, ALL, {"spiece.model": "unigram.model"}, {"cls_token": "<pad>", "sep_token": "</s>"}),
+    (4, "albert", "albert", {"embedding_size": 10}, ALL, T5, {}),
+    (
+        5,
+        "albert",
+        "albert",
+        {"num_hidden_groups": 2, "inner_group_num": 2, "embedding_size": 10},
+        ALL,
+        T5,
+        {"cls_token": "<pad>", "sep_token": "</s>"},
+    ),
     (5, "nomic", "nomic_bert", {}, [*ALL[:2], ALL[3]], WORDS, WORD_PIECE),
     (5, "gte", "gte", {"type_vocab_size": 2}, [*ALL[:2], ALL[3]], WORDS, WORD_PIECE),
-    (4, "qwen3-heads", "qwen3", DECODER, ALL[:3], BYTES, BYTE_LEVEL),
+    (4, "qwen3-heads", "qwen3", DECODER, ALL[:2], BYTES, BYTE_LEVEL),
+    (4, "qwen3-qa", "qwen3", DECODER, ALL[2:3], BYTES, BYTE_LEVEL),
     (5, "llama-heads", "llama", DECODER, ALL[:1], BYTES, BYTE_LEVEL),
-]  # fmt: skip
+]
 
 
 def build(folder: Path, model_type: str, keys: Json, classes: list[str]) -> None:
@@ -80,7 +110,8 @@ def build(folder: Path, model_type: str, keys: Json, classes: list[str]) -> None
 
 def heads(folder: Path, names: list[str]) -> Iterator[Json]:
     task = "feature-extraction"
-    yield case(task, TEXTS[0], pipeline(task, folder)(TEXTS[0]))
+    if len(names) > 1:
+        yield case(task, TEXTS[0], pipeline(task, folder)(TEXTS[0]))
     # Version 5 has no pipeline for questions.
     for task in (TASKS[name] for name in names if MAJOR == 4 or name != "QuestionAnswering"):
         answer = pipeline(task, folder)
@@ -91,14 +122,20 @@ def heads(folder: Path, names: list[str]) -> Iterator[Json]:
             yield case(task, TEXTS[0], answer(TEXTS[0], ignore_labels=[]), ignore_labels=[])
         elif task == "question-answering":
             inputs = {"question": "Who speaks?", "context": TEXTS[3]}
-            yield case(task, inputs, answer(**inputs, max_seq_len=128, doc_stride=8), max_seq_len=128, doc_stride=8)
+            yield case(
+                task,
+                inputs,
+                answer(**inputs, max_seq_len=128, doc_stride=8),
+                max_seq_len=128,
+                doc_stride=8,
+            )
         else:
             text = f"The {answer.tokenizer.mask_token} is loaded."
             yield case(task, text, answer(text, top_k=3), top_k=3)
 
 
 def resave(model: Any, folder: Path) -> None:
-    """Leaves the folder as sentence-transformers saves it, but for its card and the weights' size."""
+    """Leaves the folder as sentence-transformers saves it, with no card and the same weights."""
     weights = (folder / "model.safetensors").read_bytes()
     shutil.rmtree(folder)
     model.save_pretrained(str(folder), create_model_card=False)

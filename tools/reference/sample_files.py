@@ -26,7 +26,9 @@ LONG = (
 def scene() -> Image.Image:
     """A sailing boat under the sun, with some grain."""
     image = Image.linear_gradient("L").resize((331, 247))
-    image = Image.merge("RGB", [image, image.point(lambda x: 120 + x // 3), image.point([235] * 256)])
+    image = Image.merge(
+        "RGB", [image, image.point(lambda x: 120 + x // 3), image.point([235] * 256)]
+    )
     draw = ImageDraw.Draw(image)
     draw.rectangle([0, 170, 331, 247], (20, 70, 130))
     draw.ellipse([250, 20, 300, 70], (255, 220, 40))

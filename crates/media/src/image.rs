@@ -1,9 +1,9 @@
 //! From an image's file to the patches of its pixels.
 
-use std::io::{BufRead, Seek};
+use std::io::{self, BufRead, Seek};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -55,7 +55,10 @@ impl ImageProcessor {
             "Siglip" | "siglip" => (false, Filter::Bicubic),
             "CLIP" | "clip" | "Bit" | "dinov2" => (true, Filter::Bicubic),
             _ => {
-                return Err(unsupported("image_processor_type", "that of ViT, Bit, CLIP or Siglip"));
+                return Err(unsupported(
+                    "image_processor_type",
+                    "that of ViT, Bit, CLIP or Siglip",
+                ));
             }
         };
         let flag = |key, usual| read(json, key, "true or false", usual, Value::as_bool);
@@ -160,7 +163,11 @@ impl ImageProcessor {
 }
 
 /// Turns it upright and drops any alpha, as transformers' `load_image` does.
-fn decode(file: impl BufRead + Seek, most: usize) -> Result<RgbImage, Refusal> {
+fn decode(mut file: impl BufRead + Seek, most: usize) -> Result<RgbImage, Refusal> {
+    let is_jpeg =
+        image::guess_format(file.fill_buf().map_err(undecodable)?).ok() == Some(ImageFormat::Jpeg);
+    let is_cut_short = is_jpeg && find_end_of_jpeg(&mut file).is_err();
+    file.rewind().map_err(undecodable)?;
     let mut reader = ImageReader::new(file).with_guessed_format().map_err(undecodable)?;
     let is_known = reader.format().is_some_and(|format| format.reading_enabled());
     reader.no_limits();
@@ -172,6 +179,7 @@ fn decode(file: impl BufRead + Seek, most: usize) -> Result<RgbImage, Refusal> {
         pixels if pixels > most => {
             return Err(Refusal::TooLarge([height as usize, width as usize]));
         }
+        _ if is_cut_short => return Err(undecodable("it is cut short")),
         _ => {}
     }
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
@@ -179,6 +187,26 @@ fn decode(file: impl BufRead + Seek, most: usize) -> Result<RgbImage, Refusal> {
         DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(refusal)?.into_rgb8());
     image.apply_orientation(orientation);
     Ok(image.into_rgb8())
+}
+
+/// The decoder paints what a JPEG lacks grey, where Pillow refuses it.
+fn find_end_of_jpeg(file: &mut (impl BufRead + Seek)) -> io::Result<()> {
+    let mut bytes = [0; 2];
+    file.skip_until(0xff)?;
+    loop {
+        file.read_exact(&mut bytes[..1])?;
+        match bytes[0] {
+            0xd9 => return Ok(()),
+            0xff => continue,
+            // These have no length. Any other marker's contents, such as a thumbnail, may hold an end too.
+            0x00 | 0x01 | 0xd0..=0xd8 => {}
+            _ => {
+                file.read_exact(&mut bytes)?;
+                file.seek_relative(u16::from_be_bytes(bytes).saturating_sub(2).into())?;
+            }
+        }
+        file.skip_until(0xff)?;
+    }
 }
 
 fn read<T>(

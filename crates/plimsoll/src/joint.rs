@@ -30,7 +30,7 @@ impl<'a> Candidate<'a> {
         options: &Options,
         facts: Facts,
     ) -> Result<Self> {
-        let purpose = tasks.purpose(repository.config());
+        let purpose = tasks.purpose(repository);
         let mut options =
             Options { purpose, facts, slots: tasks.adapters.slots, ..options.clone() };
         // `--edge-memory` is for the bodies of all models together.

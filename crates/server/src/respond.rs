@@ -44,7 +44,10 @@ impl Endpoint {
         match self {
             Self::Invocations => Hints::of_invocation(headers, body, is_job),
             Self::Json(_) | Self::Vertex => Hints::of_json(body),
-Self::Audio { .. } => Ok(Hints { names: Vec::from_iter(audio::Form::model(headers, body)?), ..Hints::default() }),
+            Self::Audio { .. } => Ok(Hints {
+                names: audio::Form::model(headers, body)?.into_iter().collect(),
+                ..Hints::default()
+            }),
         }
     }
 }

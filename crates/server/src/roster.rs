@@ -50,10 +50,10 @@ pub struct Serves(pub fn(&Task) -> bool);
 
 impl Serves {
     pub const TEXT: Self = Self(|task| task.purpose() == Purpose::Generation);
-pub const EMBEDDINGS: Self = Self(Task::embeds);
-pub const SPARSE: Self = Self(|task| task.purpose() == Purpose::Sparse);
-pub const RANKS: Self = Self(|task| task.purpose() == Purpose::Verdicts);
-pub const SPEECH: Self = Self(|task| *task == Task::Transcription);
+    pub const EMBEDDINGS: Self = Self(Task::embeds);
+    pub const SPARSE: Self = Self(|task| task.purpose() == Purpose::Sparse);
+    pub const RANKS: Self = Self(|task| task.purpose() == Purpose::Verdicts);
+    pub const SPEECH: Self = Self(|task| *task == Task::Transcription);
 
     pub fn suits(self, model: &Model) -> bool {
         model.served.service().is_some_and(|service| self.0(&service.model.task))

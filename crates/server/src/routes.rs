@@ -128,20 +128,30 @@ fn routes() -> Vec<Route> {
         .gives("Object"),
         // TEI, and vLLM's ranking.
         json("/embed", tei::embed, "Embed texts").of_tei("EmbedRequest").serves(Serves::EMBEDDINGS),
-        json("/embed_all", tei::embed_all, "Embed each token of some texts").of_tei("EmbedRequest").serves(Serves::EMBEDDINGS),
-        json("/embed_sparse", tei::embed_sparse, "Embed texts with SPLADE").of_tei("EmbedRequest").serves(Serves::SPARSE),
+        json("/embed_all", tei::embed_all, "Embed each token of some texts")
+            .of_tei("EmbedRequest")
+            .serves(Serves::EMBEDDINGS),
+        json("/embed_sparse", tei::embed_sparse, "Embed texts with SPLADE")
+            .of_tei("EmbedRequest")
+            .serves(Serves::SPARSE),
         json("/similarity", tei::similarity, "Compare a text with others")
-            .of_tei("SimilarityRequest").serves(Serves::EMBEDDINGS),
-        json("/rerank", tei::rerank, "Rank texts for a query").of_tei("RerankRequest").serves(Serves::RANKS),
+            .of_tei("SimilarityRequest")
+            .serves(Serves::EMBEDDINGS),
+        json("/rerank", tei::rerank, "Rank texts for a query")
+            .of_tei("RerankRequest")
+            .serves(Serves::RANKS),
         json("/decode", tei::decode, "Turn token ids into text").of_tei("DecodeRequest"),
         json("/embeddings", embeddings::read, "The same as /v1/embeddings")
-            .of_tei("EmbeddingRequest").serves(Serves::EMBEDDINGS),
+            .of_tei("EmbeddingRequest")
+            .serves(Serves::EMBEDDINGS),
         json("/v1/rerank", tei::rerank, "The same as /rerank")
             .takes("RerankRequest")
-            .gives("AnyAnswer").serves(Serves::RANKS),
+            .gives("AnyAnswer")
+            .serves(Serves::RANKS),
         json("/v2/rerank", tei::rerank, "The same as /rerank")
             .takes("RerankRequest")
-            .gives("AnyAnswer").serves(Serves::RANKS),
+            .gives("AnyAnswer")
+            .serves(Serves::RANKS),
         // OpenAI.
         audio("/v1/audio/transcriptions", false, "OpenAI's transcriptions"),
         audio("/v1/audio/translations", true, "OpenAI's translations into English"),
@@ -239,7 +249,8 @@ fn audio(path: &'static str, translates: bool, summary: &'static str) -> Route {
     )
     .takes("AudioForm")
     .gives("Object")
-    .or(&["text/plain", "text/event-stream"]).serves(Serves::SPEECH)
+    .or(&["text/plain", "text/event-stream"])
+    .serves(Serves::SPEECH)
 }
 
 impl Route {

@@ -45,7 +45,7 @@ fn random_pick(rig: &mut Rig, row: usize, step: &mut Step) -> Pick {
         candidates: rig.any(&[0, 1, 1, 8, 128]),
         alternatives: rig.any(&[0, 5]),
         scored: rig.rng.bool().then(|| rig.rng.u32(..vocabulary)),
-        timestamps: None,
+        timestamps: (row % 4 == 1).then_some((row as u32 * 37) % vocabulary),
     }
 }
 

@@ -155,4 +155,8 @@ fn vary_picks(step: &mut Step, capacity: &Capacity) {
     beam.beam = true;
     beam.unnormalized = true;
     beam.candidates = 8;
+    // A timestamp outweighs all else by far, so a token that would come second is banned.
+    beam.timestamps = Some(4);
+    beam.edits = step.edits.len()..step.edits.len() + 2;
+    step.edits.extend([(1, 30.0), (7, 60.0)].map(|(token, amount)| Edit::Add { token, amount }));
 }

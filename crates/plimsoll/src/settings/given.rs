@@ -18,8 +18,12 @@ pub struct Usage(pub String);
 pub type Environment = BTreeMap<String, String>;
 
 pub fn environment() -> Environment {
-    let lossy = |text: std::ffi::OsString| text.to_string_lossy().trim().to_owned();
-    let variables = std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value)));
+    let variables = std::env::vars_os().map(|(name, value)| {
+        let (name, value) = (name.to_string_lossy().trim().to_owned(), value.to_string_lossy());
+        // A prompt such as `query: ` ends in a space that the model needs.
+        let value = if name.ends_with("DEFAULT_PROMPT") { &value } else { value.trim() };
+        (name, value.to_owned())
+    });
     // Kubernetes sets PLIMSOLL_PORT=tcp://… in every pod beside a service named plimsoll.
     let is_link =
         |name: &str, value: &str| name.starts_with("PLIMSOLL_PORT") && value.starts_with("tcp://");

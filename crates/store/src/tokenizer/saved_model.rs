@@ -95,7 +95,11 @@ pub fn unigram_of_class(pieces: Vec<(String, f64)>, settings: &Settings) -> Resu
     let unknown = match settings.class {
         Class::T5 => 2,
         Class::Albert => 1,
-        Class::Camembert | Class::Pegasus | Class::Deberta | Class::Siglip => {
+        Class::Deberta => {
+            let given = settings.config.get("unk_id").and_then(|id| id.as_u64());
+            pieces.iter().position(is_unknown).unwrap_or(given.unwrap_or(1) as usize)
+        }
+        Class::Camembert | Class::Pegasus | Class::Siglip => {
             pieces.iter().position(is_unknown).unwrap_or(0)
         }
         _ => 3,

@@ -119,7 +119,7 @@ fn search(
             let name = shorten(name);
             let fix = match nearest(name, OWN.split(' ').chain(SEARCH.split(' '))) {
                 Some(near) => format!("Did you mean `{near}`?"),
-                None => "Remove it; docs/speech.md lists the names.".into(),
+                None => "Remove it; docs/media.md lists the names.".into(),
             };
             return Err(
                 Error::invalid(format!("`{name}` is not a parameter of {}", model.task)).fix(fix)

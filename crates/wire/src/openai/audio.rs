@@ -73,16 +73,21 @@ impl Form {
             ApiError::new(Kind::UnknownContentType, "the body must be multipart/form-data")
                 .fix("Send the recording in the field `file`, as curl -F file=@PATH does.")
         })?;
-        // The parser copies all that is ready, so it is made to wait after each piece.
-        let pieces = stream::iter(body.chunks(PIECE_BYTES)).then(|piece| async move {
-            futures::pending!();
-            Ok::<_, Infallible>(Bytes::copy_from_slice(piece))
-        });
+        // The parser copies all that is ready, so it is made to wait between the pieces.
+        let pieces =
+            stream::iter(body.chunks(PIECE_BYTES).enumerate()).then(|(index, piece)| async move {
+                if index > 0 {
+                    futures::pending!();
+                }
+                Ok::<_, Infallible>(Bytes::copy_from_slice(piece))
+            });
         let room = if keeps_file { body.len() } else { 0 };
         let mut parsing = pin!(Self::collect(Multipart::new(pieces, boundary), room));
-        off_thread_if_long(body.len(), || loop {
-            if let Some(form) = parsing.as_mut().now_or_never() {
-                return form;
+        off_thread_if_long(body.len(), || {
+            loop {
+                if let Some(form) = parsing.as_mut().now_or_never() {
+                    return form;
+                }
             }
         })
     }
@@ -90,15 +95,19 @@ impl Form {
     /// The file is kept if there is `room` for it.
     async fn collect(mut parts: Multipart<'_>, room: usize) -> Result<Self, ApiError> {
         let malformed = |error: multer::Error| {
-            ApiError::new(Kind::Malformed, format!("the form cannot be read: {:.200}", error.to_string()))
-                .logged_as("the form cannot be read")
+            ApiError::new(
+                Kind::Malformed,
+                format!("the form cannot be read: {:.200}", error.to_string()),
+            )
+            .logged_as("the form cannot be read")
         };
         let mut form = Self { file: None, fields: Vec::new() };
         while let Some(mut field) = parts.next_field().await.map_err(malformed)? {
             let name = shorten(field.name().unwrap_or_default()).to_owned();
             let is_file = name == "file";
             if is_file && form.file.is_some() {
-                return Err(ApiError::invalid("the form must have one `file`").fix("Send a request for each."));
+                return Err(ApiError::invalid("the form must have one `file`")
+                    .fix("Send a request for each."));
             }
             let mut bytes = Vec::with_capacity(if is_file { room } else { 0 });
             while let Some(chunk) = field.chunk().await.map_err(malformed)? {
@@ -112,7 +121,8 @@ impl Form {
             if is_file {
                 form.file = Some(bytes);
             } else if !bytes.is_empty() {
-                let text = String::from_utf8(bytes).map_err(|_| ApiError::invalid(format!("`{name}` is not UTF-8")))?;
+                let text = String::from_utf8(bytes)
+                    .map_err(|_| ApiError::invalid(format!("`{name}` is not UTF-8")))?;
                 form.fields.push((name, text));
             }
         }

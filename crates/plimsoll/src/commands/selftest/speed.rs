@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use cuda::CudaSizes;
-use engine::{Blueprint, Device, Event, Job, Options, Plan, Rows};
+use engine::{Blueprint, Bounds, Device, Event, Job, Options, Plan, Rows};
 use ir::Step;
 use plain::RandomWeights;
 use serde_json::{Value, json};
@@ -68,9 +68,17 @@ fn reading_rate(blueprint: &Blueprint, mut device: Device) -> Result<f64> {
             Rows::At(vec![0]),
         )
     };
-    let (jobs, began): (Vec<_>, _) = (lengths.clone().map(job).collect(), Instant::now());
+    let jobs = lengths.clone().map(|length| with_floats(job(length), bounds));
+    let (jobs, began): (Vec<_>, _) = (jobs.collect(), Instant::now());
     generate(&mut device, *bounds, &jobs, |_, _, _| Ok(()))?;
     Ok(lengths.sum::<usize>() as f64 / began.elapsed().as_secs_f64())
+}
+
+/// Makes the input an image or a recording, if the model takes one.
+fn with_floats(job: Job, bounds: &Bounds) -> Job {
+    let rows = if job.source.is_empty() { job.prompt.len() } else { job.source.len() };
+    let floats = (0..rows * bounds.capacity.float_width).map(|at| (at % 17) as f32 / 8.0 - 1.0);
+    Job { floats: floats.collect(), ..job }
 }
 
 struct Bench<'a> {
@@ -136,7 +144,8 @@ impl Bench<'_> {
             max_new_tokens,
             ..job(model.is_encoder_decoder(), input, seed, bounds.capacity.vocabulary)
         };
-        let jobs: Vec<_> = lengths.iter().enumerate().map(job).collect();
+        let jobs: Vec<_> =
+            lengths.iter().enumerate().map(|it| with_floats(job(it), bounds)).collect();
         let mut last = Instant::now();
         let mut fullest = ((false, 0), Step::default());
         let mut reading = Duration::ZERO;
