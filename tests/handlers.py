@@ -16,7 +16,7 @@ STAND_IN = {
     "PYTHONPATH": ROOT / "tests/fixtures/fallback/stand-in",
     "PATH": "/nowhere",
 }
-VIT = {"model_type": "vit", "architectures": ["ViTForImageClassification"]}
+RESNET = {"model_type": "resnet", "architectures": ["ResNetForImageClassification"]}
 
 # Loads its own model, notes each load, and misbehaves when told to.
 OWN_MODEL = """

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy
 import pytest
 from conftest import ROOT, TINY_T5, Server, plimsoll, refusal
-from handlers import STAND_IN, VIT, configured, last_line, model_with, python_with_transformers
+from handlers import RESNET, STAND_IN, configured, last_line, model_with, python_with_transformers
 from PIL import Image
 
 SPEECH = (ROOT / "tests/fixtures/fallback/speech.wav").read_bytes()
@@ -30,13 +30,13 @@ def label(response):
 
 
 @pytest.fixture(scope="module")
-def vit(tmp_path_factory):
-    return configured(tmp_path_factory.mktemp("vit") / "model", VIT)
+def resnet(tmp_path_factory):
+    return configured(tmp_path_factory.mktemp("resnet") / "model", RESNET)
 
 
 @pytest.fixture(scope="module")
-def images(vit):
-    with Server("--model", vit, "--dtype", "bfloat16", **STAND_IN) as server:
+def images(resnet):
+    with Server("--model", resnet, "--dtype", "bfloat16", **STAND_IN) as server:
         yield server.ready()
 
 
@@ -63,7 +63,7 @@ def test_the_log_and_info_say_what_it_is_outside(images):
     assert (info["task"], info["plan"]) == ("image-classification", None)
     assert (info["serving"]["mode"], info["serving"]["memory_guarantee"]) == ("fallback", False)
     for text in images.log, info["serving"]["summary"]:
-        assert "outside the memory guarantee and the speed promise" in text and '"vit"' in text
+        assert "outside the memory guarantee and the speed promise" in text and '"resnet"' in text
 
 
 def test_images_come_as_bodies_or_in_base64(images):
@@ -100,7 +100,7 @@ def test_replies_take_the_type_that_is_asked_for(images):
     assert "Accept type image/png" in refusal(ask([1], "image/png"), 400)
 
 
-def test_urls_and_paths_are_not_opened_unless_allowed(images, serve, vit, site, tmp_path):
+def test_urls_and_paths_are_not_opened_unless_allowed(images, serve, resnet, site, tmp_path):
     (url, asked), path = site, tmp_path / "secret"
     path.write_text("the file")
     for value, flag in (url, "--allow-input-urls"), (str(path), "--allow-input-paths"):
@@ -119,10 +119,10 @@ def test_urls_and_paths_are_not_opened_unless_allowed(images, serve, vit, site, 
     def ask(server, value):
         return server.post("/invocations", {"inputs": value})
 
-    fetches = serve("--model", vit, "--allow-input-urls", **STAND_IN)
+    fetches = serve("--model", resnet, "--allow-input-urls", **STAND_IN)
     assert (label(ask(fetches, url)), asked) == ("read the page", ["/cat.png"])
     assert ask(fetches, str(path)).status_code == ask(fetches, path.as_uri()).status_code == 400
-    reads = serve("--model", vit, "--allow-input-paths", **STAND_IN)
+    reads = serve("--model", resnet, "--allow-input-paths", **STAND_IN)
     assert label(ask(reads, str(path))) == "read the file"
     assert (ask(reads, url).status_code, len(asked)) == (400, 1)
 
@@ -151,12 +151,12 @@ def test_it_recovers(images):
     assert label(images.send(picture(), "image/png")) == "RGB (3, 2)"
 
 
-def test_the_error_says_what_to_install(vit):
-    without_python = plimsoll("serve", "--model", vit, PORT=0, PATH="/nowhere")
+def test_the_error_says_what_to_install(resnet):
+    without_python = plimsoll("serve", "--model", resnet, PORT=0, PATH="/nowhere")
     assert without_python.returncode == 1
     assert "install Python" in last_line(without_python)
     assert "torch and transformers" in last_line(without_python)
-    bare = plimsoll("serve", "--model", vit, "--python", sys.executable, PORT=0)
+    bare = plimsoll("serve", "--model", resnet, "--python", sys.executable, PORT=0)
     assert bare.returncode == 1 and "pip install torch transformers" in last_line(bare)
 
 
@@ -168,7 +168,7 @@ def test_the_error_says_what_to_install(vit):
         ({}, ["--fallback", "always"], 1, "because --fallback is always"),
         ({}, ["--task", "table-question-answering"], 1, "table-question-answering pipeline"),
         ({"model_type": "umt5"}, ["--fallback", "never"], 1, "--fallback is never"),
-        ({"model_type": "new", "architectures": ["New"]}, [], 1, "set --task"),
+        ({"model_type": "novel", "architectures": ["Novel"]}, [], 1, "set --task"),
         ({"model_type": "umt5"}, ["--task", "paint"], 2, "`paint`"),
         ({"d_model": "wide"}, [], 1, "error: `d_model` in config.json"),
         ({"model_type": None}, [], 1, "error: `model_type` in config.json"),
@@ -222,8 +222,8 @@ def test_whisper_transcribes_speech(serve, real_python):
     assert server.answer("/invocations", text, return_timestamps=True)["chunks"][0]["timestamp"]
 
 
-def test_sentence_models_get_the_settings_and_the_parameters(vit):
-    flags = ["--model", vit, "--task", "sentence-embeddings", "--dtype", "bfloat16"]
+def test_sentence_models_get_the_settings_and_the_parameters(resnet):
+    flags = ["--model", resnet, "--task", "sentence-embeddings", "--dtype", "bfloat16"]
     result = plimsoll("run", *flags, "--parameters", '{"prompt": "q"}', "a", **STAND_IN)
     expected = {"device": "cpu", "model_kwargs": {"torch_dtype": "bfloat16"}, "prompt": "q"}
     assert json.loads(result.stdout)["embeddings"].items() >= expected.items()

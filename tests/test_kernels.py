@@ -43,6 +43,7 @@ LIMITS = {
     "product_of_64": (255, 320),
     "product_of_128": (255, 896),
     "attend": (255, 128),
+    "attend_disentangled": (128, 0),
     "merge_chunks": (128, 0),
     "pick": (64, 128),
     "shrink": (168, 0),

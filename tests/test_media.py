@@ -199,6 +199,32 @@ def test_the_chunks_of_a_long_recording_have_the_times_of_its_segments(real):
     assert_close([it["timestamp"] for it in chunks], expected, 1e-6)
 
 
+@pytest.mark.parametrize("name", ["ship.mp3", "ship.ogg"])
+def test_files_that_were_joined_are_heard_to_the_end(whisper, name):
+    def seconds(file):
+        fields = {"response_format": "verbose_json"}
+        answer = whisper.post("/v1/audio/transcriptions", files={"file": file}, data=fields)
+        return answer.json()["duration"]
+
+    assert seconds(read(name) * 3) == pytest.approx(3 * seconds(read(name)), abs=0.2)
+
+
+def test_a_request_wins_over_the_operators_nested_parameters(serve):
+    usual = json.dumps({"generate_kwargs": {"language": "zh", "num_beams": 2}})
+    server = serve("--model", WHISPER, "--dtype", "float32", "--parameters", usual)
+    found = server.answer("/invocations", encoded("tea.wav"), language="german", num_beams=3)
+    assert found == recordings_of(WHISPER)["cases"][2]["response"]
+
+
+def test_a_job_embeds_a_folder_of_images(tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(FILES / "boat.png", tmp_path / "in")
+    flags = ["--model", RECORDED / "clip-5", "--task", "sentence-embeddings", "--dtype", "float32"]
+    result = plimsoll("batch", *flags, "--input", tmp_path / "in", "--output", "-")
+    expected = recordings_of(RECORDED / "clip-5")["cases"][-2]["response"]
+    assert_close(json.loads(result.stdout)["output"], expected, 1e-4)
+
+
 def test_a_form_that_is_wrong_is_refused(whisper, vit):
     assert "multipart/form-data" in refusal(whisper.post("/v1/audio/transcriptions", {}), 415)
     missing = whisper.post("/v1/audio/transcriptions", files={"audio": b"a"})

@@ -12,7 +12,7 @@ import boto3
 import pytest
 import requests
 from conftest import T5, TEA, TEA_ANSWER, TINY, TINY_T5, folder_of, refusal, wait_for
-from handlers import FEW, OWN_MODEL, STAND_IN, VIT, configured, model_with
+from handlers import FEW, OWN_MODEL, RESNET, STAND_IN, configured, model_with
 from watched import MIB, children, resident
 
 
@@ -176,10 +176,10 @@ def test_python_counts_for_what_it_holds(several, tmp_path):
     heavy = model_with(tmp_path / "heavy", heavy, None)
     assert load(server, "heavy", heavy).status_code == 200
     refusal(load(server, "again", heavy), 507)
-    assert load(server, "vit", configured(tmp_path / "vit", VIT)).status_code == 200
+    assert load(server, "resnet", configured(tmp_path / "resnet", RESNET)).status_code == 200
     assert len(children(server.process.pid)) == 2
     assert server.answer("/models/heavy/invoke", "a") == [200 * MIB]
-    assert server.answer("/models/vit/invoke", [])[0]["task"] == "image-classification"
+    assert server.answer("/models/resnet/invoke", [])[0]["task"] == "image-classification"
     assert unload(server, "heavy").status_code == load(server, "again", heavy).status_code == 200
 
 

@@ -82,7 +82,11 @@ def test_of_a_training_folder_only_what_serving_reads(model, out):
 def test_every_file_that_the_libraries_saved_is_packed(tmp_path):
     saved = {}
     for weights in sorted((ROOT / "tests/fixtures").glob(f"*/*/{WEIGHTS}")):
-        names = frozenset(files_in(weights.parent)) - {"expected.json", "README.md"}
+        names = frozenset(files_in(weights.parent)) - {
+            "expected.json",
+            "recorded.json",
+            "README.md",
+        }
         saved.setdefault(names, weights.parent)
     assert len(saved) > 2
     for names, folder in saved.items():

@@ -22,7 +22,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers.pipelines.audio_utils import ffmpeg_read
 
 IMAGES = sorted(it.name for it in FILES.iterdir() if it.suffix in {".png", ".jpg", ".webp"})
-LOSSLESS = ["boat.png", "palette.png", "alpha.png", "alpha.webp"]
+LOSSLESS = ["boat.png", "palette.png", "alpha.png", "alpha.webp", "tall.png", "deep.png"]
 LABELS = ["a sailing boat", "Tea, with milk!", "the sun"]
 TOWER: Json = {
     "hidden_size": 16,

@@ -56,10 +56,14 @@ def images() -> None:
     image.convert("L").save(OUT / "grey.jpg")
     image.convert("CMYK").save(OUT / "cmyk.jpg")
     image.quantize(16).save(OUT / "palette.png")
+    image.resize((240, 620)).quantize(64).save(OUT / "tall.png", optimize=True)
+    sideways.save(OUT / "xmp.jpg", xmp=b'<rdf:Description tiff:Orientation="6"/>')
     small = image.resize((37, 61))
     small.putalpha(Image.linear_gradient("L").resize(small.size))
     small.save(OUT / "alpha.png")
     small.save(OUT / "alpha.webp", lossless=True)
+    deepen = ["-i", str(OUT / "boat.png"), "-vf", "format=rgb48be,scale=50:40"]
+    subprocess.run(["ffmpeg", "-v", "error", "-y", *deepen, str(OUT / "deep.png")], check=True)
 
 
 def say(text: str, voice: str, name: str, *options: str) -> None:

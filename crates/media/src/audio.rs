@@ -6,11 +6,13 @@ use std::ops::RangeInclusive;
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _};
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
-use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
+use symphonia::core::codecs::audio::well_known::{
+    CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3, CODEC_ID_OPUS,
+};
+use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::{FormatOptions, FormatReader, TrackType};
+use symphonia::core::formats::{FormatOptions, FormatReader, Track, TrackType};
 pub use symphonia::core::io::MediaSource;
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::meta::MetadataOptions;
@@ -54,12 +56,7 @@ impl Recording {
             Error::Unsupported(why) if why.contains("probe") => Refusal::Unknown,
             error => undecodable(error),
         })?;
-        let no_sound = || undecodable("it has no sound");
-        let track = format.default_track(TrackType::Audio).ok_or_else(no_sound)?;
-        let codec = track.codec_params.as_ref().and_then(|it| it.audio()).ok_or_else(no_sound)?;
-        if codec.codec == CODEC_ID_OPUS {
-            return Err(undecodable("its codec is Opus, which is not supported"));
-        }
+        let (track, codec) = sound(&*format)?;
         let seconds = track
             .num_frames
             .zip(codec.sample_rate)
@@ -75,9 +72,8 @@ impl Recording {
         if seconds > Some(most_seconds as f64) && !is_open_ended {
             return Err(Refusal::TooLong(seconds));
         }
-        let decoder = get_codecs().make_audio_decoder(codec, &AudioDecoderOptions::default());
         Ok(Self {
-            decoder: decoder.map_err(undecodable)?,
+            decoder: decoder(codec)?,
             track: track.id,
             format,
             most_seconds,
@@ -96,15 +92,28 @@ impl Recording {
     pub fn read(&mut self, frames: &mut Vec<f32>, enough: usize) -> Result<Option<f64>, Refusal> {
         let mut samples: Vec<f32> = Vec::new();
         while frames.len() < enough {
-            let packet = match self.format.next_packet() {
+            let mut packet = match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track => continue,
                 Ok(Some(packet)) => packet,
                 Ok(None) => return self.finish(frames).map(Some),
+                // One Ogg stream has followed another.
+                Err(Error::ResetRequired) => {
+                    let (track, codec) = sound(&*self.format)?;
+                    (self.track, self.decoder) = (track.id, decoder(codec)?);
+                    continue;
+                }
                 Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => {
                     return self.finish(frames).map(Some);
                 }
                 Err(error) => return Err(undecodable(error)),
             };
+            // All past an MP3's stated length would be trimmed. That length may be a guess, or that of the
+            // first of several files that were joined.
+            if [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3]
+                .contains(&self.decoder.codec_params().codec)
+            {
+                packet.trim_end = Default::default();
+            }
             let decoded = match self.decoder.decode(&packet) {
                 Ok(decoded) => decoded,
                 Err(error @ (Error::DecodeError(_) | Error::IoError(_))) => {
@@ -150,6 +159,19 @@ impl Recording {
         self.frames.finish(frames);
         Ok(seconds)
     }
+}
+
+fn sound(format: &dyn FormatReader) -> Result<(&Track, &AudioCodecParameters), Refusal> {
+    let track = format.default_track(TrackType::Audio);
+    let sound = track.and_then(|track| Some((track, track.codec_params.as_ref()?.audio()?)));
+    sound.ok_or_else(|| undecodable("it has no sound"))
+}
+
+fn decoder(codec: &AudioCodecParameters) -> Result<Box<dyn AudioDecoder>, Refusal> {
+    if codec.codec == CODEC_ID_OPUS {
+        return Err(undecodable("its codec is Opus, which is not supported"));
+    }
+    get_codecs().make_audio_decoder(codec, &AudioDecoderOptions::default()).map_err(undecodable)
 }
 
 /// Brings one channel to the spectrogram's rate.

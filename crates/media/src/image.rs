@@ -11,8 +11,9 @@ use crate::resize::{Filter, resize};
 use crate::{Refusal, Unsupported, undecodable, unsupported};
 
 pub const FORMATS: &str = "JPEG, PNG, WebP, GIF, BMP or TIFF";
-/// The most that decoding takes for a pixel: a progressive JPEG's coefficients, and its colours.
-pub const PIXEL_BYTES: usize = 9;
+/// The most that decoding takes for a pixel: four channels of 16 bits, as a progressive JPEG's
+/// coefficients are too, and then its colours.
+pub const PIXEL_BYTES: usize = 12;
 const MOST_SIDE: usize = 4096;
 /// The keys of a processor's file that are read, or that change nothing.
 pub const KEYS: &str = "size resample crop_size do_resize do_center_crop do_rescale rescale_factor \
@@ -182,11 +183,35 @@ fn decode(mut file: impl BufRead + Seek, most: usize) -> Result<RgbImage, Refusa
         _ if is_cut_short => return Err(undecodable("it is cut short")),
         _ => {}
     }
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    let orientation = orientation(&mut decoder);
     let mut image =
-        DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(refusal)?.into_rgb8());
+        DynamicImage::from(into_bytes(DynamicImage::from_decoder(decoder).map_err(refusal)?));
     image.apply_orientation(orientation);
     Ok(image.into_rgb8())
+}
+
+/// EXIF's, or where that has none, XMP's.
+fn orientation(decoder: &mut impl ImageDecoder) -> Orientation {
+    let exif = decoder.exif_metadata().ok().flatten();
+    let stated = exif.and_then(|exif| Orientation::from_exif_chunk(&exif)).or_else(|| {
+        let xmp = decoder.xmp_metadata().ok()??;
+        let (_, value) = std::str::from_utf8(&xmp).ok()?.split_once("tiff:Orientation")?;
+        Orientation::from_exif(value.trim_start_matches(['=', '"', '>']).get(..1)?.parse().ok()?)
+    });
+    stated.or_else(|| decoder.orientation().ok()).unwrap_or(Orientation::NoTransforms)
+}
+
+/// Of 16 bits Pillow takes the first 8, where the library would round.
+fn into_bytes(image: DynamicImage) -> RgbImage {
+    let (width, height, channels) =
+        (image.width(), image.height(), usize::from(image.color().channel_count()));
+    let Some(words) = image.as_flat_samples_u16() else { return image.into_rgb8() };
+    let colours = if channels < 3 { [0; 3] } else { [0, 1, 2] };
+    let mut bytes = Vec::with_capacity(words.samples.len() / channels * 3);
+    bytes.extend(
+        words.samples.chunks(channels).flat_map(|pixel| colours.map(|at| (pixel[at] >> 8) as u8)),
+    );
+    RgbImage::from_raw(width, height, bytes).expect("it has every pixel")
 }
 
 /// The decoder paints what a JPEG lacks grey, where Pillow refuses it.

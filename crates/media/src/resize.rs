@@ -1,5 +1,5 @@
-//! Resizing with the very bytes that Pillow gives: first across and then down, each pass in fixed
-//! point and rounded to 8 bits.
+//! Resizing with the very bytes that Pillow gives: a pass across and a pass down, each in fixed point
+//! and rounded to 8 bits.
 
 use std::f64::consts::PI;
 use std::ops::Range;
@@ -62,29 +62,47 @@ pub fn resize(
     let [down, across] = [0, 1].map(|side| {
         Vec::from_iter(kept[side].clone().map(|at| filter.taps(at, from[side], to[side])))
     });
-    let half = 1 << (FRACTION_BITS - 1);
-    let rounded = |sum: i32| (sum >> FRACTION_BITS).clamp(0, 255) as u8;
-
+    // The order changes the rounding. Pillow 13 goes down first where that leaves much less to do.
+    if from[0] > to[0] && from[0] + 2 * to[1] > to[0] + 2 * from[1] {
+        return narrow(&shorten(image, from[1], 0, &down), from[1], &across);
+    }
     let top = down[0].0;
     let bottom = down.last().map_or(top, |(first, weights)| first + weights.len());
-    let mut narrowed = Vec::with_capacity((bottom - top) * 3 * across.len());
-    for row in image.as_raw().chunks(3 * from[1]).take(bottom).skip(top) {
-        for (first, weights) in &across {
-            let mut sums = [half; 3];
+    let rows = &image.as_raw()[3 * from[1] * top..3 * from[1] * bottom];
+    shorten(&narrow(rows, from[1], &across), across.len(), top, &down)
+}
+
+type Taps = (usize, Vec<i32>);
+
+const HALF: i32 = 1 << (FRACTION_BITS - 1);
+
+fn rounded(sum: i32) -> u8 {
+    (sum >> FRACTION_BITS).clamp(0, 255) as u8
+}
+
+fn narrow(rows: &[u8], width: usize, taps: &[Taps]) -> Vec<u8> {
+    let mut narrowed = Vec::with_capacity(rows.len() / width * taps.len());
+    for row in rows.chunks(3 * width) {
+        for (first, weights) in taps {
+            let mut sums = [HALF; 3];
             for (pixel, weight) in row.as_chunks::<3>().0[*first..].iter().zip(weights) {
                 sums = [0, 1, 2].map(|channel| sums[channel] + i32::from(pixel[channel]) * weight);
             }
             narrowed.extend(sums.map(rounded));
         }
     }
+    narrowed
+}
 
-    let mut resized = Vec::with_capacity(down.len() * 3 * across.len());
-    for (first, weights) in &down {
-        let mut sums = vec![half; 3 * across.len()];
-        for (row, weight) in narrowed.chunks(sums.len()).skip(first - top).zip(weights) {
+/// `rows` begin with the image's row `top`.
+fn shorten(rows: &[u8], width: usize, top: usize, taps: &[Taps]) -> Vec<u8> {
+    let mut shortened = Vec::with_capacity(taps.len() * 3 * width);
+    for (first, weights) in taps {
+        let mut sums = vec![HALF; 3 * width];
+        for (row, weight) in rows.chunks(sums.len()).skip(first - top).zip(weights) {
             sums.iter_mut().zip(row).for_each(|(sum, &byte)| *sum += i32::from(byte) * weight);
         }
-        resized.extend(sums.into_iter().map(rounded));
+        shortened.extend(sums.into_iter().map(rounded));
     }
-    resized
+    shortened
 }

@@ -95,6 +95,11 @@ pub fn refuse_other_masks(config: &Config, model: &Model) -> Result<(), Error> {
     if config.has("is_causal") && !(is_plain && config.flag("is_causal", is_causal)? == is_causal) {
         return Err(config.lacking("is_causal", "left out: no other mask is supported"));
     }
+    // transformers reads this only for Gemma, but TEI and the models' own code do for others.
+    const BOTH_WAYS: &str = "use_bidirectional_attention";
+    if is_causal && !config.is_read(BOTH_WAYS) && config.flag(BOTH_WAYS, false)? {
+        return Err(config.lacking(BOTH_WAYS, "false for this family"));
+    }
     if config.is_read("layer_types") {
         return Ok(());
     }

@@ -206,7 +206,7 @@ fn a_tied_table_is_one_matrix_with_all_its_names() {
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (model_type, key, value, named) in [
-        ("llama", "architectures", json!(["LlamaForSequenceClassification"]), "Classification"),
+        ("llama", "architectures", json!(["LlamaForImageClassification"]), "Classification"),
         ("t5", "architectures", json!(["T5EncoderModel"]), "T5EncoderModel"),
         ("llama", "quantization_config", json!({"quant_method": "exl2"}), "exl2"),
         ("llama", "quantization_config", json!({"quant_method": "awq", "version": "gemv"}), "gemv"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::http::HeaderMap;
 use engine::{JointPlan, Purpose};
 use serde_json::Value;
-use tasks::Task;
+use tasks::ModelInfo;
 use wire::sagemaker::CUSTOM_ATTRIBUTES;
 use wire::text::excerpt;
 use wire::{ApiError, Kind};
@@ -44,19 +44,20 @@ pub struct Roster {
     pub plan: JointPlan,
 }
 
-/// Among a request's extensions: the tasks that its route is for.
+/// Among a request's extensions: the models that its route is for.
 #[derive(Clone, Copy)]
-pub struct Serves(pub fn(&Task) -> bool);
+pub struct Serves(fn(&ModelInfo) -> bool);
 
 impl Serves {
-    pub const TEXT: Self = Self(|task| task.purpose() == Purpose::Generation);
-    pub const EMBEDDINGS: Self = Self(Task::embeds);
-    pub const SPARSE: Self = Self(|task| task.purpose() == Purpose::Sparse);
-    pub const RANKS: Self = Self(|task| task.purpose() == Purpose::Verdicts);
-    pub const SPEECH: Self = Self(|task| *task == Task::Transcription);
+    pub const TEXT: Self = Self(|model| model.purpose == Purpose::Generation);
+    pub const EMBEDDINGS: Self = Self(|model| model.task.embeds());
+    pub const SPARSE: Self = Self(|model| model.purpose == Purpose::Sparse);
+    pub const RANKS: Self =
+        Self(|model| model.purpose.serves(Purpose::Verdicts) && model.labels().len() < 2);
+    pub const SPEECH: Self = Self(|model| model.purpose == Purpose::Transcription);
 
     pub fn suits(self, model: &Model) -> bool {
-        model.served.service().is_some_and(|service| self.0(&service.model.task))
+        model.served.service().is_some_and(|service| self.0(&service.model))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::budget::{Lease, Leased};
 use crate::chat::{Delta, Message, ToolCall};
 use crate::error::Error;
 use crate::input::{Input, Notices};
-use crate::speech::Transcript;
+use crate::transcript::Transcript;
 
 /// The answer to one input. A protocol writes it and drops it before the next is made.
 #[derive(Debug)]

@@ -7,7 +7,8 @@ use store::{Major, PairFrame, Repository};
 
 use crate::error::StartError;
 use crate::labels::Labels;
-use crate::sentence_transformers::{Modules, SentenceSettings};
+use crate::sentence_settings::SentenceSettings;
+use crate::sentence_transformers::Modules;
 use crate::settings::Settings;
 use crate::task::{EncoderTask, Task};
 use crate::text::WindowedTokenizer;
@@ -65,7 +66,7 @@ impl Head {
         };
         let modules = match *task {
             _ if model.purpose == Purpose::Contrastive => {
-                Ok(Modules::bare(width, &settings.sentences))
+                Ok(Modules::of_towers(width, &settings.sentences)?)
             }
             Task::Encoder(task) if uses_modules(task) => Ok(load(task)?),
             // For /rerank.
@@ -119,9 +120,14 @@ pub fn lack(
     settings: &Settings,
 ) -> Option<String> {
     let Task::Encoder(task) = *task else { return None };
+    if model.media.is_some() {
+        let has_modules = uses_modules(task) && repository.has("modules.json").unwrap_or(false);
+        return has_modules
+            .then(|| "the engine follows modules.json only for models of texts".into());
+    }
     let read =
         || Modules::read(repository, model, task, model.program.outputs(), &settings.sentences);
-    match (uses_modules(task) && model.media.is_none()).then(read) {
+    match uses_modules(task).then(read) {
         Some(Err(StartError::Lacking(why))) => Some(why),
         _ => None,
     }

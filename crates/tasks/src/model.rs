@@ -13,9 +13,9 @@ use crate::labels::Labels;
 use crate::parameters::defaults::Defaults;
 use crate::sentence_transformers::Modules;
 use crate::settings::{Dialect, Settings};
-use crate::speech::Speech;
 use crate::task::{EncoderTask, Task};
 use crate::text::{Keep, WindowedTokenizer};
+use crate::whisper::Speech;
 
 /// All that a request is checked against.
 pub struct ModelInfo {

@@ -10,8 +10,8 @@ use tokio::sync::{Mutex, OnceCell, Semaphore};
 
 use crate::budget::{Budget, Lease};
 use crate::chat::Template;
+use crate::decoders::Decoders;
 use crate::error::{Error, StartError};
-use crate::files::Decoders;
 use crate::helper::Helpers;
 use crate::input::{Grammar, Notices};
 use crate::list::Window;

@@ -9,10 +9,10 @@ use store::{ChatTemplate, Repository};
 
 use crate::adapters::AdapterSettings;
 use crate::budget::Budget;
-use crate::files::FileSettings;
+use crate::decoders::FileSettings;
 use crate::helper::Caps;
 use crate::input::LongInput;
-use crate::sentence_transformers::{self, Pool, SentenceSettings};
+use crate::sentence_settings::{Pool, SentenceSettings, saved_task};
 use crate::task::Task;
 use crate::text;
 
@@ -123,8 +123,7 @@ impl Settings {
                 (model.program.outputs() == 1).then_some("sentence-ranking")
             }
             (_, Some(model)) if is_tei || model.is_decoder && !model.purpose.has_classifier() => {
-                sentence_transformers::saved_task(repository)
-                    .or(is_tei.then_some("sentence-embeddings"))
+                saved_task(repository).or(is_tei.then_some("sentence-embeddings"))
             }
             _ => None,
         }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use wire::table::{self, CELL_BYTES, Header, ID, INPUTS, PARAMETERS, Prompt, TEXT, own_parameters};
 use wire::text::Unreadable;
 
@@ -126,7 +126,10 @@ impl Record {
     ) -> Entry {
         let parameters = Some(defaults.parameters.clone());
         let request = inputs.map(|inputs| {
-            let body = Map::from_iter([(INPUTS.into(), inputs.into())]);
+            // A task that takes texts too must be told which this is.
+            let takes_texts = defaults.task.as_ref().is_some_and(|task| !task.takes_files());
+            let inputs = if takes_texts { json!({"image": inputs}) } else { inputs.into() };
+            let body = Map::from_iter([(INPUTS.into(), inputs)]);
             Request { body, parameters, seed: Some(seed(defaults.seed, index)) }
         });
         let (id, fields) = (Some(Value::from(&*name).to_string()), row.fields.unwrap_or_default());

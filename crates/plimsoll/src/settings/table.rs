@@ -151,7 +151,7 @@ declare! {
         default_prompt: Option<String> = text("TEXT"), "the model's", [DEFAULT_PROMPT];
         /// The same, by its name among the model's prompts.
         default_prompt_name: Option<String> = text("NAME"), "the model's", [DEFAULT_PROMPT_NAME];
-        /// The largest image. The plan holds 9 bytes for each of these pixels.
+        /// The largest image. The plan holds 12 bytes for each of these pixels.
         max_image_pixels: usize = COUNT, "32000000", [];
         /// The longest recording. The plan holds its spectrogram: 32 to 51 kB for each second.
         max_audio_seconds: usize = COUNT, "3600", [];

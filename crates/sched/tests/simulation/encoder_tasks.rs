@@ -59,7 +59,11 @@ fn expected(job: &Job) -> Vec<f32> {
         Rows::All => all.clone().flat_map(row).collect(),
         Rows::Mean => (0..WIDTH).map(mean).collect(),
         Rows::Max => (0..WIDTH)
-            .map(|column| all.clone().map(|at| row(at)[column]).fold(0.0, f32::max))
+            .map(|column| {
+                all.clone()
+                    .map(|at| row(at)[column])
+                    .fold(0.0, |a, b| if b > a || b.is_nan() { b } else { a })
+            })
             .collect(),
         Rows::Columns(columns) => {
             columns.iter().map(|&column| row(all.end - 1)[column as usize]).collect()

@@ -12,8 +12,8 @@ use super::sentences::Sentences;
 use super::tokens::{Fit, Text};
 use super::{images, zero_shot_image};
 use crate::answer::{Answer, Sink};
+use crate::decoders::File;
 use crate::error::Error;
-use crate::files::File;
 use crate::head::no_embeddings;
 use crate::input::{Inputs, LongInput};
 use crate::math::normalize;
@@ -131,8 +131,11 @@ pub fn subjects(inputs: Value, reader: &mut Reader) -> Result<Inputs<Subject>, E
 }
 
 pub fn subject(name: &str, mut input: Value, reader: &Reader) -> Result<Subject, Error> {
-    if let Some(image) = input.get_mut("image").filter(|_| reader.head.vision.is_some()) {
-        return File::read(image.take(), reader.model.settings.files).map(Subject::Image);
+    if reader.head.vision.is_some() {
+        let is_url = input.as_str().is_some_and(|text| text.starts_with("data:image/"));
+        if let Some(image) = if is_url { Some(&mut input) } else { input.get_mut("image") } {
+            return File::read(image.take(), reader.model.settings.files).map(Subject::Image);
+        }
     }
     match input[0].is_u64().then(|| Vec::<u32>::from_json(&input)).flatten() {
         Some(ids) => Ok(Subject::Tokens(ids.into())),

@@ -4,8 +4,9 @@
 use serde_json::{Map, Value};
 
 use super::tokens::{Fit, Text};
+use crate::decoders::File;
 use crate::error::Error;
-use crate::files::{File, Given};
+use crate::files::Given;
 use crate::head::Head;
 use crate::input::{Inputs, LongInput, Notices};
 use crate::labels::Labels;
@@ -69,7 +70,7 @@ impl<'a> Reader<'a> {
 
     /// One image, or a list of them.
     pub fn files(&mut self, inputs: Value) -> Result<Inputs<File>, Error> {
-        self.attached().map_or(Given::Json(inputs), Given::File).files(self.model)
+        self.attached().map_or(Given::Json(inputs), Given::File).files(self.model.settings.files)
     }
 
     /// One input, or a list of them.

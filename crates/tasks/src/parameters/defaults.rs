@@ -8,7 +8,6 @@ use crate::error::StartError;
 use crate::parameters::Parameters;
 use crate::parameters::foreign::{self, Treatment, lacking_searches};
 use crate::settings::Dialect;
-use crate::speech;
 use crate::task::Task;
 
 const FILE: &str = "generation_config.json";
@@ -18,6 +17,12 @@ const FORCE_BOS: &str = "force_bos_token_to_be_generated";
 /// another server's keys too, such as `presence_penalty`, which transformers passes over.
 const FOREIGN_OF_FILES: &str = "stop_strings force_words_ids constraints forced_decoder_ids \
     dola_layers guidance_scale token_healing watermarking_config top_h";
+
+/// Whisper's keys that are read with its other files, or that change nothing.
+const OF_WHISPER: &str = "alignment_heads compression_ratio_threshold condition_on_prev_tokens \
+    forced_decoder_ids is_multilingual lang_to_id language logprob_threshold \
+    max_initial_timestamp_index no_speech_threshold no_timestamps_token_id prev_sot_token_id \
+    return_timestamps task task_to_id";
 
 type Keys = Map<String, Value>;
 
@@ -196,7 +201,7 @@ impl Reader<'_> {
     }
 
     fn is_of_speech(&self, key: &str) -> bool {
-        self.model.purpose == Purpose::Transcription && speech::KEYS.split(' ').any(|it| it == key)
+        self.model.purpose == Purpose::Transcription && OF_WHISPER.split(' ').any(|it| it == key)
     }
 
     fn is_token(&self, id: i64) -> bool {

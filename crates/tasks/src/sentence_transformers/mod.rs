@@ -5,7 +5,6 @@ mod layers;
 mod pooling;
 mod preprocessing;
 mod prompts;
-mod settings;
 mod template;
 
 use engine::{Limits, Model, Purpose, Rows};
@@ -18,11 +17,11 @@ use self::pooling::Pooling;
 use self::preprocessing::{Kind, Preprocessing};
 pub use self::prompts::Prompt;
 use self::prompts::Prompts;
-pub use self::settings::{Pool, SentenceSettings};
 pub use self::template::{Template, Worded};
 use crate::error::{Error, StartError};
 use crate::helper::Caps;
 use crate::parameters::value::excerpt;
+use crate::sentence_settings::{Pool, SentenceSettings};
 use crate::task::EncoderTask;
 use crate::text::WindowedTokenizer;
 
@@ -58,16 +57,6 @@ struct Listed {
     folder: String,
 }
 
-/// The task that sentence-transformers saved a model for, if it did.
-pub fn saved_task(repository: &Repository) -> Option<&'static str> {
-    repository.json(LIST).ok()??;
-    Some(match repository.json(MODEL).ok()?.unwrap_or_default()["model_type"].as_str() {
-        Some("CrossEncoder") => "sentence-ranking",
-        Some("SparseEncoder") => "sparse-embeddings",
-        _ => "sentence-embeddings",
-    })
-}
-
 impl Modules {
     /// None at all: a vector is the mean of rows that are `width` wide.
     pub fn bare(width: usize, settings: &SentenceSettings) -> Self {
@@ -82,6 +71,17 @@ impl Modules {
             row_width: width,
             width,
         }
+    }
+
+    /// CLIP and SigLIP pool for themselves.
+    pub fn of_towers(width: usize, settings: &SentenceSettings) -> Result<Self, StartError> {
+        if settings.pooling.is_some() {
+            return Err(StartError::Setting(
+                "--pooling (POOLING) does not suit a model for images; leave it out".into(),
+            ));
+        }
+        let modules = Self::bare(width, settings);
+        modules.prompts.check_default().map(|()| modules)
     }
 
     /// Reads all but the tokenizer. `width` is that of the model's output.
@@ -120,7 +120,9 @@ impl Modules {
             Some("SparseEncoder") => kind == Kind::Sparse,
             Some(other) => return Err(keys.lacks("model_type", &other.into())),
         };
-        if let Some(listed) = listed.filter(|_| is_own) {
+        let listed = listed.filter(|_| is_own);
+        let is_saved = listed.is_some();
+        if let Some(listed) = listed {
             (modules.preprocessing, modules.template) =
                 Preprocessing::read(repository, of_transformer, kind, major)?;
             modules.prompts = Prompts::read(&mut keys, major, settings)?;
@@ -132,12 +134,20 @@ impl Modules {
         } else {
             keys.left.remove("prompts");
             of_transformer.report_rest(&[]);
-            let has_template = store::ChatTemplate::exists(repository);
+            let has_template = match model.is_decoder {
+                true => store::ChatTemplate::exists(repository),
+                false => major == Major::Five && repository.has("chat_template.jinja")?,
+            };
             modules.template = (has_template && (major == Major::Five || kind == Kind::Judge))
                 .then(Template::default);
         }
         if modules.template.is_some() && !model.is_decoder {
-            return Err(lacking("chat_template.jinja", "a template around every text"));
+            let asker = if is_saved {
+                "`modality_config.message` in sentence_bert_config.json"
+            } else {
+                "chat_template.jinja"
+            };
+            return Err(lacking(asker, "a template around every text"));
         }
         modules.prompts.check_default()?;
         modules

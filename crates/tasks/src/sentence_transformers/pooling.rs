@@ -3,9 +3,9 @@
 use engine::Rows;
 use store::Major;
 
-use super::Pool;
 use super::keys::Keys;
 use crate::error::{Error, StartError};
+use crate::sentence_settings::Pool;
 use crate::text::WindowedTokenizer;
 
 pub struct Pooling {

@@ -2,10 +2,10 @@
 
 use store::Major;
 
-use super::SentenceSettings;
 use super::keys::Keys;
 use crate::error::{Error, StartError};
 use crate::parameters::value::shorten;
+use crate::sentence_settings::SentenceSettings;
 
 /// sentence-transformers gives every model these two, empty unless the model says more.
 const ALWAYS: [&str; 2] = ["query", "document"];

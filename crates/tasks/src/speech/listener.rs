@@ -12,15 +12,17 @@ use media::Spectrogram;
 use store::Decoding;
 
 use super::options::Options;
-use super::{Chunk, Segment, Speech, Transcript, languages, segments};
+use super::segments;
 use crate::answer::Summary;
 use crate::budget::Lease;
 use crate::cost;
+use crate::decoders::Recording;
 use crate::error::Error;
-use crate::files::Recording;
 use crate::generate::search;
 use crate::parameters::Parameters;
 use crate::service::Service;
+use crate::transcript::{Chunk, Segment, Transcript};
+use crate::whisper::{Speech, languages};
 
 /// What a token takes until the transcript is written: its id, and its text three times.
 const TOKEN_BYTES: usize = 64;
@@ -296,6 +298,9 @@ impl<'a> Listener<'a> {
         let seconds =
             |frame: usize| ((seek + frame) * Spectrogram::HOP) as f64 / Spectrogram::RATE as f64;
         let (slices, covered) = segments::split(&heard.tokens, first, frames);
+        // A model whose settings name no timestamps may give some all the same.
+        let mark = self.service.model.tokenizer.token_to_id("<|notimestamps|>");
+        let first = first.min(mark.map_or(first, |mark| mark + 1));
         self.lease.extend(
             heard.tokens.len() * TOKEN_BYTES + slices.len() * size_of::<(Segment, Chunk)>(),
         )?;

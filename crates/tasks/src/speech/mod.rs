@@ -1,29 +1,27 @@
 //! `automatic-speech-recognition`, as transformers has it for Whisper.
 
-mod config;
-mod languages;
 mod listener;
 mod options;
 mod segments;
-mod transcript;
 
 use engine::Job;
 use engine::client::Priority;
 use serde_json::{Map, Value};
 
-pub use self::config::{KEYS, Speech};
 use self::listener::Listener;
 use self::options::Options;
-pub use self::transcript::{Chunk, Segment, Transcript};
 use crate::answer::{Answer, Sink, Summary};
+use crate::budget::Lease;
 use crate::cost;
+use crate::decoders::File;
 use crate::error::Error;
-use crate::files::{File, Given};
+use crate::files::Given;
 use crate::input::{Inputs, Notices};
 use crate::list::is_bulk;
 use crate::model::ModelInfo;
 use crate::service::Service;
 use crate::task::Task;
+use crate::whisper::Speech;
 
 /// A request to transcribe or translate, which has been checked against the model.
 pub struct Transcribe {
@@ -44,7 +42,11 @@ impl Transcribe {
     ) -> Result<Self, Error> {
         let options = Options::read(model, speech(model)?, parameters, is_pipeline, notices)?;
         let weighs_silence = options.most_silence.is_some();
-        Ok(Self { inputs: inputs.files(model)?, options: Box::new(options), weighs_silence })
+        Ok(Self {
+            inputs: inputs.files(model.settings.files)?,
+            options: Box::new(options),
+            weighs_silence,
+        })
     }
 
     pub fn shows_timestamps(&self) -> bool {
@@ -62,6 +64,7 @@ impl Transcribe {
         sink: Sink<'_>,
     ) -> Result<Summary, Error> {
         let Self { inputs: Inputs { items, is_list }, ref options, weighs_silence } = self;
+        service.model.check_count(items.len())?;
         let speech = speech(&service.model)?;
         let priority =
             if is_bulk(items.len(), speech.spectrogram.window) { Priority::Bulk } else { priority };
@@ -70,7 +73,7 @@ impl Transcribe {
             Listener::new(service, speech, options, priority, weighs_silence).hear(&recording).await
         };
         let mut summary = Summary::default();
-        let keep = |index, (transcript, own, mut lease): (_, Summary, crate::Lease)| {
+        let keep = |index, (transcript, own, mut lease): (_, Summary, Lease)| {
             let answer = Answer::Transcript(Box::new(transcript));
             lease.extend(cost::writing(&answer))?;
             sink(is_list.then_some(index), &answer).map(|()| summary.merge(&own))

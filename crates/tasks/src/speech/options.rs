@@ -3,13 +3,13 @@
 use serde_json::{Map, Value};
 use store::Major;
 
-use super::Speech;
 use crate::error::Error;
 use crate::input::Notices;
 use crate::model::ModelInfo;
 use crate::parameters::Parameters;
 use crate::parameters::value::{self, FromJson, nearest, object, shorten};
 use crate::settings::Dialect;
+use crate::whisper::Speech;
 
 /// The parameters of generation that apply.
 const SEARCH: &str = "bad_words_ids begin_suppress_tokens early_stopping epsilon_cutoff eta_cutoff \
@@ -19,6 +19,8 @@ const OWN: &str = "language task prompt temperature return_timestamps return_lan
     condition_on_prev_tokens compression_ratio_threshold logprob_threshold no_speech_threshold";
 const HARMLESS: [&str; 6] =
     ["batch_size", "num_workers", "ignore_warning", "use_cache", "cache_salt", "do_sample"];
+
+const NESTS: [&str; 2] = ["generate_kwargs", "generation_parameters"];
 
 const MAX_TEMPERATURES: usize = 8;
 const MAX_PROMPT_BYTES: usize = 8 << 10;
@@ -45,13 +47,17 @@ impl Options {
     pub fn read(
         model: &ModelInfo,
         speech: &Speech,
-        mut given: Map<String, Value>,
+        layered: Map<String, Value>,
         is_pipeline: bool,
         notices: &mut Notices,
     ) -> Result<Self, Error> {
-        for nest in ["generate_kwargs", "generation_parameters"] {
-            let inner = object(nest, given.shift_remove(nest))?;
-            given.extend(inner);
+        // A request's own come after the operator's, and win whether or not either is nested.
+        let mut given = Map::new();
+        for (name, value) in layered.into_iter().filter(|(_, value)| !value.is_null()) {
+            match NESTS.contains(&name.as_str()) {
+                true => given.extend(object(&name, Some(value))?),
+                false => drop(given.insert(name, value)),
+            }
         }
         given.retain(|_, value| !value.is_null());
         let search = search(model, &given, is_pipeline, notices)?;
@@ -76,6 +82,12 @@ impl Options {
         })?;
         if given.get("do_sample") == Some(&true.into()) && temperatures == [0.0] {
             notices.ignored("do_sample", "only a `temperature` above 0 makes this model sample");
+        }
+        if given.contains_key("num_beams")
+            && search.num_beams > Some(1)
+            && !temperatures.contains(&0.0)
+        {
+            notices.ignored("num_beams", "a `temperature` above 0 samples one sequence");
         }
         let text = |name| value::read::<String>(name, get(name));
         let flag = |name| value::read(name, get(name)).map(|flag| flag == Some(true));

@@ -192,10 +192,11 @@ pub async fn answer(
     let layout = form.layout()?;
     let call = form.try_map(|form| {
         let mut notices = Notices::default();
-        let mut parameters = layered(context.defaults, form.parameters(&mut notices)?);
+        let mut parameters = form.parameters(&mut notices)?;
         let is_timed = matches!(layout, Layout::Verbose | Layout::Srt | Layout::Vtt);
         parameters.extend(is_timed.then(|| ("return_timestamps".into(), true.into())));
         parameters.extend(translates.then(|| ("task".into(), "translate".into())));
+        let parameters = layered(context.defaults, parameters);
         let file = form.file.ok_or_else(|| {
             ApiError::invalid("`file` is missing").fix("Send the recording in that field.")
         })?;

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 use tasks::parameters::value::shorten;
-use tasks::{Answer, Embed, Encode, Error, LongInput, Notices, Request, Task, Usage};
+use tasks::{Answer, Compat, Embed, Encode, Error, LongInput, Notices, Request, Task, Usage};
 
 use crate::call::{Call, Context, Writer};
 use crate::error::ApiError;
@@ -44,6 +44,9 @@ fn read_for_model(context: &Context, body: Value) -> Result<Call, ApiError> {
     let refusal = || ApiError::invalid("`dimensions` must be a whole number");
     let dimensions = body.get("dimensions").map(|it| whole(it).ok_or_else(refusal)).transpose()?;
     let texts = texts(body.shift_remove("input"))?;
+    if context.model.settings.compat == Compat::Tei {
+        crate::tei::check_count(context, texts.len())?;
+    }
     let request = Embed::new(context.model, texts, dimensions, long_input(&body)?)?;
     let mut notices = Notices::default();
     for name in body.keys().filter(|name| !KEYS.contains(&name.as_str())) {

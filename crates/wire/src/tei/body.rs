@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 use tasks::parameters::value::{self, FromJson, kind, shorten};
-use tasks::{Compat, Encode, EncoderTask, Given, LongInput, Notices, Request, Task};
+use tasks::{Encode, EncoderTask, Given, LongInput, Notices, Request, Task};
 
-use super::MAX_CLIENT_BATCH_SIZE;
+use super::check_count;
 use super::write::{Shape, Tei};
 use crate::adapter;
 use crate::call::{Call, Context};
@@ -96,18 +96,11 @@ impl<'a> Body<'a> {
 
     /// Refuses too few or too many inputs, and one that is empty.
     pub fn check(&self, name: &str, items: &[Value]) -> Result<(), ApiError> {
-        let Context { model, max_client_batch_size, .. } = *self.context;
-        let usual = (model.settings.compat == Compat::Tei).then_some(MAX_CLIENT_BATCH_SIZE);
-        match (items.len(), max_client_batch_size.or(usual)) {
-            (0, _) => Err(ApiError::new(Kind::Empty, format!("`{name}` cannot be empty"))),
-            _ if items.iter().any(|item| item == "") => {
-                Err(ApiError::invalid(format!("`{name}` cannot be empty")))
-            }
-            (count, Some(most)) if count > most => Err(ApiError::invalid(format!(
-                "batch size {count} > maximum allowed batch size {most}"
-            ))
-            .fix("Send it as several requests, or raise --max-client-batch-size.")),
-            _ => Ok(()),
+        let empty = |kind| Err(ApiError::new(kind, format!("`{name}` cannot be empty")));
+        match items {
+            [] => empty(Kind::Empty),
+            _ if items.iter().any(|item| item == "") => empty(Kind::Invalid),
+            _ => check_count(self.context, items.len()),
         }
     }
 

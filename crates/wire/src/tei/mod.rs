@@ -17,6 +17,17 @@ use crate::openai::is_from_hub_client;
 /// TEI's limit on the inputs of one request.
 pub const MAX_CLIENT_BATCH_SIZE: usize = 32;
 
+pub(crate) fn check_count(context: &Context, count: usize) -> Result<(), ApiError> {
+    let usual = (context.model.settings.compat == Compat::Tei).then_some(MAX_CLIENT_BATCH_SIZE);
+    match context.max_client_batch_size.or(usual) {
+        Some(most) if count > most => Err(ApiError::invalid(format!(
+            "batch size {count} > maximum allowed batch size {most}"
+        ))
+        .fix("Send it as several requests, or raise --max-client-batch-size.")),
+        _ => Ok(()),
+    }
+}
+
 /// Whether a body sent to `/` or `/invocations` has TEI's meaning. `InferenceClient` cannot read the
 /// toolkit's answers for these tasks, so it gets TEI's unasked.
 pub fn is_meant(context: &Context) -> bool {

@@ -97,7 +97,7 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
                 reading.prompt = Prompt::Question;
             }
             (Prompt::Obvious, task) => defaults.task = task,
-            _ => {}
+            (_, task) => defaults.task = task.filter(Task::embeds),
         }
         Input::open(from, reading, defaults)
     };
@@ -131,9 +131,8 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         model_settings.python.fallback = Fallback::Always;
         prepared = Prepared::new(&model_settings, runtime.handle())?;
     }
-    let media = (prepared.serving.is_planned()
-        && prepared.task().is_some_and(|it| it.takes_files()))
-    .then_some(Passing::ByPath);
+    let takes_files = engine::describe(prepared.files.config()).is_ok_and(|it| it.media.is_some());
+    let media = (takes_files && prepared.serving.is_planned()).then_some(Passing::ByPath);
     let input = open(prepared.task(), prepared.serving.script.is_some(), media)?;
     prepared.tasks.files.reads_paths |= input.is_media();
     prepared.tasks.other_helper_bytes = input.helper_bytes();

@@ -1,6 +1,8 @@
-//! What the operator chooses in place of a model's modules, with TEI's names.
+//! What the operator chooses in place of a model's modules, with TEI's names, and the task that those imply.
 
 use std::str::FromStr;
+
+use store::Repository;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SentenceSettings {
@@ -40,4 +42,14 @@ impl FromStr for Pool {
             _ => Err(format!("`{name}` is not one of cls, mean, last-token and splade")),
         }
     }
+}
+
+/// The task that sentence-transformers saved a model for, if it did.
+pub fn saved_task(repository: &Repository) -> Option<&'static str> {
+    repository.json("modules.json").ok()??;
+    Some(match repository.json("config_sentence_transformers.json").ok()?.unwrap_or_default()["model_type"].as_str() {
+        Some("CrossEncoder") => "sentence-ranking",
+        Some("SparseEncoder") => "sparse-embeddings",
+        _ => "sentence-embeddings",
+    })
 }

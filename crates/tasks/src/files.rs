@@ -1,9 +1,5 @@
-//! Images and recordings: how a request gives one, and how it is decoded within the plan.
+//! How a request gives an image or a recording, and how a model says what to make of it.
 
-mod decoders;
-mod work;
-
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -13,11 +9,9 @@ use engine::Bytes;
 use serde_json::Value;
 use store::Repository;
 
-pub(crate) use self::decoders::{Decoders, Recording};
-pub use self::work::MediaWork;
+use crate::decoders::{File, FileSettings};
 use crate::error::{Error, StartError};
 use crate::input::Inputs;
-use crate::model::ModelInfo;
 use crate::parameters::value::{excerpt, kind, shorten};
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -28,29 +22,6 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 /// The longest path that Linux takes.
 const PATH_BYTES: usize = 4096;
 
-#[derive(Clone, Copy, Debug)]
-pub struct FileSettings {
-    pub max_pixels: usize,
-    pub max_seconds: usize,
-    /// The largest file that comes inside a request.
-    pub max_bytes: usize,
-    /// Whether a request may name a file of this machine instead.
-    pub reads_paths: bool,
-}
-
-impl Default for FileSettings {
-    fn default() -> Self {
-        Self { max_pixels: 32_000_000, max_seconds: 3600, max_bytes: 25 << 20, reads_paths: false }
-    }
-}
-
-/// An image or a recording that has not been decoded. Clones share it.
-#[derive(Clone, Debug)]
-pub enum File {
-    Bytes(Arc<Vec<u8>>),
-    Path(PathBuf),
-}
-
 /// What a request has for its inputs.
 pub enum Given {
     Json(Value),
@@ -60,14 +31,11 @@ pub enum Given {
 
 impl Given {
     /// One file, or a list of them.
-    pub(crate) fn files(self, model: &ModelInfo) -> Result<Inputs<File>, Error> {
-        let read = |input| File::read(input, model.settings.files);
+    pub(crate) fn files(self, settings: FileSettings) -> Result<Inputs<File>, Error> {
+        let read = |input| File::read(input, settings);
         match self {
             Self::File(file) => Ok(Inputs::one(file)),
-            Self::Json(Value::Array(items)) => {
-                model.check_count(items.len())?;
-                Inputs::read(items, read)
-            }
+            Self::Json(Value::Array(items)) => Inputs::read(items, read),
             Self::Json(input) => read(input).map(Inputs::one),
         }
     }

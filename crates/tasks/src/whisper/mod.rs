@@ -1,23 +1,18 @@
 //! What a Whisper's files say of its spectrogram and its tokens.
 
+pub mod languages;
+
 use engine::{Media, Model};
 use media::Spectrogram;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use store::Repository;
 
-use super::languages;
 use crate::error::{Error, StartError};
 use crate::files::read_processor;
 use crate::parameters::value::shorten;
 
-/// The keys of its generation settings that are read here, or that change nothing.
-pub const KEYS: &str = "alignment_heads compression_ratio_threshold condition_on_prev_tokens \
-    forced_decoder_ids is_multilingual lang_to_id language logprob_threshold \
-    max_initial_timestamp_index no_speech_threshold no_timestamps_token_id prev_sot_token_id \
-    return_timestamps task task_to_id";
-
-/// Those of them that a request may set too.
+/// The keys of its generation settings that a request may set too.
 const OF_REQUESTS: [&str; 7] = [
     "compression_ratio_threshold",
     "condition_on_prev_tokens",
