@@ -16,7 +16,11 @@ spec:
       terminationGracePeriodSeconds: 35
       # The Service below would otherwise set variables that begin with PLIMSOLL_.
       enableServiceLinks: false
-      securityContext: { runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532 }
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        fsGroup: 65532
+        seccompProfile: { type: RuntimeDefault }
       containers:
         - name: plimsoll
           image: YOUR_REGISTRY/plimsoll:cpu
@@ -51,7 +55,10 @@ spec:
           lifecycle:
             preStop:
               exec: { command: [sleep, "5"] }
-          securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false }
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: downloads, mountPath: /tmp }
       volumes:

@@ -24,7 +24,11 @@ spec:
       enableServiceLinks: false
       # Otherwise the shell is process 1, which ignores SIGTERM.
       shareProcessNamespace: true
-      securityContext: { runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532 }
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        fsGroup: 65532
+        seccompProfile: { type: RuntimeDefault }
       containers:
         - name: plimsoll
           image: YOUR_REGISTRY/plimsoll:cpu
@@ -38,7 +42,10 @@ spec:
             - --shards=4
           resources:
             limits: { cpu: 2, memory: 1Gi }
-          securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false }
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: downloads, mountPath: /tmp }
       volumes:

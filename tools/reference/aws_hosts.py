@@ -13,6 +13,8 @@ SERVICES = {
     "SAGEMAKER": "sagemaker",
     "SAGEMAKER_RUNTIME": "sagemaker-runtime",
     "CLOUDWATCH_LOGS": "logs",
+    "APPLICATION_AUTO_SCALING": "application-autoscaling",
+    "CLOUDWATCH": "cloudwatch",
     "S3": "s3",
 }
 # One of each partition.

@@ -75,11 +75,17 @@ impl Bucket {
     /// The objects below a folder, in order. It stops at `most + 1`, so that the caller can tell
     /// there are too many.
     pub fn list(&self, folder: &str, most: usize) -> Result<Vec<Object>> {
-        self.call("list", folder, async {
+        let slash = if folder.is_empty() || folder.ends_with('/') { "" } else { "/" };
+        self.list_prefix(&format!("{folder}{slash}"), most)
+    }
+
+    /// The same for the objects whose keys begin with `prefix`, which need not be a folder.
+    pub fn list_prefix(&self, prefix: &str, most: usize) -> Result<Vec<Object>> {
+        self.call("list", prefix, async {
             let mut objects = Vec::new();
             let mut token = None;
             while objects.len() <= most {
-                let page = self.page(folder, token.as_deref()).await?;
+                let page = self.page(prefix, token.as_deref()).await?;
                 objects.extend(page.contents);
                 token = page.next_continuation_token;
                 if token.is_none() {
@@ -91,11 +97,9 @@ impl Bucket {
         })
     }
 
-    async fn page(&self, folder: &str, token: Option<&str>) -> Result<Page, Fault> {
-        let slash = if folder.is_empty() || folder.ends_with('/') { "" } else { "/" };
-        let prefix = format!("{folder}{slash}");
+    async fn page(&self, prefix: &str, token: Option<&str>) -> Result<Page, Fault> {
         // XML cannot hold every character that a key can.
-        let mut query = vec![("list-type", "2"), ("encoding-type", "url"), ("prefix", &prefix)];
+        let mut query = vec![("list-type", "2"), ("encoding-type", "url"), ("prefix", prefix)];
         query.extend(token.map(|token| ("continuation-token", token)));
         let request = Request { query: &query, ..Request::new(Method::GET, "") };
         let mut page: Page = self.0.ask(&request).await?;
@@ -105,7 +109,7 @@ impl Bucket {
                 let spaced = object.key.replace('+', " ");
                 object.key = percent_decode_str(&spaced).decode_utf8_lossy().into();
             }
-            if !object.key.starts_with(&prefix) {
+            if !object.key.starts_with(prefix) {
                 return Err(Fault::malformed(format!("it lists {:?}", object.key)));
             }
         }
@@ -146,7 +150,8 @@ impl Bucket {
     }
 
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<()> {
-        let request = Request { body: bytes.into(), ..Request::new(Method::PUT, key) };
+        let headers = &crate::upload::encryption();
+        let request = Request { headers, body: bytes.into(), ..Request::new(Method::PUT, key) };
         self.call("write", key, self.0.send(&request)).map(drop)
     }
 

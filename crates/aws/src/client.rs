@@ -28,9 +28,13 @@ impl Client {
     }
 
     /// A signed request, ready to be sent.
-    pub async fn post(&self, headers: &[(&str, &str)], body: String) -> Result<RequestBuilder> {
-        let request =
-            self.endpoint.signed(&self.http, Method::POST, &self.url, headers, body.as_bytes());
+    pub async fn post(
+        &self,
+        headers: &[(&str, &str)],
+        body: impl Into<Vec<u8>>,
+    ) -> Result<RequestBuilder> {
+        let body = body.into();
+        let request = self.endpoint.signed(&self.http, Method::POST, &self.url, headers, &body);
         Ok(request.await?.body(body))
     }
 }

@@ -1,9 +1,10 @@
 //! The region, addresses, certificates and credentials, from where AWS's own tools look for them.
 
 use std::error::Error as _;
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
-use aws_config::{BehaviorVersion, SdkConfig};
+use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
@@ -21,6 +22,7 @@ const MARGIN: Duration = Duration::from_secs(300);
 const PAUSE: Duration = Duration::from_secs(30);
 
 static CONFIG: OnceCell<Result<Config>> = OnceCell::const_new();
+static CHOSEN_REGION: OnceLock<String> = OnceLock::new();
 /// The cached credentials, and when new ones were last asked for.
 static CACHED: Mutex<Option<(Credentials, SystemTime)>> = Mutex::const_new(None);
 
@@ -51,6 +53,9 @@ async fn load() -> Result<Config> {
     });
 
     let mut loader = aws_config::defaults(BehaviorVersion::latest());
+    if let Some(region) = chosen_region() {
+        loader = loader.region(Region::new(region));
+    }
     if let Some(ca_bundle) = &ca_bundle {
         loader = loader.http_client(ca_bundle.sdk_client()?);
     }
@@ -66,7 +71,16 @@ pub fn http() -> Result<ClientBuilder> {
     })
 }
 
-/// The region, from `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile or the instance.
+/// Overrules the region that AWS's tools would use. It counts only before this crate's first call.
+pub fn choose_region(region: &str) {
+    CHOSEN_REGION.get_or_init(|| region.into());
+}
+
+pub fn chosen_region() -> Option<&'static str> {
+    CHOSEN_REGION.get().map(String::as_str)
+}
+
+/// The region, if none was chosen from `AWS_REGION`, `AWS_DEFAULT_REGION`, the profile or the instance.
 pub fn region() -> Result<Option<String>> {
     let region = wait(config())?.sdk.region().map(ToString::to_string);
     match region.filter(|region| !region.is_empty()) {

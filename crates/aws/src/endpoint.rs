@@ -43,6 +43,13 @@ impl Service {
     pub const SAGEMAKER_RUNTIME: Self =
         Self { id: "SAGEMAKER_RUNTIME", host: "runtime.sagemaker", signing_name: "sagemaker" };
     pub const LOGS: Self = Self { id: "CLOUDWATCH_LOGS", host: "logs", signing_name: "logs" };
+    pub const AUTOSCALING: Self = Self {
+        id: "APPLICATION_AUTO_SCALING",
+        host: "application-autoscaling",
+        signing_name: "application-autoscaling",
+    };
+    pub const CLOUDWATCH: Self =
+        Self { id: "CLOUDWATCH", host: "monitoring", signing_name: "monitoring" };
     pub(crate) const S3: Self = Self { id: "S3", host: "s3", signing_name: "s3" };
 
     /// Whether a variable or the profile gives an address in place of AWS's.
@@ -76,7 +83,9 @@ impl Service {
             Self::S3 if dual_stack => format!("{usual}.dualstack"),
             _ if dual_stack => return Ok(format!("{usual}.{region}.{dual_stack_domain}")),
             _ if !fips || !start.is_empty() => usual,
-            Self::SAGEMAKER_RUNTIME | Self::LOGS if region.starts_with("us-gov-") => {
+            Self::SAGEMAKER_RUNTIME | Self::LOGS | Self::AUTOSCALING | Self::CLOUDWATCH
+                if region.starts_with("us-gov-") =>
+            {
                 self.host.into()
             }
             Self::SAGEMAKER | Self::SAGEMAKER_RUNTIME => self.host.replace('.', "-fips."),
@@ -115,7 +124,14 @@ mod tests {
     /// `tools/reference/aws_hosts.py` records the file from botocore.
     #[test]
     fn each_service_has_botocores_host_in_each_partition() {
-        let services = [Service::SAGEMAKER, Service::SAGEMAKER_RUNTIME, Service::LOGS, Service::S3];
+        let services = [
+            Service::SAGEMAKER,
+            Service::SAGEMAKER_RUNTIME,
+            Service::LOGS,
+            Service::AUTOSCALING,
+            Service::CLOUDWATCH,
+            Service::S3,
+        ];
         let lines = include_str!("../tests/hosts.txt").lines();
         assert_eq!(lines.clone().count(), 8 * services.len());
         for line in lines {

@@ -19,11 +19,11 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use bucket::{Bucket, Object, Version};
 pub use client::Client;
-pub use config::{http, max_retries, required_region};
+pub use config::{choose_region, chosen_region, http, max_retries, required_region};
 pub use download::Download;
 pub use endpoint::Service;
 pub use trust::CaBundle;
-pub use upload::Upload;
+pub use upload::{Upload, encrypt_uploads_with};
 pub use url::Url;
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use quick_xml::escape::escape;
 use reqwest::Method;
@@ -17,6 +17,22 @@ const LEAST_PART_BYTES: u64 = 8 << 20;
 /// The parts that an upload is planned for. S3 takes 10,000. The rest are for an object that is
 /// larger than was expected.
 const PARTS: u64 = 9000;
+
+static KMS_KEY: OnceLock<String> = OnceLock::new();
+
+/// Has S3 encrypt each object that is uploaded from now on with a KMS key, in place of the bucket's default.
+pub fn encrypt_uploads_with(key: &str) {
+    KMS_KEY.get_or_init(|| key.into());
+}
+
+/// The headers that ask for that encryption.
+pub(crate) fn encryption() -> Vec<(&'static str, &'static str)> {
+    let Some(key) = KMS_KEY.get() else { return Vec::new() };
+    vec![
+        ("x-amz-server-side-encryption", "aws:kms"),
+        ("x-amz-server-side-encryption-aws-kms-key-id", key),
+    ]
+}
 
 /// An object that appears whole, at [`Self::finish`], or not at all.
 pub struct Upload {
@@ -41,7 +57,9 @@ impl Upload {
         struct Begun {
             upload_id: String,
         }
-        let request = Request { query: &[("uploads", "")], ..Request::new(Method::POST, key) };
+        let headers = &encryption();
+        let request =
+            Request { query: &[("uploads", "")], headers, ..Request::new(Method::POST, key) };
         Ok(Self {
             s3: s3.clone(),
             key: key.into(),

@@ -1,43 +1,118 @@
 //! The requests that create a deployment.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Map, Value, json};
 
+use crate::api::{Call, SAGEMAKER};
 use crate::resource::Kind;
-use crate::{Deployment, OWNER_TAG, Target, Transform, Variable};
+use crate::{
+    CONTENTS_TAG, Deployment, ENDPOINT_TAG, MOST_TAGS, Name, OWNER_TAG, Patch, Privacy, Target,
+    Timeouts, Transform, Variable,
+};
 
 const VARIANT: &str = "AllTraffic";
+const DIGEST_BYTES: usize = 8;
 
-/// The calls that create a deployment, in order. `show` gives a variable's value.
-pub fn calls(deployment: &Deployment, show: fn(&Variable) -> &str) -> Vec<(Kind, Value)> {
-    let name = deployment.name.as_str();
-    let model = json!({
+/// What an update keeps of the live endpoint, unless the deployment says otherwise. The default is
+/// that of a new endpoint.
+pub struct Inherited {
+    pub variant: String,
+    pub count: u32,
+    pub privacy: Privacy,
+}
+
+impl Default for Inherited {
+    fn default() -> Self {
+        Self { variant: VARIANT.into(), count: 1, privacy: Privacy::default() }
+    }
+}
+
+/// Gives a variable's value, or what stands for it.
+pub type Show = fn(&Variable) -> &str;
+
+/// The calls that make a deployment, in order. The last starts the endpoint, its update, or the job.
+pub fn calls(deployment: &Deployment, inherited: &Inherited, show: Show) -> Vec<(Kind, Call)> {
+    let mut calls = unpatched(deployment, inherited, show);
+    calls.iter_mut().for_each(|(_, call)| Patch::apply_all(&deployment.patches, call));
+    calls
+}
+
+pub fn unpatched(deployment: &Deployment, inherited: &Inherited, show: Show) -> Vec<(Kind, Call)> {
+    let name = &deployment.name;
+    let revision = &deployment.revision();
+    let tags = tags(deployment);
+    let create = |kind: Kind, name: &Name, fields: Value| {
+        let mut request = Map::from_iter([(kind.name_field(), json!(name.as_str()))]);
+        request.extend(fields.as_object().cloned().unwrap_or_default());
+        request.insert("Tags".into(), tags.clone());
+        let operation = format!("Create{}", kind.noun());
+        (kind, Call::new(&SAGEMAKER, &operation, without_nulls(request.into())))
+    };
+    let model = create(Kind::Model, revision, model(deployment, inherited, show));
+    if let Target::Transform(job) = &deployment.target {
+        return vec![model, create(Kind::Job, name, transform(deployment, job))];
+    }
+    let configuration =
+        configuration(deployment, revision, inherited, deployment.count(inherited.count));
+    let endpoint = if deployment.is_update {
+        let request =
+            json!({"EndpointName": name.as_str(), "EndpointConfigName": revision.as_str()});
+        (Kind::Endpoint, Call::new(&SAGEMAKER, "UpdateEndpoint", request))
+    } else {
+        create(Kind::Endpoint, name, json!({"EndpointConfigName": revision.as_str()}))
+    };
+    vec![model, create(Kind::Configuration, revision, configuration), endpoint]
+}
+
+/// A digest of an endpoint's model and configuration, which is the same for each run of one
+/// command. `None` for a job, and if it is unknown whether the model's files have changed.
+pub fn contents(deployment: &Deployment) -> Option<String> {
+    if matches!(deployment.target, Target::Transform(_)) {
+        return None;
+    }
+    let new = &Inherited::default();
+    let mut parts = vec![
+        model(deployment, new, |it| &it.value),
+        configuration(deployment, &deployment.name, new, deployment.host.count.unwrap_or(0)),
+        json!(deployment.tags),
+        json!(
+            ["CreateModel", "CreateEndpointConfig"]
+                .map(|it| Patch::all_for(&deployment.patches, it))
+        ),
+    ];
+    if let Some(data) = &deployment.data {
+        parts.push(data.version.as_deref()?.into());
+    }
+    // An upload's folder is named for the run.
+    let text = Value::from(parts).to_string().replace(&deployment.id, "");
+    Some(hex::encode(&digest(&SHA256, text.as_bytes()).as_ref()[..DIGEST_BYTES]))
+}
+
+/// The digest comes last, since it can be spared if the user's tags need its place.
+fn tags(deployment: &Deployment) -> Value {
+    let contents = contents(deployment);
+    let mut tags = vec![(OWNER_TAG, deployment.id.as_str())];
+    tags.extend(deployment.is_update.then_some((ENDPOINT_TAG, deployment.name.as_str())));
+    tags.extend(deployment.tags.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+    tags.extend(contents.as_deref().map(|digest| (CONTENTS_TAG, digest)));
+    tags.into_iter()
+        .take(MOST_TAGS)
+        .map(|(key, value)| json!({"Key": key, "Value": value}))
+        .collect()
+}
+
+fn model(deployment: &Deployment, inherited: &Inherited, show: Show) -> Value {
+    let privacies = [&deployment.privacy, &inherited.privacy];
+    let vpc = privacies.iter().find(|it| !it.subnets.is_empty());
+    json!({
         "ExecutionRoleArn": deployment.role,
         "PrimaryContainer": container(deployment, show),
-    });
-    let mut calls = vec![(Kind::Model, model)];
-    match &deployment.target {
-        Target::Transform(job) => calls.push((Kind::Job, transform(deployment, job))),
-        Target::RealTime { .. } | Target::Asynchronous { .. } => calls.extend([
-            (Kind::Configuration, configuration(deployment)),
-            (Kind::Endpoint, json!({"EndpointConfigName": name})),
-        ]),
-    }
-    let complete = |(kind, fields): (Kind, Value)| {
-        let mut request = Map::from_iter([(kind.name_field(), json!(name))]);
-        request.extend(fields.as_object().cloned().unwrap_or_default());
-        request.insert("Tags".into(), tags(deployment));
-        (kind, without_nulls(request.into()))
-    };
-    calls.into_iter().map(complete).collect()
+        "VpcConfig": vpc.map(|it| json!({"Subnets": it.subnets, "SecurityGroupIds": it.security_groups})),
+        "EnableNetworkIsolation": privacies.iter().any(|it| it.is_isolated).then_some(true),
+    })
 }
 
-fn tags(deployment: &Deployment) -> Value {
-    let given = deployment.tags.iter().map(|(key, value)| (key.as_str(), value));
-    let all = [(OWNER_TAG, &deployment.id)].into_iter().chain(given);
-    all.map(|(key, value)| json!({"Key": key, "Value": value})).collect()
-}
-
-fn container(deployment: &Deployment, show: fn(&Variable) -> &str) -> Value {
+fn container(deployment: &Deployment, show: Show) -> Value {
     let mut container = json!({"Image": deployment.image});
     match deployment.data.as_ref().map(|data| &data.url) {
         Some(folder) if folder.is_folder() => {
@@ -54,42 +129,63 @@ fn container(deployment: &Deployment, show: fn(&Variable) -> &str) -> Value {
     container
 }
 
-fn configuration(deployment: &Deployment) -> Value {
+fn configuration(
+    deployment: &Deployment,
+    model: &Name,
+    inherited: &Inherited,
+    count: u32,
+) -> Value {
     let host = &deployment.host;
-    let (timeouts, routing, asynchronous) = match &deployment.target {
-        // Requests differ so much in length that a random choice leaves instances idle.
-        Target::RealTime { timeouts } => {
-            (timeouts, Some(json!({"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"})), None)
-        }
-        Target::Asynchronous { timeouts, output, concurrency } => {
-            let client =
-                concurrency.map(|most| json!({"MaxConcurrentInvocationsPerInstance": most}));
-            let (output, failures) = (output.to_string(), output.join("failures/").to_string());
-            let output = json!({"S3OutputPath": output, "S3FailurePath": failures});
-            (timeouts, None, Some(json!({"OutputConfig": output, "ClientConfig": client})))
-        }
-        Target::Transform(_) => unreachable!("a job has no configuration"),
-    };
-    json!({
-        "ProductionVariants": [{
-            "VariantName": VARIANT,
-            "ModelName": deployment.name.as_str(),
+    let kms_key = deployment.privacy.kms_key.as_ref().or(inherited.privacy.kms_key.as_ref());
+    let on_instances = |timeouts: &Timeouts, routing: Option<&str>| {
+        json!({
+            "VariantName": inherited.variant,
+            "ModelName": model.as_str(),
             "InstanceType": host.instance,
-            "InitialInstanceCount": host.count,
+            "InitialInstanceCount": count,
             "InitialVariantWeight": 1,
             "VolumeSizeInGB": host.disk_gigabytes,
             "InferenceAmiVersion": host.image,
             "ModelDataDownloadTimeoutInSeconds": timeouts.download,
             "ContainerStartupHealthCheckTimeoutInSeconds": timeouts.startup,
-            "RoutingConfig": routing,
-        }],
-        "AsyncInferenceConfig": asynchronous,
-    })
+            "RoutingConfig": routing.map(|strategy| json!({"RoutingStrategy": strategy})),
+        })
+    };
+    let (variant, asynchronous) = match &deployment.target {
+        // Requests differ so much in length that a random choice leaves instances idle.
+        Target::RealTime { timeouts } => {
+            (on_instances(timeouts, Some("LEAST_OUTSTANDING_REQUESTS")), None)
+        }
+        Target::Asynchronous { timeouts, output, concurrency } => {
+            let client =
+                concurrency.map(|most| json!({"MaxConcurrentInvocationsPerInstance": most}));
+            let output = json!({
+                "S3OutputPath": output.to_string(),
+                "S3FailurePath": output.join("failures/").to_string(),
+                "KmsKeyId": kms_key,
+            });
+            (
+                on_instances(timeouts, None),
+                Some(json!({"OutputConfig": output, "ClientConfig": client})),
+            )
+        }
+        Target::Serverless { mebibytes, concurrency } => {
+            let variant = json!({
+                "VariantName": inherited.variant,
+                "ModelName": model.as_str(),
+                "ServerlessConfig": {"MemorySizeInMB": mebibytes, "MaxConcurrency": concurrency},
+            });
+            (variant, None)
+        }
+        Target::Transform(_) => unreachable!("a job has no configuration"),
+    };
+    json!({"ProductionVariants": [variant], "AsyncInferenceConfig": asynchronous, "KmsKeyId": kms_key})
 }
 
 /// The strategy, payload and concurrency are left to the container's `/execution-parameters`.
 fn transform(deployment: &Deployment, job: &Transform) -> Value {
     let host = &deployment.host;
+    let kms_key = deployment.privacy.kms_key.as_ref();
     let split = if job.by_line { "Line" } else { "None" };
     json!({
         "ModelName": deployment.name.as_str(),
@@ -103,11 +199,14 @@ fn transform(deployment: &Deployment, job: &Transform) -> Value {
             "S3OutputPath": job.output.to_string(),
             "Accept": job.accept,
             "AssembleWith": split,
+            "KmsKeyId": kms_key,
         },
         "TransformResources": {
             "InstanceType": host.instance,
-            "InstanceCount": host.count,
+            "InstanceCount": deployment.count(1),
             "TransformAmiVersion": host.image,
+            // SageMaker refuses a key for an instance's own disk, which its hardware encrypts.
+            "VolumeKmsKeyId": kms_key.filter(|_| !host.has_own_disk()),
         },
         "ModelClientConfig": {"InvocationsTimeoutInSeconds": job.request_seconds},
     })

@@ -16,7 +16,11 @@ pub struct Interrupts(Arc<AtomicBool>);
 
 impl Interrupts {
     /// From now on, neither signal ends the process.
-    pub fn catch() -> std::io::Result<Self> {
+    pub fn catch() -> Result<Self> {
+        Self::listen().map_err(|cause| Error(format!("cannot listen for signals: {cause}")))
+    }
+
+    fn listen() -> std::io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let this = Self(Arc::default());
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {

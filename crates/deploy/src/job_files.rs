@@ -8,27 +8,43 @@ use crate::{Error, Result, Transform};
 
 /// The most objects that are listed of the input, and of the output.
 const MAX_FILES: usize = 100_000;
+/// One page of a listing, and more than a job can have instances.
+const FILES_LOOKED_AT: usize = 999;
 /// SageMaker names each answer's file as its input is named below the input's folder, and adds this.
 const ANSWERS: &str = ".out";
 
-/// Checks that the job has input for its instances. SageMaker would find a problem only once the
-/// instances have started.
+/// Checks that the job has input for its instances, and no more than was meant. SageMaker would find
+/// a problem only once the instances have started.
 pub fn check_input(job: &Transform, instances: u32) -> Result<()> {
-    let Url { bucket, key } = &job.input;
-    let count = || {
-        let bucket = Bucket::open(bucket)?;
-        let is_file = !job.input.is_folder() && bucket.head(key)?.is_some();
-        Ok::<_, aws::Error>(if is_file { 1 } else { bucket.list(key, instances as usize)?.len() })
+    let input = &job.input;
+    let listed =
+        Bucket::open(&input.bucket).and_then(|it| it.list_prefix(&input.key, FILES_LOOKED_AT));
+    // The job's role may read what its user may not.
+    let Ok(files) = listed.inspect_err(|cause| tracing::warn!("the input is not checked: {cause}"))
+    else {
+        return Ok(());
     };
-    match count() {
-        Ok(0) => return Err(Error(format!("--input is {}, which holds no file", job.input))),
-        Ok(files) if files < instances as usize => tracing::warn!(
+    let names_a_file = !input.is_folder() && files.iter().any(|file| file.key == input.key);
+    let is_answer = |key: &str| {
+        key.ends_with(ANSWERS)
+            && input.bucket == job.output.bucket
+            && key.starts_with(&job.output.key)
+    };
+    let is_stray = |key: &&str| *key != input.key && (names_a_file || is_answer(key));
+    if let Some(stray) = files.iter().map(|file| &*file.key).find(is_stray) {
+        return Err(Error(format!(
+            "--input is {input}, and SageMaker takes that as a key prefix, so it would also read \
+             s3://{}/{stray}; move one of them, or give a prefix that has only the input",
+            input.bucket
+        )));
+    }
+    match files.len() {
+        0 => return Err(Error(format!("--input is {input}, which holds no file"))),
+        files if files < instances as usize => tracing::warn!(
             "each file goes to one instance, and there are {files} for {instances}; split them, \
              or lower --count"
         ),
-        Ok(_) => {}
-        // The job's role may read what its user may not.
-        Err(cause) => tracing::warn!("the input is not checked: {cause}"),
+        _ => {}
     }
     Ok(())
 }
@@ -54,20 +70,22 @@ fn earlier_answers(job: &Transform) -> Result<Option<String>> {
         let name = format!("{}{ANSWERS}", input.key.rsplit('/').next().unwrap_or_default());
         return Ok(Bucket::open(&output.bucket)?.head(&output.join(&name).key)?.map(|_| name));
     }
-    let mut answers = names_below(output)?;
+    let mut answers = names(output)?;
     answers.retain(|name| name.ends_with(ANSWERS));
     // If the input cannot be listed, any of the answers may belong to it.
-    if let Some(Ok(inputs)) = (!answers.is_empty()).then(|| names_below(&input.join(""))) {
+    if let Some(Ok(inputs)) = (!answers.is_empty()).then(|| names(input)) {
         let written: HashSet<_> = inputs.into_iter().map(|name| name + ANSWERS).collect();
         answers.retain(|name| written.is_empty() || written.contains(name));
     }
     Ok(answers.into_iter().next())
 }
 
-fn names_below(folder: &Url) -> Result<Vec<String>> {
-    let objects = Bucket::open(&folder.bucket)?.list(&folder.key, MAX_FILES)?;
+/// The files with this prefix, named from its last folder on.
+fn names(prefix: &Url) -> Result<Vec<String>> {
+    let objects = Bucket::open(&prefix.bucket)?.list_prefix(&prefix.key, MAX_FILES)?;
     if objects.len() > MAX_FILES {
-        return Err(Error(format!("{folder} has over {MAX_FILES} files")));
+        return Err(Error(format!("{prefix} has over {MAX_FILES} files")));
     }
-    Ok(objects.iter().map(|it| it.key.get(folder.key.len()..).unwrap_or("").into()).collect())
+    let start = prefix.key.rfind('/').map_or(0, |slash| slash + 1);
+    Ok(objects.iter().map(|it| it.key.get(start..).unwrap_or("").into()).collect())
 }

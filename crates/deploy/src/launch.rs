@@ -1,15 +1,22 @@
-//! Creates a deployment, or leaves nothing behind.
+//! Creates a deployment. After a failure it leaves nothing behind, and in doubt it leaves everything.
 
-use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use aws::{Bucket, Url};
 use serde_json::Value;
 
 use crate::api::Api;
-use crate::calls::calls;
+use crate::calls::{Inherited, calls, contents};
+use crate::ledger::{Ledger, Upload};
 use crate::resource::{Kind, Resource};
 use crate::wait::watch;
-use crate::{Deployment, Error, Interrupts, Result, Target, container_log, job_files};
+use crate::{
+    CONTENTS_TAG, Deployment, Error, Interrupts, Result, Target, container_log, job_files, scaling,
+    update,
+};
+
+/// A resource that was just created may not be found at once, so it is looked for this often.
+const LOOKS: u32 = 4;
+const PAUSE: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
@@ -18,152 +25,152 @@ pub enum Patience {
     UntilCreated,
 }
 
-struct Launch<'a> {
-    api: &'a Api,
-    deployment: &'a Deployment,
-    interrupts: &'a Interrupts,
-    has_uploaded: bool,
-    /// The resources that were requested, in order, each with whether SageMaker confirmed its
-    /// creation.
-    created: Vec<(Resource<'a>, bool)>,
+/// How a wait ended, if SageMaker said.
+enum End {
+    Done,
+    Failed(Error),
+    Gone,
 }
 
-/// `upload` is called if the model's data is an upload, once the names are known to be free. If it
-/// fails, or its flag is set, it must leave nothing.
-pub fn launch(
-    deployment: &Deployment,
-    patience: Patience,
-    upload: impl FnOnce(&Url, &AtomicBool) -> Result<()>,
-) -> Result<()> {
+/// `upload` is called if the model's data is an upload, once the names are known to be free.
+pub fn launch(deployment: &Deployment, patience: Patience, upload: impl Upload) -> Result<()> {
     let api = &Api::new(deployment.secrets())?;
-    let calls = calls(deployment, |variable| &variable.value);
-    let resource = |kind| Resource { api, kind, name: &deployment.name };
-    calls.iter().rev().try_for_each(|&(kind, _)| check_free(resource(kind)))?;
+    deployment.privacy.kms_key.as_deref().inspect(|key| aws::encrypt_uploads_with(key));
+    if deployment.is_update {
+        return update::update(api, deployment, patience, upload);
+    }
+    let calls = calls(deployment, &Inherited::default(), |variable| &variable.value);
+    let resources =
+        Vec::from_iter(calls.iter().rev().map(|(kind, _)| kind.named(api, &deployment.name)));
+    let last = &resources[0];
+    for resource in &resources {
+        match resource.describe()? {
+            Some(found) if is_the_same(deployment, resource, &found)? => {
+                return resume(deployment, patience, last);
+            }
+            Some(_) => return Err(taken(resource)),
+            None => {}
+        }
+    }
     if let Target::Transform(job) = &deployment.target {
-        job_files::check_input(job, deployment.host.count)?;
         job_files::check_output(job)?;
+        job_files::check_input(job, deployment.count(1))?;
     }
 
-    let interrupts = &Interrupts::catch().map_err(|cause| Error(cause.to_string()))?;
-    let mut launch = Launch { api, deployment, interrupts, has_uploaded: false, created: vec![] };
-    let outcome = (|| {
-        if let Some(data) = deployment.data.as_ref().filter(|data| data.is_upload) {
-            upload(&data.url, interrupts.flag())?;
-            launch.has_uploaded = true;
-        }
-        calls.iter().try_for_each(|(kind, request)| launch.create(resource(*kind), request))?;
-        match (patience, launch.created.last()) {
-            (Patience::UntilDone, Some(&(last, _))) => launch.wait_for(last),
-            _ => interrupts.check(),
-        }
-    })();
-    match (outcome, &deployment.target, patience) {
-        (Err(cause), ..) => {
-            let cause = if interrupts.take() { "interrupted".into() } else { cause.0 };
-            tracing::warn!("the deployment failed; removing what it created");
-            let fate = match launch.undo() {
-                Ok(()) => "Nothing that it created is left".into(),
-                Err(left) => left.0,
-            };
-            Err(Error(format!("{}. {fate}", cause.trim_end_matches('.'))))
-        }
-        // A job that is complete needs its model no more.
-        (Ok(()), Target::Transform(_), Patience::UntilDone) => {
-            launch.undo().unwrap_or_else(|left| tracing::warn!("{left}"));
-            Ok(())
-        }
-        (Ok(()), ..) => Ok(()),
-    }
-}
-
-fn check_free(resource: Resource) -> Result<()> {
-    if resource.describe()?.is_none() {
+    let interrupts = &Interrupts::catch()?;
+    let mut ledger = Ledger::new(api, deployment, interrupts);
+    ledger.create(upload, &calls).map_err(|cause| ledger.abandon(cause))?;
+    if patience == Patience::UntilCreated {
         return Ok(());
     }
-    let region = &resource.api.region;
-    let name = resource.name;
-    let other_fix = match resource.kind {
-        Kind::Job => String::new(),
-        _ => format!(", or remove it with `plimsoll undeploy {name}`"),
-    };
-    Err(Error(format!("{resource} already exists in {region}; give another --name{other_fix}")))
+    match wait_for(last, interrupts) {
+        Ok(End::Done) => {}
+        Ok(End::Failed(cause)) => return Err(ledger.abandon(cause)),
+        Ok(End::Gone) => {
+            ledger.forget(last);
+            return Err(ledger.abandon(gone(last)));
+        }
+        Err(cause) if interrupts.check().is_err() => return Err(ledger.abandon(cause)),
+        Err(cause) => {
+            return Err(detached(deployment, cause.and(format!("It leaves {}", ledger.left()))));
+        }
+    }
+    if last.kind == Kind::Job {
+        // A job that is complete needs its model no more.
+        ledger.undo().unwrap_or_else(|left| tracing::warn!("{left}"));
+    }
+    scale(api, deployment)
 }
 
-impl<'a> Launch<'a> {
-    fn create(&mut self, resource: Resource<'a>, request: &Value) -> Result<()> {
-        self.interrupts.check()?;
-        match self.api.sagemaker(&format!("Create{}", resource.kind.noun()), request) {
-            Ok(_) => {}
-            Err(refusal) if !refusal.may_have_worked => return Err(refusal.into()),
-            // The resource exists and is ours, so only the reply was lost.
-            Err(_) if self.owns(resource).is_ok_and(|owns| owns) => {}
-            Err(refusal) => {
-                self.created.push((resource, false));
-                return Err(refusal.into());
-            }
+/// Whether this is an endpoint that an earlier run of the same command made.
+fn is_the_same(deployment: &Deployment, resource: &Resource, description: &Value) -> Result<bool> {
+    let is_live = !["Failed", "Deleting"].contains(&resource.status(description));
+    if resource.kind != Kind::Endpoint || !is_live {
+        return Ok(false);
+    }
+    // The endpoint's own tags are those of its first deployment.
+    let deployments = [&description["PendingDeploymentSummary"], description];
+    let latest = deployments.iter().find_map(|it| Kind::Configuration.named_in(resource.api, it));
+    let found = latest.map(|it| it.find()).transpose()?.flatten();
+    let is_ours = resource.tags(description)?.owner().is_some();
+    let both = found.zip(contents(deployment));
+    Ok(is_ours
+        && both.is_some_and(|((_, tags), contents)| tags.get(CONTENTS_TAG) == Some(&contents)))
+}
+
+fn taken(resource: &Resource) -> Error {
+    let region = &resource.api.region;
+    let undeploy = resource.name.command("undeploy");
+    let other_fix = match resource.kind {
+        Kind::Job => String::new(),
+        Kind::Endpoint => {
+            format!(", replace its model with --update, or remove it with {undeploy}")
         }
-        self.created.push((resource, true));
-        tracing::info!("created {resource}");
-        Ok(())
-    }
+        _ => format!(", or remove it with {undeploy}"),
+    };
+    Error(format!("{resource} already exists in {region}; give another --name{other_fix}"))
+}
 
-    fn owns(&self, resource: Resource) -> Result<bool> {
-        let Some(description) = resource.describe()? else { return Ok(false) };
-        Ok(resource.owner(&description)?.as_ref() == Some(&self.deployment.id))
+/// Goes on where an earlier run stopped. This run has created nothing, so it removes nothing.
+fn resume(deployment: &Deployment, patience: Patience, endpoint: &Resource) -> Result<()> {
+    tracing::info!(
+        "{endpoint} exists with this model and these settings; --update would start it afresh"
+    );
+    if patience == Patience::UntilCreated {
+        return Ok(());
     }
-
-    fn wait_for(&self, resource: Resource) -> Result<()> {
-        let judge = |status: &str, description: &Value| match status {
-            "InService" | "Completed" => Ok(Some(())),
-            "Failed" | "OutOfService" => Err(self.failure(resource, description)),
-            "Deleting" | "Stopping" | "Stopped" => {
-                Err(Error(format!("{resource} is {status}, at another's request")))
-            }
-            _ => Ok(None),
-        };
-        let gone = || Error(format!("{resource} was removed, at another's request"));
-        watch(resource, self.interrupts, judge)?.ok_or_else(gone)
+    match wait_for(endpoint, &Interrupts::catch()?) {
+        Ok(End::Done) => scale(endpoint.api, deployment),
+        Ok(End::Failed(cause)) => {
+            Err(cause.and(format!("Remove it with {}", endpoint.name.command("undeploy"))))
+        }
+        Ok(End::Gone) => Err(gone(endpoint)),
+        Err(cause) => {
+            Err(detached(deployment, cause.and(format!("It leaves {endpoint} (charged for)"))))
+        }
     }
+}
 
-    fn failure(&self, resource: Resource, description: &Value) -> Error {
-        let reason = self.api.quote(description["FailureReason"].as_str().unwrap_or("no reason"));
-        let start = description["CreationTime"].as_f64().unwrap_or_default();
-        let lines = container_log::tail(resource, start);
-        lines.iter().for_each(|line| tracing::warn!("the container said: {line}"));
-        let last = lines.last().map_or(String::new(), |line| format!(", and ends \"{line}\""));
-        Error(format!(
-            "{resource} failed: {}. Its log is CloudWatch's {}{last}",
-            reason.trim_end_matches('.'),
-            container_log::group(resource)
+/// An error means that the resource's fate is unknown.
+fn wait_for(resource: &Resource, interrupts: &Interrupts) -> Result<End> {
+    let judge = |status: &str, description: &Value| match status {
+        "InService" | "Completed" => Ok(Some(End::Done)),
+        "Failed" => Ok(Some(End::Failed(container_log::failure(resource, description, None)))),
+        "Deleting" | "Stopping" | "Stopped" => {
+            Ok(Some(End::Failed(Error(format!("{resource} is {status}, at another's request")))))
+        }
+        "OutOfService" | "UpdateRollbackFailed" => Err(Error(format!("{resource} is {status}"))),
+        _ => Ok(None),
+    };
+    for look in 0..LOOKS {
+        interrupts.sleep(PAUSE * look)?;
+        if let Some(end) = watch(resource, interrupts, judge)? {
+            return Ok(end);
+        }
+    }
+    Ok(End::Gone)
+}
+
+fn gone(resource: &Resource) -> Error {
+    Error(format!("{resource} was removed, at another's request"))
+}
+
+fn detached(deployment: &Deployment, cause: Error) -> Error {
+    let [status, undeploy] = ["status", "undeploy"].map(|verb| deployment.name.command(verb));
+    let again =
+        if contents(deployment).is_some() { ", the same command goes on waiting" } else { "" };
+    cause.and(format!("SageMaker carries on: {status} looks again{again}, and {undeploy} ends it"))
+}
+
+/// Autoscaling can be set only on an endpoint that is in service.
+fn scale(api: &Api, deployment: &Deployment) -> Result<()> {
+    let calls = scaling::calls(deployment, &Inherited::default().variant);
+    scaling::apply(api, calls).map_err(|refusal| {
+        let name = &deployment.name;
+        Error::from(refusal).and(format!(
+            "{name} is in service and is charged for, but does not scale: run the same command \
+             again, or {}",
+            name.command("undeploy")
         ))
-    }
-
-    /// Removes what was created, newest first. It stops at the first resource that cannot be
-    /// removed, since that still uses the ones before it.
-    fn undo(&mut self) -> Result<()> {
-        while let Some((resource, is_confirmed)) = self.created.pop() {
-            // In a long wait, another may have removed it and taken the name.
-            let owns =
-                self.owns(resource).or_else(|cause| is_confirmed.then_some(true).ok_or(cause));
-            let removed =
-                owns.and_then(|owns| if owns { resource.remove(self.interrupts) } else { Ok(()) });
-            removed.map_err(|cause| {
-                let name = resource.name;
-                Error(format!(
-                    "Removing {resource} did not finish ({cause}), so it may still be charged \
-                     for: run `plimsoll undeploy {name}`"
-                ))
-            })?;
-        }
-        let Some(data) = self.deployment.data.as_ref().filter(|_| self.has_uploaded) else {
-            return Ok(());
-        };
-        let url = &data.url;
-        let bucket = Bucket::open(&data.url.bucket)?;
-        let deleted =
-            if url.is_folder() { bucket.delete_folder(&url.key) } else { bucket.delete(&url.key) };
-        deleted.map_err(|cause| Error(format!("The upload may still be there: {cause}")))?;
-        tracing::info!("removed {url}");
-        Ok(())
-    }
+    })
 }

@@ -4,13 +4,14 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use crate::api::{Api, Cause, Refusal};
+use crate::api::{Api, Call, Called, Cause, SAGEMAKER};
 use crate::wait::watch;
-use crate::{Interrupts, Name, OWNER_TAG, Result};
+use crate::{Interrupts, MOST_TAGS, Name, OWNER_TAG, Result};
 
-/// A resource has 50 tags at most, so one page holds them all.
-const TAGS_ON_A_PAGE: usize = 100;
-const IN_PROGRESS: [&str; 4] = ["Creating", "Updating", "SystemUpdating", "RollingBack"];
+/// The largest page that SageMaker's listings allow.
+const PAGE: usize = 100;
+/// The statuses of an endpoint that SageMaker is working on, and will not change or delete.
+pub const IN_PROGRESS: [&str; 4] = ["Creating", "Updating", "SystemUpdating", "RollingBack"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -34,45 +35,104 @@ impl Kind {
     pub fn name_field(self) -> String {
         format!("{}Name", self.noun())
     }
+
+    /// An operation, such as `Describe`, that takes only a name.
+    pub fn call(self, verb: &str, name: &Name) -> Call {
+        let request = json!({self.name_field(): name.as_str()});
+        Call::new(&SAGEMAKER, &format!("{verb}{}", self.noun()), request)
+    }
+
+    /// The call that lists those with `part` in their names. Of jobs, it lists those that run.
+    pub fn listing(self, part: Option<&str>) -> Call {
+        let mut request = json!({"MaxResults": PAGE});
+        part.inspect(|part| request["NameContains"] = json!(part));
+        if self == Self::Job {
+            request["StatusEquals"] = "InProgress".into();
+        }
+        Call::new(&SAGEMAKER, &format!("List{}s", self.noun()), request)
+    }
+
+    pub fn list<'a>(self, api: &'a Api, part: Option<&str>) -> Called<Vec<Resource<'a>>> {
+        let key = if self == Self::Job {
+            "TransformJobSummaries".into()
+        } else {
+            format!("{}s", self.noun())
+        };
+        let summaries = api.list(self.listing(part), &key, usize::MAX)?;
+        Ok(summaries.iter().filter_map(|it| self.named_in(api, it)).collect())
+    }
+
+    pub fn named<'a>(self, api: &'a Api, name: &Name) -> Resource<'a> {
+        Resource { api, kind: self, name: name.clone() }
+    }
+
+    /// The resource of this kind that a reply refers to.
+    pub fn named_in<'a>(self, api: &'a Api, reply: &Value) -> Option<Resource<'a>> {
+        Some(self.named(api, &reply[self.name_field()].as_str()?.parse().ok()?))
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Resource<'a> {
     pub api: &'a Api,
     pub kind: Kind,
-    pub name: &'a Name,
+    pub name: Name,
+}
+
+pub struct Tags(Vec<Value>);
+
+impl Tags {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|tag| tag["Key"] == key)?["Value"].as_str()
+    }
+
+    /// The id of the deployment that made the resource, if one did.
+    pub fn owner(&self) -> Option<&str> {
+        self.get(OWNER_TAG)
+    }
+}
+
+/// SageMaker's names are unique whatever their case.
+impl PartialEq for Resource<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.name.as_str().eq_ignore_ascii_case(other.name.as_str())
+    }
 }
 
 impl Resource<'_> {
-    /// Calls an operation, such as `Describe`, on this resource. `None` if it does not exist.
-    fn call(self, verb: &str) -> std::result::Result<Option<Value>, Refusal> {
-        let request = json!({self.kind.name_field(): self.name.as_str()});
-        match self.api.sagemaker(&format!("{verb}{}", self.kind.noun()), &request) {
+    /// `None` if the resource does not exist.
+    fn call(&self, verb: &str) -> Called<Option<Value>> {
+        match self.api.call(&self.kind.call(verb, &self.name)) {
             Err(refusal) if refusal.cause == Cause::Missing => Ok(None),
             reply => reply.map(Some),
         }
     }
 
-    pub fn describe(self) -> std::result::Result<Option<Value>, Refusal> {
+    pub fn describe(&self) -> Called<Option<Value>> {
         self.call("Describe")
     }
 
-    pub fn status(self, description: &Value) -> &str {
+    pub fn status<'d>(&self, description: &'d Value) -> &'d str {
         description[format!("{}Status", self.kind.noun())].as_str().unwrap_or_default()
     }
 
-    /// The id of the deployment that made it, if one did.
-    pub fn owner(self, description: &Value) -> Result<Option<String>> {
+    pub fn tags(&self, description: &Value) -> Called<Tags> {
         let arn = &description[format!("{}Arn", self.kind.noun())];
-        let request = json!({"ResourceArn": arn, "MaxResults": TAGS_ON_A_PAGE});
-        let reply = self.api.sagemaker("ListTags", &request)?;
-        let tag = reply["Tags"].as_array().into_iter().flatten().find(|it| it["Key"] == OWNER_TAG);
-        Ok(tag.and_then(|tag| tag["Value"].as_str()).map(str::to_owned))
+        let call =
+            Call::new(&SAGEMAKER, "ListTags", json!({"ResourceArn": arn, "MaxResults": PAGE}));
+        // AWS's own tags do not count towards the limit.
+        self.api.list(call, "Tags", 2 * MOST_TAGS).map(Tags)
+    }
+
+    /// Its description and its tags, if it exists.
+    pub fn find(&self) -> Called<Option<(Value, Tags)>> {
+        let Some(description) = self.describe()? else { return Ok(None) };
+        self.tags(&description).map(|tags| Some((description, tags)))
     }
 
     /// Deletes the resource, and returns once it is no longer charged for. A job can only be
     /// stopped: its record stays for ever.
-    pub fn remove(self, interrupts: &Interrupts) -> Result<()> {
+    pub fn remove(&self, interrupts: &Interrupts) -> Result<()> {
         match self.kind {
             Kind::Model | Kind::Configuration => drop(self.call("Delete")?),
             Kind::Endpoint => self.remove_endpoint(interrupts)?,
@@ -88,7 +148,7 @@ impl Resource<'_> {
         Ok(())
     }
 
-    fn remove_endpoint(self, interrupts: &Interrupts) -> Result<()> {
+    fn remove_endpoint(&self, interrupts: &Interrupts) -> Result<()> {
         let mut has_explained = false;
         let delete = |status: &str, _: &Value| {
             if status == "Deleting" {
@@ -113,6 +173,14 @@ impl Resource<'_> {
         watch(self, interrupts, delete)?;
         watch(self, interrupts, |_, _| Ok(None::<()>)).map(drop)
     }
+}
+
+/// Where a model's files are on S3.
+pub fn files_of(model: &Value) -> Option<&str> {
+    let container = &model["PrimaryContainer"];
+    container["ModelDataUrl"]
+        .as_str()
+        .or(container["ModelDataSource"]["S3DataSource"]["S3Uri"].as_str())
 }
 
 impl fmt::Display for Resource<'_> {

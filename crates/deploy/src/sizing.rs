@@ -17,6 +17,8 @@ pub const LONGEST_TIMEOUT: u64 = 3600;
 
 /// A transform job's volume, which cannot be changed.
 pub const TRANSFORM_DISK_BYTES: u64 = 30 * GIGABYTE;
+/// The disk of a serverless endpoint.
+pub const SERVERLESS_DISK_BYTES: u64 = 5 * GIGABYTE;
 /// A model larger than this may not fit the volume that an endpoint gets by default.
 const SMALL_MODEL_BYTES: u64 = 2 * GIGABYTE;
 const LARGEST_VOLUME_GIGABYTES: u64 = 512;
@@ -25,6 +27,9 @@ const LARGEST_VOLUME_GIGABYTES: u64 = 512;
 /// 470, which runs no CUDA 12, and so no recent PyTorch.
 const ENDPOINT_GPU_IMAGE: &str = "al2-ami-sagemaker-inference-gpu-3-1";
 const TRANSFORM_GPU_IMAGE: &str = "al2-ami-sagemaker-batch-gpu-535";
+/// The same with driver 580, since Blackwell needs 570 or later.
+const ENDPOINT_BLACKWELL_IMAGE: &str = "al2023-ami-sagemaker-inference-gpu-4-1";
+const TRANSFORM_BLACKWELL_IMAGE: &str = "al2-ami-sagemaker-batch-gpu-580";
 
 /// What must happen before a container is ready.
 #[derive(Clone, Copy)]
@@ -60,10 +65,15 @@ impl Workload {
 }
 
 impl Host {
-    pub fn new(instance: &str, count: u32, workload: Workload, is_transform: bool) -> Self {
+    pub fn new(instance: &str, count: Option<u32>, workload: Workload, is_transform: bool) -> Self {
         let mut host = Self { instance: instance.into(), count, image: None, disk_gigabytes: None };
         if host.has_gpus() {
-            let image = if is_transform { TRANSFORM_GPU_IMAGE } else { ENDPOINT_GPU_IMAGE };
+            let image = match (is_transform, host.is_blackwell_or_later()) {
+                (false, false) => ENDPOINT_GPU_IMAGE,
+                (false, true) => ENDPOINT_BLACKWELL_IMAGE,
+                (true, false) => TRANSFORM_GPU_IMAGE,
+                (true, true) => TRANSFORM_BLACKWELL_IMAGE,
+            };
             host.image = Some(image.into());
         }
         if !is_transform && !host.has_own_disk() {
@@ -82,6 +92,13 @@ impl Host {
 
     pub fn has_gpus(&self) -> bool {
         self.family().starts_with(['g', 'p'])
+    }
+
+    /// Blackwell came with g7 and p6. Going by the name also covers types that the table lacks.
+    fn is_blackwell_or_later(&self) -> bool {
+        let digits = self.family().split(|it: char| !it.is_ascii_digit()).find(|it| !it.is_empty());
+        let first = if self.family().starts_with('p') { 6 } else { 7 };
+        digits.and_then(|it| it.parse::<u32>().ok()).is_some_and(|generation| generation >= first)
     }
 
     /// Whether the instance has local NVMe storage. SageMaker attaches no volume to one that does.

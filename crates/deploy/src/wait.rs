@@ -15,7 +15,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(30);
 ///
 /// An outage is waited out, since the work goes on without us.
 pub fn watch<T>(
-    resource: Resource,
+    resource: &Resource,
     interrupts: &Interrupts,
     mut judge: impl FnMut(&str, &Value) -> Result<Option<T>>,
 ) -> Result<Option<T>> {

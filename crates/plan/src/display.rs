@@ -16,10 +16,14 @@ impl Plan {
         let worst = all.max_by_key(|(memory, _)| memory.shortfall());
         let (memory, place) = worst.expect("there is a host");
         let [needed, capacity] = [memory.planned_bytes, memory.capacity_bytes].map(Bytes);
+        format!("the model does not fit: it needs {needed} of {capacity}{place}{}", self.cures())
+    }
+
+    /// The flags of its fixes, as the end of a sentence.
+    pub fn cures(&self) -> String {
         let fixes: Vec<_> = self.fixes.iter().map(|fix| fix.flags.join(" ")).collect();
-        let cure = if fixes.is_empty() { "" } else { "; it fits with " };
-        let fixes = fixes.join(", or ");
-        format!("the model does not fit: it needs {needed} of {capacity}{place}{cure}{fixes}")
+        let start = if fixes.is_empty() { "" } else { "; it fits with " };
+        format!("{start}{}", fixes.join(", or "))
     }
 }
 
@@ -43,6 +47,9 @@ impl fmt::Display for Plan {
             lines.push(format!("{}{}.", self.limits, if replicated { " a replica" } else { "" }));
             lines.extend(self.estimated_tokens_per_second.map(|speed| {
                 format!("Estimate: one request decodes at most {speed:.0} tokens a second.")
+            }));
+            lines.extend(self.estimated_prompt_tokens_per_second.map(|speed| {
+                format!("Estimate: its prompt is read at about {speed:.0} tokens a second.")
             }));
         }
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}.")));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cpu::CpuSizes;
 use cuda::CudaSizes;
-use ir::{Layout, PAGE_TOKENS, Precision, Shards, Sizes, Split};
+use ir::{PAGE_TOKENS, Precision, Shards, Sizes};
 
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
@@ -50,6 +50,8 @@ impl<'a> Fitter<'a> {
     pub fn fit(&self, wanted: Limits) -> Plan {
         let limits = self.climb(wanted).unwrap_or_else(|highest| highest);
         let mut plan = self.plan(limits);
+        let gpus = &self.inputs.machine.gpus;
+        plan.estimated_tokens_per_second = plan.ceiling(|shard| gpus.get(shard)?.bandwidth);
         if plan.fits {
             plan.notes = notes::of(self.inputs, &wanted, &plan);
         }
@@ -142,28 +144,13 @@ impl<'a> Fitter<'a> {
             host,
             devices,
             limits,
-            estimated_tokens_per_second: self.roofline(&layouts),
+            estimated_tokens_per_second: None,
+            estimated_prompt_tokens_per_second: None,
             notes: Vec::new(),
             fixes: Vec::new(),
             bounds,
             shards: Arc::clone(&self.shards),
             layouts,
         }
-    }
-
-    /// An upper bound on one request's decode speed, in tokens a second. Each token reads every
-    /// matrix of the decoder and the head once, but only its own experts, at the GPUs' peak bandwidth.
-    fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
-        if self.inputs.spec.is_encoder_task {
-            return None;
-        }
-        let mut seconds = 0f64;
-        for (shard, (program, layout)) in self.shards.programs.iter().zip(layouts).enumerate() {
-            let read = program.bytes_read(|id| layout.matrices[id.0].bytes);
-            let own = read as f64 / self.inputs.machine.gpus.get(shard)?.bandwidth?;
-            let takes_turns = self.placement.split == Split::Layers;
-            seconds = if takes_turns { seconds + own } else { seconds.max(own) };
-        }
-        Some(seconds.recip())
     }
 }

@@ -7,8 +7,10 @@ mod allowance;
 mod bytes;
 mod conflict;
 mod display;
+mod estimate;
 mod fit;
 mod fixes;
+mod hardware;
 mod instances;
 mod layout;
 mod limits;
@@ -17,6 +19,9 @@ mod memory;
 mod notes;
 mod place;
 mod requested;
+mod sizing;
+mod table;
+mod workload;
 
 use std::sync::Arc;
 
@@ -26,14 +31,18 @@ use serde::Serialize;
 
 pub use bytes::Bytes;
 pub use conflict::Conflict;
+pub use estimate::Speed;
 pub use fixes::{Fix, size_flag};
-pub use instances::Instance;
+pub use hardware::{Processor, Rates};
+pub use instances::{Basis, Instance, PRICES, Price};
 pub use layout::{lay_out, lay_out_shards};
-pub use limits::Limits;
+pub use limits::{Limits, USUAL_REQUESTS};
 pub use machine::{Gpu, Machine, MemoryBudget};
 pub use memory::{Memory, Parts};
 pub use place::Placement;
 pub use requested::{Quantize, Requested};
+pub use sizing::{Fleet, MOST_USERS_EACH, Sizer};
+pub use workload::{Demand, RequestSize, USUAL_REQUEST_TOKENS, Workload};
 
 /// All that a plan depends on.
 #[derive(Clone)]
@@ -99,8 +108,11 @@ pub struct Plan {
     pub devices: Vec<Memory>,
     /// The limits on requests and batches. Those on batches apply to each replica.
     pub limits: Limits,
-    /// A ceiling on one request's decode speed, from the GPUs' bandwidth if that is known.
+    /// A ceiling on one request's decode speed, from the devices' bandwidth if that is known.
     pub estimated_tokens_per_second: Option<f64>,
+    /// How fast it takes in one request's prompt. Only [`Plan::estimate`] sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_prompt_tokens_per_second: Option<f64>,
     /// Where the plan gives less than was asked for, or than is usual, and why.
     pub notes: Vec<String>,
     pub fixes: Vec<Fix>,

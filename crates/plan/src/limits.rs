@@ -12,7 +12,7 @@ const USUAL_LENGTH: usize = 4096;
 /// When `max_total_tokens` has to be lowered, an encoder-decoder's input limit leaves this many
 /// tokens for the output.
 pub const RESERVED_OUTPUT_TOKENS: usize = 512;
-const USUAL_CACHE_TOKENS: usize = 16_384;
+pub const USUAL_CACHE_TOKENS: usize = 16_384;
 /// The default prefill tokens in one step on a CPU: enough to keep its kernels at full speed, and
 /// few enough not to stall other streams.
 pub const USUAL_PREFILL_TOKENS: usize = 512;
@@ -32,7 +32,7 @@ const MASKED_ROWS: usize = 64;
 /// Extra pages for an encoder task's step, since each input ends in a partly empty page.
 const SPARE_PAGES: usize = 16;
 /// The highest value of any limit. It keeps every count within 32 bits and every size within 64.
-const LARGEST_SETTING: usize = 1 << 24;
+pub const LARGEST_SETTING: usize = 1 << 24;
 
 /// A request needs `input <= max_input_tokens`, `new <= max_output_tokens`, and
 /// `input + new <= max_total_tokens`.
@@ -134,12 +134,6 @@ impl Limits {
         (self.sequences(spec) * one_request).min(LARGEST_SETTING).max(one_request)
     }
 
-    /// Whether these limits allow requests as long, and a KV cache as large, as `wanted` does.
-    pub(crate) fn reach(&self, wanted: &Self) -> bool {
-        self.max_total_tokens >= wanted.max_total_tokens
-            && self.max_batch_total_tokens >= wanted.max_batch_total_tokens
-    }
-
     fn sequences(&self, spec: ModelSpec) -> usize {
         let beams = if spec.program.is_recurrent() { 1 } else { MAX_BEAMS };
         USUAL_SEQUENCES.clamp(self.max_batch_size, self.max_batch_size * beams)
@@ -198,16 +192,19 @@ impl Limits {
 
     /// The pages for the layers that have a window. A long request needs only its window of them, but a
     /// short one needs as many as in the main pool. So this pool starts at the usual size of a cache, and
-    /// grows with the room for further requests, until every sequence has its window.
+    /// grows with the room beyond the model's own length, until every sequence has its window. It is never
+    /// too small for a main pool full of the longest requests, and a lower limit adds no more than that,
+    /// since the main pool would pay for it.
     fn window_pages(&self, spec: ModelSpec, capacity: &Capacity, window: usize) -> usize {
         if spec.is_encoder_task {
             return capacity.pages;
         }
         let claim = Bounds::window_claim(window);
         let one_request = claim * if spec.beam_tokens > 0 { MAX_BEAMS } else { 1 };
-        let further =
-            self.max_batch_total_tokens.saturating_sub(self.max_total_tokens) / PAGE_TOKENS;
-        let wanted = one_request.max(USUAL_CACHE_TOKENS / PAGE_TOKENS) + further;
+        let own_length = spec.positions.unwrap_or(USUAL_LENGTH);
+        let further = self.max_batch_total_tokens.saturating_sub(own_length) / PAGE_TOKENS;
+        let longest = self.max_batch_total_tokens / self.max_total_tokens * claim;
+        let wanted = longest.max(one_request.max(USUAL_CACHE_TOKENS / PAGE_TOKENS) + further);
         let claimable = wanted.min(capacity.sequences * claim);
         capacity.pages.min(claimable + Bounds::spare_twins(capacity.decoder_rows))
     }

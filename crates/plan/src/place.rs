@@ -6,7 +6,10 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, conflict};
+use crate::limits::USUAL_REQUESTS;
+use crate::{
+    Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, USUAL_REQUEST_TOKENS, conflict,
+};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,52 +43,99 @@ pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
     }
 }
 
-/// Places the model: a replica on each GPU if one fits there; else with tensor parallelism; else by
-/// whole layers (pipeline parallelism).
+/// Takes the placement that serves best, of those on which the requested limits fit.
+///
+/// Placements are ranked by their plans under the usual limits, and not the requested ones. So a
+/// lower limit keeps the placement, and cannot cost capacity.
 fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
-    let gpus = inputs.machine.gpus.len();
-    let asked = inputs.requested.shards;
-    let fit = |split, shards| {
-        let placement = Placement { replicas: gpus.max(1) / shards, shards, split };
-        Fitter::new(inputs, precision, placement).map(|fitter| fitter.fit(wanted))
-    };
-    let mut failed = None;
-    if gpus == 0 || asked.is_none_or(|shards| shards == 1) {
-        let mut plan = fit(Split::Whole, 1).expect("any program can stay whole");
-        if plan.fits && gpus > 1 && plan.limits.max_total_tokens < wanted.max_total_tokens {
-            plan.notes.push("with --num-shard 2 or more, requests could be longer".into());
-        }
-        if plan.fits || gpus == 0 {
-            return Ok(plan);
-        }
-        failed = Some(plan);
-    }
-    // Without --num-shard, try only shard counts that leave no GPU idle.
-    let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
-    let is_allowed = |split: &Split| inputs.requested.split.is_none_or(|only| only == *split);
-    for split in [Split::TensorParallel, Split::Layers].into_iter().filter(is_allowed) {
-        // Take the fewest shards that lower no limit, or else the most that fit.
-        let mut fitting = None;
-        for plan in counts.clone().filter_map(|shards| fit(split, shards)) {
-            if !plan.fits {
-                let spread = |plan: &Plan| plan.shards.programs.len();
-                let is_nearer = |other: &Plan| spread(&plan) > spread(other);
-                if failed.as_ref().is_none_or(is_nearer) {
-                    failed = Some(plan);
-                }
-            } else if plan.limits.reach(&wanted) {
-                return Ok(plan);
-            } else {
-                fitting = Some(plan);
+    let placements = placements(inputs);
+    let usual = PlanInputs { requested: inputs.requested.with_usual_limits(), ..inputs.clone() };
+    let usual_limits = Limits::wanted(&usual)?;
+    let is_usual = placements.len() == 1 || usual.requested == inputs.requested;
+    let enough = Merit::enough(&usual, &usual_limits);
+
+    let mut best: Option<(Merit, Plan)> = None;
+    let mut failed: Option<Plan> = None;
+    for placement in placements {
+        let fit = |inputs, limits| Some(Fitter::new(inputs, precision, placement)?.fit(limits));
+        let Some(plan) = fit(inputs, wanted) else { continue };
+        if !plan.fits {
+            // The one that is spread furthest comes nearest to fitting.
+            if failed.as_ref().is_none_or(|other| plan.layouts.len() > other.layouts.len()) {
+                failed = Some(plan);
             }
+            continue;
         }
-        if let Some(plan) = fitting {
+        let ranked = if is_usual { None } else { fit(&usual, usual_limits) };
+        let merit = Merit::of(ranked.as_ref().unwrap_or(&plan), enough);
+        if merit == enough {
             return Ok(plan);
+        } else if best.as_ref().is_none_or(|(other, _)| merit > *other) {
+            best = Some((merit, plan));
         }
     }
+    let shards = inputs.requested.shards.unwrap_or(inputs.machine.gpus.len());
     let reason = "the model's heads do not divide by it, and it has fewer layers";
     let layers = inputs.spec.program.stateful_layers();
-    failed.ok_or_else(|| conflict::shards(asked.unwrap_or(gpus), reason, layers))
+    best.map(|(_, plan)| plan).or(failed).ok_or_else(|| conflict::shards(shards, reason, layers))
+}
+
+/// The placements that the settings allow, in the order in which they win a tie: replicas, tensor
+/// parallel, whole layers (pipeline parallel), and within each the fewest shards.
+fn placements(inputs: &PlanInputs) -> Vec<Placement> {
+    let gpus = inputs.machine.gpus.len();
+    let Requested { shards: asked, split: only, .. } = inputs.requested;
+    let whole = Placement { replicas: gpus.max(1), ..Placement::WHOLE };
+    let mut placements = Vec::from_iter((gpus == 0 || asked.unwrap_or(1) == 1).then_some(whole));
+    // Without --num-shard, try only shard counts that leave no GPU idle.
+    let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
+    for split in [Split::TensorParallel, Split::Layers] {
+        let placed = |shards| Placement { replicas: gpus / shards, shards, split };
+        if only.is_none_or(|only| only == split) {
+            placements.extend(counts.clone().map(placed));
+        }
+    }
+    placements
+}
+
+/// How well a placement serves, the weightiest part first. Each part counts only as far as it is
+/// needed, since beyond that fewer shards are faster.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    longest_request: usize,
+    /// One replica's KV cache, if `--max-batch-total-tokens` asks for a size.
+    asked_cache: usize,
+    tokens_in_flight: usize,
+}
+
+impl Merit {
+    /// The model's whole length, and room for all the requests that may run at once to have a usual one.
+    fn enough(inputs: &PlanInputs, wanted: &Limits) -> Self {
+        let asked_cache =
+            inputs.requested.max_batch_total_tokens.map(|_| wanted.max_batch_total_tokens);
+        let usual = wanted.max_concurrent_requests.max(USUAL_REQUESTS)
+            * wanted.max_total_tokens.min(USUAL_REQUEST_TOKENS);
+        // A cache of the size asked for is enough, and an encoder task keeps nothing in it.
+        let is_needless = asked_cache.is_some() || inputs.spec.is_encoder_task;
+        Self {
+            longest_request: wanted.max_total_tokens,
+            asked_cache: asked_cache.unwrap_or(0),
+            tokens_in_flight: if is_needless { 0 } else { usual },
+        }
+    }
+
+    fn of(plan: &Plan, enough: Self) -> Self {
+        if !plan.fits {
+            return Self::default();
+        }
+        // With whole layers a request has one GPU's speed, which a little more room does not make up for.
+        let handicap = if plan.shards.split == Split::Layers { 2 } else { 1 };
+        Self {
+            longest_request: plan.limits.max_total_tokens.min(enough.longest_request),
+            asked_cache: plan.limits.max_batch_total_tokens.min(enough.asked_cache),
+            tokens_in_flight: (plan.tokens_in_flight() / handicap).min(enough.tokens_in_flight),
+        }
+    }
 }
 
 impl Placement {

@@ -36,6 +36,19 @@ pub struct Requested {
     pub speculate: usize,
 }
 
+impl Requested {
+    /// The same, with the limits on a request's length and on a step left to the planner.
+    pub(crate) fn with_usual_limits(&self) -> Self {
+        Self {
+            max_input_tokens: None,
+            max_total_tokens: None,
+            max_batch_prefill_tokens: None,
+            max_batch_size: None,
+            ..self.clone()
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Quantize {
     #[default]

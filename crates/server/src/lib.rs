@@ -50,7 +50,7 @@ pub use model::{Footprint, Model};
 pub use observe::{Collector, LogQueue, Metrics, OnStep, OtlpProtocol};
 pub use registry::{LoadError, Loader};
 pub use reqwest::Url;
-pub use ui::picture;
+pub use ui::{CostPoint, cost_picture, picture};
 
 use app::{App, Phase};
 use registry::{LAST_WORDS, Registry};

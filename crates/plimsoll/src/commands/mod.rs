@@ -5,12 +5,16 @@ mod check;
 mod completions;
 mod deploy;
 mod engine;
+mod invoke;
+mod logs;
 mod pack;
 mod plan;
 mod run;
 mod selftest;
 mod serve;
 mod settings;
+mod status;
+mod table;
 mod undeploy;
 
 use std::ffi::OsString;
@@ -19,7 +23,6 @@ use std::io::{ErrorKind, Write};
 use clap::ArgMatches;
 use clap::error::{ContextKind, ContextValue};
 
-use crate::logs;
 use crate::secrets::mask_value;
 use crate::settings::{Given, Group, Remark, Settings, Usage, environment, flags};
 
@@ -31,6 +34,9 @@ const COMMANDS: &[Command] = &[
     pack::COMMAND,
     check::COMMAND,
     deploy::COMMAND,
+    status::COMMAND,
+    logs::COMMAND,
+    invoke::COMMAND,
     undeploy::COMMAND,
     settings::COMMAND,
     selftest::COMMAND,
@@ -57,7 +63,8 @@ impl Invocation {
     /// Reads the settings and starts the log.
     pub fn settings(&self) -> Result<Settings, Usage> {
         let settings = Settings::read(&self.given)?;
-        logs::start(&settings.log_level, settings.json_output);
+        crate::logs::start(&settings.log_level, settings.json_output);
+        settings.region.as_deref().inspect(|region| aws::choose_region(region));
         Ok(settings)
     }
 

@@ -9,7 +9,7 @@ use crate::settings::Group;
 pub const COMMAND: Command = Command {
     name: "undeploy",
     about: "Remove an endpoint that `deploy` made, with its configuration and model",
-    groups: &[Group::Logs],
+    groups: &[Group::Aws, Group::Logs],
     arguments,
     run,
 };

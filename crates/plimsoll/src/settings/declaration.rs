@@ -11,6 +11,7 @@ pub enum Group {
     Server,
     Batch,
     Deploy,
+    Aws,
     Access,
     Logs,
 }
@@ -25,6 +26,7 @@ impl Group {
         Self::Server,
         Self::Batch,
         Self::Deploy,
+        Self::Aws,
         Self::Access,
         Self::Logs,
     ];
@@ -50,6 +52,7 @@ impl Group {
             Self::Server => "Server",
             Self::Batch => "Batch",
             Self::Deploy => "Deploy",
+            Self::Aws => "AWS",
             Self::Access => "Access",
             Self::Logs => "Logs",
         }

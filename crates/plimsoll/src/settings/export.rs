@@ -1,6 +1,6 @@
 //! The settings as variables, for a server that will run elsewhere.
 
-use super::declaration::{Declaration, Group, SECRET};
+use super::declaration::{Declaration, Group, SECRET, SWITCH};
 use super::given::{Given, declarations};
 use super::table::DECLARATIONS;
 
@@ -28,6 +28,19 @@ impl Given {
             }
         }
         exported
+    }
+
+    /// The given settings as flags, less those that are among `replaced`.
+    pub fn as_flags(&self, groups: &[Group], replaced: &[&str]) -> Vec<String> {
+        let words = |setting: &Declaration| {
+            let flag = format!("--{}", setting.flag());
+            let text = &self.choice(setting.field).filter(|_| !replaced.contains(&&*flag))?.text;
+            Some(match setting.placeholder {
+                SWITCH => vec![format!("{flag}={text}")],
+                _ => vec![flag, text.replace(' ', "")],
+            })
+        };
+        declarations(groups).filter_map(words).flatten().collect()
     }
 }
 

@@ -62,6 +62,13 @@ pub const SECRET_TEXT: Kind<String> = kind(SECRET, |text| match text {
     "" => Err("it is empty".into()),
     _ => Ok(text.into()),
 });
+pub const REGION: Kind<String> = kind("REGION", |text| {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    match text.contains('-') && text.bytes().all(is_allowed) {
+        true => Ok(text.into()),
+        false => Err("it takes a region such as us-east-1".into()),
+    }
+});
 pub const FOLDER: Kind<PathBuf> = named("FOLDER");
 pub const BOOL: Kind<bool> = kind(SWITCH, parse_switch);
 pub const COUNT: Kind<usize> = kind("N", |text| parse_count(text, 1));
@@ -247,7 +254,7 @@ fn parse_size(text: &str) -> Result<usize, String> {
     bytes.ok_or_else(|| "it takes a size such as 900MiB, 16GB or a number of bytes".into())
 }
 
-fn parse_time(text: &str) -> Result<Duration, String> {
+pub fn parse_time(text: &str) -> Result<Duration, String> {
     let seconds = split_unit(text).and_then(|(number, unit)| match unit.as_str() {
         "ms" => Some(number / 1000.0),
         "" | "s" => Some(number),

@@ -12,7 +12,7 @@ pub use declaration::Group;
 pub use export::field_of;
 pub use foreign::Remark;
 pub use given::{Given, Usage, environment, flags};
-pub use kinds::{Device, Rounding};
+pub use kinds::{Device, Rounding, parse_time};
 pub use table::Settings;
 
 impl Given {

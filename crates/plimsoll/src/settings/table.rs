@@ -66,7 +66,7 @@ declare! {
         gpu_memory: Option<Vec<usize>> = SIZES, "all", [];
         /// GPUs that one copy of the model spans; the rest hold further copies. `SM_NUM_GPUS` also
         /// selects TGI's dialect.
-        num_shard: Option<usize> = COUNT_OR_ZERO, "as few as fit", [SM_NUM_GPUS, NUM_SHARD];
+        num_shard: Option<usize> = COUNT_OR_ZERO, "as few as serve well", [SM_NUM_GPUS, NUM_SHARD];
         /// Threads that compute.
         threads: Option<usize> = COUNT, "the CPUs that the container may use", [];
         /// Use the kernels for a lesser instruction set than the processor has. A wrong name
@@ -280,6 +280,10 @@ declare! {
         /// Where the model is uploaded: a bucket's name, or `s3://BUCKET/FOLDER`. Without it, each
         /// instance downloads a Hub model for itself.
         bucket: Option<String> = text("BUCKET"), "none", [];
+    }
+    Aws {
+        /// The region of the endpoint or job, for `deploy`, `status`, `logs`, `invoke` and `undeploy`.
+        region: Option<String> = REGION, "AWS_REGION, or the profile's", [];
     }
     Access {
         /// Require `Authorization: Bearer KEY` on every route that reads a body. `batch --url`

@@ -1,5 +1,7 @@
 //! The plan as a picture: on its own, or at `/ui` with the load and a box to try a prompt.
 
+mod costs;
+
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -12,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::Refusal;
+pub use costs::{CostPoint, cost_picture};
 
 /// The page loads nothing, and speaks only to the server that it came from.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
@@ -35,13 +38,16 @@ pub async fn page(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Refu
 }
 
 fn render(model: &str, plan: &Value, live: Value) -> String {
+    fill(include_str!("page.html"), json!({"model": model, "plan": plan, "live": live}))
+}
+
+fn fill(template: &str, mut context: Value) -> String {
     let mut environment = Environment::new();
     environment.add_filter("bytes", |bytes: usize| Bytes(bytes).to_string());
     environment.add_filter("count", grouped);
-    let style = include_str!("style.css");
-    let context = json!({"model": model, "plan": plan, "live": live, "style": style});
+    context["style"] = include_str!("style.css").into();
     // The name's ending turns escaping on.
-    let page = environment.render_named_str("page.html", include_str!("page.html"), Serde(context));
+    let page = environment.render_named_str("page.html", template, Serde(context));
     page.expect("the template suits every plan")
 }
 

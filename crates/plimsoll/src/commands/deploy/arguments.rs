@@ -2,14 +2,12 @@
 
 use aws::Url;
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use deploy::{LONGEST_TIMEOUT, Name, OWNER_TAG};
+use deploy::{CONTENTS_TAG, ENDPOINT_TAG, LONGEST_TIMEOUT, MOST_TAGS, Name, OWNER_TAG, Patch};
 
 use crate::settings::{Given, Settings, Usage};
 
-const MOST_INSTANCES: i64 = 1000;
+pub const MOST_INSTANCES: i64 = 1000;
 const MOST_JOB_INSTANCES: u32 = 100;
-/// The most `--tag`s. SageMaker takes 50, and one is ours.
-const MOST_TAGS: usize = 49;
 
 pub fn declare(command: clap::Command) -> clap::Command {
     let flag = |name: &'static str, value: &'static str, help: &'static str| {
@@ -23,6 +21,7 @@ pub fn declare(command: clap::Command) -> clap::Command {
         flag(name, "SECONDS", help).value_parser(value_parser!(u64).range(60..=LONGEST_TIMEOUT))
     };
     let endpoint = [
+        switch("update", "Replace the model of a live endpoint, with no downtime"),
         url("async-output", "Make it asynchronous, with its answers below this folder"),
         seconds("startup-timeout", "For the container to be ready [default: from the model]"),
         seconds("download-timeout", "For SageMaker to fetch the model [default: from the model]"),
@@ -33,7 +32,6 @@ pub fn declare(command: clap::Command) -> clap::Command {
         flag("content-type", "TYPE", "That of the input [default: from its name, else JSON Lines]")
             .requires("input"),
         flag("accept", "TYPE", "That of the answers [default: JSON Lines]").requires("input"),
-        switch("force", "Replace the answers of an earlier job").requires("input"),
     ];
     command
         .args([
@@ -42,10 +40,9 @@ pub fn declare(command: clap::Command) -> clap::Command {
                 "TYPE",
                 "Such as ml.g5.xlarge; `plimsoll plan --instance all` lists them",
             )
-            .required(true),
-            flag("count", "N", "How many instances")
-                .value_parser(value_parser!(u32).range(1..=MOST_INSTANCES))
-                .default_value("1"),
+            .required_unless_present("serverless"),
+            flag("count", "N", "How many instances [default: 1; in an update, as many as now]")
+                .value_parser(value_parser!(u32).range(1..=MOST_INSTANCES)),
             flag(
                 "keep",
                 "NAME",
@@ -66,7 +63,18 @@ pub fn declare(command: clap::Command) -> clap::Command {
             flag(
                 "host-image",
                 "VERSION",
-                "SageMaker's machine image [default: one that runs CUDA 12]",
+                "SageMaker's machine image [default: one whose driver suits the GPUs]",
+            ),
+            flag(
+                "patch",
+                "JSON",
+                "Fields to merge into calls: {\"CALL\": {\"FIELD\": …}}. May be repeated",
+            )
+            .value_parser(value_parser!(Patch))
+            .action(ArgAction::Append),
+            switch(
+                "force",
+                "Replace an earlier job's answers, or let Python try weights that look too large",
             ),
             switch("no-check", "Skip `plimsoll check`, which reads all of an archive"),
             switch("no-wait", "Return once it is created, and leave it there if it fails"),
@@ -74,6 +82,8 @@ pub fn declare(command: clap::Command) -> clap::Command {
         ])
         .args(endpoint.map(|flag| flag.conflicts_with("input").help_heading("Endpoint")))
         .args(job.map(|flag| flag.help_heading("Transform job")))
+        .args(super::capacity::flags())
+        .args(super::privacy::flags())
 }
 
 fn tag(text: &str) -> Result<(String, String), String> {
@@ -85,7 +95,9 @@ fn tag(text: &str) -> Result<(String, String), String> {
             "a key has 1 to 128, and a value up to 256, letters, digits, spaces and _.:/=+-@"
                 .into(),
         );
-    } else if key == OWNER_TAG || key.to_lowercase().starts_with("aws:") {
+    } else if [OWNER_TAG, ENDPOINT_TAG, CONTENTS_TAG].contains(&key)
+        || key.to_lowercase().starts_with("aws:")
+    {
         return Err("that key is reserved".into());
     }
     Ok((key.into(), value.into()))
@@ -95,15 +107,18 @@ fn tag(text: &str) -> Result<(String, String), String> {
 pub fn tags(matches: &ArgMatches) -> Result<Vec<(String, String)>, Usage> {
     let given = matches.get_many::<(String, String)>("tag").into_iter().flatten().cloned();
     let tags = Vec::from_iter(given.collect::<std::collections::BTreeMap<_, _>>());
-    if tags.len() > MOST_TAGS {
-        return Err(Usage(format!("there are {} tags, and the most is {MOST_TAGS}", tags.len())));
+    // One tag is ours, and in an update two.
+    let most = MOST_TAGS - 1 - usize::from(matches.get_flag("update"));
+    if tags.len() > most {
+        return Err(Usage(format!("there are {} tags, and the most is {most}", tags.len())));
     }
     Ok(tags)
 }
 
-pub fn count(matches: &ArgMatches) -> Result<u32, Usage> {
-    let count = *matches.get_one("count").expect("it has a default");
-    if matches.contains_id("input") && count > MOST_JOB_INSTANCES {
+pub fn count(matches: &ArgMatches) -> Result<Option<u32>, Usage> {
+    let count = matches.get_one("count").copied();
+    if let Some(count) = count.filter(|&it| matches.contains_id("input") && it > MOST_JOB_INSTANCES)
+    {
         return Err(Usage(format!(
             "--count is {count}, and a job has at most {MOST_JOB_INSTANCES}"
         )));

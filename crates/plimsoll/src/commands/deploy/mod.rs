@@ -1,10 +1,14 @@
 //! `plimsoll deploy`.
 
 mod arguments;
+mod capacity;
 mod hub;
+mod privacy;
 mod subject;
 mod target;
+mod unplanned;
 mod variables;
+mod version;
 
 use anyhow::Result;
 use aws::Url;
@@ -19,9 +23,10 @@ use variables::Variables;
 
 pub const COMMAND: Command = Command {
     name: "deploy",
-    about: "Plan a model, then make a SageMaker endpoint of it or run a transform job",
+    about: "Plan a model, then make or update a SageMaker endpoint, or run a transform job",
     groups: &[
         Group::Deploy,
+        Group::Aws,
         Group::Model,
         Group::Hardware,
         Group::Limits,
@@ -54,6 +59,8 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     let count = arguments::count(matches)?;
     let tags = arguments::tags(matches)?;
     let instance = target::instance(matches, &settings)?;
+    let range = capacity::range(matches, count)?;
+    let privacy = privacy::read(matches)?;
     let account = Account::read(&settings, given, is_dry_run)?;
     if settings.multi_model {
         let origin = given.origin("multi_model");
@@ -67,7 +74,11 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     // A job's name can never be used again.
     let usual_name = || Name::like(short_name(&settings.model), is_job.then_some(&id));
     let name = matches.get_one("name").cloned().unwrap_or_else(usual_name);
-    let data = model_data(&subject, &account, &format!("{name}-{id}"), is_job, is_dry_run)?;
+    let needs_archive = is_job || matches.get_flag("serverless");
+    let keep: Vec<_> = matches.get_many("keep").into_iter().flatten().cloned().collect();
+    let data = model_data(&subject, &account, &format!("{name}-{id}"), needs_archive, is_dry_run)?;
+    let data = data.map(|data| ModelData { version: version::of(&subject, &keep), ..data });
+    privacy::check(&privacy, &subject, data.as_ref())?;
     let has_python = subject.serving.needs_python();
     let work = Workload { bytes: subject.bytes, from_hub: data.is_none(), has_python };
     let host = target::host(matches, &instance, count, work)?;
@@ -82,11 +93,27 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
         subject.adapters.iter().for_each(|adapters| variables.set("LORA_ADAPTERS", adapters));
     }
     add_defaults(&mut variables, &settings, &subject, &target);
+    if matches!(target, Target::Asynchronous { .. }) {
+        capacity::suit_asynchronous(&mut variables, &settings, &subject, &instance);
+    }
     let Account { image, role, .. } = account;
     let variables = variables.into_list();
-    let deployment = Deployment { name, id, image, role, data, variables, tags, host, target };
-    deployment.check_variables().map_err(Usage)?;
-    let keep: Vec<_> = matches.get_many("keep").into_iter().flatten().cloned().collect();
+    let deployment = Deployment {
+        is_update: matches.get_flag("update"),
+        scaling: range.map(|range| capacity::scaling(matches, range, subject.plan.as_ref())),
+        patches: matches.get_many("patch").into_iter().flatten().cloned().collect(),
+        name,
+        id,
+        image,
+        role,
+        data,
+        variables,
+        tags,
+        host,
+        target,
+        privacy,
+    };
+    deployment.check_variables().and(deployment.check_patches()).map_err(Usage)?;
     let is_upload = deployment.data.as_ref().is_some_and(|data| data.is_upload);
     if !keep.is_empty() && (!is_upload || matches!(subject.place, Place::Archive)) {
         tracing::warn!("--keep has no effect: the model is not packed here");
@@ -101,7 +128,7 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
 
     let patience =
         if matches.get_flag("no-wait") { Patience::UntilCreated } else { Patience::UntilDone };
-    deploy::launch(&deployment, patience, |url, stop| {
+    deploy::launch(&deployment, patience, |url: &Url, stop: &_| {
         subject.upload(package, url, stop).map_err(|cause| deploy::Error(format!("{cause:#}")))
     })?;
     conclude(&deployment, patience);
@@ -120,18 +147,20 @@ fn model_data(
     subject: &Subject,
     account: &Account,
     folder: &str,
-    is_job: bool,
+    needs_archive: bool,
     is_dry_run: bool,
 ) -> Result<Option<ModelData>, Usage> {
     let model = &subject.model_settings.source.model;
     let bucket = match (&subject.place, &account.bucket) {
-        (Place::S3(url), _) if is_job && url.is_folder() => {
+        (Place::S3(url), _) if needs_archive && url.is_folder() => {
             return Err(Usage(format!(
-                "{model} is a folder, and a transform job takes only an archive; make one with \
-                 `plimsoll pack --output s3://BUCKET/model.tar.gz`"
+                "{model} is a folder, and a transform job or a serverless endpoint takes only an \
+                 archive; make one with `plimsoll pack --output s3://BUCKET/model.tar.gz`"
             )));
         }
-        (Place::S3(url), _) => return Ok(Some(ModelData { url: url.clone(), is_upload: false })),
+        (Place::S3(url), _) => {
+            return Ok(Some(ModelData { url: url.clone(), is_upload: false, version: None }));
+        }
         (Place::Hub { .. }, None) => return Ok(None),
         (_, Some(bucket)) => bucket.clone(),
         (_, None) if is_dry_run => Url { bucket: "YOUR_BUCKET".into(), key: String::new() },
@@ -143,9 +172,9 @@ fn model_data(
         }
     };
     let is_large = subject.bytes.is_some_and(|bytes| bytes > LARGEST_ARCHIVE_BYTES);
-    let is_archive = is_job || !is_large || matches!(subject.place, Place::Archive);
+    let is_archive = needs_archive || !is_large || matches!(subject.place, Place::Archive);
     let url = bucket.join(folder).join(if is_archive { "model.tar.gz" } else { "" });
-    Ok(Some(ModelData { url, is_upload: true }))
+    Ok(Some(ModelData { url, is_upload: true, version: None }))
 }
 
 fn add_defaults(
@@ -166,7 +195,6 @@ fn add_defaults(
 
 fn announce(deployment: &Deployment, subject: &Subject, instance: &Instance) {
     let name = &deployment.name;
-    let count = deployment.host.count;
     let is_on_gpus =
         subject.plan.as_ref().map_or(deployment.host.has_gpus(), |it| it.placement.is_some());
     let image = match (subject.serving.needs_python(), is_on_gpus) {
@@ -175,22 +203,29 @@ fn announce(deployment: &Deployment, subject: &Subject, instance: &Instance) {
         (true, false) => "`python`",
         (true, true) => "`python`, with DEVICE=cuda",
     };
-    let price = instance.usd_per_hour.map(|price| price * f64::from(count));
-    let price = price.map_or(String::new(), |price| format!(", about ${price:.2} an hour"));
-    tracing::info!("{name} is for {count} x {}{price}; it needs the image {image}", instance.name);
+    let place = capacity::describe(deployment, instance);
+    tracing::info!("{name} is for {place}; it needs the image {image}");
 }
 
 fn conclude(deployment: &Deployment, patience: Patience) {
     let name = &deployment.name;
+    let [status, undeploy] = ["status", "undeploy"].map(|verb| name.command(verb));
     match (&deployment.target, patience) {
         (Target::Transform(job), Patience::UntilDone) => {
             tracing::info!("the job is complete, and its answers are below {}", job.output);
         }
-        (_, Patience::UntilDone) => tracing::info!(
-            "{name} is in service, and is charged for until `plimsoll undeploy {name}`"
-        ),
+        (Target::Serverless { .. }, Patience::UntilDone) => {
+            tracing::info!(
+                "{name} is in service, and is charged for by the request; {undeploy} removes it"
+            );
+        }
+        (_, Patience::UntilDone) => {
+            tracing::info!("{name} is in service, and is charged for until {undeploy}");
+        }
         (_, Patience::UntilCreated) => {
-            tracing::info!("SageMaker is starting {name}; `plimsoll undeploy {name}` removes it");
+            tracing::info!(
+                "SageMaker is starting {name}; {status} follows it, and {undeploy} removes it"
+            );
         }
     }
 }

@@ -75,6 +75,16 @@ impl Subject {
         let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
+        if !serving.is_planned() && !invocation.matches.get_flag("force") {
+            super::unplanned::check(
+                &invocation.settings()?,
+                &serving,
+                repository.as_ref(),
+                stored,
+                instance,
+            )?;
+        }
+
         let repository = repository.filter(|_| serving.is_planned());
         let bytes = repository.as_ref().map(|it| weight_bytes(it, &model_settings.tasks));
         let bytes = bytes.transpose()?.max(stored);
@@ -210,7 +220,7 @@ fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Option
 }
 
 /// The size of the weights, computed from the dtype that the configuration states.
-fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
+pub fn weight_bytes(repository: &Repository, tasks: &tasks::Settings) -> Result<u64> {
     let config = repository.config();
     let model = models::describe_for(config, tasks.purpose(config))?;
     let program = &model.program;

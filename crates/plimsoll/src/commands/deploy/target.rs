@@ -5,11 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use aws::{Bucket, Url};
 use clap::ArgMatches;
-use deploy::{Host, LONGEST_TIMEOUT, TRANSFORM_DISK_BYTES, Target, Transform, Workload};
+use deploy::{
+    Host, LONGEST_TIMEOUT, SERVERLESS_DISK_BYTES, TRANSFORM_DISK_BYTES, Target, Transform, Workload,
+};
 use engine::Bytes;
 use handler::Script;
 use plan::{Gpu, Instance, Machine, MemoryBudget};
 
+use super::capacity;
 use super::subject::Subject;
 use crate::commands::plan::find;
 use crate::failure::DoesNotFit;
@@ -28,21 +31,16 @@ const MOST_ASYNCHRONOUS_REQUESTS: usize = 1000;
 
 /// The instance type: one from the table, or another that the settings describe.
 pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, Usage> {
-    let name = matches.get_one::<String>("instance").expect("it is required").to_lowercase();
+    let Some(name) = matches.get_one::<String>("instance").map(|name| name.to_lowercase()) else {
+        return capacity::serverless_machine(settings);
+    };
     let instance = match (find(&name), settings.memory) {
         (Ok(known), _) => known.clone(),
         (Err(_), Some(memory)) if name.starts_with("ml.") => {
             let gpus = settings.gpu_memory.iter().flatten().map(|&size| Gpu::of(size)).collect();
             let threads = settings.threads.unwrap_or(1);
             let machine = Machine { memory: MemoryBudget::of(memory), threads, gpus };
-            let name = name.leak();
-            Instance {
-                name,
-                machine,
-                batch_transform: true,
-                usd_per_hour: None,
-                price_is_stale: false,
-            }
+            Instance::described(name.leak(), machine)
         }
         (Err(unknown), _) => return Err(unknown),
     };
@@ -65,13 +63,28 @@ pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, U
     Ok(instance)
 }
 
-pub fn host(matches: &ArgMatches, instance: &Instance, count: u32, work: Workload) -> Result<Host> {
+pub fn host(
+    matches: &ArgMatches,
+    instance: &Instance,
+    count: Option<u32>,
+    work: Workload,
+) -> Result<Host> {
     let is_transform = matches.contains_id("input");
     let mut host = Host::new(instance.name, count, work, is_transform);
     host.image = matches.get_one("host-image").cloned().or(host.image);
     if host.has_gpus() && instance.machine.gpus.is_empty() {
         let problem = format!("{} has GPUs of an unknown size; give --gpu-memory", instance.name);
         return Err(Usage(problem).into());
+    }
+    if let Some(bytes) =
+        work.bytes.filter(|&it| matches.get_flag("serverless") && it > SERVERLESS_DISK_BYTES)
+    {
+        let [size, disk] = [bytes, SERVERLESS_DISK_BYTES].map(|bytes| bytes as f64 / 1e9);
+        let problem =
+            format!("the model takes {size:.1} GB, and a serverless endpoint's disk has {disk} GB");
+        return Err(
+            DoesNotFit(format!("{problem}; give --instance in place of --serverless")).into()
+        );
     }
     if host.is_arm() {
         tracing::warn!("{} has an Arm processor, so the image must be for arm64", instance.name);
@@ -114,6 +127,14 @@ pub fn target(
         }
         return Ok(Target::Transform(job));
     }
+    if matches.get_flag("serverless") {
+        if work.from_hub {
+            tracing::warn!(
+                "each cold start downloads the model, and has 3 minutes; --bucket is faster"
+            );
+        }
+        return Ok(capacity::serverless(matches, settings));
+    }
     let mut timeouts = work.timeouts();
     if work.from_hub && work.bytes.is_some() && timeouts.startup == LONGEST_TIMEOUT {
         tracing::warn!("the download may outlast the hour that a start is given; use --bucket");
@@ -127,14 +148,17 @@ pub fn target(
     Ok(Target::Asynchronous { timeouts, output: output.join(""), concurrency })
 }
 
-/// If `input` is a folder that we may list: that, and a name that shows the kind of its files.
+/// If `input` is a folder or a key prefix that we may list: that, and a name that shows the kind of its files.
 fn look_inside(input: &Url) -> Option<(Url, String)> {
     let bucket = Bucket::open(&input.bucket).ok()?;
     if !input.is_folder() && bucket.head(&input.key).ok()?.is_some() {
         return None;
     }
-    let files = bucket.list(&input.key, FILES_LOOKED_AT).ok()?;
-    Some((input.join(""), files.into_iter().max_by_key(|file| file.bytes)?.key))
+    let largest = |prefix: Url| {
+        let files = bucket.list_prefix(&prefix.key, FILES_LOOKED_AT).ok()?;
+        Some((prefix, files.into_iter().max_by_key(|file| file.bytes)?.key))
+    };
+    largest(input.join("")).or_else(|| largest(input.clone()))
 }
 
 fn transform(

@@ -1,10 +1,13 @@
 //! `plimsoll plan`.
 
+mod advisor;
+mod demand;
+mod recommend;
+mod speed;
 mod survey;
+mod workload;
 
-use std::path::PathBuf;
-
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, value_parser};
@@ -19,10 +22,11 @@ use super::{Command, Invocation, print, serve};
 use crate::failure::DoesNotFit;
 use crate::model::ModelSettings;
 use crate::settings::{Group, Usage};
+use advisor::Advisor;
 
 pub const COMMAND: Command = Command {
     name: "plan",
-    about: "Say whether a model fits, with what limits, and if not, what would",
+    about: "Say whether a model fits, and what to rent for a workload",
     groups: Group::SERVING,
     arguments,
     run,
@@ -36,10 +40,11 @@ fn arguments(command: clap::Command) -> clap::Command {
                     [default: this machine]";
     let html =
         Arg::new("html").long("html").value_name("FILE").value_parser(value_parser!(PathBuf));
-    command
+    let command = command
         .arg(Arg::new("instance").long("instance").value_name("TYPE").help(instance))
         .arg(Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print it as JSON"))
-        .arg(html.help("Also write it as a page"))
+        .arg(html.help("Also write it as a page"));
+    workload::declare(command)
 }
 
 /// What `serve` would be given, to be planned on any machine.
@@ -65,9 +70,6 @@ fn run(invocation: Invocation) -> Result<()> {
     let page = matches.get_one::<PathBuf>("html");
     let name = matches.get_one::<String>("instance");
     let is_survey = name.is_some_and(|name| name.eq_ignore_ascii_case("all"));
-    if is_survey && page.is_some() {
-        return Err(Usage("--html draws one plan; give --instance one type, not all".into()).into());
-    }
     if let Some(path) = page.filter(|path| holds_other_data(path)) {
         let problem = format!("--html is {}, which exists and is no page", path.display());
         return Err(Usage(format!("{problem}; give a name that ends in .html")).into());
@@ -81,11 +83,24 @@ fn run(invocation: Invocation) -> Result<()> {
         print(&format!("{:#}\n", json!({"fits": null, "serving": serving.json()})))?;
     }
     let planner = planner?;
+    let advisor = Advisor::new(&planner, &invocation)?;
     if is_survey {
-        return survey::show(&planner, as_json);
+        let mut report = survey::report(&planner)?;
+        if let Some(advisor) = &advisor {
+            recommend::add_to(&mut report, advisor, page.is_some());
+        }
+        if let Some(path) = page {
+            write(path, report.page(planner.repository.name()))?;
+        }
+        print(&if as_json { format!("{:#}\n", report.json()) } else { report.text() })?;
+        return report.failure.map_or(Ok(()), |why| Err(DoesNotFit(why).into()));
     }
 
-    let mut plan = planner.plan_on(instance)?;
+    let verdict = advisor.map(|advisor| demand::judge(&advisor, instance)).transpose()?;
+    let mut plan = match &verdict {
+        Some(verdict) => planner.annotated(verdict.plan.clone(), instance)?,
+        None => planner.plan_on(instance)?,
+    };
     plan.notes.extend(planner.python_note());
     let mut json = json!(plan);
     if planner.serving.needs_python() {
@@ -94,13 +109,25 @@ fn run(invocation: Invocation) -> Result<()> {
     if let Some(instance) = instance {
         json["instance"] = survey::facts(instance);
     }
+    if let Some(verdict) = &verdict {
+        json["workload"] = verdict.json.clone();
+        json["workload"]["summary"] = verdict.summary.clone().into();
+    }
     if let Some(path) = page {
-        let page = server::picture(planner.repository.name(), &json);
-        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+        write(path, server::picture(planner.repository.name(), &json))?;
     }
     let heading = instance.map_or(String::new(), |instance| survey::describe(instance) + "\n");
-    print(&if as_json { format!("{json:#}\n") } else { format!("{heading}{plan}\n") })?;
-    if plan.fits { Ok(()) } else { Err(DoesNotFit(plan.refusal()).into()) }
+    let summary = verdict.as_ref().map_or(String::new(), |it| format!("{}\n", it.summary));
+    print(&if as_json { format!("{json:#}\n") } else { format!("{heading}{plan}\n{summary}") })?;
+    match verdict {
+        _ if plan.fits => Ok(()),
+        Some(verdict) => Err(DoesNotFit(verdict.summary + &plan.cures()).into()),
+        None => Err(DoesNotFit(plan.refusal()).into()),
+    }
+}
+
+fn write(path: &Path, page: String) -> Result<()> {
+    std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn find(name: &str) -> Result<&'static Instance, Usage> {
@@ -194,7 +221,13 @@ impl Planner {
     }
 
     fn plan_on(&self, instance: Option<&Instance>) -> Result<Plan> {
-        let (machine, config) = match instance {
+        let (machine, config) = self.target(instance)?;
+        self.annotated(self.plan(machine, config)?, instance)
+    }
+
+    /// An instance or else this machine, and the server's settings there.
+    fn target(&self, instance: Option<&Instance>) -> Result<(Machine, &Config)> {
+        Ok(match instance {
             Some(instance) => (self.machine(instance)?, &self.on_sagemaker),
             None => {
                 let machine = self.model_settings.options.machine()?;
@@ -204,8 +237,16 @@ impl Planner {
                     .imagined(self.model_settings.options.requested.shards)?;
                 (Machine { gpus: imagined.unwrap_or(machine.gpus), ..machine }, &self.here)
             }
-        };
-        let mut plan = self.plan(machine, config)?;
+        })
+    }
+
+    /// Adds what `serve` would not say: an instance's speed, and how far to trust a plan for GPUs.
+    fn annotated(&self, mut plan: Plan, instance: Option<&Instance>) -> Result<Plan> {
+        if let Some(instance) = instance
+            && let Some(rates) = self.rates(Some(instance), &self.machine(instance)?)
+        {
+            plan.estimate(&rates);
+        }
         // A machine with GPUs has said so in its log.
         if self.model_settings.options.gpus.described.is_empty() {
             plan.notes.extend(plan.placement.map(|_| UNPROVEN.to_owned()));

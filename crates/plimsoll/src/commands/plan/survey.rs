@@ -2,17 +2,35 @@
 
 use anyhow::Result;
 use engine::{Float, Quantization, Quantize};
-use plan::{Bytes, Fix, Instance, Machine, Plan, PlanInputs, size_flag};
+use plan::{Basis, Bytes, Fix, Instance, Machine, Plan, PlanInputs, size_flag};
 use serde_json::{Value, json};
 
-use super::{Planner, UNPROVEN, print};
-use crate::failure::DoesNotFit;
+use super::{Planner, UNPROVEN};
+use crate::commands::table::{Table, figure};
 
 const SUGGESTED_INSTANCES: usize = 3;
-const PRICES: &str = "prices are indicative: on demand in us-east-1, from second-hand sources; \
-                      those marked * have probably fallen";
-const SPEEDS: &str = "speed is an estimate, not a measurement: the ceiling on one request's \
-                      decoding that the GPUs' memory bandwidth sets";
+const SPEEDS: &str = "speed is an estimate, not a measurement, and for one request: how fast its prompt \
+                      is read, and the ceiling on its decoding that memory bandwidth sets";
+
+/// What `--instance all` has to say, for each way of showing it.
+pub struct Report {
+    pub title: Option<String>,
+    pub table: Table,
+    pub notes: Vec<String>,
+    pub json: Value,
+    /// The chart: what its capacities count, and a point for each instance type that has one.
+    pub capacity: &'static str,
+    pub points: Vec<Point>,
+    /// Why nothing will do, if that is so.
+    pub failure: Option<String>,
+}
+
+pub struct Point {
+    pub instance: &'static Instance,
+    pub capacity: f64,
+    /// Whether it is one of the recommendations.
+    pub is_chosen: bool,
+}
 
 /// The plan for an instance at the finest precision that fits, and the flags that ask for that.
 struct Offer {
@@ -50,27 +68,69 @@ pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
     Instance::all().iter().filter_map(fix).take(SUGGESTED_INSTANCES).collect()
 }
 
-pub fn show(planner: &Planner, as_json: bool) -> Result<()> {
-    let offers: Vec<_> =
+pub fn report(planner: &Planner) -> Result<Report> {
+    let mut offers: Vec<_> =
         Instance::all().iter().map(|instance| (instance, offer(planner, instance))).collect();
     // What no instance can do is a mistake in the settings.
     if offers.iter().all(|(_, offer)| offer.is_err()) {
-        return offers.into_iter().try_for_each(|(_, offer)| offer.map(drop));
+        offers.remove(0).1?;
     }
-    let notes = [PRICES, SPEEDS, UNPROVEN].map(String::from);
-    let notes: Vec<_> = notes.into_iter().chain(planner.python_note()).collect();
-    if as_json {
-        let instances: Vec<_> = offers.iter().map(|(it, offer)| entry(it, offer)).collect();
-        print(&format!("{:#}\n", json!({"instances": instances, "notes": notes})))?;
-    } else {
-        let rows = offers.iter().map(|(instance, offer)| row(instance, offer));
-        let notes: String = notes.iter().map(|note| format!("Note: {note}.\n")).collect();
-        print(&format!("{}\n{notes}", table(rows)))?;
+    let fitting = || {
+        offers
+            .iter()
+            .filter_map(|(it, offer)| Some((*it, offer.as_ref().ok().filter(|it| it.plan.fits)?)))
+    };
+    let notes = [prices(), SPEEDS.into(), UNPROVEN.into()];
+    let rows = offers.iter().map(|(instance, offer)| row(instance, offer)).collect();
+    // A lower precision holds more, so only the finest that fits anywhere is drawn.
+    let finest = fitting().map(|(_, offer)| offer.plan.precision.quantization).min();
+    let alike = fitting().filter(|(_, offer)| Some(offer.plan.precision.quantization) == finest);
+    let point = |(instance, offer): (_, &Offer)| Point {
+        instance,
+        capacity: offer.plan.tokens_in_flight() as f64,
+        is_chosen: false,
+    };
+    Ok(Report {
+        title: None,
+        table: Table { headings: HEADINGS.into(), rows },
+        notes: notes.into_iter().chain(planner.python_note()).collect(),
+        json: json!({"instances": Vec::from_iter(offers.iter().map(|(it, offer)| entry(it, offer)))}),
+        capacity: "Tokens in flight",
+        points: alike.map(point).collect(),
+        failure: finest
+            .is_none()
+            .then(|| "with these settings the model fits no instance type".into()),
+    })
+}
+
+impl Report {
+    pub fn text(&self) -> String {
+        let title = self.title.as_ref().map_or(String::new(), |title| format!("{title}:\n"));
+        let notes: String = self.notes.iter().map(|note| format!("Note: {note}.\n")).collect();
+        format!("{title}{}\n{notes}", self.table.text())
     }
-    if offers.iter().any(|(_, offer)| offer.as_ref().is_ok_and(|offer| offer.plan.fits)) {
-        return Ok(());
+
+    pub fn json(&self) -> Value {
+        let mut json = self.json.clone();
+        json["notes"] = json!(self.notes);
+        json
     }
-    Err(DoesNotFit("with these settings the model fits no instance type".into()).into())
+
+    pub fn page(&self, model: &str) -> String {
+        let point = |&Point { instance, capacity, is_chosen }: &Point| {
+            Some(server::CostPoint {
+                name: instance.name,
+                hardware: hardware(instance),
+                has_gpus: !instance.machine.gpus.is_empty(),
+                usd_per_hour: instance.usd_per_hour(1)?,
+                capacity,
+                is_chosen,
+            })
+        };
+        let Self { title, capacity, notes, .. } = self;
+        let text = json!({"model": model, "title": title, "capacity": capacity, "notes": notes, "table": self.table.json()});
+        server::cost_picture(text, &Vec::from_iter(self.points.iter().filter_map(point)))
+    }
 }
 
 fn offer(planner: &Planner, instance: &Instance) -> Result<Offer> {
@@ -96,7 +156,11 @@ fn offer(planner: &Planner, instance: &Instance) -> Result<Offer> {
         }
         Ok::<_, engine::Error>(offer)
     };
-    Ok(planner.ask(planner.machine(instance)?, &planner.on_sagemaker, descend)?)
+    let machine = planner.machine(instance)?;
+    let rates = planner.rates(Some(instance), &machine);
+    let mut offer = planner.ask(machine, &planner.on_sagemaker, descend)?;
+    rates.inspect(|rates| offer.plan.estimate(rates));
+    Ok(offer)
 }
 
 fn gpu_kind(instance: &Instance) -> Option<String> {
@@ -104,23 +168,53 @@ fn gpu_kind(instance: &Instance) -> Option<String> {
     gpus.first().map(|gpu| format!("{} x {}", gpus.len(), gpu.name))
 }
 
-fn hardware(instance: &Instance) -> String {
+/// The name of its GPUs, or else of its processor.
+pub fn kind(instance: &Instance) -> &str {
+    let processor = instance.processor.map_or("", |it| it.name);
+    instance.machine.gpus.first().map_or(processor, |gpu| &gpu.name)
+}
+
+pub fn hardware(instance: &Instance) -> String {
     let Machine { memory, threads, .. } = instance.machine;
-    gpu_kind(instance).unwrap_or_else(|| format!("{threads} CPUs, {}", Bytes(memory.bytes)))
+    let cpus = || format!("{threads} x {}, {}", kind(instance), Bytes(memory.bytes));
+    gpu_kind(instance).unwrap_or_else(cpus)
 }
 
 pub fn describe(instance: &Instance) -> String {
-    let about = if instance.price_is_stale { "probably under" } else { "about" };
-    let price = instance.usd_per_hour.map(|price| format!(", {about} ${price:.2} an hour"));
+    let price = instance.usd_per_hour(1).map(|price| format!(", about ${price:.2} an hour"));
     format!("{} ({}{})", instance.name, hardware(instance), price.unwrap_or_default())
 }
 
+pub fn describe_several(instance: &Instance, count: usize) -> String {
+    let price = instance.usd_per_hour(count).map(|price| format!(", about ${price:.2} an hour"));
+    format!("{count} x {}{}", instance.name, price.unwrap_or_default())
+}
+
+/// A table's cell for the price of `count` instances.
+pub fn price(instance: &Instance, count: usize) -> String {
+    let mark = if instance.price.is_some_and(|it| it.basis == Basis::Quoted) { "" } else { "*" };
+    instance.usd_per_hour(count).map_or("-".into(), |price| format!("{mark}{price:.2}"))
+}
+
+pub fn prices() -> String {
+    format!(
+        "prices are indicative: {}; those marked * are worked out from EC2's, or old",
+        plan::PRICES
+    )
+}
+
+pub fn precision(plan: &Plan) -> String {
+    plan.precision.quantization.map_or(plan.precision.float.to_string(), |to| to.to_string())
+}
+
 pub fn facts(instance: &Instance) -> Value {
+    let basis = instance.price.map(|it| it.basis);
     json!({
         "name": instance.name,
         "hardware": hardware(instance),
-        "indicative_usd_per_hour": instance.usd_per_hour,
-        "price_is_stale": instance.price_is_stale,
+        "indicative_usd_per_hour": instance.usd_per_hour(1),
+        "price_basis": basis,
+        "price_is_stale": basis == Some(Basis::Stale),
         "batch_transform": instance.batch_transform,
     })
 }
@@ -138,55 +232,31 @@ fn entry(instance: &Instance, offer: &Result<Offer>) -> Value {
     entry
 }
 
-const HEADINGS: [&str; 8] = [
+const HEADINGS: [&str; 9] = [
     "Instance",
     "Hardware",
-    "$/hour",
+    ">$/hour",
     "Precision",
-    "Request",
-    "In flight",
-    "Est. tokens/s",
+    ">Request",
+    ">In flight",
+    ">Est. prompt/s",
+    ">Est. tokens/s",
     "Placement",
 ];
-/// The table's numeric columns, which are aligned right.
-const RIGHT_ALIGNED: [usize; 4] = [2, 4, 5, 6];
 
 fn row(instance: &Instance, offer: &Result<Offer>) -> Vec<String> {
-    let mark = if instance.price_is_stale { "*" } else { "" };
-    let price = instance.usd_per_hour.map_or("-".into(), |price| format!("{mark}{price:.2}"));
-    let mut cells = vec![instance.name.to_owned(), hardware(instance), price];
+    let mut cells = vec![instance.name.to_owned(), hardware(instance), price(instance, 1)];
     match offer {
-        Ok(Offer { plan, .. }) if plan.fits => {
-            let precision = plan.precision;
-            let limits = plan.limits;
-            let replicas = plan.placement.map_or(1, |placement| placement.replicas);
-            cells.extend([
-                precision.quantization.map_or(precision.float.to_string(), |to| to.to_string()),
-                limits.max_total_tokens.to_string(),
-                (replicas * limits.max_batch_total_tokens).to_string(),
-                plan.estimated_tokens_per_second.map_or("-".into(), |speed| format!("{speed:.0}")),
-                plan.placement.map_or("CPU".into(), |placement| placement.to_string()),
-            ]);
-        }
+        Ok(Offer { plan, .. }) if plan.fits => cells.extend([
+            precision(plan),
+            plan.limits.max_total_tokens.to_string(),
+            plan.tokens_in_flight().to_string(),
+            plan.estimated_prompt_tokens_per_second.map_or("-".into(), figure),
+            plan.estimated_tokens_per_second.map_or("-".into(), figure),
+            plan.placement.map_or("CPU".into(), |placement| placement.to_string()),
+        ]),
         Ok(_) => cells.push("does not fit".into()),
         Err(_) => cells.push("not supported".into()),
     }
     cells
-}
-
-fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
-    let rows: Vec<_> = [HEADINGS.map(str::to_owned).to_vec()].into_iter().chain(rows).collect();
-    let widths: [usize; HEADINGS.len()] = std::array::from_fn(|column| {
-        rows.iter().filter_map(|row| row.get(column)).map(String::len).max().unwrap_or(0)
-    });
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-            match RIGHT_ALIGNED.contains(&column) {
-                true => format!("{cell:>width$}  "),
-                false => format!("{cell:width$}  "),
-            }
-        });
-        format!("{}\n", cells.collect::<String>().trim_end())
-    };
-    rows.iter().map(line).collect()
 }

@@ -1,0 +1,192 @@
+//! How much an endpoint takes on: autoscaling, serverless, and an asynchronous one's large bodies.
+
+use clap::{Arg, ArgAction, ArgMatches, value_parser};
+use deploy::{Deployment, Scaling, Target};
+use plan::{Bytes, Instance, Machine, MemoryBudget, Plan};
+
+use super::arguments::MOST_INSTANCES;
+use super::subject::Subject;
+use super::variables::Variables;
+use crate::settings::{Settings, Usage};
+
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+const MOST_SERVERLESS_BYTES: usize = 6 * GIB;
+/// What is left to SageMaker's own processes in a serverless container.
+const SERVERLESS_MARGIN: usize = 256 * MIB;
+const SERVERLESS_THREADS: usize = 4;
+const USUAL_SERVERLESS_CONCURRENCY: u32 = 5;
+/// Beyond so many requests at once, a CPU only slows them all.
+const BUSY_CPU_REQUESTS: usize = 8;
+/// SageMaker's limits on a body, for an asynchronous endpoint and for a real-time one.
+const ASYNCHRONOUS_BODY_BYTES: usize = GIB;
+const USUAL_BODY_BYTES: usize = 25 * MIB;
+
+pub fn flags() -> [Arg; 5] {
+    let number = |name: &'static str, least, most: i64, help: &'static str| {
+        Arg::new(name)
+            .long(name)
+            .value_name("N")
+            .value_parser(value_parser!(u32).range(least..=most))
+            .help(help)
+    };
+    let least = "The fewest instances; 0 for an asynchronous endpoint only [default: --count]";
+    let requests = "The open requests for each instance that it aims at [default: from the plan]";
+    let of_instances = [
+        "instance",
+        "count",
+        "host-image",
+        "input",
+        "async-output",
+        "startup-timeout",
+        "download-timeout",
+        "max-count",
+        "min-count",
+        "target-requests",
+        "subnet",
+        "security-group",
+        "network-isolation",
+    ];
+    let serverless = Arg::new("serverless").long("serverless").action(ArgAction::SetTrue);
+    [
+        // Autoscaling can be set only once the endpoint is in service.
+        number("max-count", 1, MOST_INSTANCES, "Scale up to this many instances")
+            .conflicts_with_all(["input", "no-wait"]),
+        number("min-count", 0, MOST_INSTANCES, least)
+            .requires("max-count")
+            .conflicts_with_all(["input", "no-wait"]),
+        number("target-requests", 1, 100_000, requests)
+            .requires("max-count")
+            .conflicts_with_all(["input", "no-wait"]),
+        serverless
+            .help("Pay by the request, on CPUs, with --memory of up to 6GiB")
+            .conflicts_with_all(of_instances),
+        number(
+            "max-concurrency",
+            1,
+            200,
+            "A serverless endpoint's containers, each with one request [default: 5]",
+        )
+        .conflicts_with("instance"),
+    ]
+    .map(|flag| flag.help_heading("Endpoint"))
+}
+
+/// The fewest and the most instances, if the endpoint is to scale.
+pub fn range(matches: &ArgMatches, count: Option<u32>) -> Result<Option<[u32; 2]>, Usage> {
+    let Some(&most) = matches.get_one::<u32>("max-count") else { return Ok(None) };
+    let least = matches.get_one("min-count").copied().or(count).unwrap_or(1);
+    let problem = match count {
+        Some(count) if count > most => {
+            format!("--count is {count}, and --max-count is {most}; lower it")
+        }
+        Some(count) if count < least => {
+            format!("--count is {count}, and --min-count is {least}; raise it")
+        }
+        _ if least > most => format!("--min-count is {least}, and --max-count is {most}; lower it"),
+        _ if least == 0 && !matches.contains_id("async-output") => {
+            "--min-count is 0, and a real-time endpoint needs 1; to pay nothing while it is idle, \
+             add --async-output, or use --serverless"
+                .into()
+        }
+        _ => return Ok(Some([least, most])),
+    };
+    Err(Usage(problem))
+}
+
+/// It aims at half of what an instance has room for, since another takes minutes to start.
+pub fn scaling(matches: &ArgMatches, [least, most]: [u32; 2], plan: Option<&Plan>) -> Scaling {
+    let usual = match plan {
+        Some(plan) if plan.placement.is_some() => plan.usual_room() / 2,
+        Some(plan) => BUSY_CPU_REQUESTS.min(plan.usual_room() / 2),
+        // Python answers one request while another is read.
+        None => 2,
+    };
+    let requests = matches.get_one("target-requests").copied().unwrap_or(usual.max(1) as u32);
+    Scaling { least, most, requests }
+}
+
+/// A serverless container, as an instance to plan for.
+pub fn serverless_machine(settings: &Settings) -> Result<Instance, Usage> {
+    let bytes = settings.memory.unwrap_or(MOST_SERVERLESS_BYTES - SERVERLESS_MARGIN);
+    if bytes > MOST_SERVERLESS_BYTES {
+        let [bytes, most] = [bytes, MOST_SERVERLESS_BYTES].map(Bytes);
+        return Err(Usage(format!(
+            "--memory (PLIMSOLL_MEMORY) is {bytes}, and a serverless endpoint has at most {most}; \
+             lower it, or give --instance"
+        )));
+    }
+    let machine = Machine {
+        memory: MemoryBudget::installed(bytes),
+        threads: SERVERLESS_THREADS,
+        gpus: Vec::new(),
+    };
+    Ok(Instance::described("serverless", machine))
+}
+
+/// Its share of a processor grows with its memory, so the most memory is the default.
+pub fn serverless(matches: &ArgMatches, settings: &Settings) -> Target {
+    let bytes = settings.memory.map_or(MOST_SERVERLESS_BYTES, |bytes| bytes.next_multiple_of(GIB));
+    let concurrency =
+        matches.get_one("max-concurrency").copied().unwrap_or(USUAL_SERVERLESS_CONCURRENCY);
+    Target::Serverless { mebibytes: bytes / MIB, concurrency }
+}
+
+/// Lets bodies be as large as the memory that the plan leaves over can hold.
+pub fn suit_asynchronous(
+    variables: &mut Variables,
+    settings: &Settings,
+    subject: &Subject,
+    instance: &Instance,
+) {
+    tracing::info!(
+        "SageMaker ends an asynchronous request after 900 s, unless its caller sets \
+         InvocationTimeoutSeconds, to at most 3600"
+    );
+    let spare = match &subject.plan {
+        Some(plan) => plan.host.capacity_bytes.saturating_sub(plan.host.planned_bytes),
+        // Python may widen 16-bit weights.
+        None => {
+            let memory = settings.memory.unwrap_or(instance.machine.memory.bytes);
+            subject.bytes.map_or(memory / 4, |bytes| memory.saturating_sub(2 * bytes as usize))
+        }
+    };
+    // A body takes two and a half times its size, and the other half of what is spare is Python's.
+    let limit = ASYNCHRONOUS_BODY_BYTES.min(spare / 5) / MIB;
+    if settings.payload_limit.is_none()
+        && settings.edge_memory.is_none()
+        && limit * MIB > USUAL_BODY_BYTES
+    {
+        tracing::info!(
+            "a body may have {limit} MiB, in memory that is spare; --payload-limit sets that"
+        );
+        variables.set("PLIMSOLL_PAYLOAD_LIMIT", &format!("{limit}MiB"));
+    }
+}
+
+/// Where a deployment runs, and at what price.
+pub fn describe(deployment: &Deployment, instance: &Instance) -> String {
+    let name = instance.name;
+    let price = |count: u32, words: &str| {
+        instance
+            .usd_per_hour(count as usize)
+            .map_or(String::new(), |price| format!(", {words} ${price:.2} an hour"))
+    };
+    match (&deployment.target, deployment.scaling, deployment.host.count) {
+        (Target::Serverless { mebibytes, concurrency }, ..) => {
+            format!("up to {concurrency} serverless containers of {mebibytes} MiB")
+        }
+        (_, Some(Scaling { least, most, requests }), _) => {
+            format!(
+                "{least} to {most} x {name}, with {requests} open requests each{}",
+                price(most, "at most about")
+            )
+        }
+        (_, None, None) if deployment.is_update => {
+            format!("as many {name} as it has instances now{}", price(1, "each about"))
+        }
+        (_, None, count) => {
+            format!("{} x {name}{}", count.unwrap_or(1), price(count.unwrap_or(1), "about"))
+        }
+    }
+}
