@@ -87,9 +87,14 @@ impl<'a> Fitter<'a> {
         let least_batch = if is_costly { LEAST_BATCH_SIZE } else { wanted.max_batch_size };
         let least = batch(quick(prefill(wanted, least_prefill), 0), least_batch);
         let limits = self.raise(least, totals, total)?;
+        let usual_cache = wanted.max_batch_total_tokens;
+        // The cache that a longer request would have had stays, or a lower limit would cost capacity.
+        let one_request = limits.max_batch_total_tokens;
+        let lost = (spec.usual_total(None) + spec.beam_tokens).saturating_sub(one_request);
+        let pages = lost.div_ceil(PAGE_TOKENS).min(usual_cache.saturating_sub(one_request) / PAGE_TOKENS);
+        let limits = self.raise(limits, one_request..=one_request + pages * PAGE_TOKENS, cache)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
         let limits = self.raise(limits, 0..=wanted.has_quick_helper.into(), quick)?;
-        let usual_cache = wanted.max_batch_total_tokens;
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =
             self.raise(limits, least_prefill..=wanted.max_batch_prefill_tokens, prefill)?;

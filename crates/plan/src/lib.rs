@@ -42,7 +42,7 @@ pub use memory::{Memory, Parts};
 pub use place::Placement;
 pub use requested::{Quantize, Requested};
 pub use sizing::{Fleet, MOST_USERS_EACH, Sizer};
-pub use workload::{Demand, RequestSize, USUAL_REQUEST_TOKENS, Workload};
+pub use workload::{Demand, RequestSize, Workload};
 
 /// All that a plan depends on.
 #[derive(Clone)]

@@ -50,20 +50,26 @@ pub struct Limits {
     pub has_quick_helper: bool,
 }
 
+impl ModelSpec<'_> {
+    /// The default of `max_total_tokens`, beside a given `max_input_tokens`.
+    pub(crate) fn usual_total(&self, input: Option<usize>) -> usize {
+        let length = self.positions.unwrap_or(USUAL_LENGTH);
+        match (self.program.encoder.is_some(), self.positions) {
+            _ if self.is_encoder_task => input.unwrap_or(length),
+            (true, Some(_)) => input.unwrap_or(length) + length - 1,
+            (true, None) => input.unwrap_or(length) + length,
+            (false, _) => length.max(input.map_or(0, |input| input + 1)),
+        }
+    }
+}
+
 impl Limits {
     /// The limits that would apply if memory were unlimited.
     pub(crate) fn wanted(inputs: &PlanInputs) -> Result<Self, Conflict> {
         let spec = inputs.spec;
         let requested = &inputs.requested;
         check(spec, requested)?;
-        let length = spec.positions.unwrap_or(USUAL_LENGTH);
-        let input = requested.max_input_tokens;
-        let usual_total = match (spec.program.encoder.is_some(), spec.positions) {
-            _ if spec.is_encoder_task => input.unwrap_or(length),
-            (true, Some(_)) => input.unwrap_or(length) + length - 1,
-            (true, None) => input.unwrap_or(length) + length,
-            (false, _) => length.max(input.map_or(0, |input| input + 1)),
-        };
+        let usual_total = spec.usual_total(requested.max_input_tokens);
         let budget = requested.max_batch_total_tokens;
         let total =
             requested.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
@@ -87,7 +93,7 @@ impl Limits {
         }
         .with_total(spec, requested, total);
         let one_request = limits.max_batch_total_tokens;
-        let usual_cache = USUAL_CACHE_TOKENS.min(batch_size * one_request);
+        let usual_cache = USUAL_CACHE_TOKENS.min(limits.cache_for(spec, batch_size));
         let usable = limits.usable_cache(spec);
         limits.max_batch_total_tokens = budget.unwrap_or(usual_cache).clamp(one_request, usable);
         Ok(limits)
@@ -131,7 +137,18 @@ impl Limits {
         if spec.is_encoder_task {
             return one_request.max(self.max_batch_prefill_tokens);
         }
-        (self.sequences(spec) * one_request).min(LARGEST_SETTING).max(one_request)
+        self.cache_for(spec, self.sequences(spec)).min(LARGEST_SETTING).max(one_request)
+    }
+
+    /// The tokens of KV cache that so many of the longest requests take. Each takes whole pages, as
+    /// do an encoder's input and its output. The cache has a spare page, which suffices for one.
+    fn cache_for(&self, spec: ModelSpec, requests: usize) -> usize {
+        let one_request = self.max_total_tokens + spec.beam_tokens;
+        if requests == 1 || spec.is_encoder_task {
+            return requests * one_request;
+        }
+        let second_end = if spec.program.encoder.is_some() { PAGE_TOKENS } else { 0 };
+        requests * (one_request.next_multiple_of(PAGE_TOKENS) + second_end)
     }
 
     fn sequences(&self, spec: ModelSpec) -> usize {

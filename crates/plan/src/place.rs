@@ -6,9 +6,8 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::limits::USUAL_REQUESTS;
 use crate::{
-    Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, USUAL_REQUEST_TOKENS, conflict,
+    Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict,
 };
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
@@ -45,14 +44,14 @@ pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
 
 /// Takes the placement that serves best, of those on which the requested limits fit.
 ///
-/// Placements are ranked by their plans under the usual limits, and not the requested ones. So a
-/// lower limit keeps the placement, and cannot cost capacity.
+/// But for the size of the cache, placements are ranked by their plans under the usual limits, and
+/// not the requested ones. So a lower limit keeps the placement, and cannot cost capacity.
 fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
     let placements = placements(inputs);
     let usual = PlanInputs { requested: inputs.requested.with_usual_limits(), ..inputs.clone() };
     let usual_limits = Limits::wanted(&usual)?;
     let is_usual = placements.len() == 1 || usual.requested == inputs.requested;
-    let enough = Merit::enough(&usual, &usual_limits);
+    let enough = Merit::enough(inputs, &wanted, &usual_limits);
 
     let mut best: Option<(Merit, Plan)> = None;
     let mut failed: Option<Plan> = None;
@@ -67,11 +66,17 @@ fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Pl
             continue;
         }
         let ranked = if is_usual { None } else { fit(&usual, usual_limits) };
-        let merit = Merit::of(ranked.as_ref().unwrap_or(&plan), enough);
-        if merit == enough {
-            return Ok(plan);
-        } else if best.as_ref().is_none_or(|(other, _)| merit > *other) {
+        let merit = Merit::of(&plan, ranked.as_ref().unwrap_or(&plan), enough);
+        let is_better = |(other, rival): &(Merit, Plan)| match (placement.split, rival.shards.split) {
+            // Whole layers take turns, so a request has the speed of one GPU at best.
+            (Split::Layers, Split::Whole | Split::TensorParallel) => merit.dwarfs(*other, enough),
+            _ => merit > *other,
+        };
+        if best.as_ref().is_none_or(is_better) {
             best = Some((merit, plan));
+            if merit == enough {
+                break;
+            }
         }
     }
     let shards = inputs.requested.shards.unwrap_or(inputs.machine.gpus.len());
@@ -98,43 +103,43 @@ fn placements(inputs: &PlanInputs) -> Vec<Placement> {
     placements
 }
 
-/// How well a placement serves, the weightiest part first. Each part counts only as far as it is
-/// needed, since beyond that fewer shards are faster.
+/// How well a placement serves, the weightiest part first. None counts beyond what is needed, so that
+/// among placements that suffice the first wins, which has the least traffic between GPUs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
-    longest_request: usize,
     /// One replica's KV cache, if `--max-batch-total-tokens` asks for a size.
     asked_cache: usize,
-    tokens_in_flight: usize,
+    longest_request: usize,
+    /// How many usual requests run at once.
+    room: usize,
 }
 
 impl Merit {
-    /// The model's whole length, and room for all the requests that may run at once to have a usual one.
-    fn enough(inputs: &PlanInputs, wanted: &Limits) -> Self {
-        let asked_cache =
-            inputs.requested.max_batch_total_tokens.map(|_| wanted.max_batch_total_tokens);
-        let usual = wanted.max_concurrent_requests.max(USUAL_REQUESTS)
-            * wanted.max_total_tokens.min(USUAL_REQUEST_TOKENS);
-        // A cache of the size asked for is enough, and an encoder task keeps nothing in it.
-        let is_needless = asked_cache.is_some() || inputs.spec.is_encoder_task;
+    fn enough(inputs: &PlanInputs, wanted: &Limits, usual: &Limits) -> Self {
+        let is_asked = inputs.requested.max_batch_total_tokens.is_some();
         Self {
-            longest_request: wanted.max_total_tokens,
-            asked_cache: asked_cache.unwrap_or(0),
-            tokens_in_flight: if is_needless { 0 } else { usual },
+            asked_cache: if is_asked { wanted.max_batch_total_tokens } else { 0 },
+            longest_request: usual.max_total_tokens,
+            room: if is_asked { 0 } else { usual.max_concurrent_requests },
         }
     }
 
-    fn of(plan: &Plan, enough: Self) -> Self {
-        if !plan.fits {
-            return Self::default();
-        }
-        // With whole layers a request has one GPU's speed, which a little more room does not make up for.
-        let handicap = if plan.shards.split == Split::Layers { 2 } else { 1 };
+    /// `usual` is the same placement's plan under the usual limits.
+    fn of(plan: &Plan, usual: &Plan, enough: Self) -> Self {
+        let longest_request = if usual.fits { usual.limits.max_total_tokens } else { 0 };
         Self {
-            longest_request: plan.limits.max_total_tokens.min(enough.longest_request),
             asked_cache: plan.limits.max_batch_total_tokens.min(enough.asked_cache),
-            tokens_in_flight: (plan.tokens_in_flight() / handicap).min(enough.tokens_in_flight),
+            longest_request: longest_request.min(enough.longest_request),
+            room: usual.usual_room().min(enough.room),
         }
+    }
+
+    /// Whether it alone has the cache that was asked for, or is in some part over twice as good.
+    fn dwarfs(self, other: Self, enough: Self) -> bool {
+        let parts = |it: Self| [it.asked_cache, it.longest_request, it.room];
+        let is_twice = parts(self).into_iter().zip(parts(other)).any(|(own, other)| own > 2 * other);
+        let alone_obeys = self.asked_cache == enough.asked_cache && other.asked_cache < enough.asked_cache;
+        self > other && (is_twice || alone_obeys)
     }
 }
 

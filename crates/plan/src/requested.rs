@@ -37,13 +37,14 @@ pub struct Requested {
 }
 
 impl Requested {
-    /// The same, with the limits on a request's length and on a step left to the planner.
+    /// The same, with the limits on a request's length, on a step and on concurrency left to the planner.
     pub(crate) fn with_usual_limits(&self) -> Self {
         Self {
             max_input_tokens: None,
             max_total_tokens: None,
             max_batch_prefill_tokens: None,
             max_batch_size: None,
+            max_concurrent_requests: None,
             ..self.clone()
         }
     }

@@ -8,7 +8,7 @@ use crate::{ModelSpec, Plan, PlanInputs};
 /// A request is taken to end with a quarter of its context as output, but no more than this.
 const USUAL_OUTPUT_TOKENS: usize = 256;
 /// The tokens of a request of which nothing is known.
-pub const USUAL_REQUEST_TOKENS: usize = 1024;
+const USUAL_REQUEST_TOKENS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {

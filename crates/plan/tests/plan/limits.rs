@@ -107,7 +107,7 @@ fn memory_equal_to_a_plan_gives_that_plan() {
 }
 
 /// Reads flags as the command line would.
-fn apply(inputs: &mut PlanInputs, flags: &[String]) {
+pub fn apply(inputs: &mut PlanInputs, flags: &[String]) {
     let size = |text: &str| {
         let digits = text.trim_end_matches(char::is_alphabetic);
         let unit = ["", "KiB", "MiB", "GiB"].iter().position(|it| *it == &text[digits.len()..]);
@@ -124,6 +124,7 @@ fn apply(inputs: &mut PlanInputs, flags: &[String]) {
             }
             "--max-input-tokens" => requested.max_input_tokens = count,
             "--max-total-tokens" => requested.max_total_tokens = count,
+            "--max-batch-total-tokens" => requested.max_batch_total_tokens = count,
             "--max-batch-size" => requested.max_batch_size = count,
             "--max-concurrent-requests" => requested.max_concurrent_requests = count,
             "--num-shard" => requested.shards = count,

@@ -5,3 +5,4 @@ mod layouts;
 mod limits;
 mod random;
 mod shards;
+mod workloads;
