@@ -204,6 +204,23 @@ def serve():
         yield lambda *flags, **variables: stack.enter_context(Server(*flags, **variables)).ready()
 
 
+@pytest.fixture(scope="session")
+def shared_aws():
+    from deploying import Aws
+
+    aws = Aws()
+    yield aws
+    aws.server.shutdown()
+
+
+@pytest.fixture
+def aws(shared_aws):
+    """An empty account. Whatever a test sends it must be a request that AWS would take."""
+    shared_aws.reset()
+    yield shared_aws
+    assert shared_aws.faults == []
+
+
 def shared(*flags, **variables):
     with Server("--dtype", "float32", *flags, **variables) as server:
         yield server.ready()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import shutil
 import signal
@@ -12,26 +13,12 @@ import time
 
 import pytest
 from conftest import ROOT, T5, TEA, TEA_ANSWER, TINY_T5, environment, plimsoll, wait_for
-from deploying import CPU, GPU, IMAGE, ROLE, Aws, error, last_line, previewed
+from deploying import CPU, GPU, IMAGE, ROLE, error, last_line, previewed, reply, variant
 from werkzeug.wrappers import Response
 
 CONFIGS = ROOT / "tests/fixtures/configs"
 CREATED = ["CreateModel", "CreateEndpointConfig", "CreateEndpoint"]
 DELETED = ["DeleteEndpoint", "DeleteEndpointConfig", "DeleteModel"]
-
-
-@pytest.fixture(scope="module")
-def shared_aws():
-    aws = Aws()
-    yield aws
-    aws.server.shutdown()
-
-
-@pytest.fixture
-def aws(shared_aws):
-    shared_aws.reset()
-    yield shared_aws
-    assert shared_aws.faults == []
 
 
 @pytest.fixture
@@ -45,10 +32,6 @@ def with_handler(folder, text):
     (model / "code").mkdir()
     (model / "code/inference.py").write_text(text)
     return model
-
-
-def variant(requests):
-    return requests["CreateEndpointConfig"]["ProductionVariants"][0]
 
 
 def large(aws, model, instance, *flags, **options):
@@ -245,6 +228,39 @@ class TestFailures:
         assert "did not pass the ping" in last_line(result) and "no CUDA" in last_line(result)
         assert "earlier" not in result.stderr and "\x1b" not in result.stderr
         assert (aws.changes()[2:], aws.left()) == (CREATED + DELETED, [])
+
+    def test_empty_pages_do_not_lose_them(self, aws):
+        aws.describes("Endpoint", EndpointStatus="Failed")
+        stream = {"logStreamName": "AllTraffic/i-1"}
+        aws.fail("DescribeLogStreams", reply(logStreams=[], nextToken="a"), reply(logStreams=[stream]))
+        pages = {None: ([], "b/1"), "b/1": (["last"], "b/2"), "b/2": ([], "b/3"), "b/3": (["first"], "b/3")}
+
+        def events(request, _):
+            lines, token = pages[request.get("nextToken")]
+            return reply(events=[{"message": line} for line in lines], nextBackwardToken=token)
+
+        aws.instead["GetLogEvents"] = events
+        assert re.findall("said: (.*)", aws.deploy(code=1).stderr) == ["first", "last"]
+
+    @pytest.mark.parametrize("code", ["ExpiredTokenException", "AccessDeniedException", "Novel"])
+    @pytest.mark.parametrize("kind", ["Endpoint", "TransformJob"])
+    def test_a_poll_that_is_refused_removes_nothing(self, aws, job, kind, code):
+        aws.fail(f"Describe{kind}", None, error(code, "No"))
+        flags = ["--name", "t5", "--region", "us-east-1", *(job if kind == "TransformJob" else [])]
+        line = last_line(aws.deploy(*flags, code=1))
+        assert all(change.startswith("Create") for change in aws.changes())
+        for words in [code, "t5 (charged for)", "the upload s3://", "status t5 --region us-east-1"]:
+            assert words in line
+
+    def test_nor_does_one_that_does_not_find_the_endpoint_yet(self, aws):
+        aws.fail("DescribeEndpoint", None, error("ValidationException", "Could not find endpoint"))
+        assert aws.deploy().stdout == "t5\n" and aws.changes() == CREATED
+
+    def test_what_cannot_be_shown_to_be_ours_stays(self, aws):
+        aws.describes("Endpoint", EndpointStatus="Failed")
+        aws.fail("ListTags", error("ExpiredTokenException", "No"))
+        assert "the endpoint t5 (charged for)" in last_line(aws.deploy(code=1))
+        assert aws.changes() == CREATED
 
     def test_a_lost_reply_is_no_failure(self, aws):
         def create(_, moto):
@@ -446,6 +462,24 @@ class TestTransform:
         assert "holds no file" in last_line(absent) and aws.changes() == []
         assert "there are 1 for 4" in aws.deploy(*job, "--count", 4).stderr
 
+    def test_the_input_is_a_key_prefix(self, aws, job):
+        prefix = aws.put("data/part-0.csv", "x").removesuffix("0.csv")
+        aws.put("data/part-1.csv", "x")
+        aws.put("data/other.jsonl", "larger")
+        aws.put("out/other.jsonl.out", "earlier")
+        assert "there are 2 for 3" in aws.deploy(*job, "--input", prefix, "--count", 3).stderr
+        sent = aws.sent("CreateTransformJob")[0]["TransformInput"]
+        assert (sent["DataSource"]["S3DataSource"]["S3Uri"], sent["ContentType"]) == (prefix, "text/csv")
+        earlier = aws.put("out/part-1.csv.out", "earlier")
+        assert earlier in last_line(aws.deploy(*job, "--input", prefix, code=1))
+
+    def test_so_it_is_refused_if_it_would_take_in_more(self, aws, job):
+        stray = aws.put("in/prompts.jsonl.out", "{}")
+        folder = f"s3://{aws.bucket.name}/in/"
+        for flags in [[], ["--input", folder, "--output", folder, "--force"]]:
+            line = last_line(aws.deploy(*job, *flags, code=1))
+            assert "key prefix" in line and stray in line and aws.changes() == []
+
     def test_a_model_that_is_too_large_for_the_disk(self, aws, job):
         flags = [*job, "--quantize", "int8"]
         result = large(aws, "flan-t5-xxl", "ml.m5.4xlarge", *flags, code=3)
@@ -478,6 +512,32 @@ class TestDryRun:
         on_gpus = variant(previewed(large(aws, "falcon-40b", "ml.g5.12xlarge"))[0])
         assert "VolumeSizeInGB" not in on_gpus and "InferenceAmiVersion" not in small
 
+    @pytest.mark.parametrize(
+        ("family", "image"),
+        [("g6e.xlarge", "3-1"), ("g7.2xlarge", "4-1"), ("g7e.2xlarge", "4-1"), ("p5.4xlarge", "3-1"), ("p6-b200.48xlarge", "4-1")],
+    )
+    def test_blackwell_gets_driver_580(self, aws, job, family, image):
+        flags = ["--dry-run", "--instance", f"ml.{family}"]
+        assert variant(previewed(aws.deploy(*flags))[0])["InferenceAmiVersion"].endswith(image)
+        if family == "g7.2xlarge":
+            request = previewed(aws.deploy(*flags, *job))[0]["CreateTransformJob"]
+            assert request["TransformResources"]["TransformAmiVersion"].endswith("580")
+
+    def test_weights_that_python_could_not_load(self, aws, tmp_path):
+        python = ["--fallback", "always", "--task", "text-generation"]
+        for instance in ["ml.g5.xlarge", "ml.g5.48xlarge", "ml.m5.4xlarge"]:
+            result = large(aws, "mixtral-8x7b", instance, *python, "--dtype", "bfloat16", code=3)
+            assert "87.0 GiB of weights" in last_line(result)
+        large(aws, "mixtral-8x7b", "ml.g5.xlarge", *python, "--force")
+        # The fallback widens 16 bits, unless it is told not to.
+        assert "--dtype" in last_line(large(aws, "llama-3-8b", "ml.g5.xlarge", *python, code=3))
+        large(aws, "llama-3-8b", "ml.g5.xlarge", *python, "--dtype", "bfloat16")
+
+        model = with_handler(tmp_path, "def model_fn(folder): pass")
+        os.truncate(model / "model.safetensors", 87 << 30)
+        assert "87.0 GiB" in last_line(large(aws, model, "ml.g5.xlarge", code=3))
+        large(aws, model, "ml.g5.48xlarge")
+
     def test_an_instance_that_is_not_in_the_table(self, aws):
         result = aws.deploy("--dry-run", "--instance", "ml.t2.medium", "--memory", "3GiB")
         assert variant(previewed(result)[0])["InstanceType"] == "ml.t2.medium"
@@ -508,8 +568,38 @@ class TestUndeploy:
         before = aws.left()
         assert "did not make it" in last_line(aws.run("undeploy", "b", code=1))
         assert "us-east-1" in last_line(aws.run("undeploy", "c", code=1))
-        assert aws.run("undeploy", "a", "--dry-run").stdout.count("would remove") == 3
         assert aws.left() == before
+        aws.sagemaker.delete_endpoint(EndpointName="b")
+        assert aws.run("undeploy", "a", "--dry-run").stdout.count("would remove") == 3
+        assert aws.left() == [one for one in before if one != "endpoint b"]
+
+    def test_what_another_endpoint_uses_stays(self, aws):
+        aws.deploy("--name", "a")
+        aws.sagemaker.create_endpoint(EndpointName="b", EndpointConfigName="a")
+        assert aws.run("undeploy", "a", "--dry-run").stdout == "would remove the endpoint a\n"
+        empty = reply(Endpoints=[], NextToken="more")
+        rest = reply(Endpoints=[{"EndpointName": "b"}])
+        aws.fail("ListEndpoints", empty, error("ThrottlingException", "Slow down"), rest)
+        assert "the model a stays: the endpoint b uses it" in aws.run("undeploy", "a").stderr
+        assert aws.left()[:3] == ["endpoint b", "config a", "model a"]
+
+        shared = [variant({"CreateEndpointConfig": aws.sent("CreateEndpointConfig")[0]})]
+        aws.sagemaker.create_endpoint_config(EndpointConfigName="c", ProductionVariants=shared)
+        aws.sagemaker.update_endpoint(EndpointName="b", EndpointConfigName="c")
+        aws.is_slow = True
+        aws.run("undeploy", "a")
+        assert aws.left()[:4] == ["endpoint b", "config a", "config c", "model a"]
+        aws.is_slow = False
+        aws.sagemaker.describe_endpoint(EndpointName="b")
+        aws.run("undeploy", "a")
+        assert aws.left()[:3] == ["endpoint b", "config c", "model a"]
+
+    @pytest.mark.parametrize(("code", "exit"), [("AccessDeniedException", 0), ("ExpiredToken", 1)])
+    def test_so_does_what_may_be_in_use(self, aws, code, exit):
+        aws.deploy()
+        aws.fail("ListEndpoints", error(code, "No"))
+        assert code in aws.run("undeploy", "t5", code=exit).stderr
+        assert aws.left()[:2] == ["config t5", "model t5"]
 
     def test_what_a_killed_run_left(self, aws):
         aws.deploy()

@@ -25,6 +25,20 @@ def test_the_deployments_model_fits_its_limit_and_its_probes_pass(serve):
         assert server.get(container[f"{probe}Probe"]["httpGet"]["path"]).status_code == 200
 
 
+def test_a_restricted_namespace_admits_both():
+    """The controls of Kubernetes' `restricted` Pod Security Standard."""
+    for name in ["deployment.yaml", "job.yaml"]:
+        specification, container = example(name)
+        pod = specification["template"]["spec"]
+        security = pod["securityContext"] | container["securityContext"]
+        assert security["runAsNonRoot"] and security["runAsUser"] != 0
+        assert security["seccompProfile"] == {"type": "RuntimeDefault"}
+        assert security["capabilities"] == {"drop": ["ALL"]}
+        assert security["allowPrivilegeEscalation"] is False and "privileged" not in security
+        assert not {"hostNetwork", "hostPID", "hostIPC"} & set(pod)
+        assert all(set(volume) == {"name", "emptyDir"} for volume in pod["volumes"])
+
+
 def test_the_jobs_pods_answer_every_record_once(tmp_path):
     job, container = example("job.yaml")
     arguments = [one.replace("s3://YOUR_BUCKET", str(tmp_path)) for one in container["args"]]

@@ -83,8 +83,8 @@ def test_flan_ul2_needs_four_gpus():
 
 def test_flan_t5_xxl_in_int8_fits_one_t4():
     assert not plan("flan-t5-xxl", "--instance", "ml.g4dn.xlarge")["fits"]
-    for instance, replicas in [("ml.g4dn.xlarge", 1), ("ml.g4dn.12xlarge", 4)]:
-        fitted = plan("flan-t5-xxl", "--instance", instance, "--quantize", "int8")
+    for instance, replicas in [("ml.g4dn.xlarge", 1), ("ml.g4dn.12xlarge --num-shard 1", 4)]:
+        fitted = plan("flan-t5-xxl", "--instance", *instance.split(), "--quantize", "int8")
         assert placement(fitted) == (True, replicas, 1, "whole")
 
 
@@ -252,7 +252,10 @@ def test_all_instances_by_price_with_the_precision_that_each_needs():
         ("--instance ml.g5.12xlarge --device cuda:1,1", "cuda:0,1"),
         ("--instance ml.m5.large --device cuda", "has no GPU"),
         ("--instance all --max-total-tokens 5000", "4096"),
-        ("--instance all --html page.html", "--html draws one plan"),
+        ("--instance all --users 2 --context 5000", "the model allows 4096"),
+        ("--context 900 --max-total-tokens 800", "--max-total-tokens allows 800"),
+        ("--context 100 --output-tokens 100", "leave room for a prompt"),
+        ("--records 10 --input-tokens 100", "--output-tokens"),
         ("--gpu-memory 1GB --num-shard 200000000", "--num-shard"),
     ],
 )

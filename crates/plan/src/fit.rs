@@ -91,7 +91,8 @@ impl<'a> Fitter<'a> {
         // The cache that a longer request would have had stays, or a lower limit would cost capacity.
         let one_request = limits.max_batch_total_tokens;
         let lost = (spec.usual_total(None) + spec.beam_tokens).saturating_sub(one_request);
-        let pages = lost.div_ceil(PAGE_TOKENS).min(usual_cache.saturating_sub(one_request) / PAGE_TOKENS);
+        let pages =
+            lost.div_ceil(PAGE_TOKENS).min(usual_cache.saturating_sub(one_request) / PAGE_TOKENS);
         let limits = self.raise(limits, one_request..=one_request + pages * PAGE_TOKENS, cache)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
         let limits = self.raise(limits, 0..=wanted.has_quick_helper.into(), quick)?;

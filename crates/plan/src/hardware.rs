@@ -35,6 +35,10 @@ pub struct Rates {
 }
 
 impl Rates {
+    pub fn with_bandwidth(self, bandwidth: f64) -> Self {
+        Self { bandwidth, peak_bandwidth: bandwidth, ..self }
+    }
+
     /// Multiply-adds a second with weights of this format.
     pub(crate) fn product(&self, format: Format) -> f64 {
         match format {

@@ -6,9 +6,7 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{
-    Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict,
-};
+use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +65,8 @@ fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Pl
         }
         let ranked = if is_usual { None } else { fit(&usual, usual_limits) };
         let merit = Merit::of(&plan, ranked.as_ref().unwrap_or(&plan), enough);
-        let is_better = |(other, rival): &(Merit, Plan)| match (placement.split, rival.shards.split) {
+        let is_better = |(other, rival): &(Merit, Plan)| match (placement.split, rival.shards.split)
+        {
             // Whole layers take turns, so a request has the speed of one GPU at best.
             (Split::Layers, Split::Whole | Split::TensorParallel) => merit.dwarfs(*other, enough),
             _ => merit > *other,
@@ -137,8 +136,10 @@ impl Merit {
     /// Whether it alone has the cache that was asked for, or is in some part over twice as good.
     fn dwarfs(self, other: Self, enough: Self) -> bool {
         let parts = |it: Self| [it.asked_cache, it.longest_request, it.room];
-        let is_twice = parts(self).into_iter().zip(parts(other)).any(|(own, other)| own > 2 * other);
-        let alone_obeys = self.asked_cache == enough.asked_cache && other.asked_cache < enough.asked_cache;
+        let is_twice =
+            parts(self).into_iter().zip(parts(other)).any(|(own, other)| own > 2 * other);
+        let alone_obeys =
+            self.asked_cache == enough.asked_cache && other.asked_cache < enough.asked_cache;
         self > other && (is_twice || alone_obeys)
     }
 }

@@ -153,10 +153,14 @@ impl<'a> Sizer<'a> {
         }
         // Asking for the cache puts it before larger steps and faster placements, which at most
         // doubles it.
-        let is_near = (share.div_ceil(2).saturating_sub(1).max(1)..share).contains(&plan.room_for(size));
+        let is_near =
+            (share.div_ceil(2).saturating_sub(1).max(1)..share).contains(&plan.room_for(size));
         if is_near && matches!(demand, Demand::Users { .. }) && self.inputs.on_gpu() {
             let tokens = self.cache_tokens(share.div_ceil(plan.replicas()));
-            inputs.requested.max_batch_total_tokens.get_or_insert(tokens.max(plan.limits.max_total_tokens));
+            inputs
+                .requested
+                .max_batch_total_tokens
+                .get_or_insert(tokens.max(plan.limits.max_total_tokens));
             plan = inputs.plan_without_fixes()?;
         }
         let least_edge = inputs.edge.least + (inputs.edge.tokenizing)(&plan.limits);

@@ -13,7 +13,11 @@ use crate::random::{self, MIB, for_plans, one_of, spread};
 /// Inputs that leave every limit to the planner, on GPUs that are alike and often only just enough.
 fn unlimited<'a>(rng: &mut Rng, model: &'a models::Model) -> PlanInputs<'a> {
     let mut inputs = random::plan_inputs(rng, model);
-    let quantize = if inputs.requested.quantize == Quantize::IfNeeded { Quantize::Never } else { inputs.requested.quantize };
+    let quantize = if inputs.requested.quantize == Quantize::IfNeeded {
+        Quantize::Never
+    } else {
+        inputs.requested.quantize
+    };
     inputs.requested = Requested { quantize, ..Requested::default() };
     let gpu = Gpu::of(768 * MIB + spread(rng, 20 * MIB, 1000 * MIB));
     inputs.machine.gpus = vec![gpu; one_of(rng, &[0, 1, 2, 4, 4])];
@@ -36,7 +40,11 @@ fn sizer<'a>(inputs: &PlanInputs<'a>, workload: Workload, rates: Option<Rates>) 
 fn more_memory(rng: &mut Rng, inputs: &mut PlanInputs) {
     let more = spread(rng, MIB, 500 * MIB);
     inputs.machine.memory = MemoryBudget::of(inputs.machine.memory.bytes + more);
-    inputs.machine.gpus.iter_mut().for_each(|gpu| gpu.memory = MemoryBudget::of(gpu.memory.bytes + more));
+    inputs
+        .machine
+        .gpus
+        .iter_mut()
+        .for_each(|gpu| gpu.memory = MemoryBudget::of(gpu.memory.bytes + more));
 }
 
 #[test]
@@ -50,7 +58,8 @@ fn a_lower_limit_never_costs_capacity() {
             return Ok(());
         }
         // Any higher, and an encoder's limit on input would rise with it.
-        let total = spread(rng, 2, before.limits.max_total_tokens.min(before.limits.max_input_tokens + 1));
+        let total =
+            spread(rng, 2, before.limits.max_total_tokens.min(before.limits.max_input_tokens + 1));
         let size = RequestSize::of_context(&inputs, spread(rng, 2, total), 1);
         inputs.requested.max_total_tokens = Some(total);
         let after = inputs.plan_without_fixes()?;
@@ -74,12 +83,16 @@ fn more_memory_never_serves_less() {
             let plan = inputs.plan_without_fixes()?;
             let users = sizer(&inputs, workload, None).most_users(1..=300);
             if let Some((old, old_users)) = before.filter(|(old, _)| old.fits) {
-                assert!(users >= old_users, "{old_users:?} users of {workload:?} fell to {users:?}");
+                assert!(
+                    users >= old_users,
+                    "{old_users:?} users of {workload:?} fell to {users:?}"
+                );
                 // With no workload to go by, memory goes first to longer requests. Whole layers are
                 // slow, and are given up for a placement that holds half as much.
                 let is_layered = |it: &Plan| it.shards.split == Split::Layers;
                 let gain = if is_layered(&old) && !is_layered(&plan) { 2 } else { 1 };
-                let service = |it: &Plan, gain| (gain * it.limits.max_total_tokens, gain * it.usual_room());
+                let service =
+                    |it: &Plan, gain| (gain * it.limits.max_total_tokens, gain * it.usual_room());
                 assert!(plan.fits && service(&plan, gain) >= service(&old, 1), "{old}\n{plan}");
                 moves += usize::from(plan.placement != old.placement);
             }
@@ -102,21 +115,27 @@ fn a_recommendation_holds_when_planned_again_and_none_is_smaller() {
         let least_speed = one_of(rng, &[0.0, 5.0, 200.0]);
         let mut workload = workload(rng, &inputs, least_speed);
         if rng.u8(..4) == 0 {
-            workload.demand = Demand::Records { count: spread(rng, 1, 10_000_000), at_once: 100, hours: 1.0 };
+            workload.demand =
+                Demand::Records { count: spread(rng, 1, 10_000_000), at_once: 100, hours: 1.0 };
         }
         let sizer = sizer(&inputs, workload, rates);
         let Some(fleet) = sizer.fewest(100) else { return Ok(()) };
         apply(&mut inputs, &fleet.flags);
         let again = inputs.plan_without_fixes()?;
         assert!(again.fits && again.room_for(workload.size) >= fleet.at_once);
-        assert_eq!((again.limits, again.placement, again.precision), (fleet.plan.limits, fleet.plan.placement, fleet.plan.precision));
+        assert_eq!(
+            (again.limits, again.placement, again.precision),
+            (fleet.plan.limits, fleet.plan.placement, fleet.plan.precision)
+        );
         match workload.demand {
             Demand::Users { count, .. } => {
                 assert!(fleet.count * fleet.at_once >= count);
                 assert!(fleet.tokens_per_second().unwrap() >= least_speed * count as f64);
                 assert!(fleet.count == 1 || !sizer.fleet(fleet.count - 1)?.serves);
             }
-            Demand::Records { .. } => assert!(fleet.count == 100 || fleet.hours(workload.demand).unwrap() <= 1.0),
+            Demand::Records { .. } => {
+                assert!(fleet.count == 100 || fleet.hours(workload.demand).unwrap() <= 1.0)
+            }
         }
         several += usize::from(fleet.count > 1);
         Ok(())

@@ -1,6 +1,7 @@
 //! `plimsoll plan`.
 
 mod advisor;
+mod bandwidth;
 mod demand;
 mod recommend;
 mod speed;

@@ -1,0 +1,129 @@
+"""`plimsoll plan` for a number of users, or of records."""
+
+import json
+import re
+
+import pytest
+from conftest import ROOT, TINY, plimsoll
+from deploying import MODELS, previewed, variant
+
+CONFIGS = ROOT / "tests/fixtures/configs"
+LLAMA = CONFIGS / "llama-3-8b"
+USERS = ["--users", 50, "--context", 8000]
+RECORDS = ["--records", 50_000, "--input-tokens", 500, "--output-tokens", 100]
+# Llama-3-8B's cache: 32 layers, each with keys and values of 8 heads of 128, in 16 bits.
+TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
+
+
+def plan(model, *flags, code=0):
+    result = plimsoll("plan", "--json", "--model", model, *flags)
+    assert result.returncode == code, result.stderr
+    return json.loads(result.stdout)
+
+
+def in_flight(plan):
+    return plan["placement"]["replicas"] * plan["limits"]["max_batch_total_tokens"]
+
+
+class TestPlacement:
+    def test_a_lower_limit_costs_no_capacity(self):
+        flags = [CONFIGS / "llama-3.1-70b", "--instance", "ml.p4d.24xlarge"]
+        assert in_flight(plan(*flags, "--max-total-tokens", 8192)) >= in_flight(plan(*flags))
+
+    def test_replicas_with_no_room_give_way_to_a_split(self):
+        flags = [CONFIGS / "flan-t5-xxl", "--instance", "ml.g5.12xlarge"]
+        best = max(in_flight(plan(*flags, "--num-shard", shards)) for shards in [1, 2, 4])
+        assert in_flight(plan(*flags)) == best > 160_000
+
+    def test_a_cache_that_is_asked_for_chooses_the_placement(self):
+        flags = [LLAMA, "--instance", "ml.g6.12xlarge"]
+        assert plan(*flags)["placement"]["replicas"] == 4
+        asked = plan(*flags, "--max-batch-total-tokens", 409_600)
+        assert asked["limits"]["max_batch_total_tokens"] == 409_600
+
+    def test_so_does_the_workload(self):
+        def shards(users, context):
+            flags = ["--instance", "ml.g6.12xlarge", "--users", users, "--context", context]
+            return plan(LLAMA, *flags)["placement"]["shards"]
+
+        assert (shards(400, 256), shards(50, 8000)) == (1, 4)
+
+
+@pytest.mark.parametrize("workload", [USERS, RECORDS])
+def test_each_recommendation_makes_the_same_plan_again(workload, tmp_path):
+    page = tmp_path / "costs.html"
+    found = plan(LLAMA, "--instance", "all", *workload, "--html", page)
+    rows = found["recommendations"]
+    costs = [row.get("dollars", row["dollars_per_hour"]) for row in rows]
+    assert 3 <= len(rows) <= 6 and costs == sorted(costs)
+    assert any("estimates" in note for note in found["notes"])
+    assert any("us-east-1" in note and "2026" in note for note in found["notes"])
+    for row in rows:
+        again = plan(LLAMA, "--instance", row["instance"], *row["flags"])
+        assert all(again[key] == row[key] for key in ["limits", "placement", "precision"])
+        assert row["precision"]["quantization"] is row["precision"]["cache"] is None
+        price = again["instance"]["indicative_usd_per_hour"]
+        assert row["dollars_per_hour"] == pytest.approx(row["count"] * price)
+        if workload is USERS:
+            cache = sum(it["parts"]["cache"] for it in [again["host"], *again["devices"]])
+            assert row["count"] * cache >= 50 * 8000 * TOKEN_BYTES
+        else:
+            seconds = 50_000 * 100 / row["estimated_tokens_per_second"]
+            assert row["hours"] == pytest.approx(seconds / 3600) and row["hours"] <= 24
+            assert row["dollars"] == pytest.approx(row["hours"] * row["dollars_per_hour"])
+
+    html = page.read_text()
+    assert "Cost against capacity" in html and "<script" not in html
+    assert len(re.findall(r'<circle class="\w+ chosen"', html)) == len(rows)
+
+    first = rows[0]
+    flags = ["--instance", first["instance"], "--count", first["count"], *first["flags"]]
+    requests, _ = previewed(plimsoll("deploy", "--model", LLAMA, *flags, "--dry-run", "--no-check"))
+    assert variant(requests)["InitialInstanceCount"] == first["count"]
+    variables = requests["CreateModel"]["PrimaryContainer"]["Environment"]
+    there = plimsoll("plan", "--json", "--model", LLAMA, "--instance", first["instance"], **variables)
+    assert json.loads(there.stdout)["limits"] == first["limits"]
+
+
+def test_a_lower_precision_is_offered_only_by_name():
+    flags = ["--instance", "all", "--context", 512, "--device", "cpu", "--memory", "12GiB"]
+    found = plan(LLAMA, *flags)
+    assert "every row has a lower one: --quantize int8" in found["notes"][0]
+    assert {row["precision"]["quantization"] for row in found["recommendations"]} == {"int8"}
+
+
+def test_a_demand_that_is_not_met_has_fixes_that_meet_it():
+    flags = [LLAMA, "--instance", "ml.g5.xlarge", *USERS]
+    failed = plan(*flags, code=3)
+    assert not failed["fits"] and failed["devices"][0]["parts"]["cache"] >= 50 * 8000 * TOKEN_BYTES
+    assert {"--count", "--users", "--instance"} == {fix["flags"][0] for fix in failed["fixes"]}
+    for fix in failed["fixes"]:
+        assert plan(*flags, *fix["flags"])["fits"]
+
+
+def test_a_cpu_has_estimates_for_prompts_and_decoding():
+    small, large = (plan(LLAMA, "--instance", f"ml.m7i.{it}") for it in ["2xlarge", "8xlarge"])
+    for key in ["estimated_tokens_per_second", "estimated_prompt_tokens_per_second"]:
+        assert 0 < small[key] < large[key]
+    text = plimsoll("plan", "--model", LLAMA, "--instance", "ml.m7i.8xlarge", *RECORDS).stdout
+    assert re.search(r"Estimate for the job: [\d.]+ hours, and about \$", text)
+
+
+def test_the_server_holds_the_users_that_were_planned(serve):
+    flags = ["--memory", "2GiB"]
+    planned = plan(TINY, *flags, "--users", 200, "--context", 96)
+    limits = serve("--model", TINY, *flags, *planned["workload"]["flags"]).get("/info").json()["plan"]["limits"]
+    assert limits == planned["limits"] and limits["max_batch_total_tokens"] >= 200 * 96
+    assert limits["max_concurrent_requests"] >= 200 <= limits["max_batch_size"]
+
+
+def test_the_table_has_botocores_gpu_and_graviton_types():
+    offered, for_jobs = (
+        set(MODELS["sagemaker"].shape_for(f"{kind}InstanceType").enum)
+        for kind in ["ProductionVariant", "Transform"]
+    )
+    ours = [entry["instance"] for entry in plan(TINY, "--instance", "all")["instances"]]
+    # p2's K80 is older than any GPU that the kernels support.
+    wanted = {name for name in offered if re.match(r"ml\.(g|p[^2]|[cmr]\dg)", name)}
+    assert wanted <= {it["name"] for it in ours} <= offered
+    assert all(it["batch_transform"] == (it["name"] in for_jobs) for it in ours)
