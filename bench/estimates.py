@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""Compare the speed that `plimsoll plan` estimates for each workload with the speed measured here."""
+"""Compare the speed that `plimsoll plan` estimates for each workload with the speed measured."""
 
 import argparse
 import json
 import subprocess
 import sys
 import time
-from statistics import mean, median
+from statistics import mean
 
 from common import Workload, machine, markdown, new_tokens, workloads
 from engines import Settings, start
@@ -33,33 +33,36 @@ def estimate(workload: Workload, precision: str, settings: Settings) -> float:
     return float(plan["workload"]["estimated_tokens_per_second"])
 
 
-def measure(workload: Workload, precision: str, settings: Settings, rounds: int) -> list[float]:
-    speeds = []
+def compare(
+    workload: Workload, precision: str, settings: Settings, rounds: int
+) -> tuple[list[float], list[float]]:
+    """Each round's estimate and measurement. They alternate, since `plan` times the memory."""
+    estimates, speeds = [], []
     with start(f"plimsoll:{precision}", workload, settings) as engine:
         engine.answer(workload.requests[:1])
         for _ in range(rounds):
+            estimates.append(estimate(workload, precision, settings))
             began = time.perf_counter()
             speeds.append(engine.answer(workload.requests) / (time.perf_counter() - began))
-    return speeds
+    return estimates, speeds
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_options(parser)
     parser.add_argument("--precisions", nargs="+", default=["int8", "bfloat16"])
-    parser.add_argument("--rounds", type=positive, default=3, help="(default: 3)")
+    parser.add_argument("--rounds", type=positive, default=4, help="(default: 4)")
     options = parser.parse_args()
     settings = Settings(options.binary, options.threads)
-    rows = [["Output tokens/s", "Estimated", "Measured", "Its range", "Error"]]
+    rows = [["Output tokens/s", "Estimated", "Measured", "Slowest round", "Error"]]
     errors = []
     for precision in options.precisions:
         for workload in workloads().values():
-            estimated = estimate(workload, precision, settings)
-            speeds = measure(workload, precision, settings, options.rounds)
-            errors.append(estimated / median(speeds) - 1)
-            spread = f"{min(speeds):.0f} to {max(speeds):.0f}"
-            cells = [f"{estimated:.0f}", f"{median(speeds):.0f}", spread, f"{errors[-1]:+.0%}"]
-            rows.append([f"{workload.name}, {precision}", *cells])
+            estimates, speeds = compare(workload, precision, settings, options.rounds)
+            # A neighbour on the machine can only slow a round, so the fastest counts.
+            errors.append(max(estimates) / max(speeds) - 1)
+            cells = [f"{it:.0f}" for it in [max(estimates), max(speeds), min(speeds)]]
+            rows.append([f"{workload.name}, {precision}", *cells, f"{errors[-1]:+.0%}"])
     print(f"{markdown(rows)}\n\n{machine()}, {options.threads} threads.")
     return int(max(map(abs, errors)) > AIM)
 

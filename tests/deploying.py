@@ -197,7 +197,9 @@ class Aws:
             endpoint.endpoint_status, endpoint.failure_reason = "InService", self.failure
             if not self.failure:
                 self.state.create_endpoint(name, new, endpoint.tags)
-        return reply(**json.loads(answer.data), PendingDeploymentSummary={"EndpointConfigName": new})
+        return reply(
+            **json.loads(answer.data), PendingDeploymentSummary={"EndpointConfigName": new}
+        )
 
     def _create_model(self, request, moto):
         if request.get("EnableNetworkIsolation"):

@@ -232,8 +232,15 @@ class TestFailures:
     def test_empty_pages_do_not_lose_them(self, aws):
         aws.describes("Endpoint", EndpointStatus="Failed")
         stream = {"logStreamName": "AllTraffic/i-1"}
-        aws.fail("DescribeLogStreams", reply(logStreams=[], nextToken="a"), reply(logStreams=[stream]))
-        pages = {None: ([], "b/1"), "b/1": (["last"], "b/2"), "b/2": ([], "b/3"), "b/3": (["first"], "b/3")}
+        aws.fail(
+            "DescribeLogStreams", reply(logStreams=[], nextToken="a"), reply(logStreams=[stream])
+        )
+        pages = {
+            None: ([], "b/1"),
+            "b/1": (["last"], "b/2"),
+            "b/2": ([], "b/3"),
+            "b/3": (["first"], "b/3"),
+        }
 
         def events(request, _):
             lines, token = pages[request.get("nextToken")]
@@ -469,7 +476,10 @@ class TestTransform:
         aws.put("out/other.jsonl.out", "earlier")
         assert "there are 2 for 3" in aws.deploy(*job, "--input", prefix, "--count", 3).stderr
         sent = aws.sent("CreateTransformJob")[0]["TransformInput"]
-        assert (sent["DataSource"]["S3DataSource"]["S3Uri"], sent["ContentType"]) == (prefix, "text/csv")
+        assert (sent["DataSource"]["S3DataSource"]["S3Uri"], sent["ContentType"]) == (
+            prefix,
+            "text/csv",
+        )
         earlier = aws.put("out/part-1.csv.out", "earlier")
         assert earlier in last_line(aws.deploy(*job, "--input", prefix, code=1))
 
@@ -514,7 +524,13 @@ class TestDryRun:
 
     @pytest.mark.parametrize(
         ("family", "image"),
-        [("g6e.xlarge", "3-1"), ("g7.2xlarge", "4-1"), ("g7e.2xlarge", "4-1"), ("p5.4xlarge", "3-1"), ("p6-b200.48xlarge", "4-1")],
+        [
+            ("g6e.xlarge", "3-1"),
+            ("g7.2xlarge", "4-1"),
+            ("g7e.2xlarge", "4-1"),
+            ("p5.4xlarge", "3-1"),
+            ("p6-b200.48xlarge", "4-1"),
+        ],
     )
     def test_blackwell_gets_driver_580(self, aws, job, family, image):
         flags = ["--dry-run", "--instance", f"ml.{family}"]

@@ -69,7 +69,7 @@ def test_the_walk_through(aws, serve, tmp_path):
     rows = [line.split() for line in said["plan"].splitlines() if line.startswith("ml.")]
     [shown] = re.findall(r"^(ml\..*)", page, re.M)[:1]
     assert shown.split() in rows
-    chosen = variant(last(aws))["InstanceType"]
+    chosen = aws.sent("CreateEndpointConfig")[0]["ProductionVariants"][0]["InstanceType"]
     [row] = [row for row in rows if row[0] == chosen]
     flags = row[next(at for at, word in enumerate(row) if word.startswith("--")) :]
     assert " ".join(flags) in " ".join(commands[4]) and chosen in said["status"]
@@ -138,7 +138,9 @@ class TestUpdate:
 
         aws.instead["UpdateEndpoint"] = update
         line = last_line(aws.deploy(*UPDATE, code=1))
-        assert all(it in line for it in ["did not pass the ping", "no CUDA", "serves the old model"])
+        assert all(
+            it in line for it in ["did not pass the ping", "no CUDA", "serves the old model"]
+        )
         assert (aws.left(), serving(aws)) == (before, "t5")
         assert status(aws, "t5")[0]["failure"] == aws.failure
 
@@ -313,7 +315,10 @@ class TestKinds:
 
     def test_a_patch_and_the_dry_runs_script(self, aws):
         config = {"ProductionVariants": [{"EnableSSMAccess": True, "RoutingConfig": None}]}
-        patches = [{"CreateEndpointConfig": config}, {"UpdateEndpoint": {"RetainDeploymentConfig": False}}]
+        patches = [
+            {"CreateEndpointConfig": config},
+            {"UpdateEndpoint": {"RetainDeploymentConfig": False}},
+        ]
         flags = [*UPDATE, *ASYNCHRONOUS, *PRIVATE, "--min-count", 0, "--max-count", 2]
         flags += [f"--patch={json.dumps(patch)}" for patch in patches]
         requests, script = previewed(aws.deploy(*flags, "--dry-run"))
@@ -323,7 +328,10 @@ class TestKinds:
         aws.deploy(*ASYNCHRONOUS, "--patch", json.dumps(patches[0]))
         assert variant(last(aws))["EnableSSMAccess"]
         # The waiter would sleep for 30 s if it saw the update in progress.
-        aws.instead["UpdateEndpoint"] = lambda _, moto: [moto(), aws.sagemaker.describe_endpoint(EndpointName="t5")][0]
+        aws.instead["UpdateEndpoint"] = lambda _, moto: [
+            moto(),
+            aws.sagemaker.describe_endpoint(EndpointName="t5"),
+        ][0]
         subprocess.run([sys.executable, "-c", script], env=environment(aws.variables), check=True)
         arn = aws.policies()["plimsoll-wake"]["PolicyARN"]
         requests["PutMetricAlarm"]["AlarmActions"] = [arn]
@@ -356,15 +364,25 @@ class TestKinds:
 
 class TestLooking:
     def test_dry_runs_need_no_account(self):
-        for command, call in [("status", "DescribeEndpoint"), ("logs", "DescribeLogStreams"), ("invoke", "InvokeEndpoint")]:
-            result = plimsoll(command, "t5", "--dry-run", stdin="a", AWS_EC2_METADATA_DISABLED="true")
+        for command, call in [
+            ("status", "DescribeEndpoint"),
+            ("logs", "DescribeLogStreams"),
+            ("invoke", "InvokeEndpoint"),
+        ]:
+            result = plimsoll(
+                command, "t5", "--dry-run", stdin="a", AWS_EC2_METADATA_DISABLED="true"
+            )
             assert result.returncode == 0 and f"# {call}" in result.stdout
 
     def test_status(self, aws):
         assert status(aws) == [] and "us-east-1" in last_line(aws.run("status", "t5", code=1))
         aws.deploy("--count", 2)
         aws.sagemaker.create_endpoint(EndpointName="b", EndpointConfigName="t5")
-        aws.fail("ListEndpoints", reply(Endpoints=[], NextToken="a"), reply(Endpoints=[{"EndpointName": it} for it in ["b", "t5"]]))
+        aws.fail(
+            "ListEndpoints",
+            reply(Endpoints=[], NextToken="a"),
+            reply(Endpoints=[{"EndpointName": it} for it in ["b", "t5"]]),
+        )
         [found] = status(aws)
         facts = {"name": "t5", "status": "InService", "count": 2, "dollars_per_hour": 0.46}
         assert found.items() >= facts.items() and found["model"] == aws.container()["ModelDataUrl"]
@@ -409,10 +427,15 @@ class TestLooking:
         for words, body in [
             (['say "é"'], {"inputs": 'say "é"'}),
             (["42", *parameters], {"inputs": "42", "parameters": {"a": 1, "b": 1}}),
-            (['{"inputs": [], "parameters": {"b": 2}}', *parameters], {"inputs": [], "parameters": {"a": 1, "b": 2}}),
+            (
+                ['{"inputs": [], "parameters": {"b": 2}}', *parameters],
+                {"inputs": [], "parameters": {"a": 1, "b": 2}},
+            ),
         ]:
             assert json.loads(aws.run("invoke", "t5", *words).stdout) == body
-        assert aws.run("invoke", "t5", "--content-type", "text/csv", stdin="a,b\n").stdout == "a,b\n"
+        assert (
+            aws.run("invoke", "t5", "--content-type", "text/csv", stdin="a,b\n").stdout == "a,b\n"
+        )
         assert last(aws)["InvokeEndpoint"]["ContentType"] == "text/csv"
 
     def test_a_request_is_repeated_only_if_it_was_not_begun(self, aws):
@@ -428,7 +451,9 @@ class TestLooking:
     def test_an_asynchronous_answer_is_waited_for(self, aws):
         aws.deploy(*ASYNCHRONOUS)
         folder = f"s3://{aws.bucket.name}"
-        places = {f"X-Amzn-SageMaker-{it}Location": f"{folder}/{it}" for it in ["Output", "Failure"]}
+        places = {
+            f"X-Amzn-SageMaker-{it}Location": f"{folder}/{it}" for it in ["Output", "Failure"]
+        }
         aws.instead["InvokeEndpointAsync"] = lambda *_: Response("{}", 202, places)
         with aws.running("invoke", "t5", "a") as process:
             assert "queued" in process.stderr.readline()

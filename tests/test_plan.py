@@ -105,7 +105,9 @@ TODAYS = {
 
 @pytest.mark.parametrize("model", TODAYS)
 def test_todays_models_fit_eight_h100s_at_their_published_size(model):
-    fitted = plan(CONFIGS / model, "--instance", "ml.p5.48xlarge")
+    # One H100 holds the AWQ model, but not its longest request, so by default it would be split.
+    whole = ["--num-shard", 1] if model.endswith("awq") else []
+    fitted = plan(CONFIGS / model, "--instance", "ml.p5.48xlarge", *whole)
     least, most = TODAYS[model]
     assert fitted["fits"]
     assert least <= sum(weights(fitted)) / fitted["placement"]["replicas"] / 1e9 <= most

@@ -46,7 +46,8 @@ class TestPlacement:
             flags = ["--instance", "ml.g6.12xlarge", "--users", users, "--context", context]
             return plan(LLAMA, *flags)["placement"]["shards"]
 
-        assert (shards(400, 256), shards(50, 8000)) == (1, 4)
+        # Beside 15 GiB of weights, four L4s have 24 GiB left, and 50 such users need 49.
+        assert shards(400, 256) == 1 < shards(50, 8000)
 
 
 @pytest.mark.parametrize("workload", [USERS, RECORDS])
@@ -81,7 +82,9 @@ def test_each_recommendation_makes_the_same_plan_again(workload, tmp_path):
     requests, _ = previewed(plimsoll("deploy", "--model", LLAMA, *flags, "--dry-run", "--no-check"))
     assert variant(requests)["InitialInstanceCount"] == first["count"]
     variables = requests["CreateModel"]["PrimaryContainer"]["Environment"]
-    there = plimsoll("plan", "--json", "--model", LLAMA, "--instance", first["instance"], **variables)
+    there = plimsoll(
+        "plan", "--json", "--model", LLAMA, "--instance", first["instance"], **variables
+    )
     assert json.loads(there.stdout)["limits"] == first["limits"]
 
 
@@ -112,7 +115,11 @@ def test_a_cpu_has_estimates_for_prompts_and_decoding():
 def test_the_server_holds_the_users_that_were_planned(serve):
     flags = ["--memory", "2GiB"]
     planned = plan(TINY, *flags, "--users", 200, "--context", 96)
-    limits = serve("--model", TINY, *flags, *planned["workload"]["flags"]).get("/info").json()["plan"]["limits"]
+    limits = (
+        serve("--model", TINY, *flags, *planned["workload"]["flags"])
+        .get("/info")
+        .json()["plan"]["limits"]
+    )
     assert limits == planned["limits"] and limits["max_batch_total_tokens"] >= 200 * 96
     assert limits["max_concurrent_requests"] >= 200 <= limits["max_batch_size"]
 

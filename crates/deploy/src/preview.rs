@@ -11,6 +11,7 @@ const HIDDEN: &str = "(hidden)";
 const UPDATE: &str = "\
 # A dry run does not look at the endpoint. An update keeps its number of instances, autoscaling, VPC,
 # isolation and key unless a flag sets them, and then removes the old configuration and model.
+# The script below does neither.
 
 ";
 
