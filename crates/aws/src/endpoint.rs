@@ -81,6 +81,9 @@ impl Service {
                 return Err(Error(format!("S3 has no FIPS endpoint in {region}; {fix}")));
             }
             Self::S3 if dual_stack => format!("{usual}.dualstack"),
+            Self::CLOUDWATCH if dual_stack && region.starts_with("us-gov-") => {
+                return Ok(format!("{}.{region}.{dual_stack_domain}", self.host));
+            }
             _ if dual_stack => return Ok(format!("{usual}.{region}.{dual_stack_domain}")),
             _ if !fips || !start.is_empty() => usual,
             Self::SAGEMAKER_RUNTIME | Self::LOGS | Self::AUTOSCALING | Self::CLOUDWATCH

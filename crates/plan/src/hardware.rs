@@ -10,6 +10,8 @@ use crate::{Gpu, MemoryBudget};
 
 /// The share of a GPU's peak bandwidth that decoding is taken to reach.
 const GPU_BANDWIDTH_SHARE: f64 = 0.75;
+/// The same on a CPU, where `docs/performance.md` has one request at 71 to 82% of its roofline.
+const CPU_BANDWIDTH_SHARE: f64 = 0.8;
 /// How many times slower a GPU multiplies float32, which its matrix instructions do not take.
 const GPU_FLOAT32_COST: f64 = 8.0;
 /// Each doubling of the cores beyond two is taken to multiply arithmetic by two to this power.
@@ -35,8 +37,9 @@ pub struct Rates {
 }
 
 impl Rates {
-    pub fn with_bandwidth(self, bandwidth: f64) -> Self {
-        Self { bandwidth, peak_bandwidth: bandwidth, ..self }
+    /// The same cores, with memory that a bare loop reads at this many bytes a second.
+    pub fn with_bandwidth(self, peak_bandwidth: f64) -> Self {
+        Self { bandwidth: peak_bandwidth * CPU_BANDWIDTH_SHARE, peak_bandwidth, ..self }
     }
 
     /// Multiply-adds a second with weights of this format.
