@@ -299,3 +299,11 @@ def test_one_of_several_models_transcribes_a_form(serve, tmp_path):
         assert transcribe(server, "tea.wav", **fields).json()["text"] == TEA["text"].strip()
     seen = server.post("/invocations", {"model": "eye", "inputs": encoded("boat.png")})
     assert_close(seen.json(), BOAT, 1e-4)
+
+
+def test_a_workload_counts_a_window_as_the_rows_that_it_has():
+    flags = ["--model", WHISPER, "--instance", "ml.c6i.xlarge", "--records", 1000, "--json"]
+    planned = plimsoll("plan", *flags, "--input-tokens", 100, "--output-tokens", 10)
+    assert json.loads(planned.stdout)["fits"], planned.stderr
+    short = plimsoll("plan", *flags, "--input-tokens", 9, "--output-tokens", 10)
+    assert short.returncode == 2 and "a recording is 100" in short.stderr

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cpu::CpuSizes;
 use cuda::CudaSizes;
-use ir::{Layout, PAGE_TOKENS, Precision, Shards, Sizes, Split};
+use ir::{PAGE_TOKENS, Precision, Shards, Sizes};
 
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
@@ -50,6 +50,8 @@ impl<'a> Fitter<'a> {
     pub fn fit(&self, wanted: Limits) -> Plan {
         let limits = self.climb(wanted).unwrap_or_else(|highest| highest);
         let mut plan = self.plan(limits);
+        let gpus = &self.inputs.machine.gpus;
+        plan.estimated_tokens_per_second = plan.ceiling(|shard| gpus.get(shard)?.bandwidth);
         if plan.fits {
             plan.notes = notes::of(self.inputs, &wanted, &plan);
         }
@@ -85,9 +87,15 @@ impl<'a> Fitter<'a> {
         let least_batch = if is_costly { LEAST_BATCH_SIZE } else { wanted.max_batch_size };
         let least = batch(quick(prefill(wanted, least_prefill), 0), least_batch);
         let limits = self.raise(least, totals, total)?;
+        let usual_cache = wanted.max_batch_total_tokens;
+        // The cache that a longer request would have had stays, or a lower limit would cost capacity.
+        let one_request = limits.max_batch_total_tokens;
+        let lost = (spec.usual_total(None) + spec.beam_tokens).saturating_sub(one_request);
+        let pages =
+            lost.div_ceil(PAGE_TOKENS).min(usual_cache.saturating_sub(one_request) / PAGE_TOKENS);
+        let limits = self.raise(limits, one_request..=one_request + pages * PAGE_TOKENS, cache)?;
         let limits = self.raise(limits, edge.least..=edge.wanted.max(edge.least), &with_edge)?;
         let limits = self.raise(limits, 0..=wanted.has_quick_helper.into(), quick)?;
-        let usual_cache = wanted.max_batch_total_tokens;
         let limits = self.raise(limits, limits.max_batch_total_tokens..=usual_cache, cache)?;
         let limits =
             self.raise(limits, least_prefill..=wanted.max_batch_prefill_tokens, prefill)?;
@@ -142,28 +150,13 @@ impl<'a> Fitter<'a> {
             host,
             devices,
             limits,
-            estimated_tokens_per_second: self.roofline(&layouts),
+            estimated_tokens_per_second: None,
+            estimated_prompt_tokens_per_second: None,
             notes: Vec::new(),
             fixes: Vec::new(),
             bounds,
             shards: Arc::clone(&self.shards),
             layouts,
         }
-    }
-
-    /// An upper bound on one request's decode speed, in tokens a second. Each token reads every
-    /// matrix of the decoder and the head once, but only its own experts, at the GPUs' peak bandwidth.
-    fn roofline(&self, layouts: &[Layout]) -> Option<f64> {
-        if self.inputs.spec.is_encoder_task {
-            return None;
-        }
-        let mut seconds = 0f64;
-        for (shard, (program, layout)) in self.shards.programs.iter().zip(layouts).enumerate() {
-            let read = program.bytes_read(|id| layout.matrices[id.0].bytes);
-            let own = read as f64 / self.inputs.machine.gpus.get(shard)?.bandwidth?;
-            let takes_turns = self.placement.split == Split::Layers;
-            seconds = if takes_turns { seconds + own } else { seconds.max(own) };
-        }
-        Some(seconds.recip())
     }
 }

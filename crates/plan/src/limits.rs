@@ -12,7 +12,7 @@ const USUAL_LENGTH: usize = 4096;
 /// When `max_total_tokens` has to be lowered, an encoder-decoder's input limit leaves this many
 /// tokens for the output.
 pub const RESERVED_OUTPUT_TOKENS: usize = 512;
-const USUAL_CACHE_TOKENS: usize = 16_384;
+pub const USUAL_CACHE_TOKENS: usize = 16_384;
 /// The default prefill tokens in one step on a CPU: enough to keep its kernels at full speed, and
 /// few enough not to stall other streams.
 pub const USUAL_PREFILL_TOKENS: usize = 512;
@@ -32,7 +32,7 @@ const MASKED_ROWS: usize = 64;
 /// Extra pages for an encoder task's step, since each input ends in a partly empty page.
 const SPARE_PAGES: usize = 16;
 /// The highest value of any limit. It keeps every count within 32 bits and every size within 64.
-const LARGEST_SETTING: usize = 1 << 24;
+pub const LARGEST_SETTING: usize = 1 << 24;
 
 /// A request needs `input <= max_input_tokens`, `new <= max_output_tokens`, and
 /// `input + new <= max_total_tokens`.
@@ -50,21 +50,27 @@ pub struct Limits {
     pub has_quick_helper: bool,
 }
 
+impl ModelSpec<'_> {
+    /// The default of `max_total_tokens`, beside a given `max_input_tokens`.
+    pub(crate) fn usual_total(&self, input: Option<usize>) -> usize {
+        let length = self.positions.unwrap_or(USUAL_LENGTH);
+        match (self.program.encoder.is_some(), self.positions) {
+            _ if let Some([input, output]) = self.fixed_lengths() => input + output,
+            _ if self.is_encoder_task => input.unwrap_or(length),
+            (true, Some(_)) => input.unwrap_or(length) + length - 1,
+            (true, None) => input.unwrap_or(length) + length,
+            (false, _) => length.max(input.map_or(0, |input| input + 1)),
+        }
+    }
+}
+
 impl Limits {
     /// The limits that would apply if memory were unlimited.
     pub(crate) fn wanted(inputs: &PlanInputs) -> Result<Self, Conflict> {
         let spec = inputs.spec;
         let requested = &inputs.requested;
         check(spec, requested)?;
-        let length = spec.positions.unwrap_or(USUAL_LENGTH);
-        let input = requested.max_input_tokens;
-        let usual_total = match (spec.program.encoder.is_some(), spec.positions) {
-            _ if let Some([input, output]) = spec.fixed_lengths() => input + output,
-            _ if spec.is_encoder_task => input.unwrap_or(length),
-            (true, Some(_)) => input.unwrap_or(length) + length - 1,
-            (true, None) => input.unwrap_or(length) + length,
-            (false, _) => length.max(input.map_or(0, |input| input + 1)),
-        };
+        let usual_total = spec.usual_total(requested.max_input_tokens);
         let budget = requested.max_batch_total_tokens;
         let total =
             requested.max_total_tokens.unwrap_or(usual_total.min(budget.unwrap_or(usize::MAX)));
@@ -88,7 +94,7 @@ impl Limits {
         }
         .with_total(spec, requested, total);
         let one_request = limits.max_batch_total_tokens;
-        let usual_cache = USUAL_CACHE_TOKENS.min(batch_size * one_request);
+        let usual_cache = USUAL_CACHE_TOKENS.min(limits.cache_for(spec, batch_size));
         let usable = limits.usable_cache(spec);
         limits.max_batch_total_tokens = budget.unwrap_or(usual_cache).clamp(one_request, usable);
         Ok(limits)
@@ -141,13 +147,18 @@ impl Limits {
         if spec.is_encoder_task {
             return one_request.max(self.max_batch_prefill_tokens);
         }
-        (self.sequences(spec) * one_request).min(LARGEST_SETTING).max(one_request)
+        self.cache_for(spec, self.sequences(spec)).min(LARGEST_SETTING).max(one_request)
     }
 
-    /// Whether these limits allow requests as long, and a KV cache as large, as `wanted` does.
-    pub(crate) fn reach(&self, wanted: &Self) -> bool {
-        self.max_total_tokens >= wanted.max_total_tokens
-            && self.max_batch_total_tokens >= wanted.max_batch_total_tokens
+    /// The tokens of KV cache that so many of the longest requests take. Each takes whole pages, as
+    /// do an encoder's input and its output. The cache has a spare page, which suffices for one.
+    fn cache_for(&self, spec: ModelSpec, requests: usize) -> usize {
+        let one_request = self.max_total_tokens + spec.beam_tokens;
+        if requests == 1 || spec.is_encoder_task {
+            return requests * one_request;
+        }
+        let second_end = if spec.program.encoder.is_some() { PAGE_TOKENS } else { 0 };
+        requests * (one_request.next_multiple_of(PAGE_TOKENS) + second_end)
     }
 
     fn sequences(&self, spec: ModelSpec) -> usize {
@@ -209,16 +220,19 @@ impl Limits {
 
     /// The pages for the layers that have a window. A long request needs only its window of them, but a
     /// short one needs as many as in the main pool. So this pool starts at the usual size of a cache, and
-    /// grows with the room for further requests, until every sequence has its window.
+    /// grows with the room beyond the model's own length, until every sequence has its window. It is never
+    /// too small for a main pool full of the longest requests, and a lower limit adds no more than that,
+    /// since the main pool would pay for it.
     fn window_pages(&self, spec: ModelSpec, capacity: &Capacity, window: usize) -> usize {
         if spec.is_encoder_task {
             return capacity.pages;
         }
         let claim = Bounds::window_claim(window);
         let one_request = claim * if spec.beam_tokens > 0 { MAX_BEAMS } else { 1 };
-        let further =
-            self.max_batch_total_tokens.saturating_sub(self.max_total_tokens) / PAGE_TOKENS;
-        let wanted = one_request.max(USUAL_CACHE_TOKENS / PAGE_TOKENS) + further;
+        let own_length = spec.positions.unwrap_or(USUAL_LENGTH);
+        let further = self.max_batch_total_tokens.saturating_sub(own_length) / PAGE_TOKENS;
+        let longest = self.max_batch_total_tokens / self.max_total_tokens * claim;
+        let wanted = longest.max(one_request.max(USUAL_CACHE_TOKENS / PAGE_TOKENS) + further);
         let claimable = wanted.min(capacity.sequences * claim);
         capacity.pages.min(claimable + Bounds::spare_twins(capacity.decoder_rows))
     }
@@ -253,7 +267,7 @@ impl Limits {
 
 impl ModelSpec<'_> {
     /// The longest input and output of a model for images or recordings.
-    fn fixed_lengths(&self) -> Option<[usize; 2]> {
+    pub(crate) fn fixed_lengths(&self) -> Option<[usize; 2]> {
         let (rows, positions) = self.media_rows.zip(self.positions)?;
         Some(if self.is_encoder_task { [rows.max(positions), 0] } else { [rows, positions - 1] })
     }

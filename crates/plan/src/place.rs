@@ -6,7 +6,7 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, conflict};
+use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,52 +40,108 @@ pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
     }
 }
 
-/// Places the model: a replica on each GPU if one fits there; else with tensor parallelism; else by
-/// whole layers (pipeline parallelism).
+/// Takes the placement that serves best, of those on which the requested limits fit.
+///
+/// But for the size of the cache, placements are ranked by their plans under the usual limits, and
+/// not the requested ones. So a lower limit keeps the placement, and cannot cost capacity.
 fn place(inputs: &PlanInputs, precision: Precision, wanted: Limits) -> Result<Plan, Conflict> {
-    let gpus = inputs.machine.gpus.len();
-    let asked = inputs.requested.shards;
-    let fit = |split, shards| {
-        let placement = Placement { replicas: gpus.max(1) / shards, shards, split };
-        Fitter::new(inputs, precision, placement).map(|fitter| fitter.fit(wanted))
-    };
-    let mut failed = None;
-    if gpus == 0 || asked.is_none_or(|shards| shards == 1) {
-        let mut plan = fit(Split::Whole, 1).expect("any program can stay whole");
-        if plan.fits && gpus > 1 && plan.limits.max_total_tokens < wanted.max_total_tokens {
-            plan.notes.push("with --num-shard 2 or more, requests could be longer".into());
+    let placements = placements(inputs);
+    let usual = PlanInputs { requested: inputs.requested.with_usual_limits(), ..inputs.clone() };
+    let usual_limits = Limits::wanted(&usual)?;
+    let is_usual = placements.len() == 1 || usual.requested == inputs.requested;
+    let enough = Merit::enough(inputs, &wanted, &usual_limits);
+
+    let mut best: Option<(Merit, Plan)> = None;
+    let mut failed: Option<Plan> = None;
+    for placement in placements {
+        let fit = |inputs, limits| Some(Fitter::new(inputs, precision, placement)?.fit(limits));
+        let Some(plan) = fit(inputs, wanted) else { continue };
+        if !plan.fits {
+            // The one that is spread furthest comes nearest to fitting.
+            if failed.as_ref().is_none_or(|other| plan.layouts.len() > other.layouts.len()) {
+                failed = Some(plan);
+            }
+            continue;
         }
-        if plan.fits || gpus == 0 {
-            return Ok(plan);
-        }
-        failed = Some(plan);
-    }
-    // Without --num-shard, try only shard counts that leave no GPU idle.
-    let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
-    let is_allowed = |split: &Split| inputs.requested.split.is_none_or(|only| only == *split);
-    for split in [Split::TensorParallel, Split::Layers].into_iter().filter(is_allowed) {
-        // Take the fewest shards that lower no limit, or else the most that fit.
-        let mut fitting = None;
-        for plan in counts.clone().filter_map(|shards| fit(split, shards)) {
-            if !plan.fits {
-                let spread = |plan: &Plan| plan.shards.programs.len();
-                let is_nearer = |other: &Plan| spread(&plan) > spread(other);
-                if failed.as_ref().is_none_or(is_nearer) {
-                    failed = Some(plan);
-                }
-            } else if plan.limits.reach(&wanted) {
-                return Ok(plan);
-            } else {
-                fitting = Some(plan);
+        let ranked = if is_usual { None } else { fit(&usual, usual_limits) };
+        let merit = Merit::of(&plan, ranked.as_ref().unwrap_or(&plan), enough);
+        let is_better = |(other, rival): &(Merit, Plan)| match (placement.split, rival.shards.split)
+        {
+            // Whole layers take turns, so a request has the speed of one GPU at best.
+            (Split::Layers, Split::Whole | Split::TensorParallel) => merit.dwarfs(*other, enough),
+            _ => merit > *other,
+        };
+        if best.as_ref().is_none_or(is_better) {
+            best = Some((merit, plan));
+            if merit == enough {
+                break;
             }
         }
-        if let Some(plan) = fitting {
-            return Ok(plan);
-        }
     }
+    let shards = inputs.requested.shards.unwrap_or(inputs.machine.gpus.len());
     let reason = "the model's heads do not divide by it, and it has fewer layers";
     let layers = inputs.spec.program.stateful_layers();
-    failed.ok_or_else(|| conflict::shards(asked.unwrap_or(gpus), reason, layers))
+    best.map(|(_, plan)| plan).or(failed).ok_or_else(|| conflict::shards(shards, reason, layers))
+}
+
+/// The placements that the settings allow, in the order in which they win a tie: replicas, tensor
+/// parallel, whole layers (pipeline parallel), and within each the fewest shards.
+fn placements(inputs: &PlanInputs) -> Vec<Placement> {
+    let gpus = inputs.machine.gpus.len();
+    let Requested { shards: asked, split: only, .. } = inputs.requested;
+    let whole = Placement { replicas: gpus.max(1), ..Placement::WHOLE };
+    let mut placements = Vec::from_iter((gpus == 0 || asked.unwrap_or(1) == 1).then_some(whole));
+    // Without --num-shard, try only shard counts that leave no GPU idle.
+    let counts = (2..=gpus).filter(|&n| asked.map_or(gpus.is_multiple_of(n), |asked| n == asked));
+    for split in [Split::TensorParallel, Split::Layers] {
+        let placed = |shards| Placement { replicas: gpus / shards, shards, split };
+        if only.is_none_or(|only| only == split) {
+            placements.extend(counts.clone().map(placed));
+        }
+    }
+    placements
+}
+
+/// How well a placement serves, the weightiest part first. None counts beyond what is needed, so that
+/// among placements that suffice the first wins, which has the least traffic between GPUs.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    /// One replica's KV cache, if `--max-batch-total-tokens` asks for a size.
+    asked_cache: usize,
+    longest_request: usize,
+    /// How many usual requests run at once.
+    room: usize,
+}
+
+impl Merit {
+    fn enough(inputs: &PlanInputs, wanted: &Limits, usual: &Limits) -> Self {
+        let is_asked = inputs.requested.max_batch_total_tokens.is_some();
+        Self {
+            asked_cache: if is_asked { wanted.max_batch_total_tokens } else { 0 },
+            longest_request: usual.max_total_tokens,
+            room: if is_asked { 0 } else { usual.max_concurrent_requests },
+        }
+    }
+
+    /// `usual` is the same placement's plan under the usual limits.
+    fn of(plan: &Plan, usual: &Plan, enough: Self) -> Self {
+        let longest_request = if usual.fits { usual.limits.max_total_tokens } else { 0 };
+        Self {
+            asked_cache: plan.limits.max_batch_total_tokens.min(enough.asked_cache),
+            longest_request: longest_request.min(enough.longest_request),
+            room: usual.usual_room().min(enough.room),
+        }
+    }
+
+    /// Whether it alone has the cache that was asked for, or is in some part over twice as good.
+    fn dwarfs(self, other: Self, enough: Self) -> bool {
+        let parts = |it: Self| [it.asked_cache, it.longest_request, it.room];
+        let is_twice =
+            parts(self).into_iter().zip(parts(other)).any(|(own, other)| own > 2 * other);
+        let alone_obeys =
+            self.asked_cache == enough.asked_cache && other.asked_cache < enough.asked_cache;
+        self > other && (is_twice || alone_obeys)
+    }
 }
 
 impl Placement {

@@ -56,7 +56,7 @@ pub use observe::{Collector, LogQueue, Metrics, OnStep, OtlpProtocol};
 pub use registry::{LoadError, Loader};
 pub use reqwest::Url;
 pub use roster::Listed;
-pub use ui::picture;
+pub use ui::{CostPoint, cost_picture, picture};
 
 use app::{App, Phase};
 use registry::{LAST_WORDS, Registry};

@@ -6,3 +6,4 @@ mod layouts;
 mod limits;
 mod random;
 mod shards;
+mod workloads;

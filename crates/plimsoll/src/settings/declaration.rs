@@ -12,6 +12,7 @@ pub enum Group {
     Server,
     Batch,
     Deploy,
+    Aws,
     Access,
     Logs,
 }
@@ -27,6 +28,7 @@ impl Group {
         Self::Server,
         Self::Batch,
         Self::Deploy,
+        Self::Aws,
         Self::Access,
         Self::Logs,
     ];
@@ -54,6 +56,7 @@ impl Group {
             Self::Server => "Server",
             Self::Batch => "Batch",
             Self::Deploy => "Deploy",
+            Self::Aws => "AWS",
             Self::Access => "Access",
             Self::Logs => "Logs",
         }
