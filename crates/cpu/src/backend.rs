@@ -10,6 +10,7 @@ use ir::{
 use memmap2::MmapMut;
 
 use crate::cache::CacheShape;
+use crate::handover::handed_over;
 use crate::isa::Isa;
 use crate::linear::format::Geometry;
 use crate::linear::pack::pack;
@@ -47,6 +48,8 @@ pub struct Cpu {
     second_tower: Option<usize>,
     /// Of the decoder's first tower, and of its second.
     tails: [Tail; 2],
+    /// Of the encoder, the decoder and the head.
+    handovers: [Vec<bool>; 3],
     /// The shape of a slot of each matrix. Empty if the program has no slots.
     slots: Vec<SlotShape>,
     groups: Groups,
@@ -91,13 +94,15 @@ impl Cpu {
             let step = Step { is_second_tower, ..Step::default() };
             Tail::of(&program.decoder, step.decoder_ops(second_tower, program.decoder.ops.len()))
         });
+        let handovers = [program.encoder.as_ref(), Some(&program.decoder), Some(&program.head)]
+            .map(|stage| stage.map_or_else(Vec::new, |it| handed_over(it, &machine.matrices)));
         let mut slots = Vec::new();
         for (id, lora) in program.loras() {
             slots.resize_with(program.matrices.len(), SlotShape::default);
             slots[id.0] = SlotShape::new(program.matrix(id), lora.rank, precision.float);
         }
         let groups = Groups::with_capacity(capacity.decoder_rows.max(capacity.encoder_rows));
-        Ok(Self { setup, machine, second_tower, tails, slots, groups, outcomes })
+        Ok(Self { setup, machine, second_tower, tails, handovers, slots, groups, outcomes })
     }
 
     /// Replaces the adapter in a slot.
@@ -127,6 +132,7 @@ impl Cpu {
             machine,
             second_tower,
             tails,
+            handovers: [of_encoder, of_decoder, of_head],
             slots,
             groups,
             outcomes,
@@ -138,7 +144,15 @@ impl Cpu {
                 shape.copy_pages(&mut workers, cache, copies);
             }
         }
-        let pass = |stage, values, batch, rows| Pass { stage, values, rows, batch, step, slots };
+        let pass = |stage, values, handed_over, batch, rows| Pass {
+            stage,
+            values,
+            handed_over,
+            rows,
+            batch,
+            step,
+            slots,
+        };
         // Each pass groups its own rows: after the tail's start they are the picks, renumbered.
         let mut run = |machine: &mut Machine, pass: Pass, ops, origin: &dyn Fn(usize) -> usize| {
             if !slots.is_empty() {
@@ -149,10 +163,11 @@ impl Cpu {
         if let Some(stage) = &program.encoder {
             let values =
                 if step.encoder_interrupts { &layout.interruption } else { &layout.encoder };
-            let encoder = pass(stage, values, &step.encoder, step.encoder.rows());
+            let encoder = pass(stage, values, of_encoder, &step.encoder, step.encoder.rows());
             run(machine, encoder, step.encoder_ops.clone(), &|row| row);
         }
-        let decoder = pass(&program.decoder, &layout.decoder, &step.decoder, step.decoder.rows());
+        let decoder =
+            pass(&program.decoder, &layout.decoder, of_decoder, &step.decoder, step.decoder.rows());
         let ops = step.decoder_ops(*second_tower, program.decoder.ops.len());
         let tail = &tails[usize::from(step.is_second_tower)];
         run(machine, decoder, ops.start..tail.start, &|row| row);
@@ -164,7 +179,7 @@ impl Cpu {
         run(machine, decoder, tail.start..ops.end, &|row| step.picks[row].row);
         let slices = step.picks.chunks(capacity.logit_rows);
         for (first, picks) in (0..).step_by(capacity.logit_rows).zip(slices) {
-            let head = pass(&program.head, &layout.head, &step.decoder, picks.len());
+            let head = pass(&program.head, &layout.head, of_head, &step.decoder, picks.len());
             let (_, [from, to]) =
                 machine.borrow([decoder.region(decoder.stage.output), head.region(Value(0))]);
             let (from, to) = (decoder.rows(decoder.stage.output, from), head.rows(Value(0), to));

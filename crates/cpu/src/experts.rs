@@ -8,9 +8,9 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use ir::{Epilogue, MOST_EXPERTS, Program};
 
-use crate::linear::Linear;
 use crate::linear::format::Packed;
 use crate::linear::prefetch::PrefetchTarget;
+use crate::linear::{Form, Linear};
 use crate::rows::Rows;
 use crate::sizes::padded;
 use crate::workers::Workers;
@@ -64,7 +64,15 @@ impl Layer<'_> {
         let geometry = self.matrix.geometry;
         let bias =
             self.biases.map(|all| &all[expert * (geometry.width << u8::from(geometry.gated))..]);
-        Linear { matrix: self.matrix.expert(expert), bias, addend: None, epilogue, upcoming }
+        Linear {
+            matrix: self.matrix.expert(expert),
+            bias,
+            addend: None,
+            epilogue,
+            input: Form::Floats,
+            output: Form::Floats,
+            upcoming,
+        }
     }
 }
 

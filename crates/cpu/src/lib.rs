@@ -9,6 +9,7 @@ mod backend;
 mod cache;
 mod disjoint;
 mod experts;
+mod handover;
 mod isa;
 mod linear;
 mod lora;

@@ -10,9 +10,9 @@ use crate::attention::Attention;
 use crate::cache::{self, CacheShape, Paging};
 use crate::experts::{Experts, Layer};
 use crate::isa::Isa;
-use crate::linear::Linear;
 use crate::linear::format::{Geometry, Packed};
 use crate::linear::prefetch::PrefetchTarget;
+use crate::linear::{FEW_ROWS, Form, Linear};
 use crate::lora::{Groups, SlotShape, Slots};
 use crate::pool::Pool;
 use crate::recurrent;
@@ -38,6 +38,8 @@ pub struct Machine {
 pub struct Pass<'a> {
     pub stage: &'a Stage,
     pub values: &'a [Region],
+    /// See [`crate::handover::handed_over`].
+    pub handed_over: &'a [bool],
     pub rows: usize,
     pub batch: &'a Batch,
     pub step: &'a Step,
@@ -47,6 +49,10 @@ pub struct Pass<'a> {
 impl Pass<'_> {
     pub fn region(&self, value: Value) -> Region {
         self.values[value.0]
+    }
+
+    fn form(&self, value: Value) -> Form {
+        if self.handed_over[value.0] && self.rows > FEW_ROWS { Form::Tiles } else { Form::Floats }
     }
 
     pub fn rows<'b>(&self, value: Value, bytes: &'b mut [u8]) -> Rows<'b> {
@@ -166,12 +172,11 @@ impl Machine {
                 let addend = lora.map(|lora| pass.rows(lora.addend, addend));
                 let matrix = Packed { geometry, bytes };
                 let bias = op.bias.map(|_| cast_slice(bias));
-                let (input, output) = (pass.rows(op.input, input), pass.rows(op.output, output));
-                Linear { matrix, bias, addend, epilogue: op.epilogue, upcoming }.run(
-                    &mut workers,
-                    input,
-                    output,
-                );
+                let rows = (pass.rows(op.input, input), pass.rows(op.output, output));
+                let (input, output) = (pass.form(op.input), pass.form(op.output));
+                let linear =
+                    Linear { matrix, bias, addend, epilogue: op.epilogue, input, output, upcoming };
+                linear.run(&mut workers, rows.0, rows.1);
             }
             Op::Experts(ref op) => {
                 let [(up, up_geometry), (down, down_geometry)] = [op.up, op.down].map(matrix);

@@ -6,7 +6,7 @@ use ir::{Batch, Embed, Index, Mean, Norm, NormHeads, NormKind, Pairs, Rotate, Un
 
 use crate::isa::with_simd;
 use crate::linear::format::Packed;
-use crate::linear::pack::unpack;
+use crate::linear::unpack::unpack;
 use crate::simd::{Floats, Lanes, Simd};
 use crate::sizes::padded;
 use crate::workers::Workers;
@@ -73,28 +73,38 @@ impl<'a> Rows<'a> {
 }
 
 pub fn embed(workers: &mut Workers, op: &Embed, table: Packed, batch: &Batch, output: Rows) {
-    output.for_each(workers, |index, row| {
-        let channel = match op.index {
-            Index::Token => batch.tokens[index] as usize,
-            Index::Position { offset } => batch.positions[index] as usize + offset,
-            Index::Unpadded { pad } | Index::PaddedPosition { pad }
-                if batch.tokens[index] == pad =>
-            {
-                pad as usize
-            }
-            Index::PaddedPosition { pad } => (pad + 1 + batch.positions[index]) as usize,
-            Index::Unpadded { pad } => {
-                let so_far = &batch.tokens[index - batch.positions[index] as usize..=index];
-                pad as usize + so_far.iter().filter(|&&token| token != pad).count()
-            }
-            Index::Segment => batch.segments[index].into(),
-        };
-        if op.add {
-            unpack(table, channel, row, |element, weight| *element += weight * op.scale);
-        } else {
-            unpack(table, channel, row, |element, weight| *element = weight * op.scale);
+    let channel = |index: usize| match op.index {
+        Index::Token => batch.tokens[index] as usize,
+        Index::Position { offset } => batch.positions[index] as usize + offset,
+        Index::Unpadded { pad } | Index::PaddedPosition { pad } if batch.tokens[index] == pad => {
+            pad as usize
         }
-    });
+        Index::PaddedPosition { pad } => (pad + 1 + batch.positions[index]) as usize,
+        Index::Unpadded { pad } => {
+            let so_far = &batch.tokens[index - batch.positions[index] as usize..=index];
+            pad as usize + so_far.iter().filter(|&&token| token != pad).count()
+        }
+        Index::Segment => batch.segments[index].into(),
+    };
+    // The padding is written too, so that every vector is whole.
+    let output = Rows { width: padded(output.width), ..output };
+    with_simd!(workers.isa, |simd| output.for_each(workers, |index, row| simd.enter(
+        #[inline(always)]
+        || {
+            let mut vectors = row.as_chunks_mut().0.iter_mut();
+            unpack(
+                simd,
+                table,
+                channel(index),
+                #[inline(always)]
+                |weights| {
+                    let Some(lanes) = vectors.next() else { return };
+                    let scaled = weights * simd.splat(op.scale);
+                    *lanes = if op.add { simd.load(lanes) + scaled } else { scaled }.lanes();
+                },
+            );
+        }
+    )));
 }
 
 pub fn input(workers: &mut Workers, batch: &Batch, output: Rows) {

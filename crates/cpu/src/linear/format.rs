@@ -13,8 +13,8 @@ use ir::{Code, Float, GROUP, Matrix, Precision};
 
 use super::groups::{Bytes, Group, Int4Group, Nibbles};
 use super::prefetch::PrefetchTarget;
-use crate::isa::{Isa, Kind};
-use crate::simd::{DotQuads, LANES, Lanes};
+use crate::isa::{Isa, with_simd};
+use crate::simd::{LANES, Lanes, Simd};
 use crate::sizes::{GRAIN, padded};
 
 pub const PANELS: usize = 2;
@@ -25,7 +25,6 @@ pub enum Packing {
     Float32,
     Float16,
     Bf16Pairs,
-    Int8Pairs,
     Int8Quads { offset: u8 },
     Int4Groups,
     Grouped(Code),
@@ -33,22 +32,14 @@ pub enum Packing {
 
 impl Packing {
     fn new(format: ir::Format, isa: Isa) -> Self {
-        fn quads<S: DotQuads>(_: S) -> Packing {
-            Packing::Int8Quads { offset: S::OFFSET }
+        fn offset_of<S: Simd>(_: S) -> u8 {
+            S::OFFSET
         }
-        let quads = match isa.0 {
-            Kind::Emulated(simd) => Some(quads(simd)),
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 { vnni, .. } => vnni.map(quads),
-            #[cfg(target_arch = "aarch64")]
-            Kind::Neon(simd) => Some(quads(simd)),
-            _ => None,
-        };
         match format {
             ir::Format::Float(Float::Float32) => Self::Float32,
             ir::Format::Float(Float::Float16) => Self::Float16,
             ir::Format::Float(Float::Bfloat16) => Self::Bf16Pairs,
-            ir::Format::Int8 => quads.unwrap_or(Self::Int8Pairs),
+            ir::Format::Int8 => Self::Int8Quads { offset: with_simd!(isa, |simd| offset_of(simd)) },
             ir::Format::Int4 { has_zeros: _ } => Self::Int4Groups,
             ir::Format::Grouped(code) => Self::Grouped(code),
         }
@@ -59,7 +50,7 @@ impl Packing {
         match self {
             Self::Float32 => GRAIN * LANES * 4,
             Self::Float16 | Self::Bf16Pairs => GRAIN * LANES * 2,
-            Self::Int8Pairs | Self::Int8Quads { .. } => GRAIN * LANES,
+            Self::Int8Quads { .. } => GRAIN * LANES,
             Self::Int4Groups => size_of::<Int4Group>(),
             Self::Grouped(Code::Int8 | Code::Fp8) => GRAIN / GROUP * size_of::<Group<Bytes<u8>>>(),
             Self::Grouped(Code::Table(_)) => GRAIN / GROUP * size_of::<Group<Nibbles>>(),

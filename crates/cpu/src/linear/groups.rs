@@ -6,7 +6,8 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use half::f16;
 use ir::GROUP;
 
-use super::product::{Chunk, Product, SQUARE_TILE_ROWS, encode_bytes, scale_to};
+use super::bytes;
+use super::product::{Product, SQUARE_TILE_ROWS};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 use crate::sizes::GRAIN;
 
@@ -36,17 +37,20 @@ impl Int4Group {
     }
 }
 
-/// Weights in 4 bits, and inputs in 8, with a scale for every 64 of each.
+/// Weights in 4 bits, and inputs in 8, with a scale for every 64 of each. The 32 products of a
+/// [half](Simd::SUMS_HALVES) always fit in it.
 #[derive(Clone, Copy)]
 pub struct Int4Groups<S>(pub S);
 
 impl<S: Simd> Product for Int4Groups<S> {
     type Simd = S;
+    type Chunk = Lanes<u32>;
     type Steps = Int4Group;
     type Weights = S::Integers;
     type Sums = S::Integers;
 
     const DEPTH: usize = 4;
+    const IS_SCALED: bool = true;
     const BLOCK: usize = 1;
 
     #[inline(always)]
@@ -56,12 +60,12 @@ impl<S: Simd> Product for Int4Groups<S> {
 
     #[inline(always)]
     fn scale(self, inputs: &[f32]) -> f32 {
-        scale_to(i8::MAX.into(), inputs)
+        bytes::scale(inputs)
     }
 
     #[inline(always)]
-    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
-        encode_bytes(inputs, factor, chunk, ZERO)
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Self::Chunk) -> u32 {
+        bytes::encode(self.0, inputs, factor, chunk, ZERO)
     }
 
     #[inline(always)]
@@ -76,7 +80,7 @@ impl<S: Simd> Product for Int4Groups<S> {
 
     #[inline(always)]
     fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
-        self.0.dot_nibbles(sums, weights, self.0.splat_word(word))
+        self.0.dot_bytes(sums, weights, self.0.splat_word(word))
     }
 
     #[inline(always)]
@@ -140,6 +144,7 @@ where
     Group<D::Levels>: Pod,
 {
     type Simd = S;
+    type Chunk = Lanes<u32>;
     type Steps = Group<D::Levels>;
     type Weights = S::Floats;
     type Sums = S::Floats;
@@ -155,7 +160,7 @@ where
     }
 
     #[inline(always)]
-    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Chunk) -> i32 {
+    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Self::Chunk) -> u32 {
         cast_slice_mut(chunk).copy_from_slice(inputs);
         0
     }

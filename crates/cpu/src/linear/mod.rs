@@ -1,11 +1,14 @@
 //! Matrix products on packed weights.
 
+mod bytes;
+mod epilogue;
 pub mod format;
 mod groups;
 pub mod pack;
 pub mod prefetch;
 mod product;
 mod tile;
+pub mod unpack;
 mod work;
 
 use std::marker::PhantomData;
@@ -16,12 +19,22 @@ use ir::{Code, Epilogue};
 use self::format::{Packed, Packing};
 use self::groups::{Grouped, Int4Groups};
 use self::prefetch::PrefetchTarget;
-use self::product::{Int8Pairs, Int8Quads, Widened};
-pub use self::work::scratch_bytes;
+use self::product::{Int8Quads, Widened};
+pub use self::work::{FEW_ROWS, scratch_bytes};
 use crate::isa::{Kind, with_simd};
 use crate::rows::Rows;
 use crate::simd::{E4m3, LANES, Lanes};
 use crate::workers::Workers;
+
+/// How a product's input or output lies in its rows' memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Floats,
+    /// Encoded as a product takes them. One product hands its results to the next in this form,
+    /// which saves writing floats and reading them again. There must be more than [`FEW_ROWS`], the
+    /// width must be whole grains, and both matrices must have one packing, in the usual order.
+    Tiles,
+}
 
 pub struct Linear<'a> {
     pub matrix: Packed<'a>,
@@ -30,6 +43,8 @@ pub struct Linear<'a> {
     /// What adapters add to each row's product, with a column for each channel.
     pub addend: Option<Rows<'a>>,
     pub epilogue: Epilogue,
+    pub input: Form,
+    pub output: Form,
     /// The matrix of the next product, whose prefetching begins before this one ends.
     pub upcoming: Option<PrefetchTarget>,
 }
@@ -51,13 +66,18 @@ impl Linear<'_> {
         match (self.matrix.geometry.packing, isa.0) {
             (Packing::Float32, _) => widened!([Lanes; LANES]),
             (Packing::Float16, _) => widened!([Lanes<f16>; LANES]),
-            (Packing::Int8Pairs, _) => with_simd!(isa, |simd| by!(Int8Pairs(simd))),
             #[cfg(target_arch = "x86_64")]
             (Packing::Int8Quads { .. }, Kind::Avx512 { vnni: Some(simd), .. }) => {
-                by!(Int8Quads(simd))
+                by!(Int8Quads::<_, 16>(simd))
             }
+            #[cfg(target_arch = "x86_64")]
+            (Packing::Int8Quads { .. }, Kind::Avx512 { simd, .. }) => by!(Int8Quads::<_, 8>(simd)),
+            #[cfg(target_arch = "x86_64")]
+            (Packing::Int8Quads { .. }, Kind::Avx2(simd)) => by!(Int8Quads::<_, 8>(simd)),
             #[cfg(target_arch = "aarch64")]
-            (Packing::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads(simd)),
+            (Packing::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads::<_, 16>(simd)),
+            (Packing::Int8Quads { .. }, Kind::Plain(simd)) => by!(Int8Quads::<_, 8>(simd)),
+            (Packing::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads::<_, 16>(simd)),
             #[cfg(target_arch = "x86_64")]
             (Packing::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),
             (Packing::Int4Groups, _) => with_simd!(isa, |simd| by!(Int4Groups(simd))),
@@ -65,7 +85,6 @@ impl Linear<'_> {
             (Packing::Bf16Pairs, Kind::Avx512 { bf16: Some(simd), .. }) => {
                 by!(product::Bf16Pairs(simd))
             }
-            (Packing::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads(simd)),
             (Packing::Bf16Pairs, Kind::Emulated(simd)) => by!(product::Bf16Pairs(simd)),
             (Packing::Bf16Pairs, _) => widened!([Lanes<u32>; LANES / 2]),
             (Packing::Grouped(Code::Int8), _) => {
@@ -77,9 +96,6 @@ impl Linear<'_> {
             (Packing::Grouped(Code::Table(table)), _) => {
                 let values = table.values();
                 with_simd!(isa, |simd| by!(Grouped(simd, &values)));
-            }
-            (packing @ Packing::Int8Quads { .. }, _) => {
-                unreachable!("{packing:?} was not packed for {isa}")
             }
         }
     }

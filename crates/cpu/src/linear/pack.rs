@@ -1,18 +1,18 @@
-//! From a checkpoint into a packed matrix, a slice at a time, and back out for embeddings.
+//! From a checkpoint into a packed matrix, a slice at a time.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, from_bytes_mut};
-use half::{bf16, f16};
+use half::f16;
 use ir::{Channel, Code, Float, Format, GROUP, Matrix, Origin, ReadError, TensorSource};
 
-use super::format::{Geometry, PANELS, Packed, Packing};
+use super::bytes::largest_magnitude;
+use super::format::{Geometry, PANELS, Packing};
 use super::groups::{Bytes, Group, Int4Group, Nibbles};
-use super::product::largest_magnitude;
 use crate::isa::with_simd;
-use crate::simd::{Element, LANES, Lanes, Simd, map, round_to_bf16, widen_bf16};
-use crate::sizes::{GRAIN, padded};
+use crate::simd::{Element, LANES, Lanes, Simd, map, round_to_bf16};
+use crate::sizes::GRAIN;
 use crate::workers::Workers;
 
 /// The buffer that weights are read into. It is small enough to stay in a core's cache between
@@ -178,7 +178,6 @@ fn pack_levels(packing: Packing, channel: Channel, panel: &mut [u8], lane: usize
         grain[..levels.len()].copy_from_slice(levels);
         let parts = levels.chunks(GROUP).zip(groups.iter().map(|group| f16::from_f32(group.scale)));
         match packing {
-            Packing::Int8Pairs => scatter::<_, 2>(grain, steps, lane),
             Packing::Int8Quads { offset } => {
                 scatter::<_, 4>(grain.map(|level| level.wrapping_add(offset)), steps, lane);
             }
@@ -216,40 +215,5 @@ fn scatter<T: Pod, const DEPTH: usize>(grain: [T; GRAIN], steps: &mut [u8], lane
     let steps = steps.as_chunks_mut::<DEPTH>().0.as_chunks_mut::<LANES>().0;
     for (step, inputs) in steps.iter_mut().zip(grain.as_chunks().0) {
         step[lane] = *inputs;
-    }
-}
-
-/// Calls `visit` with each element of `row` and the weight of `channel` in that column.
-pub fn unpack(table: Packed, channel: usize, row: &mut [f32], visit: impl Fn(&mut f32, f32)) {
-    fn gather<T: Pod, const DEPTH: usize>(
-        panel: &[u8],
-        lane: usize,
-        row: &mut [f32],
-        visit: impl Fn(&mut f32, T),
-    ) {
-        let steps = cast_slice::<u8, T>(panel).as_chunks::<DEPTH>().0.as_chunks::<LANES>().0;
-        for (row, step) in row.chunks_mut(DEPTH).zip(steps) {
-            row.iter_mut().zip(step[lane]).for_each(|(element, weight)| visit(element, weight));
-        }
-    }
-
-    debug_assert!(!table.geometry.gated && row.len() <= padded(table.geometry.inputs));
-    let strip = table.strip(channel / (PANELS * LANES));
-    let panel = channel / LANES % PANELS;
-    let lane = channel % LANES;
-    let steps = strip.panels[panel];
-    let scale = strip.scales[panel][lane];
-    let visit = |element: &mut f32, weight: f32| visit(element, weight * scale);
-    match table.geometry.packing {
-        Packing::Float32 => gather::<_, 1>(steps, lane, row, visit),
-        Packing::Float16 => {
-            gather::<f16, 1>(steps, lane, row, |x, weight| visit(x, weight.to_f32()));
-        }
-        Packing::Bf16Pairs => gather::<bf16, 2>(steps, lane, row, |x, w| visit(x, widen_bf16(w))),
-        Packing::Int8Pairs => gather::<i8, 2>(steps, lane, row, |x, w| visit(x, f32::from(w))),
-        Packing::Int8Quads { offset } => gather::<u8, 4>(steps, lane, row, |x, stored| {
-            visit(x, stored.wrapping_sub(offset).cast_signed().into());
-        }),
-        Packing::Int4Groups | Packing::Grouped(_) => unreachable!("tables stay in int8"),
     }
 }

@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::format::Geometry;
-use crate::simd::prefetch;
-use crate::sizes::CACHE_LINE;
+use crate::simd::{prefetch, prefetch_to_write};
+use crate::sizes::{CACHE_LINE, GRAIN};
+
+pub const GRAIN_BYTES: usize = GRAIN * size_of::<f32>();
 
 /// A core draws more bandwidth from several places at once than from one.
 const STREAMS: usize = 4;
@@ -18,12 +20,12 @@ pub struct PrefetchTarget {
 }
 
 impl PrefetchTarget {
-    /// The addresses of the strips of one task, if each task has `span` of them.
-    pub fn strips(&self, task: usize, span: usize) -> Range<usize> {
+    /// The addresses of some strips, as far as they exist.
+    pub fn strips(&self, strips: Range<usize>) -> Range<usize> {
         let address = |strip: usize| {
             self.address + strip.min(self.geometry.strips()) * self.geometry.strip_bytes()
         };
-        address(task * span)..address((task + 1) * span)
+        address(strips.start)..address(strips.end)
     }
 }
 
@@ -39,13 +41,12 @@ pub struct Prefetcher {
     pub results: Results,
 }
 
-/// Where the current tile's results will go. Each turn fetches one row of them.
+/// Where the current tile's results will go. Each turn fetches one grain of floats there.
 #[derive(Clone, Copy, Default)]
 pub struct Results {
     pub address: usize,
-    pub bytes: usize,
     pub stride: usize,
-    pub rows: usize,
+    pub grains: usize,
 }
 
 impl Prefetcher {
@@ -64,10 +65,12 @@ impl Prefetcher {
             (0..STREAMS).for_each(|stream| prefetch(self.next + stream * self.stream_bytes));
             self.next += CACHE_LINE;
         }
-        let Results { address, bytes, stride, rows } = &mut self.results;
-        if *rows > 0 {
-            (*address..*address + *bytes).step_by(CACHE_LINE).for_each(prefetch);
-            (*address, *rows) = (*address + *stride, *rows - 1);
+        let Results { address, stride, grains } = &mut self.results;
+        if *grains > 0 {
+            for line in 0..GRAIN_BYTES / CACHE_LINE {
+                prefetch_to_write(*address + line * CACHE_LINE);
+            }
+            (*address, *grains) = (*address + *stride, *grains - 1);
         }
     }
 }

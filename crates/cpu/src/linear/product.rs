@@ -1,32 +1,23 @@
 //! The ways to multiply a step of weights by a row's inputs, one for each packed format.
 //!
 //! In all of them, a step's inputs are encoded in one 32-bit *word*, which is broadcast to every
-//! lane. Sixteen words are a *chunk*. A *block* of chunks shares a scale, and is summed on its own
-//! before it joins the total. No scale spans two rows, so no row can affect another.
+//! lane. The words of a few steps are a *chunk*. A *block* of chunks is summed on its own before
+//! it joins the total. A chunk of integers has a scale, and is a block by itself. No scale spans two
+//! rows, so no row can affect another.
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use bytemuck::{Pod, cast_slice_mut};
 use half::bf16;
 
-use crate::simd::math::ROUNDER;
-use crate::simd::{DotBf16, DotQuads, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
+use super::bytes;
+use crate::simd::{DotBf16, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
 
 pub const SQUARE_TILE_ROWS: usize = 6;
 
-pub type Chunk = Lanes<u32>;
-
-/// How to read the sum over one block of one row.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Block {
-    pub scale: f32,
-    /// The bits that the sum starts from.
-    pub start: u32,
-}
-
 pub trait Product: Copy + Sync {
     type Simd: Simd;
+    type Chunk: Pod + AsRef<[u32]>;
     /// The weights of one panel for [`Self::SPAN`] chunks.
     type Steps: Pod;
     type Weights: Copy;
@@ -34,6 +25,10 @@ pub trait Product: Copy + Sync {
 
     /// How many inputs one 32-bit word holds.
     const DEPTH: usize;
+    const STEPS: usize = size_of::<Self::Chunk>() / size_of::<u32>();
+    const CHUNK_INPUTS: usize = Self::STEPS * Self::DEPTH;
+    /// Whether each chunk has a [`bytes::Scaling`].
+    const IS_SCALED: bool = false;
     /// How many chunks make a block.
     const BLOCK: usize;
     const SPAN: usize = 1;
@@ -43,14 +38,14 @@ pub trait Product: Copy + Sync {
 
     fn simd(self) -> Self::Simd;
 
-    /// Chooses the scale of a block's inputs.
+    /// Chooses the scale of a chunk's inputs.
     #[inline(always)]
     fn scale(self, _inputs: &[f32]) -> f32 {
         1.0
     }
 
-    /// Encodes `inputs × factor`, and returns [`Block::start`].
-    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32;
+    /// Encodes `inputs × factor`, and returns [`bytes::Scaling::start`].
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Self::Chunk) -> u32;
     fn start(self, bits: u32) -> Self::Sums;
     fn load(self, steps: &Self::Steps, step: usize) -> Self::Weights;
     fn multiply_add(self, sums: Self::Sums, weights: Self::Weights, word: u32) -> Self::Sums;
@@ -61,29 +56,6 @@ pub trait Product: Copy + Sync {
         start: u32,
         steps: &Self::Steps,
     ) -> <Self::Simd as Simd>::Floats;
-}
-
-/// The largest absolute value, or NaN if any value is NaN.
-#[inline(always)]
-pub fn largest_magnitude(values: &[f32]) -> f32 {
-    let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.abs().to_bits());
-    }
-    f32::from_bits(largest)
-}
-
-/// Rounds to the nearest integer, for magnitudes under 2²².
-#[inline(always)]
-fn round(value: f32) -> i32 {
-    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed()
-}
-
-/// The scale that brings `inputs` within `limit`. It is never zero, and is NaN if any input is, so
-/// that a NaN reaches the logits and is caught there.
-#[inline(always)]
-pub fn scale_to(limit: f32, inputs: &[f32]) -> f32 {
-    largest_magnitude(inputs) / limit + f32::MIN_POSITIVE
 }
 
 /// Sixteen steps of weights that become float32 as they are read.
@@ -116,6 +88,7 @@ pub struct Widened<S, W>(pub S, pub PhantomData<W>);
 
 impl<S: Simd, W: Widen> Product for Widened<S, W> {
     type Simd = S;
+    type Chunk = Lanes<u32>;
     type Steps = W;
     type Weights = S::Floats;
     type Sums = S::Floats;
@@ -129,7 +102,7 @@ impl<S: Simd, W: Widen> Product for Widened<S, W> {
     }
 
     #[inline(always)]
-    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Chunk) -> i32 {
+    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Self::Chunk) -> u32 {
         cast_slice_mut(chunk).copy_from_slice(inputs);
         0
     }
@@ -162,6 +135,7 @@ pub struct Bf16Pairs<S>(pub S);
 
 impl<S: DotBf16> Product for Bf16Pairs<S> {
     type Simd = S;
+    type Chunk = Lanes<u32>;
     type Steps = [Lanes<u32>; LANES];
     type Weights = S::Integers;
     type Sums = S::Floats;
@@ -176,7 +150,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 
     #[inline(always)]
-    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Chunk) -> i32 {
+    fn encode(self, inputs: &[f32], _: f32, chunk: &mut Self::Chunk) -> u32 {
         for (encoded, &input) in cast_slice_mut::<_, bf16>(chunk).iter_mut().zip(inputs) {
             *encoded = round_to_bf16(input);
         }
@@ -204,72 +178,24 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 }
 
-/// Weights in 8 bits and inputs in 16. Without VNNI, 8-bit inputs would be no faster: their
-/// product saturates unless signs are moved about, and takes a second multiplication to widen.
+/// Weights and inputs in 8 bits. A chunk is 64 inputs, or 32 where sums have [halves](Simd::SUMS_HALVES):
+/// one scale for a whole row changes too many answers.
 #[derive(Clone, Copy)]
-pub struct Int8Pairs<S>(pub S);
+pub struct Int8Quads<S, const STEPS: usize>(pub S);
 
-impl<S: Simd> Product for Int8Pairs<S> {
+impl<S: Simd, const STEPS: usize> Product for Int8Quads<S, STEPS>
+where
+    [u32; STEPS]: Pod,
+    [Lanes<u32>; STEPS]: Pod,
+{
     type Simd = S;
-    type Steps = [Lanes<[i8; 2]>; LANES];
-    type Weights = S::Integers;
-    type Sums = S::Integers;
-
-    const DEPTH: usize = 2;
-    /// The most chunks for which a sum cannot overflow.
-    const BLOCK: usize = i32::MAX as usize / (128 * i16::MAX as usize) / (LANES * Self::DEPTH);
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-
-    #[inline(always)]
-    fn scale(self, inputs: &[f32]) -> f32 {
-        scale_to(i16::MAX.into(), inputs)
-    }
-
-    #[inline(always)]
-    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
-        for (encoded, input) in cast_slice_mut::<_, i16>(chunk).iter_mut().zip(inputs) {
-            *encoded = round(input * factor) as i16;
-        }
-        0
-    }
-
-    #[inline(always)]
-    fn start(self, _: u32) -> S::Integers {
-        self.0.splat_word(0)
-    }
-
-    #[inline(always)]
-    fn load(self, steps: &Self::Steps, step: usize) -> S::Integers {
-        self.0.load_pairs(&steps[step])
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
-        self.0.dot_pairs(sums, weights, self.0.splat_word(word))
-    }
-
-    #[inline(always)]
-    fn finish(self, sums: S::Integers, _: u32, _: &Self::Steps) -> S::Floats {
-        self.0.to_floats(sums)
-    }
-}
-
-/// Weights and inputs in 8 bits, with a scale for every 64 inputs: one for a whole row changes
-/// too many answers.
-#[derive(Clone, Copy)]
-pub struct Int8Quads<S>(pub S);
-
-impl<S: DotQuads> Product for Int8Quads<S> {
-    type Simd = S;
-    type Steps = [Lanes<u32>; LANES];
+    type Chunk = [u32; STEPS];
+    type Steps = [Lanes<u32>; STEPS];
     type Weights = S::Integers;
     type Sums = S::Integers;
 
     const DEPTH: usize = 4;
+    const IS_SCALED: bool = true;
     const BLOCK: usize = 1;
     const ROWS: usize = SQUARE_TILE_ROWS;
 
@@ -280,12 +206,12 @@ impl<S: DotQuads> Product for Int8Quads<S> {
 
     #[inline(always)]
     fn scale(self, inputs: &[f32]) -> f32 {
-        scale_to(i8::MAX.into(), inputs)
+        if S::SUMS_HALVES { bytes::scale_for_halves(self.0, inputs) } else { bytes::scale(inputs) }
     }
 
     #[inline(always)]
-    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Chunk) -> i32 {
-        encode_bytes(inputs, factor, chunk, S::OFFSET)
+    fn encode(self, inputs: &[f32], factor: f32, chunk: &mut Self::Chunk) -> u32 {
+        bytes::encode(self.0, inputs, factor, chunk, S::OFFSET)
     }
 
     #[inline(always)]
@@ -300,24 +226,11 @@ impl<S: DotQuads> Product for Int8Quads<S> {
 
     #[inline(always)]
     fn multiply_add(self, sums: S::Integers, weights: S::Integers, word: u32) -> S::Integers {
-        self.0.dot_quads(sums, weights, self.0.splat_word(word))
+        self.0.dot_bytes(sums, weights, self.0.splat_word(word))
     }
 
     #[inline(always)]
     fn finish(self, sums: S::Integers, _: u32, _: &Self::Steps) -> S::Floats {
         self.0.to_floats(sums)
     }
-}
-
-/// Quantizes `inputs` to bytes. Returns the initial sum that cancels the `offset` that was added to
-/// each weight.
-#[inline(always)]
-pub fn encode_bytes(inputs: &[f32], factor: f32, chunk: &mut Chunk, offset: u8) -> i32 {
-    let mut sum = 0;
-    for (encoded, input) in cast_slice_mut::<_, i8>(chunk).iter_mut().zip(inputs) {
-        let rounded = round(input * factor);
-        *encoded = rounded as i8;
-        sum = rounded.wrapping_add(sum);
-    }
-    sum.wrapping_mul(-i32::from(offset))
 }

@@ -1,95 +1,125 @@
 //! The inner loop: a few rows times a few panels, with the sums in registers.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::bytes::Scaling;
 use super::format::PANELS;
 use super::prefetch::Prefetcher;
-use super::product::{Block, Chunk, Product};
-use crate::simd::{Floats, LANES, Lanes, Simd, with_tile};
-use crate::sizes::{CACHE_LINE, padded};
+use super::product::Product;
+use crate::simd::{Floats, Lanes, MAX_TILE_ROWS, Simd, with_tile};
+use crate::sizes::{CACHE_LINE, GRAIN, padded};
 
 /// The most strips that a tile is multiplied by at once.
 pub const MAX_STRIPS: usize = 2;
 
-/// Reordered inputs are gathered this many at a time, which is whole blocks of every product.
-const PIECE: usize = 1024;
-
 /// One row's results for each panel of those strips.
 pub type Totals = [Lanes; MAX_STRIPS * PANELS];
 
-/// The size of a row once it is encoded.
+/// The size of a row once it is encoded. It is never more than that of its floats.
 ///
-/// A tile holds its rows' chunks as `[chunk][row]` and then their blocks as `[block][row]`, so
-/// that the inner loop reads them through one pointer.
+/// A tile holds its rows' chunks as `[chunk][row]` and then their scalings in the same order, so
+/// that the inner loop reads each through one pointer.
 #[derive(Clone, Copy)]
-pub struct Encoded {
+pub struct Encoded<P> {
+    pub product: P,
     pub chunks: usize,
 }
 
-impl Encoded {
-    pub const fn new(inputs: usize, depth: usize) -> Self {
-        Self { chunks: padded(inputs) / (LANES * depth) }
+impl<P: Product> Encoded<P> {
+    pub const fn new(product: P, inputs: usize) -> Self {
+        Self { product, chunks: padded(inputs) / P::CHUNK_INPUTS }
     }
 
     pub const fn bytes(self) -> usize {
-        self.chunk_bytes() + (self.chunks * size_of::<Block>()).next_multiple_of(CACHE_LINE)
+        self.chunk_bytes() + self.scaling_bytes().next_multiple_of(CACHE_LINE)
     }
 
     const fn chunk_bytes(self) -> usize {
-        self.chunks * size_of::<Chunk>()
+        self.chunks * size_of::<P::Chunk>()
+    }
+
+    const fn scaling_bytes(self) -> usize {
+        if P::IS_SCALED { self.chunks * size_of::<Scaling>() } else { 0 }
+    }
+
+    /// Where these columns lie in a tile of `rows`: the bytes of their chunks, and of their
+    /// scalings. The columns are whole grains.
+    #[inline(always)]
+    pub fn places(self, rows: usize, columns: Range<usize>) -> [Range<usize>; 2] {
+        let part = |start: usize, size: usize| {
+            let at = |column: usize| start + column / P::CHUNK_INPUTS * rows * size;
+            at(columns.start)..at(columns.end)
+        };
+        let scaling = if P::IS_SCALED { size_of::<Scaling>() } else { 0 };
+        [part(0, size_of::<P::Chunk>()), part(rows * self.chunk_bytes(), scaling)]
     }
 
     /// Encodes `rows`, which are padded with zeros and lie side by side, as one tile. Their columns
     /// are taken in `order`, unless that is empty.
     #[inline(always)]
-    pub fn write<P: Product>(self, product: P, rows: &[f32], order: &[u32], tile: &mut [u8]) {
-        let chunk_inputs = LANES * P::DEPTH;
-        const { assert!(PIECE.is_multiple_of(P::BLOCK * LANES * P::DEPTH)) };
-        let rows = rows.chunks_exact(self.chunks * LANES * P::DEPTH);
-        let count = rows.len();
-        let (chunks, blocks) = tile.split_at_mut(count * self.chunk_bytes());
-        let (chunks, blocks): (&mut [Chunk], &mut [Block]) =
-            (cast_slice_mut(chunks), cast_slice_mut(blocks));
-        let mut gathered = None;
-        for (row, whole) in rows.enumerate() {
-            for (piece, mut inputs) in whole.chunks(PIECE).enumerate() {
-                if !order.is_empty() {
-                    let gathered = &mut gathered.get_or_insert([0.0; PIECE])[..inputs.len()];
-                    for (input, &column) in gathered.iter_mut().zip(&order[piece * PIECE..]) {
-                        *input = whole[column as usize];
-                    }
-                    inputs = gathered;
+    pub fn write(self, rows: &[f32], order: &[u32], tile: &mut [u8]) {
+        let width = self.chunks * P::CHUNK_INPUTS;
+        let count = rows.len() / width;
+        let mut gathered = [[0.0; GRAIN]; MAX_TILE_ROWS];
+        for first in (0..width).step_by(GRAIN) {
+            let places = tile.get_disjoint_mut(self.places(count, first..first + GRAIN));
+            let places = places.expect("chunks and scalings lie apart");
+            if order.is_empty() {
+                self.write_grain(&rows[first..], width, count, places);
+                continue;
+            }
+            for (gathered, row) in gathered.iter_mut().zip(rows.chunks(width)) {
+                for (input, &column) in gathered.iter_mut().zip(&order[first..]) {
+                    *input = row[column as usize];
                 }
-                let first = piece * PIECE / chunk_inputs;
-                // Scales come first, so that no block waits for its own divisions.
-                for (block, inputs) in
-                    (first / P::BLOCK..).zip(inputs.chunks(P::BLOCK * chunk_inputs))
-                {
-                    blocks[block * count + row].scale = product.scale(inputs);
-                }
-                for (index, inputs) in (first..).zip(inputs.chunks_exact(chunk_inputs)) {
-                    let block = &mut blocks[index / P::BLOCK * count + row];
-                    let chunk = &mut chunks[index * count + row];
-                    block.start =
-                        product.encode(inputs, block.scale.recip(), chunk).cast_unsigned();
+            }
+            self.write_grain(gathered.as_flattened(), GRAIN, count, places);
+        }
+    }
+
+    /// Encodes one grain of each of `count` rows, which begin `stride` apart, into its [places](Self::places).
+    #[inline(always)]
+    pub fn write_grain(
+        self,
+        rows: &[f32],
+        stride: usize,
+        count: usize,
+        [chunks, scalings]: [&mut [u8]; 2],
+    ) {
+        let chunks: &mut [P::Chunk] = cast_slice_mut(chunks);
+        let scalings: &mut [Scaling] = cast_slice_mut(scalings);
+        for part in 0..GRAIN / P::CHUNK_INPUTS {
+            let inputs = |row| &rows[row * stride + part * P::CHUNK_INPUTS..][..P::CHUNK_INPUTS];
+            // Scales come first, so that no chunk waits for its own divisions.
+            let mut scales = [1.0; MAX_TILE_ROWS];
+            for (row, scale) in scales[..count].iter_mut().enumerate() {
+                *scale = self.product.scale(inputs(row));
+            }
+            for (row, &scale) in scales[..count].iter().enumerate() {
+                let at = part * count + row;
+                let start = self.product.encode(inputs(row), scale.recip(), &mut chunks[at]);
+                if P::IS_SCALED {
+                    scalings[at] = Scaling { scale, start };
                 }
             }
         }
     }
 
-    /// Adds the products of `tile`, which has `totals.len()` rows, and `panels` to `totals`.
+    /// Sets `totals` to the products of `tile`, which has `totals.len()` rows, and `panels`.
     #[inline(always)]
-    pub fn multiply<P: Product>(
+    pub fn multiply(
         self,
-        product: P,
         tile: &[u8],
         panels: &[&[u8]],
         prefetcher: &mut Prefetcher,
         totals: &mut [Totals],
     ) {
-        let (chunks, blocks) =
-            tile[..totals.len() * self.bytes()].split_at(totals.len() * self.chunk_bytes());
-        let tile = Tile { chunks: cast_slice(chunks), blocks: cast_slice(blocks) };
+        let product = self.product;
+        let (chunks, rest) = tile.split_at(totals.len() * self.chunk_bytes());
+        let scalings = &rest[..totals.len() * self.scaling_bytes()];
+        let tile = Tile::<P> { chunks: cast_slice(chunks), scalings: cast_slice(scalings) };
         macro_rules! pass {
             ($rows:expr, $vectors:expr) => {
                 for first in (0..panels.len()).step_by($vectors) {
@@ -97,7 +127,7 @@ impl Encoded {
                     product.simd().enter(
                         #[inline(always)]
                         || {
-                            tile.multiply::<P, $rows, $vectors>(
+                            tile.multiply::<$rows, $vectors>(
                                 product, panels, first, prefetcher, totals,
                             )
                         },
@@ -115,14 +145,14 @@ impl Encoded {
     }
 }
 
-struct Tile<'a> {
-    chunks: &'a [Chunk],
-    blocks: &'a [Block],
+struct Tile<'a, P: Product> {
+    chunks: &'a [P::Chunk],
+    scalings: &'a [Scaling],
 }
 
-impl Tile<'_> {
+impl<P: Product> Tile<'_, P> {
     #[inline(always)]
-    fn multiply<P: Product, const ROWS: usize, const VECTORS: usize>(
+    fn multiply<const ROWS: usize, const VECTORS: usize>(
         &self,
         product: P,
         panels: &[&[u8]],
@@ -134,16 +164,16 @@ impl Tile<'_> {
         let simd = product.simd();
         let totals = &mut totals[..ROWS];
         let chunks = self.chunks.as_chunks::<ROWS>().0;
-        let blocks = self.blocks.as_chunks::<ROWS>().0;
+        let scalings = self.scalings.as_chunks::<ROWS>().0;
         let panels: [&[P::Steps]; VECTORS] = std::array::from_fn(|panel| {
             &cast_slice(panels[first + panel])[..chunks.len() / P::SPAN]
         });
-        for (block, scales) in blocks[..chunks.len().div_ceil(P::BLOCK)].iter().enumerate() {
+        for start in (0..chunks.len()).step_by(P::BLOCK) {
+            let scalings = if P::IS_SCALED { &scalings[start] } else { &[Scaling::NONE; ROWS] };
             let mut sums = [[product.start(0); VECTORS]; ROWS];
             for row in 0..ROWS {
-                sums[row] = [product.start(scales[row].start); VECTORS];
+                sums[row] = [product.start(scalings[row].start); VECTORS];
             }
-            let start = block * P::BLOCK;
             let end = if P::BLOCK == 1 { start + 1 } else { chunks.len().min(start + P::BLOCK) };
             for chunk in start..end {
                 if first == 0 {
@@ -151,9 +181,9 @@ impl Tile<'_> {
                 }
                 let words = &chunks[chunk];
                 let steps = panels.map(|panel| &panel[chunk / P::SPAN]);
-                let passed = chunk % P::SPAN * LANES;
+                let passed = chunk % P::SPAN * P::STEPS;
                 // Steps go in pairs, since some formats pack two in a word.
-                for pair in 0..LANES / 2 {
+                for pair in 0..P::STEPS / 2 {
                     for half in 0..2 {
                         let step = 2 * pair + half;
                         let mut weights = [product.load(steps[0], passed + step); VECTORS];
@@ -161,22 +191,32 @@ impl Tile<'_> {
                             weights[panel] = product.load(steps[panel], passed + step);
                         }
                         for row in 0..ROWS {
+                            let word = words[row].as_ref()[step];
                             for panel in 0..VECTORS {
                                 let sum = &mut sums[row][panel];
-                                *sum = product.multiply_add(*sum, weights[panel], words[row][step]);
+                                *sum = product.multiply_add(*sum, weights[panel], word);
                             }
                         }
                     }
                 }
             }
-            for row in 0..ROWS {
-                let scale = simd.splat(scales[row].scale);
-                for panel in 0..VECTORS {
-                    let total = &mut totals[row][first + panel];
-                    let steps = &panels[panel][start / P::SPAN];
-                    let sums = product.finish(sums[row][panel], scales[row].start, steps);
-                    *total = sums.mul_add(scale, simd.load(total)).lanes();
-                }
+            macro_rules! join {
+                (|$total:ident| $so_far:expr) => {
+                    for row in 0..ROWS {
+                        let Scaling { scale, start: bits } = scalings[row];
+                        for panel in 0..VECTORS {
+                            let $total = &mut totals[row][first + panel];
+                            let steps = &panels[panel][start / P::SPAN];
+                            let sums = product.finish(sums[row][panel], bits, steps);
+                            *$total = sums.mul_add(simd.splat(scale), $so_far).lanes();
+                        }
+                    }
+                };
+            }
+            if start == 0 {
+                join!(|total| simd.splat(0.0));
+            } else {
+                join!(|total| simd.load(total));
             }
         }
     }

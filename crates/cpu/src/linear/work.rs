@@ -1,23 +1,23 @@
 //! Sharing one product between threads.
 //!
-//! Rows are encoded into scratch as *tiles*. A task is then one *band* of tiles times one or two
-//! strips, and the band stays in a core's cache while the strips stream past.
+//! Rows are encoded as *tiles*. A task is then one *band* of tiles times a few strips, and the band
+//! stays in a core's cache while the strips stream past.
 
 use std::ops::Range;
 
-use ir::{Activation, Epilogue};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::Linear;
-use super::format::PANELS;
-use super::prefetch::{Prefetcher, Results};
+use super::epilogue::Channels;
+use super::format::Geometry;
+use super::prefetch::{GRAIN_BYTES, Prefetcher, Results};
 use super::product::Product;
 use super::tile::{Encoded, MAX_STRIPS, Totals};
+use super::{Form, Linear};
 use crate::disjoint::Disjoint;
 use crate::pool::Tasks;
 use crate::rows::Rows;
-use crate::simd::math::activate;
-use crate::simd::{Aligned, Floats, Lanes, MAX_TILE_ROWS, Simd};
-use crate::sizes::padded;
+use crate::simd::{Aligned, MAX_TILE_ROWS, Simd};
+use crate::sizes::{GRAIN, padded};
 use crate::split::Split;
 use crate::workers::Workers;
 
@@ -27,13 +27,13 @@ const BAND_BYTES: usize = 256 << 10;
 const MIN_BAND_ROWS: usize = 48;
 /// Up to this many rows, each thread encodes the inputs for itself, which is quicker than waiting
 /// for the others.
-const FEW_ROWS: usize = 4;
+pub const FEW_ROWS: usize = 4;
 /// Bands shrink until each thread has this many tasks, so that threads finish together.
 const TASKS_PER_THREAD: usize = 4;
 
 /// The scratch that each thread needs to multiply by a matrix, on any instruction set.
 pub fn scratch_bytes(inputs: usize) -> usize {
-    BAND_BYTES.max(MIN_BAND_ROWS * Encoded::new(inputs, 1).bytes())
+    BAND_BYTES.max(MIN_BAND_ROWS * padded(inputs) * size_of::<f32>())
 }
 
 pub fn multiply<P: Product>(
@@ -44,40 +44,48 @@ pub fn multiply<P: Product>(
     output: Rows,
 ) {
     let geometry = linear.matrix.geometry;
-    let encoded = Encoded::new(geometry.inputs, P::DEPTH);
+    let encoded = Encoded::new(product, geometry.inputs);
+    let tiles = Split::new(0..input.count(), P::ROWS);
     let is_few = input.count() <= FEW_ROWS.min(P::ROWS);
     let least_tasks = TASKS_PER_THREAD * workers.pool.threads();
-    let span = if is_few && geometry.strips() < 4 * least_tasks { 1 } else { MAX_STRIPS };
-    let work = Work { linear, product, encoded, span, output: Disjoint::new(output.values) };
-    let columns = geometry.strips().div_ceil(span);
+    let output = Disjoint::new(cast_slice_mut(output.values));
+    let work = Work { linear, encoded, tiles, is_few, least_tasks, output };
+    let columns = work.columns(geometry);
     let row_bytes = encoded.bytes();
     if is_few {
-        let tile = Split::new(0..input.count(), P::ROWS);
-        let band = Split::new(0..1, 1);
         return workers.run(columns, |tasks, scratch| {
             work.encode(input.values, scratch);
             // SAFETY: each task is given out once.
-            unsafe { work.run(tasks, tile, band, scratch) };
+            unsafe { work.run(tasks, Split::new(0..1, 1), scratch) };
         });
     }
     let least_bands = least_tasks.div_ceil(columns);
     let band_tiles = (BAND_BYTES / row_bytes).max(MIN_BAND_ROWS) / P::ROWS;
-    for rows in Split::new(0..input.count(), workers.scratch.len() / row_bytes).iter() {
-        let tiles = Split::new(rows.clone(), P::ROWS);
-        let scratch = Disjoint::new(workers.scratch);
-        workers.pool.run(tiles.parts, &mut [], |tasks, _| {
-            for tile in tasks.map(|task| tiles.part(task)) {
-                let offset = (tile.start - rows.start) * row_bytes;
-                // SAFETY: each tile is given out once.
-                let bytes = unsafe { scratch.part(offset, tile.len() * row_bytes) };
-                work.encode(input.rows(tile), bytes);
+    let room = match linear.input {
+        Form::Floats => workers.scratch.len() / (P::ROWS * row_bytes),
+        Form::Tiles => tiles.parts,
+    };
+    for slice in Split::new(0..tiles.parts, room).iter() {
+        let inputs = match linear.input {
+            Form::Tiles => cast_slice(input.values),
+            Form::Floats => {
+                let first = tiles.part(slice.start).start;
+                let scratch = Disjoint::new(workers.scratch);
+                workers.pool.run(slice.len(), &mut [], |tasks, _| {
+                    for tile in tasks.map(|task| tiles.part(slice.start + task)) {
+                        let offset = (tile.start - first) * row_bytes;
+                        // SAFETY: each tile is given out once.
+                        let bytes = unsafe { scratch.part(offset, tile.len() * row_bytes) };
+                        work.encode(input.rows(tile), bytes);
+                    }
+                });
+                &*workers.scratch
             }
-        });
-        let bands = Split::new(0..tiles.parts, (tiles.parts / least_bands).clamp(1, band_tiles));
-        let scratch = &*workers.scratch;
+        };
+        let bands = Split::new(slice.clone(), (slice.len() / least_bands).clamp(1, band_tiles));
         workers.pool.run(bands.parts * columns, &mut [], |tasks, _| {
             // SAFETY: each task is given out once.
-            unsafe { work.run(tasks, tiles, bands, scratch) };
+            unsafe { work.run(tasks, bands, inputs) };
         });
     }
 }
@@ -85,151 +93,142 @@ pub fn multiply<P: Product>(
 /// What the threads of one product share.
 struct Work<'a, P> {
     linear: &'a Linear<'a>,
-    product: P,
-    encoded: Encoded,
-    /// How many strips one task multiplies.
-    span: usize,
-    output: Disjoint<'a, f32>,
+    encoded: Encoded<P>,
+    tiles: Split,
+    is_few: bool,
+    least_tasks: usize,
+    output: Disjoint<'a, u8>,
 }
 
 impl<P: Product> Work<'_, P> {
+    /// How many strips of a matrix one task multiplies. With many rows they make a grain of results.
+    fn span(&self, geometry: Geometry) -> usize {
+        match self.is_few {
+            true if geometry.strips() < 4 * self.least_tasks => 1,
+            true => MAX_STRIPS,
+            false => GRAIN / geometry.strip_width(),
+        }
+    }
+
+    fn columns(&self, geometry: Geometry) -> usize {
+        geometry.strips().div_ceil(self.span(geometry))
+    }
+
+    fn strips(&self, geometry: Geometry, column: usize) -> Range<usize> {
+        let span = self.span(geometry);
+        column * span..geometry.strips().min((column + 1) * span)
+    }
+
     fn encode(&self, rows: &[f32], tile: &mut [u8]) {
-        self.product.simd().enter(
+        self.encoded.product.simd().enter(
             #[inline(always)]
-            || self.encoded.write(self.product, rows, self.linear.matrix.order(), tile),
+            || self.encoded.write(rows, self.linear.matrix.order(), tile),
         );
     }
 
-    /// `inputs` holds the encoded `tiles`, which `bands` divides.
+    /// `inputs` holds the encoded tiles that `bands` divides.
     ///
     /// # Safety
     ///
     /// No other thread may have any of these tasks.
-    unsafe fn run(&self, mut tasks: Tasks, tiles: Split, bands: Split, inputs: &[u8]) {
+    unsafe fn run(&self, mut tasks: Tasks, bands: Split, inputs: &[u8]) {
         let Linear { matrix, upcoming, .. } = self.linear;
-        let span = self.span;
-        let columns = matrix.geometry.strips().div_ceil(span);
+        let geometry = matrix.geometry;
+        let columns = self.columns(geometry);
+        let first_row = self.tiles.part(bands.start).start;
         let mut totals = Aligned([Totals::default(); MAX_TILE_ROWS]);
+        let mut grains = Aligned([[0.0; GRAIN]; MAX_TILE_ROWS]);
         while let Some(task) = tasks.next() {
             let band = bands.part(task / columns);
-            let first = task % columns * span;
+            let strips = self.strips(geometry, task % columns);
             let next = match (tasks.likely_next(), upcoming) {
-                (Some(task), _) => matrix.prefetch_target().strips(task % columns, span),
-                (None, Some(matrix)) => {
-                    matrix.strips(tasks.first_of(matrix.geometry.strips().div_ceil(span)), span)
+                (Some(task), _) => {
+                    matrix.prefetch_target().strips(self.strips(geometry, task % columns))
+                }
+                (None, Some(next)) => {
+                    // With a band for each thread, every thread begins at the first column.
+                    let column = tasks.first_of(bands.parts * self.columns(next.geometry));
+                    next.strips(self.strips(next.geometry, column % self.columns(next.geometry)))
                 }
                 (None, None) => 0..0,
             };
-            let mut prefetcher = Prefetcher::new(next, band.len() * self.encoded.chunks);
-            let strips = first..matrix.geometry.strips().min(first + span);
-            for rows in band.map(|tile| tiles.part(tile)) {
-                let tile = &inputs[(rows.start - tiles.start) * self.encoded.bytes()..];
-                let totals = &mut totals.0[..rows.len()];
-                self.product.simd().enter(
-                    #[inline(always)]
-                    // SAFETY: no other task has both these strips and these rows.
-                    || unsafe {
-                        self.run_tile(strips.clone(), rows, tile, &mut prefetcher, totals)
-                    },
-                );
-            }
+            let passes = strips.len().div_ceil(MAX_STRIPS);
+            let mut prefetcher = Prefetcher::new(next, band.len() * passes * self.encoded.chunks);
+            self.encoded.product.simd().enter(
+                #[inline(always)]
+                || {
+                    let channels = Channels::new(self.linear, strips);
+                    for rows in band.map(|tile| self.tiles.part(tile)) {
+                        let tile = &inputs[(rows.start - first_row) * self.encoded.bytes()..];
+                        let buffers = (&mut totals.0[..rows.len()], &mut grains.0);
+                        // SAFETY: no other task has both these strips and these rows.
+                        unsafe { self.run_tile(&channels, rows, tile, &mut prefetcher, buffers) };
+                    }
+                },
+            );
         }
     }
 
     /// # Safety
     ///
-    /// Nothing else may use the strips' columns of these rows of the output.
+    /// Nothing else may use the channels' columns of these rows of the output.
     #[inline(always)]
     unsafe fn run_tile(
         &self,
-        strips: Range<usize>,
+        channels: &Channels,
         rows: Range<usize>,
         tile: &[u8],
         prefetcher: &mut Prefetcher,
-        totals: &mut [Totals],
+        (totals, grains): (&mut [Totals], &mut [[f32; GRAIN]; MAX_TILE_ROWS]),
     ) {
-        let simd = self.product.simd();
-        let Linear { matrix, bias, addend, epilogue, .. } = self.linear;
-        let stride = padded(matrix.geometry.width);
-        let width = matrix.geometry.strip_width();
-        let columns = |row: usize, strip: usize| {
-            // SAFETY: the caller's promise.
-            unsafe { self.output.part(row * stride + strip * width, width) }.as_chunks_mut().0
+        let simd = self.encoded.product.simd();
+        let width = self.linear.matrix.geometry.width;
+        let stride = padded(width) * size_of::<f32>();
+        // SAFETY: the caller's promise.
+        let part = |offset, bytes| unsafe { self.output.part(offset, bytes) };
+        let offset = |row: usize, column: usize| row * stride + column * size_of::<f32>();
+        let next = Encoded::new(self.encoded.product, width);
+        let places = (self.linear.output == Form::Tiles).then(|| {
+            let places = next.places(rows.len(), channels.columns.clone());
+            places.map(|place| part(rows.start * next.bytes() + place.start, place.len()))
+        });
+        prefetcher.results = match &places {
+            Some([chunks, _]) => Results {
+                address: chunks.as_ptr().addr(),
+                stride: GRAIN_BYTES,
+                grains: chunks.len().div_ceil(GRAIN_BYTES),
+            },
+            None => Results {
+                address: part(offset(rows.start, channels.columns.start), 0).as_ptr().addr(),
+                stride,
+                grains: rows.len() * usize::from(channels.columns.len() == GRAIN),
+            },
         };
-        prefetcher.results = Results {
-            address: columns(rows.start, strips.start).as_ptr().addr(),
-            bytes: strips.len() * width * size_of::<f32>(),
-            stride: stride * size_of::<f32>(),
-            rows: rows.len(),
-        };
-        totals.fill(Totals::default());
-        let mut panels = [[&[][..]; PANELS]; MAX_STRIPS];
-        for (panels, strip) in panels.iter_mut().zip(strips.clone()) {
-            *panels = matrix.strip(strip).panels;
-        }
-        let panels = panels[..strips.len()].as_flattened();
-        self.encoded.multiply(self.product, tile, panels, prefetcher, totals);
-
-        for (index, strip) in strips.enumerate() {
-            let scales = matrix.strip(strip).scales;
-            let mut biases = [simd.splat(0.0); PANELS];
-            let mut firsts = [0; PANELS];
-            for (panel, lanes) in biases.iter_mut().enumerate() {
-                let first = matrix.geometry.channels(strip, panel).start;
-                firsts[panel] = first;
-                if let Some(bias) = bias.and_then(|bias| bias[first..].first_chunk()) {
-                    *lanes = simd.load(bias);
-                }
-            }
-            // A loop for each epilogue, so that none of them branches.
-            macro_rules! finish {
-                ($($epilogue:pat),*) => {
-                    match *epilogue {
-                        $(epilogue @ $epilogue => for (row, totals) in rows.clone().zip(&*totals) {
-                            let mut results = biases;
-                            for (panel, result) in results.iter_mut().enumerate() {
-                                let total = simd.load(&totals[index * PANELS + panel]);
-                                if let Some(addend) = addend
-                                    && let Some(lanes) = addend.row(row)[firsts[panel]..].first_chunk()
-                                {
-                                    *result = *result + simd.load(lanes);
-                                }
-                                *result = total.mul_add(simd.load(&scales[panel]), *result);
-                            }
-                            finish(simd, epilogue, results, columns(row, strip));
-                        })*
-                    }
-                };
-            }
-            finish!(
-                Epilogue::None,
-                Epilogue::Add,
-                Epilogue::Activate(_),
-                Epilogue::Gate(_),
-                Epilogue::ClampedGate { .. }
+        for pass in channels.passes() {
+            self.encoded.multiply(tile, pass.panels(), prefetcher, totals);
+            let columns = pass.columns.clone();
+            let grains = Disjoint::new(grains.as_flattened_mut());
+            pass.finish(
+                simd,
+                self.linear,
+                rows.clone(),
+                totals,
+                #[inline(always)]
+                |row| match places {
+                    // SAFETY: each row is asked for once.
+                    Some(_) => unsafe {
+                        grains
+                            .part((row - rows.start) * GRAIN + columns.start % GRAIN, columns.len())
+                    },
+                    None => cast_slice_mut(part(
+                        offset(row, columns.start),
+                        columns.len() * size_of::<f32>(),
+                    )),
+                },
             );
         }
-    }
-}
-
-#[inline(always)]
-fn finish<S: Simd>(
-    simd: S,
-    epilogue: Epilogue,
-    [first, second]: [S::Floats; PANELS],
-    columns: &mut [Lanes],
-) {
-    let finished = match epilogue {
-        Epilogue::None => [first, second],
-        Epilogue::Add => [first + simd.load(&columns[0]), second + simd.load(&columns[1])],
-        Epilogue::Activate(how) => [activate(simd, how, first), activate(simd, how, second)],
-        Epilogue::Gate(how) => return columns[0] = (activate(simd, how, first) * second).lanes(),
-        Epilogue::ClampedGate { slope, limit } => {
-            let gate = simd.splat(limit).min(first);
-            let opening = activate(simd, Activation::Sigmoid, simd.splat(slope) * gate);
-            let up = activate(simd, Activation::Clamp(limit), second) + simd.splat(1.0);
-            return columns[0] = (gate * opening * up).lanes();
+        if let Some(places) = places {
+            next.write_grain(grains.as_flattened(), GRAIN, rows.len(), places);
         }
-    };
-    (columns[0], columns[1]) = (finished[0].lanes(), finished[1].lanes());
+    }
 }

@@ -75,6 +75,16 @@ impl Floats for Vector {
     fn into_exponent(self) -> Self {
         Self(halves!(a = self.0 => cast(_mm256_slli_epi32::<23>(cast(a)))))
     }
+
+    #[inline(always)]
+    fn exchange<const BIT: usize>(self) -> Self {
+        Self(match BIT {
+            1 => halves!(a = self.0 => _mm256_permute_ps::<0b1011_0001>(a)),
+            2 => halves!(a = self.0 => _mm256_permute_ps::<0b0100_1110>(a)),
+            4 => halves!(a = self.0 => _mm256_permute2f128_ps::<1>(a, a)),
+            _ => [self.0[1], self.0[0]],
+        })
+    }
 }
 
 impl Simd for Avx2 {
@@ -83,6 +93,7 @@ impl Simd for Avx2 {
 
     const REGISTERS: usize = 7;
     const TILE_ROWS: usize = 6;
+    const SUMS_HALVES: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -139,14 +150,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> [__m256i; 2] {
-        let narrow: [__m128i; 2] = cast(*lanes);
-        halves!(a = narrow => _mm256_cvtepi8_epi16(a))
-    }
-
-    #[inline(always)]
-    fn dot_pairs(self, sums: [__m256i; 2], a: [__m256i; 2], b: [__m256i; 2]) -> [__m256i; 2] {
-        halves!(sums = sums, a = a, b = b => _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)))
+    fn load_words(self, lanes: &Lanes<u32>) -> [__m256i; 2] {
+        cast(*lanes)
     }
 
     #[inline(always)]
@@ -157,13 +162,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, sums: [__m256i; 2], a: [__m256i; 2], b: [__m256i; 2]) -> [__m256i; 2] {
-        let pairs = halves!(a = a, b = b => _mm256_maddubs_epi16(a, b));
-        self.dot_pairs(sums, pairs, self.splat_word(0x0001_0001))
+    fn dot_bytes(self, sums: [__m256i; 2], a: [__m256i; 2], b: [__m256i; 2]) -> [__m256i; 2] {
+        halves!(sums = sums, a = a, b = b => _mm256_add_epi16(sums, _mm256_maddubs_epi16(a, b)))
     }
 
     #[inline(always)]
-    fn to_floats(self, integers: [__m256i; 2]) -> Vector {
-        Vector(halves!(a = integers => _mm256_cvtepi32_ps(a)))
+    fn to_floats(self, sums: [__m256i; 2]) -> Vector {
+        Vector(halves!(a = sums => _mm256_cvtepi32_ps(_mm256_madd_epi16(a, _mm256_set1_epi16(1)))))
     }
 }

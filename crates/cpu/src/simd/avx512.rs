@@ -8,7 +8,7 @@ use std::ops::Add;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{DotBf16, DotQuads, Floats, LANES, Lanes, Simd, arithmetic};
+use super::{DotBf16, Floats, LANES, Lanes, Simd, arithmetic};
 
 /// Skylake's subset, or with `DOTS` also the dot products of later processors.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +79,21 @@ impl Floats for Vector {
     }
 
     #[inline(always)]
+    fn low_bytes(self) -> Lanes<u8> {
+        cast(unsafe { _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)) })
+    }
+
+    #[inline(always)]
+    fn exchange<const BIT: usize>(self) -> Self {
+        Self(match BIT {
+            1 => unsafe { _mm512_permute_ps::<0b1011_0001>(self.0) },
+            2 => unsafe { _mm512_permute_ps::<0b0100_1110>(self.0) },
+            4 => unsafe { _mm512_shuffle_f32x4::<0b1011_0001>(self.0, self.0) },
+            _ => unsafe { _mm512_shuffle_f32x4::<0b0100_1110>(self.0, self.0) },
+        })
+    }
+
+    #[inline(always)]
     fn sum(self) -> f32 {
         self.fold(Self::add)
     }
@@ -93,10 +108,10 @@ impl Vector {
     /// Reduces the lanes with shuffles. Left to itself, the compiler would extract them one by one.
     #[inline(always)]
     fn fold(self, combine: impl Fn(Self, Self) -> Self) -> f32 {
-        let x = combine(self, Self(unsafe { _mm512_shuffle_f32x4::<0b1110>(self.0, self.0) }));
-        let x = combine(x, Self(unsafe { _mm512_shuffle_f32x4::<1>(x.0, x.0) }));
-        let x = combine(x, Self(unsafe { _mm512_permute_ps::<0b1110>(x.0) }));
-        let x = combine(x, Self(unsafe { _mm512_permute_ps::<1>(x.0) }));
+        let x = combine(self, self.exchange::<8>());
+        let x = combine(x, x.exchange::<4>());
+        let x = combine(x, x.exchange::<2>());
+        let x = combine(x, x.exchange::<1>());
         unsafe { _mm512_cvtss_f32(x.0) }
     }
 }
@@ -107,6 +122,7 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
 
     const REGISTERS: usize = 31;
     const TILE_ROWS: usize = 12;
+    const SUMS_HALVES: bool = DOTS < VNNI;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -187,49 +203,32 @@ impl<const DOTS: u8> Simd for Avx512<DOTS> {
     }
 
     #[inline(always)]
-    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> __m512i {
-        unsafe { _mm512_cvtepi8_epi16(cast(*lanes)) }
-    }
-
-    #[inline(always)]
-    fn dot_pairs(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-        unsafe { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
-    }
-
-    #[inline(always)]
-    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> __m512i {
-        let bytes = unsafe { transmute::<Lanes<u32>, __m512i>(*lanes) };
-        let bytes = if high { unsafe { _mm512_srli_epi32::<4>(bytes) } } else { bytes };
-        unsafe { _mm512_and_si512(bytes, _mm512_set1_epi8(15)) }
-    }
-
-    #[inline(always)]
-    fn dot_nibbles(self, sums: __m512i, nibbles: __m512i, signed: __m512i) -> __m512i {
-        if const { DOTS >= VNNI } {
-            return unsafe { _mm512_dpbusd_epi32(sums, nibbles, signed) };
-        }
-        let pairs = unsafe { _mm512_maddubs_epi16(nibbles, signed) };
-        self.dot_pairs(sums, pairs, self.splat_word(0x0001_0001))
-    }
-
-    #[inline(always)]
-    fn to_floats(self, integers: __m512i) -> Vector {
-        Vector(unsafe { _mm512_cvtepi32_ps(integers) })
-    }
-}
-
-impl<const DOTS: u8> DotQuads for Avx512<DOTS> {
-    const OFFSET: u8 = 128;
-
-    #[inline(always)]
     fn load_words(self, lanes: &Lanes<u32>) -> __m512i {
         unsafe { transmute::<Lanes<u32>, __m512i>(*lanes) }
     }
 
     #[inline(always)]
-    fn dot_quads(self, sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
-        const { assert!(DOTS >= VNNI) };
-        unsafe { _mm512_dpbusd_epi32(sums, unsigned, signed) }
+    fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> __m512i {
+        let bytes = self.load_words(lanes);
+        let bytes = if high { unsafe { _mm512_srli_epi32::<4>(bytes) } } else { bytes };
+        unsafe { _mm512_and_si512(bytes, _mm512_set1_epi8(15)) }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+        if const { Self::SUMS_HALVES } {
+            unsafe { _mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned, signed)) }
+        } else {
+            unsafe { _mm512_dpbusd_epi32(sums, unsigned, signed) }
+        }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, mut sums: __m512i) -> Vector {
+        if const { Self::SUMS_HALVES } {
+            sums = unsafe { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) };
+        }
+        Vector(unsafe { _mm512_cvtepi32_ps(sums) })
     }
 }
 

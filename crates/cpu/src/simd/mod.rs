@@ -41,6 +41,11 @@ pub trait Simd: Copy + Sync {
     const REGISTERS: usize;
     /// How many rows a kernel multiplies at once.
     const TILE_ROWS: usize;
+    /// Added to an 8-bit weight to store it: 128 if the instruction takes that operand as unsigned.
+    const OFFSET: u8 = 128;
+    /// Whether a lane's sum of bytes is two `i16`, as on x86 without VNNI. Each takes the products
+    /// of its own two bytes, which saturate together, and wraps as they are added to it.
+    const SUMS_HALVES: bool;
 
     /// Runs `work` with this instruction set enabled. Only code inlined into it benefits, so
     /// `work` and all that it calls must be `#[inline(always)]`.
@@ -64,45 +69,23 @@ pub trait Simd: Copy + Sync {
     }
 
     fn splat_word(self, word: u32) -> Self::Integers;
-    /// Widens each lane's two bytes to two `i16`.
-    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Self::Integers;
-    /// Adds to each `i32` of `sums` the dot product of the two `i16` in that lane of `a` and `b`.
-    fn dot_pairs(
-        self,
-        sums: Self::Integers,
-        a: Self::Integers,
-        b: Self::Integers,
-    ) -> Self::Integers;
+    fn load_words(self, lanes: &Lanes<u32>) -> Self::Integers;
     /// The low or the high half of each byte, as a byte.
     fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> Self::Integers;
-    /// Adds to each `i32` of `sums` the dot product of four bytes under 16 and four `i8`.
-    fn dot_nibbles(
-        self,
-        sums: Self::Integers,
-        nibbles: Self::Integers,
-        signed: Self::Integers,
-    ) -> Self::Integers;
-    fn to_floats(self, integers: Self::Integers) -> Self::Floats;
-}
-
-/// AVX-512 VNNI, or NEON's dot products.
-pub trait DotQuads: Simd {
-    /// Added to a weight to store it: 128 if the instruction takes that operand as unsigned.
-    const OFFSET: u8;
-
-    fn load_words(self, lanes: &Lanes<u32>) -> Self::Integers;
-    /// Adds to each `i32` of `sums` the dot product of four stored bytes and four `i8`.
-    fn dot_quads(
+    /// Adds to each lane of `sums` the dot product of its four stored bytes and four `i8`.
+    fn dot_bytes(
         self,
         sums: Self::Integers,
         stored: Self::Integers,
         signed: Self::Integers,
     ) -> Self::Integers;
+    /// The values of the sums that [`Self::dot_bytes`] makes.
+    fn to_floats(self, sums: Self::Integers) -> Self::Floats;
 }
 
 /// AVX-512 BF16, which no processor has without VNNI.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub trait DotBf16: DotQuads {
+pub trait DotBf16: Simd {
     /// Adds to each lane of `sums` the dot product of the two `bf16` in that lane of `a` and `b`.
     fn dot_bf16(self, sums: Self::Floats, a: Self::Integers, b: Self::Integers) -> Self::Floats;
 }
@@ -121,6 +104,13 @@ pub trait Floats:
     fn any_above(self, limit: Self) -> bool;
     /// Shifts each lane's low bits into its exponent.
     fn into_exponent(self) -> Self;
+    /// The lowest eight bits of each lane.
+    #[inline(always)]
+    fn low_bytes(self) -> Lanes<u8> {
+        map(&self.lanes(), |lane| lane.to_bits() as u8)
+    }
+    /// Exchanges each lane with the one whose index differs from its own by the bit `BIT`.
+    fn exchange<const BIT: usize>(self) -> Self;
 
     /// Combines each lane with the one 8 further on, then 4, 2 and 1, on every instruction set.
     #[inline(always)]
@@ -144,6 +134,15 @@ fn fold(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
     lanes[0]
 }
 
+#[inline(always)]
+fn exchanged<const BIT: usize>(lanes: Lanes) -> Lanes {
+    let mut exchanged = lanes;
+    for lane in 0..LANES {
+        exchanged[lane] = lanes[lane ^ BIT];
+    }
+    exchanged
+}
+
 /// Hints that the cache line at `address` will be read soon. Any address will do.
 #[inline(always)]
 pub fn prefetch(address: usize) {
@@ -159,6 +158,27 @@ pub fn prefetch(address: usize) {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// The same for a line that will be written. A store to a line that another core also holds would
+/// have to wait for it, and hold up every later store.
+#[inline(always)]
+pub fn prefetch_to_write(address: usize) {
+    // SAFETY: every 64-bit processor has the instruction or ignores it, and it never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nomem, nostack));
+    }
+}
+
+/// Hints that all of `item` will be written soon.
+#[inline(always)]
+pub fn prefetch_all_to_write<T: ?Sized>(item: &T) {
+    for offset in (0..size_of_val(item)).step_by(CACHE_LINE) {
+        prefetch_to_write(std::ptr::from_ref(item).addr() + offset);
+    }
 }
 
 /// Hints that all of `item` will be used soon.

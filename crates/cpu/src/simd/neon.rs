@@ -8,7 +8,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{DotQuads, Floats, Lanes, Simd, arithmetic};
+use super::{Floats, Lanes, Simd, arithmetic, exchanged};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon(());
@@ -87,6 +87,11 @@ impl Floats for Vector {
     fn into_exponent(self) -> Self {
         Self(quarters!(a = self.0 => cast(vshlq_n_u32::<23>(cast(a)))))
     }
+
+    #[inline(always)]
+    fn exchange<const BIT: usize>(self) -> Self {
+        Self(cast(exchanged::<BIT>(self.lanes())))
+    }
 }
 
 impl Simd for Neon {
@@ -95,6 +100,8 @@ impl Simd for Neon {
 
     const REGISTERS: usize = 7;
     const TILE_ROWS: usize = 6;
+    const OFFSET: u8 = 0;
+    const SUMS_HALVES: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -134,18 +141,8 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Integers {
-        let narrow: [int8x8_t; 4] = cast(*lanes);
-        quarters!(a = narrow => cast(vmovl_s8(a)))
-    }
-
-    #[inline(always)]
-    fn dot_pairs(self, sums: Integers, a: Integers, b: Integers) -> Integers {
-        quarters!(sums = sums, a = a, b = b => {
-            let (a, b): (int16x8_t, int16x8_t) = (cast(a), cast(b));
-            let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
-            vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(a, b)))
-        })
+    fn load_words(self, lanes: &Lanes<u32>) -> Integers {
+        cast(*lanes)
     }
 
     #[inline(always)]
@@ -155,26 +152,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn dot_nibbles(self, sums: Integers, nibbles: Integers, signed: Integers) -> Integers {
-        self.dot_quads(sums, nibbles, signed)
+    fn to_floats(self, sums: Integers) -> Vector {
+        Vector(quarters!(a = sums => vcvtq_f32_s32(a)))
     }
 
     #[inline(always)]
-    fn to_floats(self, integers: Integers) -> Vector {
-        Vector(quarters!(a = integers => vcvtq_f32_s32(a)))
-    }
-}
-
-impl DotQuads for Neon {
-    const OFFSET: u8 = 0;
-
-    #[inline(always)]
-    fn load_words(self, lanes: &Lanes<u32>) -> Integers {
-        cast(*lanes)
-    }
-
-    #[inline(always)]
-    fn dot_quads(self, sums: Integers, stored: Integers, signed: Integers) -> Integers {
+    fn dot_bytes(self, sums: Integers, stored: Integers, signed: Integers) -> Integers {
         quarters!(sums = sums, a = stored, b = signed => {
             let mut sums = sums;
             asm!(

@@ -5,9 +5,10 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{DotBf16, DotQuads, Floats, Lanes, Simd, arithmetic, widen_bf16};
+use super::{DotBf16, Floats, Lanes, Simd, arithmetic, exchanged, widen_bf16};
 
-/// With `WIDE`, takes the tiles of AVX-512, so that tests reach them on any machine.
+/// With `WIDE`, takes the tiles and the sums of AVX-512 with VNNI, so that tests reach them on any
+/// machine. Without, it sums as AVX2 does.
 #[derive(Clone, Copy, Debug)]
 pub struct Plain<const WIDE: bool = false>;
 
@@ -64,6 +65,11 @@ impl Floats for Vector {
     fn into_exponent(self) -> Self {
         Self(self.0.map(|value| f32::from_bits(value.to_bits() << 23)))
     }
+
+    #[inline(always)]
+    fn exchange<const BIT: usize>(self) -> Self {
+        Self(exchanged::<BIT>(self.0))
+    }
 }
 
 impl<const WIDE: bool> Simd for Plain<WIDE> {
@@ -72,6 +78,7 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
 
     const REGISTERS: usize = if WIDE { 31 } else { 4 };
     const TILE_ROWS: usize = if WIDE { 12 } else { 3 };
+    const SUMS_HALVES: bool = !WIDE;
 
     /// Inlined, every tile would land in one function, which takes very long to optimize.
     #[inline(never)]
@@ -108,16 +115,8 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
     }
 
     #[inline(always)]
-    fn load_pairs(self, lanes: &Lanes<[i8; 2]>) -> Lanes<i32> {
-        lanes.map(|pair| cast(pair.map(i16::from)))
-    }
-
-    #[inline(always)]
-    fn dot_pairs(self, sums: Lanes<i32>, a: Lanes<i32>, b: Lanes<i32>) -> Lanes<i32> {
-        from_fn(|lane| {
-            let [a, b] = [a[lane], b[lane]].map(|word| cast::<_, [i16; 2]>(word).map(i32::from));
-            sums[lane] + a[0] * b[0] + a[1] * b[1]
-        })
+    fn load_words(self, lanes: &Lanes<u32>) -> Lanes<i32> {
+        cast(*lanes)
     }
 
     #[inline(always)]
@@ -125,29 +124,23 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
         lanes.map(|word| (word >> (4 * u32::from(high)) & 0x0F0F_0F0F).cast_signed())
     }
 
-    #[inline(always)]
-    fn dot_nibbles(self, sums: Lanes<i32>, nibbles: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
-        Plain::<true>.dot_quads(sums, nibbles, signed)
-    }
-
-    #[inline(always)]
-    fn to_floats(self, integers: Lanes<i32>) -> Vector {
-        Vector(integers.map(|integer| integer as f32))
-    }
-}
-
-impl DotQuads for Plain<true> {
-    const OFFSET: u8 = 128;
-
-    fn load_words(self, lanes: &Lanes<u32>) -> Lanes<i32> {
-        cast(*lanes)
-    }
-
-    fn dot_quads(self, sums: Lanes<i32>, unsigned: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
+    fn dot_bytes(self, sums: Lanes<i32>, unsigned: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
         from_fn(|lane| {
             let (a, b): ([u8; 4], [i8; 4]) = (cast(unsigned[lane]), cast(signed[lane]));
-            sums[lane] + a.iter().zip(b).map(|(&a, b)| i32::from(a) * i32::from(b)).sum::<i32>()
+            let product = |at: usize| i16::from(a[at]) * i16::from(b[at]);
+            if WIDE {
+                return sums[lane] + (0..4).map(|at| i32::from(product(at))).sum::<i32>();
+            }
+            let halves: [i16; 2] = cast(sums[lane]);
+            let pair = |half: usize| product(2 * half).saturating_add(product(2 * half + 1));
+            cast([0, 1].map(|half| halves[half].wrapping_add(pair(half))))
         })
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: Lanes<i32>) -> Vector {
+        let halves = |sum| cast::<i32, [i16; 2]>(sum).into_iter().map(f32::from).sum();
+        Vector(sums.map(|sum| if WIDE { sum as f32 } else { halves(sum) }))
     }
 }
 
