@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::slice;
 
+use bytemuck::Pod;
+
 pub struct Disjoint<'a, T> {
     start: *mut T,
     length: usize,
@@ -15,6 +17,24 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(items: &'a mut [T]) -> Self {
         Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn as_bytes(&self) -> Disjoint<'a, u8>
+    where
+        T: Pod,
+    {
+        Disjoint {
+            start: self.start.cast(),
+            length: self.length * size_of::<T>(),
+            borrow: PhantomData,
+        }
+    }
+
+    /// For prefetching.
+    #[inline(always)]
+    pub fn address(&self, offset: usize) -> usize {
+        self.start.wrapping_add(offset).addr()
     }
 
     /// Panics if the part is out of bounds.

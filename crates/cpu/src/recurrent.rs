@@ -71,7 +71,7 @@ pub fn convolve(
                     history[MOST_TAPS - 2] = newest;
                     // SAFETY: likewise.
                     let columns = unsafe { output.part(row * padded(width) + first, LANES) };
-                    columns.copy_from_slice(&activate(simd, Activation::Silu, sum).lanes());
+                    columns.copy_from_slice(&activate(simd, Activation::Silu, [sum])[0].lanes());
                 }
             }
         }

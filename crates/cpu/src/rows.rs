@@ -7,7 +7,7 @@ use ir::{Batch, Embed, Index, Mean, Norm, NormHeads, NormKind, Pairs, Rotate, Un
 use crate::isa::with_simd;
 use crate::linear::format::Packed;
 use crate::linear::unpack::unpack;
-use crate::simd::{Floats, Lanes, Simd};
+use crate::simd::{Floats, LANES, Lanes, Simd};
 use crate::sizes::padded;
 use crate::workers::Workers;
 
@@ -190,22 +190,54 @@ fn norm_row<S: Simd>(
 /// A norm's statistics: what to subtract from each element, and what to multiply it by then.
 #[inline(always)]
 fn moments<S: Simd>(simd: S, kind: NormKind, epsilon: f32, input: &[f32]) -> (f32, f32) {
-    let (vectors, rest): (&[Lanes], _) = input.as_chunks();
     let mut mean = 0.0;
     if kind == NormKind::Layer {
-        let mut sums = simd.splat(0.0);
-        for lanes in vectors {
-            sums = sums + simd.load(lanes);
-        }
-        mean = (sums.sum() + rest.iter().sum::<f32>()) / input.len() as f32;
+        mean = sum_of(
+            simd,
+            input,
+            0.0,
+            #[inline(always)]
+            |x, sums| x + sums,
+        ) / input.len() as f32;
     }
-    let mut squares = simd.splat(0.0);
-    for lanes in vectors {
-        let centred = simd.load(lanes) - simd.splat(mean);
-        squares = centred.mul_add(centred, squares);
-    }
-    let squares = squares.sum() + rest.iter().map(|x| (x - mean) * (x - mean)).sum::<f32>();
+    let centre = simd.splat(mean);
+    let squares = sum_of(
+        simd,
+        input,
+        mean,
+        #[inline(always)]
+        |x, sums| (x - centre).mul_add(x - centre, sums),
+    );
     (mean, (squares / input.len() as f32 + epsilon).sqrt().recip())
+}
+
+/// Sums what `add` makes of each vector of `input`, whose last is filled up with `padding`. Four sums
+/// take turns, so that no addition waits for the one before.
+#[inline(always)]
+fn sum_of<S: Simd>(
+    simd: S,
+    input: &[f32],
+    padding: f32,
+    add: impl Fn(S::Floats, S::Floats) -> S::Floats,
+) -> f32 {
+    let (vectors, rest): (&[Lanes], _) = input.as_chunks();
+    let (fours, others) = vectors.as_chunks::<4>();
+    let mut sums = [simd.splat(0.0); 4];
+    for four in fours {
+        for (sum, lanes) in sums.iter_mut().zip(four) {
+            *sum = add(simd.load(lanes), *sum);
+        }
+    }
+    let mut sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for lanes in others {
+        sum = add(simd.load(lanes), sum);
+    }
+    if !rest.is_empty() {
+        let mut lanes = [padding; LANES];
+        lanes[..rest.len()].copy_from_slice(rest);
+        sum = add(simd.load(&lanes), sum);
+    }
+    sum.sum()
 }
 
 pub fn norm_heads(workers: &mut Workers, op: &NormHeads, scales: &[f32], value: Rows) {

@@ -15,12 +15,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use ir::{Bias, Heads, PAGE_TOKENS, Span};
 
 use self::history::{History, Prefetcher};
-use crate::cache::{Paging, Square, squares_per_head, with_cached, zero_padded};
+use crate::cache::{Format, Paging, Square, squares_per_head, with_format, zero_padded};
 use crate::disjoint::Disjoint;
-use crate::isa::with_simd;
 use crate::pool::Tasks;
 use crate::rows::Rows;
-use crate::simd::{Element, Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, prefetch_all, with_tile};
+use crate::simd::{
+    Element, Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, prefetch_all, prefetch_all_to_write,
+    with_tile,
+};
 use crate::sizes::padded;
 use crate::workers::Workers;
 
@@ -60,14 +62,14 @@ struct Tile<'a, E> {
     cold: bool,
 }
 
-/// Finds each task's tile. Tasks go by key-value head, then by span.
+/// Finds each task's tile. Tasks go by span and then by key-value head, so that a thread mostly has
+/// the rows that it had in the operations before.
 #[derive(Clone, Copy)]
 struct Tiles<'a, E> {
     attention: &'a Attention<'a>,
     cache: &'a [Square<E>],
     /// The most queries in a tile.
     size: usize,
-    per_head: usize,
     /// The span that the last search found, and its first tile. Tasks mostly come in order, so the
     /// next search starts there.
     found: (usize, usize),
@@ -75,11 +77,10 @@ struct Tiles<'a, E> {
 
 impl<'a, E: Element> Tiles<'a, E> {
     fn new(attention: &'a Attention<'a>, cache: &'a [Square<E>], size: usize) -> Self {
-        let tiles = Self { attention, cache, size, per_head: 0, found: (0, 0) };
-        let per_head = attention.paging.spans.iter().map(|span| tiles.count(span)).sum();
-        Self { per_head, ..tiles }
+        Self { attention, cache, size, found: (0, 0) }
     }
 
+    /// A span's tiles for one key-value head.
     #[inline(always)]
     fn count(&self, span: &Span) -> usize {
         (span.rows.len() * self.attention.op.heads.group()).div_ceil(self.size)
@@ -87,15 +88,15 @@ impl<'a, E: Element> Tiles<'a, E> {
 
     fn get(&mut self, task: usize) -> Tile<'a, E> {
         let Attention { op, paging, .. } = *self.attention;
-        let key_value_head = task / self.per_head;
-        let index = task % self.per_head;
-        let (mut span, mut passed) = if index < self.found.1 { (0, 0) } else { self.found };
-        while index >= passed + self.count(&paging.spans[span]) {
-            (span, passed) = (span + 1, passed + self.count(&paging.spans[span]));
+        let tasks = |span: usize| op.heads.key_value * self.count(&paging.spans[span]);
+        let (mut span, mut passed) = if task < self.found.1 { (0, 0) } else { self.found };
+        while task >= passed + tasks(span) {
+            (span, passed) = (span + 1, passed + tasks(span));
         }
         self.found = (span, passed);
         let span = &paging.spans[span];
-        let first = (index - passed) * self.size;
+        let key_value_head = (task - passed) / self.count(span);
+        let first = (task - passed) % self.count(span) * self.size;
         let group = op.heads.group();
         let count = self.size.min(span.rows.len() * group - first);
         let mut queries = [Query::default(); MAX_TILE_ROWS];
@@ -117,38 +118,33 @@ impl<'a, E: Element> Tiles<'a, E> {
 impl Attention<'_> {
     pub fn run(&self, workers: &mut Workers, output: Rows) {
         let output = Disjoint::new(output.values);
-        with_cached!(self.paging.shape.precision, |E| {
-            let cache = cast_slice::<u8, E>(self.cache).as_chunks().0.as_chunks().0;
-            with_simd!(workers.isa, |simd| self.share(simd, workers, cache, &output));
+        with_format!(workers.isa, self.paging.shape.precision, self.op.memory, |format| {
+            self.share(format, workers, &output);
         });
     }
 
-    fn share<S: Simd, E: Element>(
-        &self,
-        simd: S,
-        workers: &mut Workers,
-        cache: &[Square<E>],
-        output: &Disjoint<f32>,
-    ) {
-        let tiles = Tiles::new(self, cache, S::TILE_ROWS);
-        workers.run(self.op.heads.key_value * tiles.per_head, |tasks, scratch| {
+    fn share<F: Format>(&self, format: F, workers: &mut Workers, output: &Disjoint<f32>) {
+        let cache = cast_slice(self.cache).as_chunks().0.as_chunks().0;
+        let tiles = Tiles::new(self, cache, F::Simd::TILE_ROWS);
+        let per_head: usize = self.paging.spans.iter().map(|span| tiles.count(span)).sum();
+        workers.run(self.op.heads.key_value * per_head, |tasks, scratch| {
             // SAFETY: each task is given out once.
-            unsafe { self.run_tasks(simd, tasks, tiles, cast_slice_mut(scratch), output) }
+            unsafe { self.run_tasks(format, tasks, tiles, cast_slice_mut(scratch), output) }
         });
     }
 
     /// # Safety
     ///
     /// No other thread may have any of these tasks.
-    unsafe fn run_tasks<S: Simd, E: Element>(
+    unsafe fn run_tasks<F: Format>(
         &self,
-        simd: S,
+        format: F,
         mut tasks: Tasks,
-        mut tiles: Tiles<E>,
+        mut tiles: Tiles<F::Element>,
         scratch: &mut [Lanes],
         output: &Disjoint<f32>,
     ) {
-        let mut next: Option<Tile<E>> = None;
+        let mut next: Option<Tile<F::Element>> = None;
         while let Some(task) = tasks.next() {
             let foreseen = next.take().filter(|tile| tile.task == task);
             let is_foreseen = foreseen.is_some();
@@ -163,7 +159,7 @@ impl Attention<'_> {
             let cold = next.as_ref().filter(|tile| tile.cold).map(|tile| tile.history);
             let mut prefetcher = Prefetcher::new(cold, 2 * tile.history.pages());
             // SAFETY: each query of each row is in one tile only.
-            unsafe { self.attend(simd, &tile, &mut prefetcher, scratch, output) };
+            unsafe { self.attend(format, &tile, &mut prefetcher, scratch, output) };
         }
     }
 
@@ -175,14 +171,15 @@ impl Attention<'_> {
     /// # Safety
     ///
     /// Nothing else may use the part of `output` that belongs to the tile's queries.
-    unsafe fn attend<S: Simd, E: Element>(
+    unsafe fn attend<F: Format>(
         &self,
-        simd: S,
-        tile: &Tile<E>,
-        prefetcher: &mut Prefetcher<E>,
+        format: F,
+        tile: &Tile<F::Element>,
+        prefetcher: &mut Prefetcher<F::Element>,
         scratch: &mut [Lanes],
         output: &Disjoint<f32>,
     ) {
+        let simd = format.simd();
         let Heads { query: heads, size, .. } = self.op.heads;
         let queries = &tile.queries[..tile.count];
         let history = &tile.history;
@@ -197,30 +194,54 @@ impl Attention<'_> {
             #[inline(always)]
             || {
                 for (index, query) in queries.iter().enumerate() {
-                    prefetch_all(results(query));
+                    let results = results(query);
+                    prefetch_all_to_write(results.as_ptr().addr(), size_of_val(results));
                     for (square, columns) in self.columns(query).chunks(LANES).enumerate() {
-                        vectors[square * queries.len() + index] = zero_padded(columns);
+                        vectors[square * queries.len() + index] =
+                            format.factors(simd.load(&zero_padded(columns)));
                     }
                 }
             },
         );
-        with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
+        with_tile!(F::Simd, F::Simd::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
             #[inline(always)]
-            || products::score::<S, E, ROWS, VECTORS>(simd, history, prefetcher, vectors, scores)
+            || products::score::<F, ROWS, VECTORS>(format, history, prefetcher, vectors, scores)
         ));
         if let Bias::Disentangled { reach, table: _ } = self.op.bias {
             simd.enter(
                 #[inline(always)]
-                || products::add_disentangled(simd, self, reach, history, queries, scores),
+                || products::add_disentangled(format, self, reach, history, queries, scores),
             );
         }
-        let sums = softmax::exponentiate(simd, self, queries, history.start, scores);
-        with_tile!(S, S::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
+        let sums = softmax::exponentiate(format, self, queries, history.start, scores);
+        let common = products::seen_by_all::<F>(history, queries);
+        let mix_each = |steps: Range<usize>, mixed: &mut [Lanes]| {
+            simd.enter(
+                #[inline(always)]
+                || products::mix_each(format, history, queries, steps, scores, mixed),
+            )
+        };
+        simd.enter(
             #[inline(always)]
-            || products::mix::<S, E, ROWS, VECTORS>(
-                simd, history, prefetcher, queries, scores, vectors
+            || vectors.fill([0.0; LANES]),
+        );
+        if common.start > 0 {
+            mix_each(0..common.start, vectors);
+        }
+        with_tile!(F::Simd, F::Simd::TILE_ROWS, queries.len(), |ROWS, VECTORS| simd.enter(
+            #[inline(always)]
+            || products::mix::<F, ROWS, VECTORS>(
+                format,
+                history,
+                prefetcher,
+                common.clone(),
+                scores,
+                vectors
             )
         ));
+        if history.start + common.end * F::DEPTH < history.length {
+            mix_each(common.end..usize::MAX, vectors);
+        }
         simd.enter(
             #[inline(always)]
             || {

@@ -3,27 +3,30 @@
 use ir::{Activation, Attention, Bias, PAGE_TOKENS};
 
 use super::Query;
-use crate::simd::math::{activate, exp_negative};
+use crate::cache::Format;
+use crate::simd::math::activate;
 use crate::simd::{Floats, LANES, Lanes, MAX_TILE_ROWS, Simd, round_to_bf16, widen_bf16};
 
 const LANE_INDICES: Lanes = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
-/// Turns `scores`, as `[page][query]`, into weights that are not yet normalized, and returns each
+/// Turns `scores`, as `[page][query]`, into the [factors](Format::factors) of weights that are not yet normalized, and returns each
 /// query's sum. `start` is the first key's position.
-pub(super) fn exponentiate<S: Simd>(
-    simd: S,
+pub(super) fn exponentiate<F: Format>(
+    format: F,
     &super::Attention { op, bias: table, sinks, .. }: &super::Attention,
     queries: &[Query],
     start: usize,
     scores: &mut [Lanes],
 ) -> [f32; MAX_TILE_ROWS] {
+    let simd = format.simd();
     simd.enter(
         #[inline(always)]
         || {
             if let Some(cap) = op.softcap {
                 let factor = simd.splat(op.scale / cap);
                 for lanes in scores.iter_mut() {
-                    *lanes = activate(simd, Activation::Tanh, simd.load(lanes) * factor).lanes();
+                    *lanes =
+                        activate(simd, Activation::Tanh, [simd.load(lanes) * factor])[0].lanes();
                 }
             }
             // One pass after another, so that no query waits for its own largest score.
@@ -41,8 +44,8 @@ pub(super) fn exponentiate<S: Simd>(
                 let largest = simd.splat(largest[index]);
                 let mut sum = simd.splat(0.0);
                 for page in scores.chunks_exact_mut(queries.len()) {
-                    let weights = exp_negative(simd, simd.load(&page[index]) - largest);
-                    (sum, page[index]) = (sum + weights, weights.lanes());
+                    let weights = format.exp(simd.load(&page[index]) - largest);
+                    (sum, page[index]) = (sum + weights, format.factors(weights));
                 }
                 sums[index] = sum.sum() + sunk;
             }

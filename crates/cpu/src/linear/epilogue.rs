@@ -7,10 +7,13 @@ use ir::{Activation, Epilogue};
 use super::Linear;
 use super::format::PANELS;
 use super::tile::{MAX_STRIPS, Totals};
+use crate::disjoint::Disjoint;
+use crate::rows::Rows;
 use crate::simd::math::activate;
 use crate::simd::{Floats, LANES, Lanes, Simd};
 use crate::sizes::GRAIN;
 
+const VECTORS: usize = MAX_STRIPS * PANELS;
 /// A gated matrix takes two passes for a grain of results.
 const MAX_PASSES: usize = GRAIN / (MAX_STRIPS * LANES);
 
@@ -18,7 +21,8 @@ const MAX_PASSES: usize = GRAIN / (MAX_STRIPS * LANES);
 pub struct Channels<'a> {
     /// The columns of the result that they make.
     pub columns: Range<usize>,
-    passes: [Option<Pass<'a>>; MAX_PASSES],
+    passes: [Pass<'a>; MAX_PASSES],
+    count: usize,
 }
 
 /// The strips that a tile is multiplied by at once.
@@ -27,10 +31,10 @@ pub struct Pass<'a> {
     pub columns: Range<usize>,
     strips: usize,
     /// These four have an entry for each panel.
-    steps: [&'a [u8]; MAX_STRIPS * PANELS],
+    steps: [&'a [u8]; VECTORS],
     scales: Totals,
     biases: Totals,
-    first_channels: [usize; MAX_STRIPS * PANELS],
+    first_channels: [usize; VECTORS],
 }
 
 impl<'a> Channels<'a> {
@@ -39,12 +43,11 @@ impl<'a> Channels<'a> {
         let Linear { matrix, bias, .. } = linear;
         let width = matrix.geometry.strip_width();
         let columns = strips.start * width..strips.end * width;
-        let mut passes = [const { None }; MAX_PASSES];
+        let count = strips.len().div_ceil(MAX_STRIPS);
+        let mut passes: [Pass; MAX_PASSES] = Default::default();
         for (index, strip) in strips.enumerate() {
-            let pass = passes[index / MAX_STRIPS].get_or_insert_with(|| Pass {
-                columns: strip * width..strip * width,
-                ..Pass::default()
-            });
+            let pass = &mut passes[index / MAX_STRIPS];
+            pass.columns = (strip - pass.strips) * width..(strip + 1) * width;
             let weights = matrix.strip(strip);
             for panel in 0..PANELS {
                 let at = pass.strips * PANELS + panel;
@@ -57,14 +60,13 @@ impl<'a> Channels<'a> {
                 }
             }
             pass.strips += 1;
-            pass.columns.end += width;
         }
-        Self { columns, passes }
+        Self { columns, passes, count }
     }
 
     #[inline(always)]
-    pub fn passes(&self) -> impl Iterator<Item = &Pass<'a>> {
-        self.passes.iter().flatten()
+    pub fn passes(&self) -> &[Pass<'a>] {
+        &self.passes[..self.count]
     }
 }
 
@@ -74,78 +76,116 @@ impl Pass<'_> {
         &self.steps[..self.strips * PANELS]
     }
 
-    /// `results` gives the place for a row's columns.
+    /// Turns `totals` into results. Each row's go `stride` after the last one's.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use those places of `results`.
     #[inline(always)]
-    pub fn finish<'r, S: Simd>(
+    pub unsafe fn finish<S: Simd>(
         &self,
         simd: S,
         linear: &Linear,
-        rows: Range<usize>,
-        totals: &[Totals],
-        results: impl Fn(usize) -> &'r mut [f32],
+        first_row: usize,
+        totals: &mut [Totals],
+        (results, start, stride): (&Disjoint<Lanes>, usize, usize),
     ) {
+        let mut scales = [simd.splat(1.0); VECTORS];
+        let mut biases = [simd.splat(0.0); VECTORS];
+        match &linear.addend {
+            Some(addend) => self.add(simd, addend, first_row, totals),
+            None => {
+                scales = load(simd, &self.scales);
+                biases = load(simd, &self.biases);
+            }
+        }
+        let vectors = self.columns.len() / LANES;
         // A loop for each epilogue, so that none of them branches.
         macro_rules! finish {
-            ($($epilogue:pat => $vectors:literal),*) => {
+            ($($epilogue:pat),*) => {
                 match linear.epilogue {
-                    $(epilogue @ $epilogue => for (row, totals) in rows.zip(totals) {
-                        let places = results(row).as_chunks_mut().0.as_chunks_mut::<$vectors>().0;
-                        for (strip, place) in places.iter_mut().enumerate().take(MAX_STRIPS) {
-                            let first = self.product(simd, linear, row, totals, strip * PANELS);
-                            let second = self.product(simd, linear, row, totals, strip * PANELS + 1);
-                            apply(simd, epilogue, [first, second], place);
+                    $(epilogue @ $epilogue => for (row, totals) in totals.iter().enumerate() {
+                        let mut products = load(simd, totals);
+                        for at in 0..VECTORS {
+                            products[at] = products[at].mul_add(scales[at], biases[at]);
                         }
+                        // SAFETY: the caller's promise.
+                        let place = unsafe { results.part(start + row * stride, vectors) };
+                        apply(simd, epilogue, products, place);
                     })*
                 }
             };
         }
         finish!(
-            Epilogue::None => 2,
-            Epilogue::Add => 2,
-            Epilogue::Activate(Activation::Gelu) => 2,
-            Epilogue::Activate(_) => 2,
-            Epilogue::Gate(_) => 1,
-            Epilogue::ClampedGate { .. } => 1
+            Epilogue::None,
+            Epilogue::Add,
+            Epilogue::Activate(Activation::Gelu),
+            Epilogue::Activate(_),
+            Epilogue::Gate(_),
+            Epilogue::ClampedGate { .. }
         );
     }
 
+    /// Scales `totals`, and adds the bias and what adapters add.
     #[inline(always)]
-    fn product<S: Simd>(
-        &self,
-        simd: S,
-        linear: &Linear,
-        row: usize,
-        totals: &Totals,
-        panel: usize,
-    ) -> S::Floats {
-        let mut added = simd.load(&self.biases[panel]);
-        if let Some(addend) = &linear.addend
-            && let Some(lanes) = addend.row(row)[self.first_channels[panel]..].first_chunk()
-        {
-            added = added + simd.load(lanes);
+    fn add<S: Simd>(&self, simd: S, addend: &Rows, first_row: usize, totals: &mut [Totals]) {
+        for (row, totals) in (first_row..).zip(totals) {
+            for (at, total) in totals[..self.strips * PANELS].iter_mut().enumerate() {
+                let mut added = simd.load(&self.biases[at]);
+                if let Some(lanes) = addend.row(row)[self.first_channels[at]..].first_chunk() {
+                    added = added + simd.load(lanes);
+                }
+                *total = simd.load(total).mul_add(simd.load(&self.scales[at]), added).lanes();
+            }
         }
-        simd.load(&totals[panel]).mul_add(simd.load(&self.scales[panel]), added)
     }
 }
 
 #[inline(always)]
+fn load<S: Simd>(simd: S, [a, b, c, d]: &Totals) -> [S::Floats; VECTORS] {
+    [simd.load(a), simd.load(b), simd.load(c), simd.load(d)]
+}
+
+/// `place` is shorter where a pass has one strip, and the other's `products` then mean nothing.
+#[inline(always)]
 fn apply<S: Simd>(
     simd: S,
     epilogue: Epilogue,
-    [first, second]: [S::Floats; PANELS],
-    columns: &mut [Lanes],
+    products: [S::Floats; VECTORS],
+    place: &mut [Lanes],
 ) {
-    let finished = match epilogue {
-        Epilogue::None => [first, second],
-        Epilogue::Add => [first + simd.load(&columns[0]), second + simd.load(&columns[1])],
-        Epilogue::Activate(how) => [activate(simd, how, first), activate(simd, how, second)],
-        Epilogue::Gate(how) => return columns[0] = (activate(simd, how, first) * second).lanes(),
-        Epilogue::ClampedGate { slope, limit } => {
-            let gate = simd.splat(limit).min(first);
-            let opening = activate(simd, Activation::Sigmoid, simd.splat(slope) * gate);
-            let up = activate(simd, Activation::Clamp(limit), second) + simd.splat(1.0);
-            return columns[0] = (gate * opening * up).lanes();
+    let [first_gate, first_up, second_gate, second_up] = products;
+    let gates = [first_gate, second_gate];
+    match epilogue {
+        Epilogue::None => write(products, place),
+        Epilogue::Add => {
+            for at in 0..VECTORS {
+                if let Some(lanes) = place.get_mut(at) {
+                    *lanes = (products[at] + simd.load(lanes)).lanes();
+                }
+            }
         }
-    };
-    (columns[0], columns[1]) = (finished[0].lanes(), finished[1].lanes());
+        Epilogue::Activate(how) => write(activate(simd, how, products), place),
+        Epilogue::Gate(how) => {
+            let gates = activate(simd, how, gates);
+            write([gates[0] * first_up, gates[1] * second_up], place);
+        }
+        Epilogue::ClampedGate { slope, limit } => {
+            for (lanes, [gate, up]) in place.iter_mut().zip(products.as_chunks().0) {
+                let gate = simd.splat(limit).min(*gate);
+                let [opening] = activate(simd, Activation::Sigmoid, [simd.splat(slope) * gate]);
+                let [up] = activate(simd, Activation::Clamp(limit), [*up]);
+                *lanes = (gate * opening * (up + simd.splat(1.0))).lanes();
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn write<F: Floats, const N: usize>(results: [F; N], place: &mut [Lanes]) {
+    for at in 0..N {
+        if let Some(lanes) = place.get_mut(at) {
+            *lanes = results[at].lanes();
+        }
+    }
 }

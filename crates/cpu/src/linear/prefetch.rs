@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::format::Geometry;
-use crate::simd::{prefetch, prefetch_to_write};
+use crate::simd::{prefetch, prefetch_all_to_write};
 use crate::sizes::{CACHE_LINE, GRAIN};
 
 pub const GRAIN_BYTES: usize = GRAIN * size_of::<f32>();
@@ -67,9 +67,7 @@ impl Prefetcher {
         }
         let Results { address, stride, grains } = &mut self.results;
         if *grains > 0 {
-            for line in 0..GRAIN_BYTES / CACHE_LINE {
-                prefetch_to_write(*address + line * CACHE_LINE);
-            }
+            prefetch_all_to_write(*address, GRAIN_BYTES);
             (*address, *grains) = (*address + *stride, *grains - 1);
         }
     }

@@ -11,7 +11,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::bf16;
 
 use super::bytes;
-use crate::simd::{DotBf16, Element, Floats, LANES, Lanes, Simd, round_to_bf16};
+use crate::simd::{DotBf16, Element, Floats, LANES, Lanes, Simd};
 
 pub const SQUARE_TILE_ROWS: usize = 6;
 
@@ -151,8 +151,10 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
 
     #[inline(always)]
     fn encode(self, inputs: &[f32], _: f32, chunk: &mut Self::Chunk) -> u32 {
-        for (encoded, &input) in cast_slice_mut::<_, bf16>(chunk).iter_mut().zip(inputs) {
-            *encoded = round_to_bf16(input);
+        for (encoded, inputs) in
+            cast_slice_mut::<_, Lanes<bf16>>(chunk).iter_mut().zip(inputs.as_chunks().0)
+        {
+            *encoded = self.0.round_to_bf16(self.0.load(inputs));
         }
         0
     }

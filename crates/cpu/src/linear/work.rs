@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 
 use super::epilogue::Channels;
 use super::format::Geometry;
@@ -16,7 +16,7 @@ use super::{Form, Linear};
 use crate::disjoint::Disjoint;
 use crate::pool::Tasks;
 use crate::rows::Rows;
-use crate::simd::{Aligned, MAX_TILE_ROWS, Simd};
+use crate::simd::{Aligned, LANES, Lanes, MAX_TILE_ROWS, Simd};
 use crate::sizes::{GRAIN, padded};
 use crate::split::Split;
 use crate::workers::Workers;
@@ -48,7 +48,7 @@ pub fn multiply<P: Product>(
     let tiles = Split::new(0..input.count(), P::ROWS);
     let is_few = input.count() <= FEW_ROWS.min(P::ROWS);
     let least_tasks = TASKS_PER_THREAD * workers.pool.threads();
-    let output = Disjoint::new(cast_slice_mut(output.values));
+    let output = Disjoint::new(output.values.as_chunks_mut().0);
     let work = Work { linear, encoded, tiles, is_few, least_tasks, output };
     let columns = work.columns(geometry);
     let row_bytes = encoded.bytes();
@@ -97,7 +97,7 @@ struct Work<'a, P> {
     tiles: Split,
     is_few: bool,
     least_tasks: usize,
-    output: Disjoint<'a, u8>,
+    output: Disjoint<'a, Lanes>,
 }
 
 impl<P: Product> Work<'_, P> {
@@ -183,52 +183,43 @@ impl<P: Product> Work<'_, P> {
     ) {
         let simd = self.encoded.product.simd();
         let width = self.linear.matrix.geometry.width;
-        let stride = padded(width) * size_of::<f32>();
-        // SAFETY: the caller's promise.
-        let part = |offset, bytes| unsafe { self.output.part(offset, bytes) };
-        let offset = |row: usize, column: usize| row * stride + column * size_of::<f32>();
         let next = Encoded::new(self.encoded.product, width);
-        let places = (self.linear.output == Form::Tiles).then(|| {
-            let places = next.places(rows.len(), channels.columns.clone());
-            places.map(|place| part(rows.start * next.bytes() + place.start, place.len()))
-        });
-        prefetcher.results = match &places {
-            Some([chunks, _]) => Results {
-                address: chunks.as_ptr().addr(),
+        let is_encoded = self.linear.output == Form::Tiles;
+        let [chunks, scalings] = next.places(rows.len(), channels.columns.clone());
+        let tile_start = rows.start * next.bytes();
+        let bytes = self.output.as_bytes();
+        let grains = grains.as_flattened_mut();
+        let own = Disjoint::new(grains.as_chunks_mut().0);
+        // Where the first row's results go, and how far apart the rows are.
+        let (results, start, stride) = if is_encoded {
+            prefetcher.results = Results {
+                address: bytes.address(tile_start + chunks.start),
                 stride: GRAIN_BYTES,
                 grains: chunks.len().div_ceil(GRAIN_BYTES),
-            },
-            None => Results {
-                address: part(offset(rows.start, channels.columns.start), 0).as_ptr().addr(),
-                stride,
-                grains: rows.len() * usize::from(channels.columns.len() == GRAIN),
-            },
+            };
+            (&own, 0, GRAIN / LANES)
+        } else {
+            let stride = padded(width) / LANES;
+            let start = rows.start * stride + channels.columns.start / LANES;
+            prefetcher.results = Results {
+                address: self.output.address(start),
+                stride: stride * size_of::<Lanes>(),
+                // Beside a few rows' results lie another thread's.
+                grains: if self.is_few { 0 } else { rows.len() },
+            };
+            (&self.output, start, stride)
         };
         for pass in channels.passes() {
             self.encoded.multiply(tile, pass.panels(), prefetcher, totals);
-            let columns = pass.columns.clone();
-            let grains = Disjoint::new(grains.as_flattened_mut());
-            pass.finish(
-                simd,
-                self.linear,
-                rows.clone(),
-                totals,
-                #[inline(always)]
-                |row| match places {
-                    // SAFETY: each row is asked for once.
-                    Some(_) => unsafe {
-                        grains
-                            .part((row - rows.start) * GRAIN + columns.start % GRAIN, columns.len())
-                    },
-                    None => cast_slice_mut(part(
-                        offset(row, columns.start),
-                        columns.len() * size_of::<f32>(),
-                    )),
-                },
-            );
+            let start = start + (pass.columns.start - channels.columns.start) / LANES;
+            // SAFETY: the caller's promise.
+            unsafe { pass.finish(simd, self.linear, rows.start, totals, (results, start, stride)) };
         }
-        if let Some(places) = places {
-            next.write_grain(grains.as_flattened(), GRAIN, rows.len(), places);
+        if is_encoded {
+            // SAFETY: likewise.
+            let part =
+                |place: Range<usize>| unsafe { bytes.part(tile_start + place.start, place.len()) };
+            next.write_grain(grains, GRAIN, rows.len(), [part(chunks), part(scalings)]);
         }
     }
 }

@@ -82,7 +82,7 @@ impl<S: Simd> Scores<'_, S> {
         for vectors in self.vectors.chunks(16) {
             let mut sums = simd.splat(0.0);
             for lanes in vectors {
-                sums = sums + exp_negative(simd, simd.load(lanes) - simd.splat(largest));
+                sums = sums + exp_negative(simd, [simd.load(lanes) - simd.splat(largest)])[0];
             }
             sum += f64::from(sums.sum());
         }
@@ -97,7 +97,7 @@ impl<S: Simd> Scores<'_, S> {
             let logprobs =
                 simd.load(lanes) - simd.splat(normalizer.largest) - simd.splat(normalizer.log_sum);
             sum -= f64::from(
-                (exp_negative(simd, logprobs) * logprobs.max(simd.splat(f32::MIN))).sum(),
+                (exp_negative(simd, [logprobs])[0] * logprobs.max(simd.splat(f32::MIN))).sum(),
             );
         }
         sum as f32

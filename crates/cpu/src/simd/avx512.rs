@@ -239,4 +239,18 @@ impl DotBf16 for Avx512<BF16> {
             unsafe { (transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)) };
         Vector(unsafe { _mm512_dpbf16_ps(sums.0, a, b) })
     }
+
+    #[inline(always)]
+    fn round_to_bf16(self, values: Vector) -> Lanes<bf16> {
+        unsafe { transmute::<__m256bh, Lanes<bf16>>(_mm512_cvtneps_pbh(values.0)) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, first: Lanes<bf16>, second: Lanes<bf16>) -> Lanes<[bf16; 2]> {
+        let words = unsafe {
+            let second = _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(second)));
+            _mm512_or_si512(_mm512_cvtepu16_epi32(cast(first)), second)
+        };
+        unsafe { transmute::<__m512i, Lanes<[bf16; 2]>>(words) }
+    }
 }

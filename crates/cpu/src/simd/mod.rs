@@ -88,6 +88,8 @@ pub trait Simd: Copy + Sync {
 pub trait DotBf16: Simd {
     /// Adds to each lane of `sums` the dot product of the two `bf16` in that lane of `a` and `b`.
     fn dot_bf16(self, sums: Self::Floats, a: Self::Integers, b: Self::Integers) -> Self::Floats;
+    fn round_to_bf16(self, values: Self::Floats) -> Lanes<bf16>;
+    fn interleave(self, first: Lanes<bf16>, second: Lanes<bf16>) -> Lanes<[bf16; 2]>;
 }
 
 pub trait Floats:
@@ -163,7 +165,7 @@ pub fn prefetch(address: usize) {
 /// The same for a line that will be written. A store to a line that another core also holds would
 /// have to wait for it, and hold up every later store.
 #[inline(always)]
-pub fn prefetch_to_write(address: usize) {
+fn prefetch_to_write(address: usize) {
     // SAFETY: every 64-bit processor has the instruction or ignores it, and it never faults.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -173,11 +175,10 @@ pub fn prefetch_to_write(address: usize) {
     }
 }
 
-/// Hints that all of `item` will be written soon.
 #[inline(always)]
-pub fn prefetch_all_to_write<T: ?Sized>(item: &T) {
-    for offset in (0..size_of_val(item)).step_by(CACHE_LINE) {
-        prefetch_to_write(std::ptr::from_ref(item).addr() + offset);
+pub fn prefetch_all_to_write(address: usize, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch_to_write(address + line * CACHE_LINE);
     }
 }
 

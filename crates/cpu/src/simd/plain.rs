@@ -151,4 +151,12 @@ impl DotBf16 for Plain<true> {
             sums.0[lane] + a[1] * b[1] + a[0] * b[0]
         }))
     }
+
+    fn round_to_bf16(self, values: Vector) -> Lanes<bf16> {
+        values.0.map(bf16::from_f32)
+    }
+
+    fn interleave(self, first: Lanes<bf16>, second: Lanes<bf16>) -> Lanes<[bf16; 2]> {
+        from_fn(|lane| [first[lane], second[lane]])
+    }
 }
