@@ -28,6 +28,7 @@ pub(crate) enum Kind {
         simd: Avx512,
         vnni: Option<Avx512<VNNI>>,
         bf16: Option<Avx512<BF16>>,
+        is_amd: bool,
     },
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
@@ -44,6 +45,15 @@ impl Isa {
         Self(Kind::Emulated(Plain))
     }
 
+    /// Whether a loop that does little but read is quicker without prefetch hints, as on Zen 5.
+    pub(crate) fn streams_unaided(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 { is_amd, .. } => is_amd,
+            _ => false,
+        }
+    }
+
     pub fn best() -> Self {
         Self::available().pop().unwrap_or(Self(Kind::Plain(Plain)))
     }
@@ -51,7 +61,9 @@ impl Isa {
 
 #[cfg(target_arch = "x86_64")]
 fn detected() -> [Option<Kind>; 4] {
-    let avx512 = |vnni, bf16| Avx512::detect().map(|simd| Kind::Avx512 { simd, vnni, bf16 });
+    let is_amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    let avx512 =
+        |vnni, bf16| Avx512::detect().map(|simd| Kind::Avx512 { simd, vnni, bf16, is_amd });
     let vnni = Avx512::detect();
     let bf16 = Avx512::detect();
     [

@@ -32,7 +32,7 @@ pub use host::free_memory;
 pub use ir::{Float, Fp8, MAX_CANDIDATES, Precision, Quantization, Sampling};
 pub use message::{Command, Report};
 pub use models::{Media, Model, Purpose, Slots, describe};
-pub use plan::{Bytes, JointPlan, Limits, ModelSpec, Plan, Quantize, Requested};
+pub use plan::{Bytes, CODE_BYTES, JointPlan, Limits, ModelSpec, Plan, Quantize, Requested};
 pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, helper, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{

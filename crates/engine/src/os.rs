@@ -124,6 +124,12 @@ pub fn resident_bytes(process: u32) -> Option<usize> {
     status_bytes(process, "VmRSS:")
 }
 
+/// The part of that which no file holds. How much of its code a process has in memory depends on
+/// the page cache, and the system can take that back.
+pub fn anonymous_bytes(process: u32) -> Option<usize> {
+    status_bytes(process, "RssAnon:")
+}
+
 /// The bytes that this process has mapped, and the most that it ever has.
 pub fn address_space() -> Option<(usize, usize)> {
     let own = |key| status_bytes(std::process::id(), key);

@@ -20,10 +20,14 @@ struct Prose {
 }
 
 /// The log-probabilities of every token, at each position of the prose.
-fn distributions(repository: &Repository, precision: Requested) -> Vec<Vec<f32>> {
+fn distributions(
+    repository: &Repository,
+    precision: Requested,
+    kernels: Option<&str>,
+) -> Vec<Vec<f32>> {
     let requested = Requested { max_batch_size: Some(1), ..precision };
-    let blueprint =
-        prepare(repository.config(), &Options { requested, ..Options::default() }).unwrap();
+    let options = Options { requested, cpu_kernels: kernels.map(Into::into), ..Options::default() };
+    let blueprint = prepare(repository.config(), &options).unwrap();
     let tensors = Tensors::open(&repository.checkpoint().unwrap(), &blueprint.model);
     let Device::Cpu(mut backend) = blueprint.load(&tensors.unwrap()).unwrap() else {
         panic!("no GPU was asked for")
@@ -80,21 +84,25 @@ fn check(model: &str, int4_bar: f64) {
     let float = |dtype| Requested { dtype: Some(dtype), ..Requested::default() };
     let rounded = |to| Requested { quantize: Quantize::To(to), ..Requested::default() };
     let cached = |fp8| Requested { cache: Some(fp8), ..float(Float::Float32) };
-    let exact = distributions(&repository, float(Float::Float32));
+    let exact = distributions(&repository, float(Float::Float32), None);
     assert!(exact.len() >= 256);
+    let without_vnni = if cfg!(target_arch = "x86_64") { "avx2" } else { "plain" };
     let precisions = [
-        float(Float::Bfloat16),
-        rounded(Quantization::Int8),
-        rounded(Quantization::Int4),
-        cached(Fp8::E4m3),
-        cached(Fp8::E5m2),
+        (float(Float::Bfloat16), None),
+        (rounded(Quantization::Int8), None),
+        (rounded(Quantization::Int8), Some(without_vnni)),
+        (rounded(Quantization::Int4), None),
+        (cached(Fp8::E4m3), None),
+        (cached(Fp8::E5m2), None),
     ];
-    let costs = precisions.map(|precision| compare(&exact, &distributions(&repository, precision)));
+    let costs = precisions.map(|(precision, kernels)| {
+        compare(&exact, &distributions(&repository, precision, kernels))
+    });
     let cells =
         costs.map(|(divergence, agreed)| format!("{divergence:.4}, {:.1}%", 100.0 * agreed));
     println!("\n| {model} | {} | {} |", exact.len(), cells.join(" | "));
-    let [bfloat16, int8, int4, e4m3, e5m2] = costs.map(|(divergence, _)| divergence);
-    assert!(bfloat16 <= INT8_BAR && int8 <= INT8_BAR, "{costs:?}");
+    let [bfloat16, int8, halves, int4, e4m3, e5m2] = costs.map(|(divergence, _)| divergence);
+    assert!(bfloat16 <= INT8_BAR && int8 <= INT8_BAR && halves <= INT8_BAR, "{costs:?}");
     // A cost no higher than int8's would mean that the weights were not rounded to 4 bits.
     assert!(int8 < int4 && int4 <= int4_bar, "{costs:?}");
     assert!(0.0 < e4m3 && e4m3 < e5m2 && e4m3 < int4, "{costs:?}");

@@ -30,6 +30,7 @@ use ir::{Float, Layout, Precision, Program, Shards};
 use sched::Bounds;
 use serde::Serialize;
 
+pub use self::allowance::CODE_BYTES;
 pub use bytes::Bytes;
 pub use conflict::Conflict;
 pub use estimate::Speed;

@@ -81,12 +81,13 @@ pub enum Phase {
 /// takes beyond them comes out of the memory for requests, up to `most`, so that the plan still holds.
 fn overrun(models: &[Arc<Model>], most: usize) -> usize {
     let mut engines = models.iter().filter_map(|it| Some((it, it.served.service()?))).peekable();
-    let front = engines.peek().and(engine::os::resident_bytes(std::process::id())).unwrap_or(0);
+    let front = engines.peek().and(engine::os::anonymous_bytes(std::process::id())).unwrap_or(0);
     let (mut fixed, mut resident) = (0, front);
     for (model, service) in engines {
         let helpers = model.plan.as_ref().map_or(0, |plan| plan.host.parts.helpers);
-        fixed += model.footprint.planned_bytes - service.model.limits.edge_bytes - helpers;
-        resident += service.engine.resident_bytes().unwrap_or(0).saturating_sub(front);
+        let apart = service.model.limits.edge_bytes + helpers + engine::CODE_BYTES;
+        fixed += model.footprint.planned_bytes.saturating_sub(apart);
+        resident += service.engine.anonymous_bytes().unwrap_or(0);
     }
     let overrun = resident.saturating_sub(fixed);
     if overrun > 0 {

@@ -9,7 +9,7 @@ use crate::sizes::{CACHE_LINE, GRAIN};
 pub const GRAIN_BYTES: usize = GRAIN * size_of::<f32>();
 
 /// A core draws more bandwidth from several places at once than from one.
-const STREAMS: usize = 4;
+const STREAMS: usize = 8;
 
 /// Where a matrix lies in memory. Its addresses are only used as prefetch hints, so it borrows
 /// nothing.

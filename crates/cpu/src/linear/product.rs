@@ -29,6 +29,8 @@ pub trait Product: Copy + Sync {
     const CHUNK_INPUTS: usize = Self::STEPS * Self::DEPTH;
     /// Whether each chunk has a [`bytes::Scaling`].
     const IS_SCALED: bool = false;
+    /// Whether one instruction takes a vector of weights just as it is loaded.
+    const IS_DIRECT: bool = false;
     /// How many chunks make a block.
     const BLOCK: usize;
     const SPAN: usize = 1;
@@ -94,6 +96,7 @@ impl<S: Simd, W: Widen> Product for Widened<S, W> {
     type Sums = S::Floats;
 
     const DEPTH: usize = 1;
+    const IS_DIRECT: bool = size_of::<W>() == size_of::<[Lanes; LANES]>();
     const BLOCK: usize = 32;
 
     #[inline(always)]
@@ -141,6 +144,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     type Sums = S::Floats;
 
     const DEPTH: usize = 2;
+    const IS_DIRECT: bool = true;
     const BLOCK: usize = 32;
     const ROWS: usize = SQUARE_TILE_ROWS;
 
@@ -198,6 +202,7 @@ where
 
     const DEPTH: usize = 4;
     const IS_SCALED: bool = true;
+    const IS_DIRECT: bool = !S::SUMS_HALVES;
     const BLOCK: usize = 1;
     const ROWS: usize = SQUARE_TILE_ROWS;
 

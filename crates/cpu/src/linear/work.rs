@@ -49,7 +49,8 @@ pub fn multiply<P: Product>(
     let is_few = input.count() <= FEW_ROWS.min(P::ROWS);
     let least_tasks = TASKS_PER_THREAD * workers.pool.threads();
     let output = Disjoint::new(output.values.as_chunks_mut().0);
-    let work = Work { linear, encoded, tiles, is_few, least_tasks, output };
+    let needs_hints = !(P::IS_DIRECT && input.count() == 1 && workers.isa.streams_unaided());
+    let work = Work { linear, encoded, tiles, is_few, needs_hints, least_tasks, output };
     let columns = work.columns(geometry);
     let row_bytes = encoded.bytes();
     if is_few {
@@ -96,6 +97,8 @@ struct Work<'a, P> {
     encoded: Encoded<P>,
     tiles: Split,
     is_few: bool,
+    /// Whether to prefetch weights.
+    needs_hints: bool,
     least_tasks: usize,
     output: Disjoint<'a, Lanes>,
 }
@@ -104,7 +107,7 @@ impl<P: Product> Work<'_, P> {
     /// How many strips of a matrix one task multiplies. With many rows they make a grain of results.
     fn span(&self, geometry: Geometry) -> usize {
         match self.is_few {
-            true if geometry.strips() < 4 * self.least_tasks => 1,
+            true if geometry.strips() < 2 * self.least_tasks => 1,
             true => MAX_STRIPS,
             false => GRAIN / geometry.strip_width(),
         }
@@ -142,11 +145,11 @@ impl<P: Product> Work<'_, P> {
             let band = bands.part(task / columns);
             let strips = self.strips(geometry, task % columns);
             let next = match (tasks.likely_next(), upcoming) {
+                _ if !self.needs_hints => 0..0,
                 (Some(task), _) => {
                     matrix.prefetch_target().strips(self.strips(geometry, task % columns))
                 }
                 (None, Some(next)) => {
-                    // With a band for each thread, every thread begins at the first column.
                     let column = tasks.first_of(bands.parts * self.columns(next.geometry));
                     next.strips(self.strips(next.geometry, column % self.columns(next.geometry)))
                 }

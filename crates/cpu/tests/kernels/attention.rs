@@ -7,7 +7,8 @@ use ir::{
 use plain::RandomWeights;
 
 use crate::rig::{
-    FLOAT32, PAGES, PRECISIONS, Poisoned, Rig, TOKENS, instruction_sets, logits, pick_all,
+    Exact, FLOAT32, PAGES, PRECISIONS, Poisoned, Rig, TOKENS, has_pairs, instruction_sets, logits,
+    pick_all,
 };
 
 struct Sequence {
@@ -97,7 +98,15 @@ fn attention_matches_the_interpreter() {
         let from = std::mem::replace(fork.pages.last_mut().unwrap(), to);
         let last = step(memory, [(&*fork, fork.tokens.len() - 1..fork.tokens.len())]);
         let steps = [first, Step { copies: vec![PageCopy { from, to }], ..last }];
-        PRECISIONS[..3].iter().for_each(|&precision| rig.check(&steps, precision, 1e-5));
+        for (index, &precision) in PRECISIONS[..4].iter().enumerate() {
+            let may_pair = index == 1 || index == 3 && memory == Memory::Source;
+            // Pairs round each weight of the softmax to bfloat16, which has eight bits.
+            for (is_paired, tolerance) in [(false, 1e-5), (true, 1.0 / 256.0)] {
+                let isas =
+                    instruction_sets().filter(|&isa| is_paired == (may_pair && has_pairs(isa)));
+                rig.check_with(isas, &Exact::default(), &steps, precision, tolerance);
+            }
+        }
         let cache = Some([Fp8::E4m3, Fp8::E5m2][seed as usize / 2 % 2]);
         rig.check(&steps, Precision { cache, ..FLOAT32 }, 1e-5);
     }
@@ -138,10 +147,10 @@ fn a_nan_reaches_only_the_rows_that_see_it() {
         let sees_it = |row| op.visible(row, 24).contains(&17);
         let tokens = (0..24).map(|position| u32::from(position != 17)).collect();
         let step = whole(Memory::Own, &[Sequence { tokens, pages: vec![5, 2] }]);
-        for (isa, cache) in instruction_sets()
-            .flat_map(|isa| [None, Some(Fp8::E4m3), Some(Fp8::E5m2)].map(|it| (isa, it)))
-        {
-            let mut cpu = rig.load(Precision { cache, ..FLOAT32 }, isa, 1, &Poisoned("table"));
+        let cached = |cache| Precision { cache: Some(cache), ..FLOAT32 };
+        let precisions = [FLOAT32, PRECISIONS[1], cached(Fp8::E4m3), cached(Fp8::E5m2)];
+        for (isa, precision) in instruction_sets().flat_map(|isa| precisions.map(|it| (isa, it))) {
+            let mut cpu = rig.load(precision, isa, 1, &Poisoned("table"));
             cpu.run(&step).unwrap();
             assert!(
                 (0..24).all(|row| cpu.picked(row).broken == sees_it(row)),

@@ -1,10 +1,10 @@
 use ir::{
-    Activation, Backend, Code, Epilogue, Float, Format, Linear, Op, Precision, Quantized, Step,
-    Table,
+    Activation, Backend, Code, Epilogue, Float, Format, Linear, Op, Precision, Quantized,
+    ReadError, Step, Table, Tensor, TensorSource,
 };
 use plain::{CoarseWeights, RandomWeights};
 
-use crate::rig::{PRECISIONS, Poisoned, Rig, instruction_sets, logits, pick_all};
+use crate::rig::{FLOAT32, PRECISIONS, Poisoned, Rig, instruction_sets, logits, pick_all};
 
 /// One linear layer of a random shape, and a step for it.
 pub fn layer(seed: u64) -> (Rig, Step) {
@@ -41,7 +41,6 @@ fn products_match_the_interpreter() {
     for seed in 0..40 {
         let (rig, step) = layer(seed);
         for precision in PRECISIONS {
-            // Without VNNI, int8 rounds its inputs to 16 bits, on a grid of its own.
             let tolerance = if precision.quantization.is_some() { 1e-4 } else { 2e-6 };
             rig.check(std::slice::from_ref(&step), precision, tolerance);
         }
@@ -62,10 +61,85 @@ fn so_do_those_in_every_format_that_a_checkpoint_may_have() {
     }
 }
 
+/// Every weight of a channel is the same extreme, and a row is runs of ones that have one sign.
+struct Extreme;
+
+impl TensorSource for Extreme {
+    fn contains(&self, _: &Tensor) -> bool {
+        true
+    }
+
+    fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
+        for (weight, index) in out.iter_mut().zip(start..) {
+            let channel = index / tensor.shape[1];
+            let is_set = tensor.names[0] != "table" || index % 32 <= channel / 2 + channel / 48 * 8;
+            *weight = if channel.is_multiple_of(2) { 1.0 } else { -1.0 } * f32::from(is_set);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn no_integer_sum_saturates_or_overflows() {
+    let mut rig = Rig::new(0);
+    let input = rig.embed(128);
+    let output = product(&mut rig, input, 64, Epilogue::None);
+    rig.end(output);
+    let mut step = rig.rows(50);
+    step.decoder.tokens = (0..50).collect();
+    for &precision in &PRECISIONS[3..] {
+        // The coarsest rounding is that of sixteen equal inputs, to 15 levels.
+        rig.check_on(&Extreme, std::slice::from_ref(&step), precision, 0.5 / 15.0);
+    }
+    // Two neighbours alone are what could saturate, and they are rounded finely.
+    step.decoder.tokens = [2, 3].repeat(25);
+    rig.check_on(&Extreme, &[step], PRECISIONS[3], 0.5 / 63.0);
+}
+
+fn product(rig: &mut Rig, input: ir::Value, width: usize, epilogue: Epilogue) -> ir::Value {
+    let gated = matches!(epilogue, Epilogue::Gate(_));
+    let channels = if gated { 2 * width } else { width };
+    let matrix = rig.matrix("matrix", [channels, rig.program.decoder.width(input)], gated);
+    let bias = Some(rig.vector(channels, -0.1..0.1));
+    let output = rig.value(width);
+    rig.push(Op::Linear(Linear {
+        input,
+        matrix,
+        bias,
+        lora: None,
+        epilogue,
+        reduce: false,
+        output,
+    }));
+    output
+}
+
+/// Two products, of which the first hands its results on encoded if there are enough rows.
+fn feed_forward(seed: u64) -> (Rig, Step) {
+    let mut rig = Rig::new(seed);
+    let epilogue =
+        [Epilogue::Activate(Activation::Gelu), Epilogue::Gate(Activation::Silu)][seed as usize % 2];
+    let hidden = rig.any(&[64, 192, 100]);
+    let input = rig.embed(70);
+    let hidden = product(&mut rig, input, hidden, epilogue);
+    let output = product(&mut rig, hidden, 40, Epilogue::None);
+    rig.end(output);
+    let rows = rig.any(&[5, 13, 50]);
+    let step = rig.rows(rows);
+    (rig, step)
+}
+
+#[test]
+fn a_feed_forward_network_matches_the_interpreter() {
+    for (rig, step) in (0..6).map(feed_forward) {
+        rig.check(&[step], FLOAT32, 2e-6);
+    }
+}
+
 #[test]
 fn a_row_has_the_same_bits_in_any_batch() {
-    for seed in 0..16 {
-        let (rig, together) = layer(seed);
+    for seed in 0..24 {
+        let (rig, together) = if seed < 16 { layer(seed) } else { feed_forward(seed) };
         let alone = together.decoder.tokens.iter().map(|&token| {
             let mut step = Step { picks: pick_all(1), ..Step::default() };
             (step.decoder.tokens, step.decoder.positions) = (vec![token], vec![0]);

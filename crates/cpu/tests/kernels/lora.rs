@@ -44,7 +44,7 @@ fn adapters_match_the_interpreter_and_keep_their_bits_in_any_mix() {
         });
         let alone: Vec<_> = alone.collect();
 
-        let source = Exact { nibbles: false };
+        let source = Exact::default();
         let mut plain = Interpreter::new(&rig.program, &rig.capacity(), &source).unwrap();
         loads.iter().for_each(|&(slot, rank)| plain.adapt(Slot(slot), &Random(rank)).unwrap());
         plain.run(&step).unwrap();

@@ -18,6 +18,16 @@ pub fn instruction_sets() -> impl Iterator<Item = Isa> {
     Isa::available().into_iter().chain([Isa::emulated()])
 }
 
+/// Whether int8 sums in 16 bits there, as on x86 without VNNI.
+pub fn sums_halves(isa: Isa) -> bool {
+    ["plain", "avx2", "avx512"].contains(&isa.to_string().as_str())
+}
+
+/// Whether attention multiplies pairs of bfloat16 there.
+pub fn has_pairs(isa: Isa) -> bool {
+    ["emulated", "avx512-bf16"].contains(&isa.to_string().as_str())
+}
+
 pub const FLOAT32: Precision = Precision::new(Float::Float32, None);
 pub const PRECISIONS: [Precision; 5] = [
     FLOAT32,
@@ -30,9 +40,12 @@ pub const PRECISIONS: [Precision; 5] = [
 /// Weights that lose nothing to rounding, so that one tight bound suits every precision.
 ///
 /// They are multiples of 1/128, and every 64 reach 127/128. With `nibbles`, those of a matrix are
-/// instead -8 to 7 times a power of two that changes every 64.
+/// instead -8 to 7 times a power of two that changes every 64. With `is_peaked`, a table has
+/// 127/128 every 32 and small numbers between, which is what [halves](sums_halves) hold exactly.
+#[derive(Default)]
 pub struct Exact {
     pub nibbles: bool,
+    pub is_peaked: bool,
 }
 
 impl TensorSource for Exact {
@@ -50,6 +63,8 @@ impl TensorSource for Exact {
             *weight = if self.nibbles && !is_table {
                 let step = [0.125, -0.0625, 0.03125][(channel + input / 64) % 3];
                 step * if input.is_multiple_of(64) { -8.0 } else { f32::from(rng.i8(-7..8)) }
+            } else if self.is_peaked && is_table {
+                sign * [127.0, 0.0, f32::from(rng.u8(..9))][(input % 32).min(2)] / 128.0
             } else {
                 sign * if input.is_multiple_of(64) { 127.0 } else { f32::from(rng.u8(..128)) }
                     / 128.0
@@ -68,7 +83,7 @@ impl TensorSource for Poisoned {
     }
 
     fn read(&self, tensor: &Tensor, start: usize, out: &mut [f32]) -> Result<(), ReadError> {
-        Exact { nibbles: false }.read(tensor, start, out)?;
+        Exact::default().read(tensor, start, out)?;
         if tensor.names[0] == self.0 {
             out.iter_mut().take(tensor.shape[1].saturating_sub(start)).for_each(|x| *x = f32::NAN);
         }
@@ -174,12 +189,27 @@ impl Rig {
     /// Checks that `steps` give the interpreter's results everywhere, and the same bits with one
     /// thread as with three.
     pub fn check(&self, steps: &[Step], precision: Precision, tolerance: f32) {
-        let source = Exact { nibbles: precision.quantization == Some(Quantization::Int4) };
-        self.check_on(&source, steps, precision, tolerance);
+        let nibbles = precision.quantization == Some(Quantization::Int4);
+        let is_int8 = precision.quantization == Some(Quantization::Int8);
+        for is_peaked in [false, true] {
+            let isas = instruction_sets().filter(|&isa| is_peaked == (is_int8 && sums_halves(isa)));
+            self.check_with(isas, &Exact { nibbles, is_peaked }, steps, precision, tolerance);
+        }
     }
 
     pub fn check_on(
         &self,
+        source: &dyn TensorSource,
+        steps: &[Step],
+        precision: Precision,
+        tolerance: f32,
+    ) {
+        self.check_with(instruction_sets(), source, steps, precision, tolerance);
+    }
+
+    pub fn check_with(
+        &self,
+        isas: impl Iterator<Item = Isa>,
         source: &dyn TensorSource,
         steps: &[Step],
         precision: Precision,
@@ -193,7 +223,7 @@ impl Rig {
             (0..step.picks.len()).for_each(|pick| expected.extend(interpreter.logits(pick)));
         }
         let largest = expected.iter().fold(1.0f32, |largest, x: &f32| largest.max(x.abs()));
-        for isa in instruction_sets() {
+        for isa in isas {
             let run = |threads| logits(&mut self.load(precision, isa, threads, source), steps);
             let actual = run(3);
             let context = format!("{isa}, {precision}, {:?}", self.program.decoder);

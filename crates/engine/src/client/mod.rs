@@ -188,10 +188,9 @@ impl Client {
         self.tracker.deaths()
     }
 
-    /// The resident memory of this process and of the engine's, where it can be read.
-    pub fn resident_bytes(&self) -> Option<usize> {
-        let processes = [Some(std::process::id()), self.tracker.process_id()];
-        processes.into_iter().flatten().map(crate::os::resident_bytes).sum()
+    /// The [anonymous](crate::os::anonymous_bytes) memory of the engine's process, if it has its own.
+    pub fn anonymous_bytes(&self) -> Option<usize> {
+        self.tracker.process_id().and_then(crate::os::anonymous_bytes)
     }
 
     /// Why a caller who can wait for `patience` should go elsewhere, if so.

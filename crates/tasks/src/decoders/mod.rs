@@ -15,6 +15,7 @@ use media::image::{ImageProcessor, PIXEL_BYTES};
 use media::{Refusal, Spectrogram, audio, image};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::pool::File;
 use self::pool::{Decoder, Fault, Pool, TIME};
 pub use self::work::MediaWork;
 use self::work::{End, Reply, Request};
@@ -43,13 +44,6 @@ impl Default for FileSettings {
     fn default() -> Self {
         Self { max_pixels: 32_000_000, max_seconds: 3600, max_bytes: 25 << 20, reads_paths: false }
     }
-}
-
-/// An image or a recording that has not been decoded. Clones share it.
-#[derive(Clone, Debug)]
-pub enum File {
-    Bytes(Arc<Vec<u8>>),
-    Path(PathBuf),
 }
 
 pub struct Decoders {

@@ -9,8 +9,14 @@ use engine::helper::{Failure, Helper};
 use media::{Refusal, Spectrogram};
 use tokio::sync::oneshot;
 
-use super::File;
 use super::work::{End, MediaWork, Reply, Request};
+
+/// An image or a recording that has not been decoded. Clones share it.
+#[derive(Clone, Debug)]
+pub enum File {
+    Bytes(Arc<Vec<u8>>),
+    Path(PathBuf),
+}
 
 const PIECE_BYTES: usize = 512 << 10;
 

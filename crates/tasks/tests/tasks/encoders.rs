@@ -156,7 +156,7 @@ fn what_changes_the_answer_and_is_not_implemented_is_named() {
         (MODULE, json!({"model_kwargs": {"variant": "fp16"}}), "model_kwargs.variant"),
         (MODULE, json!({"processing_kwargs": left}), "common.padding_side"),
         (MODULE, json!({"tokenizer_name_or_path": "other"}), "tokenizer_name_or_path"),
-        (MODEL, json!({"model_type": "SparseEncoder"}), "SparseEncoder"),
+        (MODEL, json!({"model_type": "OwnEncoder"}), "OwnEncoder"),
         (dense, json!({"module_input_name": "token_embeddings"}), "module_input_name"),
         (dense, json!({"activation_function": "own.Tanh"}), "own.Tanh"),
         ("modules.json", listed(&["Transformer", "WeightedLayerPooling"]), "WeightedLayerPooling"),
