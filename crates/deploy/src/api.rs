@@ -148,7 +148,7 @@ impl From<Refusal> for Error {
 
 impl Api {
     /// `secrets` are taken out of whatever a service says.
-    pub fn new(mut secrets: Vec<String>) -> Result<Self> {
+    pub fn new(secrets: Vec<String>) -> Result<Self> {
         let region = aws::required_region()?;
         let cannot =
             |cause: &dyn std::error::Error| Error(format!("cannot make a client: {cause}"));
@@ -163,8 +163,6 @@ impl Api {
             .with_max_delay(LONGEST_PAUSE)
             .with_max_times(aws::max_retries(USUAL_ATTEMPTS))
             .with_jitter();
-        secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         Ok(Self { region, client, runtime, backoff, secrets })
     }
 
@@ -216,9 +214,17 @@ impl Api {
 
     /// A service's message, cut to a length that suits a log.
     pub fn quote(&self, text: &str) -> String {
-        let hide = |text: String, secret: &String| text.replace(secret, "(hidden)");
+        self.quote_without(text, &[])
+    }
+
+    /// The same, with these secrets taken out too.
+    pub fn quote_without(&self, text: &str, others: &[String]) -> String {
+        let mut secrets = Vec::from_iter(self.secrets.iter().chain(others).map(|it| it.trim()));
+        secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let hide = |text: String, secret: &str| text.replace(secret, "(hidden)");
         // SageMaker's errors repeat the request.
-        let text = self.secrets.iter().fold(text.trim().to_owned(), hide);
+        let text = secrets.into_iter().fold(text.trim().to_owned(), hide);
         printable(&text).chars().take(LONGEST_MESSAGE).collect()
     }
 

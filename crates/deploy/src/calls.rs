@@ -19,11 +19,13 @@ pub struct Inherited {
     pub variant: String,
     pub count: u32,
     pub privacy: Privacy,
+    /// The endpoint's tags that are the user's.
+    pub tags: Vec<(String, String)>,
 }
 
 impl Default for Inherited {
     fn default() -> Self {
-        Self { variant: VARIANT.into(), count: 1, privacy: Privacy::default() }
+        Self { variant: VARIANT.into(), count: 1, privacy: Privacy::default(), tags: Vec::new() }
     }
 }
 
@@ -40,7 +42,7 @@ pub fn calls(deployment: &Deployment, inherited: &Inherited, show: Show) -> Vec<
 pub fn unpatched(deployment: &Deployment, inherited: &Inherited, show: Show) -> Vec<(Kind, Call)> {
     let name = &deployment.name;
     let revision = &deployment.revision();
-    let tags = tags(deployment);
+    let tags = tags(deployment, inherited);
     let create = |kind: Kind, name: &Name, fields: Value| {
         let mut request = Map::from_iter([(kind.name_field(), json!(name.as_str()))]);
         request.extend(fields.as_object().cloned().unwrap_or_default());
@@ -88,13 +90,17 @@ pub fn contents(deployment: &Deployment) -> Option<String> {
     Some(hex::encode(&digest(&SHA256, text.as_bytes()).as_ref()[..DIGEST_BYTES]))
 }
 
-/// The digest comes last, since it can be spared if the user's tags need its place.
-fn tags(deployment: &Deployment) -> Value {
+/// What can be spared for lack of room comes last: the digest, and the tags that the endpoint itself
+/// still has.
+fn tags(deployment: &Deployment, inherited: &Inherited) -> Value {
     let contents = contents(deployment);
     let mut tags = vec![(OWNER_TAG, deployment.id.as_str())];
     tags.extend(deployment.is_update.then_some((ENDPOINT_TAG, deployment.name.as_str())));
     tags.extend(deployment.tags.iter().map(|(key, value)| (key.as_str(), value.as_str())));
     tags.extend(contents.as_deref().map(|digest| (CONTENTS_TAG, digest)));
+    let kept =
+        inherited.tags.iter().filter(|(key, _)| deployment.tags.iter().all(|it| it.0 != *key));
+    tags.extend(kept.map(|(key, value)| (key.as_str(), value.as_str())));
     tags.into_iter()
         .take(MOST_TAGS)
         .map(|(key, value)| json!({"Key": key, "Value": value}))

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 
 use aws::{Bucket, Url};
 
-use crate::api::{Api, Call, Called, Cause};
+use crate::api::{Api, Call, Called};
 use crate::resource::{Kind, Resource};
 use crate::users::Users;
 use crate::{Deployment, Error, Interrupts, Result};
@@ -107,11 +107,7 @@ impl<'a> Ledger<'a> {
         if matches!(resource.kind, Kind::Configuration | Kind::Model) && users.is_none() {
             // A job that was just stopped may still be listed as running.
             let job = Kind::Job.named(self.api, &self.deployment.name);
-            *users = Some(match Users::find(self.api, &[job]) {
-                // This run made it moments ago, under a name that was free.
-                Err(refusal) if refusal.cause == Cause::Denied => Users::default(),
-                found => found?,
-            });
+            *users = Some(Users::find(self.api, &[job])?);
         }
         match users.as_ref().and_then(|users| users.of(resource)) {
             Some(user) => Err(Error(format!("{user} uses it"))),

@@ -6,6 +6,7 @@
 
 mod api;
 mod calls;
+mod capacity;
 mod container_log;
 mod deployment;
 mod interrupts;
@@ -25,6 +26,7 @@ mod update;
 mod users;
 mod wait;
 
+pub use capacity::{ServerlessSize, live_scaling, serverless_size};
 pub use container_log::LogQuery;
 pub use deployment::{
     CONTENTS_TAG, Deployment, ENDPOINT_TAG, Host, MOST_TAGS, ModelData, Name, OWNER_TAG, Privacy,
@@ -35,9 +37,10 @@ pub use invoke::{Body, Invocation};
 pub use launch::{Patience, launch};
 pub use patch::Patch;
 pub use preview::preview;
-pub use scaling::Scaling;
+pub use scaling::{LiveScaling, Scaling};
 pub use sizing::{
-    LONGEST_TIMEOUT, SERVERLESS_DISK_BYTES, TRANSFORM_DISK_BYTES, Timeouts, Workload,
+    LONGEST_TIMEOUT, MOST_JOB_INSTANCES, SERVERLESS_DISK_BYTES, TRANSFORM_DISK_BYTES, Timeouts,
+    Workload,
 };
 pub use status::{Status, preview_status, status};
 pub use undeploy::undeploy;

@@ -52,9 +52,11 @@ impl Patch {
     }
 
     pub(crate) fn apply_all(patches: &[Self], call: &mut Call) {
-        Self::all_for(patches, &call.operation)
-            .into_iter()
-            .for_each(|it| merge(&mut call.request, it));
+        Self::merge_all(patches, &call.operation, &mut call.request);
+    }
+
+    pub(crate) fn merge_all(patches: &[Self], operation: &str, fields: &mut Value) {
+        Self::all_for(patches, operation).into_iter().for_each(|it| merge(fields, it));
     }
 }
 

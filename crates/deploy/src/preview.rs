@@ -10,8 +10,8 @@ use crate::scaling::{self, POLICY_ARN};
 const HIDDEN: &str = "(hidden)";
 const UPDATE: &str = "\
 # A dry run does not look at the endpoint. An update keeps its number of instances, autoscaling, VPC,
-# isolation and key unless a flag sets them, and then removes the old configuration and model.
-# The script below does neither.
+# isolation, key, tags and serverless size unless a flag sets them. Then it gives the endpoint any
+# --tag, and removes the old configuration and model. The script below does none of this.
 
 ";
 

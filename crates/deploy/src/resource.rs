@@ -86,6 +86,12 @@ impl Tags {
         self.0.iter().find(|tag| tag["Key"] == key)?["Value"].as_str()
     }
 
+    /// The keys and values that count towards the limit, which AWS's own do not.
+    pub fn counted(&self) -> impl Iterator<Item = (&str, &str)> {
+        let pairs = self.0.iter().filter_map(|it| it["Key"].as_str().zip(it["Value"].as_str()));
+        pairs.filter(|(key, _)| !key.starts_with("aws:"))
+    }
+
     /// The id of the deployment that made the resource, if one did.
     pub fn owner(&self) -> Option<&str> {
         self.get(OWNER_TAG)

@@ -20,6 +20,30 @@ pub struct Scaling {
     pub requests: u32,
 }
 
+/// The autoscaling that an endpoint has.
+#[derive(Clone, Copy)]
+pub struct LiveScaling {
+    pub least: u32,
+    pub most: u32,
+    /// The target of our tracking policy, if it has one.
+    pub requests: Option<u32>,
+}
+
+impl From<Scaling> for LiveScaling {
+    fn from(Scaling { least, most, requests }: Scaling) -> Self {
+        Self { least, most, requests: Some(requests) }
+    }
+}
+
+impl LiveScaling {
+    /// The flags of `deploy` that set it.
+    pub(crate) fn flags(self) -> String {
+        let Self { least, most, requests } = self;
+        let target = requests.map_or(String::new(), |it| format!(" --target-requests {it}"));
+        format!("--min-count {least} --max-count {most}{target}")
+    }
+}
+
 /// One variant of an endpoint, as something to scale.
 pub struct Scalable<'a> {
     pub endpoint: &'a Name,
@@ -157,15 +181,28 @@ impl<'a> Scalable<'a> {
         Ok(targets.first().map(|it| [&it["MinCapacity"], &it["MaxCapacity"]].map(count)))
     }
 
+    /// Its range and its target, if it scales.
+    pub fn read(&self, api: &Api) -> Called<Option<LiveScaling>> {
+        let Some([least, most]) = self.range(api)? else { return Ok(None) };
+        let policies = self.policies(api)?;
+        let ours = policies.iter().find(|it| it["PolicyName"] == TRACKING_POLICY);
+        let target = ours.and_then(|it| it[TRACKING]["TargetValue"].as_f64());
+        Ok(Some(LiveScaling { least, most, requests: target.map(|it| it.ceil() as u32) }))
+    }
+
+    fn policies(&self, api: &Api) -> Called<Vec<Value>> {
+        api.list(self.call("DescribeScalingPolicies", Value::Null), "ScalingPolicies", usize::MAX)
+    }
+
     /// The calls that would bring its autoscaling back once it is deregistered. It fails if someone
     /// else has added to that, since deregistering deletes their work too.
-    pub fn restoration(&self, api: &Api, [least, most]: [u32; 2]) -> Result<Vec<Call>> {
-        let list = |operation, key| api.list(self.call(operation, Value::Null), key, usize::MAX);
-        let policies = list("DescribeScalingPolicies", "ScalingPolicies")?;
+    pub fn restoration(&self, api: &Api, live: LiveScaling) -> Result<Vec<Call>> {
+        let policies = self.policies(api)?;
+        let schedules = self.call("DescribeScheduledActions", Value::Null);
         let is_foreign =
             |it: &Value| it["PolicyName"] != TRACKING_POLICY && it["PolicyName"] != WAKING_POLICY;
         if policies.iter().any(is_foreign)
-            || !list("DescribeScheduledActions", "ScheduledActions")?.is_empty()
+            || !api.list(schedules, "ScheduledActions", 1)?.is_empty()
         {
             return Err(Error(format!(
                 "SageMaker changes the type of instance only with autoscaling off, and {} has \
@@ -174,7 +211,11 @@ impl<'a> Scalable<'a> {
                 self.id()
             )));
         }
-        Ok(self.calls(least, most, policies.iter().find_map(|it| it.get(TRACKING)).cloned()))
+        Ok(self.calls(
+            live.least,
+            live.most,
+            policies.iter().find_map(|it| it.get(TRACKING)).cloned(),
+        ))
     }
 
     /// Turns autoscaling off, which deletes its policies and the alarms that they made.

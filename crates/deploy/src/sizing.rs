@@ -15,6 +15,8 @@ const PYTHON_START: u64 = 600;
 /// SageMaker's limit on each of its timeouts.
 pub const LONGEST_TIMEOUT: u64 = 3600;
 
+/// SageMaker's limit on a transform job's instances.
+pub const MOST_JOB_INSTANCES: u32 = 100;
 /// A transform job's volume, which cannot be changed.
 pub const TRANSFORM_DISK_BYTES: u64 = 30 * GIGABYTE;
 /// The disk of a serverless endpoint.
@@ -65,8 +67,13 @@ impl Workload {
 }
 
 impl Host {
+    /// One of this type, with nothing chosen for it.
+    pub fn of(instance: &str) -> Self {
+        Self { instance: instance.into(), count: None, image: None, disk_gigabytes: None }
+    }
+
     pub fn new(instance: &str, count: Option<u32>, workload: Workload, is_transform: bool) -> Self {
-        let mut host = Self { instance: instance.into(), count, image: None, disk_gigabytes: None };
+        let mut host = Self { count, ..Self::of(instance) };
         if host.has_gpus() {
             let image = match (is_transform, host.is_blackwell_or_later()) {
                 (false, false) => ENDPOINT_GPU_IMAGE,

@@ -115,7 +115,6 @@ fn read(resource: &Resource, description: &Value) -> Called<Status> {
         status: api.quote(resource.status(description)),
         configuration: text(&description["EndpointConfigName"]),
         pending_configuration: text(&description["PendingDeploymentSummary"]["EndpointConfigName"]),
-        failure: text(&description["FailureReason"]),
         ..Status::default()
     };
     let model = if resource.kind == Kind::Job {
@@ -148,7 +147,25 @@ fn read(resource: &Resource, description: &Value) -> Called<Status> {
         .map(|url| api.quote(url))
         .or(text(&container["Environment"]["HF_MODEL_ID"]));
     status.image = text(&container["Image"]);
+    if let Some(reason) = description["FailureReason"].as_str() {
+        // The failure may be that of an update, whose model is not the one that serves.
+        let revisions = Revisions::find(api, &resource.name)?.ours;
+        let models = revisions.iter().map(|(_, description)| description).chain([&model]);
+        status.failure = Some(api.quote_without(reason, &Vec::from_iter(models.flat_map(secrets))));
+    }
     Ok(status)
+}
+
+/// The values of a model's variables. Nothing records which are secret, so any may be, except the
+/// Hub id that `status` shows anyway.
+fn secrets(model: &Value) -> impl Iterator<Item = String> {
+    let others = model["Containers"].as_array().into_iter().flatten();
+    others
+        .chain([&model["PrimaryContainer"]])
+        .filter_map(|container| container["Environment"].as_object())
+        .flatten()
+        .filter(|(name, _)| *name != "HF_MODEL_ID")
+        .filter_map(|(_, value)| value.as_str().map(String::from))
 }
 
 /// The kind of endpoint that a configuration makes.

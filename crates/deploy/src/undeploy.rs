@@ -38,7 +38,8 @@ pub fn undeploy(name: &Name, dry_run: bool) -> Result<Vec<String>> {
     let unused = match revisions.unused(&running) {
         Err(refusal) if refusal.cause == Cause::Denied => {
             tracing::warn!(
-                "its configuration and model stay, since another endpoint may use them: {refusal}"
+                "its configuration and model stay, since another endpoint may use them: {refusal}; \
+                 allow that call and run this again, or deploy under another --name"
             );
             Revisions::default()
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::api::{Api, Call, Called, SAGEMAKER};
+use crate::api::{Api, Call, Called, Cause, SAGEMAKER};
 use crate::resource::{Kind, Resource};
 
 /// Each configuration and model that is in use, with its user.
@@ -13,7 +13,13 @@ impl<'a> Users<'a> {
     /// Asks every endpoint and running job, but for those that are `leaving`.
     pub fn find(api: &'a Api, leaving: &[Resource<'a>]) -> Called<Self> {
         let mut all = Kind::Endpoint.list(api, None)?;
-        all.extend(Kind::Job.list(api, None)?);
+        match Kind::Job.list(api, None) {
+            // Whoever only makes endpoints may have no right to ask about jobs.
+            Err(refusal) if refusal.cause == Cause::Denied => {
+                tracing::warn!("only endpoints are asked what they use: {refusal}");
+            }
+            jobs => all.extend(jobs?),
+        }
         let mut users = Vec::new();
         for user in all.iter().filter(|it| !leaving.contains(it)) {
             users.extend(used_by(user)?.into_iter().map(|used| (used, user.clone())));

@@ -32,6 +32,9 @@ pub struct Sizer<'a> {
 #[derive(Clone, Debug)]
 pub struct Fleet {
     pub count: usize,
+    /// The work of all the instances, as a multiple of the busiest one's. It is under `count` if the
+    /// workload does not divide evenly.
+    pub load: f64,
     /// The flags that make this plan when they are added to the settings that were given.
     pub flags: Vec<String>,
     pub plan: Plan,
@@ -39,7 +42,7 @@ pub struct Fleet {
     pub at_once: usize,
     /// The most that it has room for.
     pub room: usize,
-    /// The speed of each instance.
+    /// The speed of an instance that has `at_once` requests.
     pub speed: Option<Speed>,
     /// Whether it serves the workload.
     pub serves: bool,
@@ -49,39 +52,53 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn tokens_per_second(&self) -> Option<f64> {
-        self.speed.map(|speed| self.count as f64 * speed.tokens_per_second)
+        self.speed.map(|speed| self.load * speed.tokens_per_second)
+    }
+
+    pub fn prompt_tokens_per_second(&self) -> Option<f64> {
+        self.speed.map(|speed| self.load * speed.prompt_tokens_per_second)
     }
 
     /// The time that a bulk job takes, once the instances have started.
     pub fn hours(&self, demand: Demand) -> Option<f64> {
         let Demand::Records { count, .. } = demand else { return None };
-        Some(count as f64 / (self.count as f64 * self.speed?.requests_per_second) / 3600.0)
+        Some(count as f64 / (self.load * self.speed?.requests_per_second) / 3600.0)
     }
 }
 
 impl<'a> Sizer<'a> {
     /// The best that `count` instances can do, whether or not it serves the workload.
     pub fn fleet(&self, count: usize) -> Result<Fleet, Conflict> {
-        let share = match self.workload.demand {
-            Demand::Users { count: users, .. } => users.div_ceil(count),
-            Demand::Records { count: records, at_once, .. } => records.div_ceil(count).min(at_once),
+        let demand = self.workload.demand;
+        let (Demand::Users { count: requests, .. } | Demand::Records { count: requests, .. }) =
+            demand;
+        let share = requests.div_ceil(count);
+        let (at_once, deadline) = match demand {
+            Demand::Users { .. } => (share, f64::INFINITY),
+            Demand::Records { at_once, hours, .. } => (share.min(at_once), hours),
         };
-        Ok(Fleet { count, ..self.best(share)? })
+        let mut fleet =
+            Fleet { count, load: requests as f64 / share as f64, ..self.best(at_once)? };
+        fleet.serves &= fleet.hours(demand).is_none_or(|hours| hours <= deadline);
+        Ok(fleet)
     }
 
-    /// The fewest instances that serve the workload, if `most` do. A job that so many cannot end in
-    /// time gets them all.
+    /// The fewest instances that serve the workload, if `most` do.
     pub fn fewest(&self, most: usize) -> Option<Fleet> {
-        let count = match self.workload.demand {
+        let serving = |count| self.fleet(count).ok().filter(|fleet| fleet.serves);
+        match self.workload.demand {
             Demand::Users { count, .. } => {
-                count.div_ceil(self.most_users(count.div_ceil(most)..=count)?)
+                serving(count.div_ceil(self.most_users(count.div_ceil(most)..=count)?))
             }
             Demand::Records { count, hours, .. } => {
                 let alone = self.fleet(1).ok()?.hours(self.workload.demand)?;
-                ((alone / hours).ceil() as usize).clamp(1, most.min(count))
+                let most = most.min(count);
+                let least = ((alone / hours).ceil() as usize).clamp(1, most);
+                // Smaller shares make smaller batches, which are slower, so that may be too few.
+                serving(least)
+                    .or_else(|| serving(most).and_then(|_| (least + 1..=most).find_map(serving)))
             }
-        };
-        self.fleet(count).ok().filter(|fleet| fleet.serves)
+        }
     }
 
     /// The most users that one instance serves, if that is within `counts`.
@@ -176,6 +193,7 @@ impl<'a> Sizer<'a> {
         let serves = at_once <= room && is_fast;
         Ok(Fleet {
             count: 1,
+            load: 1.0,
             flags,
             plan,
             at_once,

@@ -134,7 +134,7 @@ fn a_recommendation_holds_when_planned_again_and_none_is_smaller() {
                 assert!(fleet.count == 1 || !sizer.fleet(fleet.count - 1)?.serves);
             }
             Demand::Records { .. } => {
-                assert!(fleet.count == 100 || fleet.hours(workload.demand).unwrap() <= 1.0)
+                assert!(fleet.hours(workload.demand).unwrap() <= 1.0)
             }
         }
         several += usize::from(fleet.count > 1);

@@ -30,8 +30,8 @@ impl Given {
         exported
     }
 
-    /// The given settings as flags, less those that are among `replaced`.
-    pub fn as_flags(&self, groups: &[Group], replaced: &[&str]) -> Vec<String> {
+    /// The given settings of these groups and `fields` as flags, less those that are among `replaced`.
+    pub fn as_flags(&self, groups: &[Group], fields: &[&str], replaced: &[&str]) -> Vec<String> {
         let words = |setting: &Declaration| {
             let flag = format!("--{}", setting.flag());
             let text = &self.choice(setting.field).filter(|_| !replaced.contains(&&*flag))?.text;
@@ -40,7 +40,8 @@ impl Given {
                 _ => vec![flag, text.replace(' ', "")],
             })
         };
-        declarations(groups).filter_map(words).flatten().collect()
+        let others = DECLARATIONS.iter().filter(|setting| fields.contains(&setting.field));
+        declarations(groups).chain(others).filter_map(words).flatten().collect()
     }
 }
 

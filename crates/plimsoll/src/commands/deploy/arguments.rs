@@ -2,12 +2,14 @@
 
 use aws::Url;
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use deploy::{CONTENTS_TAG, ENDPOINT_TAG, LONGEST_TIMEOUT, MOST_TAGS, Name, OWNER_TAG, Patch};
+use deploy::{
+    CONTENTS_TAG, ENDPOINT_TAG, LONGEST_TIMEOUT, MOST_JOB_INSTANCES, MOST_TAGS, Name, OWNER_TAG,
+    Patch,
+};
 
 use crate::settings::{Given, Settings, Usage};
 
 pub const MOST_INSTANCES: i64 = 1000;
-const MOST_JOB_INSTANCES: u32 = 100;
 
 pub fn declare(command: clap::Command) -> clap::Command {
     let flag = |name: &'static str, value: &'static str, help: &'static str| {

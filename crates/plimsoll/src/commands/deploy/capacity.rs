@@ -1,7 +1,8 @@
 //! How much an endpoint takes on: autoscaling, serverless, and an asynchronous one's large bodies.
 
+use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
-use deploy::{Deployment, Scaling, Target};
+use deploy::{Deployment, LiveScaling, Name, Scaling, ServerlessSize, Target};
 use plan::{Bytes, Instance, Machine, MemoryBudget, Plan};
 
 use super::arguments::MOST_INSTANCES;
@@ -30,8 +31,10 @@ pub fn flags() -> [Arg; 5] {
             .value_parser(value_parser!(u32).range(least..=most))
             .help(help)
     };
-    let least = "The fewest instances; 0 for an asynchronous endpoint only [default: --count]";
-    let requests = "The open requests for each instance that it aims at [default: from the plan]";
+    let least = "The fewest instances; 0 for an asynchronous endpoint only [default: --count; \
+                 in an update, as now]";
+    let requests = "The open requests for each instance that it aims at [default: from the plan; \
+                    in an update, as now]";
     let of_instances = [
         "instance",
         "count",
@@ -65,26 +68,78 @@ pub fn flags() -> [Arg; 5] {
             "max-concurrency",
             1,
             200,
-            "A serverless endpoint's containers, each with one request [default: 5]",
+            "A serverless endpoint's containers, each with one request [default: 5; in an update, as now]",
         )
         .conflicts_with("instance"),
     ]
     .map(|flag| flag.help_heading("Endpoint"))
 }
 
-/// The fewest and the most instances, if the endpoint is to scale.
-pub fn range(matches: &ArgMatches, count: Option<u32>) -> Result<Option<[u32; 2]>, Usage> {
-    let Some(&most) = matches.get_one::<u32>("max-count") else { return Ok(None) };
-    let least = matches.get_one("min-count").copied().or(count).unwrap_or(1);
+/// What an update keeps of the live endpoint's capacity, where no flag sets it.
+#[derive(Clone, Copy, Default)]
+pub struct Kept {
+    scaling: Option<LiveScaling>,
+    serverless: Option<ServerlessSize>,
+}
+
+impl Kept {
+    /// Asks AWS only for what these flags leave open.
+    pub fn read(matches: &ArgMatches, name: &Name) -> Result<Self> {
+        let mut kept = Self::default();
+        let has = |flag| matches.contains_id(flag);
+        if !matches.get_flag("update") || matches.get_flag("dry-run") {
+            return Ok(kept);
+        } else if matches.get_flag("serverless") {
+            kept.serverless = deploy::serverless_size(name)?;
+        } else if has("max-count") && !(has("min-count") && has("target-requests")) {
+            kept.scaling = deploy::live_scaling(name).context(
+                "the autoscaling to keep is unknown, so give --min-count and --target-requests",
+            )?;
+        } else if has("count") && !has("max-count") {
+            // Whoever never uses autoscaling may have no right to ask about it.
+            kept.scaling = deploy::live_scaling(name)
+                .inspect_err(|cause| tracing::warn!("autoscaling is taken to be off: {cause}"))
+                .unwrap_or_default();
+        }
+        Ok(kept)
+    }
+}
+
+/// The fewest and the most instances, if the flags set the endpoint's autoscaling.
+pub fn range(
+    matches: &ArgMatches,
+    count: Option<u32>,
+    kept: Kept,
+) -> Result<Option<[u32; 2]>, Usage> {
+    let Some(&most) = matches.get_one::<u32>("max-count") else {
+        return match count.zip(kept.scaling) {
+            Some((count, LiveScaling { least, most, .. })) if !(least..=most).contains(&count) => {
+                Err(Usage(format!(
+                    "--count is {count}, and the endpoint scales from {least} to {most}; give a \
+                     count within that, or another range with --min-count and --max-count"
+                )))
+            }
+            _ => Ok(None),
+        };
+    };
+    let given = matches.get_one("min-count").copied();
+    let inherited = kept.scaling.filter(|_| given.is_none()).map(|it| it.least);
+    let least = given.or(inherited).or(count).unwrap_or(1);
     let problem = match count {
         Some(count) if count > most => {
             format!("--count is {count}, and --max-count is {most}; lower it")
+        }
+        _ if inherited.is_some() && count.unwrap_or(most) < least => {
+            let (flag, value) = count.map_or(("--max-count", most), |count| ("--count", count));
+            format!(
+                "{flag} is {value}, and the endpoint's minimum is {least}; raise it, or give --min-count"
+            )
         }
         Some(count) if count < least => {
             format!("--count is {count}, and --min-count is {least}; raise it")
         }
         _ if least > most => format!("--min-count is {least}, and --max-count is {most}; lower it"),
-        _ if least == 0 && !matches.contains_id("async-output") => {
+        _ if given == Some(0) && !matches.contains_id("async-output") => {
             "--min-count is 0, and a real-time endpoint needs 1; to pay nothing while it is idle, \
              add --async-output, or use --serverless"
                 .into()
@@ -95,20 +150,27 @@ pub fn range(matches: &ArgMatches, count: Option<u32>) -> Result<Option<[u32; 2]
 }
 
 /// It aims at half of what an instance has room for, since another takes minutes to start.
-pub fn scaling(matches: &ArgMatches, [least, most]: [u32; 2], plan: Option<&Plan>) -> Scaling {
+pub fn scaling(
+    matches: &ArgMatches,
+    [least, most]: [u32; 2],
+    plan: Option<&Plan>,
+    kept: Kept,
+) -> Scaling {
     let usual = match plan {
         Some(plan) if plan.placement.is_some() => plan.usual_room() / 2,
         Some(plan) => BUSY_CPU_REQUESTS.min(plan.usual_room() / 2),
         // Python answers one request while another is read.
         None => 2,
     };
-    let requests = matches.get_one("target-requests").copied().unwrap_or(usual.max(1) as u32);
+    let given = matches.get_one("target-requests").copied();
+    let requests = given.or(kept.scaling.and_then(|it| it.requests)).unwrap_or(usual.max(1) as u32);
     Scaling { least, most, requests }
 }
 
 /// A serverless container, as an instance to plan for.
-pub fn serverless_machine(settings: &Settings) -> Result<Instance, Usage> {
-    let bytes = settings.memory.unwrap_or(MOST_SERVERLESS_BYTES - SERVERLESS_MARGIN);
+pub fn serverless_machine(settings: &Settings, kept: Kept) -> Result<Instance, Usage> {
+    let bytes =
+        settings.memory.unwrap_or(usual_serverless_bytes(kept).saturating_sub(SERVERLESS_MARGIN));
     if bytes > MOST_SERVERLESS_BYTES {
         let [bytes, most] = [bytes, MOST_SERVERLESS_BYTES].map(Bytes);
         return Err(Usage(format!(
@@ -125,10 +187,14 @@ pub fn serverless_machine(settings: &Settings) -> Result<Instance, Usage> {
 }
 
 /// Its share of a processor grows with its memory, so the most memory is the default.
-pub fn serverless(matches: &ArgMatches, settings: &Settings) -> Target {
-    let bytes = settings.memory.map_or(MOST_SERVERLESS_BYTES, |bytes| bytes.next_multiple_of(GIB));
-    let concurrency =
-        matches.get_one("max-concurrency").copied().unwrap_or(USUAL_SERVERLESS_CONCURRENCY);
+fn usual_serverless_bytes(kept: Kept) -> usize {
+    kept.serverless.map_or(MOST_SERVERLESS_BYTES, |it| it.mebibytes * MIB)
+}
+
+pub fn serverless(matches: &ArgMatches, settings: &Settings, kept: Kept) -> Target {
+    let bytes = settings.memory.map_or(usual_serverless_bytes(kept), |it| it.next_multiple_of(GIB));
+    let usual = kept.serverless.map_or(USUAL_SERVERLESS_CONCURRENCY, |it| it.concurrency);
+    let concurrency = matches.get_one("max-concurrency").copied().unwrap_or(usual);
     Target::Serverless { mebibytes: bytes / MIB, concurrency }
 }
 

@@ -5,8 +5,10 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use plan::Instance;
+use store::Depth;
 
 use super::subject::{self, Place, Subject};
+use super::version;
 use crate::commands::Invocation;
 use crate::commands::plan::{JointPlanner, Outline};
 use crate::failure::DoesNotFit;
@@ -48,6 +50,14 @@ pub fn subject(
     let sizes = planner.outlines.iter().map(|outline| outline.entry.within(|| inspect(outline)));
     let bytes = sizes.collect::<Result<Vec<_>>>()?.into_iter().flatten().sum();
 
+    let stamp = |Outline { entry, repository, .. }: &Outline| {
+        let adapters =
+            entry.model_settings().ok()?.tasks.adapters.open_named(Depth::Outline).ok()?;
+        version::stamps(repository, &adapters)
+    };
+    let stamps: Option<Vec<_>> = planner.outlines.iter().map(stamp).collect();
+    let stamps = stamps.map(|it| [it.concat(), vec![file.text_when_packed()]].concat());
+
     // The most demanding model decides the image, and whether the container must find GPUs.
     let servings = planner.outlines.iter().map(|outline| &outline.serving);
     let serving = servings.max_by_key(|it| it.needs_python()).expect("there is a model").clone();
@@ -63,6 +73,7 @@ pub fn subject(
         serving,
         plan: plans.max_by_key(|it| (it.placement.is_some(), it.limits.max_concurrent_requests)),
         bytes: Some(bytes),
+        stamps,
         models: Some(file),
     })
 }

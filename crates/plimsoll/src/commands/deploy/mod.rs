@@ -19,7 +19,10 @@ use plan::Instance;
 use super::{Command, Invocation, print};
 use crate::settings::{Device, Given, Group, Settings, Usage};
 use arguments::Account;
+use capacity::Kept;
+pub use subject::model_bytes;
 use subject::{Place, Subject};
+pub use target::beyond_job_volume;
 use variables::Variables;
 
 pub const COMMAND: Command = Command {
@@ -60,8 +63,14 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     let is_job = matches.contains_id("input");
     let count = arguments::count(matches)?;
     let tags = arguments::tags(matches)?;
-    let instance = target::instance(matches, &settings)?;
-    let range = capacity::range(matches, count)?;
+    let id = Deployment::new_id();
+    // A job's name can never be used again.
+    let model = settings.models.as_ref().unwrap_or(&settings.model);
+    let usual_name = || Name::like(short_name(model), is_job.then_some(&id));
+    let name = matches.get_one("name").cloned().unwrap_or_else(usual_name);
+    let kept = Kept::read(matches, &name)?;
+    let instance = target::instance(matches, &settings, kept)?;
+    let range = capacity::range(matches, count, kept)?;
     let privacy = privacy::read(matches)?;
     let account = Account::read(&settings, given, is_dry_run)?;
     if settings.multi_model {
@@ -72,11 +81,6 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     }
     let subject = Subject::new(&invocation, &instance, !matches.get_flag("no-check"))?;
 
-    let id = Deployment::new_id();
-    // A job's name can never be used again.
-    let model = &subject.model_settings.source.model;
-    let usual_name = || Name::like(short_name(model), is_job.then_some(&id));
-    let name = matches.get_one("name").cloned().unwrap_or_else(usual_name);
     let needs_archive = is_job || matches.get_flag("serverless");
     let keep: Vec<_> = matches.get_many("keep").into_iter().flatten().cloned().collect();
     let data = model_data(&subject, &account, &format!("{name}-{id}"), needs_archive, is_dry_run)?;
@@ -85,7 +89,7 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     let has_python = subject.serving.needs_python();
     let work = Workload { bytes: subject.bytes, from_hub: data.is_none(), has_python };
     let host = target::host(matches, &instance, count, work)?;
-    let target = target::target(matches, &settings, &subject, work)?;
+    let target = target::target(matches, &settings, &subject, work, kept)?;
 
     let mut variables = Variables::new(given, extra);
     if let (Place::Hub { commit }, None) = (&subject.place, &data) {
@@ -103,7 +107,7 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     let variables = variables.into_list();
     let deployment = Deployment {
         is_update: matches.get_flag("update"),
-        scaling: range.map(|range| capacity::scaling(matches, range, subject.plan.as_ref())),
+        scaling: range.map(|range| capacity::scaling(matches, range, subject.plan.as_ref(), kept)),
         patches: matches.get_many("patch").into_iter().flatten().cloned().collect(),
         name,
         id,

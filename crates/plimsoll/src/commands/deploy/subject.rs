@@ -36,6 +36,8 @@ pub struct Subject {
     pub plan: Option<Plan>,
     /// Roughly the size of the model's files.
     pub bytes: Option<u64>,
+    /// What tells this state of the files from another, if they are packed here and that is known.
+    pub stamps: Option<Vec<String>>,
     /// Set for the models of `--models`. `serving` and `plan` are then those of the most demanding.
     pub models: Option<ModelsFile>,
 }
@@ -71,12 +73,14 @@ impl Subject {
             (Some(files.0), serving)
         };
         let (mut place, stored) = locate(model, repository.as_ref())?;
-        let adapters = model_settings.tasks.adapters.open_named(Depth::Outline)?;
+        let named = model_settings.tasks.adapters.open_named(Depth::Outline)?;
         let pinned = |(name, it): &(String, Repository)| Some(format!("{name}={}", it.version()?));
-        let adapters: Option<Vec<_>> = adapters.iter().map(pinned).collect();
+        let adapters: Option<Vec<_>> = named.iter().map(pinned).collect();
         if adapters.is_none() {
             place = Place::Folder;
         }
+        let stamps = (repository.as_ref().filter(|_| matches!(place, Place::Folder)))
+            .and_then(|it| super::version::stamps(it, &named));
         let adapters = adapters.filter(|it| !it.is_empty()).map(|it| it.join(","));
         let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
@@ -109,7 +113,17 @@ impl Subject {
         if checks {
             check(invocation, &model_settings)?;
         }
-        Ok(Self { model_settings, place, base, adapters, serving, plan, bytes, models: None })
+        Ok(Self {
+            model_settings,
+            place,
+            base,
+            adapters,
+            serving,
+            plan,
+            bytes,
+            stamps,
+            models: None,
+        })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -226,6 +240,12 @@ pub fn locate(model: &str, repository: Option<&Repository>) -> Result<(Place, Op
         (Place::Folder, names.iter().map(size).sum())
     };
     Ok((place, Some(bytes)))
+}
+
+/// Roughly the size of the files of a model that the engine serves.
+pub fn model_bytes(repository: &Repository, settings: &ModelSettings) -> Result<u64> {
+    let (_, stored) = locate(&settings.source.model, Some(repository))?;
+    Ok(weight_bytes(repository, &settings.tasks)?.max(stored.unwrap_or(0)))
 }
 
 /// The size of the weights, computed from the dtype that the configuration states.

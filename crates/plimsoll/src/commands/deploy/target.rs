@@ -12,7 +12,7 @@ use engine::Bytes;
 use handler::Script;
 use plan::{Gpu, Instance, Machine, MemoryBudget};
 
-use super::capacity;
+use super::capacity::{self, Kept};
 use super::subject::Subject;
 use crate::commands::plan::find;
 use crate::failure::DoesNotFit;
@@ -30,9 +30,9 @@ pub const ASYNCHRONOUS_DEADLINE_SECONDS: u64 = LONGEST_TIMEOUT - MARGIN_SECONDS;
 const MOST_ASYNCHRONOUS_REQUESTS: usize = 1000;
 
 /// The instance type: one from the table, or another that the settings describe.
-pub fn instance(matches: &ArgMatches, settings: &Settings) -> Result<Instance, Usage> {
+pub fn instance(matches: &ArgMatches, settings: &Settings, kept: Kept) -> Result<Instance, Usage> {
     let Some(name) = matches.get_one::<String>("instance").map(|name| name.to_lowercase()) else {
-        return capacity::serverless_machine(settings);
+        return capacity::serverless_machine(settings, kept);
     };
     let instance = match (find(&name), settings.memory) {
         (Ok(known), _) => known.clone(),
@@ -89,19 +89,24 @@ pub fn host(
     if host.is_arm() {
         tracing::warn!("{} has an Arm processor, so the image must be for arm64", instance.name);
     }
-    if let Some(bytes) = work.bytes.filter(|&bytes| is_transform && bytes > TRANSFORM_DISK_BYTES) {
-        let problem = format!(
-            "the model takes {:.0} GB, and a transform job's volume has {} GB",
-            bytes as f64 / 1e9,
-            TRANSFORM_DISK_BYTES / 1_000_000_000
-        );
-        let fix = "`plimsoll pack --dtype bfloat16` halves float32 weights";
+    if let Some(problem) = work.bytes.filter(|_| is_transform).and_then(beyond_job_volume) {
         if !host.has_own_disk() {
-            return Err(DoesNotFit(format!("{problem}; {fix}")).into());
+            return Err(DoesNotFit(problem).into());
         }
-        tracing::warn!("{problem}, so it depends on the instance's own disk; {fix}");
+        tracing::warn!("it depends on the instance's own disk, since {problem}");
     }
     Ok(host)
+}
+
+/// The problem and its fix, if a model of this size is too large for a transform job's volume.
+pub fn beyond_job_volume(bytes: u64) -> Option<String> {
+    let [size, volume] = [bytes, TRANSFORM_DISK_BYTES].map(|bytes| bytes as f64 / 1e9);
+    (size > volume).then(|| {
+        format!(
+            "the model takes {size:.0} GB, and a transform job's volume has {volume} GB; \
+             `plimsoll pack --dtype bfloat16` halves float32 weights"
+        )
+    })
 }
 
 pub fn target(
@@ -109,6 +114,7 @@ pub fn target(
     settings: &Settings,
     subject: &Subject,
     work: Workload,
+    kept: Kept,
 ) -> Result<Target, Usage> {
     let url = |name| matches.get_one::<Url>(name);
     if let (Some(input), Some(output)) = (url("input"), url("output")) {
@@ -140,7 +146,7 @@ pub fn target(
                 "each cold start downloads the model, and has 3 minutes; --bucket is faster"
             );
         }
-        return Ok(capacity::serverless(matches, settings));
+        return Ok(capacity::serverless(matches, settings, kept));
     }
     let mut timeouts = work.timeouts();
     if work.from_hub && work.bytes.is_some() && timeouts.startup == LONGEST_TIMEOUT {

@@ -3,49 +3,55 @@
 use std::path::{Path, PathBuf};
 
 use aws::Bucket;
+use store::Repository;
 
-use super::subject::{Place, Subject};
+use super::subject::{Place, Subject, locate};
 
 const MOST_OBJECTS: usize = 100_000;
 
 /// Text that changes when the files do. `None` if there is no such text to be had.
 pub fn of(subject: &Subject, keep: &[String]) -> Option<String> {
-    let Subject { model_settings, place, base, adapters, models, .. } = subject;
-    // The models of a file may lie anywhere.
-    if models.is_some() {
-        return None;
+    let Subject { model_settings, place, base, adapters, stamps, .. } = subject;
+    let files = match place {
+        Place::Folder => stamps.clone()?,
+        _ => stamps_at(&model_settings.source.model, place)?,
+    };
+    Some(format!("{:?}", (files, base, adapters, keep)))
+}
+
+/// A stamp for each file of a model, of its base and of its adapters, which may all lie apart.
+pub fn stamps(model: &Repository, adapters: &[(String, Repository)]) -> Option<Vec<String>> {
+    let mut all = match (model.parts(), model.commit()) {
+        (Some((own, base)), _) => [stamps(&own, &[])?, stamps(base, &[])?].concat(),
+        (None, Some(commit)) => stamps_at(model.name(), &Place::Hub { commit: commit.into() })?,
+        (None, None) => stamps_at(model.name(), &locate(model.name(), None).ok()?.0)?,
+    };
+    for (name, adapter) in adapters {
+        all.push(name.clone());
+        all.extend(stamps(adapter, &[])?);
     }
-    let source = &model_settings.source;
-    let path = Path::new(&source.model);
+    Some(all)
+}
+
+fn stamps_at(model: &str, place: &Place) -> Option<Vec<String>> {
+    let path = Path::new(model);
     let stamp = |path: PathBuf| {
         let file = path.metadata().ok()?;
         Some(format!("{:?}", (path, file.len(), file.modified().ok()?)))
     };
-    let settings_name_others =
-        source.base.is_some() || !model_settings.tasks.adapters.named.is_empty();
-    let files: Vec<String> = match place {
-        Place::Hub { commit } => vec![source.model.clone(), commit.clone()],
-        Place::Archive => vec![stamp(path.into())?],
-        // An adapter's base may be a folder of its own, somewhere else.
-        Place::Folder
-            if settings_name_others
-                || (base.is_none() && path.join("adapter_config.json").exists()) =>
-        {
-            return None;
+    match place {
+        Place::Hub { commit } => Some(vec![model.into(), commit.clone()]),
+        Place::Archive => Some(vec![stamp(path.into())?]),
+        Place::Folder => {
+            store::files_below(path).ok()?.iter().map(|name| stamp(path.join(name))).collect()
         }
-        Place::Folder => store::files_below(path)
-            .ok()?
-            .iter()
-            .map(|name| stamp(path.join(name)))
-            .collect::<Option<_>>()?,
         Place::S3(url) => {
             let bucket = Bucket::open(&url.bucket).ok()?;
             let objects = match url.is_folder() {
                 true => bucket.list(&url.key, MOST_OBJECTS).ok()?,
                 false => vec![bucket.head(&url.key).ok()??],
             };
-            objects.into_iter().map(|it| it.key + &it.tag).collect()
+            Some(objects.into_iter().map(|it| it.key + &it.tag).collect())
         }
-    };
-    Some(format!("{:?}", (files, base, adapters, keep)))
+    }
 }

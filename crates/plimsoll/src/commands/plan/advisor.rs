@@ -1,23 +1,38 @@
 //! Sizes instances, or this machine, for a workload.
 
 use anyhow::Result;
+use deploy::Host;
 use engine::{Quantization, Quantize};
 use plan::{Demand, Fleet, Instance, RequestMemory, Requested, Sizer, Workload};
 use serde_json::{Value, json};
 
-use super::workload::{self, MOST_INSTANCES};
-use super::{Planner, survey};
+use super::{Planner, survey, workload};
+use crate::commands::deploy::{beyond_job_volume, model_bytes};
 use crate::commands::{Invocation, serve};
 use crate::settings::{Group, Settings};
 
-/// SageMaker's limit on a job's instances, and on the records that it sends to one at once.
+/// SageMaker's limit on the records that it sends to a job's instance at once.
 const TRANSFORM_LIMIT: usize = 100;
 const RECOMMENDATIONS: usize = 6;
+/// The settings outside the hardware's and the limits' groups that a plan depends on, through the
+/// memory for request handling and for helpers.
+const REQUEST_SETTINGS: &[&str] = &[
+    "payload_limit",
+    "max_queued_requests",
+    "max_connections",
+    "validation_workers",
+    "disable_grammar_support",
+    "helper_memory",
+    "max_image_pixels",
+    "max_audio_seconds",
+];
 
 pub struct Advisor<'a> {
     pub planner: &'a Planner,
     pub invocation: &'a Invocation,
     pub workload: Workload,
+    /// The size of the model's files, if the workload is a job.
+    pub job_bytes: Option<u64>,
 }
 
 /// A precision other than the one in the settings, with the flags that ask for it.
@@ -72,7 +87,7 @@ impl Offer {
             "flags": flags,
             "dollars_per_hour": self.dollars_per_hour(),
             "estimated_tokens_per_second": self.fleet.tokens_per_second(),
-            "estimated_prompt_tokens_per_second": speed.map(|it| it.prompt_tokens_per_second * *count as f64),
+            "estimated_prompt_tokens_per_second": self.fleet.prompt_tokens_per_second(),
             "estimated_request_seconds": speed.map(|it| it.request_seconds),
             "requests_at_once": at_once,
             "room": room,
@@ -98,7 +113,23 @@ impl<'a> Advisor<'a> {
         let machine = Instance::all()[0].machine.clone();
         let read = planner
             .ask(machine, &planner.here, |it| workload::read(&invocation.matches, &it, beams));
-        Ok(read?.map(|workload| Self { planner, invocation, workload }))
+        let Some(workload) = read? else { return Ok(None) };
+        let is_job = matches!(workload.demand, Demand::Records { .. });
+        let job_bytes = is_job.then(|| model_bytes(&planner.repository, &planner.model_settings));
+        Ok(Some(Self { planner, invocation, workload, job_bytes: job_bytes.transpose()? }))
+    }
+
+    /// Why `deploy` would refuse the job on this type, which has no disk but the job's volume.
+    pub fn lack_of_disk(&self, instance: &Instance) -> Option<String> {
+        let needs_volume = instance.batch_transform && !Host::of(instance.name).has_own_disk();
+        self.job_bytes.filter(|_| needs_volume).and_then(beyond_job_volume)
+    }
+
+    /// The types on which `deploy` would run the workload.
+    pub fn candidates(&self) -> impl Iterator<Item = &'static Instance> {
+        let is_job = matches!(self.workload.demand, Demand::Records { .. });
+        let is_offered = move |it: &&Instance| it.batch_transform || !is_job;
+        Instance::all().iter().filter(is_offered).filter(|it| self.lack_of_disk(it).is_none())
     }
 
     /// `--count`, if it is given.
@@ -128,15 +159,15 @@ impl<'a> Advisor<'a> {
     pub fn recommend(&self, variants: &[Variant]) -> Vec<Offer> {
         let is_job = matches!(self.workload.demand, Demand::Records { .. });
         let mut best: Vec<(&str, Offer)> = Vec::new();
-        for instance in Instance::all().iter().filter(|it| it.batch_transform || !is_job) {
+        for instance in self.candidates() {
             let Some(price) = instance.usd_per_hour(1) else { continue };
             let kind = survey::kind(instance);
             let rival = best.iter().position(|(other, _)| *other == kind);
             let bar = rival.map_or(f64::INFINITY, |at| best[at].1.cost());
             // Prices are rounded, so one large instance counts as a tie with several small ones, and wins it.
             let bar = bar * 1.005;
-            let most =
-                if is_job { TRANSFORM_LIMIT } else { MOST_INSTANCES.min((bar / price) as usize) };
+            let most = workload::most_instances(self.workload);
+            let most = if is_job { most } else { most.min((bar / price) as usize) };
             let find = |sizer: &Sizer| match self.count() {
                 Some(count) => sizer.fleet(count).ok().filter(|fleet| fleet.serves),
                 None => sizer.fewest(most),
@@ -163,8 +194,11 @@ impl<'a> Advisor<'a> {
         find: impl FnOnce(&Sizer) -> Result<Option<Fleet>>,
     ) -> Result<Option<Offer>> {
         let Some(mut fleet) = self.size(instance, variant, find)?? else { return Ok(None) };
-        let given =
-            self.invocation.given.as_flags(&[Group::Hardware, Group::Limits], variant.flags);
+        let given = self.invocation.given.as_flags(
+            &[Group::Hardware, Group::Limits],
+            REQUEST_SETTINGS,
+            variant.flags,
+        );
         let variant = variant.flags.iter().map(|&flag| flag.to_owned());
         fleet.flags.splice(..0, given.into_iter().chain(variant));
         let hours = fleet.hours(self.workload.demand);

@@ -5,8 +5,7 @@ use plan::{Demand, Fix, Fleet, Instance, Plan, Sizer, Workload};
 use serde_json::Value;
 
 use super::advisor::{Advisor, Offer, Variant};
-use super::workload::{self, MOST_INSTANCES};
-use super::{recommend, survey};
+use super::{recommend, survey, workload};
 use crate::commands::table::figure;
 
 const SUGGESTED_INSTANCES: usize = 3;
@@ -20,17 +19,22 @@ pub struct Verdict {
 }
 
 pub fn judge(advisor: &Advisor, instance: Option<&'static Instance>) -> Result<Verdict> {
-    // An estimate decides the verdict only if the user has named a speed.
+    // An estimate decides the verdict only if the user has named a speed or a deadline.
     let mut lenient = Advisor { ..*advisor };
-    if let Demand::Users { least_speed, .. } = &mut lenient.workload.demand
-        && !advisor.invocation.matches.contains_id("min-speed")
-    {
-        *least_speed = 0.0;
+    let has = |flag| advisor.invocation.matches.contains_id(flag);
+    match &mut lenient.workload.demand {
+        Demand::Users { least_speed, .. } if !has("min-speed") => *least_speed = 0.0,
+        Demand::Records { hours, .. } if !has("hours") => *hours = f64::INFINITY,
+        _ => {}
     }
-    let has_deadline = advisor.invocation.matches.contains_id("hours") && instance.is_some();
     let find = |sizer: &Sizer| {
-        let in_time = has_deadline.then(|| sizer.fewest(MOST_INSTANCES)).flatten();
-        Ok(Some(sizer.fleet(advisor.count().or(in_time.map(|it| it.count)).unwrap_or(1))?))
+        let fleet = sizer.fleet(advisor.count().unwrap_or(1))?;
+        let is_late = has("hours") && !fleet.serves && fleet.speed.is_some();
+        if !is_late || instance.is_none() || advisor.count().is_some() {
+            return Ok(Some(fleet));
+        }
+        let most = workload::most_instances(advisor.workload);
+        Ok(Some(sizer.fewest(most).map_or_else(|| sizer.fleet(most), Ok)?))
     };
     let mut tried = None;
     for &variant in advisor.allowed() {
@@ -40,8 +44,12 @@ pub fn judge(advisor: &Advisor, instance: Option<&'static Instance>) -> Result<V
     }
     let (variant, offer) = tried.expect("some precision is allowed");
     let mut plan = offer.fleet.plan.clone();
-    let summary = summary(advisor.workload, &offer);
-    if offer.fleet.serves {
+    let mut summary = summary(advisor.workload, &offer);
+    if let Some((instance, lack)) = instance.and_then(|it| Some((it, advisor.lack_of_disk(it)?))) {
+        summary = format!("{} has no disk of its own: {lack}", instance.name);
+        plan.fits = false;
+        plan.fixes = other_instances(advisor, Some(instance));
+    } else if offer.fleet.serves {
         plan.notes.extend(recommend::caveats(advisor.workload, std::slice::from_ref(&offer)));
     } else {
         plan = lenient.size(instance, variant, |sizer| sizer.needed(&offer.fleet))?;
@@ -52,7 +60,7 @@ pub fn judge(advisor: &Advisor, instance: Option<&'static Instance>) -> Result<V
 }
 
 fn summary(workload: Workload, offer: &Offer) -> String {
-    let Fleet { count, at_once, room, speed, serves, flags, .. } = &offer.fleet;
+    let Fleet { count, load, at_once, room, speed, serves, flags, .. } = &offer.fleet;
     let place = offer.instance.map_or("this machine".into(), |it| format!("{count} x {}", it.name));
     let head = format!("{} on {place}", workload::describe(workload));
     let each = if *count > 1 { " each" } else { "" };
@@ -61,13 +69,20 @@ fn summary(workload: Workload, offer: &Offer) -> String {
         return format!("{head}: room for {room} at once{each}, of {at_once}{lack}");
     };
     let [total, one, prompts, seconds] = [
-        *count as f64 * speed.tokens_per_second,
+        load * speed.tokens_per_second,
         speed.tokens_per_second / *at_once as f64,
-        *count as f64 * speed.prompt_tokens_per_second,
+        load * speed.prompt_tokens_per_second,
         speed.request_seconds,
     ]
     .map(figure);
-    if !serves {
+    if let (false, Some(needed), Demand::Records { hours, .. }) =
+        (serves, offer.hours, workload.demand)
+    {
+        return format!(
+            "{head}: an estimated {} hours, and --hours is {hours}",
+            rounded_up(needed)
+        );
+    } else if !serves {
         return format!(
             "{head}: an estimated {one} tokens a second for each, which is under --min-speed"
         );
@@ -85,6 +100,11 @@ fn summary(workload: Workload, offer: &Offer) -> String {
     lines.join(".\n") + "." + &flags.unwrap_or_default()
 }
 
+/// Hours to two decimals, which as a deadline would be met.
+fn rounded_up(hours: f64) -> f64 {
+    (hours * 100.0).ceil() / 100.0
+}
+
 /// What would serve the workload on the same type of instance. Each is planned before it is offered.
 fn fixes(advisor: &Advisor, variant: Variant, offer: &Offer) -> Result<Vec<Fix>> {
     let Offer { instance, fleet: Fleet { count, .. }, .. } = *offer;
@@ -92,9 +112,10 @@ fn fixes(advisor: &Advisor, variant: Variant, offer: &Offer) -> Result<Vec<Fix>>
         summary,
         flags: vec![flag.into(), value.to_string()],
     };
+    let most = workload::most_instances(advisor.workload);
     let mut fixes = Vec::new();
     if let Some(instance) = instance
-        && let Some(more) = advisor.size(Some(instance), variant, |it| it.fewest(MOST_INSTANCES))?
+        && let Some(more) = advisor.size(Some(instance), variant, |it| it.fewest(most))?
     {
         fixes.push(fix(
             format!("use {}", survey::describe_several(instance, more.count)),
@@ -113,6 +134,10 @@ fn fixes(advisor: &Advisor, variant: Variant, offer: &Offer) -> Result<Vec<Fix>>
         && let Some(each) = advisor.size(instance, variant, |it| it.most_users(1..=users))?
     {
         fixes.push(fix("serve fewer users".into(), "--users", each * count));
+    }
+    if let Some(hours) = offer.hours.filter(|&it| it < workload::LARGEST_NUMBER) {
+        let flags = vec!["--hours".into(), rounded_up(hours).to_string()];
+        fixes.push(Fix { summary: "allow more time".into(), flags });
     }
     Ok(fixes)
 }

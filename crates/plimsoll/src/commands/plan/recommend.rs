@@ -42,11 +42,14 @@ pub fn add_to(report: &mut Report, advisor: &Advisor, has_page: bool) {
         Demand::Users { least_speed, .. } => {
             format!("every user gets an estimated {least_speed} tokens a second or more; --min-speed sets that")
         }
-        Demand::Records { hours, .. } => format!(
+        Demand::Records { hours, .. } if advisor.count().is_none() => format!(
             "these are the types that batch transform offers, and as few instances as end the job in \
              {hours} hours; --hours or --count sets that"
         ),
+        Demand::Records { .. } => "these are the types that batch transform offers".into(),
     });
+    let lack = Instance::all().iter().find_map(|it| advisor.lack_of_disk(it));
+    notes.extend(lack.map(|it| format!("types with no disk of their own are left out: {it}")));
     notes.extend(caveats(workload, &offers));
     if offers.iter().any(|offer| offer.fleet.plan.placement.is_some()) {
         notes.push(UNPROVEN.into());
@@ -57,12 +60,17 @@ pub fn add_to(report: &mut Report, advisor: &Advisor, has_page: bool) {
     report.json["recommendations"] = offers.iter().map(Offer::json).collect();
     report.table = table(workload, &offers);
     report.failure = offers.is_empty().then(|| {
-        let fix = match workload.demand {
-            Demand::Users { .. } => "lower --users, --context or --min-speed",
-            Demand::Records { .. } => "lower --input-tokens or --output-tokens",
+        let (limit, fix) = match workload.demand {
+            Demand::Users { .. } => (String::new(), "lower --users, --context or --min-speed"),
+            Demand::Records { hours, .. } if hours.is_finite() => {
+                let count = advisor.count().unwrap_or(workload::most_instances(workload));
+                let limit = format!(" in {hours} hours on up to {count} instances");
+                (limit, "raise --hours, or lower --records, --input-tokens or --output-tokens")
+            }
+            Demand::Records { .. } => (String::new(), "lower --input-tokens or --output-tokens"),
         };
         format!(
-            "no instance type with a known price serves {}; {fix}",
+            "no instance type with a known price serves {}{limit}; {fix}",
             workload::describe(workload)
         )
     });
@@ -141,7 +149,7 @@ fn chart(advisor: &Advisor, variants: &[Variant], offers: &[Offer]) -> (&'static
         false => Some(sizer.most_users(1..=MOST_USERS_EACH)? as f64),
     };
     let point = |instance: &'static Instance| {
-        instance.price.filter(|_| instance.batch_transform || !is_job)?;
+        instance.price?;
         let capacity =
             variants.iter().find_map(|&it| advisor.size(Some(instance), it, capacity).ok()?)?;
         let is_chosen =
@@ -149,5 +157,5 @@ fn chart(advisor: &Advisor, variants: &[Variant], offers: &[Offer]) -> (&'static
         Some(Point { instance, capacity, is_chosen })
     };
     let measure = if is_job { "Records an hour, estimated" } else { "Users at once, estimated" };
-    (measure, Instance::all().iter().filter_map(point).collect())
+    (measure, advisor.candidates().filter_map(point).collect())
 }

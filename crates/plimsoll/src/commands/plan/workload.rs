@@ -1,17 +1,20 @@
 //! The flags that describe a workload.
 
 use clap::{Arg, ArgGroup, ArgMatches, builder::RangedU64ValueParser};
+use deploy::MOST_JOB_INSTANCES;
 use plan::{Demand, PlanInputs, RequestSize, Workload};
 
 use crate::settings::Usage;
 
-pub const MOST_INSTANCES: usize = 1000;
+const MOST_INSTANCES: usize = 1000;
 const MOST_USERS: u64 = 1_000_000;
 const MOST_RECORDS: u64 = 1_000_000_000_000;
 const MOST_TOKENS: u64 = 1 << 24;
 /// About as fast as people read. At this speed a usual answer also ends within SageMaker's minute.
 const USUAL_SPEED: f64 = 5.0;
 const USUAL_HOURS: f64 = 24.0;
+/// The most that `--hours` and `--min-speed` take.
+pub const LARGEST_NUMBER: f64 = 1e6;
 
 pub fn declare(command: clap::Command) -> clap::Command {
     let flag = |name: &'static str, value: &'static str, help: &'static str| {
@@ -23,7 +26,8 @@ pub fn declare(command: clap::Command) -> clap::Command {
     };
     let speed = "The least tokens a second for each user [default: 5 with --instance all]";
     let output = "The tokens of an answer [default for users: a quarter of the context, up to 256]";
-    let hours = "Use enough instances to end the job within this time [default: 24]";
+    let hours =
+        "Use enough instances to end the job within this time [default: 24 with --instance all]";
     let instances = "Share it among this many instances [default: 1; with `all`, as few as do]";
     command
         .args([
@@ -51,7 +55,7 @@ pub fn declare(command: clap::Command) -> clap::Command {
 fn number(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
-        .filter(|it| (0.0..=1e6).contains(it))
+        .filter(|it| (0.0..=LARGEST_NUMBER).contains(it))
         .ok_or("it takes a number from 0 to 1000000")
 }
 
@@ -90,7 +94,15 @@ pub fn read(
             return Ok(None);
         };
         let at_once = inputs.requested.max_concurrent_requests.unwrap_or(plan::USUAL_REQUESTS);
-        let hours = number("hours").unwrap_or(USUAL_HOURS);
+        let instances = matches.get_one::<usize>("count");
+        if let Some(instances) = instances.filter(|&&it| it > MOST_JOB_INSTANCES as usize) {
+            return Err(Usage(format!(
+                "--count is {instances}, and a job has at most {MOST_JOB_INSTANCES}; lower it"
+            )));
+        }
+        // The usual deadline is only there to choose a count.
+        let usual_hours = if instances.is_some() { f64::INFINITY } else { USUAL_HOURS };
+        let hours = number("hours").unwrap_or(usual_hours);
         let size = RequestSize { input, output: output.unwrap_or(0), beams };
         (Demand::Records { count, at_once, hours }, size, "--input-tokens and --output-tokens")
     };
@@ -128,6 +140,14 @@ fn check(size: RequestSize, inputs: &PlanInputs, origin: &str) -> Result<(), Usa
         }
     }
     Ok(())
+}
+
+/// The most instances that SageMaker gives a job, or an endpoint.
+pub fn most_instances(workload: Workload) -> usize {
+    match workload.demand {
+        Demand::Users { .. } => MOST_INSTANCES,
+        Demand::Records { .. } => MOST_JOB_INSTANCES as usize,
+    }
 }
 
 /// The workload in words: "50 users at 8000 tokens (7744 in, 256 out)".
