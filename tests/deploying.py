@@ -201,6 +201,11 @@ class Aws:
             **json.loads(answer.data), PendingDeploymentSummary={"EndpointConfigName": new}
         )
 
+    def _add_tags(self, request, moto):
+        """moto would keep a key's old value beside the new."""
+        self.state.delete_tags(request["ResourceArn"], [tag["Key"] for tag in request["Tags"]])
+        return moto()
+
     def _create_model(self, request, moto):
         if request.get("EnableNetworkIsolation"):
             self._isolated.add(request["ModelName"])

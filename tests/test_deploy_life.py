@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import ROOT, T5, TINY, TINY_T5, environment, plimsoll, wait_for
@@ -19,6 +20,7 @@ ASYNCHRONOUS = ["--async-output", "s3://answers/a"]
 PRIVATE = ["--subnet", "subnet-1", "--subnet", "subnet-2", "--security-group", "sg-1"]
 PRIVATE += ["--network-isolation", "--kms-key", "alias/ours"]
 VARIANT = "endpoint/t5/variant/AllTraffic"
+ADAPTER = ROOT / "tests/fixtures/adapters/llama"
 FIRST = ["endpoint t5", "config t5", "model t5"]
 
 
@@ -37,6 +39,19 @@ def last(aws):
 
 def status(aws, *name):
     return json.loads(aws.run("status", "--json", *name).stdout)["deployments"]
+
+
+def denied(*_):
+    return error("AccessDeniedException", "No")
+
+
+def target(aws):
+    policy = aws.policies()["plimsoll-requests"]
+    return policy["TargetTrackingScalingPolicyConfiguration"]["TargetValue"]
+
+
+def users_tags(tags):
+    return {it["Key"]: it["Value"] for it in tags if not it["Key"].startswith("plimsoll:")}
 
 
 def test_the_walk_through(aws, serve, tmp_path):
@@ -91,10 +106,67 @@ class TestRunTwice:
         (model / "generation_config.json").write_text("{}")
         assert "--update" in last_line(aws.deploy("--model", model, *RANGE, code=1))
 
+    def test_so_does_one_for_several_models(self, aws, tmp_path):
+        model = shutil.copytree(TINY_T5, tmp_path / "t5")
+        file = tmp_path / "both.toml"
+        file.write_text(f'[a]\nmodel = "t5"\n[b]\nmodel = "{TINY}"\n')
+        flags = ["deploy", "--models", file, "--instance", CPU, *RANGE, "--image", IMAGE]
+        flags += ["--role", ROLE, "--bucket", aws.bucket.name]
+        aws.fail("RegisterScalableTarget", denied())
+        assert "the same command" in last_line(aws.run(*flags, code=1))
+        assert aws.run(*flags).stdout == "both\n" and list(aws.targets().values()) == [(2, 5)]
+
+        text = file.read_text()
+        file.write_text(text + "max-total-tokens = 64\n")
+        assert "--update" in last_line(aws.run(*flags, code=1))
+        file.write_text(text)
+        aws.run(*flags)
+        (model / "generation_config.json").write_text("{}")
+        assert "--update" in last_line(aws.run(*flags, code=1))
+        assert len(aws.sent("CreateModel")) == 1
+
+    @pytest.mark.parametrize("is_merged", [True, False])
+    def test_and_one_for_an_adapter_that_lies_apart_from_its_base(self, aws, tmp_path, is_merged):
+        base = shutil.copytree(TINY, tmp_path / "base")
+        adapter = shutil.copytree(ADAPTER, tmp_path / "adapter")
+        merged = ["--model", adapter, "--base-model", base]
+        flags = merged if is_merged else ["--model", base, "--lora-adapters", f"a={adapter}"]
+        for name, changed in [("a", base / "config.json"), ("b", adapter / "adapter_config.json")]:
+            for _ in range(2):
+                aws.deploy(*flags, "--name", name)
+            changed.write_text(changed.read_text() + "\n")
+            assert "--update" in last_line(aws.deploy(*flags, "--name", name, code=1))
+        assert len(aws.sent("CreateModel")) == 2
+
+    def test_and_after_undeploy_with_no_right_to_jobs(self, aws):
+        aws.instead["ListTransformJobs"] = aws.instead["DescribeTransformJob"] = denied
+        for _ in range(2):
+            aws.deploy()
+            aws.run("undeploy", "t5")
+            assert resources(aws) == []
+
     def test_there_is_room_for_49_tags(self, aws):
         tags = [f"--tag=a{number}=b" for number in range(49)]
         aws.deploy(*tags)
         assert "the most is 48" in last_line(aws.deploy(*tags, "--update", code=2))
+        assert "51 tags" in last_line(aws.deploy("--tag", "b=c", "--update", code=1))
+        aws.deploy("--tag", "a0=c", "--update")
+        assert len(users_tags(aws.state.endpoints["t5"].tags)) == 49
+
+
+@pytest.mark.parametrize(
+    ("listing", "words"),
+    [("ListTransformJobs", "the endpoint b uses it"), ("ListEndpoints", "ListEndpoints failed")],
+)
+def test_a_denied_listing_is_no_proof_that_nothing_is_in_use(aws, listing, words):
+    def create(_, moto):
+        aws.state.create_endpoint("b", "t5", [])
+        return moto()
+
+    aws.instead |= {listing: denied, "CreateEndpoint": create}
+    aws.describes("Endpoint", EndpointStatus="Failed")
+    assert words in last_line(aws.deploy(code=1))
+    assert aws.left()[:3] == ["endpoint b", "config t5", "model t5"] and len(aws.left()) == 4
 
 
 class TestUpdate:
@@ -166,6 +238,52 @@ class TestUpdate:
         aws.instead["UpdateEndpoint"] = update
         aws.deploy(*UPDATE)
         assert serving(aws) != "t5" and len(resources(aws)) == 3
+
+    @pytest.mark.parametrize("seen_first", [0, 1])
+    @pytest.mark.parametrize("meanwhile", [None, "Scaling found no capacity"])
+    def test_nor_is_what_an_endpoint_shows_from_before_the_call(self, aws, seen_first, meanwhile):
+        """Autoscaling changes an endpoint's time, and may leave a reason, during the upload."""
+        aws.deploy()
+        stale = json.loads(json.dumps(aws.state.describe_endpoint("t5"), default=lambda _: 0))
+        stale["LastModifiedTime"] = time.time()
+
+        def create(_, moto):
+            aws.state.endpoints["t5"].failure_reason = meanwhile
+            return moto()
+
+        def update(_, moto):
+            updating = reply(**stale | {"EndpointStatus": "Updating"})
+            old = stale | ({"FailureReason": meanwhile} if meanwhile and not seen_first else {})
+            aws.fail("DescribeEndpoint", *[updating] * seen_first, reply(**old), reply(**old))
+            return moto()
+
+        aws.instead |= {"CreateModel": create, "UpdateEndpoint": update}
+        aws.deploy(*UPDATE)
+        new = serving(aws)
+        assert new != "t5" and resources(aws) == ["endpoint t5", f"config {new}", f"model {new}"]
+
+    def test_the_same_failure_twice_is_seen_twice(self, aws):
+        aws.deploy()
+        aws.failure = "No capacity"
+        for _ in range(2):
+            assert "failed: No capacity" in last_line(aws.deploy(*UPDATE, code=1))
+        assert resources(aws) == FIRST
+
+    def test_tags_are_kept_and_set(self, aws):
+        aws.deploy("--tag", "team=a", "--tag", "stage=test")
+        for flags, team in [
+            ([], "a"),
+            (["--tag=team=b"], "b"),
+            (["--tag=team=c", "--no-wait"], "c"),
+        ]:
+            aws.deploy(*UPDATE, *flags)
+            created = [last(aws)[it]["Tags"] for it in ["CreateModel", "CreateEndpointConfig"]]
+            for tags in [*created, aws.state.endpoints["t5"].tags]:
+                assert users_tags(tags) == {"team": team, "stage": "test"}
+                assert len({it["Key"] for it in tags}) == len(tags)
+        aws.instead["AddTags"] = denied
+        assert "keeps its old tags" in last_line(aws.deploy(*UPDATE, "--tag=team=d", code=1))
+        assert len(resources(aws)) == 3
 
     @pytest.mark.parametrize("cause", ["interrupted", "ExpiredTokenException"])
     def test_one_that_is_cut_short_is_named_and_seen_through(self, aws, cause):
@@ -253,6 +371,59 @@ class TestAutoscaling:
         assert aws.sent("DeregisterScalableTarget") and aws.targets() == {VARIANT: (2, 5)}
         assert policy["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 7
 
+    def test_an_update_keeps_what_no_flag_sets(self, aws):
+        aws.deploy(*RANGE, "--target-requests", 40)
+        for flags, counts, requests in [
+            (["--max-count", 8], (2, 8), 40),
+            (["--max-count", 8, "--count", 4, "--target-requests", 9], (2, 8), 9),
+            (["--min-count", 1, "--max-count", 6, "--instance", GPU], (1, 6), 9),
+        ]:
+            aws.deploy(*UPDATE, *flags)
+            assert (aws.targets(), target(aws)) == ({VARIANT: counts}, requests)
+
+    def test_even_a_minimum_of_zero(self, aws):
+        aws.deploy(*ASYNCHRONOUS, "--min-count", 0, "--max-count", 2)
+        aws.deploy(*UPDATE, *ASYNCHRONOUS, "--max-count", 4)
+        assert aws.targets() == {VARIANT: (0, 4)}
+
+    def test_an_update_at_odds_with_it_is_refused(self, aws):
+        aws.deploy(*RANGE)
+        aws.calls.clear()
+        for flags, words in [
+            (["--count", 6], "--count is 6, and the endpoint scales from 2 to 5"),
+            (["--count", 1], "--count is 1, and the endpoint scales from 2 to 5"),
+            (["--max-count", 1], "--max-count is 1, and the endpoint's minimum is 2"),
+            (["--max-count", 4, "--count", 1], "--count is 1, and the endpoint's minimum is 2"),
+        ]:
+            assert words in last_line(aws.deploy(*UPDATE, *flags, code=2))
+        aws.fail("DescribeScalableTargets", denied())
+        assert "give --min-count" in last_line(aws.deploy(*UPDATE, "--max-count", 8, code=1))
+        assert aws.changes() == []
+        aws.deploy(*UPDATE, "--count", 5)
+        assert variant(last(aws))["InitialInstanceCount"] == 5
+
+    @pytest.mark.parametrize("has_ended", [False, True])
+    @pytest.mark.parametrize(("flags", "most"), [([], 5), (["--max-count", 8], 8)])
+    def test_a_change_of_type_that_is_cut_short_says_how_to_restore_it(
+        self, aws, has_ended, flags, most
+    ):
+        aws.deploy(*RANGE, "--target-requests", 7)
+        flags = [*UPDATE, "--instance", GPU, *flags]
+
+        def update(_, moto):
+            aws.fail("DescribeEndpoint", error("ExpiredTokenException", "No"))
+            return moto()
+
+        aws.instead["UpdateEndpoint"] = update
+        line = last_line(aws.deploy(*flags, code=1))
+        assert aws.targets() == {} and "the same command" not in line
+        aws.instead.clear()
+        if has_ended:
+            aws.sagemaker.describe_endpoint(EndpointName="t5")
+        aws.deploy(*flags, *line.split("run this again with ")[1].split())
+        assert (aws.targets(), target(aws)) == ({VARIANT: (2, most)}, 7)
+        assert len(resources(aws)) == 3
+
     def test_anothers_policy_is_never_dropped(self, aws):
         aws.deploy(*RANGE)
         aws.scaling.put_scaling_policy(**aws.sent("PutScalingPolicy")[0] | {"PolicyName": "mine"})
@@ -277,8 +448,20 @@ class TestKinds:
         config = {"MemorySizeInMB": 2048, "MaxConcurrency": 9}
         names = {"VariantName": "AllTraffic", "ModelName": "t5"}
         assert variant(last(aws)) == names | {"ServerlessConfig": config}
-        aws.run(*flags, "--update")
-        assert variant(last(aws))["ServerlessConfig"]["MemorySizeInMB"] == 6144
+        for more, change in [
+            ([], {}),
+            (["--max-concurrency", 3], {"MaxConcurrency": 3}),
+            (["--memory", "1GiB"], {"MemorySizeInMB": 1024}),
+        ]:
+            aws.run(*flags, "--update", *more)
+            config |= change
+            assert variant(last(aws))["ServerlessConfig"] == config
+        # The plan is for the memory that is kept.
+        roomy = ["--payload-limit", "500MiB"]
+        aws.run(*flags, *roomy, "--update", code=3)
+        aws.run(*flags, *roomy, "--name", "new")
+        usual = {"MemorySizeInMB": 6144, "MaxConcurrency": 5}
+        assert variant(last(aws))["ServerlessConfig"] == usual
         assert status(aws)[0]["kind"] == "serverless"
         for more in [["--memory", "7GiB"], ["--instance", CPU], RANGE, PRIVATE, ASYNCHRONOUS]:
             aws.run(*flags, *more, code=2)
@@ -294,6 +477,16 @@ class TestKinds:
             upload = aws.bucket.Object(aws.container()["ModelDataUrl"].split("/", 3)[3])
             answers = config["AsyncInferenceConfig"]["OutputConfig"]["KmsKeyId"]
             assert config["KmsKeyId"] == answers == upload.ssekms_key_id == "alias/ours"
+
+    @pytest.mark.parametrize("key", [None, "alias/new"])
+    def test_a_key_that_is_patched_away_is_used_nowhere(self, aws, key):
+        aws.deploy(*ASYNCHRONOUS, *PRIVATE)
+        patch = json.dumps({"CreateEndpointConfig": {"KmsKeyId": key}})
+        aws.deploy(*UPDATE, *ASYNCHRONOUS, "--patch", patch)
+        config = last(aws)["CreateEndpointConfig"]
+        upload = aws.bucket.Object(aws.container()["ModelDataUrl"].split("/", 3)[3])
+        answers = config["AsyncInferenceConfig"]["OutputConfig"].get("KmsKeyId")
+        assert config.get("KmsKeyId") == answers == upload.ssekms_key_id == key
 
     def test_a_private_job(self, aws):
         job = ["--input", "s3://a/b", "--output", "s3://a/c", "--dry-run", *PRIVATE]
@@ -390,6 +583,14 @@ class TestLooking:
         aws.sagemaker.delete_endpoint(EndpointName="t5")
         text = aws.run("status", "t5").stdout
         assert "Removed" in text and f"the model t5, with its files at {found['model']}" in text
+
+    def test_a_failure_shows_no_variables_value(self, aws):
+        aws.deploy("--env", "KEY=old-hush")
+        aws.failure = "Neither old-hush nor new\nhush is valid"
+        aws.deploy(*UPDATE, "--env", "KEY=new\nhush", "--no-wait")
+        aws.sagemaker.describe_endpoint(EndpointName="t5")
+        hidden = "Neither (hidden) nor (hidden) is valid"
+        assert status(aws)[0]["failure"] == hidden and hidden in aws.run("status", "t5").stdout
 
     def test_logs_of_several_instances_in_order(self, aws):
         assert "no endpoint, job or log" in last_line(aws.run("logs", "t5", code=1))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from conftest import ROOT, TINY, plimsoll
-from deploying import MODELS, previewed, variant
+from deploying import MODELS, last_line, previewed, variant
 
 CONFIGS = ROOT / "tests/fixtures/configs"
 LLAMA = CONFIGS / "llama-3-8b"
@@ -102,6 +102,82 @@ def test_a_demand_that_is_not_met_has_fixes_that_meet_it():
     assert {"--count", "--users", "--instance"} == {fix["flags"][0] for fix in failed["fixes"]}
     for fix in failed["fixes"]:
         assert plan(*flags, *fix["flags"])["fits"]
+
+
+class TestJobs:
+    def test_a_deadline_that_is_missed_has_fixes_that_meet_it(self):
+        flags = [LLAMA, "--instance", "ml.g5.xlarge", *RECORDS, "--hours", 0.5]
+        enough = plan(*flags)["workload"]
+        assert enough["hours"] <= 0.5 and enough["count"] > 1
+        flags += ["--count", enough["count"] - 1]
+        failed = plan(*flags, code=3)
+        assert "hours, and --hours is 0.5" in failed["workload"]["summary"]
+        assert {"--count", "--hours"} <= {fix["flags"][0] for fix in failed["fixes"]}
+        for fix in failed["fixes"]:
+            assert plan(*flags, *fix["flags"])["workload"]["hours"] <= (
+                float(fix["flags"][1]) if fix["flags"][0] == "--hours" else 0.5
+            )
+
+    @pytest.mark.parametrize("where", [[], ["--instance", "ml.m5.xlarge"], ["--instance", "all"]])
+    def test_one_that_no_fleet_meets(self, where):
+        job = ["--records", 10**12, "--input-tokens", 50, "--output-tokens", 10, "--hours", 0.01]
+        result = plimsoll("plan", "--model", TINY, *where, *job)
+        assert result.returncode == 3 and "--hours" in last_line(result)
+
+    def test_every_row_ends_in_time_on_a_count_that_a_job_may_have(self):
+        rows = plan(LLAMA, "--instance", "all", *RECORDS, "--hours", 0.1)["recommendations"]
+        assert rows and all(row["hours"] <= 0.1 and row["count"] <= 100 for row in rows)
+        late = plan(LLAMA, "--instance", "ml.g5.xlarge", *RECORDS, "--hours", 0.01, code=3)
+        assert late["workload"]["count"] == 100
+        assert "--count" not in {fix["flags"][0] for fix in late["fixes"]}
+        result = plimsoll("plan", "--model", LLAMA, "--instance", "all", *RECORDS, "--count", 101)
+        assert result.returncode == 2 and "at most 100" in result.stderr
+
+    def test_a_model_over_the_volume_gets_only_types_with_a_disk(self):
+        model = CONFIGS / "flan-t5-xxl"
+        found = plan(model, "--instance", "all", *RECORDS)
+        assert any("no disk of their own" in note for note in found["notes"])
+        job = ["--input", "s3://a/b.jsonl", "--output", "s3://a/c", "--dry-run", "--no-check"]
+        assert found["recommendations"]
+        for row in found["recommendations"]:
+            flags = ["--instance", row["instance"], "--count", row["count"], *row["flags"]]
+            result = plimsoll("deploy", "--model", model, *flags, *job)
+            assert result.returncode == 0, result.stderr
+        refused = plan(model, "--instance", "ml.m5.24xlarge", *RECORDS, code=3)
+        assert "volume has 30 GB" in refused["workload"]["summary"] and refused["fixes"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        ["--payload-limit", "200MiB"],
+        ["--max-queued-requests", 4000],
+        ["--max-connections", 9000],
+        ["--validation-workers", 16],
+        ["--helper-memory", "200MiB"],
+        ["--disable-grammar-support"],
+    ],
+)
+def test_a_row_has_each_setting_that_its_plan_depends_on(setting):
+    instance = [LLAMA, "--instance", "ml.g6e.xlarge"]
+    given = plan(*instance, "--context", 512, *setting)
+    again = plan(*instance, *given["workload"]["flags"])
+    assert (again["limits"], again["host"]) == (given["limits"], given["host"])
+    assert given["host"] != plan(*instance, "--context", 512)["host"]
+
+
+@pytest.mark.parametrize(("users", "count", "full"), [(1, 8, 1), (5, 4, 2.5), (8, 4, 4)])
+def test_idle_places_add_no_speed(users, count, full):
+    flags = [LLAMA, "--instance", "ml.g6e.xlarge", "--context", 512]
+    fleet = plan(*flags, "--users", users, "--count", count)["workload"]
+    one = plan(*flags, "--users", fleet["requests_at_once"])["workload"]
+    for key in ["estimated_tokens_per_second", "estimated_prompt_tokens_per_second"]:
+        assert fleet[key] == pytest.approx(full * one[key])
+
+
+def test_nor_do_idle_instances_shorten_a_job():
+    flags = [LLAMA, "--instance", "ml.g5.xlarge", *RECORDS, "--records", 1]
+    assert len({plan(*flags, "--count", it)["workload"]["hours"] for it in [1, 8]}) == 1
 
 
 def test_a_cpu_has_estimates_for_prompts_and_decoding():
