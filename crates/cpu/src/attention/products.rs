@@ -102,11 +102,12 @@ pub(super) fn mix<F: Format, const ROWS: usize, const VECTORS: usize>(
                 sums[row][index] = simd.load(&mixed[index.min(mixed.len() - 1)][row]);
             }
         }
-        for page in steps.start / each..steps.end.div_ceil(each) {
+        let pages = steps.start / each..steps.end.div_ceil(each);
+        for (page, weights) in (pages.start..).zip(&weights[pages]) {
             prefetcher.turn();
             let values = from_fn(|index| history.square(Half::Values, first + index, page));
             let within = steps.start.saturating_sub(page * each)..each.min(steps.end - page * each);
-            accumulate(format, &mut sums, &weights[page], values, within);
+            accumulate(format, &mut sums, weights, values, within);
         }
         spill(sums, mixed);
     }

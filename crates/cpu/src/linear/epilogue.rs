@@ -159,9 +159,9 @@ fn apply<S: Simd>(
     match epilogue {
         Epilogue::None => write(products, place),
         Epilogue::Add => {
-            for at in 0..VECTORS {
+            for (at, products) in products.iter().enumerate() {
                 if let Some(lanes) = place.get_mut(at) {
-                    *lanes = (products[at] + simd.load(lanes)).lanes();
+                    *lanes = (*products + simd.load(lanes)).lanes();
                 }
             }
         }
@@ -183,9 +183,9 @@ fn apply<S: Simd>(
 
 #[inline(always)]
 fn write<F: Floats, const N: usize>(results: [F; N], place: &mut [Lanes]) {
-    for at in 0..N {
+    for (at, results) in results.iter().enumerate() {
         if let Some(lanes) = place.get_mut(at) {
-            *lanes = results[at].lanes();
+            *lanes = results.lanes();
         }
     }
 }
