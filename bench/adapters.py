@@ -18,7 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import Request, machine, markdown, workloads
-from engines import PRECISIONS, Settings, details, serve
+from engines import NO_DRAFTS, PRECISIONS, Settings, details, serve
+from rounds import Speeds, alternate, ratio
 from run import add_common_options, positive
 from watched import Watched
 
@@ -80,9 +81,12 @@ def throughput(server: Watched, requests: list[Request], concurrency: int) -> fl
     return float(sum(it["generated_tokens"] for it in answers) / (time.perf_counter() - began))
 
 
-def measure(name: str, precision: str, options: argparse.Namespace) -> list[tuple[float, float]]:
+def measure(name: str, precision: str, options: argparse.Namespace) -> Speeds:
     """Output tokens a second in each round: on the base alone, and with the adapters."""
-    workload, settings = workloads()[name], Settings(options.binary, options.threads)
+    workload, settings = (
+        workloads()[name],
+        Settings(options.binary, options.threads, flags=(NO_DRAFTS,)),
+    )
     plain = workload.requests[: options.requests]
     mixed = [
         request | {"parameters": request["parameters"] | {"adapter_id": str(index % ADAPTERS)}}
@@ -100,11 +104,12 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> list[tupl
             for request in mixed[:ADAPTERS]:
                 brief = request["parameters"] | {"min_new_tokens": 1, "max_new_tokens": 1}
                 details(adapted, {"inputs": "a", "parameters": brief})
-            width = workload.concurrency
-            return [
-                (throughput(base, plain, width), throughput(adapted, mixed, width))
-                for _ in range(options.rounds)
-            ]
+            turns = {"base": (base, plain), "adapters": (adapted, mixed)}
+
+            def speed(turn: str) -> float:
+                return throughput(*turns[turn], workload.concurrency)
+
+            return alternate(name, [*turns], speed, options.rounds)
 
 
 def main() -> int:
@@ -122,8 +127,8 @@ def main() -> int:
     for name in options.workloads:
         for precision in options.precisions:
             rounds = measure(name, precision, options)
-            shares.append(statistics.median(adapted / base for base, adapted in rounds))
-            speeds = [f"{statistics.median(each):.0f}" for each in zip(*rounds, strict=True)]
+            shares.append(ratio(rounds, "adapters", ["base"]))
+            speeds = [f"{statistics.median(each):.0f}" for each in rounds.values()]
             rows.append([name, precision, *speeds, f"{shares[-1]:.0%}"])
     print(f"{machine()}, {options.threads} threads\n\n{markdown(rows)}")
     return int(min(shares) < TARGET)

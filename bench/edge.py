@@ -13,7 +13,7 @@ import sys
 import time
 
 from common import machine
-from engines import Settings, serve
+from engines import NO_DRAFTS, Settings, serve
 from run import add_common_options
 from watched import Failure, Watched, encode, head
 
@@ -81,7 +81,8 @@ def main() -> None:
     print("| Route | Request, median ms | Overhead, median ms | Overhead, 95th percentile |")
     print("|---|---|---|---|")
     medians = []
-    with serve(options.model, "int8", Settings(options.binary, options.threads)) as server:
+    settings = Settings(options.binary, options.threads)
+    with serve(options.model, "int8", settings, NO_DRAFTS) as server:
         for path in BODIES:
             totals, edges = measure(server, path, options.requests)
             medians.append(statistics.median(edges))

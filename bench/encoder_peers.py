@@ -1,21 +1,21 @@
 """ONNX Runtime or OpenVINO running an encoder, in the benchmark's virtual environment.
 
-It takes its options as JSON, and answers each line of texts on standard input with a line of
-vectors. The first line also chooses the fastest of several ways to batch and to use the cores.
+It answers texts with the seconds that they took and their vectors. The first time on a machine, it
+finds the fastest of several ways to batch and to use the cores.
 """
 
-import json
-import os
+import math
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import CACHE
+from common import CACHE, cached, converse, remembered
 from tokenizers import Tokenizer
 
 NAMES = ["input_ids", "attention_mask"]
@@ -32,13 +32,10 @@ class Options:
     model: str
     task: str
     threads: int
+    isa: str
 
     def cached(self, name: str, write: Callable[[Path], object]) -> Path:
-        path = CACHE / "encoders" / self.model.replace("/", "--") / name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write(path)
-        return path
+        return cached(CACHE / "encoders" / self.model.replace("/", "--") / name, write)
 
 
 def export(options: Options, path: Path) -> None:
@@ -111,8 +108,8 @@ def load_openvino(options: Options, streams: int, samples: list[dict[str, Any]])
     if options.precision == "int8":
         model = options.cached("int8.xml", quantize)
     config: dict[str, Any] = {"INFERENCE_NUM_THREADS": options.threads, "NUM_STREAMS": streams}
-    if options.precision != "int8":
-        config |= {"INFERENCE_PRECISION_HINT": "f32" if options.precision == "float32" else "bf16"}
+    if options.precision != "int8" or options.isa:
+        config |= {"INFERENCE_PRECISION_HINT": "bf16" if options.precision == "bfloat16" else "f32"}
     compiled, own = core.compile_model(model, "CPU", config), threading.local()
 
     def infer(batch: dict[str, Any]) -> Any:
@@ -151,7 +148,6 @@ class Arrangement:
     infer: Infer
     streams: ThreadPoolExecutor
     batch_size: int
-    label: str
 
     def run(self, texts: list[str]) -> tuple[float, list[list[float]]]:
         """The seconds, and the vectors. Texts are sorted by length, to spare it padding."""
@@ -166,26 +162,43 @@ class Arrangement:
 
 
 def fastest(options: Options, texts: list[str]) -> Arrangement:
-    tokenizer, arrangements = load_tokenizer(options), []
+    tokenizer = load_tokenizer(options)
     samples = [padded([tokenizer.encode(text).ids]) for text in texts[:64]]
-    for streams in {1, options.threads}:
-        infer = LOADERS[options.engine](options, streams, samples)
-        pool = ThreadPoolExecutor(streams)
-        for size in BATCH_SIZES:
-            label = f"streams: {streams}; batches of {size}"
-            arrangements.append(Arrangement(tokenizer, infer, pool, size, label))
-    return min(arrangements, key=lambda each: min(each.run(texts)[0] for _ in range(2)))
+
+    @cache
+    def loaded(streams: int) -> Infer:
+        return LOADERS[options.engine](options, streams, samples)
+
+    def arrange(streams: int, size: int) -> Arrangement:
+        return Arrangement(tokenizer, loaded(streams), ThreadPoolExecutor(streams), size)
+
+    def search() -> tuple[int, int]:
+        seconds: dict[tuple[int, int], float] = {}
+        for streams in {1, options.threads}:
+            previous = math.inf
+            for size in BATCH_SIZES:
+                # The first pass compiles for each shape.
+                arrangement = arrange(streams, size)
+                seconds[streams, size] = min(arrangement.run(texts[::2])[0] for _ in range(2))
+                if seconds[streams, size] > previous:
+                    break
+                previous = seconds[streams, size]
+        print(f"Seconds, by streams and batch size: {seconds}", file=sys.stderr)
+        return min(seconds, key=lambda choice: seconds[choice])
+
+    return arrange(*remembered("encoder", [vars(options), texts], search))
 
 
-def main() -> None:
-    # Libraries print to standard output too, so replies get a copy of it and they get the log.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    options, chosen = Options(**json.loads(sys.argv[1])), None
-    for texts in map(json.loads, sys.stdin):
-        chosen = chosen or fastest(options, texts)
-        print(json.dumps([*chosen.run(texts), chosen.label]), file=replies, flush=True)
+def load(options: Options) -> Callable[[list[str]], object]:
+    chosen: list[Arrangement] = []
+
+    def answer(texts: list[str]) -> object:
+        if not chosen:
+            chosen.append(fastest(options, texts))
+        return chosen[0].run(texts)
+
+    return answer
 
 
 if __name__ == "__main__":
-    main()
+    converse(lambda options: load(Options(**options)))

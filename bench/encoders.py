@@ -9,12 +9,13 @@ import selectors
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from statistics import mean, median
 
-from common import HERE, cpu_info, markdown, workloads
-from engines import Settings, label, peers_python, process, serve
-from run import add_common_options, positive
+from common import has_bfloat16, markdown, remembered, workloads
+from engines import Settings, conversation, label, serve
+from rounds import alternate, ratio_cell
+from run import add_common_options, add_isa_option, positive
 from watched import Failure, Watched, encode, head
 
 MODELS = {
@@ -27,6 +28,9 @@ PEERS = {
     "bfloat16": ["openvino"],
     "int8": ["onnxruntime", "openvino"],
 }
+# A peer whose answers are further than this from float32's, on average, is ruined. It is a cosine
+# of 0.98 between embeddings, or 0.14 in the probability of one of two classes.
+MOST_ERROR = 0.2
 REQUESTS, AT_ONCE, WORDS = 256, 32, (5, 200)
 
 Vectors = list[list[float]]
@@ -90,64 +94,85 @@ def plimsoll(task: str, precision: str, settings: Settings) -> Iterator[Read]:
 
 
 @contextmanager
-def peer(engine: str, task: str, precision: str, threads: int) -> Iterator[Read]:
+def peer(engine: str, task: str, precision: str, settings: Settings) -> Iterator[Read]:
     options = {"engine": engine, "precision": precision, "model": MODELS[task], "task": task}
-    argument = json.dumps(options | {"threads": threads})
 
     def read(texts: list[str]) -> tuple[float, Vectors]:
-        assert child.stdin and child.stdout
-        print(json.dumps(texts), file=child.stdin, flush=True)
-        if not (reply := child.stdout.readline()):
-            raise Failure(f"{engine} stopped")
-        seconds, vectors, arrangement = json.loads(reply)
-        print(f"{engine} chose {arrangement}", file=sys.stderr)
+        seconds, vectors = ask(texts)
         return seconds, vectors
 
-    with process([str(peers_python()), str(HERE / "encoder_peers.py"), argument]) as child:
+    with conversation("encoder_peers.py", {**options}, settings) as (ask, _):
         yield read
+
+
+def peers(precision: str, isa: str) -> list[str]:
+    """ONNX Runtime cannot be held to an instruction set."""
+    return [name for name in PEERS[precision] if not isa or name != "onnxruntime"]
 
 
 def measure(
     task: str, precision: str, rounds: int, settings: Settings, exact: Vectors
 ) -> list[str]:
     """A row of the table."""
-    asked, speeds, errors = texts(), dict[str, list[float]](), {}
+    asked, rivals = texts(), peers(precision, settings.isa)
+    engines, errors, notes = dict[str, Read](), dict[str, float](), dict[str, str]()
+
+    def enter(name: str, engine: AbstractContextManager[Read]) -> None:
+        engines[name] = stack.enter_context(engine)
+        # This also lets a peer compile for each shape before it is timed.
+        errors[name] = mean(map(math.dist, engines[name](asked)[1], exact))
+
+    def speed(name: str) -> float:
+        return len(asked) / engines[name](asked)[0]
+
     with ExitStack() as stack:
-        engines = {"plimsoll": stack.enter_context(plimsoll(task, precision, settings))}
-        for name in PEERS[precision]:
-            engines[name] = stack.enter_context(peer(name, task, precision, settings.threads))
-        for name, read in engines.items():
-            errors[name] = mean(map(math.dist, read(asked)[1], exact))
-        for turn in range(rounds):
-            for name in reversed(engines) if turn % 2 else engines:
-                # A peer's threads spin for a while after its turn.
-                time.sleep(0.3)
-                speeds.setdefault(name, []).append(speed := len(asked) / engines[name](asked)[0])
-                print(f"{task}: {name} {precision} {speed:.0f} texts/s", file=sys.stderr)
-    best = max((speeds[name] for name in PEERS[precision]), key=median)
-    ratio = median(ours / theirs for ours, theirs in zip(speeds["plimsoll"], best, strict=True))
-    cells = [
-        f"{median(speeds[name]):,.0f}; {errors[name]:.4f}" if name in speeds else ""
-        for name in ["plimsoll", *PEERS["float32"]]
-    ]
-    return [f"{task}, {precision}", *cells, f"**{ratio:.2f}**"]
+        enter("plimsoll", plimsoll(task, precision, settings))
+        for name in rivals:
+            enter(name, peer(name, task, precision, settings))
+            precisions = [it for it in usual_precisions(settings.isa) if name in PEERS[it]]
+            for finer in reversed(precisions[: precisions.index(precision)]):
+                if errors[name] > MOST_ERROR:
+                    notes.setdefault(name, f"{precision} is ruined, at {errors[name]:.2f}")
+                    notes[name] += f"; this is {finer}"
+                    enter(name, peer(name, task, finer, settings))
+        speeds = alternate(f"{task}, {precision}", [*engines], speed, rounds, [rivals])
+    cells = {name: f"{median(speeds[name]):,.0f}; {errors[name]:.4f}" for name in speeds}
+    cells |= {name: f"{cells[name]} ({note})" for name, note in notes.items()}
+    columns = (cells.get(name, "") for name in ["plimsoll", *peers("float32", settings.isa)])
+    return [f"{task}, {precision}", *columns, ratio_cell(speeds, "plimsoll", rivals)]
+
+
+def usual_precisions(isa: str) -> list[str]:
+    return [each for each in PEERS if each != "bfloat16" or has_bfloat16(isa)]
+
+
+def table(tasks: list[str], precisions: list[str], rounds: int, settings: Settings) -> str:
+    names = ["plimsoll", *peers("float32", settings.isa)]
+    rows = [["Texts/s; error", *map(label, names), "Over the fastest peer"]]
+    for task in tasks:
+
+        def exact(task: str = task) -> Vectors:
+            with plimsoll(task, "float32", settings) as read:
+                return read(texts())[1]
+
+        vectors = remembered("vectors", [MODELS[task], texts()], exact)
+        rows += [measure(task, each, rounds, settings, vectors) for each in precisions]
+    return markdown(rows)
 
 
 def main() -> None:
-    usual = [each for each in PEERS if each != "bfloat16" or "avx512_bf16" in cpu_info("flags")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=MODELS, default=[*MODELS])
-    parser.add_argument("--precisions", nargs="+", choices=PEERS, default=usual)
+    parser.add_argument("--precisions", nargs="+", choices=PEERS)
     parser.add_argument("--rounds", type=positive, default=7, help="(default: 7)")
     add_common_options(parser)
+    add_isa_option(parser)
     options = parser.parse_args()
-    settings = Settings(options.binary, options.threads)
-    rows = [["Texts/s; error", *map(label, ["plimsoll", *PEERS["float32"]]), "Over the faster"]]
-    for task in options.tasks:
-        with plimsoll(task, "float32", settings) as read:
-            exact = read(texts())[1]
-        rows += [measure(task, it, options.rounds, settings, exact) for it in options.precisions]
-    print(markdown(rows))
+    usual = usual_precisions(options.isa)
+    if lacking := set(options.precisions or []) - set(usual):
+        parser.error(f"this instruction set has no {lacking.pop()}")
+    settings = Settings(options.binary, options.threads, isa=options.isa)
+    print(table(options.tasks, options.precisions or usual, options.rounds, settings))
 
 
 if __name__ == "__main__":

@@ -7,25 +7,36 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common import CACHE, HERE, NO_TELEMETRY, Request, Workload
+from common import CACHE, HERE, NO_TELEMETRY, REQUIREMENTS, Generate, Request, Workload
 from watched import Failure, Watched
 
+# From the fewest bits to the most.
 PRECISIONS = {
     "plimsoll": ["int4", "int8", "bfloat16", "float16", "float32"],
     "openvino": ["int8", "float16", "float32"],
     "ctranslate2": ["int8", "float32"],
+    "llama.cpp": ["int4", "int8", "bfloat16", "float32"],
     "transformers": ["bfloat16", "float32"],
+}
+# The instruction sets without VNNI, and what holds the peers' libraries to each. llama.cpp has a
+# build for each, and ONNX Runtime has no such setting.
+HELD = {
+    isa: {
+        "ONEDNN_MAX_CPU_ISA": onednn,
+        "OV_CPU_MAX_ISA": onednn,
+        "CT2_FORCE_CPU_ISA": isa.upper(),
+        "MKL_ENABLE_INSTRUCTIONS": isa.upper(),
+    }
+    for isa, onednn in [("avx2", "AVX2"), ("avx512", "AVX512_CORE")]
 }
 ENGINES = [f"{engine}:{each}" for engine, precisions in PRECISIONS.items() for each in precisions]
 # A third part is a value of --cpu-kernels.
-ENGINES += [
-    f"plimsoll:{each}:{isa}" for each in PRECISIONS["plimsoll"] for isa in ("avx2", "avx512")
-]
+ENGINES += [f"plimsoll:{each}:{isa}" for each in PRECISIONS["plimsoll"] for isa in HELD]
 NAMES = {
     "plimsoll": "Plimsoll",
     "openvino": "OpenVINO",
@@ -33,14 +44,22 @@ NAMES = {
     "onnxruntime": "ONNX Runtime",
 }
 
-# Answers requests, and returns the number of tokens that it generated.
-Answer = Callable[[list[Request]], int]
+# No peer drafts tokens, and forced lengths make text so repetitive that drafts would flatter us.
+NO_DRAFTS = "--speculate=0"
+
+
+class Stopped(Failure):
+    """A peer's process ended before it answered."""
 
 
 @dataclass(frozen=True)
 class Engine:
-    answer: Answer
+    generate: Generate
     process: int
+
+    def answer(self, requests: list[Request]) -> int:
+        """The number of tokens that it generated."""
+        return sum(map(len, self.generate(requests)))
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,8 @@ class Settings:
     openvino_config: str = "{}"
     # For `plimsoll serve`.
     flags: tuple[str, ...] = ()
+    # A key of HELD, or nothing for all that the processor has.
+    isa: str = ""
 
 
 def label(name: str) -> str:
@@ -60,8 +81,8 @@ def label(name: str) -> str:
 def start(name: str, workload: Workload, settings: Settings) -> AbstractContextManager[Engine]:
     engine, precision, *kernels = name.split(":")
     if engine == "plimsoll":
-        flags = [f"--cpu-kernels={isa}" for isa in kernels]
-        return plimsoll(serve(workload.model, precision, settings, *flags), workload.concurrency)
+        held = replace(settings, isa=kernels[0]) if kernels else settings
+        return plimsoll(serve(workload.model, precision, held, NO_DRAFTS), workload.concurrency)
     return peer(engine, precision, workload, settings)
 
 
@@ -70,6 +91,7 @@ def serve(model: str, precision: str, settings: Settings, *flags: str) -> Watche
         raise Failure(f"{settings.binary} is missing: run `cargo build --release`")
     rounding = "--quantize" if precision.startswith("int") else "--dtype"
     usual = ["--model", model, rounding, precision, "--threads", str(settings.threads)]
+    usual += [f"--cpu-kernels={settings.isa}"] if settings.isa else []
     # Rounds repeat their prompts, so reusing prefixes would skip work. Logging is part of the work.
     variables = os.environ | {"PREFIX_CACHING": "0", "PLIMSOLL_LOG_LEVEL": "info"}
     return Watched(settings.binary.resolve(), [*usual, *settings.flags, *flags], variables)
@@ -85,17 +107,30 @@ def details(server: Watched, request: Request) -> dict[str, Any]:
 
 @contextmanager
 def plimsoll(server: Watched, concurrency: int) -> Iterator[Engine]:
-    def generate(request: Request) -> int:
-        return int(details(server, request)["generated_tokens"])
+    def generate(request: Request) -> list[int]:
+        return [token["id"] for token in details(server, request)["tokens"]]
 
     with server, ThreadPoolExecutor(concurrency) as pool:
-        yield Engine(lambda requests: sum(pool.map(generate, requests)), server.process.pid)
+        yield Engine(lambda requests: list(pool.map(generate, requests)), server.process.pid)
 
 
 @contextmanager
-def process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
-    """Run a command for the length of a block. Its log is shown only if something fails."""
-    pipe, environment = subprocess.PIPE, os.environ | NO_TELEMETRY
+def conversation(
+    script: str, options: dict[str, object], settings: Settings
+) -> Iterator[tuple[Callable[[Any], Any], int]]:
+    """A way to ask a script that calls `converse`, and its process. A failure shows its log."""
+    command = [str(peers_python()), str(HERE / script)]
+    pipe, environment = subprocess.PIPE, os.environ | NO_TELEMETRY | HELD.get(settings.isa, {})
+
+    def ask(question: object) -> Any:
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(question), file=child.stdin, flush=True)
+        if not (reply := child.stdout.readline()):
+            log.seek(0)
+            raise Stopped(f"{options['engine']} stopped:\n{log.read()[-3000:]}")
+        return json.loads(reply)
+
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,
         subprocess.Popen(
@@ -103,11 +138,8 @@ def process(command: list[str]) -> Iterator[subprocess.Popen[str]]:
         ) as child,
     ):
         try:
-            yield child
-        except Exception:
-            log.seek(0)
-            print(f"The log of {' '.join(command)}:\n{log.read()[-3000:]}", file=sys.stderr)
-            raise
+            ask(options | {"threads": settings.threads, "isa": settings.isa})
+            yield ask, child.pid
         finally:
             child.terminate()
 
@@ -119,25 +151,20 @@ def peer(engine: str, precision: str, workload: Workload, settings: Settings) ->
         "precision": precision,
         "model": workload.model,
         "concurrency": workload.concurrency,
-        "threads": settings.threads,
         "batch_size": settings.batch_size,
         "openvino_config": settings.openvino_config,
     }
-    with process([str(peers_python()), str(HERE / "peers.py"), json.dumps(options)]) as child:
-
-        def answer(requests: list[Request]) -> int:
-            assert child.stdin and child.stdout
-            print(json.dumps(requests), file=child.stdin, flush=True)
-            if not (reply := child.stdout.readline()):
-                raise Failure(f"{engine} stopped")
-            return int(reply)
-
-        yield Engine(answer, child.pid)
+    if engine == "llama.cpp":
+        # It sizes its cache, and chooses its settings, for the requests that it will get.
+        options["requests"] = workload.requests
+    script = "llama_peer.py" if engine == "llama.cpp" else "peers.py"
+    with conversation(script, options, settings) as (ask, process):
+        yield Engine(ask, process)
 
 
 def peers_python() -> Path:
     """The interpreter of a virtual environment that holds the pinned requirements."""
-    folder, requirements = CACHE / "venv", HERE / "requirements.txt"
+    folder, requirements = CACHE / "venv", REQUIREMENTS
     python, installed = folder / "bin/python", folder / "requirements.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
         print(f"Installing the peers in {folder}", file=sys.stderr)

@@ -7,19 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import roofline
-from common import Request, Workload, markdown
+from common import Workload, asking, markdown
 from engines import Engine, Settings, label, start
+from run import able
 from watched import MIB, children, peak
 
 SMALL = ("--max-total-tokens", "1024", "--max-batch-size", "1")
-ENGINES = ["plimsoll:int8", "openvino:int8", "ctranslate2:int8"]
-IDLE_SECONDS = 5
+ENGINES = ["plimsoll:int8", "openvino:int8", "ctranslate2:int8", "llama.cpp:int8"]
+# A start that takes longer than this is timed once.
+SLOW_SECONDS = 3
+IDLE_SECONDS = 3
 TIMED_TOKENS = 48
-
-
-def asking(text: str, tokens: int) -> Request:
-    parameters = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    return {"inputs": text, "parameters": parameters}
 
 
 def first_answer(name: str, workload: Workload, settings: Settings) -> float:
@@ -29,19 +27,25 @@ def first_answer(name: str, workload: Workload, settings: Settings) -> float:
         return time.perf_counter() - began
 
 
+def start_cell(name: str, workload: Workload, rounds: int, settings: Settings) -> str:
+    # This run also converts the model for a peer, and brings its files into the page cache.
+    with start(name, workload, replace(settings, flags=SMALL)) as engine:
+        engine.answer(workload.requests[:1])
+        most = peak(engine.process)
+    seconds = [first_answer(name, workload, settings)]
+    if seconds[0] < SLOW_SECONDS:
+        seconds += [first_answer(name, workload, settings) for _ in range(rounds - 1)]
+    return f"{statistics.median(seconds):.2f}; {most / MIB:,.0f}"
+
+
 def start_and_memory(workloads: list[Workload], rounds: int, settings: Settings) -> str:
     rows = [["Seconds to the first answer; peak MiB", *(Path(w.model).name for w in workloads)]]
     for name in ENGINES:
-        rows.append([label(name)])
-        for workload in workloads:
-            # This run also converts the model for a peer, and brings its files into the page cache.
-            first_answer(name, workload, settings)
-            seconds = statistics.median(
-                first_answer(name, workload, settings) for _ in range(rounds)
-            )
-            with start(name, workload, replace(settings, flags=SMALL)) as engine:
-                engine.answer(workload.requests)
-                rows[-1].append(f"{seconds:.2f}; {peak(engine.process) / MIB:,.0f}")
+        cells = (
+            start_cell(name, workload, rounds, settings) if able([name], workload.model) else ""
+            for workload in workloads
+        )
+        rows.append([label(name), *cells])
     return markdown(rows)
 
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
-from common import HERE, cpu_info, markdown
+from common import HERE, has_bfloat16, markdown
 from encoders import post_all
-from engines import Settings, peers_python, process, serve
+from engines import NO_DRAFTS, Settings, conversation, label, serve
+from rounds import alternate, ratio_cell
 from run import add_common_options, positive
 from watched import Failure, encode
 
@@ -21,7 +22,9 @@ WHISPER, VIT = "openai/whisper-base", "google/vit-base-patch16-224"
 # Each file with the language that every engine is told, so that none has to detect it.
 RECORDINGS = [("ship.flac", "en"), ("ship.mp3", "en"), ("hafen.ogg", "de"), ("harbour.ogg", "en")]
 IMAGES = [("boat.jpg", ""), ("progressive.jpg", ""), ("boat.png", ""), ("boat.webp", "")]
-INPUTS = {WHISPER: RECORDINGS * 4, VIT: IMAGES * 8}
+INPUTS = {WHISPER: RECORDINGS * 2, VIT: IMAGES * 4}
+# The files that each engine answers before it is timed.
+WARM_UP = 2
 PEERS = {
     (WHISPER, "float32"): ["faster-whisper"],
     (WHISPER, "int8"): ["faster-whisper"],
@@ -48,52 +51,47 @@ def plimsoll(model: str, precision: str, settings: Settings) -> Iterator[Read]:
         return seconds, [it["text"] if model == WHISPER else it[0]["label"] for it in answers]
 
     bodies = [body(*each) for each in INPUTS[model]]
-    with serve(model, precision, settings, "--fallback", "never") as server:
+    with serve(model, precision, settings, "--fallback", "never", NO_DRAFTS) as server:
+        post_all(server, bodies[:WARM_UP])
         yield read
 
 
 @contextmanager
-def peer(engine: str, model: str, precision: str, threads: int) -> Iterator[Read]:
+def peer(engine: str, model: str, precision: str, settings: Settings) -> Iterator[Read]:
     options = {"engine": engine, "precision": precision, "model": model, "task": ""}
-    argument = json.dumps(options | {"threads": threads})
+    inputs = [(str(FILES / name), language) for name, language in INPUTS[model]]
 
     def read() -> tuple[float, list[str]]:
-        assert child.stdin and child.stdout
-        inputs = [(str(FILES / name), language) for name, language in INPUTS[model]]
-        print(json.dumps(inputs), file=child.stdin, flush=True)
-        if not (reply := child.stdout.readline()):
-            raise Failure(f"{engine} stopped")
-        seconds, answers = json.loads(reply)
+        seconds, answers = ask(inputs)
         return seconds, answers
 
-    with process([str(peers_python()), str(HERE / "media_peers.py"), argument]) as child:
+    with conversation("media_peers.py", {**options, "inputs": inputs}, settings) as (ask, _):
+        ask(inputs[:WARM_UP])
         yield read
 
 
 def measure(model: str, precision: str, rounds: int, settings: Settings) -> list[str]:
     """A row of the table."""
-    speeds: dict[str, list[float]] = {}
+    title, peers = f"{model.split('/')[-1]}, {precision}", PEERS[model, precision]
+
+    def speed(name: str) -> float:
+        seconds, answers = engines[name]()
+        # So that a reader can see that all of them did the same work.
+        print(f"{name}: {[answer[:60] for answer in answers[:4]]}", file=sys.stderr)
+        return len(answers) / seconds
+
     with ExitStack() as stack:
         engines = {"plimsoll": stack.enter_context(plimsoll(model, precision, settings))}
-        for name in PEERS[model, precision]:
-            engines[name] = stack.enter_context(peer(name, model, precision, settings.threads))
-        for name, read in engines.items():
-            # So that a reader can see that all of them did the same work.
-            print(f"{name} {precision}: {read()[1][:4]}", file=sys.stderr)
-        for turn in range(rounds):
-            for name in reversed(engines) if turn % 2 else engines:
-                # A peer's threads spin for a while after its turn.
-                time.sleep(0.3)
-                speeds.setdefault(name, []).append(len(INPUTS[model]) / engines[name]()[0])
-    ours = speeds.pop("plimsoll")
-    best = max(speeds.values(), key=median)
-    ratio = median(own / theirs for own, theirs in zip(ours, best, strict=True))
-    others = "; ".join(f"{name} {median(each):.2f}" for name, each in speeds.items())
-    return [f"{model}, {precision}", f"{median(ours):.2f}", others, f"**{ratio:.2f}**"]
+        for name in peers:
+            engines[name] = stack.enter_context(peer(name, model, precision, settings))
+        speeds = alternate(title, [*engines], speed, rounds, [peers])
+    others = "; ".join(f"{label(name)} {median(speeds[name]):.2f}" for name in peers)
+    ours = f"{median(speeds['plimsoll']):.2f}"
+    return [title, ours, others, ratio_cell(speeds, "plimsoll", peers)]
 
 
 def main() -> None:
-    usual = ["float32", "int8"] + ["bfloat16"] * ("avx512_bf16" in cpu_info("flags"))
+    usual = ["float32", "int8"] + ["bfloat16"] * has_bfloat16()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=INPUTS, default=[*INPUTS])
     parser.add_argument("--precisions", nargs="+", choices=usual, default=usual)
@@ -103,7 +101,7 @@ def main() -> None:
     settings = Settings(options.binary, options.threads)
     chosen = [it for it in PEERS if it[0] in options.models and it[1] in options.precisions]
     rows = [measure(*each, options.rounds, settings) for each in chosen]
-    print(markdown([["Files/s", "Plimsoll", "Peers", "Over the faster"], *rows]))
+    print(markdown([["Files/s", "Plimsoll", "Peers", "Over the fastest peer"], *rows]))
 
 
 if __name__ == "__main__":

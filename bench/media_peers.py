@@ -1,39 +1,42 @@
 """faster-whisper, or a ViT on ONNX Runtime or OpenVINO, in the benchmark's virtual environment.
 
-It takes its options as JSON, and answers each line of files on standard input with a line of texts
-or labels. The first line also chooses the fastest of several ways to batch and to use the cores.
+It answers files with the seconds that they took, and their texts or labels. The first time on a
+machine, it finds the fastest of several ways to batch and to use the cores.
 """
 
 import json
-import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import converse, remembered
 from encoder_peers import LOADERS, Options
 from PIL import Image
 
 # A file's path, and the language that is spoken in it.
 Input = tuple[str, str]
-Arrangement = tuple[str, Callable[[list[Input]], list[str]]]
+Arrangement = Callable[[list[Input]], list[str]]
+# Makes an arrangement from a number of streams and a size of batch.
+Arrange = Callable[[int, int], Arrangement]
 
 
-def whispers(options: Options, _: list[Input]) -> Iterator[Arrangement]:
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import BatchedInferencePipeline, WhisperModel
-
+def whisper(options: Options, _: list[Input]) -> Arrange:
     def convert(path: Path) -> None:
+        from ctranslate2.converters import TransformersConverter
+
         files = ["tokenizer.json", "preprocessor_config.json"]
         TransformersConverter(options.model, copy_files=files).convert(str(path))
 
-    def arrange(streams: int, is_batched: bool) -> Arrangement:
+    def arrange(streams: int, size: int) -> Arrangement:
+        from faster_whisper import BatchedInferencePipeline, WhisperModel
+
         threads = {"cpu_threads": options.threads // streams, "num_workers": streams}
         model = WhisperModel(folder, "cpu", compute_type=options.precision, **threads)
-        transcribe = (BatchedInferencePipeline(model) if is_batched else model).transcribe
+        transcribe = (BatchedInferencePipeline(model) if size > 1 else model).transcribe
         search = {"beam_size": 1, "temperature": 0, "condition_on_previous_text": False}
 
         def text(each: Input) -> str:
@@ -41,10 +44,10 @@ def whispers(options: Options, _: list[Input]) -> Iterator[Arrangement]:
             return "".join(segment.text for segment in segments)
 
         pool = ThreadPoolExecutor(streams)
-        return f"streams: {streams}; batched: {is_batched}", lambda all: list(pool.map(text, all))
+        return lambda inputs: list(pool.map(text, inputs))
 
     folder = str(options.cached("ctranslate2", convert))
-    return (arrange(it, is_batched) for it in {1, options.threads} for is_batched in [False, True])
+    return arrange
 
 
 def pixels(inputs: list[Input]) -> dict[str, Any]:
@@ -52,11 +55,11 @@ def pixels(inputs: list[Input]) -> dict[str, Any]:
     return {"pixels": np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 127.5 - 1}
 
 
-def vits(options: Options, inputs: list[Input]) -> Iterator[Arrangement]:
-    import torch
-    from transformers import AutoConfig, AutoModelForImageClassification
-
+def vit(options: Options, inputs: list[Input]) -> Arrange:
     def export(path: Path) -> None:
+        import torch
+        from transformers import AutoModelForImageClassification
+
         loader = AutoModelForImageClassification
         model = loader.from_pretrained(options.model, attn_implementation="eager").eval()
         example, axes = (torch.zeros(2, 3, 224, 224),), {"pixels": {0: "batch"}}
@@ -64,41 +67,48 @@ def vits(options: Options, inputs: list[Input]) -> Iterator[Arrangement]:
             model, example, path, input_names=["pixels"], dynamic_axes=axes, dynamo=False
         )
 
-    def arrange(infer: Any, streams: int, size: int) -> Arrangement:
+    def save_config(path: Path) -> None:
+        from transformers import AutoConfig
+
+        AutoConfig.from_pretrained(options.model).to_json_file(path)
+
+    def arrange(streams: int, size: int) -> Arrangement:
         def run(all: list[Input]) -> list[str]:
             batches = [all[at : at + size] for at in range(0, len(all), size)]
             logits = np.concatenate(list(pool.map(lambda it: infer(pixels(it)), batches)))
-            return [labels[best] for best in logits.argmax(-1).tolist()]
+            return [labels[str(best)] for best in logits.argmax(-1).tolist()]
 
+        infer = LOADERS[options.engine](options, streams, [pixels([it]) for it in inputs[:4]])
         pool = ThreadPoolExecutor(streams)
-        return f"streams: {streams}; batches of {size}", run
+        return run
 
     options.cached("model.onnx", export)
-    labels = AutoConfig.from_pretrained(options.model).id2label
-    for streams in {1, options.threads}:
-        infer = LOADERS[options.engine](options, streams, [pixels([it]) for it in inputs[:4]])
-        yield from (arrange(infer, streams, size) for size in [1, 4])
+    labels = json.loads(options.cached("config.json", save_config).read_text())["id2label"]
+    return arrange
 
 
 def timed(arrangement: Arrangement, inputs: list[Input]) -> tuple[float, list[str]]:
     began = time.perf_counter()
-    answers = arrangement[1](inputs)
+    answers = arrangement(inputs)
     return time.perf_counter() - began, answers
 
 
-def main() -> None:
-    # Libraries print to standard output too, so replies get a copy of it and they get the log.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    options, chosen = Options(**json.loads(sys.argv[1])), None
-    arrangements = whispers if options.engine == "faster-whisper" else vits
-    for inputs in map(json.loads, sys.stdin):
-        if not chosen:
-            trial = inputs[: len(inputs) // 2]
-            chosen = min(arrangements(options, inputs), key=lambda each: timed(each, trial)[0])
-            print(f"{options.engine} chose {chosen[0]}", file=sys.stderr)
-        print(json.dumps(timed(chosen, inputs)), file=replies, flush=True)
+def load(inputs: list[Input], **others: Any) -> Callable[[list[Input]], object]:
+    options = Options(**others)
+    arrange = (whisper if options.engine == "faster-whisper" else vit)(options, inputs)
+
+    def seconds(choice: tuple[int, int]) -> float:
+        took = timed(arrange(*choice), inputs[: len(inputs) // 2])[0]
+        print(f"Streams and batch size {choice}: {took:.2f} s", file=sys.stderr)
+        return took
+
+    def search() -> tuple[int, int]:
+        return min(((it, size) for it in {1, options.threads} for size in [1, 4]), key=seconds)
+
+    question = [vars(options), [Path(path).name for path, _ in inputs]]
+    chosen = arrange(*remembered("media", question, search))
+    return lambda asked: timed(chosen, asked)
 
 
 if __name__ == "__main__":
-    main()
+    converse(lambda options: load(**options))

@@ -1,20 +1,17 @@
-"""One peer engine, in the benchmark's virtual environment.
+"""OpenVINO, CTranslate2 or transformers generating, in the benchmark's virtual environment.
 
-It takes its options as JSON. For each line of requests on standard input, it prints the number
-of tokens that it generated. Tokenizing and decoding are part of the work, as they are for a server.
+Tokenizing and decoding are part of the work, as they are for a server.
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from common import CACHE, Request, cpu_info, new_tokens
-from engines import Answer
+from common import CACHE, Generate, Request, cached, converse, has_bfloat16, new_tokens
 
 
 @dataclass(frozen=True)
@@ -26,46 +23,49 @@ class Options:
     threads: int
     batch_size: int
     openvino_config: str
+    isa: str
+    requests: list[Request] = field(default_factory=list)
 
     def file(self, name: str) -> Path:
         """Kept beside the converted models, so that a later start needs no client of the Hub."""
-        path = CACHE / "files" / self.model / name
-        if not path.exists():
+
+        def fetch(path: Path) -> None:
             from huggingface_hub import hf_hub_download
 
-            path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(hf_hub_download(self.model, name), path)
-        return path
+
+        own = Path(self.model, name)
+        return own if own.is_absolute() else cached(CACHE / "files" / own, fetch)
 
     def has_encoder(self) -> bool:
         return bool(json.loads(self.file("config.json").read_text()).get("is_encoder_decoder"))
 
+    def place(self) -> Path:
+        """Where the model is kept in this engine's format."""
+        return CACHE / "models" / f"{self.engine}-{self.precision}" / self.model.replace("/", "--")
+
     def converted(self, command: list[str]) -> str:
         """The folder that `python -m COMMAND FOLDER` fills, the first time that it is needed."""
-        folder = (
-            CACHE / "models" / f"{self.engine}-{self.precision}" / self.model.replace("/", "--")
-        )
-        if not folder.exists():
-            partial = folder.with_name(f"{folder.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            subprocess.run([sys.executable, "-m", *command, partial], check=True)
-            partial.rename(folder)
-        return str(folder)
+        whole = [sys.executable, "-m", *command]
+        return str(cached(self.place(), lambda path: subprocess.run([*whole, path], check=True)))
 
 
-def in_batches(options: Options, answer: Answer) -> Answer:
+def in_batches(options: Options, answer: Generate) -> Generate:
     """Give an engine with static batches its requests in order of length, to spare it padding."""
     size = min(options.batch_size, options.concurrency)
 
-    def run(requests: list[Request]) -> int:
-        ordered = sorted(requests, key=lambda request: len(request["inputs"]))
-        return sum(answer(ordered[first : first + size]) for first in range(0, len(ordered), size))
+    def run(requests: list[Request]) -> list[list[int]]:
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index]["inputs"]))
+        rows: dict[int, list[int]] = {}
+        for first in range(0, len(order), size):
+            batch = order[first : first + size]
+            rows.update(zip(batch, answer([requests[index] for index in batch]), strict=True))
+        return [rows[index] for index in range(len(requests))]
 
     return run
 
 
-def through_generate(options: Options, model: Any) -> Answer:
+def through_generate(options: Options, model: Any) -> Generate:
     """A batch runs as long as its longest request. The excess tokens are not counted."""
     from transformers import AutoTokenizer
 
@@ -73,18 +73,18 @@ def through_generate(options: Options, model: Any) -> Answer:
     side = "right" if has_encoder else "left"
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side=side)
 
-    def answer(batch: list[Request]) -> int:
+    def answer(batch: list[Request]) -> list[list[int]]:
         inputs = tokenizer([each["inputs"] for each in batch], padding=True, return_tensors="pt")
         output = model.generate(**inputs, **max(batch, key=new_tokens)["parameters"])
         generated = output[:, 1 if has_encoder else inputs["input_ids"].shape[1] :].tolist()
         rows = [row[: new_tokens(each)] for row, each in zip(generated, batch, strict=True)]
         tokenizer.batch_decode(rows)
-        return sum(map(len, rows))
+        return rows
 
     return in_batches(options, answer)
 
 
-def load_transformers(options: Options) -> Answer:
+def load_transformers(options: Options) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -95,7 +95,7 @@ def load_transformers(options: Options) -> Answer:
     return through_generate(options, model)
 
 
-def load_ctranslate2(options: Options) -> Answer:
+def load_ctranslate2(options: Options) -> Generate:
     # Its converters import these if they can, which would be charged to its start and its memory.
     sys.modules.update(dict.fromkeys(["torch", "transformers"], cast(Any, None)))
     import ctranslate2
@@ -108,7 +108,7 @@ def load_ctranslate2(options: Options) -> Answer:
     loader = ctranslate2.Translator if has_encoder else ctranslate2.Generator
     model = loader(folder, compute_type=options.precision, intra_threads=options.threads)
 
-    def answer(batch: list[Request]) -> int:
+    def answer(batch: list[Request]) -> list[list[int]]:
         tokens = [tokenizer.encode(request["inputs"]).tokens for request in batch]
         left = [new_tokens(request) for request in batch]
         longest, parameters = max(left), batch[0]["parameters"]
@@ -127,21 +127,22 @@ def load_ctranslate2(options: Options) -> Answer:
             results = model.translate_batch(tokens, **search)
             rows = [list(map(tokenizer.token_to_id, result.hypotheses[0])) for result in results]
         else:
-            search |= {"end_token": [], "max_length": longest, "include_prompt_in_result": False}
+            search |= {"min_length": longest, "max_length": longest}
+            search |= {"include_prompt_in_result": False}
             rows = [result.sequences_ids[0] for result in model.generate_batch(tokens, **search)]
         tokenizer.decode_batch(rows)
-        return sum(map(len, rows))
+        return rows
 
     return in_batches(options, answer)
 
 
-def load_openvino(options: Options) -> Answer:
+def load_openvino(options: Options) -> Generate:
     has_encoder = options.has_encoder()
     task = "text2text-generation-with-past" if has_encoder else "text-generation-with-past"
     weights = options.precision.replace("float", "fp")
     command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", options.model]
     folder = options.converted([*command, "--task", task, "--weight-format", weights])
-    in_bfloat16 = options.precision != "float32" and "avx512_bf16" in cpu_info("flags")
+    in_bfloat16 = options.precision != "float32" and has_bfloat16(options.isa)
     config = {
         "INFERENCE_NUM_THREADS": options.threads,
         "INFERENCE_PRECISION_HINT": "bf16" if in_bfloat16 else "f32",
@@ -157,7 +158,7 @@ def load_openvino(options: Options) -> Answer:
     return through_generate(options, OVModelForSeq2SeqLM.from_pretrained(folder, ov_config=config))
 
 
-def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -> Answer:
+def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -> Generate:
     """OpenVINO's continuous batching, which takes only decoders."""
     import openvino_genai as genai
 
@@ -167,23 +168,23 @@ def openvino_continuous(options: Options, folder: str, config: dict[str, Any]) -
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", config)
     tokenizer = pipeline.get_tokenizer()
 
-    def run(requests: list[Request]) -> int:
+    def run(requests: list[Request]) -> list[list[int]]:
         waiting = list(enumerate(requests))
-        running: list[Any] = []
-        total = 0
+        running: dict[int, Any] = {}
+        rows: list[list[int]] = [[] for _ in requests]
         while waiting or running:
             while waiting and len(running) < options.concurrency:
                 index, request = waiting.pop(0)
-                search = genai.GenerationConfig(max_new_tokens=new_tokens(request), ignore_eos=True)
+                count = new_tokens(request)
+                search = genai.GenerationConfig(min_new_tokens=count, max_new_tokens=count)
                 ids = tokenizer.encode(request["inputs"]).input_ids
-                running.append(pipeline.add_request(index, ids, search))
+                running[index] = pipeline.add_request(index, ids, search)
             pipeline.step()
-            for handle in [h for h in running if h.get_status() != genai.GenerationStatus.RUNNING]:
-                running.remove(handle)
-                row = handle.read_all()[0].generated_ids
-                tokenizer.decode(row)
-                total += len(row)
-        return total
+            for index, handle in list(running.items()):
+                if handle.get_status() != genai.GenerationStatus.RUNNING:
+                    rows[index] = running.pop(index).read_all()[0].generated_ids
+                    tokenizer.decode(rows[index])
+        return rows
 
     return run
 
@@ -195,15 +196,5 @@ LOADERS = {
 }
 
 
-def main() -> None:
-    # Libraries print to standard output too, so replies get a copy of it and they get the log.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    options = Options(**json.loads(sys.argv[1]))
-    engine = LOADERS[options.engine](options)
-    for line in sys.stdin:
-        print(engine(json.loads(line)), file=replies, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    converse(lambda options: LOADERS[options["engine"]](Options(**options)))

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from common import CACHE, ROOT, Workload, new_tokens
+from random_models import HEAD_WIDTH, MODELS, Llama
 
 WEIGHT_BYTES = {"int4": 0.5, "int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 ARITHMETIC = {"int4": "int8", "float16": "float32"}
@@ -31,12 +32,18 @@ def encoder_decoder(layers: int, width: int, feed_forward: int, vocabulary: int)
     return Shape(each, each + vocabulary * width, layers * 2 * width)
 
 
+def llama(model: Llama) -> Shape:
+    layers = model.layers * sum(outputs * inputs for *_, outputs, inputs in model.linears())
+    cached = model.layers * 2 * model.cached_heads * HEAD_WIDTH
+    return Shape(layers, layers + model.vocabulary * model.width, cached)
+
+
 SMOL_LAYERS = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)
 SHAPES = {
     "google/flan-t5-base": encoder_decoder(12, 768, 3 * 768 * 2048, 32128),
     "facebook/bart-large-cnn": encoder_decoder(12, 1024, 2 * 1024 * 4096, 50264),
     "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(SMOL_LAYERS, SMOL_LAYERS + 49152 * 576, 30 * 384),
-}
+} | {str(model.folder): llama(model) for model in MODELS.values()}
 
 # `bytes` read a second, and multiply-adds a second for `float32`, `bfloat16` and `int8`.
 Ceilings = dict[str, float]
@@ -61,7 +68,7 @@ def step_bytes(model: str, precision: str, steps: float, cached_tokens: float) -
 
 
 def limit(workload: Workload, precision: str, machine: Ceilings) -> float:
-    """Output tokens a second."""
+    """Tokens a second, as the workload counts them."""
     shape, rate = SHAPES[workload.model], machine[ARITHMETIC.get(precision, precision)]
     outputs = [new_tokens(request) for request in workload.requests]
     beams = int(workload.requests[0]["parameters"].get("num_beams", 1))
@@ -70,4 +77,5 @@ def limit(workload: Workload, precision: str, machine: Ceilings) -> float:
     cached = sum(count * (prompt + beams * count / 2) for count in outputs)
     reading = step_bytes(workload.model, precision, steps, cached) / machine["bytes"]
     decoding = max(reading, sum(outputs) * beams * shape.step_weights / rate)
-    return sum(outputs) / (workload.input_tokens * shape.prompt_weights / rate + decoding)
+    prefill = workload.input_tokens * shape.prompt_weights / rate
+    return workload.counted_tokens / (prefill + decoding)
