@@ -1,49 +1,79 @@
 #!/usr/bin/env python3
-"""Measure everything in docs/performance.md, and rewrite its figures and the README's chart."""
+"""Measure everything in docs/performance.md, and rewrite it, the chart and the README's figures."""
 
 import argparse
 import re
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import chart
+import encoders
 import footprint
+import large
+import pages
 import run
-from common import HERE, ROOT, machine, markdown, workloads
+from common import HERE, ROOT, cpu_info, machine, markdown, workloads
 from engines import Settings, label
 from watched import RELEASE, Failure
 
-PAGE = ROOT / "docs/performance.md"
-RIVALS = ["plimsoll:int8", "plimsoll:bfloat16", "openvino:int8", "openvino:float16"]
-# These are far behind and take most of the time, so they get one round.
-OTHERS = ["ctranslate2:int8", "transformers:float32"]
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
+# From the rounds that were asked for, to the figures.
+Section = Callable[[int, Settings], str]
+
+
+class Missed(Failure):
+    """A script failed, though it may have printed its table first."""
+
+    def __init__(self, script: str, figures: str) -> None:
+        super().__init__(f"{script} failed, or missed its target")
+        self.figures = figures
+
+
+def generation(rounds: int, settings: Settings) -> tuple[list[run.Result], str]:
+    return run.compare([*workloads().values()], run.usual_engines(settings.isa), rounds, settings)
 
 
 def speed(rounds: int, settings: Settings) -> str:
-    results = {
-        name: run.measure(workload, RIVALS + OTHERS, rounds, settings, once=OTHERS)
-        for name, workload in workloads().items()
-    }
-    shown = ["plimsoll:int8", "openvino:int8", "openvino:float16", *OTHERS]
+    results, tables = generation(rounds, settings)
     panels = {
-        f"{name}: {result.workload.model}": {
-            label(engine): statistics.median(result.speeds[engine]) for engine in shown
+        f"{result.workload.name}: {result.workload.model}": {
+            label(name): statistics.median(speeds)
+            for name, speeds in result.speeds.items()
+            if name != "plimsoll:bfloat16" and name not in result.stopped
         }
-        for name, result in results.items()
+        for result in results
     }
     title = f"Output tokens a second. {machine()}, {settings.threads} threads."
     (ROOT / "docs/speed.svg").write_text(chart.draw(title, panels))
-    return run.table(list(results.values()))
+    return tables
 
 
-def kernels(rounds: int, settings: Settings) -> str:
-    """int4, and the kernels of older processors."""
-    names = ["plimsoll:int8", "plimsoll:int4", "plimsoll:int8:avx512", "plimsoll:int8:avx2"]
-    chosen = [workloads()[name] for name in ("t5-single", "t5-batch", "llama-single")]
-    results = [run.measure(workload, names, rounds, settings) for workload in chosen]
-    return markdown(run.speed_rows(results))
+def without_vnni(section: Section) -> Section:
+    def held(rounds: int, settings: Settings) -> str:
+        flags = cpu_info("flags").split()
+        if "avx2" not in flags:
+            return "This processor is not an x86 with AVX2."
+        isa = "avx512" if "avx512f" in flags else "avx2"
+        return f"{section(rounds, replace(settings, isa=isa))}\n\nEvery engine is held to `{isa}`."
+
+    return held
+
+
+def encoding(rounds: int, settings: Settings) -> str:
+    """float32 does not use VNNI, so it is not measured again without."""
+    precisions = ["int8"] if settings.isa else encoders.usual_precisions("")
+    return encoders.table([*encoders.MODELS], precisions, rounds, settings)
+
+
+def kernels(_: int, settings: Settings) -> str:
+    names = ["plimsoll:int8", "plimsoll:int4"]
+    names += ["plimsoll:int8:avx2"] * ("avx2" in cpu_info("flags").split())
+    chosen = [workloads()[name] for name in ("t5-single", "llama-single", "llama-batch")]
+    return markdown(run.speed_rows([run.measure(each, names, 1, settings) for each in chosen]))
 
 
 def start(rounds: int, settings: Settings) -> str:
@@ -64,26 +94,62 @@ def quality(_: int, __: Settings) -> str:
     return markdown([["Mean KL; same top token", "Positions", *precisions], *rows])
 
 
-def script(name: str) -> Callable[[int, Settings], str]:
-    def table(_: int, settings: Settings) -> str:
+def script(name: str, *flags: str) -> Section:
+    """The tables that it prints. `{rounds}` in a flag stands for the rounds."""
+
+    def tables(rounds: int, settings: Settings) -> str:
         command = [sys.executable, str(HERE / name), f"--binary={settings.binary}"]
-        command.append(f"--threads={settings.threads}")
-        return "\n".join(re.findall(r"^\|.*", subprocess.check_output(command, text=True), re.M))
+        command += [f"--threads={settings.threads}", *(it.format(rounds=rounds) for it in flags)]
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        found = re.findall(r"(?:^\|.*\n)+", result.stdout, re.M)
+        figures = "\n".join(found).rstrip()
+        if result.returncode != 0:
+            raise Missed(name, figures)
+        return figures
 
-    return table
+    return tables
 
 
-SECTIONS: dict[str, Callable[[int, Settings], str]] = {
+# The headline comes first, and `large` last of it, since its files empty the page cache.
+SECTIONS: dict[str, Section] = {
     "speed": speed,
+    "encoders": encoding,
+    "no-vnni": without_vnni(lambda rounds, settings: generation(rounds, settings)[1]),
+    "no-vnni-encoders": without_vnni(encoding),
+    "large": lambda rounds, settings: large.table(large.NAMES, rounds, 1, settings),
+    "speculation": script("speculation.py"),
+    "media": script("media.py", "--rounds={rounds}"),
+    "adapters": script("adapters.py", "--precisions=int8", "--rounds={rounds}"),
     "kernels": kernels,
+    "formats": script("formats.py", "--rounds={rounds}"),
     "start": start,
     "length": length,
-    "encoders": script("encoders.py"),
-    "formats": script("formats.py"),
-    "speculation": script("speculation.py"),
     "edge": script("edge.py"),
     "quality": quality,
 }
+
+
+def commit() -> str:
+    """The report's own changes to the pages do not make it dirty."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+    changes = git("status", "--porcelain", "--", ".", ":!docs", ":!README.md")
+    return f"commit {git('rev-parse', '--short', 'HEAD')}{' with changes' * bool(changes)}"
+
+
+def processor() -> str:
+    """A cloud's processors are often named too vaguely to tell their generation."""
+    family, model = cpu_info("cpu family"), cpu_info("model\t")
+    return f"{machine()} (family {family}, model {model})" if family else machine()
+
+
+def write(name: str, figures: str, where: str) -> None:
+    page = pages.filled(PAGE.read_text(), name, pages.stamped(figures, where))
+    page = pages.filled(page, "machine", pages.provenance(page, SECTIONS))
+    PAGE.write_text(page)
+    README.write_text(pages.filled(README.read_text(), "headline", pages.headline(page)))
 
 
 def main() -> None:
@@ -94,14 +160,23 @@ def main() -> None:
     options = parser.parse_args()
     if options.binary == RELEASE:
         subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    settings = Settings(options.binary, options.threads)
+    source = f"at {commit()}" if options.binary == RELEASE else "with a binary of unknown commit"
+    where = f"on {options.threads} threads of {processor()}, {source}"
+    settings, failed = Settings(options.binary, options.threads), []
     for name in options.only:
-        figures = SECTIONS[name](options.rounds, settings)
-        print(figures, end="\n\n", flush=True)
-        opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-        before, _, rest = PAGE.read_text().partition(opening)
-        note = f"{machine()}, {settings.threads} threads."
-        PAGE.write_text(f"{before}{opening}{figures}\n\n{note}\n{rest[rest.index(closing) :]}")
+        began = time.monotonic()
+        # A section that fails does not cost the others their run.
+        try:
+            figures = SECTIONS[name](options.rounds, settings)
+        except (Failure, subprocess.CalledProcessError) as failure:
+            print(f"error: {name}: {failure}", file=sys.stderr)
+            figures = failure.figures if isinstance(failure, Missed) else ""
+            failed.append(name)
+        if figures:
+            write(name, figures, where)
+        print(f"{name}, in {time.monotonic() - began:.0f} s:\n\n{figures}\n", flush=True)
+    if failed:
+        raise Failure(f"these sections failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
