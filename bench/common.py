@@ -112,6 +112,12 @@ def has_bfloat16(isa: str = "") -> bool:
     return not isa and "avx512_bf16" in cpu_info("flags")
 
 
+def isa_without_vnni() -> str:
+    """The widest that this processor has, or nothing if it is not an x86 with AVX2."""
+    flags = cpu_info("flags").split()
+    return "avx512" if "avx512f" in flags else "avx2" if "avx2" in flags else ""
+
+
 def machine() -> str:
     return cpu_info("model name") or platform.machine()
 

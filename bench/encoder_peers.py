@@ -183,7 +183,6 @@ def fastest(options: Options, texts: list[str]) -> Arrangement:
                 if seconds[streams, size] > previous:
                     break
                 previous = seconds[streams, size]
-        print(f"Seconds, by streams and batch size: {seconds}", file=sys.stderr)
         return min(seconds, key=lambda choice: seconds[choice])
 
     return arrange(*remembered("encoder", [vars(options), texts], search))

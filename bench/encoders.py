@@ -146,6 +146,11 @@ def usual_precisions(isa: str) -> list[str]:
     return [each for each in PEERS if each != "bfloat16" or has_bfloat16(isa)]
 
 
+def reported_precisions(isa: str) -> list[str]:
+    """float32 does not use VNNI, so it is not measured again without."""
+    return ["int8"] if isa else usual_precisions(isa)
+
+
 def table(tasks: list[str], precisions: list[str], rounds: int, settings: Settings) -> str:
     names = ["plimsoll", *peers("float32", settings.isa)]
     rows = [["Texts/s; error", *map(label, names), "Over the fastest peer"]]
@@ -168,11 +173,17 @@ def main() -> None:
     add_common_options(parser)
     add_isa_option(parser)
     options = parser.parse_args()
-    usual = usual_precisions(options.isa)
-    if lacking := set(options.precisions or []) - set(usual):
+    if lacking := set(options.precisions or []) - set(usual_precisions(options.isa)):
         parser.error(f"this instruction set has no {lacking.pop()}")
     settings = Settings(options.binary, options.threads, isa=options.isa)
-    print(table(options.tasks, options.precisions or usual, options.rounds, settings))
+    print(
+        table(
+            options.tasks,
+            options.precisions or reported_precisions(options.isa),
+            options.rounds,
+            settings,
+        )
+    )
 
 
 if __name__ == "__main__":

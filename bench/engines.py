@@ -121,6 +121,8 @@ def conversation(
     """A way to ask a script that calls `converse`, and its process. A failure shows its log."""
     command = [str(peers_python()), str(HERE / script)]
     pipe, environment = subprocess.PIPE, os.environ | NO_TELEMETRY | HELD.get(settings.isa, {})
+    # Or a peer's start could include compiling all the Python that it imports.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def ask(question: object) -> Any:
         assert child.stdin and child.stdout

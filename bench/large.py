@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import run
 from common import HERE, Workload, asking, markdown
 from engines import Settings, peers_python
-from random_models import MODELS, word
+from random_models import MODELS, Llama, word
 from rounds import ratio_cell
 from watched import Failure
 
@@ -42,12 +42,17 @@ def workload(name: str) -> Workload:
     return Workload(name, str(model.folder), load.requests, tokens, requests)
 
 
-def measure(name: str, rounds: int, settings: Settings) -> run.Result:
+def written(name: str) -> Llama:
+    """The workload's model, once it is on the disk."""
     model = MODELS[name.split("-")[0]]
     if not model.folder.exists():
         print(f"Writing {model.folder}", file=sys.stderr)
         subprocess.run([peers_python(), HERE / "random_models.py", model.name], check=True)
-    names = [f"{engine}:{model.precision}" for engine in ("plimsoll", "llama.cpp")]
+    return model
+
+
+def measure(name: str, rounds: int, settings: Settings) -> run.Result:
+    names = [f"{engine}:{written(name).precision}" for engine in ("plimsoll", "llama.cpp")]
     return run.measure(workload(name), names, rounds, replace(settings, flags=LIMITS))
 
 

@@ -135,12 +135,17 @@ class Server:
                 self.api.llama_memory_seq_rm(memory, each.slot, -1, -1)
 
 
-def load(options: Options) -> Generate:
-    api = library(options.isa)
-    path = weights(options)
-    model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-    if not model:
-        sys.exit(f"llama.cpp could not load {path}")
+def load_model(api: Any, path: Path) -> Any:
+    wanted = api.llama_model_default_params()
+    # Mapped weights can be dropped from memory while it waits for its turn.
+    wanted.load_mode = api.LLAMA_LOAD_MODE_NONE
+    model = api.llama_model_load_from_file(bytes(path), wanted)
+    return model or sys.exit(f"llama.cpp could not load {path}")
+
+
+def best_settings(api: Any, options: Options) -> dict[str, bool]:
+    shallow = weights(options).with_name("trial.gguf")
+    model = load_model(api, shallow if shallow.exists() else weights(options))
 
     def seconds(choice: dict[str, bool]) -> float:
         server = Server(api, model, options, **choice)
@@ -148,16 +153,19 @@ def load(options: Options) -> Generate:
         server.generate(options.requests[: options.concurrency])
         took = time.perf_counter() - began
         api.llama_free(server.context)
-        print(f"{choice}: {took:.2f} s", file=sys.stderr)
         return took
 
-    def search() -> dict[str, bool]:
-        caches = [False, True] if options.concurrency > 1 else [False]
-        choices = [{"flash": it, "unified": one} for it in (True, False) for one in caches]
-        return min(choices, key=seconds)
+    caches = [False, True] if options.concurrency > 1 else [False]
+    choices = [{"flash": it, "unified": one} for it in (True, False) for one in caches]
+    best = min(choices, key=seconds)
+    api.llama_model_free(model)
+    return best
 
-    question = [llama_build.VERSION, vars(options)]
-    return Server(api, model, options, **remembered("llama.cpp", question, search)).generate
+
+def load(options: Options) -> Generate:
+    api, question = library(options.isa), [llama_build.VERSION, vars(options)]
+    settings = remembered("llama.cpp", question, lambda: best_settings(api, options))
+    return Server(api, load_model(api, weights(options)), options, **settings).generate
 
 
 if __name__ == "__main__":

@@ -90,8 +90,12 @@ def measure(model: str, precision: str, rounds: int, settings: Settings) -> list
     return [title, ours, others, ratio_cell(speeds, "plimsoll", peers)]
 
 
+def usual_precisions() -> list[str]:
+    return ["float32", "int8"] + ["bfloat16"] * has_bfloat16()
+
+
 def main() -> None:
-    usual = ["float32", "int8"] + ["bfloat16"] * has_bfloat16()
+    usual = usual_precisions()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=INPUTS, default=[*INPUTS])
     parser.add_argument("--precisions", nargs="+", choices=usual, default=usual)

@@ -5,7 +5,6 @@ machine, it finds the fastest of several ways to batch and to use the cores.
 """
 
 import json
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -98,9 +97,7 @@ def load(inputs: list[Input], **others: Any) -> Callable[[list[Input]], object]:
     arrange = (whisper if options.engine == "faster-whisper" else vit)(options, inputs)
 
     def seconds(choice: tuple[int, int]) -> float:
-        took = timed(arrange(*choice), inputs[: len(inputs) // 2])[0]
-        print(f"Streams and batch size {choice}: {took:.2f} s", file=sys.stderr)
-        return took
+        return timed(arrange(*choice), inputs[: len(inputs) // 2])[0]
 
     def search() -> tuple[int, int]:
         return min(((it, size) for it in {1, options.threads} for size in [1, 4]), key=seconds)

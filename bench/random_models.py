@@ -9,7 +9,7 @@ import json
 import struct
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +20,8 @@ HEAD_WIDTH, POSITIONS, THETA, EPSILON = 128, 8192, 500_000.0, 1e-5
 SPREAD, TILE = 0.02, 1 << 22
 # The inputs that share a scale in Plimsoll's int4.
 GROUP = 64
+# llama.cpp tries its settings on a model of this depth, where a long prompt takes only seconds.
+TRIAL_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,7 @@ def write(model: Llama, folder: Path) -> None:
     write_settings(model, folder)
     write_checkpoint(model, folder / "model.safetensors")
     write_gguf(model, folder / f"{model.precision}.gguf")
+    write_gguf(replace(model, layers=TRIAL_LAYERS), folder / "trial.gguf")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import footprint
 import large
 import pages
 import run
-from common import HERE, ROOT, cpu_info, machine, markdown, workloads
+from common import HERE, ROOT, cpu_info, isa_without_vnni, machine, markdown, workloads
 from engines import Settings, label
 from watched import RELEASE, Failure
 
@@ -54,24 +54,21 @@ def speed(rounds: int, settings: Settings) -> str:
 
 def without_vnni(section: Section) -> Section:
     def held(rounds: int, settings: Settings) -> str:
-        flags = cpu_info("flags").split()
-        if "avx2" not in flags:
+        if not (isa := isa_without_vnni()):
             return "This processor is not an x86 with AVX2."
-        isa = "avx512" if "avx512f" in flags else "avx2"
         return f"{section(rounds, replace(settings, isa=isa))}\n\nEvery engine is held to `{isa}`."
 
     return held
 
 
 def encoding(rounds: int, settings: Settings) -> str:
-    """float32 does not use VNNI, so it is not measured again without."""
-    precisions = ["int8"] if settings.isa else encoders.usual_precisions("")
+    precisions = encoders.reported_precisions(settings.isa)
     return encoders.table([*encoders.MODELS], precisions, rounds, settings)
 
 
 def kernels(_: int, settings: Settings) -> str:
     names = ["plimsoll:int8", "plimsoll:int4"]
-    names += ["plimsoll:int8:avx2"] * ("avx2" in cpu_info("flags").split())
+    names += ["plimsoll:int8:avx2"] * bool(isa_without_vnni())
     chosen = [workloads()[name] for name in ("t5-single", "llama-single", "llama-batch")]
     return markdown(run.speed_rows([run.measure(each, names, 1, settings) for each in chosen]))
 
