@@ -99,6 +99,9 @@ def write_settings(model: Llama, folder: Path) -> None:
         "quantization_config": gptq | {"group_size": GROUP if model.bits == 4 else -1},
     }
     (folder / "config.json").write_text(json.dumps(config))
+    # Llama's own class would add special tokens that these models lack.
+    plain = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(plain))
     words = {word(token): token for token in range(model.vocabulary)}
     tokenizer = Tokenizer(models.WordLevel(words, word(0)))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
