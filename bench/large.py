@@ -5,11 +5,12 @@ import argparse
 import random
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import run
 from common import HERE, Workload, asking, markdown
-from engines import Settings, peers_python
+from engines import Settings, peers_python, start
 from random_models import MODELS, Llama, word
 from rounds import ratio_cell
 from watched import Failure
@@ -42,29 +43,33 @@ def workload(name: str) -> Workload:
     return Workload(name, str(model.folder), load.requests, tokens, requests)
 
 
-def written(name: str) -> Llama:
-    """The workload's model, once it is on the disk."""
-    model = MODELS[name.split("-")[0]]
-    if not model.folder.exists():
-        print(f"Writing {model.folder}", file=sys.stderr)
-        subprocess.run([peers_python(), HERE / "random_models.py", model.name], check=True)
-    return model
+def written(size: str) -> Llama:
+    """The model, once it is on the disk."""
+    if not MODELS[size].folder.exists():
+        print(f"Writing {MODELS[size].folder}", file=sys.stderr)
+        subprocess.run([peers_python(), HERE / "random_models.py", size], check=True)
+    return MODELS[size]
 
 
-def measure(name: str, rounds: int, settings: Settings) -> run.Result:
-    names = [f"{engine}:{written(name).precision}" for engine in ("plimsoll", "llama.cpp")]
-    return run.measure(workload(name), names, rounds, replace(settings, flags=LIMITS))
+def rows(size: str, rounds: dict[str, int], settings: Settings) -> Iterator[list[str]]:
+    """For each workload in `rounds`. One server takes them all, since it is slow to load."""
+    precision = written(size).precision
+    ours, theirs = f"plimsoll:{precision}", f"llama.cpp:{precision}"
+    with start(ours, workload(f"{size}-batch"), replace(settings, flags=LIMITS)) as engine:
+        for name, count in rounds.items():
+            result = run.measure(workload(name), [ours, theirs], count, settings, {ours: engine})
+            ratio = ratio_cell(result.speeds, ours, [theirs])
+            cells = [result.cell(ours), result.cell(theirs), ratio, result.roofline_cell(ours)]
+            yield [f"{name}, {precision}", *cells]
 
 
 def table(names: list[str], rounds: int, prompt_rounds: int, settings: Settings) -> str:
-    head = ["Tokens/s", "Plimsoll", "llama.cpp", "Over llama.cpp", "Plimsoll, of its roofline"]
-    rows = [head]
-    for name in names:
-        result = measure(name, prompt_rounds if name.endswith("prompt") else rounds, settings)
-        ours, theirs = result.speeds
-        cells = [result.cell(ours), result.cell(theirs), ratio_cell(result.speeds, ours, [theirs])]
-        rows.append([f"{name}, {ours.split(':')[1]}", *cells, result.roofline_cell(ours)])
-    return markdown(rows)
+    found = [["Tokens/s", "Plimsoll", "llama.cpp", "Over llama.cpp", "Plimsoll, of its roofline"]]
+    for size in MODELS:
+        own = [name for name in names if name.startswith(size)]
+        if counts := {name: prompt_rounds if name.endswith("prompt") else rounds for name in own}:
+            found += rows(size, counts, settings)
+    return markdown(found)
 
 
 def main() -> None:

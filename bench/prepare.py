@@ -39,7 +39,8 @@ def encoding(settings: Settings) -> None:
 
 def real_sizes(settings: Settings) -> None:
     for name in large.NAMES:
-        with start(f"llama.cpp:{large.written(name).precision}", large.workload(name), settings):
+        model = large.written(name.split("-")[0])
+        with start(f"llama.cpp:{model.precision}", large.workload(name), settings):
             pass
 
 

@@ -1,8 +1,8 @@
 """Llamas of real sizes with random weights, as a checkpoint and as GGUF.
 
 Both are written already quantized, from one tile of random levels, so making them costs little more
-than the disk does. The checkpoints are symmetric GPTQ, which Plimsoll holds as its int8 or int4.
-Writing them needs the benchmark's virtual environment.
+than the disk does. The checkpoints are compressed-tensors, which Plimsoll holds as its int8 or
+int4. Writing them needs the benchmark's virtual environment.
 """
 
 import json
@@ -80,7 +80,16 @@ def write_tiled(file: BinaryIO, tile: bytes, size: int) -> None:
 def write_settings(model: Llama, folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    gptq = {"quant_method": "gptq", "bits": model.bits, "sym": True, "desc_act": False}
+    weights = {"num_bits": model.bits, "type": "int", "symmetric": True, "strategy": "channel"}
+    if model.bits == 4:
+        weights |= {"strategy": "group", "group_size": GROUP}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "pack-quantized" if model.bits == 4 else "int-quantized",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -96,7 +105,7 @@ def write_settings(model: Llama, folder: Path) -> None:
         "rms_norm_eps": EPSILON,
         "eos_token_id": 0,
         "torch_dtype": "float16",
-        "quantization_config": gptq | {"group_size": GROUP if model.bits == 4 else -1},
+        "quantization_config": quantization,
     }
     (folder / "config.json").write_text(json.dumps(config))
     # Llama's own class would add special tokens that these models lack.
@@ -111,12 +120,12 @@ def write_settings(model: Llama, folder: Path) -> None:
 def write_checkpoint(model: Llama, path: Path) -> None:
     import numpy as np
 
-    middle, packed = 1 << (model.bits - 1), 32 // model.bits
-    levels = (normal() * middle / 3).round().clip(1 - middle, middle - 1) + middle
-    levels = levels.astype(np.uint8)
-    levels = (levels if model.bits == 8 else levels[::2] | levels[1::2] << 4).tobytes()
-    # GPTQ stores each zero point less one.
-    zeros = bytes([0x7F if model.bits == 8 else 0x77])
+    middle = 1 << (model.bits - 1)
+    levels = (normal() * middle / 3).round().clip(1 - middle, middle - 1).astype(np.int8)
+    if model.bits == 4:
+        nibbles = (levels + middle).astype(np.uint8)
+        levels = nibbles[::2] | nibbles[1::2] << 4
+    levels = levels.tobytes()
     scale, one = np.float16(3 * SPREAD / middle).tobytes(), np.float16(1).tobytes()
     table = "F16", (model.vocabulary, model.width), (SPREAD * normal()).astype(np.float16).tobytes()
     norm = "F16", (model.width,), one
@@ -127,14 +136,12 @@ def write_checkpoint(model: Llama, path: Path) -> None:
         for name in ("input_layernorm", "post_attention_layernorm"):
             tensors[f"{layer}.{name}.weight"] = norm
         for name, _, outputs, inputs in model.linears():
-            group = GROUP if model.bits == 4 else inputs
-            order = (np.arange(inputs, dtype=np.int32) // group).tobytes()
-            tensors |= {
-                f"{layer}.{name}.qweight": ("I32", (inputs // packed, outputs), levels),
-                f"{layer}.{name}.qzeros": ("I32", (inputs // group, outputs // packed), zeros),
-                f"{layer}.{name}.scales": ("F16", (inputs // group, outputs), scale),
-                f"{layer}.{name}.g_idx": ("I32", (inputs,), order),
-            }
+            if model.bits == 4:
+                tensors[f"{layer}.{name}.weight_packed"] = "I32", (outputs, inputs // 8), levels
+            else:
+                tensors[f"{layer}.{name}.weight"] = "I8", (outputs, inputs), levels
+            groups = inputs // GROUP if model.bits == 4 else 1
+            tensors[f"{layer}.{name}.weight_scale"] = "F16", (outputs, groups), scale
     header, sizes, end = {}, {}, 0
     for name, (dtype, shape, _) in tensors.items():
         sizes[name] = prod(shape) * int(dtype[1:]) // 8

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,7 +97,14 @@ def timed(engine: Engine, workload: Workload, limit: float | None) -> float | No
     return time.perf_counter() - began
 
 
-def measure(workload: Workload, names: list[str], rounds: int, settings: Settings) -> Result:
+def measure(
+    workload: Workload,
+    names: list[str],
+    rounds: int,
+    settings: Settings,
+    loaded: Mapping[str, Engine] | None = None,
+) -> Result:
+    """It starts the engines that are not already `loaded`."""
     result, first = Result(workload), dict[str, float]()
     groups = [rivals(name, names) for name in names if is_ours(name)]
 
@@ -121,10 +128,11 @@ def measure(workload: Workload, names: list[str], rounds: int, settings: Setting
         result.ceilings.append(roofline.ceilings(settings.threads))
 
     with ExitStack() as stack:
-        engines = {}
+        engines = dict(loaded or {})
         for name in names:
-            print(f"{workload.name}: loading {name}", file=sys.stderr)
-            engines[name] = stack.enter_context(start(name, workload, settings))
+            if name not in engines:
+                print(f"{workload.name}: loading {name}", file=sys.stderr)
+                engines[name] = stack.enter_context(start(name, workload, settings))
             engines[name].answer([warm_up(workload.requests[0])])
         result.speeds = alternate(workload.name, names, speed, rounds, groups, probe)
     return result
