@@ -23,6 +23,10 @@ from watched import RELEASE, Failure
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 # From the rounds that were asked for, to the figures.
 Section = Callable[[int, Settings], str]
+# A script's flag for them.
+ROUNDS = "--rounds={rounds}"
+# These take --other-rounds, so that the whole report stays short.
+MINOR = ["media", "adapters", "formats"]
 
 
 class Missed(Failure):
@@ -92,7 +96,7 @@ def quality(_: int, __: Settings) -> str:
 
 
 def script(name: str, *flags: str) -> Section:
-    """The tables that it prints. `{rounds}` in a flag stands for the rounds."""
+    """The tables that it prints."""
 
     def tables(rounds: int, settings: Settings) -> str:
         command = [sys.executable, str(HERE / name), f"--binary={settings.binary}"]
@@ -100,6 +104,8 @@ def script(name: str, *flags: str) -> Section:
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         found = re.findall(r"(?:^\|.*\n)+", result.stdout, re.M)
         figures = "\n".join(found).rstrip()
+        if figures and ROUNDS in flags:
+            figures += f"\n\nRounds: {rounds}."
         if result.returncode != 0:
             raise Missed(name, figures)
         return figures
@@ -107,7 +113,7 @@ def script(name: str, *flags: str) -> Section:
     return tables
 
 
-# The headline comes first, and `large` last of it, since its files empty the page cache.
+# Those of the README's headline come first.
 SECTIONS: dict[str, Section] = {
     "speed": speed,
     "encoders": encoding,
@@ -115,10 +121,10 @@ SECTIONS: dict[str, Section] = {
     "no-vnni-encoders": without_vnni(encoding),
     "large": lambda rounds, settings: large.table(large.NAMES, rounds, 1, settings),
     "speculation": script("speculation.py"),
-    "media": script("media.py", "--rounds={rounds}"),
-    "adapters": script("adapters.py", "--precisions=int8", "--rounds={rounds}"),
+    "media": script("media.py", ROUNDS),
+    "adapters": script("adapters.py", "--precisions=int8", ROUNDS),
     "kernels": kernels,
-    "formats": script("formats.py", "--rounds={rounds}"),
+    "formats": script("formats.py", ROUNDS),
     "start": start,
     "length": length,
     "edge": script("edge.py"),
@@ -153,6 +159,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=[*SECTIONS])
     parser.add_argument("--rounds", type=run.positive, default=3, help="(default: 3)")
+    parser.add_argument(
+        "--other-rounds", type=run.positive, default=1, help=f"of {', '.join(MINOR)} (default: 1)"
+    )
     run.add_common_options(parser)
     options = parser.parse_args()
     if options.binary == RELEASE:
@@ -162,9 +171,10 @@ def main() -> None:
     settings, failed = Settings(options.binary, options.threads), []
     for name in options.only:
         began = time.monotonic()
+        rounds = options.other_rounds if name in MINOR else options.rounds
         # A section that fails does not cost the others their run.
         try:
-            figures = SECTIONS[name](options.rounds, settings)
+            figures = SECTIONS[name](rounds, settings)
         except (Failure, subprocess.CalledProcessError) as failure:
             print(f"error: {name}: {failure}", file=sys.stderr)
             figures = failure.figures if isinstance(failure, Missed) else ""

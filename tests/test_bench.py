@@ -132,3 +132,15 @@ def test_the_headline_is_taken_from_the_tables(copies, monkeypatch):
 def test_a_missing_marker_is_named():
     with pytest.raises(Failure, match="<!-- speed -->"):
         pages.filled("# Performance\n", "speed", "figures")
+
+
+def test_a_section_that_fails_keeps_its_table_and_spares_the_rest(copies, tmp_path, monkeypatch):
+    (tmp_path / "misses.py").write_text("print('A title\\n| a |\\n| --- |\\n| 7 |'); exit(1)")
+    sections = {"adapters": report.script("misses.py", report.ROUNDS), "edge": lambda *_: "later"}
+    monkeypatch.setattr(report, "HERE", tmp_path)
+    monkeypatch.setattr(report, "SECTIONS", sections)
+    monkeypatch.setattr(sys, "argv", ["report.py", "--binary=unused"])
+    with pytest.raises(Failure, match="failed: adapters$"):
+        report.main()
+    page = report.PAGE.read_text()
+    assert "| 7 |\n\nRounds: 1.\n<!-- /adapters -->" in page and "later\n<!-- /edge -->" in page
