@@ -91,7 +91,7 @@ def quality(_: int, __: Settings) -> str:
     command = "cargo test --workspace --locked --test quality -- --include-ignored --nocapture"
     output = subprocess.check_output([*command.split(), "--test-threads=1"], cwd=ROOT, text=True)
     rows = [line.split(" | ") for line in re.findall(r"^\| (.*) \|$", output, re.M)]
-    precisions = ["bfloat16", "int8", "int4", "E4M3 cache", "E5M2 cache"]
+    precisions = ["bfloat16", "int8", "int8 without VNNI", "int4", "E4M3 cache", "E5M2 cache"]
     return markdown([["Mean KL; same top token", "Positions", *precisions], *rows])
 
 

@@ -5,7 +5,6 @@ mod pool;
 mod work;
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use engine::client::acquire;
