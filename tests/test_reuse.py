@@ -14,14 +14,14 @@ REPEATED = f"{NOTICE}Books that are due can be returned on Tuesday.\n" * 2 + "Th
 
 @pytest.fixture(scope="module")
 def plain():
-    with Server("--quantize", "int8", HF_MODEL_ID=SMOL, PREFIX_CACHING=0) as server:
+    with Server("--quantize", "int8", HF_MODEL_ID=SMOL, PREFIX_CACHING=0, SPECULATE=0) as server:
         yield server.ready()
         assert [server.metric(name) for name in (REUSED, DRAFTED)] == [0, 0]
 
 
 @pytest.fixture(scope="module")
 def thrifty():
-    with Server("--quantize", "int8", HF_MODEL_ID=SMOL, SPECULATE=4) as server:
+    with Server("--quantize", "int8", HF_MODEL_ID=SMOL) as server:
         yield server.ready()
         server.wait_until_idle()
 
@@ -108,7 +108,8 @@ def test_speculation_gives_the_reference_answers(serve, model, task):
 
 def test_a_crowd_in_a_small_cache_gets_the_answers_of_a_plain_server(serve):
     limits = ["--model", TINY, "--max-total-tokens", 256, "--max-batch-total-tokens", 400]
-    servers = serve(*limits, "--prefix-caching=false"), serve(*limits, "--speculate", 6)
+    plain = serve(*limits, "--prefix-caching=false", "--speculate", 0)
+    servers = plain, serve(*limits, "--speculate", 6)
     prompts = [f"{NOTICE * (index % 3)}{index % 5}" for index in range(24)]
 
     def answers(server):

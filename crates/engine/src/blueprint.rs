@@ -6,7 +6,7 @@ use cpu::Isa;
 use ir::TensorSource;
 use media::image::ImageProcessor;
 use models::{Media, Model, Purpose, Saved, Slots};
-use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, RequestMemory, Requested};
+use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, Rates, RequestMemory, Requested};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -188,12 +188,14 @@ impl Blueprint {
     }
 
     /// For a plan that has been made for `model` with these options.
-    pub fn planned(model: Model, options: &Options, plan: Plan) -> Result<Self, Error> {
+    pub fn planned(model: Model, options: &Options, mut plan: Plan) -> Result<Self, Error> {
         let isa = host::isa(options.cpu_kernels.as_deref())?;
         let threads = options.threads()?;
         if !plan.fits {
             return Err(Error::DoesNotFit(Box::new(plan)));
         }
+        let gpu = options.gpus.described.first();
+        plan.price_steps(&Rates::cautious(gpu, &isa.to_string(), threads));
         Ok(Self {
             model,
             facts: options.facts.clone(),

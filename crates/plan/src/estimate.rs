@@ -6,6 +6,7 @@
 
 use cuda::{CudaSizes, exchanged_bytes};
 use ir::{Layout, Memory, Op, Program, Split, Stage};
+use sched::StepCost;
 
 use crate::{Placement, Plan, Rates, RequestSize};
 
@@ -137,6 +138,19 @@ impl<'a> Estimator<'a> {
         };
         STEP_SECONDS + self.devices.iter().flat_map(|costs| &costs[1..]).map(seconds).sum::<f64>()
     }
+
+    /// The same estimate, in the form that the scheduler weighs drafts by.
+    fn step_cost(&self) -> StepCost {
+        let costs = || self.devices.iter().flat_map(|costs| &costs[1..]);
+        let step = |rows| costs().map(|cost| cost.pass_seconds(self.rates, rows)).sum::<f64>();
+        // Cross-attention costs as much for each key, and the scheduler counts its keys too.
+        let own = costs().flat_map(|cost| &cost.attentions).filter(|it| it.memory == Memory::Own);
+        StepCost {
+            steps: std::array::from_fn(|index| (STEP_SECONDS + step(f64::from(1 << index))) as f32),
+            row: costs().map(|cost| cost.row_seconds + cost.serial_row_seconds).sum::<f64>() as f32,
+            key: (own.map(|layer| layer.multiply_adds).sum::<f64>() / self.rates.attention) as f32,
+        }
+    }
 }
 
 impl Cost {
@@ -185,6 +199,11 @@ impl Cost {
 }
 
 impl Plan {
+    /// Tells the scheduler what its steps cost on devices with these rates. It changes no size.
+    pub fn price_steps(&mut self, rates: &Rates) {
+        self.bounds.cost = Estimator::new(self, rates).step_cost();
+    }
+
     /// Adds the speeds of one request, on devices with these rates.
     pub fn estimate(&mut self, rates: &Rates) {
         let tokens = USUAL_PROMPT_TOKENS.min(self.limits.max_input_tokens);

@@ -60,6 +60,22 @@ impl Rates {
         };
         GPUS.iter().find(is_named).map(|known| known.rates)
     }
+
+    /// The rates by which to weigh drafts on a GPU, or else on so many threads with these kernels.
+    /// Where the hardware is in doubt, they are those by which a further row costs more.
+    pub fn cautious(gpu: Option<&Gpu>, kernels: &str, threads: usize) -> Self {
+        if let Some(gpu) = gpu {
+            let rows_per_byte = |rates: &Self| rates.float16 / rates.bandwidth;
+            let known = GPUS.iter().map(|known| known.rates);
+            let dearest = known.min_by(|a, b| rows_per_byte(a).total_cmp(&rows_per_byte(b)));
+            return Self::of_gpu(gpu).or(dearest).expect("the table has GPUs");
+        }
+        match Processor::with_kernels(Some(kernels), false) {
+            Some(processor) => processor.rates(threads / processor.threads_per_core),
+            // Plain Rust is so slow at arithmetic that reading the weights costs nothing beside it.
+            None => PROCESSORS[0].rates(1).with_bandwidth(f64::INFINITY),
+        }
+    }
 }
 
 pub(crate) struct GpuModel {

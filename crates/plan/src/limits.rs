@@ -2,7 +2,7 @@
 //! bounds that follow from them.
 
 use ir::{Capacity, INTERRUPTING_ROWS, PAGE_TOKENS};
-use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS};
+use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS, StepCost};
 use serde::{Deserialize, Serialize};
 
 use crate::{Conflict, ModelSpec, PlanInputs, Requested};
@@ -215,6 +215,7 @@ impl Limits {
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
             prefix_caching: requested.prefix_caching.unwrap_or(true),
             speculate: requested.speculate,
+            cost: StepCost::default(),
         }
     }
 

@@ -6,13 +6,13 @@ use std::slice;
 use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Program, Sampling};
 use serde::{Deserialize, Serialize};
 
-use crate::EVENT_VALUES;
 use crate::job::{
     EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules,
 };
+use crate::{EVENT_VALUES, StepCost};
 
 /// Everything that the scheduler is told about its engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bounds {
     pub capacity: Capacity,
     pub layers: Layers,
@@ -34,6 +34,7 @@ pub struct Bounds {
     pub prefix_caching: bool,
     /// The most drafted tokens for one sequence in one step.
     pub speculate: usize,
+    pub cost: StepCost,
 }
 
 /// What a model's layers need beyond pages that hold every token.

@@ -6,20 +6,11 @@
 
 use ir::{Edit, Pick, Step};
 
+use crate::cost::Forecast;
 use crate::group::SequenceGroup;
 use crate::pages::{Pages, pages_for};
 use crate::token_sums::TokenSums;
-use crate::{Bounds, batch, picks};
-
-/// At about this many rows, a CPU takes as long over the arithmetic as over reading the weights.
-const BALANCED_ROWS: f32 = 8.0;
-/// No row is quite free, so a draft that is less likely than this is never made.
-const LEAST_CHANCE: f32 = 0.1;
-
-/// The time that a step takes, in units of one row's arithmetic: a roofline with a round corner.
-fn cost(rows: usize) -> f32 {
-    BALANCED_ROWS.hypot(rows as f32)
-}
+use crate::{Bounds, Job, batch, picks};
 
 /// Adds draft tokens to one step, for as long as each raises the expected tokens per unit of time.
 pub struct Drafter<'a> {
@@ -27,10 +18,11 @@ pub struct Drafter<'a> {
     pages: &'a mut Pages,
     /// The most draft tokens for one sequence.
     depth: usize,
-    /// The rows that the step is to have, and the tokens that they are expected to give.
-    rows: usize,
-    tokens: f32,
-    /// How many of those rows are drafts.
+    forecast: Forecast<'a>,
+    /// The step's time without drafts.
+    plain_seconds: f32,
+    is_any_behind: bool,
+    /// How many of the step's rows are drafts.
     pub drafted: usize,
 }
 
@@ -45,8 +37,10 @@ impl<'a> Drafter<'a> {
         let has_prefill =
             step.encoder.rows() > 0 || groups.iter().any(|group| group.prefill_left() > 0);
         let depth = if has_prefill || bounds.layers.is_recurrent { 0 } else { bounds.speculate };
-        let rows = groups.iter().map(|group| group.live).sum();
-        Self { bounds, pages, depth, rows, tokens: rows as f32, drafted: 0 }
+        let forecast = Forecast::new(&bounds.cost, groups);
+        let plain_seconds = forecast.seconds;
+        let is_any_behind = groups.iter().any(|group| group.lead.is_behind());
+        Self { bounds, pages, depth, forecast, plain_seconds, is_any_behind, drafted: 0 }
     }
 
     /// Appends drafts after the step's last row and pick, which must be `group`'s. Returns how
@@ -57,50 +51,64 @@ impl<'a> Drafter<'a> {
         token_sums: &mut TokenSums,
         step: &mut Step,
     ) -> usize {
-        let job = &group.entry.job;
-        if self.depth == 0 || job.beams.is_some() || job.masks() > 0 || !self.is_worthwhile(1.0) {
+        if self.depth == 0 || !group.entry.job.may_draft() {
             return 0;
         }
-        let Some(mut found) = group.lookup.find(&job.source, &group.buffers.sequences[0].tokens)
-        else {
-            return 0;
-        };
         // Drafts are appended to the sequence for now, so that penalties and bans see them as
         // history.
         let length = group.length();
-        let before = self.drafted;
-        let mut chance = group.lookup.chance(found);
-        while self.drafted - before < self.depth
-            && self.is_worthwhile(chance)
-            && let Some(token) =
-                found.prediction(&group.entry.job.source, &group.buffers.sequences[0].tokens)
-            && self.add(group, token, token_sums, step)
-        {
-            self.rows += 1;
-            self.drafted += 1;
-            self.tokens += chance;
-            found = found.extended();
-            chance *= group.lookup.chance(found);
-        }
+        let before = self.forecast.seconds;
+        self.look_up(group, token_sums, step);
+        let count = group.length() - length;
         group.buffers.sequences[0].tokens.truncate(length);
-        self.drafted - before
+        if count > 0 {
+            group
+                .lead
+                .stake(count, (self.forecast.seconds - before) / self.plain_seconds / count as f32);
+        }
+        self.drafted += count;
+        count
+    }
+
+    fn look_up(&mut self, group: &mut SequenceGroup, token_sums: &mut TokenSums, step: &mut Step) {
+        if !self.is_worthwhile(group, 1.0) {
+            return;
+        }
+        // A match is followed even while it is not drafted, so that the job learns how far to trust it.
+        let found = group.lookup.find(&group.entry.job.source, &group.buffers.sequences[0].tokens);
+        let gives_way = self.is_any_behind && !group.lead.is_behind();
+        let Some(mut found) = found.filter(|_| !gives_way) else { return };
+        let mut chance = 1.0;
+        for _ in 0..self.depth {
+            chance *= group.lookup.chance(found);
+            let token =
+                found.prediction(&group.entry.job.source, &group.buffers.sequences[0].tokens);
+            if !token.is_some_and(|token| self.add(group, token, chance, token_sums, step)) {
+                break;
+            }
+            found = found.extended();
+        }
     }
 
     /// Whether a draft that is accepted with probability `chance` is worth its row.
-    fn is_worthwhile(&self, chance: f32) -> bool {
-        chance >= LEAST_CHANCE
-            && self.rows < self.bounds.capacity.decoder_rows
-            && (self.tokens + chance) * cost(self.rows) > self.tokens * cost(self.rows + 1)
+    fn is_worthwhile(&self, group: &SequenceGroup, chance: f32) -> bool {
+        self.forecast.rows < self.bounds.capacity.decoder_rows
+            && self.forecast.gains(chance, self.forecast.price(group))
     }
 
-    /// Gives `token` a row and a pick, if a token can follow it and there is room to spare.
+    /// Gives `token` a row and a pick, if it is worth them, a token can follow it, and there is room
+    /// to spare.
     fn add(
         &mut self,
         group: &mut SequenceGroup,
         token: u32,
+        chance: f32,
         token_sums: &mut TokenSums,
         step: &mut Step,
     ) -> bool {
+        if !self.is_worthwhile(group, chance) {
+            return false;
+        }
         let position = group.length();
         let is_last = group.entry.job.finish(token, group.generated() + 1).is_some();
         let is_possible = step.picks.last().is_some_and(|pick| allows(pick, token, &step.edits));
@@ -116,13 +124,22 @@ impl<'a> Drafter<'a> {
         let Some([edits, ..]) =
             picks::edit(group, token_sums, step, self.bounds.capacity.edits / 2)
         else {
+            group.buffers.sequences[0].tokens.pop();
             return false;
         };
         let sequence = &mut group.buffers.sequences[0];
         self.pages.grow(&mut sequence.table, position + 1);
         let rows = batch::push_rows(&mut step.decoder, &sequence.tokens, position..position + 1);
         picks::next_token(group, 0, rows.start, edits, token_sums, step);
+        self.forecast.add(group, chance);
         true
+    }
+}
+
+impl Job {
+    /// A mask depends on the token before it, and beams change places at every step.
+    pub(crate) fn may_draft(&self) -> bool {
+        self.beams.is_none() && self.masks() == 0
     }
 }
 

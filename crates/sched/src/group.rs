@@ -6,6 +6,7 @@ use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::buffers::Buffers;
 use crate::index::Lineage;
+use crate::lead::Lead;
 use crate::pages::{Pages, common_prefix, pages_for};
 use crate::prompt_lookup::PromptLookup;
 use crate::queue::QueueEntry;
@@ -43,6 +44,7 @@ pub struct SequenceGroup {
     pub picks: Range<usize>,
     pub awaited_step: Option<usize>,
     pub lookup: PromptLookup,
+    pub lead: Lead,
 }
 
 impl SequenceGroup {
@@ -62,6 +64,7 @@ impl SequenceGroup {
             picks: 0..0,
             awaited_step: None,
             lookup: PromptLookup::new(),
+            lead: Lead::default(),
         }
     }
 

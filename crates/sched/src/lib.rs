@@ -11,7 +11,7 @@
 //!
 //! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
 //! has already, and `draft` does speculative decoding with the tokens that `prompt_lookup`
-//! predicts.
+//! predicts, as far as their `cost` and each job's `lead` allow.
 //!
 //! An encoder task, such as classification, needs only the queue: `encoder_task` runs each input
 //! whole, in one step.
@@ -21,6 +21,7 @@ mod batch;
 mod beams;
 mod bounds;
 mod buffers;
+mod cost;
 mod draft;
 mod edits;
 mod encoder_task;
@@ -29,6 +30,7 @@ mod free;
 mod group;
 mod index;
 mod job;
+mod lead;
 mod output;
 mod pages;
 mod picks;
@@ -44,6 +46,7 @@ mod watermark;
 mod window;
 
 pub use bounds::{Bounds, Layers, Refusal};
+pub use cost::StepCost;
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
     Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,

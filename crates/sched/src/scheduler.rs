@@ -180,6 +180,7 @@ impl Scheduler {
             return self.encoder_jobs.report(step, picked, report);
         }
         let mut index = 0;
+        let mut wasted = 0.0;
         let number = self.advanced;
         self.advanced += usize::from(!step.is_empty());
         while let Some(group) = self.running.get_mut(index) {
@@ -187,11 +188,15 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            group.awaited_step = None;
+            let had_picks = group.awaited_step.take().is_some();
             let id = group.entry.id;
-            let accepted = &mut self.counts.accepted_tokens;
+            let accepted = &mut 0;
             let progress =
                 group.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
+            self.counts.accepted_tokens += *accepted;
+            if had_picks {
+                wasted += group.lead.settle(*accepted);
+            }
             if !group.lineage.is_extended && self.bounds.layers.is_extended(group.length()) {
                 // Every key so far was rotated by the other frequencies.
                 group.lineage.is_extended = true;
@@ -207,6 +212,7 @@ impl Scheduler {
                 self.retire(index);
             }
         }
+        self.running.iter_mut().for_each(|group| group.lead.lose(wasted));
     }
 
     pub fn load(&self) -> Load {

@@ -101,9 +101,9 @@ declare! {
         /// Compute a prefix that prompts have in common only once. It changes no answer, and has
         /// no effect on a model with an encoder.
         prefix_caching: bool = BOOL, "true", [PREFIX_CACHING];
-        /// The most tokens that a request may draft from its own text and verify in one step. It
-        /// changes no answer. Beams and grammars do not draft.
-        speculate: usize = COUNT_OR_ZERO, "0", [SPECULATE];
+        /// The most tokens that a request may draft and verify in one step, where that is expected to
+        /// save time. It changes no answer. 0 turns all speculation off.
+        speculate: usize = COUNT_OR_ZERO, "8", [SPECULATE];
         /// Plan slots for adapters that are loaded later, even if there is none at the start.
         enable_lora: bool = BOOL, "false", [OPTION_ENABLE_LORA];
         /// The slots for adapters, and so the most adapters in one step. Others wait their turn.

@@ -52,6 +52,7 @@ impl Model {
             encoder_ops: if source_length == 0 { 0 } else { 96 },
             prefix_caching: true,
             speculate: 0,
+            cost: Default::default(),
         }
     }
 

@@ -96,6 +96,7 @@ impl Dice {
             encoder_ops: if source_length == 0 { 0 } else { encoder_ops },
             prefix_caching: !self.one_in(5),
             speculate: self.among(&[0, 1, 3, 8, 40]),
+            cost: crate::world::roofline(8.0),
         }
     }
 

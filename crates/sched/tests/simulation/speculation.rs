@@ -1,11 +1,11 @@
 //! The steps that drafts save, and the rows that they may waste.
 
 use ir::Sampling;
-use plimsoll_sched::{Bounds, Job, Load, Rules};
+use plimsoll_sched::{Bounds, Job, Load, Rules, StepCost};
 
 use crate::naive;
 use crate::policy::{VOCABULARY, job, with_beams, with_pages};
-use crate::world::{World, roomy};
+use crate::world::{World, roofline, roomy};
 
 /// With this habit the model counts, and with none it cannot be predicted.
 const COUNTS: f32 = 8.0;
@@ -101,4 +101,40 @@ fn drafts_need_no_more_pages_than_the_job_does() {
 #[test]
 fn beams_draft_nothing() {
     assert_eq!(run(speculating(3, 0), COUNTS, &[with_beams(2, counting(40))]).1.drafted_tokens, 0);
+}
+
+#[test]
+fn drafts_follow_the_cost_of_a_row() {
+    let drafted =
+        |cost| run(Bounds { cost, ..speculating(8, 0) }, 4.0, &[counting(150)]).1.drafted_tokens;
+    // As with experts, where each further row has weights of its own to read.
+    let steep =
+        StepCost { steps: std::array::from_fn(|it| 1.0 + (1 << it) as f32), ..roofline(8.0) };
+    let long_attention = StepCost { key: 1.0, ..roofline(8.0) };
+    let usual = drafted(roofline(8.0));
+    assert!(drafted(roofline(100.0)) > usual && usual > 2 * drafted(steep));
+    assert!(usual > 10 * drafted(long_attention));
+    assert_eq!(drafted(StepCost::default()), 0);
+}
+
+#[test]
+fn a_job_that_cannot_draft_loses_under_two_percent_to_those_that_do() {
+    // Every row costs the same, so only rejected drafts can delay the last job.
+    let cost =
+        StepCost { steps: std::array::from_fn(|it| 8.0 + (1 << it) as f32), row: 1.0, key: 0.0 };
+    let time = |speculate| {
+        let mut world = World::with_habit(Bounds { cost, ..speculating(speculate, 0) }, None, 5.0);
+        let rules = Rules { no_repeat_ngram_size: 2, ..Rules::default() };
+        world.submit(&Job { rules, ..job(0, 1, 240) }).unwrap();
+        for first in 0..4 {
+            world.submit(&Job { prompt: vec![first], ..job(0, 0, 240) }).unwrap();
+        }
+        let mut time = 0;
+        while world.turn() {
+            time += 8 + world.step.decoder.rows();
+        }
+        (time as f32, world.scheduler.load().accepted_tokens)
+    };
+    let ((off, _), (on, accepted)) = (time(0), time(8));
+    assert!(on < 1.02 * off && accepted > 20, "{on} against {off}, with {accepted} accepted");
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ir::{Backend, Capacity, Step};
-use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Layers, Scheduler};
+use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Layers, Scheduler, StepCost};
 
 use crate::backend::Fake;
 use crate::model::Model;
@@ -40,7 +40,14 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         encoder_ops,
         prefix_caching: false,
         speculate: 0,
+        cost: roofline(8.0),
     }
+}
+
+/// Steps whose weights take as long to read as so many rows take to multiply.
+pub fn roofline(rows: f32) -> StepCost {
+    let steps = std::array::from_fn(|index| rows.hypot((1 << index) as f32));
+    StepCost { steps, row: 0.5, key: 0.0 }
 }
 
 pub fn without_allocating<T>(call: impl FnOnce() -> T) -> T {
