@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time greedy summaries and edits with --speculate and without, and print a Markdown table.
+"""Time greedy answers without speculation and with it, and print a Markdown table.
 
 No length is forced, since that makes repetitive text. The two servers take turns at each request,
 a ratio is the median of the rounds' ratios, and any difference in a token or a score is a failure.
@@ -9,8 +9,10 @@ import argparse
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from common import Request, machine
@@ -58,7 +60,14 @@ QUESTIONS = [
     "Write a short story about a lighthouse.",
     "How do I grow tomatoes on a balcony?",
 ]
+MORE_QUESTIONS = [
+    "Explain how a bicycle's gears work.",
+    "What should I see on a first visit to Rome?",
+    "Describe the life of a honey bee.",
+]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_PAIR = "HuggingFaceTB/SmolLM2-360M-Instruct", SMOL
+T5_PAIR = "google/flan-t5-large", "google/flan-t5-small"
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,9 @@ class Case:
     model: str
     # The requests of a group are sent at once.
     groups: list[list[Request]]
+    draft_model: str | None = None
+    # A ratio near 1 needs more of them, to show a loss of 2%.
+    rounds: int = 3
 
 
 def greedy(text: str) -> Request:
@@ -78,13 +90,25 @@ def chat(text: str) -> Request:
     return greedy(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
 
 
+def alone(requests: Iterable[Request]) -> list[list[Request]]:
+    return [[request] for request in requests]
+
+
+SUMMARIES = alone(greedy(f"summarize: {text}") for text in ARTICLES)
+TRANSLATIONS = alone(
+    greedy(f"translate English to German: {text.partition('. ')[0]}.") for text in ARTICLES
+)
 CASES = [
-    Case("bart-summary", "facebook/bart-large-cnn", [[greedy(text)] for text in ARTICLES]),
-    Case("t5-summary", "google/flan-t5-base", [[greedy(f"summarize: {t}")] for t in ARTICLES]),
-    Case("llama-edit", SMOL, [[chat(text)] for text in EDITS]),
-    # These two show the cost where drafts have little to copy, and where rows are not free.
-    Case("llama-question", SMOL, [[chat(text)] for text in QUESTIONS]),
-    Case("llama-six-at-once", SMOL, [[chat(text) for text in EDITS + QUESTIONS]]),
+    Case("bart-summary", "facebook/bart-large-cnn", alone(map(greedy, ARTICLES))),
+    Case("t5-summary", "google/flan-t5-base", SUMMARIES),
+    Case("llama-edit", SMOL, alone(map(chat, EDITS))),
+    # These three show the cost where drafts have little to copy, and where rows are not free.
+    Case("llama-question", SMOL, alone(map(chat, QUESTIONS)), rounds=7),
+    Case("llama-six-at-once", SMOL, [list(map(chat, EDITS + QUESTIONS))], rounds=9),
+    Case("llama-six-questions", SMOL, [list(map(chat, QUESTIONS + MORE_QUESTIONS))], rounds=9),
+    Case("llama-360m-question-draft", SMOL_PAIR[0], alone(map(chat, QUESTIONS)), SMOL_PAIR[1]),
+    Case("t5-large-summary-draft", T5_PAIR[0], SUMMARIES, T5_PAIR[1]),
+    Case("t5-large-translation-draft", T5_PAIR[0], TRANSLATIONS, T5_PAIR[1]),
 ]
 
 
@@ -110,16 +134,14 @@ def run_round(case: Case, servers: list[Watched]) -> tuple[int, dict[Watched, fl
     return count, seconds
 
 
-def measure(case: Case, options: argparse.Namespace) -> list[str]:
-    def speculating(tokens: int) -> Watched:
-        settings = Settings(options.binary, options.threads)
-        return serve(case.model, options.precision, settings, f"--speculate={tokens}")
+def counts(server: Watched) -> tuple[float, float]:
+    return server.metric("plimsoll_drafted_tokens"), server.metric("plimsoll_accepted_tokens")
 
-    with speculating(0) as off, speculating(options.speculate) as on:
-        orders = ([on, off] if turn % 2 else [off, on] for turn in range(options.rounds))
-        rounds = [run_round(case, order) for order in orders]
-        drafted = on.metric("plimsoll_drafted_tokens")
-        accepted = on.metric("plimsoll_accepted_tokens")
+
+def measure(case: Case, off: Watched, on: Watched, turns: int) -> list[str]:
+    before = counts(on)
+    rounds = [run_round(case, [on, off] if turn % 2 else [off, on]) for turn in range(turns)]
+    drafted, accepted = (now - then for now, then in zip(counts(on), before, strict=True))
     speeds = (statistics.median(count / took[one] for count, took in rounds) for one in (off, on))
     ratio = statistics.median(took[off] / took[on] for _, took in rounds)
     shares = accepted / sum(count for count, _ in rounds), accepted / max(drafted, 1)
@@ -131,24 +153,31 @@ def parse_options() -> argparse.Namespace:
     names = [case.name for case in CASES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--speculate", type=positive, default=8, help="(default: 8)")
     parser.add_argument(
         "--precision", choices=PRECISIONS["plimsoll"], default="int8", help="(default: int8)"
     )
-    parser.add_argument("--rounds", type=positive, default=3, help="(default: 3)")
+    parser.add_argument("--rounds", type=positive, help="(default: from 3 to 9, by the workload)")
     add_common_options(parser)
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    print(f"{machine()}; {options.precision}; --speculate {options.speculate}.")
+    settings = Settings(options.binary, options.threads)
+    print(f"{machine()}; {options.precision}.")
     print("\n| Workload | Tokens/s, off | On | Ratio | Tokens from drafts | Drafts accepted |")
     print(f"| --- |{' ---: |' * 5}")
+    chosen = (case for case in CASES if case.name in options.workloads)
     try:
-        for case in CASES:
-            if case.name in options.workloads:
-                print(f"| {' | '.join(measure(case, options))} |", flush=True)
+        for (model, draft), cases in groupby(chosen, lambda case: (case.model, case.draft_model)):
+            flags = ["--draft-model", draft] if draft else []
+            with (
+                serve(model, options.precision, settings, "--speculate", "0") as off,
+                serve(model, options.precision, settings, *flags) as on,
+            ):
+                for case in cases:
+                    row = measure(case, off, on, options.rounds or case.rounds)
+                    print(f"| {' | '.join(row)} |", flush=True)
     except Failure as failure:
         sys.exit(str(failure))
 

@@ -21,6 +21,7 @@ from conftest import (
     events,
     plimsoll,
 )
+from enlarged import deepened
 from recorded import RECORDED, check_model, recordings_of
 
 FIXTURES = ROOT / "tests/fixtures/tiny"
@@ -270,6 +271,22 @@ def test_experts_hybrids_and_quantized_checkpoints_give_the_recorded_answers(mod
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.findall(r"^(\S+) +float16 +ok", result.stdout, re.M) == models
+
+
+@pytest.mark.parametrize(
+    ("draft", "gpus", "shards"),
+    [(TINY_T5, 1, 1), (TINY, 4, 2), pytest.param(TINY, 4, 4, marks=pytest.mark.full)],
+    ids=["one", "replicas-of-tensor-parallel", "layers"],
+)
+def test_a_draft_model_changes_no_answer(serve, tmp_path, draft, gpus, shards):
+    flags = ["--model", deepened(draft, tmp_path / "deep", 16), *SMALL]
+    flags += ["--device", f"emulated:{gpus}", "--num-shard", shards]
+    plain, drafting = serve(*flags, "--speculate", 0), serve(*flags, "--draft-model", draft)
+    parameters = {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": True, "seed": 4}
+    answers = [s.answer("/generate", "tea", details=True, **parameters) for s in (plain, drafting)]
+    assert answers[0] == answers[1]
+    drafting.wait_until_idle()
+    assert drafting.metric("plimsoll_accepted_tokens") >= 4
 
 
 def test_replicas_of_layers_serve_a_queue_of_mixed_requests_as_if_each_were_alone(serve):

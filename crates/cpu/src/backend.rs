@@ -100,6 +100,13 @@ impl Cpu {
         Ok(Self { setup, machine, second_tower, tails, slots, groups, outcomes })
     }
 
+    /// Trades threads with a model that has as many. Two that take turns can then work with the same
+    /// ones, where otherwise the idle ones would spin on the cores of the others.
+    pub fn swap_threads(&mut self, other: &mut Self) {
+        assert_eq!(self.setup.threads, other.setup.threads);
+        std::mem::swap(&mut self.machine.pool, &mut other.machine.pool);
+    }
+
     /// Replaces the adapter in a slot.
     pub fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
         let Setup { program, layout, precision, .. } = &self.setup;

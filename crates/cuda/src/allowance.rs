@@ -5,6 +5,8 @@ const MIB: usize = 1 << 20;
 const CONTEXT_BYTES: usize = 768 * MIB;
 /// The part of `CONTEXT_BYTES` that CUDA graphs may take.
 pub(crate) const GRAPH_BYTES: usize = 256 * MIB;
+/// A draft model has graphs of its own, and its own copy of the kernels' code.
+pub const DRAFT_BYTES: usize = GRAPH_BYTES + 64 * MIB;
 /// NCCL keeps 12 MiB on a GPU for each channel of each connection, and over PCIe it opens few.
 const NCCL_PCIE_BYTES: usize = 256 * MIB;
 /// Over NVLink it opens up to 32 for its rings and trees (NVIDIA/nccl issues 864 and 964),

@@ -43,6 +43,8 @@ pub struct Setup {
     pub timeout: Option<Duration>,
     /// Whether loading captures the decoder's CUDA graphs, and runs a first step.
     pub warms_up: bool,
+    /// What the plan has on each device beyond this layout and its allowance, for another model.
+    pub beside_bytes: usize,
     /// Whether each weight and activation, and the cache, gets a further allocation of its own.
     /// Only then can compute-sanitizer see a kernel leave one for the next.
     pub is_apart: bool,
@@ -117,7 +119,9 @@ impl Cuda {
             cuda.record()?;
             cuda.begin_padded(&Step::default(), 1)?;
             cuda.finish()?;
-            cuda.check_allowance(allowance::device(setup.capability, sizes.peers))?;
+            cuda.check_allowance(
+                allowance::device(setup.capability, sizes.peers) + setup.beside_bytes,
+            )?;
         }
         Ok(cuda)
     }

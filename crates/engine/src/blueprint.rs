@@ -1,19 +1,22 @@
 //! From `config.json` and the settings to a plan, and from the plan to a loaded back end.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use cpu::Isa;
 use ir::TensorSource;
 use media::image::ImageProcessor;
 use models::{Media, Model, Purpose, Saved, Slots};
-use plan::{Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, Rates, RequestMemory, Requested};
+use plan::{
+    DraftSpec, Machine, MemoryBudget, ModelSpec, Plan, PlanInputs, Rates, RequestMemory, Requested,
+};
 use sched::MAX_BEAMS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::{Major, Repository};
 
 use crate::device::LoadPlan;
-use crate::{Device, Error, Gpus, Tensors, host};
+use crate::{Device, Draft, Error, Gpus, Pair, Tensors, host};
 
 /// The settings that an engine is planned with. A size or count left `None` comes from the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +32,8 @@ pub struct Options {
     /// The GPUs to use. If there are none, the model runs on the CPU.
     pub gpus: Gpus,
     pub requested: Requested,
+    #[serde(skip)]
+    pub draft: Option<Arc<Draft>>,
 }
 
 /// What a model's other files add to `config.json`, as far as that bears on its memory.
@@ -120,6 +125,7 @@ pub struct Blueprint {
     pub model: Model,
     pub facts: Facts,
     pub slots: Option<Slots>,
+    pub draft: Option<Arc<Draft>>,
     pub plan: Plan,
     pub threads: usize,
     pub isa: Isa,
@@ -149,7 +155,7 @@ impl Options {
 
     /// The planner's inputs for `model`, which was built from `config`.
     pub fn plan_inputs<'a>(
-        &self,
+        &'a self,
         config: &Value,
         model: &'a Model,
         machine: Machine,
@@ -165,6 +171,10 @@ impl Options {
             media_rows: model.media.map(Media::rows),
             beam_tokens: if model.is_encoder_task() { 0 } else { beam_tokens },
             config_values: store::python_json::count_values(config.to_string().as_bytes()),
+            draft: self.draft.as_deref().map(|Draft { model, .. }| DraftSpec {
+                program: &model.program,
+                positions: model.positions,
+            }),
         };
         PlanInputs { spec, requested: self.requested.clone(), machine, edge }
     }
@@ -200,6 +210,7 @@ impl Blueprint {
             model,
             facts: options.facts.clone(),
             slots: options.slots,
+            draft: options.draft.clone(),
             plan,
             threads,
             isa,
@@ -212,7 +223,13 @@ impl Blueprint {
         LoadPlan::new(self).load(&self.model.program, source)
     }
 
-    /// The same with no known-answer check, for a caller that compares every result itself.
+    /// The same beside its draft model, if it has one, with the weights of both from `source`.
+    pub fn load_pair(&self, source: &dyn TensorSource) -> Result<Pair, Error> {
+        let draft = self.draft.as_ref().map(|draft| (&draft.model.program, source));
+        Ok(LoadPlan::new(self).load_all((&self.model.program, source), draft)?.remove(0))
+    }
+
+    /// The same as [`Self::load`] with no known-answer check, for a caller that compares every result itself.
     pub fn load_unchecked(&self, source: &dyn TensorSource) -> Result<Device, Error> {
         let mut plan = LoadPlan::new(self);
         plan.checks_gpus = false;

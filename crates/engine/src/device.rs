@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cpu::Cpu;
-use cuda::{Cuda, Driver, Emulator, Nvidia, Properties};
+use cuda::{Cuda, Driver, Emulator, Nvidia, Properties, allowance};
 use ir::{
-    AdapterSource, Backend, Fault, Layout, Picked, Precision, Program, ReadError, Slot, Split,
-    Step, TensorSource,
+    AdapterSource, Backend, Capacity, Fault, Layout, Picked, Precision, Program, ReadError, Shards,
+    Slot, Split, Step, TensorSource,
 };
 use plan::{Gpu, MemoryBudget, Placement};
 use sched::Bounds;
 use serde::{Deserialize, Serialize};
 
 use crate::known_answer::Check;
-use crate::{Blueprint, Error, Pipeline, host};
+use crate::{Blueprint, Error, Pair, Pipeline, host};
 
 /// GPUs of this machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -125,6 +125,9 @@ impl Pipeline for Device {
     }
 }
 
+/// A program, and where its weights come from.
+pub type Loadable<'a> = (&'a Program, &'a dyn TensorSource);
+
 /// The part of a [`Blueprint`] that loading needs, down to each buffer's offset. It is
 /// serializable, so that it can be sent to the engine's process.
 #[derive(Clone, Serialize, Deserialize)]
@@ -133,6 +136,7 @@ pub struct LoadPlan {
     pub bounds: Bounds,
     pub placement: Placement,
     layouts: Vec<Layout>,
+    draft: Option<(Capacity, Layout)>,
     gpus: Gpus,
     threads: usize,
     isa: String,
@@ -149,6 +153,7 @@ impl LoadPlan {
             bounds: plan.bounds,
             placement: plan.placement.unwrap_or(Placement::WHOLE),
             layouts: plan.layouts.clone(),
+            draft: plan.draft.as_ref().map(|draft| (draft.capacity, draft.layout.clone())),
             gpus: gpus.clone(),
             threads: *threads,
             isa: isa.to_string(),
@@ -162,10 +167,19 @@ impl LoadPlan {
         if !self.gpus.described.is_empty() {
             return self.open(program, 0)?.load(source);
         }
+        self.load_on_cpu((program, source), self.bounds.capacity, self.layouts[0].clone())
+    }
+
+    fn load_on_cpu(
+        &self,
+        (program, source): Loadable,
+        capacity: Capacity,
+        layout: Layout,
+    ) -> Result<Device, Error> {
         let setup = cpu::Setup {
             program: program.clone(),
-            capacity: self.bounds.capacity,
-            layout: self.layouts[0].clone(),
+            capacity,
+            layout,
             precision: self.precision,
             threads: self.threads,
             isa: host::isa(Some(&self.isa))?,
@@ -187,6 +201,7 @@ impl LoadPlan {
             capability: gpus.described[replica * placement.shards].capability,
             timeout: self.gpu_timeout,
             warms_up: true,
+            beside_bytes: 0,
             is_apart: gpus.are_sanitized,
         };
         let mut driver = gpus.open(numbers).map_err(cuda::LoadError::from)?;
@@ -198,12 +213,48 @@ impl LoadPlan {
         Ok(Opened { driver, setup })
     }
 
-    /// Loads every replica, each on a thread of its own.
-    pub fn load_all(
+    /// Loads every replica, and then the draft model beside each, if one was planned.
+    pub fn load_all(&self, model: Loadable, draft: Option<Loadable>) -> Result<Vec<Pair>, Error> {
+        let pair = |(replica, model)| {
+            let draft = draft.zip(self.draft.clone());
+            let draft = draft.map(|(draft, planned)| self.load_draft(draft, planned, replica));
+            Ok(Pair::new(model, draft.transpose()?))
+        };
+        self.load_replicas(model)?.into_iter().enumerate().map(pair).collect()
+    }
+
+    /// It needs no known-answer check, since the model verifies all that it proposes.
+    fn load_draft(
         &self,
-        program: &Program,
-        source: &dyn TensorSource,
-    ) -> Result<Vec<Device>, Error> {
+        (program, source): Loadable,
+        (capacity, layout): (Capacity, Layout),
+        replica: usize,
+    ) -> Result<Device, Error> {
+        let first = replica * self.placement.shards;
+        let Some(&Gpu { capability, .. }) = self.gpus.described.get(first) else {
+            return self.load_on_cpu((program, source), capacity, layout);
+        };
+        let peers =
+            if self.placement.split == Split::TensorParallel { self.placement.shards } else { 1 };
+        let nccl = allowance::device(capability, peers) - allowance::device(capability, 1);
+        let setup = cuda::Setup {
+            shards: Arc::new(Shards::whole(program)),
+            layouts: vec![layout],
+            capacity,
+            precision: self.precision,
+            depth: 1,
+            capability,
+            timeout: self.gpu_timeout,
+            warms_up: true,
+            beside_bytes: self.layouts[0].bytes + nccl + allowance::DRAFT_BYTES,
+            is_apart: self.gpus.are_sanitized,
+        };
+        let driver = self.gpus.open(&[self.gpus.numbers[first]]).map_err(cuda::LoadError::from)?;
+        Opened { driver, setup }.load(source)
+    }
+
+    /// Each loads on a thread of its own.
+    fn load_replicas(&self, (program, source): Loadable) -> Result<Vec<Device>, Error> {
         let replicas = 0..self.placement.replicas;
         if replicas.len() == 1 {
             return Ok(vec![self.load(program, source)?]);

@@ -9,7 +9,7 @@ use store::Checkpoint;
 use crate::device::LoadPlan;
 use crate::process::{Launch, Process};
 use crate::rehearsal::DummyBackend;
-use crate::{Blueprint, Bounds, Command, Error, Report, Runner, Tensors, replicas};
+use crate::{Blueprint, Bounds, Command, Draft, Error, Report, Runner, Tensors, replicas};
 
 /// A handle to a running engine. Dropping it stops a thread after its current step, and a process
 /// at once.
@@ -31,7 +31,11 @@ impl Engine {
         let program = &blueprint.model.program;
         let bounds = blueprint.plan.bounds;
         let tensors = Tensors::open(checkpoint, &blueprint.model)?;
-        let mut backends = LoadPlan::new(blueprint).load_all(program, &tensors)?;
+        let open = |draft: &Draft| Tensors::open(&draft.repository.checkpoint()?, &draft.model);
+        let draft_tensors = blueprint.draft.as_deref().map(open).transpose()?;
+        let draft = blueprint.draft.as_ref().zip(draft_tensors.as_ref());
+        let draft = draft.map(|(draft, tensors)| (&draft.model.program, tensors as _));
+        let mut backends = LoadPlan::new(blueprint).load_all((program, &tensors), draft)?;
         let (commands, inbox) = mpsc::channel();
         let thread = thread::Builder::new().name("engine".into());
         let started = if backends.len() > 1 {

@@ -33,4 +33,8 @@ impl Backend for DummyBackend {
     }
 }
 
-impl Pipeline for DummyBackend {}
+impl Pipeline for DummyBackend {
+    fn run_draft(&mut self, step: &Step) -> Result<(), Fault> {
+        self.run(step)
+    }
+}

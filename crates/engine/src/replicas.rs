@@ -244,6 +244,10 @@ impl<B: Pipeline, L> Pipeline for Watched<'_, B, L> {
         self.watch(B::finish)
     }
 
+    fn run_draft(&mut self, step: &Step) -> Result<(), Fault> {
+        self.watch(|backend| backend.run_draft(step))
+    }
+
     fn adapt(&mut self, slot: Slot, source: &dyn AdapterSource) -> Result<(), ReadError> {
         self.watch(|backend| backend.adapt(slot, source))
     }

@@ -30,6 +30,11 @@ pub trait Pipeline: Backend {
         Ok(())
     }
 
+    /// Runs a step of the draft model, whose results [`Backend::picked`] then gives.
+    fn run_draft(&mut self, _: &Step) -> Result<(), Fault> {
+        Err(Fault("no draft model was loaded".into()))
+    }
+
     /// Replaces the adapter in a slot.
     fn adapt(&mut self, _: Slot, _: &dyn AdapterSource) -> Result<(), ReadError> {
         Ok(())
@@ -155,7 +160,13 @@ impl<B: Pipeline, L: FnMut(&[Report])> Runner<B, L> {
         let Self { backend, scheduler, steps, in_flight, outbox } = self;
         let began = Instant::now();
         let step = &mut steps[in_flight.len()];
-        scheduler.schedule(step, &mut |id, event| outbox.push(Report::Job(id, event)));
+        let mut report = |id, event| outbox.push(Report::Job(id, event));
+        // The draft model's steps count as part of the one that they are for.
+        while scheduler.schedule_draft(step, &mut report) {
+            backend.run_draft(step)?;
+            scheduler.advance_draft(|index| backend.picked(index));
+        }
+        scheduler.schedule(step, &mut report);
         if !step.is_empty() {
             // If this step kills the engine, the listener must already know which jobs had started.
             if outbox.urgent {

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use plain::RandomWeights;
 use plimsoll_engine::{
-    Beams, Command, EarlyStopping, Event, Float, FrequencyPenalty, Job, JobId, Load, Options,
-    Quantization, Quantize, Report, Requested, Rules, Runner, Sampling, prepare,
+    Beams, Command, Draft, EarlyStopping, Event, Facts, Float, FrequencyPenalty, Job, JobId, Load,
+    Options, Quantization, Quantize, Report, Requested, Rules, Runner, Sampling, prepare,
 };
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -44,7 +44,7 @@ fn job(index: u64, has_encoder: bool) -> Job {
 }
 
 /// Runs all the jobs in a cache that is too small for them, and returns the last load.
-fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
+fn run(name: &str, dtype: Float, quantize: Quantize, drafts_for_itself: bool) -> Load {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/tiny").join(name);
     let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     let requested = Requested {
@@ -57,8 +57,13 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
         speculate: 3,
         ..Requested::default()
     };
-    let options = Options { threads: Some(2), requested, ..Options::default() };
-    let blueprint = prepare(&config, &options).unwrap();
+    let source = store::Source { model: folder.display().to_string(), ..Default::default() };
+    let draft = || Draft::new(store::Repository::open(&source).unwrap(), Facts::default()).unwrap();
+    let draft = drafts_for_itself.then(|| draft().into());
+    let options = Options { threads: Some(2), requested, draft, ..Options::default() };
+    let mut blueprint = prepare(&config, &options).unwrap();
+    // At its true cost it would never run.
+    blueprint.plan.bounds.draft_model.iter_mut().for_each(|it| it.cost = Default::default());
     let finished = Cell::new(0);
     let last_load = Cell::new(Load::default());
     let listener = |reports: &[Report]| {
@@ -71,7 +76,7 @@ fn run(name: &str, dtype: Float, quantize: Quantize) -> Load {
             }
         }
     };
-    let backend = blueprint.load(&RandomWeights::new(1)).unwrap();
+    let backend = blueprint.load_pair(&RandomWeights::new(1)).unwrap();
     let mut runner = Runner::new(backend, blueprint.plan.bounds, listener);
     for index in 0..JOBS {
         let job = job(index, blueprint.model.is_encoder_decoder());
@@ -97,8 +102,12 @@ fn main() {
     let mut preemptions = 0;
     for name in ["t5-flan", "bart", "llama-3", "falcon-alibi", "gpt2"] {
         for (dtype, quantize) in precisions {
-            preemptions += run(name, dtype, quantize).preemptions;
+            preemptions += run(name, dtype, quantize, false).preemptions;
         }
+        // The same weights propose nothing wrong, and samples give prompt lookup little to copy.
+        let [looked_up, proposed] =
+            [false, true].map(|it| run(name, Float::Float32, Quantize::Never, it).accepted_tokens);
+        assert!(proposed > looked_up + 200, "{name}: {proposed} against {looked_up}");
     }
     assert!(preemptions > 0);
     eprintln!("a step allocates nothing ... ok");

@@ -29,6 +29,11 @@ pub enum Conflict {
         most = cuda::LARGEST_HEAD
     )]
     WideHeads(usize),
+    #[error(
+        "the draft model (--draft-model) cannot be used, since {0}; give another, leave it out, or \
+         set --speculate 0"
+    )]
+    Draft(String),
 }
 
 /// Checks the model and the requested settings against what the GPUs support.

@@ -5,8 +5,8 @@
 //! with the cache in place of the weights.
 
 use cuda::{CudaSizes, exchanged_bytes};
-use ir::{Layout, Memory, Op, Program, Split, Stage};
-use sched::StepCost;
+use ir::{Layout, Memory, Op, Precision, Program, Shards, Split, Stage};
+use sched::{DraftModel, StepCost};
 
 use crate::{Placement, Plan, Rates, RequestSize};
 
@@ -63,14 +63,20 @@ pub(crate) struct Estimator<'a> {
 
 impl<'a> Estimator<'a> {
     pub fn new(plan: &'a Plan, rates: &'a Rates) -> Self {
+        Self::of(plan, rates, &plan.shards, &plan.layouts)
+    }
+
+    /// For the plan's model or for its draft model.
+    fn of(plan: &'a Plan, rates: &'a Rates, shards: &Shards, layouts: &[Layout]) -> Self {
         let costs = |(program, layout): (&Program, &Layout)| {
             let stages = [program.encoder.as_ref(), Some(&program.decoder), Some(&program.head)];
-            let cost = |stage| Cost::new(plan, rates, program, layout, stage);
+            let cost =
+                |stage| Cost::new(plan.precision, shards.peers(), rates, program, layout, stage);
             stages.map(|stage| stage.map(cost).unwrap_or_default())
         };
         // Tensor-parallel devices work in step, and the last, which has the head, takes longest.
-        let in_step = plan.shards.peers() - 1;
-        let devices = plan.shards.programs.iter().zip(&plan.layouts).skip(in_step);
+        let in_step = shards.peers() - 1;
+        let devices = shards.programs.iter().zip(layouts).skip(in_step);
         Self { plan, rates, devices: devices.map(costs).collect() }
     }
 
@@ -79,7 +85,8 @@ impl<'a> Estimator<'a> {
         let placement = self.plan.placement.unwrap_or(Placement::WHOLE);
         let each = at_once.div_ceil(placement.replicas).max(1);
         // With whole layers, the requests share out among the steps that are in flight.
-        let batch = each as f64 / placement.steps_in_flight().min(each) as f64;
+        let in_flight = if self.plan.draft.is_some() { 1 } else { placement.steps_in_flight() };
+        let batch = each as f64 / in_flight.min(each) as f64;
         let decoding = size.output as f64 * self.step_seconds(size, batch);
         let engine = batch * self.prompt_seconds(size.input, batch) + decoding;
         // The front works beside the engine, but one request waits for both.
@@ -154,13 +161,20 @@ impl<'a> Estimator<'a> {
 }
 
 impl Cost {
-    fn new(plan: &Plan, rates: &Rates, program: &Program, layout: &Layout, stage: &Stage) -> Self {
+    fn new(
+        precision: Precision,
+        peers: usize,
+        rates: &Rates,
+        program: &Program,
+        layout: &Layout,
+        stage: &Stage,
+    ) -> Self {
         let mut cost = Self::default();
         for op in &stage.ops {
             cost.fixed_seconds += rates.op_seconds;
             for (id, share) in op.products(program) {
                 let matrix = program.matrix(id);
-                let rate = rates.product(plan.precision.format_of(matrix));
+                let rate = rates.product(precision.format_of(matrix));
                 cost.matrices.push((layout.matrices[id.0].bytes as f64, share));
                 cost.row_seconds += matrix.weights() as f64 * share / rate;
             }
@@ -170,7 +184,7 @@ impl Cost {
                 cost.attentions.push(Attending {
                     memory: op.memory,
                     window: op.window.map_or(f64::INFINITY, |window| window as f64),
-                    bytes: columns(op.heads.key_value) * plan.precision.cache_bytes() as f64,
+                    bytes: columns(op.heads.key_value) * precision.cache_bytes() as f64,
                     multiply_adds: columns(op.heads.query),
                 });
             } else if let Op::DeltaRule(op) = op {
@@ -179,9 +193,9 @@ impl Cost {
                 cost.serial_row_seconds += 3.0 * state as f64 / rates.attention;
             }
         }
-        if let peers @ 2.. = plan.shards.peers() {
+        if peers > 1 {
             const ROWS: usize = 64;
-            let sizes = CudaSizes { precision: plan.precision, peers };
+            let sizes = CudaSizes { precision, peers };
             let sums = stage.ops.iter().filter(|op| op.ends_sublayer()).count();
             cost.fixed_seconds += sums as f64 * SUM_SECONDS;
             cost.serial_row_seconds +=
@@ -202,6 +216,11 @@ impl Plan {
     /// Tells the scheduler what its steps cost on devices with these rates. It changes no size.
     pub fn price_steps(&mut self, rates: &Rates) {
         self.bounds.cost = Estimator::new(self, rates).step_cost();
+        if let Some((draft, model)) = self.draft.as_ref().zip(self.bounds.draft_model) {
+            let layouts = std::slice::from_ref(&draft.layout);
+            let cost = Estimator::of(self, rates, &draft.shards, layouts).step_cost();
+            self.bounds.draft_model = Some(DraftModel { cost, ..model });
+        }
     }
 
     /// Adds the speeds of one request, on devices with these rates.

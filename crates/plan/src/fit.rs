@@ -7,6 +7,7 @@ use cpu::CpuSizes;
 use cuda::CudaSizes;
 use ir::{PAGE_TOKENS, Precision, Shards, Sizes};
 
+use crate::draft::DraftFitter;
 use crate::layout::Footprint;
 use crate::limits::USUAL_PREFILL_TOKENS;
 use crate::memory::{self, Memory};
@@ -25,6 +26,7 @@ pub(crate) struct Fitter<'a> {
     shards: Arc<Shards>,
     sizes: Box<dyn Sizes>,
     footprints: Vec<Footprint>,
+    draft: Option<DraftFitter>,
 }
 
 /// Sets one limit to a value.
@@ -38,13 +40,17 @@ impl<'a> Fitter<'a> {
         placement: Placement,
     ) -> Option<Self> {
         let shards = Arc::new(placement.shard(inputs.spec.program, &inputs.machine.gpus)?);
-        let sizes: Box<dyn Sizes> = if inputs.on_gpu() {
-            Box::new(CudaSizes { precision, peers: shards.peers() })
-        } else {
-            Box::new(CpuSizes { precision, threads: inputs.machine.threads })
+        let sizes = |peers| -> Box<dyn Sizes> {
+            if inputs.on_gpu() {
+                Box::new(CudaSizes { precision, peers })
+            } else {
+                Box::new(CpuSizes { precision, threads: inputs.machine.threads })
+            }
         };
+        let draft = inputs.spec.draft.map(|spec| DraftFitter::new(spec, sizes(1)));
+        let sizes = sizes(shards.peers());
         let footprints = Footprint::of_each(&shards, &*sizes);
-        Some(Self { inputs, precision, placement, shards, sizes, footprints })
+        Some(Self { inputs, precision, placement, shards, sizes, footprints, draft })
     }
 
     pub fn fit(&self, wanted: Limits) -> Plan {
@@ -141,8 +147,11 @@ impl<'a> Fitter<'a> {
         let layouts: Vec<_> =
             self.shards.programs.iter().zip(&self.footprints).map(lay_out).collect();
         let backend = self.sizes.host(&bounds.capacity);
-        let host = memory::host(inputs, placement, &limits, &bounds, &layouts[0], backend);
-        let devices = memory::devices(inputs, placement, self.shards.peers(), &layouts);
+        let draft = self.draft.as_ref().map(|draft| draft.plan(&bounds.capacity));
+        let host =
+            memory::host(inputs, placement, &limits, &bounds, &layouts[0], backend, draft.as_ref());
+        let devices =
+            memory::devices(inputs, placement, self.shards.peers(), &layouts, draft.as_ref());
         Plan {
             fits: host.fits() && devices.iter().all(Memory::fits),
             precision,
@@ -157,6 +166,7 @@ impl<'a> Fitter<'a> {
             bounds,
             shards: Arc::clone(&self.shards),
             layouts,
+            draft,
         }
     }
 }

@@ -55,6 +55,7 @@ pub(crate) fn find(inputs: &PlanInputs, failed: &Plan) -> Vec<Fix> {
     let same = Trial { inputs: inputs.clone(), fix: Fix::default() };
     let mut found = Vec::new();
     found.extend(smaller_batches(&same).filter(Trial::fits));
+    found.extend(without_draft_model(&same).filter(Trial::fits));
     found.extend(shorter(&same, failed));
     for trial in precisions(&same, failed) {
         found.extend(if trial.fits() { Some(trial) } else { shorter(&trial, failed) });
@@ -63,6 +64,14 @@ pub(crate) fn find(inputs: &PlanInputs, failed: &Plan) -> Vec<Fix> {
     found.extend(more_gpus(&same).find(Trial::fits));
     found.extend(more_memory(&same, failed).filter(Trial::fits));
     found.into_iter().map(|trial| trial.fix).collect()
+}
+
+fn without_draft_model<'a>(same: &Trial<'a>) -> Option<Trial<'a>> {
+    let change = |inputs: &mut PlanInputs| inputs.spec.draft = None;
+    same.inputs
+        .spec
+        .draft
+        .map(|_| same.with("do without the draft model", &[("--speculate", &0)], change))
 }
 
 /// A trial for each precision that is smaller than that of the plan that failed.

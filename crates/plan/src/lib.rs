@@ -7,6 +7,7 @@ mod allowance;
 mod bytes;
 mod conflict;
 mod display;
+mod draft;
 mod estimate;
 mod fit;
 mod fixes;
@@ -32,6 +33,7 @@ use serde::Serialize;
 
 pub use bytes::Bytes;
 pub use conflict::Conflict;
+pub use draft::{DraftPlan, DraftSpec};
 pub use estimate::Speed;
 pub use fixes::{Fix, size_flag};
 pub use hardware::{Processor, Rates};
@@ -74,6 +76,7 @@ pub struct ModelSpec<'a> {
     pub beam_tokens: usize,
     /// How many JSON values its `config.json` has.
     pub config_values: usize,
+    pub draft: Option<DraftSpec<'a>>,
 }
 
 impl ModelSpec<'_> {
@@ -129,6 +132,8 @@ pub struct Plan {
     pub shards: Arc<Shards>,
     #[serde(skip)]
     pub layouts: Vec<Layout>,
+    #[serde(skip)]
+    pub draft: Option<DraftPlan>,
 }
 
 impl PlanInputs<'_> {

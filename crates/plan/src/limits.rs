@@ -5,7 +5,7 @@ use ir::{Capacity, INTERRUPTING_ROWS, PAGE_TOKENS};
 use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS, StepCost};
 use serde::{Deserialize, Serialize};
 
-use crate::{Conflict, ModelSpec, PlanInputs, Requested};
+use crate::{Conflict, DraftSpec, ModelSpec, PlanInputs, Requested};
 
 /// The default length of the input, and of the output, for a model with no position limit.
 const USUAL_LENGTH: usize = 4096;
@@ -216,6 +216,7 @@ impl Limits {
             prefix_caching: requested.prefix_caching.unwrap_or(true),
             speculate: requested.speculate,
             cost: StepCost::default(),
+            draft_model: spec.draft.map(DraftSpec::bounds),
         }
     }
 

@@ -4,7 +4,7 @@ use ir::{Layout, Lora, MatrixId, Program, Step};
 use sched::{Bounds, Scheduler};
 use serde::Serialize;
 
-use crate::{Gpu, Limits, Placement, PlanInputs, allowance};
+use crate::{DraftPlan, DraftSpec, Gpu, Limits, Placement, PlanInputs, allowance};
 
 /// The memory of the host or of one device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -41,6 +41,7 @@ pub(crate) fn host(
     bounds: &Bounds,
     layout: &Layout,
     backend: usize,
+    draft: Option<&DraftPlan>,
 ) -> Memory {
     // The front keeps each job's floats too, and what they were made from. A few more copies are on
     // their way.
@@ -49,11 +50,14 @@ pub(crate) fn host(
     let mut parts = if inputs.on_gpu() {
         Parts { runtime: cuda::allowance::host(replicas * shards), ..Parts::default() }
     } else {
-        Parts::of(layout)
+        Parts::of([layout].into_iter().chain(draft.map(|draft| &draft.layout)))
     };
+    parts.activations += replicas * draft.map_or(0, |draft| draft.backend_bytes);
     let steps = replicas * placement.steps_in_flight();
     parts.activations += steps * backend + replicas * adapter_loading(inputs.spec.program);
-    if inputs.spec.is_quantized() {
+    let is_quantized =
+        |draft: DraftSpec| draft.program.matrices.iter().any(|it| it.quantized.is_some());
+    if inputs.spec.is_quantized() || inputs.spec.draft.is_some_and(is_quantized) {
         parts.activations += inputs.machine.threads * allowance::DECODING_BYTES;
     }
     parts.scheduler =
@@ -78,21 +82,32 @@ pub(crate) fn devices(
     Placement { replicas, shards, .. }: Placement,
     peers: usize,
     layouts: &[Layout],
+    draft: Option<&DraftPlan>,
 ) -> Vec<Memory> {
-    let used = layouts.iter().cycle().take(replicas * shards).map(Some);
-    let memory = |(gpu, layout): (&Gpu, Option<&Layout>)| {
-        let runtime = cuda::allowance::device(gpu.capability, peers);
-        let parts = layout.map_or(Parts::default(), |it| Parts { runtime, ..Parts::of(it) });
+    let memory = |(index, gpu): (usize, &Gpu)| {
+        let draft = draft.filter(|_| index % shards == 0).map(|draft| &draft.layout);
+        let runtime = cuda::allowance::device(gpu.capability, peers)
+            + draft.map_or(0, |_| cuda::allowance::DRAFT_BYTES);
+        let layouts = [&layouts[index % shards]].into_iter().chain(draft);
+        let is_used = index < replicas * shards;
+        let parts =
+            if is_used { Parts { runtime, ..Parts::of(layouts) } } else { Parts::default() };
         Memory::new(&gpu.name, gpu.memory.bytes, parts)
     };
-    inputs.machine.gpus.iter().zip(used.chain(std::iter::repeat(None))).map(memory).collect()
+    inputs.machine.gpus.iter().enumerate().map(memory).collect()
 }
 
 impl Parts {
-    fn of(layout: &Layout) -> Self {
-        let weights = layout.cache[0].offset;
-        let cache = layout.cache.iter().chain(&layout.states).map(|region| region.bytes).sum();
-        Self { weights, cache, activations: layout.bytes - weights - cache, ..Self::default() }
+    pub(crate) fn of<'a>(layouts: impl IntoIterator<Item = &'a Layout>) -> Self {
+        let mut parts = Self::default();
+        for layout in layouts {
+            let weights = layout.cache[0].offset;
+            let cache: usize = layout.cache.iter().chain(&layout.states).map(|it| it.bytes).sum();
+            parts.weights += weights;
+            parts.cache += cache;
+            parts.activations += layout.bytes - weights - cache;
+        }
+        parts
     }
 
     pub fn named(&self) -> [(&'static str, usize); 7] {

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use ir::{Lora, PAGE_TOKENS};
+use ir::{Lora, PAGE_TOKENS, Split};
 
-use crate::{Bytes, Limits, Placement, Plan, PlanInputs, Requested};
+use crate::{Bytes, Limits, Parts, Placement, Plan, PlanInputs, Requested};
 
 pub(crate) fn of(inputs: &PlanInputs, wanted: &Limits, plan: &Plan) -> Vec<String> {
     let PlanInputs { spec, edge, requested, .. } = inputs;
@@ -15,6 +15,17 @@ pub(crate) fn of(inputs: &PlanInputs, wanted: &Limits, plan: &Plan) -> Vec<Strin
         notes.push(format!(
             "{bytes} of the weights are slots for adapters: {slots}, of rank {rank}"
         ));
+    }
+    if let Some(draft) = &plan.draft {
+        let Parts { weights, cache, activations, .. } = Parts::of([&draft.layout]);
+        let [weights, cache, activations] = [weights, cache, activations].map(Bytes);
+        notes.push(format!(
+            "the draft model takes {weights} of the weights, {cache} of the cache and \
+             {activations} of the activations"
+        ));
+        if plan.shards.split == Split::Layers {
+            notes.push("with a draft model, GPUs that hold whole layers work one at a time".into());
+        }
     }
     let (layers, capacity) = (plan.bounds.layers, plan.bounds.capacity);
     if let Some(window) = layers.window.filter(|_| capacity.window_pages < capacity.pages) {

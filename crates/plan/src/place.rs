@@ -6,7 +6,7 @@ use ir::{Precision, Program, Quantization, Shards, Split};
 use serde::{Deserialize, Serialize};
 
 use crate::fit::Fitter;
-use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict};
+use crate::{Conflict, Gpu, Limits, Plan, PlanInputs, Quantize, Requested, conflict, draft};
 
 /// `replicas` copies of the model, each on the next `shards` GPUs. On a CPU both are 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ pub struct Placement {
 pub(crate) fn choose(inputs: &PlanInputs) -> Result<Plan, Conflict> {
     let wanted = Limits::wanted(inputs)?;
     conflict::check_gpus(inputs)?;
+    draft::check(inputs)?;
     let at = |quantization| place(inputs, inputs.precision(quantization), wanted);
     match inputs.requested.quantize {
         Quantize::Already if !inputs.spec.is_quantized() => Err(Conflict::NotQuantized),

@@ -1,6 +1,7 @@
 //! The `plimsoll` binary: settings and commands.
 
 mod commands;
+mod draft;
 mod failure;
 mod fingerprint;
 mod gpus;

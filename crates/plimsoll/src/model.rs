@@ -7,6 +7,7 @@ use engine::{Facts, Gpus, Limits, ModelSpec, Options, Quantization, Quantize, Re
 use store::Source;
 use tasks::AdapterSettings;
 
+use crate::draft::DraftSettings;
 use crate::gpus::{self, GpuChoice};
 use crate::models_dir::ModelsDir;
 use crate::python::{self, Conditional};
@@ -17,6 +18,7 @@ use crate::settings::{Given, Rounding, Settings};
 pub struct ModelSettings {
     pub source: Source,
     pub options: Options,
+    pub draft: DraftSettings,
     pub gpus: GpuChoice,
     pub tasks: tasks::Settings,
     pub python: handler::Settings,
@@ -62,6 +64,7 @@ impl ModelSettings {
         Ok(Self {
             source: source(settings, given)?,
             options: options(settings, given)?,
+            draft: DraftSettings::new(settings, given)?,
             gpus: GpuChoice::new(settings, given),
             tasks: tasks::Settings {
                 adapters: adapters(settings, given)?,
@@ -121,7 +124,7 @@ pub fn sagemaker_folder(given: &Given) -> &Path {
 }
 
 /// No address with a password can be loaded, and a model's name goes into every report.
-fn refuse_secret(model: &str, field: &'static str, given: &Given) -> Result<()> {
+pub fn refuse_secret(model: &str, field: &'static str, given: &Given) -> Result<()> {
     let masked = crate::secrets::mask_value(model);
     if masked == model || Path::new(model).exists() {
         return Ok(());
@@ -153,6 +156,7 @@ pub fn options(settings: &Settings, given: &Given) -> Result<Options> {
         purpose: None,
         facts: Facts::default(),
         slots: None,
+        draft: None,
         memory: settings.memory,
         threads: settings.threads,
         cpu_kernels: settings.cpu_kernels.clone(),

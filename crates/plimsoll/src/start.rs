@@ -1,9 +1,10 @@
 //! From an order to what answers requests: an engine, a Python handler, or both.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use engine::{Blueprint, Facts, Load, Options};
+use engine::{Blueprint, Draft, Facts, Load, Options};
 use handler::{Files, Imported, Runner, Script, Served, Serving};
 use serde_json::{Map, Value, json};
 use server::{Footprint, Model};
@@ -21,6 +22,7 @@ pub struct Prepared {
     pub files: Files,
     pub serving: Serving,
     pub tasks: tasks::Settings,
+    pub draft: Option<Arc<Draft>>,
     parameters: Map<String, Value>,
     /// The fallback's precision.
     dtype: Option<String>,
@@ -58,6 +60,7 @@ impl Prepared {
             tracing::warn!("{name} defines no hook, such as model_fn or predict_fn");
         }
         tasks.adapters.open(&files.0, serving.is_planned(), Depth::Whole)?;
+        let draft = model_settings.draft.open(&files.0, serving.is_planned(), Depth::Whole)?;
         python = python.filter(|_| serving.needs_python());
         if let (Runner::Fallback { why, .. }, None) = (&serving.runner, &python) {
             let purpose =
@@ -77,7 +80,16 @@ impl Prepared {
         model_settings.conditional.report(&serving);
         let parameters = model_settings.python.parameters.clone();
         let dtype = model_settings.python.dtype.clone();
-        Ok(Self { files, serving, tasks, parameters, dtype, python, runtime: runtime.clone() })
+        Ok(Self {
+            files,
+            serving,
+            tasks,
+            draft,
+            parameters,
+            dtype,
+            python,
+            runtime: runtime.clone(),
+        })
     }
 
     /// For `check`, which reads a script and never runs it. Start it as [`Isolation::Rehearsal`].
@@ -96,6 +108,7 @@ impl Prepared {
             files,
             serving,
             tasks,
+            draft: model_settings.options.draft.clone(),
             parameters,
             dtype: None,
             python: None,
@@ -128,8 +141,13 @@ impl Prepared {
         }
         let purpose = self.tasks.purpose(&self.files.0);
         let facts = Facts::read(&self.files.0)?;
-        let mut options =
-            Options { purpose, facts, slots: self.tasks.adapters.slots, ..options.clone() };
+        let mut options = Options {
+            purpose,
+            facts,
+            slots: self.tasks.adapters.slots,
+            draft: self.draft.clone(),
+            ..options.clone()
+        };
         if let python @ 1.. = self.python_bytes() {
             options.memory = Some(options.machine()?.memory.bytes.saturating_sub(python));
             options.requested.withheld_bytes += python;
@@ -147,7 +165,7 @@ impl Prepared {
         isolation: Isolation,
         on_step: impl FnMut(&Load, Duration) + Send + 'static,
     ) -> Result<Model> {
-        let Self { files, serving, tasks, parameters, dtype, python, runtime } = self;
+        let Self { files, serving, tasks, parameters, dtype, python, runtime, .. } = self;
         let weights = fingerprint::weights(&files, &serving);
         let start = |blueprint| {
             anyhow::Ok(Service::start(isolation, files.repository()?, blueprint, tasks, on_step)?)

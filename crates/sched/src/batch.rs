@@ -206,7 +206,7 @@ pub fn assign_slot(batch: &mut Batch, job: &Job) {
     batch.slots.resize(batch.rows(), job.scope.adapter.map(|adapter| adapter.slot));
 }
 
-fn span(pages: &mut Vec<u32>, rows: Range<usize>, table: &[u32], length: usize) -> Span {
+pub fn span(pages: &mut Vec<u32>, rows: Range<usize>, table: &[u32], length: usize) -> Span {
     let start = pages.len();
     pages.extend_from_slice(&table[..pages_for(length)]);
     Span { rows, pages: start..pages.len(), length }

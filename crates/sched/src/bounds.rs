@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::{
     EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules,
 };
-use crate::{EVENT_VALUES, StepCost};
+use crate::{DraftModel, EVENT_VALUES, StepCost};
 
 /// Everything that the scheduler is told about its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +35,7 @@ pub struct Bounds {
     /// The most drafted tokens for one sequence in one step.
     pub speculate: usize,
     pub cost: StepCost,
+    pub draft_model: Option<DraftModel>,
 }
 
 /// What a model's layers need beyond pages that hold every token.

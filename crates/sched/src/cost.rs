@@ -62,6 +62,11 @@ impl<'a> Forecast<'a> {
         tokens >= LEAST_CHANCE && tokens * self.seconds > seconds * self.tokens
     }
 
+    /// The time that they save for each token that one sequence generates.
+    pub fn saving(&self, tokens: f32, seconds: f32) -> f32 {
+        self.seconds - (self.seconds + seconds) * self.tokens / (self.tokens + tokens)
+    }
+
     /// Adds the row of a draft that is accepted with probability `chance`.
     pub fn add(&mut self, group: &SequenceGroup, chance: f32) {
         self.seconds += self.price(group);

@@ -9,6 +9,7 @@ use ir::{Edit, Pick, Step};
 use crate::cost::Forecast;
 use crate::group::SequenceGroup;
 use crate::pages::{Pages, pages_for};
+use crate::proposals::Proposal;
 use crate::token_sums::TokenSums;
 use crate::{Bounds, Job, batch, picks};
 
@@ -27,18 +28,21 @@ pub struct Drafter<'a> {
 }
 
 impl<'a> Drafter<'a> {
-    /// A step that has prefill rows is compute-bound already, and gets no drafts.
+    /// A step that has prefill rows is compute-bound already, and gets no drafts. `spent` is the time
+    /// that the draft model has taken for this one.
     pub fn new(
         bounds: &'a Bounds,
         pages: &'a mut Pages,
         groups: &[SequenceGroup],
+        spent: f32,
         step: &Step,
     ) -> Self {
         let has_prefill =
             step.encoder.rows() > 0 || groups.iter().any(|group| group.prefill_left() > 0);
         let depth = if has_prefill || bounds.layers.is_recurrent { 0 } else { bounds.speculate };
-        let forecast = Forecast::new(&bounds.cost, groups);
+        let mut forecast = Forecast::new(&bounds.cost, groups);
         let plain_seconds = forecast.seconds;
+        forecast.seconds += spent;
         let is_any_behind = groups.iter().any(|group| group.lead.is_behind());
         Self { bounds, pages, depth, forecast, plain_seconds, is_any_behind, drafted: 0 }
     }
@@ -58,7 +62,10 @@ impl<'a> Drafter<'a> {
         // history.
         let length = group.length();
         let before = self.forecast.seconds;
-        self.look_up(group, token_sums, step);
+        match group.proposals.list() {
+            [] => self.look_up(group, token_sums, step),
+            _ => self.take_proposals(group, token_sums, step),
+        }
         let count = group.length() - length;
         group.buffers.sequences[0].tokens.truncate(length);
         if count > 0 {
@@ -68,6 +75,20 @@ impl<'a> Drafter<'a> {
         }
         self.drafted += count;
         count
+    }
+
+    fn take_proposals(
+        &mut self,
+        group: &mut SequenceGroup,
+        token_sums: &mut TokenSums,
+        step: &mut Step,
+    ) {
+        for index in 0..group.proposals.list().len() {
+            let Proposal { token, chance } = group.proposals.list()[index];
+            if !self.add(group, token, chance, token_sums, step) {
+                break;
+            }
+        }
     }
 
     fn look_up(&mut self, group: &mut SequenceGroup, token_sums: &mut TokenSums, step: &mut Step) {

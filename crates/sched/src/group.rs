@@ -9,6 +9,7 @@ use crate::index::Lineage;
 use crate::lead::Lead;
 use crate::pages::{Pages, common_prefix, pages_for};
 use crate::prompt_lookup::PromptLookup;
+use crate::proposals::Proposals;
 use crate::queue::QueueEntry;
 use crate::sequence::Sequence;
 
@@ -45,6 +46,11 @@ pub struct SequenceGroup {
     pub awaited_step: Option<usize>,
     pub lookup: PromptLookup,
     pub lead: Lead,
+    pub proposals: Proposals,
+    /// Whether it takes part in the draft model's step that is being made.
+    pub is_proposing: bool,
+    /// The length of its page table, before the draft model's round borrowed pages for it.
+    pub own_pages: Option<usize>,
 }
 
 impl SequenceGroup {
@@ -65,6 +71,9 @@ impl SequenceGroup {
             awaited_step: None,
             lookup: PromptLookup::new(),
             lead: Lead::default(),
+            proposals: Proposals::default(),
+            is_proposing: false,
+            own_pages: None,
         }
     }
 

@@ -11,7 +11,7 @@
 //!
 //! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
 //! has already, and `draft` does speculative decoding with the tokens that `prompt_lookup`
-//! predicts, as far as their `cost` and each job's `lead` allow.
+//! or a `draft_model` predicts, as far as their `cost` and each job's `lead` allow.
 //!
 //! An encoder task, such as classification, needs only the queue: `encoder_task` runs each input
 //! whole, in one step.
@@ -23,6 +23,7 @@ mod bounds;
 mod buffers;
 mod cost;
 mod draft;
+mod draft_model;
 mod edits;
 mod encoder_task;
 mod event;
@@ -37,6 +38,7 @@ mod picks;
 mod prefix_cache;
 mod priority;
 mod prompt_lookup;
+mod proposals;
 mod queue;
 mod scheduler;
 mod sequence;
@@ -47,6 +49,7 @@ mod window;
 
 pub use bounds::{Bounds, Layers, Refusal};
 pub use cost::StepCost;
+pub use draft_model::DraftModel;
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
     Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,

@@ -6,6 +6,8 @@
 //! holds one holds the pages before it too, and releases from its end, so no key ever names a page
 //! that has left the index.
 
+use std::ops::Range;
+
 use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::Bounds;
@@ -31,13 +33,16 @@ pub struct Pages {
     /// The prefix cache's index, if prefix caching is on.
     pub index: Option<PrefixIndex>,
     pub twins: Option<Twins>,
+    /// For each page, how many of its tokens the draft model has in its cache. Empty without one.
+    drafted: Vec<u8>,
 }
 
 impl Pages {
     pub fn bytes(bounds: &Bounds) -> usize {
         let count = bounds.capacity.pages;
         let index = if bounds.reuses_prefixes() { PrefixIndex::bytes(count) } else { 0 };
-        count * size_of::<u32>() + FreeList::bytes(count) + index + Twins::bytes(bounds)
+        let drafted = bounds.draft_model.map_or(0, |_| count);
+        count * size_of::<u32>() + drafted + FreeList::bytes(count) + index + Twins::bytes(bounds)
     }
 
     pub fn new(bounds: &Bounds) -> Self {
@@ -48,6 +53,7 @@ impl Pages {
             free: FreeList::new(count),
             index,
             twins: Twins::new(bounds),
+            drafted: vec![0; bounds.draft_model.map_or(0, |_| count)],
         }
     }
 
@@ -92,6 +98,26 @@ impl Pages {
         })
     }
 
+    pub fn is_shared(&self, page: u32) -> bool {
+        self.ref_counts[page as usize] > 1
+    }
+
+    /// How many leading tokens of a table the draft model has in its cache.
+    pub fn drafted(&self, table: &[u32]) -> usize {
+        let mut counts = table.iter().map(|&page| usize::from(self.drafted[page as usize]));
+        let whole = counts.clone().take_while(|&count| count == PAGE_TOKENS).count();
+        whole * PAGE_TOKENS + counts.nth(whole).unwrap_or(0)
+    }
+
+    /// Notes that the draft model computes these positions of a table, and has all before them.
+    pub fn mark_drafted(&mut self, table: &[u32], positions: Range<usize>) {
+        let pages = table[..pages_for(positions.end)].iter().enumerate();
+        for (number, &page) in pages.skip(positions.start / PAGE_TOKENS) {
+            let count = &mut self.drafted[page as usize];
+            *count = (*count).max((positions.end - number * PAGE_TOKENS).min(PAGE_TOKENS) as u8);
+        }
+    }
+
     /// Lengthens `table` until it has room for `tokens`.
     pub fn grow(&mut self, table: &mut Vec<u32>, tokens: usize) {
         while table.len() < pages_for(tokens) {
@@ -129,7 +155,7 @@ impl Pages {
     /// holds it.
     pub fn unshare(&mut self, page: &mut u32) -> Option<PageCopy> {
         let from = *page;
-        (self.ref_counts[from as usize] > 1).then(|| {
+        self.is_shared(from).then(|| {
             self.drop_ref(from);
             *page = self.take();
             PageCopy { from, to: *page }
@@ -142,6 +168,9 @@ impl Pages {
             index.forget(page);
         }
         self.twins.iter_mut().for_each(|twins| twins.forget(page));
+        if let Some(count) = self.drafted.get_mut(page as usize) {
+            *count = 0;
+        }
         self.add_ref(page);
         page
     }

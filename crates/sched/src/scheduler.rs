@@ -5,10 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::buffers::BufferPool;
 use crate::draft::Drafter;
+use crate::draft_model::{self, Proposer, Round};
 use crate::encoder_task::EncoderJobs;
 use crate::group::SequenceGroup;
 use crate::output::Progress;
 use crate::pages::Pages;
+use crate::proposals::Record;
 use crate::queue::Queue;
 use crate::token_sums::TokenSums;
 use crate::{Bounds, Event, Failure, Job, JobId, batch};
@@ -51,6 +53,9 @@ pub struct Scheduler {
     /// The counters of [`Self::load`], which cannot be derived from the other fields.
     pub(crate) counts: Load,
     token_sums: TokenSums,
+    round: Round,
+    /// How the draft model has fared, over all jobs.
+    record: Record,
     /// Whether an urgent input went first in the encoder's latest step.
     urgent_led: bool,
     /// The most steps in flight, and how many have been scheduled and advanced so far.
@@ -91,6 +96,8 @@ impl Scheduler {
             pages: Pages::new(&bounds),
             counts: Load::default(),
             token_sums: TokenSums::new(bounds.capacity.vocabulary),
+            round: Round::default(),
+            record: Record::default(),
             urgent_led: false,
             overlap: 1,
             scheduled: 0,
@@ -100,8 +107,10 @@ impl Scheduler {
 
     /// Lets up to `steps` be scheduled before the first is advanced, with commands in between.
     /// They must be advanced in order, and reach each layer of the cache in order: that is what
-    /// makes it safe to hand on a page that a step in flight still uses.
+    /// makes it safe to hand on a page that a step in flight still uses. A draft model
+    /// allows only one.
     pub fn overlapping(self, steps: usize) -> Self {
+        assert!(steps == 1 || self.bounds.draft_model.is_none());
         Self { overlap: steps, ..self }
     }
 
@@ -135,6 +144,29 @@ impl Scheduler {
         }
     }
 
+    /// Replaces `step` with one for the draft model, and says whether there is one. Before each
+    /// [`Self::schedule`], call this and [`Self::advance_draft`] until there is none, with no command
+    /// in between.
+    pub fn schedule_draft(
+        &mut self,
+        step: &mut Step,
+        report: &mut impl FnMut(JobId, Event),
+    ) -> bool {
+        let Some(model) = self.bounds.draft_model else { return false };
+        step.clear();
+        // A job that starts now brings prefill rows, and then no proposal would be used.
+        self.admit(report);
+        let Self { bounds, pages, token_sums, round, record, running, .. } = self;
+        Proposer { bounds, model, pages, token_sums, round, record: *record }
+            .schedule(running, step)
+    }
+
+    /// Takes the results of the draft model's step.
+    pub fn advance_draft<'a>(&mut self, picked: impl Fn(usize) -> Picked<'a>) {
+        let vocabulary = self.bounds.capacity.vocabulary;
+        draft_model::advance(&mut self.running, picked, vocabulary, self.record);
+    }
+
     /// Replaces `step` with the next one. If that is empty, nothing can run until a command comes
     /// or a step in flight is advanced.
     pub fn schedule(&mut self, step: &mut Step, report: &mut impl FnMut(JobId, Event)) {
@@ -145,10 +177,11 @@ impl Scheduler {
             self.counts.prefill_rows = step.decoder.rows();
             return;
         }
+        let spent = std::mem::take(&mut self.round).seconds();
         let allocated = self.allocate_pages(&mut step.copies);
         let groups = &mut self.running[..allocated];
         batch::encode(&self.bounds, groups, &mut self.urgent_led, step);
-        let mut drafter = Drafter::new(&self.bounds, &mut self.pages, groups, step);
+        let mut drafter = Drafter::new(&self.bounds, &mut self.pages, groups, spent, step);
         let counts = &mut self.counts;
         counts.decode_rows = batch::decode(
             &self.bounds,
@@ -191,9 +224,13 @@ impl Scheduler {
             let had_picks = group.awaited_step.take().is_some();
             let id = group.entry.id;
             let accepted = &mut 0;
+            let length = group.length();
             let progress =
                 group.advance(step, &picked, &mut self.pages, accepted, &mut |e| report(id, e));
             self.counts.accepted_tokens += *accepted;
+            for &token in group.buffers.sequences[0].tokens.iter().skip(length) {
+                group.proposals.observe(token, &mut self.record);
+            }
             if had_picks {
                 wasted += group.lead.settle(*accepted);
             }

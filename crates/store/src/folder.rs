@@ -8,6 +8,8 @@ use crate::repository::{CONFIG, MODULES};
 
 /// Lists the models of a folder that has several.
 pub const MODELS_FILE: &str = "models.toml";
+/// The folder of a model that holds its draft model.
+pub const DRAFT_FOLDER: &str = "draft-model";
 /// The files that show a folder to be a model's root. A handler, diffusers and
 /// sentence-transformers may find their weights in folders below it.
 const MARKS: [&str; 6] = [

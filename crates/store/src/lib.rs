@@ -26,7 +26,7 @@ pub use adapter::{Adapter, AdapterFiles, Update};
 pub use chat::{Chat, ChatTemplate, CompiledTemplate};
 pub use collection::Collection;
 pub use error::{Error, Flaw, some_of};
-pub use folder::{MODELS_FILE, list as files_below};
+pub use folder::{DRAFT_FOLDER, MODELS_FILE, list as files_below};
 pub use packed::{ARCHIVE_LABEL, Depth, is_archive_name, remove_unfinished};
 pub use progress::Progress;
 pub use reference::Major;

@@ -114,6 +114,7 @@ impl Rig {
             capability,
             timeout: None,
             warms_up: false,
+            beside_bytes: 0,
             is_apart: false,
         };
         Cuda::load(Box::new(Emulator::new(1).of_capability(capability)), setup, source).unwrap()

@@ -91,7 +91,9 @@ impl Client {
         on_step: OnStep,
     ) -> Result<Self, Error> {
         let (bounds, checkpoint) = (&blueprint.plan.bounds, repository.checkpoint()?);
-        if let Some(fault) = audit(repository, &blueprint.model).into_iter().next() {
+        let of_draft = blueprint.draft.iter().flat_map(|it| audit(&it.repository, &it.model));
+        if let Some(fault) = audit(repository, &blueprint.model).into_iter().chain(of_draft).next()
+        {
             return Err(fault.into());
         }
         let (supervisor, signals) = std::sync::mpsc::channel();
@@ -100,7 +102,7 @@ impl Client {
             Isolation::Thread => (Engine::start(blueprint, &checkpoint, tracker.listener())?, None),
             Isolation::Rehearsal => (Engine::rehearse(*bounds, tracker.listener())?, None),
             Isolation::Process { step_timeout } => {
-                let launch = Launch::new(repository.config(), blueprint, checkpoint, step_timeout);
+                let launch = Launch::new(repository.config(), blueprint, checkpoint, step_timeout)?;
                 (Engine::spawn(&launch, tracker.listener())?, Some(launch))
             }
         };

@@ -2,27 +2,34 @@
 
 use std::time::Duration;
 
+use ir::Program;
 use models::{Purpose, Slots};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store::Checkpoint;
 
 use crate::device::LoadPlan;
-use crate::{Blueprint, Device, Error, Facts, Tensors};
+use crate::{Blueprint, Draft, Error, Facts, Pair, Tensors};
 
 /// The model to load and the parent's plan for it, down to each offset. The child plans nothing, so
 /// it cannot differ, whatever has become of the machine's free memory or of `config.json` since.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LoadRequest {
+    model: SavedModel,
+    draft: Option<SavedModel>,
+    pub load_plan: LoadPlan,
+    pub step_timeout: Duration,
+    pub warm_up: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct SavedModel {
     /// The text of `config.json`, since postcard cannot decode a JSON value.
     config: String,
     purpose: Purpose,
     facts: Facts,
     slots: Option<Slots>,
     checkpoint: Checkpoint,
-    pub load_plan: LoadPlan,
-    pub step_timeout: Duration,
-    pub warm_up: bool,
 }
 
 /// The child's answer to a [`LoadRequest`]: it is ready, or why it is not.
@@ -53,27 +60,47 @@ impl LoadRequest {
         blueprint: &Blueprint,
         checkpoint: Checkpoint,
         step_timeout: Duration,
-    ) -> Self {
-        let config = config.to_string();
-        let load_plan = LoadPlan::new(blueprint);
-        let purpose = blueprint.model.purpose;
-        Self {
-            config,
-            purpose,
+    ) -> Result<Self, store::Error> {
+        let model = SavedModel {
+            config: config.to_string(),
+            purpose: blueprint.model.purpose,
             facts: blueprint.facts.clone(),
             slots: blueprint.slots,
             checkpoint,
-            load_plan,
-            step_timeout,
-            warm_up: false,
-        }
+        };
+        let draft = blueprint.draft.as_deref().map(SavedModel::of_draft).transpose()?;
+        Ok(Self { model, draft, load_plan: LoadPlan::new(blueprint), step_timeout, warm_up: false })
+    }
+
+    pub fn checkpoints(&self) -> impl Iterator<Item = &Checkpoint> {
+        [&self.model].into_iter().chain(&self.draft).map(|saved| &saved.checkpoint)
     }
 
     /// Loads the model, and returns a back end for each replica.
-    pub fn load(self) -> Result<Vec<Device>, Error> {
+    pub fn load(self) -> Result<Vec<Pair>, Error> {
+        let (program, tensors) = self.model.open()?;
+        let draft = self.draft.as_ref().map(SavedModel::open).transpose()?;
+        let draft = draft.as_ref().map(|(program, tensors)| (program, tensors as _));
+        self.load_plan.load_all((&program, &tensors), draft)
+    }
+}
+
+impl SavedModel {
+    fn of_draft(Draft { repository, facts, model }: &Draft) -> Result<Self, store::Error> {
+        Ok(Self {
+            config: repository.config().to_string(),
+            purpose: model.purpose,
+            facts: facts.clone(),
+            slots: None,
+            checkpoint: repository.checkpoint()?,
+        })
+    }
+
+    fn open(&self) -> Result<(Program, Tensors), Error> {
         let config = serde_json::from_str(&self.config).expect("it was written from a value");
         let model =
             models::describe_for(self.facts.saved(&config, self.slots), Some(self.purpose))?;
-        self.load_plan.load_all(&model.program, &Tensors::open(&self.checkpoint, &model)?)
+        let tensors = Tensors::open(&self.checkpoint, &model)?;
+        Ok((model.program, tensors))
     }
 }

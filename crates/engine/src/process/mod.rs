@@ -41,8 +41,6 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 #[derive(Clone)]
 pub struct Launch {
     request: LoadRequest,
-    /// A handle to the request's checkpoint, to take its checksums once an engine has loaded.
-    checkpoint: Checkpoint,
 }
 
 impl Launch {
@@ -53,12 +51,12 @@ impl Launch {
         blueprint: &Blueprint,
         checkpoint: Checkpoint,
         step_timeout: Option<Duration>,
-    ) -> Self {
+    ) -> Result<Self, Error> {
         let usual = Duration::from_secs(60 + 60 * (blueprint.plan.layouts[0].bytes as u64 >> 30));
         let mut request =
-            LoadRequest::new(config, blueprint, checkpoint.clone(), step_timeout.unwrap_or(usual));
+            LoadRequest::new(config, blueprint, checkpoint, step_timeout.unwrap_or(usual))?;
         request.load_plan.gpu_timeout = step_timeout;
-        Self { request, checkpoint }
+        Ok(Self { request })
     }
 
     /// Makes each start run a warm-up job, and fail if that does. A broken device is then never
@@ -102,7 +100,7 @@ impl Process {
         };
         thread::Builder::new().name("reports".into()).spawn(attend).map_err(Error::Spawn)?;
         let shared = result.recv().map_err(|error| Error::Spawn(io::Error::other(error)))??;
-        launch.checkpoint.take_checksums();
+        launch.request.checkpoints().for_each(Checkpoint::take_checksums);
         Ok(Self { shared, watchdog: Watchdog::working(launch.request.step_timeout) })
     }
 

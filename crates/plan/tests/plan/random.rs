@@ -120,6 +120,7 @@ pub fn plan_inputs<'a>(rng: &mut Rng, model: &'a Model) -> PlanInputs<'a> {
         is_encoder_task: model.is_encoder_task(),
         beam_tokens: if model.is_encoder_task() { 0 } else { one_of(rng, &[0, 0, 576]) },
         config_values: 40,
+        draft: None,
         media_rows: None,
         reads_every_row: false,
     };

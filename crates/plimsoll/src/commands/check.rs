@@ -131,6 +131,10 @@ fn inspect(model_settings: &ModelSettings, config: &Config, is_for_here: bool) -
         if report.expect("adapters", opened, "mend the adapter, or leave it out").is_none() {
             model_settings.tasks.adapters = Default::default();
         }
+        let draft = model_settings.draft.open(repository, serving.is_planned(), Depth::Outline);
+        let draft = draft.map_err(|error| format!("{error:#}"));
+        model_settings.options.draft =
+            report.expect("draft", draft, "give another draft model, or none").flatten();
     }
     let served_as = match &serving {
         Some(serving) if serving.is_planned() => {

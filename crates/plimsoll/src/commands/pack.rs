@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::{Result, bail};
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, ArgAction, value_parser};
-use engine::Float;
+use engine::{Draft, Facts, Float};
 use handler::{Files, StartError};
 use ship::{Output, Package, Packing};
 use store::{Depth, Source};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Command, Invocation, print};
+use crate::draft::DraftSettings;
 use crate::models_file::ModelsFile;
 use crate::settings::{Group, Usage};
 
@@ -76,6 +77,7 @@ fn run(invocation: Invocation) -> Result<()> {
         trusts_remote_code: matches.get_flag("trust"),
         omits_handler: matches.contains_id("handler"),
         adapters: Vec::new(),
+        draft: None,
     };
     let output: &Output = matches.get_one("output").expect("it has a default");
     let bundle = match &file {
@@ -84,7 +86,9 @@ fn run(invocation: Invocation) -> Result<()> {
             let adapters =
                 crate::model::adapters(&settings, &invocation.given)?.open_named(Depth::Whole)?;
             let source = crate::model::source(&settings, &invocation.given)?;
-            package(&source, &Packing { adapters, ..packing })?.into()
+            let draft =
+                DraftSettings::new(&settings, &invocation.given)?.open_named(Depth::Whole)?;
+            package(&source, &Packing { adapters, draft, ..packing })?.into()
         }
     };
     stop_on_signals()?;
@@ -94,6 +98,9 @@ fn run(invocation: Invocation) -> Result<()> {
 
 pub fn package(source: &Source, packing: &Packing) -> Result<Package> {
     let package = Package::new(source, packing).map_err(classify)?;
+    if let Some(draft) = &packing.draft {
+        Draft::new(draft.clone(), Facts::read(draft)?)?.check_vocabulary(package.repository())?;
+    }
     let files = Files(package.repository().clone());
     if files.commit().or(files.0.base().commit()).is_none() || packing.trusts_remote_code {
         return Ok(package);

@@ -18,7 +18,8 @@ const VERSION: (&str, i64) = ("version", 1);
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_MODELS: usize = 32;
 /// The settings that say which model is meant. Any other is a default for every table.
-const IDENTITY: [&str; 5] = ["model", "revision", "base_model", "lora_adapters", "task"];
+const IDENTITY: [&str; 6] =
+    ["model", "revision", "base_model", "lora_adapters", "draft_model", "task"];
 
 pub struct ModelsFile {
     /// The server's settings. Their `model` is the file, or the folder or archive that holds it.

@@ -12,7 +12,8 @@ use crate::settings::{Choice, Device, Given, Settings, Usage, field_of_key};
 
 const NAME_BYTES: usize = 128;
 /// Once a model is packed, its own folder stands for these. `python` is a path of this machine.
-const LEFT_BEHIND: [&str; 5] = ["model", "revision", "base_model", "lora_adapters", "python"];
+const LEFT_BEHIND: [&str; 6] =
+    ["model", "revision", "base_model", "lora_adapters", "draft_model", "python"];
 
 pub struct Entry {
     pub name: String,
@@ -86,12 +87,14 @@ impl Entry {
     }
 
     fn anchor_paths(&mut self, folder: &Path) -> Result<(), Usage> {
-        let Settings { model, base_model, lora_adapters, handler, python, .. } = &mut self.settings;
+        let Settings { model, base_model, lora_adapters, draft_model, handler, python, .. } =
+            &mut self.settings;
         let adapters = lora_adapters.iter_mut().flatten().map(|(_, at)| ("lora_adapters", at));
         let paths = [("model", model)]
             .into_iter()
             .chain(base_model.as_mut().map(|it| ("base_model", it)))
             .chain(adapters)
+            .chain(draft_model.as_mut().map(|it| ("draft_model", it)))
             .chain(handler.as_mut().filter(|it| *it != "none").map(|it| ("handler", it)))
             .chain(python.contains('/').then_some(("python", python)));
         for (field, text) in paths.filter(|(field, _)| self.own.contains_key(field)) {

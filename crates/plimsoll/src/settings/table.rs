@@ -30,6 +30,9 @@ declare! {
         /// id that is also its name. A Hub id may end in `@REVISION`.
         lora_adapters: Option<Vec<(String, String)>> = ADAPTERS, "those in the model's adapters/",
             [LORA_ADAPTERS];
+        /// A small model with the same vocabulary, whose proposals the model verifies several at a
+        /// time. It changes no answer. It has any form that `--model` takes, and a Hub id may end in `@REVISION`.
+        draft_model: Option<String> = text("MODEL"), "the one in the model's draft-model/, if any", [];
         /// Such as `summarization`, `translation_XX_to_YY`, `text-classification` or
         /// `sentence-embeddings`. docs/tasks.md lists them all.
         task: Option<String> = text("TASK"), "from the architecture", [HF_TASK];

@@ -11,6 +11,8 @@ pub struct Fake {
     cells: Vec<u64>,
     /// For each of the decoder's cells, the digest of those before it when it was written.
     contexts: Vec<u64>,
+    /// For each of the decoder's cells, the token that it was made from.
+    tokens: Vec<u32>,
     layers: Layers,
     /// For each cell of the pool for windows, the digest up to and including it.
     windowed: Vec<u64>,
@@ -30,7 +32,18 @@ impl Fake {
         let windowed = vec![0; bounds.capacity.window_pages * PAGE_TOKENS];
         let states = vec![0; bounds.capacity.sequences];
         let Bounds { encoder_ops, layers, .. } = *bounds;
-        Self { model, encoder_ops, cells, contexts, layers, windowed, states, outcomes: Vec::new() }
+        let tokens = vec![0; cells.len()];
+        Self {
+            model,
+            encoder_ops,
+            cells,
+            contexts,
+            tokens,
+            layers,
+            windowed,
+            states,
+            outcomes: Vec::new(),
+        }
     }
 
     fn read(&self, step: &Step, span: &Span, length: usize) -> u64 {
@@ -61,7 +74,10 @@ impl Fake {
                     let token = step.decoder.tokens[span.rows.start + position - first];
                     self.cells[slot] = cell(source, position, token);
                     self.contexts[slot] = context;
+                    self.tokens[slot] = token;
                 }
+                let token = self.tokens[slot];
+                assert_eq!(self.cells[slot], cell(source, position, token), "a cell is stale");
                 // A real key depends on all the tokens before it.
                 assert_eq!(self.contexts[slot], context, "a page follows the wrong prefix");
                 if self.layers.is_recurrent && position == first && first > 0 {
@@ -90,6 +106,7 @@ impl Backend for Fake {
             for slots in [&mut self.cells, &mut self.contexts] {
                 slots.copy_within(from..from + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
             }
+            self.tokens.copy_within(from..from + PAGE_TOKENS, copy.to as usize * PAGE_TOKENS);
         }
         for copy in step.paging(Pool::Window).1.iter().filter(|_| self.layers.window.is_some()) {
             let from = copy.from as usize * PAGE_TOKENS;

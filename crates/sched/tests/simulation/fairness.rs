@@ -53,6 +53,7 @@ impl Model {
             prefix_caching: true,
             speculate: 0,
             cost: Default::default(),
+            draft_model: None,
         }
     }
 

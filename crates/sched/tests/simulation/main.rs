@@ -4,6 +4,7 @@
 //! `naive` generation, which has no cache, and both are held to `recorded` ones from transformers.
 
 mod backend;
+mod draft_model;
 mod encoder_tasks;
 mod fairness;
 mod model;

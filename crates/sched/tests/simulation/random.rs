@@ -97,6 +97,7 @@ impl Dice {
             prefix_caching: !self.one_in(5),
             speculate: self.among(&[0, 1, 3, 8, 40]),
             cost: crate::world::roofline(8.0),
+            draft_model: None,
         }
     }
 

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use plimsoll_sched::{Event, Failure, Job, JobId};
+use plimsoll_sched::{DraftModel, Event, Failure, Job, JobId};
 
+use crate::model::Model;
 use crate::naive;
 use crate::random::Dice;
-use crate::world::World;
+use crate::world::{World, draft_model};
 
 const JOBS: usize = 16;
 /// More steps than the jobs could need even at one row to a step.
@@ -56,19 +57,30 @@ struct Traffic<'a> {
 }
 
 impl<'a> Traffic<'a> {
-    fn new(seed: u64, overlap: usize, seen: &'a mut Seen) -> Self {
+    fn new(seed: u64, overlap: usize, has_draft_model: bool, seen: &'a mut Seen) -> Self {
         let mut dice = Dice::new(seed);
         let mut bounds = dice.bounds();
         let mut jobs: Vec<_> = (0..JOBS).map(|_| dice.job(&bounds.capacity)).collect();
-        if dice.one_in(2) {
+        if dice.one_in(2) || has_draft_model && dice.one_in(2) {
             bounds.capacity.pages = jobs.iter().map(Job::most_pages).max().unwrap();
         }
         if bounds.encoder_ops == 0 && !seed.is_multiple_of(3) {
             dice.add_layers(&mut bounds, &mut jobs);
         }
         let habit = dice.among(&[0.0, 4.0, 6.0, 8.0]);
+        if has_draft_model && !bounds.layers.is_recurrent {
+            let usual = draft_model(&bounds, dice.among(&[0.01, 0.01, 0.2]));
+            let vocabulary = usual.vocabulary + dice.among(&[2, 2, 2, 0, 5]) - 2;
+            let positions = dice.among(&[40, usize::MAX, usize::MAX]);
+            bounds.draft_model = Some(DraftModel { vocabulary, positions, ..usual });
+        }
         let world = World::with_habit(bounds, dice.one_in(6).then_some(300), habit);
-        let world = world.overlapping(overlap);
+        let mut world = world.overlapping(overlap);
+        if bounds.draft_model.is_some() {
+            let habit = dice.among(&[habit, habit, 3.0]);
+            let model = Model { habit, breaks_every: dice.one_in(4).then_some(20), ..world.model };
+            world = world.drafting(model);
+        }
         let case = |job| {
             let mut case = Case { expected: naive::generate(&world.model, &job), job };
             if dice.one_in(5) {
@@ -95,6 +107,13 @@ impl<'a> Traffic<'a> {
                 self.seen.note("preemptions with windows", has_twins * load.preemptions);
                 self.seen.note("accepted drafts", load.accepted_tokens);
                 self.seen.note("rejected drafts", load.drafted_tokens - load.accepted_tokens);
+                for step in &self.world.draft_steps {
+                    self.seen.note("proposals for several jobs", step.picks.len() > 1);
+                    self.seen.note("inputs for the draft model", step.encoder.source.len());
+                    self.seen
+                        .note("its prefills", step.picks.is_empty() && step.decoder.rows() > 0);
+                    self.seen.note("its edits", step.edits.len());
+                }
                 return;
             }
             while self.dice.one_in(arrivals) && self.arrive() {}
@@ -198,16 +217,21 @@ impl<'a> Traffic<'a> {
 }
 
 fn simulate(seeds: Range<u64>, overlap: fn(u64) -> usize) {
+    simulate_with(seeds, overlap, false);
+}
+
+fn simulate_with(seeds: Range<u64>, overlap: fn(u64) -> usize, has_draft_model: bool) -> Seen {
     let mut seen = Seen::default();
     for seed in seeds {
         // The test harness shows this only on failure, where the last line names the culprit.
         println!("seed {seed}");
-        let mut traffic = Traffic::new(seed, overlap(seed), &mut seen);
+        let mut traffic = Traffic::new(seed, overlap(seed), has_draft_model, &mut seen);
         traffic.run();
         traffic.check();
     }
     println!("{seen:#?}");
     assert!(seen.0.values().all(|&count| count >= 10), "something was hardly exercised");
+    seen
 }
 
 #[test]
@@ -221,7 +245,13 @@ fn steps_in_flight_change_no_answer() {
 }
 
 #[test]
+fn a_draft_model_changes_no_answer() {
+    assert!(simulate_with(3000..3300, |_| 1, true).0["proposals for several jobs"] > 100);
+}
+
+#[test]
 #[ignore = "needs --full: thousands of seeds"]
 fn batched_equals_solo_equals_naive_at_length() {
     simulate(200..2000, |seed| [1, 2, 1, 4][seed as usize % 4]);
+    simulate_with(3300..4500, |_| 1, true);
 }

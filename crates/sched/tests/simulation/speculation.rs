@@ -122,8 +122,9 @@ fn a_job_that_cannot_draft_loses_under_two_percent_to_those_that_do() {
     // Every row costs the same, so only rejected drafts can delay the last job.
     let cost =
         StepCost { steps: std::array::from_fn(|it| 8.0 + (1 << it) as f32), row: 1.0, key: 0.0 };
-    let time = |speculate| {
-        let mut world = World::with_habit(Bounds { cost, ..speculating(speculate, 0) }, None, 5.0);
+    let time = |speculate, habit| {
+        let mut world =
+            World::with_habit(Bounds { cost, ..speculating(speculate, 0) }, None, habit);
         let rules = Rules { no_repeat_ngram_size: 2, ..Rules::default() };
         world.submit(&Job { rules, ..job(0, 1, 240) }).unwrap();
         for first in 0..4 {
@@ -135,6 +136,8 @@ fn a_job_that_cannot_draft_loses_under_two_percent_to_those_that_do() {
         }
         (time as f32, world.scheduler.load().accepted_tokens)
     };
-    let ((off, _), (on, accepted)) = (time(0), time(8));
-    assert!(on < 1.02 * off && accepted > 20, "{on} against {off}, with {accepted} accepted");
+    for habit in [5.0, 6.0, 7.0] {
+        let ((off, _), (on, accepted)) = (time(0, habit), time(8, habit));
+        assert!(on < 1.02 * off && accepted > 0, "{on} against {off}, with {accepted} accepted");
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ir::{Backend, Capacity, Step};
-use plimsoll_sched::{Bounds, Event, Failure, Job, JobId, Layers, Scheduler, StepCost};
+use plimsoll_sched::{Bounds, DraftModel, Event, Failure, Job, JobId, Layers, Scheduler, StepCost};
 
 use crate::backend::Fake;
 use crate::model::Model;
@@ -41,6 +41,7 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
         prefix_caching: false,
         speculate: 0,
         cost: roofline(8.0),
+        draft_model: None,
     }
 }
 
@@ -48,6 +49,17 @@ pub fn roomy(vocabulary: usize, sequences: usize, source_length: usize) -> Bound
 pub fn roofline(rows: f32) -> StepCost {
     let steps = std::array::from_fn(|index| rows.hypot((1 << index) as f32));
     StepCost { steps, row: 0.5, key: 0.0 }
+}
+
+/// A draft model whose steps take this share of the time of those of `bounds`.
+pub fn draft_model(bounds: &Bounds, share: f32) -> DraftModel {
+    let StepCost { steps, row, key } = bounds.cost;
+    DraftModel {
+        vocabulary: bounds.capacity.vocabulary,
+        positions: usize::MAX,
+        encoder_ops: bounds.encoder_ops.div_ceil(2),
+        cost: StepCost { steps: steps.map(|it| share * it), row: share * row, key: share * key },
+    }
 }
 
 pub fn without_allocating<T>(call: impl FnOnce() -> T) -> T {
@@ -71,6 +83,9 @@ pub struct World {
     pub in_flight: VecDeque<Step>,
     overlap: usize,
     backend: Fake,
+    /// The draft model's bounds and back end, and the steps that it has run.
+    draft: Option<(Bounds, Fake)>,
+    pub draft_steps: Vec<Step>,
 }
 
 impl World {
@@ -91,7 +106,20 @@ impl World {
             in_flight: VecDeque::new(),
             overlap: 1,
             backend: Fake::new(model, &bounds),
+            draft: None,
+            draft_steps: Vec::new(),
         }
+    }
+
+    /// Runs `model` for the draft model of the bounds. With the model's own habit it is always right.
+    pub fn drafting(self, model: Model) -> Self {
+        let DraftModel { vocabulary, positions, encoder_ops, .. } =
+            self.bounds.draft_model.unwrap();
+        let mut bounds = Bounds { encoder_ops, layers: Layers::default(), ..self.bounds };
+        bounds.capacity.vocabulary = vocabulary;
+        bounds.capacity.own_length = bounds.capacity.own_length.min(positions);
+        bounds.capacity.source_length = bounds.capacity.source_length.min(positions);
+        Self { draft: Some((bounds, Fake::new(Model { vocabulary, ..model }, &bounds))), ..self }
     }
 
     pub fn overlapping(self, overlap: usize) -> Self {
@@ -133,6 +161,13 @@ impl World {
         }
         let mut reported = Vec::new();
         let mut report = |id, event| allocation_counter::opt_out(|| reported.push((id, event)));
+        while without_allocating(|| self.scheduler.schedule_draft(&mut self.step, &mut report)) {
+            let (bounds, backend) = self.draft.as_mut().unwrap();
+            promises::check(bounds, &self.previous, &self.step);
+            backend.run(&self.step).unwrap();
+            self.draft_steps.push(self.step.clone());
+            without_allocating(|| self.scheduler.advance_draft(|index| backend.picked(index)));
+        }
         without_allocating(|| self.scheduler.schedule(&mut self.step, &mut report));
         promises::check(&self.bounds, &self.previous, &self.step);
         self.in_flight.extend((!self.step.is_empty()).then(|| self.step.clone()));

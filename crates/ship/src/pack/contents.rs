@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use store::{Repository, WeightFiles, some_of};
+use store::{DRAFT_FOLDER, Repository, WeightFiles, some_of};
 
 use super::choice::{Choice, choose};
 use super::python::{self, HANDLERS, Needs};
@@ -98,6 +98,20 @@ pub fn add_adapters(adapters: &[(String, Repository)], files: &mut Files) -> Res
         for file in adapter.account().files() {
             files.insert(format!("{folder}{file}"), adapter.file(&file)?);
         }
+    }
+    Ok(())
+}
+
+/// It takes the place of any that the model has.
+pub fn add_draft(draft: &Repository, files: &mut Files) -> Result<()> {
+    let folder = format!("{DRAFT_FOLDER}/");
+    files.retain(|file, _| !file.starts_with(&folder));
+    // Reading them shows which files they need.
+    draft.tokenizer()?;
+    draft.checkpoint()?.open()?;
+    let WeightFiles { index, shards } = draft.weight_files()?;
+    for file in draft.account().files().into_iter().chain(index).chain(shards) {
+        files.insert(format!("{folder}{file}"), draft.file(&file)?);
     }
     Ok(())
 }

@@ -56,6 +56,8 @@ pub struct Packing {
     pub omits_handler: bool,
     /// Adapters to serve beside the model. Each goes into `adapters/NAME/`.
     pub adapters: Vec<(String, Repository)>,
+    /// A draft model, which goes into [`store::DRAFT_FOLDER`] as it is.
+    pub draft: Option<Repository>,
 }
 
 /// A model that is ready to be written: its files have been chosen and their headers checked.
@@ -104,6 +106,7 @@ impl Package {
 
         let mut files = contents::gather(&repository, weights.as_ref(), packing)?;
         contents::add_adapters(&packing.adapters, &mut files)?;
+        packing.draft.iter().try_for_each(|draft| contents::add_draft(draft, &mut files))?;
         let archive = Path::new(&source.model).metadata().ok().filter(|it| it.is_file());
         let mut package = Self {
             repository,
@@ -127,7 +130,7 @@ impl Package {
 
     fn find_inputs(&self, packing: &Packing) -> Result<Inputs> {
         let mut inputs = Inputs::default();
-        let adapters = packing.adapters.iter().map(|(_, adapter)| adapter);
+        let adapters = packing.adapters.iter().map(|(_, adapter)| adapter).chain(&packing.draft);
         for repository in [&self.repository, self.repository.base()].into_iter().chain(adapters) {
             let model = repository.name();
             if model.starts_with("s3://") {

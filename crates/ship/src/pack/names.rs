@@ -52,6 +52,8 @@ pub fn is_read(name: &str) -> bool {
             let (_, file) = split(rest);
             is_standard(file) && (file.starts_with("adapter_") || file == "config.json")
         }
+        // Its weights are among the other files, since they are never converted.
+        Some((store::DRAFT_FOLDER, file)) => is_standard(file) || is_weights(file, |_| false),
         // A processor's further tokenizers have folders such as `qformer_tokenizer`.
         Some((folder, file)) if folder.ends_with("_tokenizer") => is_read(file),
         Some((folder, file)) => {

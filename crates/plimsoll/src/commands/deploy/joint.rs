@@ -60,6 +60,7 @@ pub fn subject(
         },
         base: None,
         adapters: None,
+        draft: None,
         serving,
         plan: plans.max_by_key(|it| (it.placement.is_some(), it.limits.max_concurrent_requests)),
         bytes: Some(bytes),

@@ -91,9 +91,10 @@ fn run(Invocation { matches, given }: Invocation) -> Result<()> {
     if let (Place::Hub { commit }, None) = (&subject.place, &data) {
         hub::name_model(&mut variables, &subject, commit, given)?;
     }
-    // What is packed here has its adapters in it.
+    // What is packed here has its adapters and its draft model in it.
     if data.is_none() || matches!(subject.place, Place::Archive | Place::S3(_)) {
         subject.adapters.iter().for_each(|adapters| variables.set("LORA_ADAPTERS", adapters));
+        subject.draft.iter().for_each(|draft| variables.set("PLIMSOLL_DRAFT_MODEL", draft));
     }
     add_defaults(&mut variables, &settings, &subject, &target);
     if matches!(target, Target::Asynchronous { .. }) {

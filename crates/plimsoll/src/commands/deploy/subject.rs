@@ -31,6 +31,8 @@ pub struct Subject {
     pub base: Option<String>,
     /// `--lora-adapters` with the commit of each, if all are on the Hub.
     pub adapters: Option<String>,
+    /// `ID@COMMIT` of `--draft-model`, if that is on the Hub.
+    pub draft: Option<String>,
     pub serving: Serving,
     /// The plan for the instance. `None` for a model that Python loads.
     pub plan: Option<Plan>,
@@ -74,10 +76,12 @@ impl Subject {
         let adapters = model_settings.tasks.adapters.open_named(Depth::Outline)?;
         let pinned = |(name, it): &(String, Repository)| Some(format!("{name}={}", it.version()?));
         let adapters: Option<Vec<_>> = adapters.iter().map(pinned).collect();
-        if adapters.is_none() {
+        let draft = model_settings.draft.open_named(Depth::Config)?.map(|it| it.version());
+        if adapters.is_none() || draft == Some(None) {
             place = Place::Folder;
         }
         let adapters = adapters.filter(|it| !it.is_empty()).map(|it| it.join(","));
+        let draft = draft.flatten();
         let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
@@ -109,7 +113,17 @@ impl Subject {
         if checks {
             check(invocation, &model_settings)?;
         }
-        Ok(Self { model_settings, place, base, adapters, serving, plan, bytes, models: None })
+        Ok(Self {
+            model_settings,
+            place,
+            base,
+            adapters,
+            draft,
+            serving,
+            plan,
+            bytes,
+            models: None,
+        })
     }
 
     /// Whether the Hub, or `mirror`, serves it to a container that has no token. A saved login
@@ -117,14 +131,17 @@ impl Subject {
     pub fn is_public(&self, mirror: Option<&str>) -> Result<bool> {
         let empty = tempfile::tempdir()?;
         let cache = Some(empty.path().into());
-        let source = Source { token: None, cache, ..self.model_settings.source.clone() };
+        let draft = self.model_settings.draft.named();
+        let sources = [&self.model_settings.source].into_iter().chain(draft);
+        let mut sources =
+            sources.map(|it| Source { token: None, cache: cache.clone(), ..it.clone() });
         let variables = |name: &str| match name {
             "HF_HUB_DISABLE_IMPLICIT_TOKEN" => Some("1".into()),
             "HF_ENDPOINT" => mirror.map(String::from),
             "TRANSFORMERS_CACHE" => None,
             _ => std::env::var(name).ok(),
         };
-        let opened = Repository::open_with(&source, &variables);
+        let opened = sources.try_for_each(|it| Repository::open_with(&it, &variables).map(drop));
         Ok(opened.inspect_err(|cause| tracing::warn!("with no token: {cause}")).is_ok())
     }
 
@@ -143,8 +160,15 @@ impl Subject {
             && !trusts_remote_code
             && self.serving.script.is_none();
         let adapters = self.model_settings.tasks.adapters.open_named(Depth::Whole)?;
-        let packing =
-            Packing { keep, trusts_remote_code, omits_handler, adapters, ..Packing::default() };
+        let draft = self.model_settings.draft.open_named(Depth::Whole)?;
+        let packing = Packing {
+            keep,
+            trusts_remote_code,
+            omits_handler,
+            adapters,
+            draft,
+            ..Packing::default()
+        };
         Ok(Some(match &self.models {
             Some(file) => pack::joint::bundle(file, &packing)?,
             None => pack::package(&source, &packing)?.into(),

@@ -12,7 +12,8 @@ const LOCAL: &[&str] = &["cache_dir", "offline", "max_unpacked_size", "python"];
 /// SageMaker chooses these. It checks callers itself, and drops the header that has a key.
 const DECIDED: &[&str] = &["host", "port", "platform", "api_key"];
 /// These depend on where the container gets the model from.
-const SOURCE: &[&str] = &["model", "models", "revision", "base_model", "lora_adapters", "hf_token"];
+const SOURCE: &[&str] =
+    &["model", "models", "revision", "base_model", "lora_adapters", "draft_model", "hf_token"];
 
 /// Those of `--env`. No message shows a value, or a wrong name, which may be a misplaced secret.
 pub fn extra(matches: &ArgMatches) -> Result<BTreeMap<String, String>, Usage> {

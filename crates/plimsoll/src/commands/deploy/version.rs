@@ -21,8 +21,9 @@ pub fn of(subject: &Subject, keep: &[String]) -> Option<String> {
         let file = path.metadata().ok()?;
         Some(format!("{:?}", (path, file.len(), file.modified().ok()?)))
     };
-    let settings_name_others =
-        source.base.is_some() || !model_settings.tasks.adapters.named.is_empty();
+    let settings_name_others = source.base.is_some()
+        || !model_settings.tasks.adapters.named.is_empty()
+        || model_settings.draft.named().is_some();
     let files: Vec<String> = match place {
         Place::Hub { commit } => vec![source.model.clone(), commit.clone()],
         Place::Archive => vec![stamp(path.into())?],
@@ -47,5 +48,6 @@ pub fn of(subject: &Subject, keep: &[String]) -> Option<String> {
             objects.into_iter().map(|it| it.key + &it.tag).collect()
         }
     };
+    let files = [files, Vec::from_iter(subject.draft.clone())].concat();
     Some(format!("{:?}", (files, base, adapters, keep)))
 }

@@ -39,6 +39,7 @@ pub fn bundle(file: &ModelsFile, packing: &Packing) -> Result<Bundle> {
             },
             omits_handler: handler.map_or(packing.omits_handler, |it| it == "none"),
             adapters: model_settings.tasks.adapters.open_named(Depth::Whole)?,
+            draft: model_settings.draft.open_named(Depth::Whole)?,
             ..packing.clone()
         };
         Ok((entry.folder(), package(&model_settings.source, &packing)?))

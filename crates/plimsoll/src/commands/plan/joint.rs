@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::ArgMatches;
-use engine::Facts;
+use engine::{Facts, Options};
 use handler::{Files, Serving};
 use plan::{Instance, JointPlan, Machine};
 use serde_json::{Value, json};
@@ -62,7 +62,9 @@ impl<'a> JointPlanner<'a> {
         let model_settings = entry.model_settings()?;
         let files = Files(open(&model_settings.source)?);
         let serving = Serving::of(&files, &model_settings.python, &model_settings.tasks)?;
-        let (repository, options) = (files.0, &model_settings.options);
+        let repository = files.0;
+        let draft = model_settings.draft.open(&repository, serving.is_planned(), Depth::Config)?;
+        let options = &Options { draft, ..model_settings.options };
         let mut tasks =
             tasks::Settings { has_handler: serving.script.is_some(), ..model_settings.tasks };
         tasks.adapters.open(&repository, serving.is_planned(), Depth::Outline)?;

@@ -217,6 +217,8 @@ impl Planner {
         let adapters = &mut model_settings.tasks.adapters;
         adapters.open(&files.0, serving.is_planned(), Depth::Outline)?;
         model_settings.options.slots = adapters.slots;
+        model_settings.options.draft =
+            model_settings.draft.open(&files.0, serving.is_planned(), Depth::Config)?;
         let model = match (&serving.runner, model_settings.options.model(files.config())) {
             (Runner::Engine, model) => model?,
             (Runner::Script, Ok(model)) => model,

@@ -101,8 +101,8 @@ impl<'a> Waiting<'a> {
     }
 
     fn candidate(&self) -> Result<Candidate<'a>> {
-        let Self { entry, model_settings, prepared: Prepared { files, tasks, .. } } = self;
-        let options = &model_settings.options;
+        let Self { entry, model_settings, prepared: Prepared { files, tasks, draft, .. } } = self;
+        let options = &engine::Options { draft: draft.clone(), ..model_settings.options.clone() };
         entry.within(|| Candidate::new(entry, &files.0, tasks, options, Facts::read(&files.0)?))
     }
 
