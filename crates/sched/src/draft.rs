@@ -13,6 +13,9 @@ use crate::proposals::Proposal;
 use crate::token_sums::TokenSums;
 use crate::{Bounds, Job, batch, picks};
 
+/// A job that has lost time makes no long shots, such as those after a match of one token.
+const CHANCE_WHEN_BEHIND: f32 = 0.3;
+
 /// Adds draft tokens to one step, for as long as each raises the expected tokens per unit of time.
 pub struct Drafter<'a> {
     bounds: &'a Bounds,
@@ -102,6 +105,9 @@ impl<'a> Drafter<'a> {
         let mut chance = 1.0;
         for _ in 0..self.depth {
             chance *= group.lookup.chance(found);
+            if group.lead.is_behind() && chance < CHANCE_WHEN_BEHIND {
+                break;
+            }
             let token =
                 found.prediction(&group.entry.job.source, &group.buffers.sequences[0].tokens);
             if !token.is_some_and(|token| self.add(group, token, chance, token_sums, step)) {

@@ -85,33 +85,18 @@ impl Proposer<'_> {
         for group in &*groups {
             group.proposals.list().iter().for_each(|it| forecast.add(group, it.chance));
         }
-        let (mut members, mut tokens, mut seconds) = (0, 0.0, self.model.cost.of(1));
+        let mut room = self.bounds.capacity.decoder_rows.saturating_sub(forecast.rows);
         for group in groups.iter_mut() {
-            let chance = group.proposals.reach() * group.proposals.usual_chance(self.record);
-            let own_row = self.model.cost.row + self.model.cost.attention(group);
-            let price = forecast.price(group) + own_row;
-            group.is_proposing = forecast.rows + members < self.bounds.capacity.decoder_rows
-                && forecast.gains(chance, price)
-                && self.may_propose(group, chance);
-            if group.is_proposing {
-                (members, tokens, seconds) = (members + 1, tokens + chance, seconds + price);
-            }
+            let (chance, seconds) = self.bet(group, &forecast);
+            group.is_proposing =
+                room > 0 && forecast.gains(chance, seconds) && self.may_propose(group, chance);
+            room -= usize::from(group.is_proposing);
         }
-        // The estimate of a step has one row already.
-        seconds -= self.model.cost.row;
-        if !forecast.gains(tokens, seconds) {
-            return;
-        }
-        if self.round.depth == 0 {
-            let saving = forecast.saving(tokens, seconds) / members as f32;
-            if self.catch_up(groups, saving, step) {
-                return;
-            }
-        }
-        // Those that are still too far behind are left out, and the rest may not pay for the step.
-        let left = groups.iter().filter(|group| group.is_proposing).count() as f32 / members as f32;
-        let fixed = self.model.cost.of(1) - self.model.cost.row;
-        if !forecast.gains(left * tokens, fixed + left * (seconds - fixed)) {
+        let Some(saving) = self.saving(groups, &forecast) else { return };
+        // Catching up leaves some jobs out, and the rest may not pay for the step.
+        if self.round.depth == 0
+            && (self.catch_up(groups, saving, step) || self.saving(groups, &forecast).is_none())
+        {
             return;
         }
         for group in groups.iter_mut().filter(|group| group.is_proposing) {
@@ -121,6 +106,23 @@ impl Proposer<'_> {
             self.round.depth += 1;
             self.round.seconds += self.model.cost.of(step.picks.len());
         }
+    }
+
+    /// The chance that a job's next proposal is accepted, and the time of its row in both models.
+    fn bet(&self, group: &SequenceGroup, forecast: &Forecast) -> (f32, f32) {
+        let chance = group.proposals.reach() * group.proposals.usual_chance(self.record);
+        (chance, forecast.price(group) + self.model.cost.row + self.model.cost.attention(group))
+    }
+
+    /// The time that a step would save for each token of each job that is proposing, if any.
+    fn saving(&self, groups: &[SequenceGroup], forecast: &Forecast) -> Option<f32> {
+        let bets = groups.iter().filter(|it| it.is_proposing).map(|it| self.bet(it, forecast));
+        let tokens = bets.clone().map(|(chance, _)| chance).sum();
+        let rows: f32 = bets.clone().map(|(_, seconds)| seconds).sum();
+        // The estimate of a step has one row already.
+        let seconds = self.model.cost.of(1) - self.model.cost.row + rows;
+        let saving = || forecast.saving(tokens, seconds) / bets.count() as f32;
+        forecast.gains(tokens, seconds).then(saving)
     }
 
     /// Whether a further proposal, which has this `chance`, could be used and is the best bet.
