@@ -2,10 +2,10 @@
 //! bounds that follow from them.
 
 use ir::{Capacity, INTERRUPTING_ROWS, PAGE_TOKENS};
-use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS};
+use sched::{Bounds, Layers, MAX_BEAMS, SHORT_JOBS, StepCost};
 use serde::{Deserialize, Serialize};
 
-use crate::{Conflict, ModelSpec, PlanInputs, Requested};
+use crate::{Conflict, DraftSpec, ModelSpec, PlanInputs, Requested};
 
 /// The default length of the input, and of the output, for a model with no position limit.
 const USUAL_LENGTH: usize = 4096;
@@ -215,6 +215,8 @@ impl Limits {
             encoder_ops: encoder.map_or(0, |stage| stage.ops.len()),
             prefix_caching: requested.prefix_caching.unwrap_or(true),
             speculate: requested.speculate,
+            cost: StepCost::default(),
+            draft_model: spec.draft.map(DraftSpec::bounds),
         }
     }
 

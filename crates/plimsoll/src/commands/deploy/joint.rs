@@ -51,9 +51,10 @@ pub fn subject(
     let bytes = sizes.collect::<Result<Vec<_>>>()?.into_iter().flatten().sum();
 
     let stamp = |Outline { entry, repository, .. }: &Outline| {
-        let adapters =
-            entry.model_settings().ok()?.tasks.adapters.open_named(Depth::Outline).ok()?;
-        version::stamps(repository, &adapters)
+        let settings = entry.model_settings().ok()?;
+        let adapters = settings.tasks.adapters.open_named(Depth::Outline).ok()?;
+        let draft = settings.draft.open_named(Depth::Config).ok()?;
+        version::stamps(repository, &adapters, draft.as_ref())
     };
     let stamps: Option<Vec<_>> = planner.outlines.iter().map(stamp).collect();
     let stamps = stamps.map(|it| [it.concat(), vec![file.text_when_packed()]].concat());
@@ -70,6 +71,7 @@ pub fn subject(
         },
         base: None,
         adapters: None,
+        draft: None,
         serving,
         plan: plans.max_by_key(|it| (it.placement.is_some(), it.limits.max_concurrent_requests)),
         bytes: Some(bytes),

@@ -31,6 +31,8 @@ pub struct Subject {
     pub base: Option<String>,
     /// `--lora-adapters` with the commit of each, if all are on the Hub.
     pub adapters: Option<String>,
+    /// `ID@COMMIT` of `--draft-model`, if that is on the Hub.
+    pub draft: Option<String>,
     pub serving: Serving,
     /// The plan for the instance. `None` for a model that Python loads.
     pub plan: Option<Plan>,
@@ -76,12 +78,14 @@ impl Subject {
         let named = model_settings.tasks.adapters.open_named(Depth::Outline)?;
         let pinned = |(name, it): &(String, Repository)| Some(format!("{name}={}", it.version()?));
         let adapters: Option<Vec<_>> = named.iter().map(pinned).collect();
-        if adapters.is_none() {
+        let draft = model_settings.draft.open_named(Depth::Config)?;
+        if adapters.is_none() || draft.as_ref().is_some_and(|it| it.version().is_none()) {
             place = Place::Folder;
         }
         let stamps = (repository.as_ref().filter(|_| matches!(place, Place::Folder)))
-            .and_then(|it| super::version::stamps(it, &named));
+            .and_then(|it| super::version::stamps(it, &named, draft.as_ref()));
         let adapters = adapters.filter(|it| !it.is_empty()).map(|it| it.join(","));
+        let draft = draft.and_then(|it| it.version());
         let base = repository.as_ref().and_then(|it| it.parts()?.1.version());
         let checks = checks && !is_packed && is_cheap_to_check(repository.as_ref());
 
@@ -118,6 +122,7 @@ impl Subject {
             place,
             base,
             adapters,
+            draft,
             serving,
             plan,
             bytes,
@@ -131,14 +136,17 @@ impl Subject {
     pub fn is_public(&self, mirror: Option<&str>) -> Result<bool> {
         let empty = tempfile::tempdir()?;
         let cache = Some(empty.path().into());
-        let source = Source { token: None, cache, ..self.model_settings.source.clone() };
+        let draft = self.model_settings.draft.named();
+        let sources = [&self.model_settings.source].into_iter().chain(draft);
+        let mut sources =
+            sources.map(|it| Source { token: None, cache: cache.clone(), ..it.clone() });
         let variables = |name: &str| match name {
             "HF_HUB_DISABLE_IMPLICIT_TOKEN" => Some("1".into()),
             "HF_ENDPOINT" => mirror.map(String::from),
             "TRANSFORMERS_CACHE" => None,
             _ => std::env::var(name).ok(),
         };
-        let opened = Repository::open_with(&source, &variables);
+        let opened = sources.try_for_each(|it| Repository::open_with(&it, &variables).map(drop));
         Ok(opened.inspect_err(|cause| tracing::warn!("with no token: {cause}")).is_ok())
     }
 
@@ -157,8 +165,15 @@ impl Subject {
             && !trusts_remote_code
             && self.serving.script.is_none();
         let adapters = self.model_settings.tasks.adapters.open_named(Depth::Whole)?;
-        let packing =
-            Packing { keep, trusts_remote_code, omits_handler, adapters, ..Packing::default() };
+        let draft = self.model_settings.draft.open_named(Depth::Whole)?;
+        let packing = Packing {
+            keep,
+            trusts_remote_code,
+            omits_handler,
+            adapters,
+            draft,
+            ..Packing::default()
+        };
         Ok(Some(match &self.models {
             Some(file) => pack::joint::bundle(file, &packing)?,
             None => pack::package(&source, &packing)?.into(),
