@@ -107,6 +107,9 @@ def load_ctranslate2(options: Options) -> Generate:
     has_encoder = options.has_encoder()
     loader = ctranslate2.Translator if has_encoder else ctranslate2.Generator
     model = loader(folder, compute_type=options.precision, intra_threads=options.threads)
+    # Its converter drops the token that BART's answers must begin with.
+    forced = json.loads(options.file("config.json").read_text()).get("forced_bos_token_id")
+    prefix = [] if forced is None else [tokenizer.id_to_token(forced)]
 
     def answer(batch: list[Request]) -> list[list[int]]:
         tokens = [tokenizer.encode(request["inputs"]).tokens for request in batch]
@@ -124,7 +127,7 @@ def load_ctranslate2(options: Options) -> Generate:
         }
         if has_encoder:
             search |= {"min_decoding_length": longest, "max_decoding_length": longest}
-            results = model.translate_batch(tokens, **search)
+            results = model.translate_batch(tokens, [prefix] * len(batch), **search)
             rows = [list(map(tokenizer.token_to_id, result.hypotheses[0])) for result in results]
         else:
             search |= {"min_length": longest, "max_length": longest}
