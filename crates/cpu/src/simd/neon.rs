@@ -28,7 +28,7 @@ type Integers = [int32x4_t; 4];
 macro_rules! quarters {
     ($($name:ident = $array:expr),* => $body:expr) => {
         from_fn::<_, 4, _>(|index| {
-            let $($name,)* = $($array[index],)*;
+            let ($($name,)*) = ($($array[index],)*);
             unsafe { $body }
         })
     };
