@@ -35,21 +35,25 @@ pub fn scale(inputs: &[f32]) -> f32 {
     largest_magnitude(inputs) / f32::from(i8::MAX) + f32::MIN_POSITIVE
 }
 
-/// The scale of 32 inputs at which no weights can spoil a sum of [halves](Simd::SUMS_HALVES).
+/// The scale of 16 or 32 inputs at which no weights can spoil a sum of [halves](Simd::SUMS_HALVES).
 ///
 /// Stored weights reach 255, so a pair of inputs cannot saturate if their magnitudes add up to 128
 /// at most. Without their offset they reach 128, so a half, however it wraps on the way, ends with
-/// the true sum of its sixteen products if those inputs' magnitudes add up to 255 at most. Rounding
+/// the true sum of its products if those inputs' magnitudes add up to 255 at most. Rounding
 /// can add a half to each.
 #[inline(always)]
 pub fn scale_for_halves<S: Simd>(simd: S, inputs: &[f32]) -> f32 {
     const PAIR: f32 = 128.0 - 1.0;
-    const HALF: f32 = 255.0 - 8.0;
-    let [first, second] = inputs.as_chunks::<LANES>().0 else { unreachable!("32 inputs") };
-    let [first, second] = [pair_magnitudes(simd, first), pair_magnitudes(simd, second)];
-    let halves = across_words(first + second) * simd.splat(PAIR / HALF);
+    let half = 255.0 - (inputs.len() / 4) as f32;
+    let mut largest = simd.splat(0.0);
+    let mut sums = simd.splat(0.0);
+    for inputs in inputs.as_chunks().0 {
+        let pairs = pair_magnitudes(simd, inputs);
+        (largest, sums) = (largest.max(pairs), sums + pairs);
+    }
+    let halves = across_words(sums) * simd.splat(PAIR / half);
     // A NaN has reached `halves`, which `max` therefore takes second.
-    scale(&first.max(second).max(halves).lanes())
+    scale(&largest.max(halves).lanes())
 }
 
 #[inline(always)]

@@ -25,13 +25,18 @@ pub enum Packing {
     Float32,
     Float16,
     Bf16Pairs,
-    Int8Quads { offset: u8 },
+    /// `is_fine` gives inputs twice the scales where sums have [halves](Simd::SUMS_HALVES). It is
+    /// for a checkpoint's own levels, where the rounding of inputs is the only error that we add.
+    Int8Quads {
+        offset: u8,
+        is_fine: bool,
+    },
     Int4Groups,
     Grouped(Code),
 }
 
 impl Packing {
-    fn new(format: ir::Format, isa: Isa) -> Self {
+    fn new(format: ir::Format, isa: Isa, is_fine: bool) -> Self {
         fn offset_of<S: Simd>(_: S) -> u8 {
             S::OFFSET
         }
@@ -39,7 +44,9 @@ impl Packing {
             ir::Format::Float(Float::Float32) => Self::Float32,
             ir::Format::Float(Float::Float16) => Self::Float16,
             ir::Format::Float(Float::Bfloat16) => Self::Bf16Pairs,
-            ir::Format::Int8 => Self::Int8Quads { offset: with_simd!(isa, |simd| offset_of(simd)) },
+            ir::Format::Int8 => {
+                Self::Int8Quads { offset: with_simd!(isa, |simd| offset_of(simd)), is_fine }
+            }
             ir::Format::Int4 { has_zeros: _ } => Self::Int4Groups,
             ir::Format::Grouped(code) => Self::Grouped(code),
         }
@@ -74,7 +81,7 @@ impl Geometry {
         let format = precision.format_of(matrix);
         Self {
             format,
-            packing: Packing::new(format, isa),
+            packing: Packing::new(format, isa, matrix.keeps(format)),
             is_reordered: precision.reorders(matrix),
             inputs: matrix.inputs(),
             width: matrix.width(),

@@ -63,6 +63,11 @@ impl Linear<'_> {
                 with_simd!(isa, |simd| by!(Widened(simd, PhantomData::<$steps>)))
             };
         }
+        macro_rules! in_halves {
+            ($simd:expr, $is_fine:expr) => {
+                if $is_fine { by!(Int8Quads::<_, 4>($simd)) } else { by!(Int8Quads::<_, 8>($simd)) }
+            };
+        }
         match (self.matrix.geometry.packing, isa.0) {
             (Packing::Float32, _) => widened!([Lanes; LANES]),
             (Packing::Float16, _) => widened!([Lanes<f16>; LANES]),
@@ -71,12 +76,14 @@ impl Linear<'_> {
                 by!(Int8Quads::<_, 16>(simd))
             }
             #[cfg(target_arch = "x86_64")]
-            (Packing::Int8Quads { .. }, Kind::Avx512 { simd, .. }) => by!(Int8Quads::<_, 8>(simd)),
+            (Packing::Int8Quads { is_fine, .. }, Kind::Avx512 { simd, .. }) => {
+                in_halves!(simd, is_fine)
+            }
             #[cfg(target_arch = "x86_64")]
-            (Packing::Int8Quads { .. }, Kind::Avx2(simd)) => by!(Int8Quads::<_, 8>(simd)),
+            (Packing::Int8Quads { is_fine, .. }, Kind::Avx2(simd)) => in_halves!(simd, is_fine),
             #[cfg(target_arch = "aarch64")]
             (Packing::Int8Quads { .. }, Kind::Neon(simd)) => by!(Int8Quads::<_, 16>(simd)),
-            (Packing::Int8Quads { .. }, Kind::Plain(simd)) => by!(Int8Quads::<_, 8>(simd)),
+            (Packing::Int8Quads { is_fine, .. }, Kind::Plain(simd)) => in_halves!(simd, is_fine),
             (Packing::Int8Quads { .. }, Kind::Emulated(simd)) => by!(Int8Quads::<_, 16>(simd)),
             #[cfg(target_arch = "x86_64")]
             (Packing::Int4Groups, Kind::Avx512 { vnni: Some(simd), .. }) => by!(Int4Groups(simd)),

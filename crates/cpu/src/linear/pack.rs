@@ -178,7 +178,7 @@ fn pack_levels(packing: Packing, channel: Channel, panel: &mut [u8], lane: usize
         grain[..levels.len()].copy_from_slice(levels);
         let parts = levels.chunks(GROUP).zip(groups.iter().map(|group| f16::from_f32(group.scale)));
         match packing {
-            Packing::Int8Quads { offset } => {
+            Packing::Int8Quads { offset, .. } => {
                 scatter::<_, 4>(grain.map(|level| level.wrapping_add(offset)), steps, lane);
             }
             Packing::Int4Groups => from_bytes_mut::<Int4Group>(steps).pack(lane, &grain, groups[0]),

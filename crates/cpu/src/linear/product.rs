@@ -184,7 +184,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 }
 
-/// Weights and inputs in 8 bits. A chunk is 64 inputs, or 32 where sums have [halves](Simd::SUMS_HALVES):
+/// Weights and inputs in 8 bits. A chunk is 64 inputs, or 32 or 16 where sums have [halves](Simd::SUMS_HALVES):
 /// one scale for a whole row changes too many answers.
 #[derive(Clone, Copy)]
 pub struct Int8Quads<S, const STEPS: usize>(pub S);

@@ -28,7 +28,7 @@ pub fn unpack<S: Simd>(simd: S, table: Packed, channel: usize, mut visit: impl F
         Packing::Float32 => gather!(f32, 16, |words| simd.load(&words)),
         Packing::Float16 => gather!(f16, 16, |words| f16::load(simd, &words)),
         Packing::Bf16Pairs => gather!(u32, 8, |words| bf16::load(simd, &cast(words))),
-        Packing::Int8Quads { offset } => gather!(u32, 4, |words| {
+        Packing::Int8Quads { offset, .. } => gather!(u32, 4, |words| {
             let stored: Lanes<u8> = cast(words);
             i8::load(simd, &map(&stored, |byte| byte.wrapping_sub(offset).cast_signed()))
         }),

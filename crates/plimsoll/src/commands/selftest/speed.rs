@@ -151,7 +151,9 @@ impl Bench<'_> {
         let mut reading = Duration::ZERO;
         let mut decoding = Duration::ZERO;
         let mut decoded = 0;
-        let events = generate(&mut self.device, *bounds, &jobs, |_, step, _| {
+        // Random weights repeat themselves, so drafts would flatter the speed.
+        let bounds = Bounds { speculate: 0, ..*bounds };
+        let events = generate(&mut self.device, bounds, &jobs, |_, step, _| {
             let took = std::mem::replace(&mut last, Instant::now()).elapsed();
             let rows = step.encoder.rows() + step.decoder.rows();
             let decodes = step.picks.len() == rows && !step.decoder.positions.contains(&0);
