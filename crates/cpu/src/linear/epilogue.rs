@@ -88,6 +88,26 @@ impl Pass<'_> {
         linear: &Linear,
         first_row: usize,
         totals: &mut [Totals],
+        place: (&Disjoint<Lanes>, usize, usize),
+    ) {
+        // Entering again makes one copy for each instruction set, and not one for each format too.
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            || unsafe { self.finish_within(simd, linear, first_row, totals, place) },
+        );
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::finish`].
+    #[inline(always)]
+    unsafe fn finish_within<S: Simd>(
+        &self,
+        simd: S,
+        linear: &Linear,
+        first_row: usize,
+        totals: &mut [Totals],
         (results, start, stride): (&Disjoint<Lanes>, usize, usize),
     ) {
         let mut scales = [simd.splat(1.0); VECTORS];

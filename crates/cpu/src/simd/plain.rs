@@ -1,4 +1,7 @@
 //! Vectors as arrays, for any processor. The compiler vectorizes what it can.
+//!
+//! Only arithmetic is inlined. With the rest unrolled into each kernel, this one instruction set takes
+//! longer to compile than all the others.
 
 use std::array::from_fn;
 
@@ -41,32 +44,32 @@ impl Floats for Vector {
         self * factor + addend
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn max(self, other: Self) -> Self {
         self.zip(other, |a, b| if a > b { a } else { b })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn min(self, other: Self) -> Self {
         self.zip(other, |a, b| if a < b { a } else { b })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
         Self(from_fn(|i| if self.0[i] < limit.0[i] { then.0[i] } else { otherwise.0[i] }))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn any_above(self, limit: Self) -> bool {
         self.0.iter().zip(limit.0).any(|(&value, limit)| value > limit)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn into_exponent(self) -> Self {
         Self(self.0.map(|value| f32::from_bits(value.to_bits() << 23)))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn exchange<const BIT: usize>(self) -> Self {
         Self(exchanged::<BIT>(self.0))
     }
@@ -96,15 +99,17 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
         Vector(*lanes)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn load_bf16(self, lanes: &Lanes<bf16>) -> Vector {
         Vector(lanes.map(widen_bf16))
     }
 
+    #[inline(never)]
     fn load_f16(self, lanes: &Lanes<f16>) -> Vector {
         Vector(lanes.map(f16::to_f32))
     }
 
+    #[inline(never)]
     fn round_to_f16(self, values: Vector) -> Lanes<f16> {
         values.0.map(f16::from_f32)
     }
@@ -119,11 +124,12 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
         cast(*lanes)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn load_nibbles(self, lanes: &Lanes<u32>, high: bool) -> Lanes<i32> {
         lanes.map(|word| (word >> (4 * u32::from(high)) & 0x0F0F_0F0F).cast_signed())
     }
 
+    #[inline(never)]
     fn dot_bytes(self, sums: Lanes<i32>, unsigned: Lanes<i32>, signed: Lanes<i32>) -> Lanes<i32> {
         from_fn(|lane| {
             let (a, b): ([u8; 4], [i8; 4]) = (cast(unsigned[lane]), cast(signed[lane]));
@@ -137,7 +143,7 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
         })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn to_floats(self, sums: Lanes<i32>) -> Vector {
         let halves = |sum| cast::<i32, [i16; 2]>(sum).into_iter().map(f32::from).sum();
         Vector(sums.map(|sum| if WIDE { sum as f32 } else { halves(sum) }))
@@ -145,6 +151,7 @@ impl<const WIDE: bool> Simd for Plain<WIDE> {
 }
 
 impl DotBf16 for Plain<true> {
+    #[inline(never)]
     fn dot_bf16(self, sums: Vector, a: Lanes<i32>, b: Lanes<i32>) -> Vector {
         Vector(from_fn(|lane| {
             let [a, b] = [a[lane], b[lane]].map(|word| cast::<_, [bf16; 2]>(word).map(widen_bf16));
@@ -152,10 +159,12 @@ impl DotBf16 for Plain<true> {
         }))
     }
 
+    #[inline(never)]
     fn round_to_bf16(self, values: Vector) -> Lanes<bf16> {
         values.0.map(bf16::from_f32)
     }
 
+    #[inline(never)]
     fn interleave(self, first: Lanes<bf16>, second: Lanes<bf16>) -> Lanes<[bf16; 2]> {
         from_fn(|lane| [first[lane], second[lane]])
     }
