@@ -123,6 +123,7 @@ SECTIONS: dict[str, Section] = {
     "speculation": script("speculation.py"),
     "media": script("media.py", ROUNDS),
     "adapters": script("adapters.py", "--precisions=int8", ROUNDS),
+    "labels": script("labels.py", ROUNDS),
     "kernels": kernels,
     "formats": script("formats.py", ROUNDS),
     "start": start,

@@ -98,7 +98,8 @@ class TestStarting:
 
 
 class TestOverload:
-    def test_five_hundred_connections_half_of_which_leave(self, t5):
+    def test_five_hundred_connections_half_of_which_leave(self, serve):
+        t5 = serve("--model", T5, "--compat", "tgi")
         with ExitStack() as stack:
             connections = [stack.enter_context(t5.begin("/generate", ENDLESS)) for _ in range(500)]
             time.sleep(0.1)
@@ -115,6 +116,19 @@ class TestOverload:
             assert ping(t5) == 200
         t5.wait_until_idle()
         assert t5.metric('tgi_request_failure{err="dropped"}') >= 128
+
+    def test_a_burst_waits_in_a_bounded_queue(self, t5):
+        with ExitStack() as stack:
+            busy = [stack.enter_context(t5.begin("/generate", ENDLESS)) for _ in range(128)]
+            t5.wait_until_busy()
+            body = {"prompt": TEA, "max_tokens": 1}
+            burst = [stack.enter_context(t5.begin("/v1/completions", body)) for _ in range(300)]
+            wait_for(lambda: len(answered(burst)) >= 300 - 256)
+            assert ping(t5) == 200
+            for connection in busy:
+                connection.close()
+            statuses = [reply(connection).status for connection in burst]
+        assert set(statuses) == {200, 429} and statuses.count(200) >= 256
 
     def test_on_sagemaker_a_burst_waits_instead(self, serve):
         server = serve("--model", T5, SAGEMAKER_REGION="us-east-1")

@@ -4,7 +4,9 @@ The installs compile the release build, in CARGO_TARGET_DIR if that is set. INST
 makes them compile less.
 """
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -65,3 +67,32 @@ def test_pip_installs_the_binary_and_the_modules(tmp_path):
     check_main_job([python, "-m", "plimsoll_server"], tmp_path)
     find = "import importlib.util; print(importlib.util.find_spec('plimsoll_ray').origin)"
     assert output(python, "-c", find, cwd=tmp_path).startswith(str(tmp_path))
+
+
+@pytest.mark.full
+def test_the_notebook_runs_from_the_built_wheel(tmp_path):
+    output(sys.executable, "-m", "venv", tmp_path)
+    pip = [tmp_path / "bin/python", "-m", "pip"]
+    profile = f"--config-settings=maturin.build-args=--profile={PROFILE}"
+    output(
+        *pip, "wheel", profile, "--no-deps", "--wheel-dir", tmp_path, ".", cwd=ROOT, env=BUILDING
+    )
+    output(
+        *pip, "install", *tmp_path.glob("*.whl"), "pandas", "matplotlib", "nbclient", "ipykernel"
+    )
+    notebook = shutil.copy(ROOT / "examples/labels.ipynb", tmp_path)
+    path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+    output(
+        tmp_path / "bin/jupyter-execute",
+        "--inplace",
+        notebook,
+        cwd=tmp_path,
+        env=environment({"PATH": path}),
+    )
+    cells = json.loads((tmp_path / "labels.ipynb").read_text())["cells"]
+    plan, trial, comparison, labels, joined = (
+        json.dumps(it["outputs"]) for it in cells if "outputs" in it
+    )
+    assert "<iframe" in plan and "A trial of 4 of the 8 records" in trial
+    assert "answers changed" in comparison and "image/png" in labels and "8/8" in labels
+    assert "delivery" in joined

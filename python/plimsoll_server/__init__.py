@@ -1,12 +1,8 @@
-"""Finds the `plimsoll` binary that the wheel installed, whether or not its folder is on PATH."""
+"""Plimsoll from Python: a model over a list or a table, and plans. The binary does the work."""
 
-from importlib import metadata
-from pathlib import Path
+from .child import Error, binary
+from .model import Model
+from .plans import Plan, plan
+from .results import Column, Trial
 
-
-def binary() -> Path:
-    files = metadata.files("plimsoll-server") or []
-    for file in files:
-        if file.name == "plimsoll":
-            return Path(file.locate()).resolve()
-    raise FileNotFoundError("plimsoll-server is installed without its binary; install it again")
+__all__ = ["Column", "Error", "Model", "Plan", "Trial", "binary", "plan"]

@@ -10,6 +10,12 @@ pub(crate) struct Answer {
     pub generated_tokens: u64,
 }
 
+impl Answer {
+    pub fn value(&self) -> serde_json::Value {
+        tasks::python_json::from_slice(self.json.as_bytes()).unwrap_or_default()
+    }
+}
+
 pub(crate) enum Fault {
     /// A failure of this record alone, which its line reports.
     Record(String),

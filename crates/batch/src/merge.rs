@@ -4,6 +4,7 @@ use std::io::BufReader;
 
 use crate::error::{Error, Result};
 use crate::input::{InputFile, find_file};
+use crate::notices::Tally;
 use crate::output::{Output, OutputFormat, Progress, SUFFIX, Totals};
 use crate::{Location, Shard};
 
@@ -21,7 +22,10 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let shards = gather(shards)?;
     let Progress { job, style, records, edition, .. } = shards[0].progress.clone();
-    if OutputFormat::promised_by(into)?.is_some_and(|format| format != style.format) {
+    let written =
+        if style.format == OutputFormat::OpenAi { OutputFormat::Jsonl } else { style.format };
+    let cannot_stream = *into == Location::Standard && written.is_exported();
+    if cannot_stream || OutputFormat::promised_by(into)?.is_some_and(|format| format != written) {
         return Err(Error::Usage(format!("the shards are not in the format that {into} suggests")));
     }
     let mut fresh = Progress::new(job, Shard::WHOLE, style.clone(), records);
@@ -39,6 +43,10 @@ pub fn merge(shards: &[Location], into: &Location) -> Result<Totals> {
     if let Some(details) = shards.iter().find_map(|shard| shard.progress.details.clone()) {
         output.pin(details)?;
     }
+
+    let mut notices = Tally::default();
+    shards.iter().for_each(|shard| notices.merge(&shard.progress.notices));
+    output.set_notices(notices);
 
     let mut readers = Vec::new();
     for shard in &shards {
@@ -113,7 +121,8 @@ fn gather(locations: &[Location]) -> Result<Vec<Finished>> {
 }
 
 fn is_progress(name: &str) -> bool {
-    name.trim_end_matches(".retry").trim_end_matches(".next").ends_with(SUFFIX)
+    let endings = [".retry", ".next", ".rows", ".export"];
+    endings.iter().fold(name, |name, ending| name.trim_end_matches(ending)).ends_with(SUFFIX)
 }
 
 impl Finished {
@@ -130,7 +139,7 @@ impl Finished {
                 progress.written
             )));
         }
-        let file = find_file(location)?;
+        let file = find_file(&progress.style.format.lines_of(location))?;
         let progress = progress.settled(file.length, || Ok(file.read()?))?;
         if file.length != progress.bytes || !progress.vouches_for(file.read()?)? {
             return Err(Error::Failed(format!(

@@ -25,16 +25,40 @@ const TICK: Duration = Duration::from_millis(200);
 
 type Answered = std::result::Result<Answer, Fault>;
 
+/// Follows a job as it runs.
+pub trait Observer {
+    fn progress(&mut self, _done: u64, _records: u64) {}
+
+    /// `outcome` is the answer as JSON, or why there is none. Records end in any order.
+    fn ended(
+        &mut self,
+        _: &Record,
+        _outcome: std::result::Result<&str, &str>,
+    ) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Observer for () {}
+
 /// Answers the records that `output` lacks. The target's work runs on `runtime`'s own threads,
 /// so it goes on while this one reads and writes.
-pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime) -> Result<Totals> {
+pub fn run(
+    input: &Input,
+    mut output: Output,
+    target: Target,
+    runtime: &Runtime,
+    observer: &mut dyn Observer,
+) -> Result<Totals> {
     pin(&target, &mut output)?;
-    let mut meter = Meter::start(output.share(), output.totals());
+    let mean_bytes = input.survey.prompt_bytes as f64 / input.survey.records as f64;
+    let meter = Meter::start(output.share(), output.totals(), mean_bytes);
     let mut records = input.records(output.lacking()).fuse();
-    let mut pool = Pool::new(target, runtime)?;
+    let mut pool = Pool::new(target, runtime, meter, observer)?;
     let stopped = loop {
         output.advance()?;
-        meter.show(output.totals());
+        pool.meter.show(output.totals());
+        pool.observer.progress(output.totals().records, output.share());
         if output.is_complete() {
             break None;
         }
@@ -42,7 +66,7 @@ pub fn run(input: &Input, mut output: Output, target: Target, runtime: &Runtime)
             break Some(error);
         }
     };
-    meter.finish(output.totals());
+    pool.meter.finish(output.totals());
     let Some(cause) = stopped else { return output.finish() };
     if matches!(cause, Error::OtherModel(_)) {
         // A retry may be of any one model, so the next need not wait for this one's.
@@ -71,14 +95,21 @@ struct Pool<'a> {
     running: JoinSet<(Record, Answered)>,
     running_bytes: usize,
     signals: [Signal; 2],
+    meter: Meter,
+    observer: &'a mut dyn Observer,
 }
 
 impl<'a> Pool<'a> {
-    fn new(target: Target, runtime: &'a Runtime) -> Result<Self> {
+    fn new(
+        target: Target,
+        runtime: &'a Runtime,
+        meter: Meter,
+        observer: &'a mut dyn Observer,
+    ) -> Result<Self> {
         let _context = runtime.enter();
         let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let (waiting, running, running_bytes) = Default::default();
-        Ok(Self { target, runtime, waiting, running, running_bytes, signals })
+        Ok(Self { target, runtime, waiting, running, running_bytes, signals, meter, observer })
     }
 
     /// Starts what there is room for, and waits a moment for a record to end.
@@ -120,7 +151,7 @@ impl<'a> Pool<'a> {
             if output.details().is_none() {
                 pin(&self.target, output)?;
             }
-            report(record, outcome, output)?;
+            self.report(record, outcome, output)?;
             ended = self.running.try_join_next();
         }
         Ok(())
@@ -141,36 +172,32 @@ impl<'a> Pool<'a> {
             (count, bytes) = (count + 1, bytes + record.weight);
             match request {
                 Ok(request) => self.waiting.push((record, request)),
-                Err(problem) => report(record, Err(Fault::Record(problem)), output)?,
+                Err(problem) => self.report(record, Err(Fault::Record(problem)), output)?,
             }
         }
         if count == 0 && self.running.is_empty() {
             return Err(Error::Failed("the input has fewer records than it had at first".into()));
         }
-        self.waiting.sort_by_key(|(record, request)| {
-            let text = request.body.get("inputs").and_then(|inputs| inputs.as_str());
-            let length = text.map_or(record.weight, str::len);
-            (length, std::cmp::Reverse(record.index))
-        });
+        self.waiting
+            .sort_by_key(|(record, _)| (record.prompt_bytes, std::cmp::Reverse(record.index)));
         Ok(())
     }
-}
 
-fn report(mut record: Record, outcome: Answered, output: &mut Output) -> Result<()> {
-    match outcome {
-        Ok(Answer { json, notices, input_tokens, generated_tokens }) => {
-            record.notices.extend(notices);
-            let totals = Totals { records: 1, errors: 0, input_tokens, generated_tokens };
-            output.put(&record, Ok(&json), totals);
-        }
-        Err(Fault::Record(problem)) => {
-            output.put(
-                &record,
-                Err(&problem),
-                Totals { records: 1, errors: 1, ..Totals::default() },
-            );
-        }
-        Err(Fault::Job(error)) => return Err(error),
+    fn report(
+        &mut self,
+        mut record: Record,
+        answered: Answered,
+        output: &mut Output,
+    ) -> Result<()> {
+        let outcome = match &answered {
+            Ok(answer) => output.refusal(answer).map_or(Ok(answer), Err),
+            Err(Fault::Record(problem)) => Err(problem.as_str()),
+            Err(Fault::Job(error)) => return Err(error.clone()),
+        };
+        record.notices.extend(outcome.iter().flat_map(|answer| answer.notices.clone()));
+        self.meter.count(record.prompt_bytes);
+        self.observer.ended(&record, outcome.map(|answer| answer.json.as_str()))?;
+        output.put(&record, outcome);
+        Ok(())
     }
-    Ok(())
 }

@@ -38,8 +38,8 @@ pub use plan::{Bytes, CODE_BYTES, JointPlan, Limits, ModelSpec, Plan, Quantize, 
 pub use process::{CHECK_INTERVAL, CHILD_COMMAND, Launch, helper, serve_parent};
 pub use runner::{Pipeline, Runner};
 pub use sched::{
-    Beams, Bounds, Detection, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure, Finish,
-    FrequencyPenalty, Job, JobId, Load, Loaded, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
+    Beams, Bounds, Choices, Detection, EVENT_VALUES, EarlyStopping, EncodeParams, Event, Failure,
+    Finish, FrequencyPenalty, Job, JobId, Load, Loaded, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS,
     Refusal, Rows, Rules, Scope, Timestamps, Watermark,
 };
 pub use slots::{Fitted, SlotRules};

@@ -22,7 +22,8 @@ pub struct DoesNotFit(pub String);
 #[error("done, but some records have an `error` in place of their answer: {0}")]
 pub struct RecordsFailed(pub batch::Totals);
 
-pub fn report(error: &anyhow::Error) -> ExitCode {
+/// The cause on one line, and the exit code.
+pub fn explain(error: &anyhow::Error) -> (String, u8) {
     let engine = match error.downcast_ref() {
         Some(StartError::Engine(error)) => Some(error),
         _ => error.downcast_ref(),
@@ -43,7 +44,11 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         _ => (format!("{error:#}"), if is_usage { WRONG_USAGE } else { FAILED }),
     };
     // Whoever reads a container's log reads its last line, so that one must say it all.
-    let cause = cause.lines().map(str::trim).collect::<Vec<_>>().join(" ");
+    (cause.lines().map(str::trim).collect::<Vec<_>>().join(" "), code)
+}
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    let (cause, code) = explain(error);
     if logs::is_json() && tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{cause}");
     } else {

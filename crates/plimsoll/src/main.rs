@@ -15,6 +15,7 @@ mod secrets;
 mod settings;
 mod several;
 mod start;
+mod subject;
 
 use std::process::ExitCode;
 

@@ -29,6 +29,7 @@ impl Scheduler {
     }
 
     fn allocate_pages_for(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+        self.running[index].fork_choices(&mut self.pages);
         let group = &self.running[index];
         if group.awaited_step.is_some() {
             return true;

@@ -146,6 +146,7 @@ fn feed(
         && group.prefill_left() + group.live <= allowed
         && has_masks
         && group.detection().is_none()
+        && !group.awaits_fork()
         && !group.entry.awaits_mask();
     let edits =
         can_pick.then(|| picks::edit(group, token_sums, step, bounds.capacity.edits)).flatten();

@@ -7,7 +7,8 @@ use ir::{Capacity, MAX_CANDIDATES, PAGE_TOKENS, Program, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
-    EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules,
+    Choices, EncodeParams, FrequencyPenalty, Job, MAX_BEAMS, MAX_END_TOKENS, MAX_RULE_TOKENS, Rows,
+    Rules,
 };
 use crate::{DraftModel, EVENT_VALUES, StepCost};
 
@@ -143,6 +144,29 @@ impl Bounds {
         Ok(())
     }
 
+    /// Gives a job's choices as many sequences as it can have.
+    pub fn widen(&self, job: &mut Job) {
+        let count = job.choices.as_ref().map_or(0, |choices| choices.tokens.len());
+        for width in (1..=count.min(MAX_BEAMS)).rev() {
+            job.choices.iter_mut().for_each(|choices| choices.width = width);
+            if self.check(job).is_ok() {
+                return;
+            }
+        }
+    }
+
+    fn check_choices(&self, job: &Job, choices: &Choices) -> Result<(), Refusal> {
+        let lengths = || choices.tokens.iter().map(Vec::len);
+        let most = if self.layers.is_recurrent { 1 } else { MAX_BEAMS.min(self.long_sequences) };
+        let others =
+            [job.beams.is_some(), job.score_prompt, job.masks() > 0, !job.resumed.is_empty()];
+        within("the count of tokens in `choices`", lengths().sum(), 1, MAX_RULE_TOKENS)?;
+        within("the shortest choice", lengths().min().unwrap_or(0), 1, job.max_new_tokens)?;
+        within("the longest choice", choices.longest(), 1, job.max_new_tokens)?;
+        within("the count of choices at once", choices.width, 1, most)?;
+        within("the count of searches beside choices", others.contains(&true).into(), 0, 0)
+    }
+
     /// The smallest valid job, for a warm-up.
     pub fn shortest_job(&self) -> Job {
         let source = vec![0; self.capacity.source_length.min(1)];
@@ -206,6 +230,7 @@ impl Bounds {
             within("the first timestamp's id", timestamps.first as usize, 1, last)?;
             within("the count of grammars beside timestamps", job.masked.into(), 0, 0)?;
         }
+        job.choices.iter().try_for_each(|choices| self.check_choices(job, choices))?;
         let Some(beams) = job.beams else { return Ok(()) };
         within("`num_beams`", beams.width, 2, MAX_BEAMS.min(self.long_sequences))?;
         within("`num_return_sequences`", beams.returned, 1, beams.width)?;
@@ -236,7 +261,8 @@ impl Bounds {
             ("forced_bos_token_id", job.rules.forced_second.as_slice()),
             ("forced_eos_token_id", job.rules.forced_last.as_slice()),
         ];
-        for (field, tokens) in lists.into_iter().chain(job.rules.lists()) {
+        let choices = job.choices.iter().flat_map(|it| &it.tokens).map(|it| ("choices", &it[..]));
+        for (field, tokens) in lists.into_iter().chain(job.rules.lists()).chain(choices) {
             if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
                 return Err(Refusal::UnknownToken { field, token, vocabulary });
             }
@@ -288,9 +314,22 @@ fn check_numbers(job: &Job) -> Result<(), Refusal> {
 }
 
 impl Job {
-    /// How many sequences this job runs at once: one, or one for each beam.
+    /// How many sequences this job runs at once: one, or one for each beam or choice of a round.
     pub fn width(&self) -> usize {
-        self.beams.map_or(1, |beams| beams.width)
+        let choices = self.choices.as_ref().map(|choices| choices.width);
+        self.beams.map(|beams| beams.width).or(choices).unwrap_or(1)
+    }
+
+    /// Whether its sequences part after the prompt, so that it cannot go on from the tokens that
+    /// it has reported.
+    pub fn forks(&self) -> bool {
+        self.beams.is_some() || self.choices.is_some()
+    }
+
+    /// The tokens that are computed once for all of its sequences. A row scores one token, so each
+    /// choice has the prompt's last for itself.
+    pub(crate) fn before_fork(&self) -> usize {
+        self.prompt.len() - usize::from(self.choices.is_some())
     }
 
     /// The masks that each of its picks has: a grammar's or Whisper's, and a watermark's.
@@ -302,7 +341,7 @@ impl Job {
     /// The most pages that this job can hold at once. Beams share the source and the full pages of
     /// the prompt, and a sequence's last token is never stored.
     pub fn most_pages(&self) -> usize {
-        let shared = self.prompt.len() / PAGE_TOKENS;
+        let shared = self.before_fork() / PAGE_TOKENS;
         let own = (self.prompt.len() + self.max_new_tokens - 1).div_ceil(PAGE_TOKENS);
         self.source.len().div_ceil(PAGE_TOKENS) + shared + self.width() * (own - shared)
     }

@@ -166,7 +166,7 @@ impl<'a> Drafter<'a> {
 impl Job {
     /// A mask depends on the token before it, and beams change places at every step.
     pub(crate) fn may_draft(&self) -> bool {
-        self.beams.is_none() && self.masks() == 0
+        !self.forks() && self.masks() == 0
     }
 }
 

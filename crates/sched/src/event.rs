@@ -7,7 +7,7 @@ pub const EVENT_VALUES: usize = 16;
 
 /// A job's events are its prompt scores; then, for each sequence that it returns, the tokens and
 /// one `Finished`. Beams report nothing but prompt scores until the search is over, then their
-/// sequences, best first. An encoder task reports its head's output and one `Finished`. `Failed`
+/// sequences, best first. Choices are sequences too, in their order. An encoder task reports its head's output and one `Finished`. `Failed`
 /// ends a job at any point, and a cancelled job falls silent.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {

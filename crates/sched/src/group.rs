@@ -5,6 +5,7 @@ use std::ops::Range;
 use ir::{PAGE_TOKENS, PageCopy};
 
 use crate::buffers::Buffers;
+use crate::choices::ChoiceRound;
 use crate::index::Lineage;
 use crate::lead::Lead;
 use crate::pages::{Pages, common_prefix, pages_for};
@@ -22,7 +23,7 @@ pub enum State {
     Decoding,
 }
 
-/// A running job and its sequences: one, or one for each beam.
+/// A running job and its sequences: one, or one for each beam or choice.
 pub struct SequenceGroup {
     pub entry: QueueEntry,
     pub buffers: Buffers,
@@ -33,13 +34,14 @@ pub struct SequenceGroup {
     pub live: usize,
     /// After a preemption, the leading tokens, in whole pages, that the first sequence recomputes
     /// for all of them.
-    common_tokens: usize,
+    pub common_tokens: usize,
     /// How many leading pages are in the prefix cache, and so never written again. Every sequence
     /// shares them.
     pub indexed: usize,
     /// How many prompt scores have been reported.
     pub scored: usize,
     pub has_detected: bool,
+    pub round: ChoiceRound,
     /// The job's range of picks in the step numbered `awaited_step`. It is left out of other steps
     /// until their results come back.
     pub picks: Range<usize>,
@@ -67,6 +69,7 @@ impl SequenceGroup {
             indexed: 0,
             scored: 0,
             has_detected: false,
+            round: ChoiceRound::default(),
             picks: 0..0,
             awaited_step: None,
             lookup: PromptLookup::new(),

@@ -20,7 +20,7 @@ pub const MAX_END_TOKENS: usize = 7;
 /// The most token ids in all the lists of one job's [`Rules`].
 pub const MAX_RULE_TOKENS: usize = 4096;
 
-/// One sequence to generate, one beam search, or one input of an encoder task. Several samples of a
+/// One sequence to generate, one beam search, one set of choices, or one input of an encoder task. Several samples of a
 /// prompt are several jobs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -43,6 +43,8 @@ pub struct Job {
     pub sampling: Option<Sampling>,
     pub seed: u64,
     pub beams: Option<Beams>,
+    /// Continuations to score, in place of generating one. `max_new_tokens` is the longest's length.
+    pub choices: Option<Choices>,
     pub rules: Rules,
     /// How many of the likeliest tokens to report at each position that has a score
     /// (`top_n_tokens`). Zero with beams.
@@ -109,6 +111,14 @@ pub struct Beams {
     pub returned: usize,
     pub length_penalty: f64,
     pub early_stopping: EarlyStopping,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choices {
+    /// Each has at least one token, and all together at most [`MAX_RULE_TOKENS`].
+    pub tokens: Vec<Vec<u32>>,
+    /// How many are scored side by side. It changes no score: see [`crate::Bounds::widen`].
+    pub width: usize,
 }
 
 /// transformers' `early_stopping`.

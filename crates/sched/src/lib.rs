@@ -6,7 +6,7 @@
 //! or of one for each beam. There are no separate prefill and decode phases: each sequence has
 //! tokens computed and tokens wanted, and `batch` spends a step's rows closing the gap, which gives
 //! chunked prefill. Where a gap closes, `picks` and `edits` say how to choose the next token, and
-//! `output` and `beams` act on the candidates that come back. Jobs go in order of arrival, except
+//! `output`, `beams` and `choices` act on the candidates that come back. Jobs go in order of arrival, except
 //! where `priority` lets a short one through. Layers with a sliding `window` have a pool of their own.
 //!
 //! Two things save work and change no answer. `prefix_cache` skips tokens whose pages the `index`
@@ -21,6 +21,7 @@ mod batch;
 mod beams;
 mod bounds;
 mod buffers;
+mod choices;
 mod cost;
 mod draft;
 mod draft_model;
@@ -52,7 +53,7 @@ pub use cost::StepCost;
 pub use draft_model::DraftModel;
 pub use event::{EVENT_VALUES, Event, Failure, Finish};
 pub use job::{
-    Beams, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,
+    Beams, Choices, EarlyStopping, EncodeParams, FrequencyPenalty, Job, JobId, Loaded, MAX_BEAMS,
     MAX_END_TOKENS, MAX_RULE_TOKENS, Rows, Rules, Scope,
 };
 pub use picks::stream;

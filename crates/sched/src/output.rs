@@ -30,7 +30,10 @@ impl SequenceGroup {
         if !picks.is_empty() && self.detection().is_some() {
             return self.detect(finite(picked(picks.start))?, report).map(|()| Progress::Continues);
         }
-        while !picks.is_empty() && step.picks[picks.start].scored.is_some() {
+        while self.entry.job.score_prompt
+            && !picks.is_empty()
+            && step.picks[picks.start].scored.is_some()
+        {
             let position = finite(picked(picks.start))?;
             for &Candidate { token, logprob, .. } in position.alternatives {
                 report(Event::PromptAlternative { token, logprob });
@@ -42,12 +45,16 @@ impl SequenceGroup {
         if picks.is_empty() {
             return Ok(Progress::Continues);
         }
-        if let Some(beams) = self.entry.job.beams {
+        if self.entry.job.forks() {
             let mut sequences = [Picked::default(); MAX_BEAMS];
             for (sequence, index) in sequences.iter_mut().zip(picks.clone()) {
                 *sequence = finite(picked(index))?;
             }
-            return Search::new(self, beams).advance(&sequences[..picks.len()], pages, report);
+            let sequences = &sequences[..picks.len()];
+            return match self.entry.job.beams {
+                Some(beams) => Search::new(self, beams).advance(sequences, pages, report),
+                None => self.advance_choices(sequences, pages, report),
+            };
         }
         let mut progress = self.append(finite(picked(picks.start))?, report)?;
         // Any further picks follow drafts. After a rejected draft they are ignored, even if they

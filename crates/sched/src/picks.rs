@@ -84,6 +84,9 @@ pub fn next_token(
     token_sums: &mut TokenSums,
     step: &mut Step,
 ) {
+    if let scored @ Some(_) = group.token_to_score(beam) {
+        return step.picks.push(Pick { row, scored, ..Pick::default() });
+    }
     let job = &group.entry.job;
     let position = group.position(beam);
     let first_word = step.masks.len();

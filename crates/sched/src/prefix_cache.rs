@@ -91,9 +91,8 @@ impl Job {
         if is_scoring { scored } else { self.shareable(length - 1) }
     }
 
-    /// How many of the first `tokens` all of the job's sequences have in common. Beams diverge
-    /// after the prompt.
+    /// How many of the first `tokens` all of the job's sequences have in common.
     fn shareable(&self, tokens: usize) -> usize {
-        if self.beams.is_some() { tokens.min(self.prompt.len()) } else { tokens }
+        if self.forks() { tokens.min(self.before_fork()) } else { tokens }
     }
 }

@@ -18,7 +18,8 @@ impl Job {
     /// The rows that this job takes until it has generated `tokens`, or has reached its limit.
     fn rows_until(&self, tokens: usize) -> usize {
         let generated = self.max_new_tokens.min(self.resumed.len().saturating_add(tokens));
-        self.source.len() + self.prompt.len() + self.width() * generated
+        let scored = self.choices.iter().flat_map(|choices| &choices.tokens).map(Vec::len).sum();
+        self.source.len() + self.prompt.len() + (self.width() * generated).max(scored)
     }
 }
 

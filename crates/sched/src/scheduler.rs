@@ -234,6 +234,7 @@ impl Scheduler {
             if had_picks {
                 wasted += group.lead.settle(*accepted);
             }
+            group.rewind_choices(self.bounds.layers, &mut self.pages);
             if !group.lineage.is_extended && self.bounds.layers.is_extended(group.length()) {
                 // Every key so far was rotated by the other frequencies.
                 group.lineage.is_extended = true;

@@ -16,7 +16,7 @@ pub struct Sequence {
     pub logprobs: Vec<f32>,
     /// For a beam, its running score.
     pub score: f32,
-    /// For a beam, its place in the search, from zero for the best.
+    /// For a beam, its place in the search, from zero for the best. For a choice, its place in the round.
     pub rank: usize,
     /// Which of the back end's recurrent states it has.
     pub state: u32,

@@ -41,7 +41,7 @@ impl Bounds {
     /// The most twins that a job needs in a step, while its sequences have up to `length` tokens.
     pub(crate) fn claim(&self, job: &Job, length: usize) -> usize {
         let Some(window) = self.own_window() else { return 0 };
-        let shared = job.prompt.len() / PAGE_TOKENS;
+        let shared = job.before_fork() / PAGE_TOKENS;
         let own = pages_for(length.min(job.prompt.len() + job.max_new_tokens)) + 1 - shared;
         (shared + job.width() * own).min(job.width() * Self::window_claim(window))
     }

@@ -114,6 +114,7 @@ async fn describe(model: &Model) -> Value {
         "max_total_tokens": limits.map(|limits| limits.max_total_tokens),
         "validation_workers": settings.map(|settings| settings.validation_workers),
         "task": task,
+        "chat_markers": info.and_then(|info| Some(info.tokenizer.chat_template()?.markers())),
         "dialect": model.dialect().to_string(),
         "serving": model.serving.json(),
         "plan": model.plan,

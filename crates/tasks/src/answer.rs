@@ -129,6 +129,8 @@ pub struct Sequence {
     pub message: Message,
     /// An end token is included.
     pub tokens: Vec<Token>,
+    /// The request's `choices`, likeliest first.
+    pub choices: Vec<Choice>,
     pub finish: Finish,
     /// Sent as `seed`, it gives this sequence again. `None` unless sampled.
     pub seed: Option<u64>,
@@ -151,10 +153,17 @@ impl Sequence {
         self.tokens.iter().map(|token| f64::from(token.logprob)).sum()
     }
 
-    /// The product of the tokens' probabilities.
+    /// The product of the tokens' probabilities, or the score of the choice that it is.
     pub fn confidence(&self) -> f64 {
-        self.logprob().exp()
+        self.choices.first().map_or_else(|| self.logprob().exp(), |choice| choice.score)
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Choice {
+    pub label: String,
+    /// Its probability, given that the answer is one of the choices.
+    pub score: f64,
 }
 
 /// Serializes as TGI's token.
@@ -285,6 +294,7 @@ pub struct End {
     /// As [`Sequence::text`].
     pub text: String,
     pub message: Message,
+    pub choices: Vec<Choice>,
     pub finish: Finish,
     pub seed: Option<u64>,
     pub confidence: f64,

@@ -40,6 +40,7 @@ pub fn outputs(count: usize) -> usize {
 pub fn job(template: &Job, input_tokens: usize) -> usize {
     let rules = &template.rules;
     let phrases = rules.sequence_bias.iter().map(|(tokens, _)| tokens).chain(&rules.bad_words);
+    let phrases = phrases.chain(template.choices.iter().flat_map(|choices| &choices.tokens));
     let phrases: usize = phrases.map(|phrase| SMALL_VECTOR + ids(phrase.len())).sum();
     let suppressed = ids(rules.suppress_tokens.len() + rules.begin_suppress_tokens.len());
     JOB + ids(input_tokens) + 2 * (phrases + suppressed)

@@ -42,7 +42,7 @@ mod workers;
 
 pub use adapters::{Adapter, AdapterSettings, Adapters, LoadError};
 pub use answer::{
-    Answer, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Spelled,
+    Answer, Choice, End, Event, Finish, Output, PromptToken, Reason, Sequence, Sink, Span, Spelled,
     Streamed, Summary, TextToken, Token, Update, Usage,
 };
 pub use budget::{Budget, Lease, Leased, Shortage};
@@ -54,8 +54,8 @@ pub use engine::{EarlyStopping, FrequencyPenalty, Limits, Load, Purpose};
 pub use error::{Error, ErrorKind, StartError};
 pub use files::Given;
 pub use generate::conversation::{Conversation, minimum_tokens};
-pub use generate::prompt::{content, continues};
-pub use generate::{Generate, stream};
+pub use generate::prompt::{content, continues, render};
+pub use generate::{Generate, UNFINISHED, stream};
 pub use helper::Caps;
 pub use helper::work::TextWork;
 pub use input::{Grammar, Input, Inputs, LongInput, MAX_SEQUENCES, Notices};

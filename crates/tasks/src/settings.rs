@@ -25,6 +25,8 @@ pub struct Settings {
     pub tgi_variables: bool,
     /// Whether requests come through a Python handler, which only the toolkit runs.
     pub has_handler: bool,
+    /// Whether a model that sentence-transformers saved does that library's task, unless one is named.
+    pub prefers_saved_task: bool,
     /// For requests that do not say.
     pub long_input: LongInput,
     pub max_best_of: usize,
@@ -57,6 +59,7 @@ impl Default for Settings {
             compat: Compat::Auto,
             tgi_variables: false,
             has_handler: false,
+            prefers_saved_task: false,
             long_input: LongInput::Auto,
             max_best_of: 2,
             max_stop_sequences: None,
@@ -117,12 +120,16 @@ impl Settings {
         }
         let model = engine::describe(repository.config()).ok().filter(|it| it.media.is_none());
         let is_tei = self.compat == Compat::Tei;
+        let is_preferred = self.prefers_saved_task && !self.has_handler;
         match (self.sentences.pooling, model) {
             (Some(Pool::Splade), _) => Some("sparse-embeddings"),
             (_, Some(model)) if model.purpose == Purpose::Sequences && is_tei => {
                 (model.program.outputs() == 1).then_some("sentence-ranking")
             }
-            (_, Some(model)) if is_tei || model.is_decoder && !model.purpose.has_classifier() => {
+            (_, Some(model))
+                if is_tei
+                    || (model.is_decoder || is_preferred) && !model.purpose.has_classifier() =>
+            {
                 saved_task(repository).or(is_tei.then_some("sentence-embeddings"))
             }
             _ => None,

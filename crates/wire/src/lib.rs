@@ -7,6 +7,7 @@
 mod adapter;
 pub mod body;
 mod call;
+mod direct;
 mod error;
 pub mod format;
 mod layering;
@@ -23,6 +24,7 @@ pub mod toolkit;
 
 pub use adapter::choosing;
 pub use call::{Call, Content, Context, Read, Reply, Style, Updates, Writer, Written};
+pub use direct::{Direct, WHOLE_ANSWERS};
 pub use error::{ApiError, Kind};
 pub use format::{Format, Media};
 pub use layering::{layered, with_defaults};

@@ -6,6 +6,7 @@
 mod cells;
 mod header;
 mod prompt;
+mod revise;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ pub use header::{Header, NoHeader, SAMPLE_BYTES, distinct_names, is_table, sampl
 pub use prompt::{
     ADAPTER_ID, adapter_fields, beside_messages, field, own_parameters, parts, same_name,
 };
-pub use prompt::{ID, INPUTS, PARAMETERS, Prompt, TEXT, Template};
+pub use prompt::{ID, INPUTS, MESSAGES, PARAMETERS, Prompt, TEXT, Template};
+pub use revise::{Revised, revise};
 pub use rows::{Row, Rows};
 pub use write::{cell, is_formula, write_row};

@@ -6,7 +6,7 @@ use wire::text::{self, Encoding, Line, Lines, UTF_8};
 use super::file::{InputFile, head};
 use super::media::Passing;
 use super::names::{Format, inner_extension, is_media};
-use super::{first_edition, json, parquet};
+use super::{first_edition, frame, json, parquet};
 use crate::error::{Error, Result};
 
 /// Files that people try, by their first bytes, with what to do instead.
@@ -50,6 +50,8 @@ pub enum TextLayout {
     JsonLines,
     /// An array, or values that span lines.
     JsonValues,
+    /// A DataFrame of so many columns, one after another.
+    Frame(usize),
     /// With a column or a template, never a guess.
     Table(Header, Prompt),
 }
@@ -71,7 +73,9 @@ impl Layout {
         if named == Some(Format::Parquet) || start.starts_with(PARQUET) && start.contains(&0) {
             return Ok((
                 Self::Parquet,
-                !is_first && parquet::has_respelt_column(file, &reading.parquet_memory),
+                !is_first
+                    && (parquet::has_respelt_column(file, &reading.parquet_memory)
+                        || !parquet::partitions(&file.name).is_empty()),
             ));
         }
 
@@ -85,6 +89,13 @@ impl Layout {
         if is_overruled {
             let name = &file.name;
             tracing::warn!("{name} is read as a prompt on each line; --input-format overrides");
+        }
+        if sniffed == Format::Json
+            && !(is_first || is_overruled)
+            && let Some(count) =
+                frame::columns(Box::new(text::decoded(file.unpacked()?, encoding)))?
+        {
+            return Ok((Self::Text(encoding, TextLayout::Frame(count)), true));
         }
         let layout = match if is_overruled { Format::Lines } else { sniffed } {
             // Nothing but white space so far, which any reader of lines skips.
@@ -109,6 +120,7 @@ impl Layout {
             Self::Text(_, TextLayout::Lines) => "a prompt on each line".into(),
             Self::Text(_, TextLayout::JsonLines) => "JSON Lines".into(),
             Self::Text(_, TextLayout::JsonValues) => "JSON".into(),
+            Self::Text(_, TextLayout::Frame(_)) => "a DataFrame's JSON".into(),
             Self::Text(_, TextLayout::Table(_, Prompt::Column(name))) => {
                 format!("a table whose prompts are in `{name}`")
             }

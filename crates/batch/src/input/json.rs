@@ -130,7 +130,36 @@ impl Values {
         }
     }
 
+    /// Passes white space and commas, and then `byte` if it comes next. Says whether it did.
+    pub fn pass(&mut self, byte: u8) -> io::Result<bool> {
+        let is_next = !self.is_at_end()? && self.peek()? == Some(byte);
+        if is_next {
+            self.take()?;
+        }
+        Ok(is_next)
+    }
+
+    /// Passes white space and commas.
+    pub fn is_at_end(&mut self) -> io::Result<bool> {
+        while self.peek()?.is_some_and(|byte| byte == b',' || byte.is_ascii_whitespace()) {
+            self.take()?;
+        }
+        Ok(self.peek()?.is_none())
+    }
+
+    /// An object's next key or value, which ends before `stop`. `None` if the object ends first.
+    pub fn member(&mut self, stop: u8) -> io::Result<Option<Vec<u8>>> {
+        self.is_at_end()?;
+        Ok(Some(self.bytes(stop)?).filter(|bytes| !bytes.is_empty()))
+    }
+
     fn value(&mut self) -> io::Result<Row> {
+        let line = self.line;
+        Ok(row(line, within_limit(&self.bytes(b',')?).and_then(utf8)))
+    }
+
+    /// The next value's text, of which no more is kept than shows that it is over the limit.
+    fn bytes(&mut self, stop: u8) -> io::Result<Vec<u8>> {
         let line = self.line;
         let mut bytes = Vec::new();
         let mut depth = 0usize;
@@ -144,6 +173,7 @@ impl Values {
                     return Err(self.broken("a JSON value starts here and is never closed"));
                 }
                 None | Some(b',' | b']' | b'}' | b'\r' | b'\n') if !within => break,
+                Some(byte) if byte == stop && !within => break,
                 _ => {}
             }
             let byte = self.take()?;
@@ -159,11 +189,12 @@ impl Values {
                 bytes.push(byte);
             }
         }
-        Ok(row(
-            line,
-            if bytes.len() > MAX_RECORD_BYTES { Err(Unreadable::TooLarge) } else { utf8(&bytes) },
-        ))
+        Ok(bytes)
     }
+}
+
+pub fn within_limit(bytes: &[u8]) -> Result<&[u8], Unreadable> {
+    if bytes.len() > MAX_RECORD_BYTES { Err(Unreadable::TooLarge) } else { Ok(bytes) }
 }
 
 impl Iterator for Values {

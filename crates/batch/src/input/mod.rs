@@ -7,16 +7,17 @@ mod file;
 mod find;
 mod first_edition;
 mod format;
+mod frame;
 mod json;
 mod media;
 mod names;
 mod parquet;
 mod record;
 mod s3;
+mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
 use std::io;
 
 use serde_json::{Value, json};
@@ -35,13 +36,14 @@ pub use record::Defaults;
 pub(crate) use record::{Entry, Record, Request};
 
 use crate::digest::Digest;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, excerpt};
 use crate::location::Location;
 use format::{Layout, TextLayout};
 use record::{Row, Rows};
+pub(crate) use survey::{MAX_COLUMNS, Survey};
 
-/// The most columns that CSV output repeats.
-pub(crate) const MAX_COLUMNS: usize = 1024;
+/// The key that only a trial has in its identity.
+pub(crate) const TRIAL: &str = "--limit";
 
 pub struct Input {
     parts: Vec<Part>,
@@ -53,20 +55,14 @@ pub struct Input {
     pub defaults: Defaults,
     fingerprint: String,
     pub(crate) survey: Survey,
+    /// How many of its records the job has: all, but for a trial.
+    pub(crate) count: u64,
+    is_trial: bool,
 }
 
 struct Part {
     file: InputFile,
     layout: Layout,
-}
-
-/// What one pass over the input shows.
-#[derive(Default)]
-pub(crate) struct Survey {
-    pub records: u64,
-    /// Of all records, in order of first appearance. At most one more than [`MAX_COLUMNS`].
-    pub columns: Vec<String>,
-    pub asks_for_confidence: bool,
 }
 
 impl Part {
@@ -79,9 +75,11 @@ impl Part {
             Layout::Parquet => return parquet::rows(&self.file, edition, &reading.parquet_memory),
             Layout::Text(encoding, layout) => (encoding, layout),
         };
-        let text = text::decoded(self.file.unpacked()?, encoding);
+        let open = || Ok::<_, io::Error>(text::decoded(self.file.unpacked()?, encoding));
+        let text = open()?;
         let read: fn(Line) -> Row = match layout {
             TextLayout::JsonValues => return Ok(Box::new(json::Values::new(Box::new(text)))),
+            &TextLayout::Frame(count) => return frame::rows(count, || Ok(Box::new(open()?))),
             TextLayout::Table(header, _) => {
                 let rows = table::Rows::new(Lines::new(text), header, edition);
                 let rows = rows.map(|row| Ok(Row::of_table(row?, header)));
@@ -136,11 +134,39 @@ impl Input {
         }
         let fingerprint = digest.finish();
         let survey = Survey::default();
-        let mut input =
-            Self { parts, is_folder, reading, is_revised, defaults, fingerprint, survey };
+        let mut input = Self {
+            parts,
+            is_folder,
+            reading,
+            is_revised,
+            defaults,
+            fingerprint,
+            survey,
+            count: 0,
+            is_trial: false,
+        };
         input.survey = input.survey(location)?;
+        input.count = input.survey.records;
+        input.is_revised |= input.survey.is_revised;
         input.reading.parquet_memory.end_first_pass();
         Ok(input)
+    }
+
+    /// Leaves only so many records, spread evenly over the input.
+    pub fn limit(&mut self, most: u64) {
+        self.count = self.count.min(most);
+        self.is_trial = true;
+    }
+
+    /// A record's place among the job's, if it has one. Of a trial's equal stretches of the input,
+    /// each gives its middle record.
+    fn ordinal(&self, index: u64) -> Option<u64> {
+        if !self.is_trial {
+            return Some(index);
+        }
+        let [index, count, all] = [index, self.count, self.survey.records].map(u128::from);
+        let stretch = (2 * index + 1) * count / (2 * all);
+        ((2 * stretch + 1) * all / (2 * count) == index).then_some(stretch as u64)
     }
 
     /// The memory of the helper that decodes it, if it needs one, or of its largest file on its way.
@@ -160,34 +186,13 @@ impl Input {
 
     fn survey(&self, location: &Location) -> Result<Survey> {
         let mut survey = Survey::default();
-        let mut bad = 0;
-        let mut first_problem = None;
-        let mut seen = HashSet::new();
-        for item in self.records(|_| true) {
-            let (record, request) = item?;
-            survey.records += 1;
-            for (name, _) in record.fields {
-                if survey.columns.len() <= MAX_COLUMNS && !seen.contains(&name) {
-                    seen.insert(name.clone());
-                    survey.columns.push(name);
-                }
-            }
-            match request {
-                Ok(Request { parameters, .. }) => {
-                    survey.asks_for_confidence |=
-                        parameters.is_some_and(|it| it.contains_key("confidence"));
-                }
-                Err(problem) => {
-                    bad += 1;
-                    first_problem.get_or_insert_with(|| format!("{}: {problem}", record.place));
-                }
-            }
-        }
+        self.records(|_| true).try_for_each(|entry| entry.map(|entry| survey.add(entry)))?;
+        let bad = survey.bad;
         let name = match &self.parts[..] {
             [only] if !self.is_folder => format!("{} ({})", only.file.name, only.layout.describe()),
             parts => format!("{location} ({} files)", parts.len()),
         };
-        match (survey.records, first_problem) {
+        match (survey.records, &survey.first_problem) {
             (0, _) => return Err(Error::Failed(format!("{name} has no records"))),
             (records, Some(problem)) if records == bad => {
                 return Err(Error::Usage(format!("no record of {name} can be read; {problem}")));
@@ -199,10 +204,16 @@ impl Input {
             }
             (records, None) => tracing::info!("{name} has {records} records"),
         }
+        if let Some(column) = self.defaults.id_column.as_ref().filter(|_| !survey.has_ids) {
+            let columns = excerpt(&survey.columns.join("`, `"), 300);
+            let problem =
+                format!("--id-column is `{column}`, but no record of {name} has a value there");
+            return Err(Error::Usage(format!("{problem}; its columns are `{columns}`")));
+        }
         Ok(survey)
     }
 
-    /// The records whose index is `wanted`.
+    /// The records whose [ordinal](Record::ordinal) is `wanted`.
     pub(crate) fn records<'a>(
         &'a self,
         wanted: impl Fn(u64) -> bool + 'a,
@@ -213,7 +224,13 @@ impl Input {
             rows.map(move |row| (part, row))
         });
         (0..).zip(rows).filter_map(move |(index, (part, row))| match row {
-            Ok(row) => wanted(index).then(|| self.record(index, part, row)),
+            Ok(row) => {
+                let ordinal = self.ordinal(index).filter(|&ordinal| wanted(ordinal))?;
+                Some(
+                    self.record(index, part, row)
+                        .map(|(it, request)| (Record { ordinal, ..it }, request)),
+                )
+            }
             Err(cause) => Some(Err(Error::cannot("read", &part.file.name, cause))),
         })
     }
@@ -232,12 +249,20 @@ impl Input {
                     &self.defaults,
                 ));
             }
-            Layout::Parquet => ("row", &self.reading.prompt),
+            Layout::Parquet | Layout::Text(_, TextLayout::Frame(_)) => {
+                ("row", &self.reading.prompt)
+            }
             Layout::Text(_, TextLayout::Table(_, prompt)) => ("line", prompt),
             Layout::Text(..) => ("line", &self.reading.prompt),
         };
         let file = if self.is_folder { format!(" of {}", part.file.name) } else { String::new() };
-        Ok(Record::read(index, format!("{unit} {}{file}", row.line), row, prompt, &self.defaults))
+        Ok(Record::read(
+            index,
+            format!("{unit} {}{file}", row.line),
+            row,
+            (prompt, self.reading.edition),
+            &self.defaults,
+        ))
     }
 
     /// All about the input that decides the output, under names for a message.
@@ -261,6 +286,15 @@ impl Input {
         });
         if self.is_revised {
             identity["the edition of the rules that read the input"] = json!(edition);
+        }
+        let Defaults { direct, parameters, id_column, .. } = &self.defaults;
+        let more = [
+            ("--id-column", id_column.as_deref().map(Value::from)),
+            (TRIAL, self.is_trial.then(|| self.count.into())),
+        ];
+        let more = more.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+        for (name, value) in more.chain(direct.iter().flat_map(|it| it.identity(parameters))) {
+            identity[name] = value;
         }
         identity
     }

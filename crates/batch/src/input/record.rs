@@ -3,7 +3,11 @@
 use std::io;
 
 use serde_json::{Map, Value, json};
-use wire::table::{self, CELL_BYTES, Header, ID, INPUTS, PARAMETERS, Prompt, TEXT, own_parameters};
+use wire::openai::batch::{self as openai, Route};
+use wire::table::{
+    self, CELL_BYTES, Edition, Header, ID, INPUTS, PARAMETERS, Prompt, Revised, TEXT,
+    own_parameters,
+};
 use wire::text::Unreadable;
 
 pub type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
@@ -72,6 +76,8 @@ pub fn explain(problem: Unreadable) -> String {
 pub struct Record {
     /// The record's index among all of the input's records, from 0.
     pub index: u64,
+    /// Its index among the job's records, which in a trial are only some of the input's.
+    pub ordinal: u64,
     /// Where the record is, for messages: `line 2`, for example.
     pub place: String,
     /// The record's id, as JSON text.
@@ -79,6 +85,12 @@ pub struct Record {
     pub fields: Map<String, Value>,
     pub notices: Vec<String>,
     pub weight: usize,
+    /// The length of its prompt, which says how long it will take.
+    pub prompt_bytes: usize,
+    /// Whether an answer that is cut will have a notice, so that one without has ended by itself.
+    pub reports_cuts: bool,
+    /// Whether the first edition would read it otherwise.
+    pub is_revised: bool,
 }
 
 #[derive(Clone)]
@@ -89,10 +101,17 @@ pub struct Request {
     pub parameters: Option<Map<String, Value>>,
     /// The sampling seed, for a record that has none of its own.
     pub seed: Option<u64>,
+    /// Set if `body` is one of OpenAI's.
+    pub route: Option<Route>,
 }
 
 impl Request {
     pub fn into_body(mut self) -> Value {
+        if let Some(route) = self.route {
+            let seed = self.seed.filter(|_| route != Route::Embeddings);
+            self.body.extend(seed.map(|seed| ("seed".to_owned(), seed.into())));
+            return self.body.into();
+        }
         if let Some(seed) = self.seed {
             self.parameters.get_or_insert_default().insert("seed".into(), seed.into());
         }
@@ -113,6 +132,8 @@ pub struct Defaults {
     pub task: Option<tasks::Task>,
     /// A handler gets the whole record.
     pub has_handler: bool,
+    pub direct: Option<wire::Direct>,
+    pub id_column: Option<String>,
 }
 
 impl Record {
@@ -130,51 +151,134 @@ impl Record {
             let takes_texts = defaults.task.as_ref().is_some_and(|task| !task.takes_files());
             let inputs = if takes_texts { json!({"image": inputs}) } else { inputs.into() };
             let body = Map::from_iter([(INPUTS.into(), inputs)]);
-            Request { body, parameters, seed: Some(seed(defaults.seed, index)) }
+            Request { body, parameters, seed: Some(seed(defaults.seed, index)), route: None }
         });
         let (id, fields) = (Some(Value::from(&*name).to_string()), row.fields.unwrap_or_default());
-        (Self { index, place: name, id, fields, notices: Vec::new(), weight: row.weight }, request)
+        (Self { id, fields, ..Self::new(index, name, row.weight) }, request)
+    }
+
+    fn new(index: u64, place: String, weight: usize) -> Self {
+        let (id, fields, notices, reports_cuts, is_revised) = Default::default();
+        let (ordinal, prompt_bytes) = (index, weight);
+        Self {
+            index,
+            ordinal,
+            place,
+            id,
+            fields,
+            notices,
+            weight,
+            prompt_bytes,
+            reports_cuts,
+            is_revised,
+        }
     }
 
     pub fn read(
         index: u64,
         place: String,
         row: Row,
-        prompt: &Prompt,
+        (prompt, edition): (&Prompt, Edition),
         defaults: &Defaults,
     ) -> Entry {
         let Row { fields, weight, notice, exact_id, is_text, .. } = row;
+        let mut record =
+            Self { notices: Vec::from_iter(notice), ..Self::new(index, place, weight) };
+        let is_current = edition != Edition::First;
+        let is_openai = is_current && fields.as_ref().is_ok_and(openai::is_request);
+        let is_whole = defaults.has_handler && !is_text;
         let request = fields.as_ref().map_err(String::clone).and_then(|fields| {
-            let parameters = wire::layered(&defaults.parameters, own_parameters(fields)?);
-            let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
-            let gathered = defaults.task.as_ref().and_then(|task| table::parts(task, fields));
-            let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);
-            let is_whole = defaults.has_handler && !is_text;
-            let mut body =
-                if is_whole { fields.clone() } else { table::adapter_fields(fields).collect() };
-            // A request, or a record that only the handler understands, goes as to a server.
-            let is_chosen = matches!(prompt, Prompt::Column(_) | Prompt::Template(_));
-            if is_whole && !is_chosen && (fields.contains_key(INPUTS) || inputs.is_err()) {
-                let has_parameters = fields.contains_key(PARAMETERS) || !parameters.is_empty();
-                return Ok(Request {
-                    body,
-                    parameters: has_parameters.then_some(parameters),
-                    seed,
-                });
+            if is_openai {
+                record.is_revised = true;
+                return Request::of_openai(index, fields, defaults);
             }
-            body.insert(INPUTS.into(), inputs?);
-            Ok(Request { body, parameters: Some(parameters), seed })
+            let revised = if is_current {
+                table::revise(fields, prompt, is_whole)
+            } else {
+                Ok(Revised::default())
+            };
+            record.is_revised = !revised.as_ref().is_ok_and(|it| it.fields.is_none());
+            let Revised { fields: revised, notices } = revised?;
+            let fields = revised.as_ref().unwrap_or(fields);
+            record.notices.extend(notices);
+            if matches!(prompt, Prompt::Obvious) && !defaults.has_handler {
+                record.notices.extend(strays(fields));
+            }
+            Request::read(index, fields, prompt, is_whole, defaults)
         });
-        let fields = fields.unwrap_or_default();
-        let id = table::field(&fields, ID).filter(|id| !id.is_null() && *id != "");
+        record.fields = fields.unwrap_or_default();
+        let name =
+            defaults.id_column.as_deref().unwrap_or(if is_openai { openai::CUSTOM_ID } else { ID });
+        let id = table::field(&record.fields, name).filter(|id| !id.is_null() && *id != "");
         // pandas writes an empty cell as `NaN`, which the output's JSON cannot hold.
         let id = id.filter(|id| tasks::python_json::is_finite(id));
-        let id = exact_id.or_else(|| id.map(Value::to_string));
-        let mut notices = Vec::from_iter(notice);
-        if matches!(prompt, Prompt::Obvious) && !defaults.has_handler {
-            notices.extend(strays(&fields));
+        record.id = exact_id.filter(|_| name == ID).or_else(|| id.map(Value::to_string));
+        if let Ok(Request { body, parameters, .. }) = &request {
+            record.prompt_bytes = body.values().map(text_bytes).sum();
+            let asked = parameters.as_ref().and_then(|it| it.get(wire::WHOLE_ANSWERS));
+            record.reports_cuts = asked.is_some_and(|it| it == true);
         }
-        (Self { index, place, id, fields, notices, weight }, request)
+        (record, request)
+    }
+}
+
+impl Request {
+    fn read(
+        index: u64,
+        fields: &Map<String, Value>,
+        prompt: &Prompt,
+        is_whole: bool,
+        defaults: &Defaults,
+    ) -> Result<Self, String> {
+        let mut parameters = wire::layered(&defaults.parameters, own_parameters(fields)?);
+        let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
+        let gathered = defaults.task.as_ref().and_then(|task| table::parts(task, fields));
+        let inputs = gathered.map_or_else(|| prompt.inputs(fields), Ok);
+        let mut body =
+            if is_whole { fields.clone() } else { table::adapter_fields(fields).collect() };
+        // A request, or a record that only the handler understands, goes as to a server.
+        let is_chosen = matches!(prompt, Prompt::Column(_) | Prompt::Template(_));
+        if is_whole && !is_chosen && (fields.contains_key(INPUTS) || inputs.is_err()) {
+            let has_parameters = fields.contains_key(PARAMETERS) || !parameters.is_empty();
+            return Ok(Self {
+                body,
+                parameters: has_parameters.then_some(parameters),
+                seed,
+                route: None,
+            });
+        }
+        let mut inputs = inputs?;
+        if let Some(direct) = &defaults.direct {
+            let column =
+                if let Prompt::Template(it) = prompt { it.longest_column(fields) } else { None };
+            direct.adapt(&mut inputs, &mut parameters, column);
+        }
+        body.insert(INPUTS.into(), inputs);
+        Ok(Self { body, parameters: Some(parameters), seed, route: None })
+    }
+
+    fn of_openai(
+        index: u64,
+        fields: &Map<String, Value>,
+        defaults: &Defaults,
+    ) -> Result<Self, String> {
+        let (route, mut body) = openai::read(fields)?;
+        let seed = body.get("seed").is_none_or(Value::is_null).then(|| seed(defaults.seed, index));
+        if let Some((direct, messages)) =
+            defaults.direct.as_ref().zip(body.get_mut(table::MESSAGES))
+        {
+            direct.add_system(messages);
+        }
+        Ok(Self { body, parameters: Some(defaults.parameters.clone()), seed, route: Some(route) })
+    }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(entries) => entries.values().map(text_bytes).sum(),
+        _ => 1,
     }
 }
 

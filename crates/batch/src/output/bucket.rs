@@ -35,7 +35,9 @@ struct Pieces {
 
 pub struct Objects {
     bucket: Bucket,
+    /// Of the lines, which are the output unless it is exported.
     key: String,
+    progress_key: String,
     output: Location,
     pieces: Pieces,
     version: Option<Version>,
@@ -54,15 +56,17 @@ impl Objects {
             return Err(Error::Usage(problem));
         }
         let bucket = Bucket::open(bucket)?;
-        let key = key.to_owned();
+        let progress_key = format!("{key}{SUFFIX}");
+        let key = format!("{key}{}", fresh.style.format.suffix_of_lines());
         let output = output.clone();
-        let (saved, version) = bucket.get(&format!("{key}{SUFFIX}"))?.unzip();
+        let (saved, version) = bucket.get(&progress_key)?.unzip();
         let read = |bytes: &[u8]| -> Result<(Progress, Pieces)> {
             Ok((Progress::read(bytes, &output)?, Progress::read(bytes, &output)?))
         };
         let saved = saved.as_deref().map(read).transpose()?;
         let existing = bucket.head(&key)?;
-        let mut objects = Self { bucket, key, output, pieces: Pieces::default(), version };
+        let mut objects =
+            Self { bucket, key, progress_key, output, pieces: Pieces::default(), version };
         // Deleting the finished output asks for a new start.
         let progress = match saved.filter(|(_, pieces)| existing.is_some() || !pieces.joined) {
             None if existing.is_some() => return Err(unrelated(&objects.output)),
@@ -134,7 +138,7 @@ impl Objects {
     }
 
     fn folder(&self) -> String {
-        format!("{}{SUFFIX}.pieces", self.key)
+        format!("{}.pieces", self.progress_key)
     }
 
     fn piece(&self, run: &str, number: u64) -> String {
@@ -153,8 +157,7 @@ impl Objects {
         self.pieces.commits += 1;
         let saved = Saved { progress, pieces: &self.pieces };
         let bytes = serde_json::to_vec(&saved).expect("every key is a string");
-        let put =
-            self.bucket.replace(&format!("{}{SUFFIX}", self.key), bytes, self.version.take())?;
+        let put = self.bucket.replace(&self.progress_key, bytes, self.version.take())?;
         self.version = Some(put.ok_or_else(|| in_use(&self.output))?);
         Ok(())
     }

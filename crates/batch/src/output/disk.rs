@@ -15,15 +15,18 @@ use crate::location::Location;
 
 pub struct Disk {
     file: File,
+    /// Of the lines, which are the output unless it is exported.
     path: PathBuf,
+    output: PathBuf,
     /// The text of a retry, which commits then add to.
     retry: Option<File>,
 }
 
 impl Disk {
     /// Gives the progress to go on from, which for a new job is `fresh`.
-    pub fn open(path: &Path, fresh: Progress) -> Result<(Self, Progress)> {
-        let output = Location::Path(path.into());
+    pub fn open(named: &Path, fresh: Progress) -> Result<(Self, Progress)> {
+        let path = &with_suffix(named, fresh.style.format.suffix_of_lines());
+        let output = Location::Path(named.into());
         let cannot = |cause| Error::cannot("write", &output, cause);
         let existed = match path.metadata() {
             Ok(metadata) if !metadata.is_file() => {
@@ -34,7 +37,12 @@ impl Disk {
         };
         fs::create_dir_all(path.parent().unwrap_or(Path::new(""))).map_err(cannot)?;
         let file = File::options().read(true).append(true).create(true).open(path);
-        let disk = Self { file: file.map_err(cannot)?, path: path.into(), retry: None };
+        let disk = Self {
+            file: file.map_err(cannot)?,
+            path: path.into(),
+            output: named.into(),
+            retry: None,
+        };
         disk.file.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => in_use(&output),
             TryLockError::Error(cause) => Error::cannot("lock", &output, cause),
@@ -82,7 +90,7 @@ impl Disk {
     }
 
     fn beside(&self, suffix: &str) -> PathBuf {
-        with_suffix(&self.path, suffix)
+        with_suffix(&self.output, suffix)
     }
 
     /// The file that the output is, if it is a link, and the retry's file beside that.

@@ -1,76 +1,82 @@
-//! A record's line: JSON, or a row for a spreadsheet.
+//! A record's line: JSON, or a row of a table.
 
 use std::fmt::Write;
 use std::io::{self, BufRead};
-use std::str::FromStr;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wire::table::cell;
-use wire::table::{distinct_names, write_row};
+use tasks::python_json;
+use wire::openai::batch as openai;
+use wire::table::{Edition, INPUTS, cell, distinct_names, write_row};
 
+use super::format::OutputFormat;
+use crate::answer::Answer;
 use crate::error::{Error, Result};
+use crate::gist::{self, CHOICES, CONFIDENCE};
 use crate::input::{MAX_COLUMNS, Record, Survey};
-use crate::location::{Location, extension};
 
 const JSON_OPENING: &str = r#"{"index":"#;
-const CONFIDENCE: &str = "confidence_score";
+/// The plain columns that every table has.
+const PLAIN: [&str; 5] = ["label", "score", "finish_reason", "input_tokens", "generated_tokens"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OutputFormat {
-    Jsonl,
-    Csv,
-    Tsv,
-}
-
-impl FromStr for OutputFormat {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
-        serde_json::from_value(name.into()).map_err(|_| "it takes one of jsonl, csv, tsv")
-    }
-}
-
-impl OutputFormat {
-    /// The format that the output's extension implies, if any. An extension of a format that we
-    /// cannot write is refused.
-    pub(crate) fn promised_by(output: &Location) -> Result<Option<Self>> {
-        match extension(&output.to_string()).as_str() {
-            ending @ ("gz" | "zst" | "zip" | "parquet" | "xlsx" | "xls") => Err(Error::Usage(
-                format!("--output cannot be a .{ending} file; it is JSON Lines, CSV or TSV"),
-            )),
-            ending => Ok(ending.parse().ok()),
-        }
-    }
-}
+/// An answer, or why there is none.
+pub type Outcome<'a> = std::result::Result<&'a Answer, &'a str>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Style {
     pub format: OutputFormat,
-    /// The input's columns, which CSV and TSV output repeat.
+    /// The input's columns, which a table repeats.
     pub columns: Vec<String>,
     pub confidence: bool,
+    /// A table's last columns, which the first edition has none of.
+    #[serde(default)]
+    pub plain: Vec<String>,
+    /// And after those, the properties of the answers' schemas.
+    #[serde(default)]
+    pub properties: Vec<String>,
 }
 
 impl Style {
-    pub fn new(format: OutputFormat, survey: &Survey) -> Result<Self> {
-        let columns = if format == OutputFormat::Jsonl { &[][..] } else { &survey.columns };
-        if columns.len() > MAX_COLUMNS {
-            let problem = format!("the input has over {MAX_COLUMNS} columns; write JSON Lines");
-            return Err(Error::Usage(problem));
+    pub fn new(format: OutputFormat, survey: &Survey, edition: Edition) -> Result<Self> {
+        let (columns, plain, properties) = Default::default();
+        let mut style =
+            Self { format, columns, confidence: survey.asks_for_confidence, plain, properties };
+        if format.has_columns() {
+            style.columns.clone_from(&survey.columns);
         }
-        Ok(Self { format, columns: columns.to_vec(), confidence: survey.asks_for_confidence })
+        if format.has_columns() && edition != Edition::First {
+            style.properties.clone_from(&survey.properties);
+            let plain =
+                PLAIN.into_iter().chain(survey.has_choices.then_some(CHOICES)).map(String::from);
+            // A schema's own `label` or `score` is what the user means by that column.
+            style.plain = plain.filter(|name| !survey.properties.contains(name)).collect();
+        }
+        if style.columns.len().max(style.properties.len()) > MAX_COLUMNS {
+            let problem = format!("the input or its schemas have over {MAX_COLUMNS} columns");
+            return Err(Error::Usage(format!("{problem}; write JSON Lines")));
+        }
+        Ok(style)
+    }
+
+    /// A table's columns, before they are made distinct.
+    pub fn names(&self) -> Vec<String> {
+        let ours = ["output"].into_iter().chain(self.confidence.then_some(CONFIDENCE));
+        let ours = ours.chain(["error", "notices"]).map(String::from);
+        self.columns
+            .iter()
+            .cloned()
+            .chain(ours)
+            .chain(self.plain.clone())
+            .chain(self.properties.clone())
+            .collect()
     }
 
     pub fn header(&self) -> String {
-        if self.format == OutputFormat::Jsonl {
+        if !self.format.is_sheet() {
             return String::new();
         }
-        let mut names = self.columns.clone();
-        let ours = ["output"].into_iter().chain(self.confidence.then_some(CONFIDENCE));
-        names.extend(ours.chain(["error", "notices"]).map(String::from));
+        let names = self.names();
         // A JSON key may be empty, and stays so.
         let names = names.iter().zip(distinct_names(&names));
         let names =
@@ -81,24 +87,77 @@ impl Style {
 
     /// How any output in this style begins.
     pub fn opening(&self) -> String {
-        if self.format == OutputFormat::Jsonl { JSON_OPENING.into() } else { self.header() }
+        match self.format {
+            OutputFormat::Csv | OutputFormat::Tsv => self.header(),
+            OutputFormat::OpenAi => openai::OPENING.into(),
+            OutputFormat::Jsonl | OutputFormat::Parquet | OutputFormat::Npy => JSON_OPENING.into(),
+        }
     }
 
-    /// `outcome` is the answer as compact JSON, or why there is none.
-    pub fn line(&self, record: &Record, outcome: std::result::Result<&str, &str>) -> String {
+    /// Why this answer cannot be written, if it cannot.
+    pub fn refusal(&self, answer: &Answer) -> Option<&'static str> {
+        (self.format == OutputFormat::Npy && gist::vector(&answer.value()).is_none())
+            .then_some("its answer is not one vector, which is all that a row of .npy can hold")
+    }
+
+    pub fn line(&self, record: &Record, outcome: Outcome) -> String {
         let outcome = outcome.map_err(|problem| format!("{}: {problem}", record.place));
-        if self.format == OutputFormat::Jsonl {
-            return json_line(record, outcome);
+        let json = outcome.clone().map(|answer| answer.json.as_str());
+        match self.format {
+            OutputFormat::Jsonl | OutputFormat::Npy => json_line(record, json),
+            OutputFormat::Csv | OutputFormat::Tsv => {
+                let text =
+                    |value: &Value| if value.is_null() { String::new() } else { cell(value) };
+                self.row(self.cells(record, outcome).iter().map(text).collect())
+            }
+            OutputFormat::Parquet => {
+                let error = json!(json.err());
+                let row = python_json::to_string(&self.cells(record, outcome));
+                format!("{JSON_OPENING}{},\"error\":{error},\"row\":{row}}}\n", record.index)
+            }
+            OutputFormat::OpenAi => {
+                let id = record.id.as_ref().and_then(|id| serde_json::from_str(id).ok());
+                let mut line = openai::line(record.index, id.unwrap_or_default(), json);
+                if !record.notices.is_empty() {
+                    line["notices"] = json!(record.notices);
+                }
+                format!("{line}\n")
+            }
         }
-        let given = |name| {
-            record.fields.get(name).filter(|value| !value.is_null()).map(cell).unwrap_or_default()
-        };
+    }
+
+    fn cells(&self, record: &Record, outcome: std::result::Result<&Answer, String>) -> Vec<Value> {
+        let answer = outcome.as_ref().ok().copied();
+        let value = answer.map(Answer::value).unwrap_or_default();
+        let only = gist::only(&value);
+        let given = |name| record.fields.get(name).cloned().unwrap_or_default();
         let mut cells: Vec<_> = self.columns.iter().map(given).collect();
-        let (output, confidence) = outcome.as_deref().map(answer_cells).unwrap_or_default();
-        cells.push(output);
-        cells.extend(self.confidence.then_some(confidence));
-        cells.extend([outcome.err().unwrap_or_default(), record.notices.join("; ")]);
-        self.row(cells)
+        cells.push(match only {
+            Some(only) => only.clone(),
+            None if self.format.is_sheet() => answer.map(|it| it.json.as_str()).into(),
+            None => value.clone(),
+        });
+        cells.extend(self.confidence.then(|| gist::field(&value, CONFIDENCE).cloned().into()));
+        let notices = Some(record.notices.join("; ")).filter(|it| !it.is_empty());
+        cells.extend([outcome.err().into(), notices.into()]);
+
+        // The labels of several inputs look like those of one.
+        let is_one = !record.fields.get(INPUTS).is_some_and(|it| it[1].is_string());
+        let best = gist::labels(&value).into_iter().next().filter(|_| is_one);
+        let counted = answer.filter(|answer| answer.input_tokens > 0);
+        cells.extend(self.plain.iter().map(|name| match name.as_str() {
+            "label" => best.map(|best| best.0.clone()).into(),
+            "score" => best.map(|best| best.1).or(only.and_then(Value::as_f64)).into(),
+            "finish_reason" => answer.and_then(|_| finish_reason(record)).into(),
+            "input_tokens" => counted.map(|it| it.input_tokens).into(),
+            "generated_tokens" => counted.map(|it| it.generated_tokens).into(),
+            name => gist::field(&value, name).cloned().into(),
+        }));
+        let text = only.and_then(Value::as_str).filter(|_| !self.properties.is_empty());
+        let object: Value =
+            text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        cells.extend(self.properties.iter().map(|name| object[name].clone()));
+        cells
     }
 
     /// The next record's line of an output. It lacks a line break if the output ends first.
@@ -107,7 +166,7 @@ impl Style {
         let mut quotes = 0;
         loop {
             let start = line.len();
-            if output.read_line(&mut line)? == 0 || self.format == OutputFormat::Jsonl {
+            if output.read_line(&mut line)? == 0 || !self.format.is_sheet() {
                 return Ok(line);
             }
             quotes += line[start..].matches('"').count();
@@ -123,21 +182,23 @@ impl Style {
         struct Keys {
             error: Option<IgnoredAny>,
         }
-        if self.format == OutputFormat::Jsonl {
-            return serde_json::from_str(line).is_ok_and(|Keys { error }| error.is_some());
+        if !self.format.is_sheet() {
+            return python_json::from_slice(line.as_bytes())
+                .is_ok_and(|Keys { error }| error.is_some());
         }
         let mut builder = csv::ReaderBuilder::new();
         let rows =
             builder.has_headers(false).delimiter(self.delimiter()).from_reader(line.as_bytes());
-        // The last two cells are `error` and `notices`.
+        let column = self.columns.len() + 1 + usize::from(self.confidence);
         let row = rows.into_byte_records().next().and_then(|row| row.ok());
-        row.is_some_and(|row| row.iter().nth_back(1).is_some_and(|error| !error.is_empty()))
+        row.is_some_and(|row| row.get(column).is_some_and(|error| !error.is_empty()))
     }
 
-    /// Whether `line` could be record `index`'s. A JSON line names its record, but a table's row
+    /// Whether `line` could be record `index`'s. A JSON line names its record, but a sheet's row
     /// does not.
     pub fn may_be_of(&self, index: u64, line: &str) -> bool {
-        self.format != OutputFormat::Jsonl || line.starts_with(&format!("{JSON_OPENING}{index},"))
+        let rest = || line.strip_prefix(&format!("{}{index}", self.opening()));
+        self.format.is_sheet() || rest().is_some_and(|rest| rest.starts_with([',', '"']))
     }
 
     fn row(&self, cells: Vec<String>) -> String {
@@ -167,26 +228,8 @@ fn json_line(record: &Record, outcome: std::result::Result<&str, String>) -> Str
     line + "}\n"
 }
 
-/// The text and its confidence; or, of an answer that holds more than those, all the JSON.
-///
-/// It goes by the JSON, since a handler and a remote server give nothing else, and a record's row
-/// must not depend on what answered it.
-fn answer_cells(json: &str) -> (String, String) {
-    let answer: Value = serde_json::from_str(json).unwrap_or_default();
-    let [result] = objects(&answer)[..] else { return (json.into(), String::new()) };
-    let confidence = result.get(CONFIDENCE);
-    let is_plain = result.len() == 1 + usize::from(confidence.is_some());
-    let text = result.values().next().filter(|_| is_plain).map(|only| {
-        let last_message = only.as_array().and_then(|messages| messages.last()?.get("content"));
-        cell(last_message.unwrap_or(only))
-    });
-    (text.unwrap_or_else(|| json.into()), confidence.map(cell).unwrap_or_default())
-}
-
-/// The objects of an answer, out of however many lists hold them.
-fn objects(answer: &Value) -> Vec<&serde_json::Map<String, Value>> {
-    match answer {
-        Value::Array(items) => items.iter().flat_map(objects).collect(),
-        _ => answer.as_object().into_iter().collect(),
-    }
+/// In OpenAI's words, where it is known.
+fn finish_reason(record: &Record) -> Option<&'static str> {
+    let is_cut = record.notices.iter().any(|notice| notice.starts_with(tasks::UNFINISHED));
+    record.reports_cuts.then_some(if is_cut { "length" } else { "stop" })
 }

@@ -1,7 +1,10 @@
 //! Lines out, in order, with the progress that lets a job continue.
 
 mod bucket;
+mod destination;
 mod disk;
+mod export;
+mod format;
 mod lines;
 mod progress;
 mod retry;
@@ -10,102 +13,27 @@ mod store;
 use std::time::Instant;
 
 use serde_json::{Map, Value};
-use wire::table::Edition;
 
-pub use lines::OutputFormat;
+pub use destination::Destination;
+pub use format::OutputFormat;
+pub(crate) use lines::Outcome;
 pub use progress::Totals;
 pub(crate) use progress::{Progress, SUFFIX};
 
-use crate::error::{Error, Result, difference};
+use crate::answer::Answer;
+use crate::error::{Result, difference};
 use crate::input::{Input, Record, find_file};
+use crate::notices::Tally;
 use crate::{Location, Shard};
+use destination::{delete, exists, unfinished};
 use lines::Style;
 use retry::Retry;
-use store::{StandardOutput, Store};
+use store::{Nowhere, StandardOutput, Store};
 
 /// Once this much output waits for earlier lines, the job stops running ahead.
 pub(crate) const HELD_BYTES: usize = 4 << 20;
 /// Once this much output is unsaved, it is committed without waiting for the next interval.
 pub(crate) const UNSAVED_BYTES: usize = 4 << 20;
-
-/// Where a shard's lines go, and in what form.
-pub struct Destination {
-    location: Location,
-    format: OutputFormat,
-    shard: Shard,
-    /// The finished job whose errors are to be answered again.
-    finished: Option<Progress>,
-}
-
-impl Destination {
-    /// Without a `format`, the output's extension decides it.
-    pub fn new(
-        location: &Location,
-        format: Option<OutputFormat>,
-        shard: Shard,
-        input: &Location,
-    ) -> Result<Self> {
-        let location = location.for_shard(shard);
-        if input.holds(&location) {
-            let problem = format!("--output {location} would be part of --input {input}");
-            return Err(Error::Usage(format!("{problem}; put it elsewhere")));
-        }
-        if location.to_string().ends_with('/') {
-            let fix = format!("name a file, such as {location}answers.jsonl");
-            return Err(Error::Usage(format!("--output {location} is a folder; {fix}")));
-        }
-        let format = format.or(OutputFormat::promised_by(&location)?);
-        Ok(Self { location, format: format.unwrap_or(OutputFormat::Jsonl), shard, finished: None })
-    }
-
-    /// Asks for the errors of the job that has finished here to be answered again.
-    pub fn for_retry(self) -> Result<Self> {
-        let location = &self.location;
-        if *location == Location::Standard {
-            let problem = "--retry-errors needs the --output of a finished job, which - cannot be";
-            return Err(Error::Usage(problem.into()));
-        }
-        let finished = self.saved().map_err(|error| unfinished(location, error))?;
-        if !finished.is_complete() {
-            let share = finished.shard.share(finished.records);
-            let problem = format!("it has {} of its {share} records", finished.written);
-            return Err(unfinished(location, problem));
-        }
-        Ok(Self { finished: Some(finished), ..self })
-    }
-
-    fn saved(&self) -> Result<Progress> {
-        Progress::read(find_file(&self.location.with_suffix(SUFFIX))?.read()?, &self.location)
-    }
-
-    /// The edition of the rules by which a job begun here read its input.
-    pub fn edition(&self) -> Edition {
-        self.begun().map(|begun| begun.edition).unwrap_or_default()
-    }
-
-    /// The identity of a job that an earlier release began here, under its own defaults.
-    pub fn earlier_job(&self) -> Option<Map<String, Value>> {
-        let begun = self.begun().filter(|_| self.finished.is_none())?;
-        (begun.edition != Edition::default()).then_some(begun.job)
-    }
-
-    /// Progress that cannot be read is reported when the output is opened.
-    fn begun(&self) -> Option<Progress> {
-        let is_new = match &self.location {
-            Location::Standard => true,
-            Location::Path(path) => !path.exists(),
-            Location::S3 { .. } => false,
-        };
-        (!is_new).then(|| self.saved().ok()).flatten()
-    }
-}
-
-fn unfinished(output: &Location, problem: impl std::fmt::Display) -> Error {
-    Error::Failed(format!(
-        "--retry-errors needs a finished job, and {output} is none: {problem}. Run the job to its \
-         end without that flag first"
-    ))
-}
 
 pub struct Output {
     location: Location,
@@ -122,7 +50,11 @@ pub struct Output {
 impl Output {
     /// Begins or continues a job. `model` is all about the model that decides its answers.
     pub fn open(destination: Destination, input: &Input, model: Value) -> Result<Self> {
-        let Destination { location, format, shard, finished } = destination;
+        if destination.starts_again {
+            destination.clear()?;
+        }
+        let format = destination.format(&input.survey);
+        let Destination { location, shard, finished, .. } = destination;
         let parts = [input.identity(), model, serde_json::json!({"--output-format": format})];
         let job: Map<_, _> = parts
             .iter()
@@ -130,14 +62,15 @@ impl Output {
             .flatten()
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
-        let style = Style::new(format, &input.survey)?;
-        let mut fresh = Progress::new(job, shard, style, input.survey.records);
+        let style = Style::new(format, &input.survey, input.reading.edition)?;
+        let mut fresh = Progress::new(job, shard, style, input.count);
         fresh.edition = input.reading.edition;
         let Some(finished) = finished else { return Self::resume(&location, fresh) };
 
         retry::check(&finished, &fresh, &location)?;
         // Opening an output that is gone would start its job again.
-        let file = find_file(&location).map_err(|error| unfinished(&location, error))?;
+        let file =
+            find_file(&format.lines_of(&location)).map_err(|error| unfinished(&location, error))?;
         if file.length == 0 {
             return Err(unfinished(&location, "it is empty"));
         }
@@ -157,10 +90,18 @@ impl Output {
         Ok(output)
     }
 
+    /// For a trial whose answers are not to be kept.
+    pub fn nowhere(input: &Input) -> Result<Self> {
+        let style = Style::new(OutputFormat::Jsonl, &input.survey, input.reading.edition)?;
+        let fresh = Progress::new(Map::new(), Shard::WHOLE, style, input.count);
+        Ok(Self { store: Box::new(Nowhere), ..Self::resume(&Location::Standard, fresh)? })
+    }
+
     /// Has a complete output take all its lines anew. It stays as it is until it has them.
     pub(crate) fn rewrite(&mut self) -> Result<()> {
         let finished = Progress { retry: None, ..self.progress.clone() };
-        self.begin(Retry::of_all(finished, find_file(&self.location)?)?)
+        let lines = find_file(&finished.style.format.lines_of(&self.location))?;
+        self.begin(Retry::of_all(finished, lines)?)
     }
 
     /// Goes on with the retry that has stopped, if it had the same settings.
@@ -193,6 +134,10 @@ impl Output {
     }
 
     pub(crate) fn resume(location: &Location, fresh: Progress) -> Result<Self> {
+        let format = fresh.style.format;
+        if format.is_exported() && exists(location)? && !exists(&format.lines_of(location))? {
+            return Err(progress::unrelated(location));
+        }
         let (store, progress): (Box<dyn Store>, _) = match location {
             Location::Standard => (Box::new(StandardOutput), fresh),
             Location::Path(path) => {
@@ -280,14 +225,26 @@ impl Output {
         self.held_bytes > HELD_BYTES
     }
 
-    /// Takes a record's answer, or why it has none.
-    pub(crate) fn put(
-        &mut self,
-        record: &Record,
-        outcome: std::result::Result<&str, &str>,
-        totals: Totals,
-    ) {
-        self.put_line(record.index, self.progress.style.line(record, outcome), totals);
+    /// Why this answer cannot be written, if it cannot.
+    pub(crate) fn refusal(&self, answer: &Answer) -> Option<&'static str> {
+        self.progress.style.refusal(answer)
+    }
+
+    pub(crate) fn put(&mut self, record: &Record, outcome: Outcome) {
+        let totals = match outcome {
+            Ok(&Answer { input_tokens, generated_tokens, .. }) => {
+                self.progress.notices.count(&record.notices);
+                let noticed = u64::from(!record.notices.is_empty());
+                Totals { records: 1, errors: 0, noticed, input_tokens, generated_tokens }
+            }
+            Err(_) => Totals { records: 1, errors: 1, ..Totals::default() },
+        };
+        self.put_line(record.ordinal, self.progress.style.line(record, outcome), totals);
+    }
+
+    /// For a merge, whose lines were counted by their shards.
+    pub(crate) fn set_notices(&mut self, notices: Tally) {
+        self.progress.notices = notices;
     }
 
     pub(crate) fn put_line(&mut self, index: u64, line: String, totals: Totals) {
@@ -347,10 +304,21 @@ impl Output {
     pub fn finish(mut self) -> Result<Totals> {
         assert!(self.is_complete(), "every record has a line");
         self.save()?;
+        let is_exported = self.progress.style.format.is_exported();
         match self.with_retry() {
-            Some(progress) => self.store.replace(&progress)?,
+            Some(progress) => {
+                // Whenever this run stops, no export of the earlier lines outlives them.
+                if is_exported {
+                    delete(&self.location)?;
+                }
+                self.store.replace(&progress)?;
+            }
             None => self.store.finish(&self.progress)?,
         }
+        if is_exported && !exists(&self.location)? {
+            export::export(&self.progress, &self.location)?;
+        }
+        self.progress.notices.log(self.share());
         Ok(self.progress.totals)
     }
 }

@@ -9,6 +9,7 @@ use wire::table::Edition;
 
 use super::lines::Style;
 use crate::error::{Error, Result, difference};
+use crate::notices::Tally;
 use crate::{Location, Shard};
 
 const VERSION: u64 = 1;
@@ -39,6 +40,8 @@ pub struct Progress {
     pub crc32: u32,
     /// The totals over the records that are written or held.
     pub totals: Totals,
+    #[serde(default)]
+    pub notices: Tally,
     /// Lines that wait for an earlier one, by their position in the shard.
     pub held: BTreeMap<u64, String>,
     /// Of the text that is to replace this complete output, in which errors are answered again.
@@ -54,6 +57,9 @@ fn first_edition() -> Edition {
 pub struct Totals {
     pub records: u64,
     pub errors: u64,
+    /// The answers that have notices.
+    #[serde(default)]
+    pub noticed: u64,
     pub input_tokens: u64,
     pub generated_tokens: u64,
 }
@@ -62,6 +68,7 @@ impl std::ops::AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.records += other.records;
         self.errors += other.errors;
+        self.noticed += other.noticed;
         self.input_tokens += other.input_tokens;
         self.generated_tokens += other.generated_tokens;
     }
@@ -69,7 +76,7 @@ impl std::ops::AddAssign for Totals {
 
 impl Progress {
     pub fn new(job: Map<String, Value>, shard: Shard, style: Style, records: u64) -> Self {
-        let (written, bytes, crc32, totals, held) = Default::default();
+        let (written, bytes, crc32, totals, notices, held) = Default::default();
         Self {
             version: VERSION,
             job,
@@ -82,6 +89,7 @@ impl Progress {
             bytes,
             crc32,
             totals,
+            notices,
             held,
             retry: None,
         }
@@ -96,8 +104,8 @@ impl Progress {
     /// Once the retry's text has replaced the output. The job stays the one that was begun, so that
     /// its shards still merge.
     pub fn retried(&self) -> Self {
-        let Self { bytes, crc32, totals, .. } = *self.retry.as_deref().unwrap_or(self);
-        Self { bytes, crc32, totals, retry: None, ..self.clone() }
+        let Self { bytes, crc32, totals, ref notices, .. } = *self.retry.as_deref().unwrap_or(self);
+        Self { bytes, crc32, totals, notices: notices.clone(), retry: None, ..self.clone() }
     }
 
     /// The output is replaced before its progress says so, and a run may have died in between.
@@ -138,7 +146,7 @@ impl Progress {
     /// How another's job differs from this one's, if it does.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let details = || difference(self.details.as_ref()?, other.details.as_ref()?);
-        let columns = self.style.columns != other.style.columns;
+        let columns = self.style.names() != other.style.names() && self.style.format.has_columns();
         let columns = columns.then(|| "the input is read into other columns".into());
         difference(&self.job, &other.job).or_else(details).or(columns)
     }
@@ -185,15 +193,15 @@ impl Progress {
 
 fn another_job(output: &Location, difference: &str) -> Error {
     Error::Failed(format!(
-        "{output} belongs to another job: {difference}. Undo that, choose another --output, or to \
-         start again delete {output} and {output}{SUFFIX}"
+        "{output} belongs to another job: {difference}. Undo that, choose another --output, or \
+         start again with --overwrite"
     ))
 }
 
 pub fn unrelated(output: &Location) -> Error {
     Error::Failed(format!(
         "{output} exists, and is not this job's output as it left it, so it will not be \
-         overwritten. Delete it, or choose another --output"
+         overwritten. Delete it, give --overwrite, or choose another --output"
     ))
 }
 

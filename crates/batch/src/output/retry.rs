@@ -38,7 +38,8 @@ impl Retry {
         let mut totals = finished.totals;
         totals.records -= std::mem::take(&mut totals.errors);
         let style = finished.style.clone();
-        let fresh = Progress { totals, style: style.clone(), ..wanted };
+        let fresh =
+            Progress { totals, notices: finished.notices.clone(), style: style.clone(), ..wanted };
         Self::new(finished, fresh, file, |line| style.is_error(line))
     }
 
@@ -88,7 +89,7 @@ pub fn check(finished: &Progress, wanted: &Progress, output: &Location) -> Resul
         fixed
     };
     let lacks_column = wanted.style.confidence && !finished.style.confidence;
-    let lacks_column = (lacks_column && !finished.style.header().is_empty())
+    let lacks_column = (lacks_column && finished.style.format.has_columns())
         .then(|| "it has no column for the `confidence` that is asked for".into());
     match difference(&fixed(finished), &fixed(wanted)).or(lacks_column) {
         Some(problem) => Err(Error::Failed(format!(

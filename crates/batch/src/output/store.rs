@@ -42,3 +42,11 @@ impl Store for StandardOutput {
         written.map_err(|cause| Error::cannot("write", "standard output", cause))
     }
 }
+
+pub struct Nowhere;
+
+impl Store for Nowhere {
+    fn commit(&mut self, _: &[u8], _: &Progress) -> Result<()> {
+        Ok(())
+    }
+}

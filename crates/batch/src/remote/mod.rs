@@ -60,6 +60,9 @@ pub struct Description {
     /// What decides the server's answers, which a resumed job compares.
     pub identity: Value,
     pub has_handler: bool,
+    /// Set if it is Plimsoll's engine that answers, and the server is one that knows `whole_answers`.
+    pub task: Option<String>,
+    pub chat_markers: Option<Vec<String>>,
 }
 
 impl Remote {
@@ -112,9 +115,19 @@ impl Remote {
             return Ok(Description {
                 identity,
                 has_handler: info["serving"]["handler"].is_string(),
+                task: info["task"]
+                    .as_str()
+                    .filter(|_| info.get("chat_markers").is_some() && info["plan"].is_object())
+                    .map(String::from),
+                chat_markers: serde_json::from_value(info["chat_markers"].clone()).ok(),
             });
         }
-        Ok(Description { identity: json!({"the server": self.wire.name()}), has_handler: false })
+        Ok(Description {
+            identity: json!({"the server": self.wire.name()}),
+            has_handler: false,
+            task: None,
+            chat_markers: None,
+        })
     }
 
     async fn info(&self) -> std::result::Result<Value, Reply> {

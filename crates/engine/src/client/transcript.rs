@@ -45,7 +45,7 @@ impl Transcript {
         match *event {
             Event::Started => !std::mem::replace(&mut self.started, true),
             Event::PromptAlternative { .. } | Event::PromptScore { .. } => self.scores.is_news(),
-            Event::Token { token, .. } if self.job.beams.is_none() => {
+            Event::Token { token, .. } if !self.job.forks() => {
                 self.job.resumed.push(token);
                 self.pending = Replay::default();
                 true
@@ -55,7 +55,7 @@ impl Transcript {
     }
 
     pub fn is_search(&self) -> bool {
-        self.job.beams.is_some()
+        self.job.forks()
     }
 
     /// Tokens that no engine has to generate again.

@@ -42,6 +42,7 @@ const COMMANDS: &[Command] = &[
     selftest::COMMAND,
     completions::COMMAND,
     engine::COMMAND,
+    batch::jobs::COMMAND,
 ];
 
 struct Command {

@@ -14,11 +14,13 @@ use crate::logs;
 use crate::model::{BodyMemory, ModelSettings};
 use crate::settings::{Group, Usage};
 use crate::start::Prepared;
+use crate::subject::Subject;
 
 pub const COMMAND: Command = Command {
     name: "run",
     about: "Answer one text, with no server",
     groups: &[
+        Group::Prompts,
         Group::Model,
         Group::Hardware,
         Group::Limits,
@@ -48,11 +50,18 @@ fn run(invocation: Invocation) -> Result<()> {
     invocation.review_variables()?;
     let mut model_settings = ModelSettings::new(&settings, &invocation.given)?;
     model_settings.tasks.files.reads_paths = true;
+    model_settings.tasks.prefers_saved_task = true;
     let text = input(&invocation.matches)?;
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let prepared = Prepared::new(&model_settings, runtime.handle())?;
     let edge = 2 * text.len() + ANSWER_BYTES;
-    let body = body(text, prepared.task(), settings.parameters.clone())?;
+    let mut body = body(text, prepared.task(), settings.parameters.clone())?;
+    if let Some(direct) = Subject::of_local(&prepared)?.direct(&settings)?
+        && let Value::Object(mut parameters) = body["parameters"].take()
+    {
+        direct.adapt(&mut body["inputs"], &mut parameters, None);
+        body["parameters"] = parameters.into();
+    }
     let blueprint =
         prepared.plan(&model_settings.options, &BodyMemory { wanted: edge, least: edge })?;
     let served = prepared.start(blueprint.as_ref(), Isolation::Thread, |_, _| {})?.served;
@@ -72,7 +81,10 @@ fn run(invocation: Invocation) -> Result<()> {
 fn body(text: String, task: Option<Task>, mut parameters: Map<String, Value>) -> Result<Value> {
     if let Some(mut chat) = chat(&text).filter(|_| task.as_ref().is_some_and(Task::is_text_to_text))
     {
-        let own = wire::table::own_parameters(&chat).map_err(Usage)?;
+        let revised =
+            wire::table::revise(&chat, &wire::table::Prompt::Obvious, false).map_err(Usage)?;
+        let own =
+            wire::table::own_parameters(revised.fields.as_ref().unwrap_or(&chat)).map_err(Usage)?;
         let read = Vec::from_iter(wire::table::beside_messages(&chat).map(|it| it.0.clone()));
         let messages = chat.shift_remove("messages");
         // Its other keys choose an adapter, or draw a notice.

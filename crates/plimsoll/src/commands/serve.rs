@@ -39,6 +39,8 @@ pub const USUAL_CONCURRENT_REQUESTS: usize = 128;
 const SAGEMAKER_QUEUE: usize = 512;
 /// Connections for clients that are idle, uploading, being refused or checking health.
 const SPARE_CONNECTIONS: usize = 384;
+/// Elsewhere a burst from an async client waits in spare connections, which leaves this many.
+const LEAST_SPARE_CONNECTIONS: usize = 128;
 const PARSING_THREADS: usize = 8;
 
 /// What the server is to serve.
@@ -269,10 +271,20 @@ pub fn edge(config: &Config) -> BodyMemory {
 }
 
 fn places(settings: &Settings, platform: Platform) -> Places {
-    let queues = platform != Platform::Other && settings.max_concurrent_requests.is_none();
+    let usual = match platform {
+        _ if settings.max_concurrent_requests.is_some() => 0,
+        Platform::SageMaker | Platform::BatchTransform => SAGEMAKER_QUEUE,
+        // TGI's clients count on its refusal.
+        Platform::Other
+            if settings.compat == tasks::Compat::Tgi || settings.max_connections.is_some() =>
+        {
+            0
+        }
+        Platform::Other => SPARE_CONNECTIONS - LEAST_SPARE_CONNECTIONS,
+    };
     Places {
         running: settings.max_concurrent_requests.unwrap_or(USUAL_CONCURRENT_REQUESTS),
-        queued: settings.max_queued_requests.unwrap_or(if queues { SAGEMAKER_QUEUE } else { 0 }),
+        queued: settings.max_queued_requests.unwrap_or(usual),
     }
 }
 
@@ -298,7 +310,11 @@ pub fn config_of<'a>(
     let running: usize = places.iter().map(|places| places.running).sum();
     let waiting: usize = places.iter().map(|places| places.queued).sum();
     let admitted = running + waiting;
-    let max_connections = settings.max_connections.unwrap_or(admitted + SPARE_CONNECTIONS);
+    let usual_connections = match platform {
+        Platform::Other => running + SPARE_CONNECTIONS.max(waiting + LEAST_SPARE_CONNECTIONS),
+        Platform::SageMaker | Platform::BatchTransform => admitted + SPARE_CONNECTIONS,
+    };
+    let max_connections = settings.max_connections.unwrap_or(usual_connections);
     if max_connections <= admitted {
         return Err(Usage(format!(
             "{} is {max_connections}, but {admitted} requests may run or wait, and a health check \

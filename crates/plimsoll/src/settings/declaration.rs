@@ -10,6 +10,7 @@ pub enum Group {
     Requests,
     Python,
     Server,
+    Prompts,
     Batch,
     Deploy,
     Aws,
@@ -26,6 +27,7 @@ impl Group {
         Self::Requests,
         Self::Python,
         Self::Server,
+        Self::Prompts,
         Self::Batch,
         Self::Deploy,
         Self::Aws,
@@ -54,6 +56,7 @@ impl Group {
             Self::Requests => "Requests",
             Self::Python => "Python",
             Self::Server => "Server",
+            Self::Prompts => "Prompts",
             Self::Batch => "Batch",
             Self::Deploy => "Deploy",
             Self::Aws => "AWS",
@@ -89,6 +92,8 @@ pub struct Kind<T> {
 
 /// The placeholder of a flag that needs no value.
 pub const SWITCH: &str = "BOOL";
+/// The placeholder of a value that is itself flags.
+pub const FLAGS: &str = "FLAGS";
 /// The placeholder of a value that is never shown.
 pub const SECRET: &str = "SECRET";
 
@@ -156,7 +161,7 @@ macro_rules! declare {
         }
 
         impl Settings {
-            pub fn read(given: &Given) -> Result<Self, Usage> {
+            fn read_each(given: &Given) -> Result<Self, Usage> {
                 Ok(Self { $($($field: given.read(stringify!($field), $default, &$kind)?,)+)+ })
             }
         }

@@ -37,6 +37,7 @@ impl Given {
             let text = &self.choice(setting.field).filter(|_| !replaced.contains(&&*flag))?.text;
             Some(match setting.placeholder {
                 SWITCH => vec![format!("{flag}={text}")],
+                _ if setting.field == "choices" => vec![flag, text.clone()],
                 _ => vec![flag, text.replace(' ', "")],
             })
         };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::{Arg, ArgMatches};
 
-use super::declaration::{Declaration, Field, Group, Kind, SECRET, SWITCH, flag_for};
+use super::declaration::{Declaration, FLAGS, Field, Group, Kind, SECRET, SWITCH, flag_for};
 use super::foreign;
 use super::table::DECLARATIONS;
 use crate::secrets::mask_value;
@@ -160,6 +160,7 @@ fn flag(setting: &Declaration) -> Arg {
         .help(help);
     match setting.placeholder {
         SWITCH => flag.num_args(0..=1).require_equals(true).default_missing_value("true"),
+        FLAGS => flag.allow_hyphen_values(true),
         _ => flag.allow_negative_numbers(true),
     }
 }

@@ -143,6 +143,13 @@ pub const PARAMETERS: Kind<Map<String, Value>> = kind("JSON", |text| {
         .map_err(|error| format!(r#"it takes an object such as {{"max_new_tokens":50}}; {error}"#))
 });
 
+pub const CHOICES: Kind<Vec<String>> = kind("A,B,…", |text| {
+    let separated = || text.split(',').map(|choice| choice.trim().to_owned()).collect();
+    let choices: Vec<String> = serde_json::from_str(text).unwrap_or_else(|_| separated());
+    let is_valid = choices.len() > 1 && choices.iter().all(|choice| !choice.trim().is_empty());
+    is_valid.then_some(choices).ok_or("it takes two or more texts, such as yes,no".into())
+});
+
 pub const DEVICE: Kind<Device> = kind("DEVICE", |text| {
     let numbered = |list: &str| {
         let numbers = list.split(',').map(|number| number.trim().parse().ok());

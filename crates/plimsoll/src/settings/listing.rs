@@ -66,6 +66,9 @@ pub fn markdown() -> String {
         if group == Group::Server {
             page += "These are for `serve` only.\n\n";
         }
+        if group == Group::Prompts {
+            page += "These are for `run` and `batch`; see [Prompts](prompts.md).\n\n";
+        }
         if group == Group::Batch {
             page += "These are for `batch` only; [batch.md](batch.md) describes them.\n\n";
         }

@@ -12,7 +12,7 @@ mod table;
 pub use declaration::Group;
 pub use export::field_of;
 pub use foreign::Remark;
-pub use given::{Choice, Given, Usage, environment, flags};
+pub use given::{Choice, Environment, Given, Usage, environment, flags};
 pub use kinds::{Device, Rounding, parse_time};
 pub use per_model::field_of_key;
 pub use table::Settings;

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use server::{BatchStrategy, Hosts, Origins, Platform, Url};
 use tasks::{Compat, LongInput, Pool};
 
-use super::declaration::{Declaration, Group, Variable, declare};
+use super::declaration::{Declaration, FLAGS, Group, Variable, declare};
 use super::given::{Given, Usage};
 use super::kinds::*;
 
@@ -124,6 +124,9 @@ declare! {
         /// Default parameters for every request and record, as a JSON object. A request's or
         /// record's own parameters override them.
         parameters: Map<String, Value> = PARAMETERS, "{}", [];
+        /// The `choices` of every request and record, separated by commas: the answer is the likeliest
+        /// of these whole texts, and each gets a score. For a comma or an outer space in one, give a JSON list.
+        choices: Option<Vec<String>> = CHOICES, "none", [];
         /// The longest list of inputs in one request.
         max_inputs: usize = COUNT, "16384", [];
         /// The largest `best_of`.
@@ -216,9 +219,9 @@ declare! {
             [SAGEMAKER_MAX_PAYLOAD_IN_MB via payload, PAYLOAD_LIMIT, MMS_MAX_REQUEST_SIZE];
         /// Requests that may wait for one of the `--max-concurrent-requests` places.
         max_queued_requests: Option<usize> = COUNT_OR_ZERO,
-            "0; 512 on SageMaker unless --max-concurrent-requests is set", [MMS_JOB_QUEUE_SIZE];
+            "256, or 512 on SageMaker; 0 if --max-concurrent-requests is set, and off SageMaker with --max-connections or --compat tgi", [MMS_JOB_QUEUE_SIZE];
         /// Open connections. At the limit, a new one replaces the one that has been idle longest.
-        max_connections: Option<usize> = COUNT, "384 more than the requests that run or wait", [];
+        max_connections: Option<usize> = COUNT, "128 more than the requests that run or wait, or 384 more on SageMaker; at least 384 more than run", [];
         /// The most prompts in one request to `/v1/completions`, instances to `/vertex`, or inputs to
         /// TEI's routes.
         max_client_batch_size: Option<usize> = COUNT, "2048 prompts; 4 instances; 32 inputs with --compat tei",
@@ -257,6 +260,12 @@ declare! {
         otlp_service_name: String = text("NAME"), "text-generation-inference.router",
             [OTLP_SERVICE_NAME];
     }
+    Prompts {
+        /// The system prompt, for a model with a chat template. A chat may bring its own.
+        system: Option<String> = text("TEXT"), "the template's", [];
+        /// Send a text as it is, and not as the user's turn of a chat.
+        raw: bool = BOOL, "false", [];
+    }
     Batch {
         /// The records: a file, a folder, `s3://BUCKET/KEY`, or `-` for standard input. For a model
         /// that takes images or recordings, each in a folder is a record.
@@ -268,6 +277,8 @@ declare! {
         column: Option<String> = text("NAME"), "the obvious one", [];
         /// The prompt as text, with the names of columns in braces.
         template: Option<Template> = named::<Template>("TEXT"), "none", [];
+        /// The column or key that is copied to each line as `id`.
+        id_column: Option<String> = text("NAME"), "id", [];
         /// `jsonl`, `json`, `csv`, `tsv`, `lines` or `parquet`.
         input_format: Option<Format> = named::<Format>("FORMAT"), "from the name or the content", [];
         /// The encoding of input that has no byte-order mark, such as `windows-1251`.
@@ -276,7 +287,7 @@ declare! {
         header_line: Option<usize> = COUNT, "the first that names the prompt", [];
         /// The most memory that decoding Parquet may take. The plan holds what the input needs.
         parquet_memory: Option<usize> = SIZE, "a quarter of the memory", [];
-        /// `jsonl`, `csv` or `tsv`.
+        /// `jsonl`, `csv`, `tsv`, `parquet`, `npy`, or `openai` for the shape of OpenAI's batch files.
         output_format: Option<OutputFormat> = named::<OutputFormat>("FORMAT"),
             "from the name, else jsonl", [];
         /// With a record's index, this gives the seed of its samples.
@@ -287,6 +298,12 @@ declare! {
         shards: Option<usize> = COUNT, "none", [];
         /// Answer the records in error of a finished output again. Other settings may differ.
         retry_errors: bool = BOOL, "false", [];
+        /// Delete the output and its progress, and start again.
+        overwrite: bool = BOOL, "false", [];
+        /// Try so many records, spread over the input, and report on them. `--output` is then optional.
+        limit: Option<usize> = COUNT, "none", [];
+        /// Try the records again with these flags added, such as `'--quantize int8'`, and report what changed.
+        compare: Option<String> = text(FLAGS), "none", [];
         /// Send the records to this running server, instead of loading a model.
         url: Option<Url> = URL, "none", [];
         /// Send the records to the SageMaker endpoint of this name.
@@ -319,6 +336,20 @@ declare! {
             [LOG_LEVEL, SAGEMAKER_CONTAINER_LOG_LEVEL via python_level];
         /// Write each line of the log as a JSON object.
         json_output: bool = BOOL, "false", [JSON_OUTPUT];
+    }
+}
+
+impl Settings {
+    pub fn read(given: &Given) -> Result<Self, Usage> {
+        let mut settings = Self::read_each(given)?;
+        if let Some(choices) = &settings.choices
+            && settings.parameters.insert("choices".into(), choices.clone().into()).is_some()
+        {
+            return Err(Usage(
+                "--choices and `choices` in --parameters cannot both be given".into(),
+            ));
+        }
+        Ok(settings)
     }
 }
 

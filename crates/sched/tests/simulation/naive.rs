@@ -13,6 +13,7 @@ pub fn generate(model: &Model, job: &Job) -> Vec<Event> {
     let mut events = vec![Event::Started];
     let result = score_prompt(model, job, &mut events).and_then(|()| match job.beams {
         Some(beams) => naive_beams::search(model, job, beams, &mut events),
+        None if job.choices.is_some() => score_choices(model, job, &mut events),
         None => sample(model, job, &mut events),
     });
     events.extend(result.err().map(Event::Failed));
@@ -64,6 +65,26 @@ fn score_prompt(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(),
         }
         let logprobs = log_softmax(&logits);
         events.push(Event::PromptScore { logprob: logprobs[job.prompt[length] as usize] });
+    }
+    Ok(())
+}
+
+/// A round reports nothing unless all of it is sound.
+fn score_choices(model: &Model, job: &Job, events: &mut Vec<Event>) -> Result<(), Failure> {
+    let choices = job.choices.as_ref().unwrap();
+    let mut left = choices.tokens.len();
+    for round in choices.tokens.chunks(choices.width) {
+        let mut reported = Vec::new();
+        for choice in round {
+            for (position, &token) in choice.iter().enumerate() {
+                let logits = forward(model, job, &[&job.prompt, &choice[..position]].concat())?;
+                reported
+                    .push(Event::Token { token, logprob: log_softmax(&logits)[token as usize] });
+            }
+            left -= 1;
+            reported.push(Event::Finished { reason: Finish::EndToken, last: left == 0 });
+        }
+        events.append(&mut reported);
     }
     Ok(())
 }

@@ -108,8 +108,10 @@ impl Dice {
         let extends_after = self.among(&[None, None, Some(16), Some(37)]);
         bounds.layers =
             Layers { window, extends_after, is_recurrent: self.one_in(5), has_towers: false };
-        jobs.iter_mut()
-            .for_each(|job| job.beams = job.beams.filter(|_| !bounds.layers.is_recurrent));
+        for job in jobs.iter_mut().filter(|_| bounds.layers.is_recurrent) {
+            job.beams = None;
+            job.choices.iter_mut().for_each(|choices| choices.width = 1);
+        }
         if window.is_some() {
             bounds.capacity.pages *= self.among(&[1, 4]);
             while !jobs.iter().all(|job| bounds.check(job).is_ok()) {
@@ -126,6 +128,23 @@ impl Dice {
             |job: &Job| usize::from(job.masked) + usize::from(job.rules.watermark.is_some());
         jobs.find(|job| job.most_pages() <= capacity.pages && masks(job) <= capacity.sequences)
             .unwrap()
+    }
+
+    /// Choices for the prompt of `job`, if they fit. Some begin alike, and some take several rounds.
+    pub fn with_choices(&mut self, job: Job, capacity: &Capacity) -> Job {
+        let longest = job.max_new_tokens.min(self.among(&[1, 3, 20]));
+        let stem = self.list(longest..=longest, Self::token);
+        let mut tokens = vec![Vec::new(); self.rng.usize(1..=20)];
+        for choice in &mut tokens {
+            *choice = self.list(1..=longest, Self::token);
+            let shared = self.rng.usize(..choice.len());
+            choice[..shared].copy_from_slice(&stem[..shared]);
+        }
+        let width = self.rng.usize(1..=capacity.sequences.min(MAX_BEAMS).min(tokens.len()));
+        let (source, prompt) = (job.source.clone(), job.prompt.clone());
+        let choices = Some(plimsoll_sched::Choices { tokens, width });
+        let scoring = Job { source, prompt, choices, max_new_tokens: longest, ..Job::default() };
+        if scoring.most_pages() <= capacity.pages { scoring } else { job }
     }
 
     fn job_of_any_size(&mut self, capacity: &Capacity) -> Job {
@@ -149,6 +168,7 @@ impl Dice {
             sampling: self.one_in(3).then(|| self.sampling()),
             seed: self.rng.u64(..),
             beams,
+            choices: None,
             rules: if self.one_in(3) { Rules::default() } else { self.rules() },
             alternatives: if beams.is_some() { 0 } else { self.among(&[0, 0, 3]) },
             score_prompt: self.one_in(4),

@@ -129,3 +129,18 @@ fn nothing_is_shared_behind_an_encoder() {
     }
     assert_eq!(world.scheduler.load().reused_tokens, 0);
 }
+
+#[test]
+fn choices_compute_their_prompt_once_without_the_prefix_cache() {
+    let mut world = World::new(roomy(50, 4, 0), None);
+    let choices =
+        plimsoll_sched::Choices { tokens: (0..10).map(|it| vec![it, 1, 2]).collect(), width: 4 };
+    let job =
+        Job { prompt: vec![3; 100], max_new_tokens: 3, choices: Some(choices), ..Job::default() };
+    world.submit(&job).unwrap();
+    let mut rows = 0;
+    while world.turn() {
+        rows += world.step.decoder.rows();
+    }
+    assert_eq!(rows, 99 + 10 * 3);
+}

@@ -34,7 +34,7 @@ impl Case {
     fn resume(&mut self, dice: &mut Dice) {
         let is_token = |&at: &usize| matches!(self.expected[at], Event::Token { .. });
         let tokens: Vec<_> = (0..self.expected.len()).filter(is_token).collect();
-        if self.job.beams.is_some() || tokens.len() < 2 {
+        if self.job.forks() || tokens.len() < 2 {
             return;
         }
         for event in self.expected.drain(1..=tokens[dice.rng.usize(..tokens.len() - 1)]) {
@@ -61,6 +61,12 @@ impl<'a> Traffic<'a> {
         let mut dice = Dice::new(seed);
         let mut bounds = dice.bounds();
         let mut jobs: Vec<_> = (0..JOBS).map(|_| dice.job(&bounds.capacity)).collect();
+        for job in jobs.iter_mut().filter(|job| job.seed.is_multiple_of(6)) {
+            *job = dice.with_choices(job.clone(), &bounds.capacity);
+        }
+        let has_rounds =
+            |job: &&Job| job.choices.as_ref().is_some_and(|it| it.tokens.len() > it.width);
+        seen.note("choices in rounds", jobs.iter().filter(has_rounds).count());
         if dice.one_in(2) || has_draft_model && dice.one_in(2) {
             bounds.capacity.pages = jobs.iter().map(Job::most_pages).max().unwrap();
         }

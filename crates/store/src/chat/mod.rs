@@ -1,6 +1,7 @@
 //! Chat templates, rendered as transformers' `apply_chat_template` renders them.
 
 mod json;
+mod markers;
 mod messages;
 mod methods;
 mod python;
@@ -86,6 +87,27 @@ impl ChatTemplate {
         !config["chat_template"].is_null()
             || has("chat_template.jinja")
             || has("chat_template.json")
+    }
+
+    /// The [markers](Self::markers) of a model's template, if it has one, without building the tokenizer.
+    pub fn markers_of(repository: &Repository) -> Result<Option<Vec<String>>> {
+        if !Self::exists(repository) {
+            return Ok(None);
+        }
+        let repository = repository.transformer();
+        let config = repository.peek("tokenizer_config.json").as_object().cloned();
+        let template =
+            Self::load(&repository, &config.unwrap_or_default(), Map::new(), Major::Five)?;
+        Ok(template.map(|template| template.markers()))
+    }
+
+    /// A text that has any of these is already in the template's form.
+    pub fn markers(&self) -> Vec<String> {
+        markers::of(&self.sources.values().map(String::as_str).collect::<String>())
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.sources.values().any(|source| source.contains(text))
     }
 
     pub(crate) fn load(

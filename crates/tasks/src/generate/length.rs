@@ -22,6 +22,8 @@ pub struct Lengths {
     pub cut: Option<Cut>,
     /// Whether an input that is too long is chunked.
     pub chunk: bool,
+    /// Whether it is `long_input` that cuts or chunks, and not one of the containers' parameters.
+    pub keeps_frame: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +68,11 @@ pub fn lengths(
         (Some(new), _) if asked.max_new_tokens.is_some() => Longest::Asked(new),
         (Some(new), _) => Longest::UpTo(new),
         (None, None) if dialect == Dialect::Tgi => Longest::UpTo(usize::MAX),
+        (None, None | Some(LIBRARY_LENGTH))
+            if asked.max_length.is_none() && p.whole_answers == Some(true) =>
+        {
+            Longest::UpTo(usize::MAX)
+        }
         (None, None | Some(LIBRARY_LENGTH)) if asked.max_length.is_none() && prefix == 0 => {
             Longest::UpTo(LIBRARY_LENGTH)
         }
@@ -84,13 +91,18 @@ pub fn lengths(
     } else {
         choose_cut(model, asked, longest)
     };
-    let chunk = cut.is_none() && model.long_input(asked.long_input) == LongInput::Chunk;
+    let policy = model.long_input(asked.long_input);
+    let chunk = cut.is_none() && policy == LongInput::Chunk && asked.choices.is_none();
+    let is_cut_as_asked = asked.truncate.is_some()
+        || asked.truncation == Some(true)
+        || asked.handle_long_generation.is_some();
+    let keeps_frame = chunk || policy == LongInput::Truncate && !is_cut_as_asked;
     match longest {
         // No cut could make room for this.
         Longest::Asked(new) if (cut.is_some() || chunk) && new > model.limits.max_output_tokens => {
             Err(over_output(model, new))
         }
-        _ => Ok(Lengths { longest, shortest, cut, chunk }),
+        _ => Ok(Lengths { longest, shortest, cut, chunk, keeps_frame }),
     }
 }
 
@@ -116,7 +128,8 @@ fn choose_cut(model: &ModelInfo, asked: &Parameters, longest: Longest) -> Option
     } else if asked.handle_long_generation.is_some() {
         (room, Keep::End)
     } else if model.long_input(asked.long_input) == LongInput::Truncate {
-        (room, if model.is_encoder_decoder { Keep::Start } else { Keep::End })
+        let is_document = model.is_encoder_decoder || asked.cut_range.is_some();
+        (room, if is_document { Keep::Start } else { Keep::End })
     } else {
         return None;
     };

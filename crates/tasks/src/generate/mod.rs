@@ -1,12 +1,14 @@
 //! The tasks that generate text: a request's inputs go through a window, each to its own jobs.
 
 mod check;
+mod choices;
 mod chunk;
 pub mod conversation;
 mod length;
 mod options;
 pub mod prompt;
 mod sequence;
+mod shorten;
 mod turn;
 
 use std::sync::Arc;
@@ -26,7 +28,7 @@ use self::prompt::{
 };
 use self::sequence::{Emitter, run_prompt};
 use self::turn::Turn;
-use crate::answer::{Answer, Event, Output, Sink, Streamed, Summary, Update, Usage};
+use crate::answer::{Answer, Event, Output, Reason, Sink, Streamed, Summary, Update, Usage};
 use crate::budget::Leased;
 use crate::cost;
 use crate::error::Error;
@@ -39,6 +41,9 @@ use crate::workers::spawn;
 
 /// The most sequences in one stream, all of whose events may have to wait for a slow reader.
 const MAX_STREAMED: usize = 128;
+
+/// How the notice of `whole_answers` begins.
+pub const UNFINISHED: &str = "the answer was cut at its length limit";
 
 /// Fails as a whole if any input does.
 pub async fn answer(
@@ -120,10 +125,12 @@ async fn begin(
 ) -> Result<(Options, Summary), Error> {
     let mut summary = Summary::default();
     let notices = &mut summary.notices;
+    let choices = choices::prepare(service, request, notices).await?;
     let Generate { inputs, parameters, openai, .. } = request;
     let turn = Turn::new(service, &inputs.items, parameters, *openai, notices).await?;
     let mut options =
         resolve(&service.model, request, turn, service.budget.lease(), priority, notices)?;
+    options.job.choices = choices;
     if let Some(grammar) = options.parameters.grammar.take().filter(|_| options.turn.is_none()) {
         let (constraint, notices) = service.compile(grammar, options.lease.sibling()).await?;
         options.constraint = Some(constraint);
@@ -183,11 +190,16 @@ async fn prepare_turn(
     }
     let began = Instant::now();
     let begun = begun(&input, &options.parameters).filter(|_| turn.is_some());
-    let passage = passage(service, input, &options.parameters, turn).await?;
+    let mut prepared = Prepared { prompts: Vec::new(), summary: Summary::default() };
+    let passage = match options.lengths.keeps_frame {
+        true => {
+            shorten::framed(service, options, input, turn, &mut prepared.summary.notices).await?
+        }
+        false => passage(service, input, &options.parameters, turn).await?,
+    };
     if passage.text.is_empty() && options.dialect == Dialect::Tgi {
         return Err(Error::invalid("`inputs` cannot be empty"));
     }
-    let mut prepared = Prepared { prompts: Vec::new(), summary: Summary::default() };
     let is_chunked = options.lengths.chunk && turn.is_none();
     let limit = if is_chunked {
         unchunked_limit(&service.model, options)
@@ -208,7 +220,7 @@ async fn prepare_turn(
                 vec![prompt(&service.model, options, ids, &mut prepared.summary.notices)?];
             prepared.summary.usage.input_tokens = prepared.prompts[0].input_tokens();
             if let Some(turn) = turn {
-                let start = turn.protocol.start(&passage.text, begun.as_deref());
+                let start = turn.protocol.start(passage.ending(), begun.as_deref());
                 let reading = turn.reading(service, start, &mut prepared.summary.notices).await?;
                 prepared.prompts[0].reading = Some(reading);
             }
@@ -239,6 +251,9 @@ async fn run(
 ) -> Result<Output, Error> {
     let Prepared { prompts, mut summary } = prepared;
     let output = match <[Prompt; 1]>::try_from(prompts) {
+        Ok([prompt]) if options.job.choices.is_some() => {
+            choices::run(service, options, prompt, emitter).await?
+        }
         Ok([prompt]) => run_prompt(service, options, prompt, emitter).await?,
         Err(pieces) => run_joined(service, options, pieces, emitter).await?,
     };
@@ -248,6 +263,15 @@ async fn run(
     }
     if output.sequences.iter().any(|sequence| sequence.message.has_broken_call) {
         summary.notices.push("a tool call is malformed or cut off, and its text is in the content");
+    }
+    // A model that is made to end at its limit has been cut too.
+    let is_forced = options.job.rules.forced_last.is_some();
+    let unfinished = output.sequences.iter().find(|sequence| {
+        sequence.finish.reason == Reason::Length || is_forced && sequence.finish.is_full
+    });
+    if let Some(sequence) = unfinished.filter(|_| options.parameters.whole_answers == Some(true)) {
+        let tokens = sequence.tokens.len();
+        summary.notices.push(format!("{UNFINISHED}, {tokens} tokens: raise `max_new_tokens`"));
     }
     summary.usage.queue += output.summary.usage.queue;
     summary.usage.inference += output.summary.usage.inference;

@@ -103,7 +103,7 @@ pub async fn encode(
 ) -> Result<(Encoded, usize), Error> {
     let passage = passage.clone();
     service
-        .work_on(passage.prefix.len() + passage.text.len(), move |model: &ModelInfo| {
+        .work_on(passage.bytes(), move |model: &ModelInfo| {
             Ok((
                 model.tokenizer.encode_passage(&passage, cut, limit)?,
                 passage.text.chars().count(),
@@ -168,6 +168,7 @@ pub async fn passage(
         Input::Text(text) => Ok(Passage {
             prefix: p.prefix.as_deref().unwrap_or_default().into(),
             text: Arc::new(text),
+            suffix: "".into(),
             special_tokens: p.add_special_tokens.unwrap_or(true),
             _lease: None,
         }),
@@ -260,6 +261,17 @@ pub async fn tokenize(
     };
     sink(None, &Answer::Tokens { text: Arc::unwrap_or_clone(passage.text), tokens })?;
     Ok(Summary { usage, notices })
+}
+
+/// The text that the model would get for a request's first input, before any cut.
+pub async fn render(service: &Service, request: Generate) -> Result<String, Error> {
+    let Generate { inputs, mut parameters, openai, dialect, .. } = request;
+    let notices = &mut Notices::default();
+    let turn = Turn::new(service, &inputs.items, &mut parameters, openai, notices).await?;
+    let parameters = parameters.or(service.model.defaults.of(dialect));
+    let Some(input) = inputs.items.into_iter().next() else { return Ok(String::new()) };
+    let passage = passage(service, input, &parameters, turn.as_ref()).await?;
+    Ok([&*passage.prefix, passage.text.as_str()].concat())
 }
 
 pub fn truncated(kept: Keep, tokens: usize) -> String {

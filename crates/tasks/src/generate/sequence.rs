@@ -41,6 +41,7 @@ impl Emitter<'_> {
         let end = ended.map(|sequence| End {
             text: sequence.text.clone(),
             message: sequence.message.clone(),
+            choices: sequence.choices.clone(),
             finish: sequence.finish,
             seed: sequence.seed,
             confidence: sequence.confidence(),
@@ -253,7 +254,7 @@ async fn run_job(
 }
 
 /// A token with the text that it has on its own.
-fn spelled(model: &ModelInfo, id: u32, logprob: f32) -> Token {
+pub fn spelled(model: &ModelInfo, id: u32, logprob: f32) -> Token {
     let bytes = model.tokenizer.token_bytes(id).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes).into();
     let special = model.tokenizer.is_special(id);
@@ -377,7 +378,7 @@ impl<'a> SequenceBuilder<'a> {
         };
         let seed = options.job.sampling.map(|_| seed);
         let _lease = Arc::new(std::mem::replace(&mut self.lease, options.lease.sibling()));
-        Ok(Some(Sequence { text, message, tokens, finish, seed, _lease }))
+        Ok(Some(Sequence { text, message, tokens, choices: Vec::new(), finish, seed, _lease }))
     }
 
     /// Streams the tokens that have settled, which are in `ended` if the sequence is over.

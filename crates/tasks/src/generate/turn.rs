@@ -150,8 +150,7 @@ impl Turn {
 }
 
 fn mentions(model: &ModelInfo, text: &str) -> bool {
-    let template = model.tokenizer.chat_template();
-    template.is_some_and(|it| it.sources.values().any(|source| source.contains(text)))
+    model.tokenizer.chat_template().is_some_and(|template| template.mentions(text))
 }
 
 /// Gives `reasoning_effort` to the template, under its own name and as Qwen's switch.

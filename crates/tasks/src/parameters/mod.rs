@@ -23,6 +23,7 @@ pub const STOP_NAMES: [&str; 3] = ["stop", "stop_strings", "stop_sequences"];
 /// The longest `prefix`, stop string or `stop_sequence`.
 const MAX_PHRASE_BYTES: usize = 8192;
 const MAX_STOP_TOKENS: usize = 256;
+const MAX_CHOICES: usize = 512;
 // TGI's texts leave out the ends of some ranges, which are harmless and so are answered.
 const POSITIVE: &str = "strictly positive";
 const FRACTION: &str = "> 0.0 and < 1.0";
@@ -86,6 +87,9 @@ parameters! {
     max_length: usize [file],
     min_new_tokens: usize [file],
     min_length: usize [file],
+    /// Whether an answer runs to its end, where neither the request nor the model has a length, and
+    /// draws a notice if a limit cuts it.
+    whole_answers: bool,
     max_time: f64 [file] => rule(|it| it > 0.0, POSITIVE),
     /// In JSON, a string or a list.
     stop: Vec<String> => |name, stops| stops.iter().try_for_each(|it| phrase(name, it)),
@@ -136,6 +140,8 @@ parameters! {
     begin_suppress_tokens: Vec<u32> [file],
     /// In JSON, TGI's `{type, value}` or OpenAI's `response_format`.
     grammar: Grammar,
+    /// Whole texts, of which the likeliest is the answer. Each gets a score, and the scores sum to one.
+    choices: Vec<String> => |name, texts| choices(name, texts),
 
     eos_token_id: Vec<u32> [file],
     bos_token_id: u32 [file],
@@ -162,6 +168,8 @@ parameters! {
     truncation: bool,
     handle_long_generation: String,
     long_input: LongInput,
+    /// The characters of a text, or of a chat's last message, that `long_input` may cut or chunk.
+    cut_range: (usize, usize),
 
     /// Whether the containers' answers repeat the input.
     return_full_text: bool,
@@ -237,6 +245,15 @@ fn count(most: usize) -> impl Fn(&str, &usize) -> Result<(), Error> {
 fn stop_tokens(name: &str, ids: &[u32]) -> Result<(), Error> {
     let range = format!("a list of at most {MAX_STOP_TOKENS} ids");
     rule(|count| count <= MAX_STOP_TOKENS, range)(name, &ids.len())
+}
+
+fn choices(name: &str, texts: &[String]) -> Result<(), Error> {
+    let range = format!("a list of 2 to {MAX_CHOICES} texts");
+    rule(|count| (2..=MAX_CHOICES).contains(&count), range)(name, &texts.len())?;
+    match texts.iter().position(|text| text.trim().is_empty()) {
+        Some(index) => Err(Error::invalid(format!("choice {index} is empty")).fix("Remove it.")),
+        None => texts.iter().try_for_each(|text| phrase(name, text)),
+    }
 }
 
 fn phrase(name: &str, text: &str) -> Result<(), Error> {

@@ -112,6 +112,8 @@ from_json! {
     Vec<String>: "a string or a list of strings", one_or_list_of(String::schema()), one_or_list;
     Vec<u32>: "a token id or a list of them", one_or_list_of(u32::schema()), one_or_list;
     Vec<Vec<u32>>: "a list of lists of token ids", list_of(<Vec<u32>>::schema()), list;
+    (usize, usize): "[start, end]",
+        json!({"type": "array", "items": usize::schema(), "minItems": 2, "maxItems": 2}), pair;
     (usize, f32): "[start index, decay factor]", weighted(usize::schema()), pair;
     (Vec<u32>, f32): "[token ids, bias]", weighted(<Vec<u32>>::schema()), pair;
     Vec<(Vec<u32>, f32)>: "a list of [token ids, bias]", list_of(<(Vec<u32>, f32)>::schema()), list;

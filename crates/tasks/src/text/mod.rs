@@ -41,6 +41,8 @@ pub struct Passage {
     /// Goes before the text, and survives any cut.
     pub prefix: Arc<str>,
     pub text: Arc<String>,
+    /// Goes after the text, and survives any cut.
+    pub suffix: Arc<str>,
     pub special_tokens: bool,
     /// For what a chat template has added to the request's own text.
     pub _lease: Option<Arc<Lease>>,
@@ -50,11 +52,26 @@ impl Passage {
     /// A text that has its special tokens already.
     pub fn verbatim(text: String, lease: Option<Lease>) -> Self {
         let _lease = lease.map(Arc::new);
-        Self { prefix: "".into(), text: Arc::new(text), special_tokens: false, _lease }
+        Self {
+            prefix: "".into(),
+            text: Arc::new(text),
+            suffix: "".into(),
+            special_tokens: false,
+            _lease,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.prefix.len() + self.text.len() + self.suffix.len()
+    }
+
+    /// The last of its parts that has any text.
+    pub fn ending(&self) -> &str {
+        if self.suffix.is_empty() { &self.text } else { &self.suffix }
     }
 }
 
-/// A length to cut an input to, its special tokens and prefix included.
+/// A length to cut an input to, its special tokens, prefix and suffix included.
 #[derive(Clone, Copy, Debug)]
 pub struct Cut {
     pub tokens: usize,
@@ -148,7 +165,8 @@ impl WindowedTokenizer {
     /// The tokens that a passage has besides those of its text.
     pub fn overhead(&self, passage: &Passage) -> Result<usize, Error> {
         let (before, after) = self.frame(passage.special_tokens);
-        Ok(before.len() + self.ids(passage.prefix.trim_end())?.len() + after.len())
+        let prefix = self.ids(passage.prefix.trim_end_matches(' '))?.len();
+        Ok(before.len() + prefix + self.ids(&passage.suffix)?.len() + after.len())
     }
 
     /// The longest input that the tokenizer says the model was made for.
@@ -175,17 +193,16 @@ impl WindowedTokenizer {
         limit: usize,
     ) -> Result<Encoded, Error> {
         let text = passage.text.as_str();
+        let Passage { prefix, suffix, .. } = passage;
+        // The plan has room for a short prefix beside a window.
+        let window = self.window - (prefix.len() + suffix.len()).saturating_sub(SHORT_BYTES);
         let seen = match cut.map(|cut| cut.keep) {
-            Some(Keep::End) => {
-                &text[text.ceil_char_boundary(text.len().saturating_sub(self.window))..]
-            }
-            _ => &text[..text.floor_char_boundary(self.window)],
+            Some(Keep::End) => &text[text.ceil_char_boundary(text.len().saturating_sub(window))..],
+            _ => &text[..text.floor_char_boundary(window)],
         };
         let whole = seen.len() == text.len();
-        let mut ids = self
-            .tokenizer
-            .encode(&format!("{}{seen}", passage.prefix), passage.special_tokens)?
-            .ids;
+        let mut ids =
+            self.tokenizer.encode(&format!("{prefix}{seen}{suffix}"), passage.special_tokens)?.ids;
         let most = cut.map_or(limit, |cut| cut.tokens.min(limit));
         if !whole && ids.len() <= most + EDGE_TOKENS {
             return Err(Error::invalid(format!(
@@ -207,12 +224,13 @@ impl WindowedTokenizer {
         let overhead = self.overhead(passage)?;
         if overhead > most {
             return Err(Error::invalid(format!(
-                "the input cannot be cut to {most} tokens: its prefix and special tokens \
-                 take {overhead}"
+                "the input cannot be cut to {most} tokens: its prefix, template and special \
+                 tokens take {overhead}"
             ))
-            .fix("Raise `truncate`, or shorten `prefix` or `max_new_tokens`."));
+            .fix("Raise `truncate`, or shorten `prefix`, the template or `max_new_tokens`."));
         }
-        let (excess, after) = (ids.len() - most, self.frame(passage.special_tokens).1.len());
+        let excess = ids.len() - most;
+        let after = self.ids(suffix)?.len() + self.frame(passage.special_tokens).1.len();
         let first = if keep == Keep::End { overhead - after } else { most - after };
         ids.drain(first..first + excess);
         Ok(Encoded::Fits { ids, kept: Some(keep) })

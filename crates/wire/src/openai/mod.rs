@@ -2,6 +2,7 @@
 
 mod api;
 pub mod audio;
+pub mod batch;
 pub mod embeddings;
 mod message;
 mod read;

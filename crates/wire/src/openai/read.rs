@@ -49,6 +49,7 @@ pub const SAME_NAME: &[&str] = &[
     "reasoning_effort",
     "include_reasoning",
     "cache_salt",
+    "choices",
 ];
 /// Keys that say nothing about the answer.
 const HARMLESS: &[&str] = &[

@@ -108,6 +108,7 @@ impl Choices {
                 content,
                 logprobs: logprobs.take(),
                 finish_reason: end.map(|end| self.finish_reason(end.finish, &end.message)),
+                choices: end.map_or(&[], |end| &end.choices),
             };
             self.chunk_of(vec![Part::json(&choice)], has_usage.then_some(&progress.usage))
         };
@@ -227,6 +228,7 @@ impl Writer for Choices {
                 content,
                 logprobs,
                 finish_reason: Some(self.finish_reason(sequence.finish, &sequence.message)),
+                choices: &sequence.choices,
             })
         };
         Part::List(
@@ -264,13 +266,16 @@ fn text_of(echo: Option<&Leased<Input>>) -> Option<&str> {
 }
 
 #[derive(Serialize)]
-struct Choice {
+struct Choice<'a> {
     index: usize,
     /// One entry: `message`, `delta` or `text`.
     #[serde(flatten)]
     content: Value,
     logprobs: Option<Scores>,
     finish_reason: Option<&'static str>,
+    /// The request's `choices`, with their scores.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    choices: &'a [tasks::Choice],
 }
 
 /// What a stream has delivered so far.

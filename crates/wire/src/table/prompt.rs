@@ -16,7 +16,7 @@ const OBVIOUS: &[&str] = &[
     TEXT,
     "prompt",
     "prompts",
-    "messages",
+    MESSAGES,
     QUESTION,
     "query",
     "instruction",
@@ -30,6 +30,7 @@ const CONTEXT: &str = "context";
 pub const ID: &str = "id";
 pub const ADAPTER_ID: &str = "adapter_id";
 pub const PARAMETERS: &str = "parameters";
+pub const MESSAGES: &str = "messages";
 
 #[derive(Clone, Debug, Default)]
 pub enum Prompt {
@@ -81,7 +82,7 @@ impl FromStr for Template {
 }
 
 impl Template {
-    fn columns(&self) -> Vec<&str> {
+    pub fn columns(&self) -> Vec<&str> {
         let columns = self.pieces.iter().filter_map(|piece| match piece {
             Piece::Column(name) => Some(name.as_str()),
             Piece::Text(_) => None,
@@ -95,6 +96,20 @@ impl Template {
             Piece::Column(name) => required(fields, name).map(super::write::cell),
         });
         filled.collect()
+    }
+
+    /// The characters that the longest column takes, once the template is filled.
+    pub fn longest_column(&self, fields: &Map<String, Value>) -> Option<(usize, usize)> {
+        let mut end = 0;
+        let columns = self.pieces.iter().filter_map(|piece| {
+            let start = end;
+            end += match piece {
+                Piece::Text(text) => text.chars().count(),
+                Piece::Column(name) => super::write::cell(field(fields, name)?).chars().count(),
+            };
+            matches!(piece, Piece::Column(_)).then_some((start, end))
+        });
+        columns.max_by_key(|(start, end)| end - start)
     }
 }
 
@@ -119,7 +134,7 @@ pub fn parts(task: &tasks::Task, fields: &Map<String, Value>) -> Option<Value> {
 
 /// The parameters that a chat has beside its `messages`, as in OpenAI's bodies and in data sets.
 pub fn beside_messages(fields: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
-    let is_chat = field(fields, "messages").is_some_and(Value::is_array);
+    let is_chat = field(fields, MESSAGES).is_some_and(Value::is_array);
     let names = ["tools", "tool_choice", "parallel_tool_calls"].into_iter();
     names.filter(move |_| is_chat).filter_map(|name| fields.get_key_value(name))
 }
@@ -127,7 +142,7 @@ pub fn beside_messages(fields: &Map<String, Value>) -> impl Iterator<Item = (&St
 /// The fields by which a record chooses an adapter, as a request would. A data set's own columns
 /// may be called `adapters` or `model`, so those count only in what is plainly a request.
 pub fn adapter_fields(fields: &Map<String, Value>) -> impl Iterator<Item = (String, Value)> {
-    let is_chat = field(fields, "messages").is_some_and(Value::is_array);
+    let is_chat = field(fields, MESSAGES).is_some_and(Value::is_array);
     let is_request = is_chat || fields.contains_key(INPUTS);
     let names = [(ADAPTER_ID, true), ("adapters", is_request), ("model", is_chat)];
     names.into_iter().filter(|(_, counts)| *counts).filter_map(|(name, _)| {

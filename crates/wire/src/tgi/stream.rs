@@ -3,7 +3,7 @@
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use tasks::{Error, Event, Input, Leased, Parameters, Request, Streamed, Token, Update};
+use tasks::{Choice, Error, Event, Input, Leased, Parameters, Request, Streamed, Token, Update};
 
 use crate::call::{Call, Events, Style};
 use crate::toolkit::write::{beside_content, finish_reason};
@@ -17,6 +17,8 @@ struct StreamEvent<'a> {
     generated_text: Option<String>,
     #[serde(flatten)]
     message: Map<String, Value>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    choices: &'a [Choice],
     details: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     confidence_score: Option<f64>,
@@ -51,6 +53,7 @@ pub fn streamed(mut call: Call) -> Result<Call, Error> {
                 top_tokens: &token.top,
                 generated_text: end.map(|end| [echo, &end.text].concat()),
                 message: end.map(|end| beside_content(&end.message)).unwrap_or_default(),
+                choices: end.map_or(&[], |end| &end.choices),
                 details: end.filter(|_| details == Some(true)).map(|end| {
                     json!({
                         "finish_reason": finish_reason(end.finish),

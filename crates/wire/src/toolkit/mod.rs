@@ -26,7 +26,8 @@ pub fn read(model: &ModelInfo, body: Value, format: Format) -> Result<(Call, boo
     };
     match &mut request {
         Request::Generate(request) | Request::Converse(_, request) => {
-            request.echo = request.parameters.return_full_text.unwrap_or(echoes)
+            let p = &request.parameters;
+            request.echo = p.return_full_text.unwrap_or(echoes && p.choices.is_none())
         }
         _ => {}
     }
@@ -53,6 +54,14 @@ pub async fn answer(
     priority: Priority,
 ) -> Result<Written, Error> {
     read(&service.model, body, format)?.0.write(service, priority).await
+}
+
+/// The text that the model would get for a body, if it generates from one.
+pub async fn render(service: &Service, body: Value) -> Option<String> {
+    match read(&service.model, body, Format::Json).ok()?.0.request {
+        Request::Generate(request) => tasks::render(service, request).await.ok(),
+        _ => None,
+    }
 }
 
 /// As [`answer`], for a list that is a part of a longer one, which [`join`] puts together.

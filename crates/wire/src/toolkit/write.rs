@@ -249,6 +249,7 @@ impl Texts {
                 None => record,
             }
         };
+        let record = record.maybe("choices", Some(&sequence.choices).filter(|it| !it.is_empty()));
         let runner_up = |other| Details {
             generated_text: Some(self.text(output, other).0),
             ..self.details(output, other)

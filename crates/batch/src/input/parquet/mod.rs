@@ -13,6 +13,8 @@ use std::time::Duration;
 
 use engine::Bytes;
 use engine::helper::{CODE_BYTES, Failure, Helper};
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value};
 use wire::table::Edition;
 use wire::text::Unreadable;
 
@@ -117,6 +119,19 @@ pub fn has_respelt_column(file: &InputFile, memory: &ParquetMemory) -> bool {
     footer.is_ok_and(|footer| footer.has_respelt_column)
 }
 
+/// The columns that a file's folders name, as `year=2024/` does. The file itself lacks them.
+pub fn partitions(name: &str) -> Map<String, Value> {
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let column = |(name, value)| {
+        let value = decode(value);
+        let number = value.parse::<i64>().ok().filter(|number| number.to_string() == value);
+        let text = (value != "__HIVE_DEFAULT_PARTITION__").then_some(value);
+        (decode(name), number.map_or(text.into(), Value::from))
+    };
+    let folders = name.rsplit_once('/').into_iter().flat_map(|(folders, _)| folders.split('/'));
+    folders.filter_map(|folder| folder.split_once('=')).map(column).collect()
+}
+
 /// A row that passes a cap fails, and so does the rest of its row group, to which the only way is
 /// through it.
 pub fn rows<'a>(
@@ -154,9 +169,17 @@ pub fn rows<'a>(
         }))
     };
     let batches = std::iter::from_fn(move || next_rows().transpose());
-    Ok(Box::new(
-        batches.flat_map(|it| it.unwrap_or_else(|error| Box::new([Err(error)].into_iter()))),
-    ))
+    let rows = batches.flat_map(|it| it.unwrap_or_else(|error| Box::new([Err(error)].into_iter())));
+    let partitions = if edition == Edition::First { Map::new() } else { partitions(&file.name) };
+    let complete = move |mut row: Row| {
+        for (name, value) in &partitions {
+            row.fields
+                .iter_mut()
+                .for_each(|fields| _ = fields.entry(name).or_insert(value.clone()));
+        }
+        row
+    };
+    Ok(Box::new(rows.map(move |row| row.map(&complete))))
 }
 
 fn row(number: usize, text: Option<String>) -> Row {

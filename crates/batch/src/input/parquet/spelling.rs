@@ -1,6 +1,6 @@
 //! A Parquet row as JSON, with its values written as people write them.
 
-use parquet::basic::{LogicalType, TimeUnit};
+use parquet::basic::{LogicalType, TimeUnit, Type as Physical};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 use serde_json::Value;
@@ -28,6 +28,7 @@ pub fn is_respelt(kind: &Type) -> bool {
         Some(LogicalType::Timestamp(time)) => time.unit == TimeUnit::NANOS,
         Some(LogicalType::Time(time)) => time.unit == TimeUnit::NANOS,
         Some(LogicalType::Uuid) => true,
+        _ if kind.get_physical_type() == Physical::FLOAT => true,
         _ => kind.get_precision() > 0 && kind.get_scale() <= 0,
     }
 }
@@ -69,6 +70,8 @@ fn respell(field: &Field, kind: &Type) -> Value {
         _ if kind.is_group() => {
             kind.get_fields().first().map_or(Value::Null, |it| respell(field, it))
         }
+        // The shortest digits that give this float32 back, not those of the double that it widens to.
+        (Field::Float(number), _) => number.to_string().parse::<f64>().ok().into(),
         (Field::Decimal(_), _) => field.to_string().trim_end_matches('.').into(),
         (&Field::Long(nanos), Some(LogicalType::Time(_))) => {
             precise(Field::TimeMicros(nanos / 1000), nanos)

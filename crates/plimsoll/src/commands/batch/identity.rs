@@ -54,6 +54,10 @@ pub fn identity(
             json!({"the model": model, "--task": tasks.task, "--dtype": dtype})
         }
     };
+    let usual = tasks::Settings { prefers_saved_task: false, ..tasks.clone() };
+    if blueprint.is_some() && usual.purpose(&files.0) != tasks.purpose(&files.0) {
+        identity["the inferred task"] = prepared.task().map(|task| task.to_string()).into();
+    }
     for (name, adapter) in &tasks.adapters.opened {
         let read = adapter.account().files();
         let paths: Result<Vec<_>, _> =

@@ -1,34 +1,37 @@
 //! `plimsoll batch`.
 
+mod flags;
 mod identity;
+pub mod jobs;
+mod loaded;
+mod trial;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use batch::{
-    Address, Defaults, Destination, Input, Location, Output, ParquetMemory, Passing, Prompt,
-    Reading, Remote, Shard, Target, Totals,
-};
-use clap::{Arg, ArgMatches, value_parser};
+use batch::{Location, Output, Target, Totals};
+use clap::{Arg, ArgAction, ArgMatches, value_parser};
 use handler::{Fallback, Files};
-use serde_json::Value;
-use tasks::{Isolation, Task};
+use tasks::Isolation;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
+use wire::table::Edition;
 
-use super::serve::{self, USUAL_CONCURRENT_REQUESTS};
-use super::{Command, Invocation};
+use self::loaded::{EDGE, Keeper};
+use super::{Command, Invocation, print, serve};
 use crate::failure::RecordsFailed;
 use crate::logs;
-use crate::model::{BodyMemory, ModelSettings};
-use crate::settings::{Given, Group, Settings, Usage};
+use crate::model::ModelSettings;
+use crate::settings::{Given, Group, Settings};
 use crate::start::Prepared;
+use crate::subject::Subject;
 
 pub const COMMAND: Command = Command {
     name: "batch",
     about: "Answer a file of records; running the same command again resumes",
     groups: &[
         Group::Batch,
+        Group::Prompts,
         Group::Model,
         Group::Hardware,
         Group::Limits,
@@ -51,7 +54,11 @@ fn arguments(command: clap::Command) -> clap::Command {
         .about("Join the shards of a job, checking that every record is there once")
         .arg(location("into", "Where they go").long("output").value_name("OUT").required(true))
         .arg(location("shards", shards).value_name("SHARD").num_args(1..).required(true));
-    command.subcommand(merge).args_conflicts_with_subcommands(true)
+    let json = Arg::new("json")
+        .long("json")
+        .action(ArgAction::SetTrue)
+        .help("Print a trial's report as JSON");
+    command.arg(json).subcommand(merge).args_conflicts_with_subcommands(true)
 }
 
 fn run(invocation: Invocation) -> Result<()> {
@@ -62,7 +69,22 @@ fn run(invocation: Invocation) -> Result<()> {
     runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?;
     let totals = match invocation.matches.subcommand_matches("merge") {
         Some(matches) => merge(matches)?,
-        None => answer(&settings, &invocation, &runtime)?,
+        None => {
+            if settings.url.is_none() && settings.endpoint.is_none() {
+                invocation.review_variables()?;
+            }
+            let as_json = invocation.matches.get_flag("json");
+            match trial::is_asked(&settings) {
+                true => report_on_trial(&settings, &invocation.given, as_json, &runtime)?,
+                false if as_json => {
+                    return Err(crate::settings::Usage(
+                        "--json is for the report of --limit or --compare".into(),
+                    )
+                    .into());
+                }
+                false => answer(&settings, &invocation.given, &runtime)?,
+            }
+        }
     };
     if totals.errors > 0 {
         return Err(RecordsFailed(totals).into());
@@ -76,50 +98,48 @@ fn merge(matches: &ArgMatches) -> Result<Totals> {
     Ok(batch::merge(&shards, matches.get_one("into").expect("it is required"))?)
 }
 
-fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Result<Totals> {
-    let given = &invocation.given;
-    let (Some(from), Some(to)) = (&settings.input, &settings.output) else {
-        let problem = "a job needs --input and --output; - is standard input or output";
-        return Err(Usage(problem.into()).into());
-    };
-    let mut destination =
-        Destination::new(to, settings.output_format, shard(settings, given)?, from)?;
-    if settings.retry_errors {
-        destination = destination.for_retry()?;
+/// The report is the result, unless the answers have taken standard output.
+fn report_on_trial(
+    settings: &Settings,
+    given: &Given,
+    as_json: bool,
+    runtime: &Runtime,
+) -> Result<Totals> {
+    let (report, totals) = trial::run(settings, given, &mut Keeper::new(runtime), &mut ())?;
+    let text =
+        if as_json { format!("{}\n", serde_json::json!(report)) } else { report.to_string() };
+    logs::flush();
+    match settings.output {
+        Some(Location::Standard) => logs::print(&text),
+        _ => print(&text)?,
     }
-    let mut reading = Reading { edition: destination.edition(), ..reading(settings)? };
-    let mut defaults = defaults(settings)?;
-    let open = |task: Option<Task>, has_handler: bool, media: Option<Passing>| {
-        reading.media = media;
-        defaults.has_handler = has_handler;
-        match (&reading.prompt, task) {
-            (Prompt::Obvious, Some(task)) if task.answers_questions() => {
-                reading.prompt = Prompt::Question;
-            }
-            (Prompt::Obvious, task) => defaults.task = task,
-            (_, task) => defaults.task = task.filter(Task::embeds),
-        }
-        Input::open(from, reading, defaults)
-    };
+    Ok(totals)
+}
+
+fn answer(settings: &Settings, given: &Given, runtime: &Runtime) -> Result<Totals> {
+    let destination =
+        flags::destination(settings, given)?.expect("only a trial may have no output");
     // Then no record is left to answer, and the model does not matter.
     let is_retried = |output: &Output| settings.retry_errors && output.is_complete();
-    if let Some(mut remote) = remote(settings, given)? {
-        let mut input = open(
-            named_task(settings),
-            false,
-            named_task(settings).filter(Task::takes_files).and(Some(Passing::Inline)),
-        )?;
+    if let Some(mut remote) = flags::remote(settings, given)? {
+        let subject = Subject::of_remote(settings);
+        let mut input = flags::input(settings, &subject, Some(&destination))?;
         let server = runtime.block_on(remote.describe())?;
-        input.defaults.has_handler = server.has_handler;
+        flags::suit(
+            &mut input.defaults,
+            settings,
+            &subject.described(&server),
+            Some(&destination),
+        )?;
         let output = Output::open(destination, &input, server.identity)?;
         if is_retried(&output) {
             return Ok(output.finish()?);
         }
-        return Ok(batch::run(&input, output, Target::Remote(Arc::new(remote)), runtime)?);
+        return Ok(batch::run(&input, output, Target::Remote(Arc::new(remote)), runtime, &mut ())?);
     }
 
-    invocation.review_variables()?;
     let mut model_settings = ModelSettings::new(settings, given)?;
+    model_settings.tasks.prefers_saved_task = destination.edition() != Edition::First;
     let mut prepared = Prepared::new(&model_settings, runtime.handle())?;
     let begun = destination.earlier_job();
     // The engine may have gained the model since, but a job's answers must all come from one place.
@@ -131,17 +151,13 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         model_settings.python.fallback = Fallback::Always;
         prepared = Prepared::new(&model_settings, runtime.handle())?;
     }
-    let takes_files = engine::describe(prepared.files.config()).is_ok_and(|it| it.media.is_some());
-    let media = (takes_files && prepared.serving.is_planned()).then_some(Passing::ByPath);
-    let input = open(prepared.task(), prepared.serving.script.is_some(), media)?;
-    prepared.tasks.files.reads_paths |= input.is_media();
-    prepared.tasks.other_helper_bytes = input.helper_bytes();
-    let edge = BodyMemory { wanted: batch::WORKING_BYTES, least: batch::WORKING_BYTES };
-    let mut blueprint = prepared.plan(&model_settings.options, &edge)?;
+    let input = flags::input(settings, &Subject::of_local(&prepared)?, Some(&destination))?;
+    loaded::make_room(&mut prepared, &input);
+    let mut blueprint = prepared.plan(&model_settings.options, &EDGE)?;
     if let Some((begun, planned)) = begun.zip(blueprint.as_ref())
         && let Some(options) = identity::as_begun(&begun, planned, &model_settings.options)
     {
-        blueprint = prepared.plan(&options, &edge)?;
+        blueprint = prepared.plan(&options, &EDGE)?;
     }
     let model = identity::identity(&prepared, blueprint.as_ref(), settings)?;
     let mut output = Output::open(destination, &input, model)?;
@@ -160,7 +176,8 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
     }
     blueprint.iter().for_each(|blueprint| logs::show_plan(&blueprint.plan));
     let isolation = Isolation::Process { step_timeout: settings.step_timeout };
-    let served = prepared.start(blueprint.as_ref(), isolation, |_, _| {})?.served;
+    let server::Model { served, id, .. } =
+        prepared.start(blueprint.as_ref(), isolation, |_, _| {})?;
     let run = || {
         if needs_start {
             output.pin(details()?)?;
@@ -168,95 +185,9 @@ fn answer(settings: &Settings, invocation: &Invocation, runtime: &Runtime) -> Re
         if output.is_complete() {
             return Ok(output.finish()?);
         }
-        Ok(batch::run(&input, output, Target::Local(served.clone()), runtime)?)
+        Ok(batch::run(&input, output, Target::Local(served.clone(), id.into()), runtime, &mut ())?)
     };
     let totals = run();
     runtime.block_on(served.stop());
     totals
-}
-
-/// A server's task is known only if the user names it.
-fn named_task(settings: &Settings) -> Option<Task> {
-    Task::named(settings.task.as_ref()?, &Value::Null).ok()
-}
-
-fn both(first: &str, second: &str) -> Usage {
-    Usage(format!("{first} and {second} cannot both be given"))
-}
-
-fn shard(settings: &Settings, given: &Given) -> Result<Shard, Usage> {
-    const INDEX: &str = "JOB_COMPLETION_INDEX";
-    match (settings.shard, settings.shards, given.environment.get(INDEX)) {
-        (Some(_), Some(_), _) => Err(both("--shard", "--shards")),
-        (Some(shard), None, _) => Ok(shard),
-        (None, None, None) => Ok(Shard::WHOLE),
-        (None, Some(count), Some(index)) => format!("{index}/{count}")
-            .parse()
-            .map_err(|reason| Usage(format!("{INDEX} is {index} of --shards {count}: {reason}"))),
-        (None, Some(_), None) => Err(Usage(format!(
-            "--shards needs {INDEX}, which a Kubernetes indexed Job sets; elsewhere use --shard I/N"
-        ))),
-        (None, None, Some(_)) => Err(Usage(format!(
-            "{INDEX} is set, so this is one pod of several; give their number as --shards, or \
-             --shard 0/1 for every record"
-        ))),
-    }
-}
-
-fn reading(settings: &Settings) -> Result<Reading> {
-    let prompt = match (&settings.column, &settings.template) {
-        (Some(_), Some(_)) => return Err(both("--column", "--template").into()),
-        (Some(name), None) => Prompt::Column(name.clone()),
-        (None, Some(template)) => Prompt::Template(template.clone()),
-        (None, None) => Prompt::Obvious,
-    };
-    let Settings { input_format: format, encoding, header_line, .. } = *settings;
-    let host = engine::Options { memory: settings.memory, ..Default::default() }.machine()?;
-    let parquet_memory =
-        ParquetMemory::new(settings.parquet_memory.unwrap_or(host.memory.bytes / 4));
-    Ok(Reading { prompt, format, encoding, header_line, parquet_memory, ..Reading::default() })
-}
-
-/// A `seed` among the parameters is the job's, since the same seed for every record would tie
-/// their samples together.
-fn defaults(settings: &Settings) -> Result<Defaults, Usage> {
-    let mut parameters = settings.parameters.clone();
-    let listed = parameters.shift_remove("seed").and_then(|seed| seed.as_u64());
-    parameters.sort_keys();
-    match (settings.seed, listed) {
-        (Some(_), Some(_)) => Err(both("--seed", "`seed` in --parameters")),
-        (seed, listed) => {
-            Ok(Defaults { parameters, seed: seed.or(listed).unwrap_or(0), ..Defaults::default() })
-        }
-    }
-}
-
-fn remote(settings: &Settings, given: &Given) -> Result<Option<Remote>> {
-    let address = match (settings.url.clone(), settings.endpoint.clone()) {
-        (None, None) => return Ok(None),
-        (Some(_), Some(_)) => return Err(both("--url", "--endpoint").into()),
-        (Some(url), None) => Address::Server { url, api_key: api_key(settings, given) },
-        (None, Some(name)) => Address::Endpoint(name),
-    };
-    let servers = [Group::Model, Group::Hardware, Group::Limits, Group::Requests, Group::Python];
-    for (field, origin) in given.origins(&servers) {
-        let names_columns = field == "task"
-            && named_task(settings)
-                .is_some_and(|task| task.takes_files() || task.part_names().next().is_some());
-        if !(names_columns || ["parameters", "max_concurrent_requests"].contains(&field)) {
-            tracing::warn!("{origin} has no effect: the server's own settings apply");
-        }
-    }
-    let most = settings.max_concurrent_requests.unwrap_or(USUAL_CONCURRENT_REQUESTS);
-    Ok(Some(Remote::new(address, most, settings.patience)?))
-}
-
-/// A server takes TGI's `API_KEY`. In a caller's shell, that may well be another service's secret.
-fn api_key(settings: &Settings, given: &Given) -> Option<String> {
-    let origin = &given.choice("api_key")?.origin;
-    if origin.starts_with("--") || origin.starts_with("PLIMSOLL_") {
-        return settings.api_key.clone();
-    }
-    tracing::warn!("{origin} is not sent; if the server needs a key, set PLIMSOLL_API_KEY");
-    None
 }

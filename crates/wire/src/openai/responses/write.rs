@@ -47,6 +47,7 @@ struct Output {
     sequence_number: usize,
     /// Why it ended, and its tokens of reasoning.
     end: Option<(Finish, usize)>,
+    choices: Vec<tasks::Choice>,
 }
 
 impl Response {
@@ -56,7 +57,14 @@ impl Response {
     }
 
     fn output(self, events: Option<Vec<String>>) -> Output {
-        Output { response: self, items: Vec::new(), events, sequence_number: 0, end: None }
+        Output {
+            response: self,
+            items: Vec::new(),
+            events,
+            sequence_number: 0,
+            end: None,
+            choices: Vec::new(),
+        }
     }
 
     pub fn events(self, streamed: Streamed<Event>) -> Updates {
@@ -68,7 +76,10 @@ impl Response {
             let last = match update {
                 Ok(Update::Event(Event { deltas, end, .. })) => {
                     deltas.into_iter().for_each(|delta| output.add(delta));
-                    end.inspect(|end| output.end(end.finish, end.message.reasoning_tokens));
+                    if let Some(end) = end {
+                        output.end(end.finish, end.message.reasoning_tokens);
+                        output.choices = end.choices;
+                    }
                     None
                 }
                 Ok(Update::Done(usage)) => {
@@ -101,6 +112,7 @@ impl Writer for Response {
             output.close("completed");
         }
         output.end(sequence.finish, sequence.message.reasoning_tokens);
+        output.choices.clone_from(&sequence.choices);
         Part::Json(output.json(Some(&texts.summary.usage)))
     }
 
@@ -212,7 +224,7 @@ impl Output {
                 "total_tokens": usage.input_tokens + usage.generated_tokens,
             })
         });
-        let own = json!({
+        let mut own = json!({
             "id": format!("resp_{id:032x}"),
             "object": "response",
             "created_at": created_at,
@@ -225,6 +237,9 @@ impl Output {
             "previous_response_id": null,
             "store": false,
         });
+        if !self.choices.is_empty() {
+            own["choices"] = json!(self.choices);
+        }
         joined(&own, echoed)
     }
 
