@@ -10,6 +10,9 @@ from conftest import BINARY, TINY_T5, environment, plimsoll, wait_for
 
 # Random weights, and samples: every record has an answer of its own.
 SAMPLES = {"do_sample": True, "temperature": 1.5, "max_new_tokens": 24, "confidence": True}
+# As the first release answers, and an endpoint: a cut answer has no notice.
+SAMPLES |= {"whole_answers": False}
+UNMARKED = ["--parameters", '{"whole_answers": false}']
 TINY_JOB = ["--model", TINY_T5, "--threads", 1, "--parameters", json.dumps(SAMPLES)]
 # The same answers, one record at a time.
 SLOW_JOB = [*TINY_JOB, "--max-batch-size", 1]

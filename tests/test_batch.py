@@ -11,7 +11,7 @@ from contextlib import suppress
 import pyarrow
 import pyarrow.parquet
 import pytest
-from batching import TINY_JOB, batch, cause, parse_lines, prompts, write_lines
+from batching import TINY_JOB, UNMARKED, batch, cause, parse_lines, prompts, write_lines
 from conftest import (
     BINARY,
     CASES,
@@ -53,7 +53,7 @@ def test_records_get_the_toolkits_answers_in_order(tmp_path):
     cases = [case for case in CASES.values() if (case["model"], case["task"]) == (T5, task)]
     requests = [case["request"] | {"id": case["id"]} for case in cases]
     source, output = write_lines(tmp_path / "in.jsonl", requests), tmp_path / "out.jsonl"
-    result = batch(source, output, "--model", T5, "--dtype", "float32", code=4)
+    result = batch(source, output, "--model", T5, "--dtype", "float32", *UNMARKED, code=4)
     lines = parse_lines(output.read_text())
     for index, (case, line) in enumerate(zip(cases, lines, strict=True)):
         assert (line["index"], line["id"]) == (index, case["id"])
@@ -143,6 +143,7 @@ def test_a_table_comes_back_with_its_columns_beside_the_answer(tmp_path):
         "confidence_score",
         "error",
         "notices",
+        *["label", "score", "finish_reason", "input_tokens", "generated_tokens"],
     ]
     assert (first["output_2"], first["output"], first["error"]) == (TEA_ANSWER, "'=1+1", "")
     assert second["output"] == 'é, "b"\nc' and 0 < float(second["confidence_score"]) < 1
@@ -174,7 +175,7 @@ def test_the_task_names_the_answer():
         ("out", ["--shards", 2], {}, "JOB_COMPLETION_INDEX"),
         ("out", [], {"JOB_COMPLETION_INDEX": 1}, "--shards"),
         ("out", ["--encoding", "klingon"], {}, "klingon"),
-        ("out.parquet", [], {}, ".parquet"),
+        ("out.xlsx", [], {}, ".xlsx"),
         ("in.jsonl", [], {}, "--output"),
     ],
 )

@@ -5,8 +5,8 @@ import os
 import shutil
 
 import pytest
-from batching import batch, cause, parse_lines, write_lines
-from conftest import ROOT, TINY_T5, plimsoll
+from batching import UNMARKED, batch, cause, parse_lines, write_lines
+from conftest import ROOT, TINY, TINY_T5, plimsoll
 from handlers import STAND_IN, model_with
 from packing import copy_model, write
 
@@ -54,7 +54,14 @@ def test_every_file_that_was_read_counts(tmp_path, name):
 
 def test_a_new_file_counts_if_it_is_read_and_a_model_may_move(tmp_path):
     model = shutil.copytree(TINY_T5, tmp_path / "model")
-    job = [TEXTS, tmp_path / "out.jsonl", "--parameters", '{"max_new_tokens": 1}', "--model"]
+    job = [
+        TEXTS,
+        tmp_path / "out.jsonl",
+        "--raw",
+        "--parameters",
+        '{"max_new_tokens": 1}',
+        "--model",
+    ]
     batch(*job, TINY_T5)
     batch(*job, write(model, {"README.md": "notes", "train.py": "pass"}))
     write(model, {"chat_template.json": json.dumps({"chat_template": "{{ messages }}"})})
@@ -82,7 +89,7 @@ def test_a_job_of_the_first_release_resumes(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "job")
     source, output = folder / "records.jsonl", folder / "stopped.jsonl"
     assert "this run did 1 records" in batch(source, output, "--model", TINY_T5).stderr
-    assert output.read_text() == batch(source, "-", "--model", TINY_T5).stdout
+    assert output.read_text() == batch(source, "-", "--model", TINY_T5, *UNMARKED).stdout
     # From then on it knows what that release did not save.
     refused = batch(source, output, "--model", TINY_T5, "--long-input", "refuse", code=1)
     assert "--long-input has changed" in cause(refused)
@@ -143,3 +150,15 @@ def test_a_handler_gets_the_record_as_from_the_server(serve, tmp_path):
     assert (remote[0]["output"]["order"], remote[1]["output"]["items"]) == (7, [1])
     table = batch("-", "-", "--model", model, "--input-format", "csv", stdin="prompt,n,m\na,1,2")
     assert json.loads(table.stdout)["output"].items() >= {"inputs": "a", "n": "1"}.items()
+
+
+def test_a_shard_that_the_first_release_did_not_reach_keeps_its_rules(tmp_path):
+    source, parts = write_lines(tmp_path / "in.jsonl", ["a", "b"]), tmp_path / "shard-{shard}.jsonl"
+    batch(source, parts, "--model", TINY, "--raw", "--shard", "0/2", *UNMARKED)
+    progress = tmp_path / "shard-0.jsonl.progress"
+    saved = json.loads(progress.read_text())
+    del saved["edition"]
+    progress.write_text(json.dumps(saved))
+    batch(source, parts, "--model", TINY, "--shard", "1/2", *UNMARKED)
+    [answer] = parse_lines((tmp_path / "shard-1.jsonl").read_text())[0]["output"]
+    assert answer["generated_text"].startswith("b")

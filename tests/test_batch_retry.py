@@ -5,7 +5,16 @@ import shutil
 import zlib
 
 import pytest
-from batching import TINY_JOB, batch, cause, parse_lines, running, while_running, write_lines
+from batching import (
+    TINY_JOB,
+    UNMARKED,
+    batch,
+    cause,
+    parse_lines,
+    running,
+    while_running,
+    write_lines,
+)
 from buckets import Bucket
 from conftest import ROOT, TINY_T5, plimsoll
 from handlers import model_with
@@ -159,4 +168,4 @@ def test_a_job_of_the_first_release_is_retried(tmp_path):
     output.write_bytes(text)
     progress(output).write_text(json.dumps(saved))
     assert "this run did 1 records" in batch(source, output, "--model", TINY_T5, RETRY).stderr
-    assert output.read_text() == batch(source, "-", "--model", TINY_T5).stdout
+    assert output.read_text() == batch(source, "-", "--model", TINY_T5, *UNMARKED).stdout

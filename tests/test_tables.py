@@ -48,7 +48,9 @@ def test_the_same_prompts_both_ways(server, tmp_path):
     for number, (table, prompts) in enumerate(READ):
         assert texts(server.send(table, "text/csv").json()) == prompts, table
         (tmp_path / f"{number}.csv").write_bytes(table.encode())
-    assert answers(batch(tmp_path, "-", *FLAGS)) == [one for _, some in READ for one in some]
+    assert answers(batch(tmp_path, "-", "--raw", *FLAGS)) == [
+        one for _, some in READ for one in some
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,12 +67,15 @@ def test_the_same_prompts_both_ways(server, tmp_path):
 )
 def test_the_same_message_both_ways(server, table, words, code):
     assert words in refusal(server.send(table, "text/csv"), 400)
-    assert words in batch("-", "-", *FLAGS, "--input-format", "csv", stdin=table, code=code).stderr
+    assert (
+        words
+        in batch("-", "-", "--raw", *FLAGS, "--input-format", "csv", stdin=table, code=code).stderr
+    )
 
 
 def test_of_two_candidates_batch_asks_and_the_server_names_its_choice(server):
     table = "prompt,text\na,b\n"
-    assert "--column" in cause(batch("-", "-", *FLAGS, stdin=table, code=2))
+    assert "--column" in cause(batch("-", "-", "--raw", *FLAGS, stdin=table, code=2))
     response = server.send(table, "text/csv")
     assert texts(response.json()) == ["b"] and "`text` is taken" in response.headers[NOTICES]
 
@@ -100,7 +105,7 @@ def test_parquets_values_are_spelt_as_usual_and_a_folders_notes_are_left_out(tmp
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
     for name in ["LICENSE", "README.txt"]:
         (tmp_path / name).write_text("not a prompt")
-    result = batch(tmp_path, "-", *FLAGS, "--template", "{at}|{n}|{key}|{log}")
+    result = batch(tmp_path, "-", "--raw", *FLAGS, "--template", "{at}|{n}|{key}|{log}")
     [[at, number, spelt, log]] = [text.split("|") for text in answers(result)]
     assert (at, number, spelt) == ("1969-12-31 23:59:59.999999999 +00:00", "123", str(key))
     assert json.loads(log) == [{"at": "2024-01-02 03:04:05.000000 +00:00"}]

@@ -30,7 +30,6 @@ CASES: list[tuple[str, Any, list[str]]] = [
 ]
 
 
-@torch.no_grad()
 def record(name: str, inputs: Any, choices: list[str]) -> Json:
     path = ROOT / name if name.startswith("tests/") else name
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
@@ -56,4 +55,5 @@ def record(name: str, inputs: Any, choices: list[str]) -> Json:
 
 
 if __name__ == "__main__":
+    torch.set_grad_enabled(False)
     write(ROOT / "tests/cases/choices.json", {"cases": [record(*case) for case in CASES]})

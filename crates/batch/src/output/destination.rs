@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 use crate::input::{Survey, TRIAL, find_file};
 use crate::{Location, Shard};
 
+const SEARCHED_SHARDS: u64 = 8;
+
 pub struct Destination {
     pub(super) location: Location,
     /// As `--output-format` or the extension gives it.
@@ -36,6 +38,7 @@ impl Destination {
         input: &Location,
         overwrites: bool,
     ) -> Result<Self> {
+        let pattern = location;
         let location = location.for_shard(shard);
         if input.holds(&location) {
             let problem = format!("--output {location} would be part of --input {input}");
@@ -68,7 +71,7 @@ impl Destination {
         let begun = (!is_new).then(|| saved(&location).ok()).flatten();
         let starts_again =
             overwrites || begun.as_ref().is_some_and(|it| it.job.contains_key(TRIAL));
-        let begun = begun.filter(|_| !starts_again);
+        let begun = begun.or_else(|| earlier_shard(pattern, shard)).filter(|_| !starts_again);
         Ok(Self { location, format, is_format_named, shard, begun, starts_again, finished: None })
     }
 
@@ -139,6 +142,20 @@ impl Destination {
         }
         all.iter().try_for_each(delete)
     }
+}
+
+/// Another shard of this job, if an earlier release began it. This one must follow the same rules, or
+/// they could not be merged. Shards start in order, so only the first few are looked for.
+fn earlier_shard(pattern: &Location, Shard { count, .. }: Shard) -> Option<Progress> {
+    let mut shards = (0..count.min(SEARCHED_SHARDS)).filter(|_| pattern.is_pattern());
+    let other = shards.find_map(|index| saved(&pattern.for_shard(Shard { index, count })).ok())?;
+    (other.edition == Edition::First && other.shard.count == count).then(|| {
+        tracing::info!(
+            "an earlier release began shard {}, so this one keeps its rules",
+            other.shard
+        );
+        other
+    })
 }
 
 fn saved(output: &Location) -> Result<Progress> {

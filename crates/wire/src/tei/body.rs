@@ -2,15 +2,28 @@
 
 use serde_json::{Map, Value};
 use tasks::parameters::value::{self, FromJson, kind, shorten};
-use tasks::{Encode, EncoderTask, Given, LongInput, Notices, Request, Task};
+use tasks::{Compat, Encode, EncoderTask, Given, LongInput, Notices, Request, Task};
 
-use super::check_count;
 use super::write::{Shape, Tei};
 use crate::adapter;
 use crate::call::{Call, Context};
 use crate::error::{ApiError, Kind};
 use crate::layering::layered;
 use crate::toolkit::write::Pipeline;
+
+/// TEI's limit on the inputs of one request.
+pub const MAX_CLIENT_BATCH_SIZE: usize = 32;
+
+pub fn check_count(context: &Context, count: usize) -> Result<(), ApiError> {
+    let usual = (context.model.settings.compat == Compat::Tei).then_some(MAX_CLIENT_BATCH_SIZE);
+    match context.max_client_batch_size.or(usual) {
+        Some(most) if count > most => Err(ApiError::invalid(format!(
+            "batch size {count} > maximum allowed batch size {most}"
+        ))
+        .fix("Send it as several requests, or raise --max-client-batch-size.")),
+        _ => Ok(()),
+    }
+}
 
 pub struct Body<'a> {
     context: &'a Context<'a>,

@@ -9,24 +9,12 @@ use tasks::parameters::value::FromJson;
 use tasks::{Compat, Dialect, EncoderTask, ModelInfo, Purpose, Request, Spell, Task};
 
 use self::body::Body;
+pub use self::body::MAX_CLIENT_BATCH_SIZE;
+pub(crate) use self::body::check_count;
 use self::write::Shape;
 use crate::call::{Call, Context};
 use crate::error::{ApiError, Kind};
 use crate::openai::is_from_hub_client;
-
-/// TEI's limit on the inputs of one request.
-pub const MAX_CLIENT_BATCH_SIZE: usize = 32;
-
-pub(crate) fn check_count(context: &Context, count: usize) -> Result<(), ApiError> {
-    let usual = (context.model.settings.compat == Compat::Tei).then_some(MAX_CLIENT_BATCH_SIZE);
-    match context.max_client_batch_size.or(usual) {
-        Some(most) if count > most => Err(ApiError::invalid(format!(
-            "batch size {count} > maximum allowed batch size {most}"
-        ))
-        .fix("Send it as several requests, or raise --max-client-batch-size.")),
-        _ => Ok(()),
-    }
-}
 
 /// Whether a body sent to `/` or `/invocations` has TEI's meaning. `InferenceClient` cannot read the
 /// toolkit's answers for these tasks, so it gets TEI's unasked.
