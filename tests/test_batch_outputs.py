@@ -111,6 +111,10 @@ def test_only_overwrite_replaces_what_is_not_the_jobs(tmp_path, name):
     assert "--overwrite" in cause(batch(source, output, *TINY_JOB, "--seed", 1, code=1))
     batch(source, output, *TINY_JOB, "--seed", 1, "--overwrite")
     assert output.read_bytes() != first
+    output.write_text("edited")
+    for flags in [[], ["--retry-errors"]]:
+        batch(source, output, *TINY_JOB, "--seed", 1, *flags, code=1)
+    assert output.read_text() == "edited"
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,9 @@ def test_a_template_keeps_its_question_and_loses_the_end_of_its_column(t5, tmp_p
     frame = len(t5.answer("/tokenize", template.format(text="")))
     kept = template.format(text=" ".join(words[: 40 - frame]))
     assert line["output"] == t5.answer("/invocations", kept, choices=["yes", "no"])
-    assert "1 of 1 records: input was truncated to its first N tokens" in result.stderr
+    cut = ["--parameters", '{"truncation": true}', "--max-input-tokens", 40]
+    assert batch(source, "-", *flags, *cut).stdout == result.stdout
+    assert "1 of 1 records: input was truncated to N tokens, inside its template" in result.stderr
 
 
 def test_answers_run_to_their_end_and_one_that_is_cut_is_marked_and_counted(t5, tmp_path):

@@ -117,3 +117,15 @@ def test_a_profile_may_assume_a_role(s3, tmp_path):
     batch(s3.put("in.txt", "a"), "-", *TINY_JOB, **variables)
     sts.shutdown()
     assert "Credential=ASIA" in s3.signature
+
+
+def test_parquet_is_exported_to_a_bucket_and_overwritten_there(s3, tmp_path):
+    def exported(*flags):
+        batch("-", s3.url("out.parquet"), *TINY_JOB, *flags, stdin="a\nb", **s3.variables)
+        batch("-", tmp_path / "out.parquet", *TINY_JOB, *flags, stdin="a\nb")
+        body = s3.bucket.Object("out.parquet").get()["Body"].read()
+        assert body == (tmp_path / "out.parquet").read_bytes()
+        return body
+
+    assert exported() == exported() != exported("--seed", 1, "--overwrite")
+    assert s3.names() == ["out.parquet", "out.parquet.progress", "out.parquet.progress.rows"]

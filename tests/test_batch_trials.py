@@ -91,3 +91,15 @@ def test_a_comparison_reports_what_two_jobs_would_show(source):
 def test_a_mistake_is_refused_before_any_record_runs(source, flags, problem):
     result = trial(source, *LABELS, *flags, code=2)
     assert problem in cause(result) and "this run did" not in result.stderr
+
+
+def test_the_second_run_keeps_the_firsts_parameters_and_ids_are_no_change(source, tmp_path):
+    flags = ["--column", "text", "--compare", """--template {text} --parameters '{"top_k": 0}'"""]
+    assert (
+        "0 of 30 answers changed"
+        in trial(source, *TINY_JOB[:4], "--parameters", '{"max_new_tokens": 2}', *flags).stdout
+    )
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+    write_lines(source, [{"custom_id": "a", "url": "/v1/chat/completions", "body": body}])
+    report = trial(source, "--model", TINY, "--compare", "--seed 0").stdout
+    assert "0 of 1 answers changed" in report and "user: a" in report and "length limit" in report

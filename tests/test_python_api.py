@@ -62,6 +62,13 @@ def test_every_kind_of_data_gets_batchs_answers_in_order(model, tmp_path):
         dated = model.generate([f"2026-01-02 {text}" for text in TEXTS])
         assert model.generate(table, template="{day} {Body}") == dated
     assert model.chat([[{"role": "user", "content": text}] for text in TEXTS]) == expected
+    prices = pandas.DataFrame({"price": [19.99]}, dtype="float32")
+    for table in [prices, polars.from_pandas(prices), pyarrow.table(prices)]:
+        assert (
+            "user: 19.99\n" in model.trial(table, template="{price}").data["samples"][0]["prompt"]
+        )
+    with pytest.raises(TypeError, match="a row must be one text"):
+        model.generate([["a", "b"]])
     assert model.generate([]) == []
     with pytest.raises(TypeError, match="a list or a table"):
         model.generate("one text")
@@ -145,9 +152,14 @@ def test_an_interrupt_leaves_no_process_and_the_model_comes_back():
 
 
 KERNEL = """
-import sys, plimsoll_server as plimsoll
+import os, sys, time, plimsoll_server as plimsoll
 plimsoll.child.binary = lambda: sys.argv[1]
 model = plimsoll.Model(sys.argv[2], max_batch_size=1)
+# A worker of a pool outlives its parent, with a copy of every pipe.
+if (worker := os.fork()) == 0:
+    while not os.path.exists(sys.argv[3]):
+        time.sleep(0.05)
+    os._exit(0)
 model.generate(["a"] * 20_000, min_new_tokens=100, max_new_tokens=100)
 """
 
@@ -155,12 +167,18 @@ model.generate(["a"] * 20_000, min_new_tokens=100, max_new_tokens=100)
 def test_a_dead_kernel_leaves_no_process(tmp_path):
     variables = os.environ | {"PYTHONPATH": str(ROOT / "python"), "TMPDIR": str(tmp_path)}
     with subprocess.Popen(
-        [sys.executable, "-c", KERNEL, BINARY, TINY], env=variables, stderr=subprocess.DEVNULL
+        [sys.executable, "-c", KERNEL, BINARY, TINY, tmp_path / "stop"],
+        env=variables,
+        stderr=subprocess.DEVNULL,
     ) as kernel:
         try:
             wait_for(lambda: list(tmp_path.glob("*/out.jsonl.progress")), 60)
-            processes = psutil.Process(kernel.pid).children(recursive=True)
+            children = psutil.Process(kernel.pid).children(recursive=True)
+            processes = [child for child in children if KERNEL not in child.cmdline()]
         finally:
             kernel.kill()
-    assert len(processes) > 1
-    wait_for(lambda: all(map(is_gone, processes)))
+    try:
+        assert len(processes) > 1
+        wait_for(lambda: all(map(is_gone, processes)))
+    finally:
+        (tmp_path / "stop").touch()

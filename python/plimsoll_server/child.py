@@ -12,6 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from .records import plain
+
 # The start-up log would drown a notebook's own output.
 QUIET = {"log_level": "warn"}
 
@@ -37,14 +39,15 @@ def flags(settings: Mapping[str, object]) -> list[str]:
     """`max_batch_size=4` is `--max-batch-size=4`. None is unset."""
 
     def text(value: object) -> str:
-        return json.dumps(value) if isinstance(value, bool | dict | list | tuple) else str(value)
+        is_json = isinstance(value, bool | dict | list | tuple)
+        return json.dumps(value, default=plain) if is_json else str(value)
 
     given = {name: value for name, value in settings.items() if value is not None}
     return [f"--{name.replace('_', '-')}={text(value)}" for name, value in given.items()]
 
 
 class Child:
-    """`plimsoll jobs`. It ends when its standard input closes, so also if this process dies."""
+    """`plimsoll jobs`. It ends when its standard input closes, or this process dies."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
         # The binary's flags would show a token to every user of the machine.

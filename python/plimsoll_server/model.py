@@ -33,6 +33,15 @@ class Model:
     def __init__(
         self, model: str | os.PathLike[str], *, progress: bool = True, **settings: object
     ) -> None:
+        for name in settings.keys() & {
+            "input",
+            "output",
+            "limit",
+            "compare",
+            "shard",
+            *JOB_FLAGS[:2],
+        }:
+            raise TypeError(f"`{name}` is about a call, and cannot be given to Model")
         self._settings: dict[str, Any] = {"model": model, **settings}
         self._shows_progress = progress
         self._child: Child | None = None
@@ -66,10 +75,8 @@ class Model:
 
     def chat(self, data: Data, **options: Any) -> Column[str]:
         """The reply to each conversation: a list of messages, or one text of the user's."""
-        if "template" not in options:
-            as_chat = (_as_chat(item) for item in records.items(data, options.get("column")))
-            return self._with_index(self.generate(as_chat, **options), data)
-        return self.generate(data, **options)
+        rows = records.items(data, _wording(options))
+        return self._with_index(self.generate(map(_as_chat, rows), **options), data)
 
     def choose(self, data: Data, choices: Sequence[str], **options: Any) -> Column[str]:
         """The likeliest of these whole texts. `scores` has its probability among them."""
@@ -93,11 +100,10 @@ class Model:
 
     def rank(self, query: str | Data, texts: Data, **options: Any) -> Column[float]:
         """A cross-encoder's score for each text, against one query or a column of them."""
-        column = options.pop("column", None)
-        documents = [row[column] if column else row for row in records.items(texts, column)]
+        documents = records.texts(texts, options.pop("column", None))
         queries = [query] * len(documents) if isinstance(query, str) else records.items(query)
-        pairs = list(zip(queries, documents, strict=True))
-        scores = self._column(pairs, options, lambda it: it["scores"], "sentence-ranking")
+        pairs = [{"inputs": pair} for pair in zip(queries, documents, strict=True)]
+        scores = self._column(pairs, options, lambda it: float(it["scores"]), "sentence-ranking")
         return self._with_index(scores, texts)
 
     def embed(self, data: Data, **options: Any) -> "Vectors":
@@ -166,7 +172,7 @@ class Model:
 
     def _input(self, data: Data, options: Mapping[str, Any], folder: Path) -> dict[str, Any] | None:
         """Writes the records, and gives the flags that are about them."""
-        rows = records.items(data, options.get("column") or options.get("template"))
+        rows = records.items(data, _wording(options))
         records.write(rows, folder / "in.jsonl")
         settings = {name: options[name] for name in JOB_FLAGS if name in options}
         own = {name: value for name, value in options.items() if name not in JOB_FLAGS}
@@ -203,6 +209,11 @@ def _bar(is_shown: bool) -> Iterator[Callable[[int, int], None]]:
         yield show
 
 
+def _wording(options: Mapping[str, Any]) -> str | None:
+    wording = options.get("column", options.get("template"))
+    return None if wording is None else str(wording)
+
+
 def _lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8", newline="\n") as file:
         yield from file
@@ -213,6 +224,9 @@ def _remarks(lines: list[Any], rows: int) -> tuple[dict[int, str], dict[int, lis
     errors = {
         it["index"]: it["error"]["message"].partition(": ")[2] for it in lines if "error" in it
     }
+    if len(errors) == rows and len(set(errors.values())) == 1:
+        # Then the fault is the call's, such as a parameter.
+        raise Error(errors[0], 2)
     notices = {it["index"]: it["notices"] for it in lines if "notices" in it}
     for name, found in {"errors": errors, "notices": notices}.items():
         for row, first in list(found.items())[:1]:

@@ -12,7 +12,7 @@ pub(crate) struct Answer {
 
 impl Answer {
     pub fn value(&self) -> serde_json::Value {
-        tasks::python_json::from_slice(self.json.as_bytes()).unwrap_or_default()
+        crate::gist::read(&self.json)
     }
 }
 

@@ -1,10 +1,44 @@
 //! The parts of an answer that people analyse. It goes by the JSON, since a handler and a remote
 //! server give nothing else, and a record's row must not depend on what answered it.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub const CONFIDENCE: &str = "confidence_score";
 pub const CHOICES: &str = "choices";
+
+/// Parses an answer. One in OpenAI's shape is reduced to what it says, without its ids and times.
+pub fn read(json: &str) -> Value {
+    let answer: Value = tasks::python_json::from_slice(json.as_bytes()).unwrap_or_default();
+    let each = |key: &str| answer[key].as_array().into_iter().flatten();
+    let (mut said, choices): (Vec<_>, _) = match answer["object"].as_str() {
+        Some("chat.completion") => {
+            let reply = |it: &Value| match it["message"]["tool_calls"].as_array() {
+                Some(calls) => calls.iter().map(|call| call["function"].clone()).collect(),
+                None => it["message"]["content"].clone(),
+            };
+            (each("choices").map(reply).collect(), &answer["choices"][0][CHOICES])
+        }
+        Some("text_completion") => {
+            (each("choices").map(|it| it["text"].clone()).collect(), &answer["choices"][0][CHOICES])
+        }
+        Some("response") => {
+            let reply = |it: &Value| match it["type"].as_str()? {
+                "message" => Some(it["content"][0]["text"].clone()),
+                "function_call" => Some(json!({"name": it["name"], "arguments": it["arguments"]})),
+                _ => None,
+            };
+            (each("output").filter_map(reply).collect(), &answer[CHOICES])
+        }
+        Some("list") => (each("data").map(|it| it["embedding"].clone()).collect(), &Value::Null),
+        _ => return answer,
+    };
+    let said = if said.len() == 1 { said.remove(0) } else { said.into() };
+    if choices.is_null() {
+        json!({"output": said})
+    } else {
+        json!({"output": said, CHOICES: choices})
+    }
+}
 
 /// The objects of an answer, out of however many lists hold them.
 fn objects(answer: &Value) -> Vec<&Map<String, Value>> {

@@ -195,6 +195,11 @@ impl<'a> Pool<'a> {
             Err(Fault::Job(error)) => return Err(error.clone()),
         };
         record.notices.extend(outcome.iter().flat_map(|answer| answer.notices.clone()));
+        if record.is_openai_generation
+            && outcome.is_ok_and(|it| wire::openai::batch::is_cut(&it.json))
+        {
+            record.notices.push(tasks::UNFINISHED.into());
+        }
         self.meter.count(record.prompt_bytes);
         self.observer.ended(&record, outcome.map(|answer| answer.json.as_str()))?;
         output.put(&record, outcome);

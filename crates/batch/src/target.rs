@@ -32,7 +32,11 @@ impl Target {
 
     /// The prompt as the model will get it, as far as that is known here.
     pub(crate) async fn render(&self, request: Request) -> String {
-        let body = request.into_body();
+        let body = match ["messages", "prompt", "input"].iter().find_map(|it| request.body.get(*it))
+        {
+            Some(inputs) if request.route.is_some() => serde_json::json!({"inputs": inputs}),
+            _ => request.into_body(),
+        };
         let given = wire::table::cell(body.get(wire::table::INPUTS).unwrap_or(&body));
         let Self::Local(Served::Engine(service), _) = self else { return given };
         wire::toolkit::render(service, body).await.unwrap_or(given)

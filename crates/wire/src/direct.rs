@@ -4,6 +4,8 @@
 use serde_json::{Map, Value, json};
 use tasks::Task;
 
+use crate::table::Template;
+
 /// A chat model does not know what `--task` it is served for.
 const SUMMARIZE: &str = "Summarize this text.\n\n";
 pub const WHOLE_ANSWERS: &str = "whole_answers";
@@ -21,21 +23,25 @@ pub struct Direct {
 }
 
 impl Direct {
-    /// `column` is the characters that a template took from the record's longest column.
+    /// `filled` is the template that made the text, and the record's fields. Gives any notice.
     pub fn adapt(
         &self,
         inputs: &mut Value,
         parameters: &mut Map<String, Value>,
-        mut column: Option<(usize, usize)>,
-    ) {
+        filled: Option<(&Template, &Map<String, Value>)>,
+    ) -> Option<&'static str> {
         let is_text = inputs.is_string() || inputs[0].is_string();
-        match inputs {
-            Value::Array(items) if !items.first().is_some_and(Value::is_object) => {
-                items.iter_mut().for_each(|item| self.make_turn(item, &mut None));
-            }
-            one => self.make_turn(one, &mut column),
-        }
+        let template = filled.map(|(template, _)| template);
+        let mut column = filled.and_then(|(template, fields)| template.longest_column(fields));
+        let notice = match inputs {
+            Value::Array(items) if !items.first().is_some_and(Value::is_object) => items
+                .iter_mut()
+                .fold(None, |notice, item| notice.or(self.make_turn(item, None, &mut None))),
+            one => self.make_turn(one, template, &mut column),
+        };
+        let format = parameters.shift_remove("response_format").filter(|it| it["type"] != "text");
         let mut default = |name: &str, value: Value| _ = parameters.entry(name).or_insert(value);
+        format.into_iter().for_each(|format| default("grammar", format));
         // The answer to these tasks is no continuation of the text.
         let replaces = matches!(self.task, Task::Summarization | Task::Translation(_));
         if is_text && !self.is_raw && (self.markers.is_some() || replaces && self.is_native) {
@@ -45,26 +51,40 @@ impl Direct {
             default(WHOLE_ANSWERS, true.into());
             column.into_iter().for_each(|range| default("cut_range", json!(range)));
         }
+        notice
     }
 
-    fn make_turn(&self, input: &mut Value, column: &mut Option<(usize, usize)>) {
-        let Some(markers) = &self.markers else { return };
-        // What a column quotes is the user's text, so only the template's own words count.
-        let own = |text: &str| match *column {
-            Some((start, end)) => text.chars().take(start).chain(text.chars().skip(end)).collect(),
-            None => text.to_owned(),
-        };
-        let has_marker = |text: String| markers.iter().any(|marker| text.contains(marker));
-        if let Value::String(text) = input
-            && !has_marker(own(text))
-        {
-            if self.task == Task::Summarization && column.is_none() && self.system.is_none() {
-                *column = Some((SUMMARIZE.len(), SUMMARIZE.len() + text.chars().count()));
-                text.insert_str(0, SUMMARIZE);
+    fn make_turn(
+        &self,
+        input: &mut Value,
+        template: Option<&Template>,
+        column: &mut Option<(usize, usize)>,
+    ) -> Option<&'static str> {
+        let markers = self.markers.as_ref()?;
+        let mut notice = None;
+        if let Value::String(text) = input {
+            // What a column quotes is the user's text, so only the template's own words count.
+            let own = template.map_or(text.as_str(), |template| &template.source);
+            if markers.iter().any(|marker| own.contains(marker)) {
+                let notice = "--system was ignored: the text has the chat template's markers";
+                return self.system.as_ref().map(|_| notice);
+            }
+            match self.task {
+                _ if template.is_some() || self.system.is_some() => {}
+                Task::Summarization => {
+                    *column = Some((SUMMARIZE.len(), SUMMARIZE.len() + text.chars().count()));
+                    text.insert_str(0, SUMMARIZE);
+                }
+                Task::Translation(_) => {
+                    notice =
+                        Some("--task does not tell a chat model to translate: say so in --system");
+                }
+                _ => {}
             }
             *input = json!([{"role": "user", "content": std::mem::take(text)}]);
         }
         self.add_system(input);
+        notice
     }
 
     /// Gives a chat `--system`, unless it has its own.

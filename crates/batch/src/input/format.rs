@@ -50,8 +50,8 @@ pub enum TextLayout {
     JsonLines,
     /// An array, or values that span lines.
     JsonValues,
-    /// A DataFrame of so many columns, one after another.
-    Frame(usize),
+    /// A DataFrame, one column after another.
+    Frame(frame::Shape),
     /// With a column or a template, never a guess.
     Table(Header, Prompt),
 }
@@ -91,11 +91,10 @@ impl Layout {
             tracing::warn!("{name} is read as a prompt on each line; --input-format overrides");
         }
         if sniffed == Format::Json
-            && !(is_first || is_overruled)
-            && let Some(count) =
-                frame::columns(Box::new(text::decoded(file.unpacked()?, encoding)))?
+            && !(is_first || is_overruled || inner_extension(&file.name) == "jsonl")
+            && let Some(shape) = frame::shape(Box::new(text::decoded(file.unpacked()?, encoding)))?
         {
-            return Ok((Self::Text(encoding, TextLayout::Frame(count)), true));
+            return Ok((Self::Text(encoding, TextLayout::Frame(shape)), true));
         }
         let layout = match if is_overruled { Format::Lines } else { sniffed } {
             // Nothing but white space so far, which any reader of lines skips.

@@ -14,6 +14,13 @@ use super::record::Rows;
 /// Each takes an open file.
 const MAX_COLUMNS: usize = 256;
 
+#[derive(Clone, Copy)]
+pub struct Shape {
+    columns: usize,
+    /// Whether its rows' labels say more than their order, and so are kept as a column, `index`.
+    has_index: bool,
+}
+
 struct Cursor(Values);
 
 impl Cursor {
@@ -36,24 +43,26 @@ impl Cursor {
     }
 }
 
-/// How many columns the text has, if it is one such frame and not one record. Rows are known by
+/// The text's shape, if it is one such frame and not one record. Rows are known by
 /// labels that are numbers, or that several columns share.
-pub fn columns(text: Box<dyn BufRead>) -> io::Result<Option<usize>> {
+pub fn shape(text: Box<dyn BufRead>) -> io::Result<Option<Shape>> {
     let Some(mut cursor) = Cursor::new(text)? else { return Ok(None) };
     let mut count = 0;
     let mut labels = None;
     let mut are_numbers = true;
     let mut is_request = false;
+    let mut has_index = false;
     while !cursor.0.pass(b'}')? {
         let Ok(Some(name)) = cursor.column() else { return Ok(None) };
         is_request |= [INPUTS, PARAMETERS]
             .iter()
             .any(|it| name.trim_ascii() == format!("\"{it}\"").as_bytes());
         let mut hasher = DefaultHasher::new();
-        loop {
+        for row in 0u64.. {
             let Ok(cell) = cursor.cell() else { return Ok(None) };
             let Some([label, _]) = cell else { break };
             are_numbers &= label.iter().all(|byte| b"\"-0123456789 ".contains(byte));
+            has_index |= label.trim_ascii() != format!("\"{row}\"").as_bytes();
             label.hash(&mut hasher);
         }
         if *labels.get_or_insert(hasher.finish()) != hasher.finish() {
@@ -66,12 +75,12 @@ pub fn columns(text: Box<dyn BufRead>) -> io::Result<Option<usize>> {
         let problem = format!("it is a DataFrame of {count} columns, and may have {MAX_COLUMNS}");
         return Err(io::Error::other(format!(r#"{problem}; save it with orient="records""#)));
     }
-    Ok(is_frame.then_some(count))
+    Ok(is_frame.then_some(Shape { columns: count, has_index }))
 }
 
-/// The rows of a text that has so many [`columns`].
+/// The rows of a text that has this [`shape`].
 pub fn rows<'a>(
-    count: usize,
+    Shape { columns: count, has_index }: Shape,
     open: impl Fn() -> io::Result<Box<dyn BufRead>>,
 ) -> io::Result<Rows<'a>> {
     let changed = || io::Error::other("it changed while the job was reading it");
@@ -87,7 +96,10 @@ pub fn rows<'a>(
     let mut next = move |number| {
         let mut members = Vec::new();
         for (name, cursor) in &mut columns {
-            let Some([_, cell]) = cursor.cell()? else { return Ok(None) };
+            let Some([label, cell]) = cursor.cell()? else { return Ok(None) };
+            if has_index && members.is_empty() {
+                members.push([b"\"index\":", &label[..]].concat());
+            }
             members.push([&name[..], b":", &cell].concat());
         }
         let object = [b"{", &members.join(&b',')[..], b"}"].concat();

@@ -79,7 +79,7 @@ impl Part {
         let text = open()?;
         let read: fn(Line) -> Row = match layout {
             TextLayout::JsonValues => return Ok(Box::new(json::Values::new(Box::new(text)))),
-            &TextLayout::Frame(count) => return frame::rows(count, || Ok(Box::new(open()?))),
+            &TextLayout::Frame(shape) => return frame::rows(shape, || Ok(Box::new(open()?))),
             TextLayout::Table(header, _) => {
                 let rows = table::Rows::new(Lines::new(text), header, edition);
                 let rows = rows.map(|row| Ok(Row::of_table(row?, header)));

@@ -89,6 +89,8 @@ pub struct Record {
     pub prompt_bytes: usize,
     /// Whether an answer that is cut will have a notice, so that one without has ended by itself.
     pub reports_cuts: bool,
+    /// Whether its answer will have a finish reason of its own, in OpenAI's shape.
+    pub is_openai_generation: bool,
     /// Whether the first edition would read it otherwise.
     pub is_revised: bool,
 }
@@ -158,7 +160,8 @@ impl Record {
     }
 
     fn new(index: u64, place: String, weight: usize) -> Self {
-        let (id, fields, notices, reports_cuts, is_revised) = Default::default();
+        let (id, fields, notices, reports_cuts, is_openai_generation, is_revised) =
+            Default::default();
         let (ordinal, prompt_bytes) = (index, weight);
         Self {
             index,
@@ -170,6 +173,7 @@ impl Record {
             weight,
             prompt_bytes,
             reports_cuts,
+            is_openai_generation,
             is_revised,
         }
     }
@@ -204,7 +208,7 @@ impl Record {
             if matches!(prompt, Prompt::Obvious) && !defaults.has_handler {
                 record.notices.extend(strays(fields));
             }
-            Request::read(index, fields, prompt, is_whole, defaults)
+            Request::read(index, fields, prompt, is_whole, defaults, &mut record.notices)
         });
         record.fields = fields.unwrap_or_default();
         let name =
@@ -213,10 +217,11 @@ impl Record {
         // pandas writes an empty cell as `NaN`, which the output's JSON cannot hold.
         let id = id.filter(|id| tasks::python_json::is_finite(id));
         record.id = exact_id.filter(|_| name == ID).or_else(|| id.map(Value::to_string));
-        if let Ok(Request { body, parameters, .. }) = &request {
+        if let Ok(Request { body, parameters, route, .. }) = &request {
             record.prompt_bytes = body.values().map(text_bytes).sum();
             let asked = parameters.as_ref().and_then(|it| it.get(wire::WHOLE_ANSWERS));
-            record.reports_cuts = asked.is_some_and(|it| it == true);
+            record.is_openai_generation = route.is_some_and(|route| route != Route::Embeddings);
+            record.reports_cuts = record.is_openai_generation || asked.is_some_and(|it| it == true);
         }
         (record, request)
     }
@@ -229,6 +234,7 @@ impl Request {
         prompt: &Prompt,
         is_whole: bool,
         defaults: &Defaults,
+        notices: &mut Vec<String>,
     ) -> Result<Self, String> {
         let mut parameters = wire::layered(&defaults.parameters, own_parameters(fields)?);
         let seed = (!parameters.contains_key("seed")).then(|| seed(defaults.seed, index));
@@ -249,9 +255,8 @@ impl Request {
         }
         let mut inputs = inputs?;
         if let Some(direct) = &defaults.direct {
-            let column =
-                if let Prompt::Template(it) = prompt { it.longest_column(fields) } else { None };
-            direct.adapt(&mut inputs, &mut parameters, column);
+            let filled = if let Prompt::Template(it) = prompt { Some((it, fields)) } else { None };
+            notices.extend(direct.adapt(&mut inputs, &mut parameters, filled).map(String::from));
         }
         body.insert(INPUTS.into(), inputs);
         Ok(Self { body, parameters: Some(parameters), seed, route: None })

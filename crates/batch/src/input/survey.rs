@@ -33,8 +33,13 @@ impl Survey {
         self.prompt_bytes += record.prompt_bytes as u64;
         extend(&mut self.columns, record.fields.keys());
         match request {
-            Ok(Request { parameters, route, .. }) => {
-                let parameters = parameters.unwrap_or_default();
+            Ok(Request { mut body, parameters, route, .. }) => {
+                let mut parameters = parameters.unwrap_or_default();
+                if route.is_some() {
+                    parameters
+                        .extend(body.remove("response_format").map(|it| ("grammar".into(), it)));
+                    parameters.extend(body);
+                }
                 self.of_openai += u64::from(route.is_some());
                 self.asks_for_confidence |= parameters.contains_key("confidence");
                 self.has_choices |= parameters.contains_key("choices");

@@ -169,8 +169,8 @@ impl Store for Objects {
     }
 
     fn commit(&mut self, text: &[u8], progress: &Progress) -> Result<()> {
-        let last = self.pieces.runs.len() - 1;
         if !text.is_empty() {
+            let last = self.pieces.runs.len() - 1;
             let (run, count) = &self.pieces.runs[last];
             self.bucket.put(&self.piece(run, *count), text.to_vec())?;
             self.pieces.runs[last].1 += 1;

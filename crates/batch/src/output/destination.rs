@@ -7,6 +7,7 @@ use aws::Bucket;
 use serde_json::{Map, Value};
 use wire::table::Edition;
 
+use super::export;
 use super::format::OutputFormat;
 use super::progress::{Progress, SUFFIX, in_use};
 use crate::error::{Error, Result};
@@ -69,8 +70,8 @@ impl Destination {
             Location::S3 { .. } => false,
         };
         let begun = (!is_new).then(|| saved(&location).ok()).flatten();
-        let starts_again =
-            overwrites || begun.as_ref().is_some_and(|it| it.job.contains_key(TRIAL));
+        let is_trials = |it: &Progress| it.job.contains_key(TRIAL) && is_untouched(it, &location);
+        let starts_again = overwrites || begun.as_ref().is_some_and(is_trials);
         let begun = begun.or_else(|| earlier_shard(pattern, shard)).filter(|_| !starts_again);
         Ok(Self { location, format, is_format_named, shard, begun, starts_again, finished: None })
     }
@@ -103,6 +104,18 @@ impl Destination {
     pub fn earlier_job(&self) -> Option<Map<String, Value>> {
         let begun = self.begun.as_ref().filter(|_| self.finished.is_none())?;
         (begun.edition != Edition::default()).then(|| begun.job.clone())
+    }
+
+    /// Refuses a trial here if the output is a job's.
+    pub fn for_trial(self) -> Result<Self> {
+        if self.begun.as_ref().is_some_and(|begun| !begun.job.contains_key(TRIAL)) {
+            let problem =
+                format!("{} is a job's output, which a trial does not replace", self.location);
+            return Err(Error::Failed(format!(
+                "{problem}. Leave out --output, or give --overwrite"
+            )));
+        }
+        Ok(self)
     }
 
     pub fn takes_only_vectors(&self) -> bool {
@@ -156,6 +169,21 @@ fn earlier_shard(pattern: &Location, Shard { count, .. }: Shard) -> Option<Progr
         );
         other
     })
+}
+
+/// Whether the output holds nothing but what its progress counts, or what a stopped run left after that.
+fn is_untouched(progress: &Progress, output: &Location) -> bool {
+    let check = || match progress.style.format.is_exported() {
+        _ if !exists(output)? => Ok(true),
+        true => export::is_intact(progress, output),
+        false => {
+            let file = find_file(output)?;
+            let may_be_longer = !progress.is_complete();
+            Ok((may_be_longer || file.length == progress.bytes)
+                && progress.vouches_for(file.read()?)?)
+        }
+    };
+    check().unwrap_or(false)
 }
 
 fn saved(output: &Location) -> Result<Progress> {

@@ -118,8 +118,11 @@ impl Style {
             OutputFormat::OpenAi => {
                 let id = record.id.as_ref().and_then(|id| serde_json::from_str(id).ok());
                 let mut line = openai::line(record.index, id.unwrap_or_default(), json);
-                if !record.notices.is_empty() {
-                    line["notices"] = json!(record.notices);
+                // The answer itself says that it was cut.
+                let notices =
+                    Vec::from_iter(record.notices.iter().filter(|it| *it != tasks::UNFINISHED));
+                if !notices.is_empty() {
+                    line["notices"] = json!(notices);
                 }
                 format!("{line}\n")
             }

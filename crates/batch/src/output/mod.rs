@@ -149,6 +149,9 @@ impl Output {
                 (Box::new(objects), progress)
             }
         };
+        if format.is_exported() && exists(location)? && !export::is_intact(&progress, location)? {
+            return Err(progress::unrelated(location));
+        }
         let mut output = Self {
             location: location.clone(),
             store,
@@ -305,18 +308,23 @@ impl Output {
         assert!(self.is_complete(), "every record has a line");
         self.save()?;
         let is_exported = self.progress.style.format.is_exported();
-        match self.with_retry() {
+        let finished = match self.with_retry() {
             Some(progress) => {
                 // Whenever this run stops, no export of the earlier lines outlives them.
                 if is_exported {
                     delete(&self.location)?;
                 }
                 self.store.replace(&progress)?;
+                progress.retried()
             }
-            None => self.store.finish(&self.progress)?,
-        }
+            None => self.store.finish(&self.progress).map(|()| self.progress.clone())?,
+        };
         if is_exported && !exists(&self.location)? {
-            export::export(&self.progress, &self.location)?;
+            let save = |crc32| {
+                self.store
+                    .commit(&[], &Progress { exported_crc32: Some(crc32), ..finished.clone() })
+            };
+            export::export(&finished, &self.location, save)?;
         }
         self.progress.notices.log(self.share());
         Ok(self.progress.totals)

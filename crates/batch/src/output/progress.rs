@@ -38,6 +38,9 @@ pub struct Progress {
     /// The output's length and checksum at that point. Any more bytes are not to be trusted.
     pub bytes: u64,
     pub crc32: u32,
+    /// The checksum of the output that was exported from the lines.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exported_crc32: Option<u32>,
     /// The totals over the records that are written or held.
     pub totals: Totals,
     #[serde(default)]
@@ -88,6 +91,7 @@ impl Progress {
             written,
             bytes,
             crc32,
+            exported_crc32: None,
             totals,
             notices,
             held,

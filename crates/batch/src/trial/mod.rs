@@ -9,12 +9,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use self::report::{Difference, Run, Sample};
 pub use self::report::{Footprint, Report};
 use crate::error::{Error, Result, excerpt};
+use crate::gist;
 use crate::input::{Input, Record};
 use crate::output::{Output, Totals};
 use crate::run::{Observer, run};
@@ -68,7 +68,12 @@ impl Trial {
                 let (Record { index, .. }, request) = entry?;
                 let prompt = request.map(|request| runtime.block_on(target.render(request)));
                 let prompt = prompt.ok().map(|prompt| shortened(&prompt));
-                self.report.samples.push(Sample { index, prompt, answer: String::new() });
+                self.report.samples.push(Sample {
+                    index,
+                    prompt,
+                    answer: String::new(),
+                    notices: Vec::new(),
+                });
             }
         }
         let began = Instant::now();
@@ -88,13 +93,18 @@ impl Trial {
         Ok(totals)
     }
 
-    fn keep(&mut self, index: u64, outcome: &Outcome) -> io::Result<()> {
+    fn keep(
+        &mut self,
+        &Record { index, ref notices, .. }: &Record,
+        outcome: &Outcome,
+    ) -> io::Result<()> {
         let start = self.kept.metadata()?.len();
         let bytes = serde_json::to_vec(outcome)?;
         self.kept.write_all(&bytes)?;
         self.places.insert(index, (start, bytes.len()));
         let samples = self.report.samples.iter_mut().filter(|sample| sample.index == index);
-        samples.for_each(|sample| sample.answer = shown(outcome));
+        samples
+            .for_each(|sample| (sample.answer, sample.notices) = (shown(outcome), notices.clone()));
         Ok(())
     }
 
@@ -106,14 +116,16 @@ impl Trial {
         let first: Outcome = serde_json::from_slice(&bytes)?;
         let comparison = self.report.comparison.get_or_insert_default();
         let distance = match (&first, second) {
-            (Ok(first), Ok(second)) => Some(distance::between(&parsed(first), &parsed(second))),
+            (Ok(first), Ok(second)) => {
+                Some(distance::between(&gist::read(first), &gist::read(second)))
+            }
             _ => None,
         };
         distance.into_iter().for_each(|distance| comparison.measure(distance));
         if distance.map_or(first.is_ok() != second.is_ok(), |it| it.is_changed) {
             comparison.add(Difference {
                 index: record.index,
-                id: record.id.as_deref().map(parsed),
+                id: record.id.as_ref().and_then(|id| serde_json::from_str(id).ok()),
                 first: shown(&first),
                 second: shown(second),
                 distance: distance.map(|it| it.amount),
@@ -136,28 +148,22 @@ impl Observer for Watch<'_> {
         self.prompt_bytes += record.prompt_bytes as u64;
         let outcome = outcome.map(String::from).map_err(String::from);
         match self.trial.report.runs.is_empty() {
-            true => self.trial.keep(record.index, &outcome),
+            true => self.trial.keep(record, &outcome),
             false => self.trial.compare(record, &outcome),
         }
     }
 }
 
-fn parsed(json: &str) -> Value {
-    tasks::python_json::from_slice(json.as_bytes()).unwrap_or_default()
-}
-
 /// An outcome for a person to read.
 fn shown(outcome: &Outcome) -> String {
     let answer = match outcome {
-        Ok(json) => parsed(json),
+        Ok(json) => gist::read(json),
         Err(problem) => return format!("error: {problem}"),
     };
-    let text = wire::table::cell(crate::gist::only(&answer).unwrap_or(&answer));
-    match crate::gist::labels(&answer).first() {
+    let text = wire::table::cell(gist::only(&answer).unwrap_or(&answer));
+    match gist::labels(&answer).first() {
         Some((label, score)) => format!("{} ({score:.3})", wire::table::cell(label)),
-        None => {
-            excerpt(&text, if crate::gist::vector(&answer).is_some() { 80 } else { SHOWN_BYTES })
-        }
+        None => excerpt(&text, if gist::vector(&answer).is_some() { 80 } else { SHOWN_BYTES }),
     }
 }
 

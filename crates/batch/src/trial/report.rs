@@ -27,9 +27,10 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct Sample {
     pub index: u64,
-    /// `None` if the record cannot be read.
+    /// Before any cut. `None` if the record cannot be read.
     pub prompt: Option<String>,
     pub answer: String,
+    pub notices: Vec<String>,
 }
 
 /// What is known of a run's settings. Only the engine has a plan.
@@ -97,10 +98,11 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { records, of_records, .. } = self;
         writeln!(f, "A trial of {records} of the {of_records} records.")?;
-        for Sample { index, prompt, answer } in &self.samples {
+        for Sample { index, prompt, answer, notices } in &self.samples {
             writeln!(f, "\nRecord {index}")?;
             prompt.iter().try_for_each(|prompt| write_text(f, "prompt", prompt))?;
             write_text(f, "answer", answer)?;
+            notices.iter().try_for_each(|notice| write_text(f, "notice", notice))?;
         }
         for run in &self.runs {
             write!(f, "\n{run}")?;

@@ -7,7 +7,7 @@ use half::f16;
 use ir::GROUP;
 
 use super::bytes;
-use super::product::{Product, SQUARE_TILE_ROWS};
+use super::product::{Factors, Product, SQUARE_TILE_ROWS};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 use crate::sizes::GRAIN;
 
@@ -84,11 +84,14 @@ impl<S: Simd> Product for Int4Groups<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers, start: u32, group: &Int4Group) -> S::Floats {
+    fn factors(self, group: &Int4Group) -> Factors<S> {
+        [self.0.load_f16(&group.scales), self.0.load_f16(&group.zeros)]
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Integers, start: u32, [scales, zeros]: Factors<S>) -> S::Floats {
         let simd = self.0;
-        let start = simd.to_floats(simd.splat_word(start));
-        simd.load_f16(&group.zeros).mul_add(start, simd.to_floats(sums))
-            * simd.load_f16(&group.scales)
+        zeros.mul_add(simd.to_floats(simd.splat_word(start)), simd.to_floats(sums)) * scales
     }
 }
 
@@ -181,7 +184,12 @@ where
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats, _: u32, group: &Self::Steps) -> S::Floats {
-        sums * self.0.load_f16(&group.scales)
+    fn factors(self, group: &Self::Steps) -> Factors<S> {
+        [self.0.load_f16(&group.scales), self.0.splat(0.0)]
+    }
+
+    #[inline(always)]
+    fn finish(self, sums: S::Floats, _: u32, [scales, _]: Factors<S>) -> S::Floats {
+        sums * scales
     }
 }

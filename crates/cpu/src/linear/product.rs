@@ -51,14 +51,24 @@ pub trait Product: Copy + Sync {
     fn start(self, bits: u32) -> Self::Sums;
     fn load(self, steps: &Self::Steps, step: usize) -> Self::Weights;
     fn multiply_add(self, sums: Self::Sums, weights: Self::Weights, word: u32) -> Self::Sums;
-    /// Ends a block, whose start and first steps are given.
+
+    /// What a block's weights add to [`Self::finish`], from its first steps. It is widened once for all rows.
+    #[inline(always)]
+    fn factors(self, _: &Self::Steps) -> Factors<Self::Simd> {
+        [self.simd().splat(0.0); 2]
+    }
+
+    /// Ends a block, whose start is given.
     fn finish(
         self,
         sums: Self::Sums,
         start: u32,
-        steps: &Self::Steps,
+        factors: Factors<Self::Simd>,
     ) -> <Self::Simd as Simd>::Floats;
 }
+
+/// A group's scales and zero points.
+pub type Factors<S> = [<S as Simd>::Floats; 2];
 
 /// Sixteen steps of weights that become float32 as they are read.
 pub trait Widen: Pod + Sync {
@@ -126,7 +136,7 @@ impl<S: Simd, W: Widen> Product for Widened<S, W> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats, _: u32, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: u32, _: Factors<S>) -> S::Floats {
         sums
     }
 }
@@ -179,7 +189,7 @@ impl<S: DotBf16> Product for Bf16Pairs<S> {
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Floats, _: u32, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Floats, _: u32, _: Factors<S>) -> S::Floats {
         sums
     }
 }
@@ -237,7 +247,7 @@ where
     }
 
     #[inline(always)]
-    fn finish(self, sums: S::Integers, _: u32, _: &Self::Steps) -> S::Floats {
+    fn finish(self, sums: S::Integers, _: u32, _: Factors<S>) -> S::Floats {
         self.0.to_floats(sums)
     }
 }

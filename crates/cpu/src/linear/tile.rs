@@ -182,23 +182,30 @@ impl<P: Product> Tile<'_, P> {
                 let words = &chunks[chunk];
                 let steps = panels.map(|panel| &panel[chunk / P::SPAN]);
                 let passed = chunk % P::SPAN * P::STEPS;
-                // Steps go in pairs, since some formats pack two in a word.
-                for pair in 0..P::STEPS / 2 {
-                    for half in 0..2 {
-                        let step = 2 * pair + half;
-                        let mut weights = [product.load(steps[0], passed + step); VECTORS];
+                macro_rules! step {
+                    ($step:expr) => {
+                        let mut weights = [product.load(steps[0], passed + $step); VECTORS];
                         for panel in 1..VECTORS {
-                            weights[panel] = product.load(steps[panel], passed + step);
+                            weights[panel] = product.load(steps[panel], passed + $step);
                         }
                         for row in 0..ROWS {
-                            let word = words[row].as_ref()[step];
+                            let word = words[row].as_ref()[$step];
                             for panel in 0..VECTORS {
                                 let sum = &mut sums[row][panel];
                                 *sum = product.multiply_add(*sum, weights[panel], word);
                             }
                         }
-                    }
+                    };
                 }
+                // Some formats pack two steps in a word. Written out, neither has to test which it is.
+                for pair in 0..P::STEPS / 2 {
+                    step!(2 * pair);
+                    step!(2 * pair + 1);
+                }
+            }
+            let mut factors = [product.factors(&panels[0][start / P::SPAN]); VECTORS];
+            for panel in 1..VECTORS {
+                factors[panel] = product.factors(&panels[panel][start / P::SPAN]);
             }
             macro_rules! join {
                 (|$total:ident| $so_far:expr) => {
@@ -206,8 +213,7 @@ impl<P: Product> Tile<'_, P> {
                         let Scaling { scale, start: bits } = scalings[row];
                         for panel in 0..VECTORS {
                             let $total = &mut totals[row][first + panel];
-                            let steps = &panels[panel][start / P::SPAN];
-                            let sums = product.finish(sums[row][panel], bits, steps);
+                            let sums = product.finish(sums[row][panel], bits, factors[panel]);
                             *$total = sums.mul_add(simd.splat(scale), $so_far).lanes();
                         }
                     }

@@ -59,7 +59,9 @@ fn run(invocation: Invocation) -> Result<()> {
     if let Some(direct) = Subject::of_local(&prepared)?.direct(&settings)?
         && let Value::Object(mut parameters) = body["parameters"].take()
     {
-        direct.adapt(&mut body["inputs"], &mut parameters, None);
+        direct
+            .adapt(&mut body["inputs"], &mut parameters, None)
+            .inspect(|it| tracing::warn!("{it}"));
         body["parameters"] = parameters.into();
     }
     let blueprint =

@@ -22,7 +22,7 @@ pub struct Lengths {
     pub cut: Option<Cut>,
     /// Whether an input that is too long is chunked.
     pub chunk: bool,
-    /// Whether it is `long_input` that cuts or chunks, and not one of the containers' parameters.
+    /// Whether a cut spares a prompt's template. The containers' parameters do not, without `cut_range`.
     pub keeps_frame: bool,
 }
 
@@ -93,10 +93,11 @@ pub fn lengths(
     };
     let policy = model.long_input(asked.long_input);
     let chunk = cut.is_none() && policy == LongInput::Chunk && asked.choices.is_none();
-    let is_cut_as_asked = asked.truncate.is_some()
-        || asked.truncation == Some(true)
-        || asked.handle_long_generation.is_some();
-    let keeps_frame = chunk || policy == LongInput::Truncate && !is_cut_as_asked;
+    let keeps_frame = match (asked.truncate, asked.truncation) {
+        (Some(_), _) => false,
+        (None, Some(true)) => asked.cut_range.is_some(),
+        _ => chunk || policy == LongInput::Truncate && asked.handle_long_generation.is_none(),
+    };
     match longest {
         // No cut could make room for this.
         Longest::Asked(new) if (cut.is_some() || chunk) && new > model.limits.max_output_tokens => {

@@ -214,7 +214,12 @@ async fn prepare_turn(
     match encoded {
         Encoded::Fits { ids, kept } => {
             if let Some(kept) = kept {
-                prepared.summary.notices.push(truncated(kept, ids.len()));
+                prepared.summary.notices.push(match passage.suffix.is_empty() {
+                    true => truncated(kept, ids.len()),
+                    false => {
+                        format!("input was truncated to {} tokens, inside its template", ids.len())
+                    }
+                });
             }
             prepared.prompts =
                 vec![prompt(&service.model, options, ids, &mut prepared.summary.notices)?];

@@ -33,6 +33,7 @@ pub async fn framed(
     let mut lease = options.lease.sibling();
     lease.grow(messages.iter().map(cost::value).sum())?;
     let room = input_room(&service.model, options.lengths.longest);
+    let room = options.lengths.cut.map_or(room, |cut| cut.tokens);
     let is_system = |it: &&Value| it["role"] == "system";
     let system = messages.iter().take_while(is_system).count();
     let from = async |start: usize| {

@@ -227,7 +227,7 @@ impl WindowedTokenizer {
                 "the input cannot be cut to {most} tokens: its prefix, template and special \
                  tokens take {overhead}"
             ))
-            .fix("Raise `truncate`, or shorten `prefix`, the template or `max_new_tokens`."));
+            .fix("Raise `truncate`, or shorten `prefix`, `max_new_tokens`, or a template's other columns."));
         }
         let excess = ids.len() - most;
         let after = self.ids(suffix)?.len() + self.frame(passage.special_tokens).1.len();

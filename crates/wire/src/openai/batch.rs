@@ -73,6 +73,13 @@ pub async fn answer(
     call.map_err(crate::ApiError::into_refusal)?.write(service, Priority::Interactive).await
 }
 
+/// Whether an answer says that a limit cut it.
+pub fn is_cut(json: &str) -> bool {
+    let answer: Value = serde_json::from_str(json).unwrap_or_default();
+    let mut choices = answer["choices"].as_array().into_iter().flatten();
+    answer["status"] == "incomplete" || choices.any(|choice| choice["finish_reason"] == "length")
+}
+
 /// The line for record `index`. Ids come from the index and times are zero, so that a job gives the
 /// same bytes however it is run.
 pub fn line(index: u64, custom_id: Value, outcome: Result<&str, String>) -> Value {

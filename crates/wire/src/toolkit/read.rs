@@ -253,6 +253,7 @@ fn suggestion(name: &str) -> Option<String> {
     let nearest = match name {
         "stream" => return Some("`stream` beside `parameters`, not inside".into()),
         "stop_words" => "stop",
+        "response_format" => "grammar",
         "max_tokens" => "max_new_tokens",
         "n" => "num_return_sequences",
         _ => nearest(name, foreign::known_names())?,

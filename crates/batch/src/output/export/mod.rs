@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 
 use aws::Bucket;
+use flate2::CrcWriter;
 use serde_json::Value;
 
 use super::format::OutputFormat;
@@ -15,32 +16,43 @@ use crate::error::{Error, Result};
 use crate::input::{InputFile, find_file};
 use crate::location::Location;
 
-/// The output appears whole or not at all.
-pub fn export(progress: &Progress, output: &Location) -> Result<()> {
+/// The output appears whole or not at all, and only once `save` has kept its checksum.
+pub fn export(
+    progress: &Progress,
+    output: &Location,
+    save: impl FnOnce(u32) -> Result<()>,
+) -> Result<()> {
     let format = progress.style.format;
     let lines = find_file(&format.lines_of(output))?;
-    let write = |into: &mut (dyn Write + Send)| match format {
-        OutputFormat::Parquet => parquet::write(&lines, &progress.style, into),
-        _ => npy::write(&lines, progress.written, into),
-    };
     let cannot = |cause| Error::cannot("write", output, cause);
-    match output {
-        Location::S3 { bucket, key } => {
-            let mut upload = Bucket::open(bucket)?.upload(key, lines.length)?;
-            write(&mut upload).map_err(cannot)?;
-            Ok(upload.finish()?)
-        }
-        _ => {
-            let partial = output.with_suffix(&format!("{SUFFIX}.export")).to_string();
-            let write = || {
-                let mut file = BufWriter::new(File::create(&partial)?);
-                write(&mut file)?;
-                file.into_inner()?.sync_data()?;
-                fs::rename(&partial, output.to_string())
-            };
-            write().inspect_err(|_| drop(fs::remove_file(&partial))).map_err(cannot)
-        }
+    let write = |into: &mut (dyn Write + Send)| {
+        let mut into = CrcWriter::new(into);
+        let written = match format {
+            OutputFormat::Parquet => parquet::write(&lines, &progress.style, &mut into),
+            _ => npy::write(&lines, progress.written, &mut into),
+        };
+        written.map_err(cannot).and_then(|()| save(into.crc().sum()))
+    };
+    if let Location::S3 { bucket, key } = output {
+        let mut upload = Bucket::open(bucket)?.upload(key, lines.length)?;
+        write(&mut upload)?;
+        return Ok(upload.finish()?);
     }
+    let partial = output.with_suffix(&format!("{SUFFIX}.export")).to_string();
+    let written = File::create(&partial).map_err(cannot).and_then(|file| {
+        let mut buffered = BufWriter::new(&file);
+        write(&mut buffered)?;
+        let synced = buffered.flush().and_then(|()| file.sync_data());
+        synced.and_then(|()| fs::rename(&partial, output.to_string())).map_err(cannot)
+    });
+    written.inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+/// Whether the output is as this job exported it.
+pub fn is_intact(progress: &Progress, output: &Location) -> Result<bool> {
+    let mut sink = CrcWriter::new(io::sink());
+    io::copy(&mut find_file(output)?.read()?, &mut sink)?;
+    Ok(progress.exported_crc32 == Some(sink.crc().sum()))
 }
 
 /// What each line has under `key`, and the line's length.

@@ -2,10 +2,11 @@
 //!
 //! Each line of standard input is a JSON list of `batch`'s flags. The model stays loaded for as long as
 //! they name the same one, and without `--input` it is only loaded. Standard output has lines of JSON:
-//! `progress`, and then a `result` or an `error`. The process ends with its standard input, whatever
-//! it is doing, so it cannot outlive its parent.
+//! `progress`, and then a `result` or an `error`. The process ends with its standard input or its
+//! parent, whatever it is doing.
 
 use std::io::stdin;
+use std::os::unix::process::parent_id;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -36,9 +37,15 @@ fn run(invocation: Invocation) -> Result<()> {
     let (sender, lines) = mpsc::sync_channel(1);
     std::thread::spawn(move || {
         stdin().lines().map_while(Result::ok).for_each(|line| drop(sender.send(line)));
-        // The engine and any Python end when their pipes to this process close.
-        store::remove_unfinished();
-        std::process::exit(0);
+        end();
+    });
+    // A fork of the parent keeps standard input open.
+    let parent = parent_id();
+    std::thread::spawn(move || {
+        while parent_id() == parent {
+            std::thread::sleep(PROGRESS_EVERY);
+        }
+        end();
     });
     let mut keeper = Keeper::new(&runtime);
     for line in lines {
@@ -55,6 +62,12 @@ fn run(invocation: Invocation) -> Result<()> {
         print(&format!("{reply}\n"))?;
     }
     Ok(())
+}
+
+/// The engine and any Python end when their pipes to this process close.
+fn end() -> ! {
+    store::remove_unfinished();
+    std::process::exit(0)
 }
 
 fn answer(given: &Given, keeper: &mut Keeper) -> Result<Value> {

@@ -1,13 +1,13 @@
 //! `batch --limit` and `--compare`.
 
 use anyhow::{Context, Result};
-use batch::{Footprint, Location, Observer, Output, Report, Totals, Trial};
+use batch::{Destination, Footprint, Location, Observer, Output, Report, Totals, Trial};
 use serde_json::Value;
 
 use super::flags::{self, both};
 use super::loaded::Keeper;
 use crate::secrets::mask_value;
-use crate::settings::{Environment, Given, Group, Settings, Usage};
+use crate::settings::{Choice, Environment, Given, Group, Settings, Usage};
 
 /// What both runs must share, and secrets, which the report would show.
 const FIXED: [&str; 12] = [
@@ -48,7 +48,8 @@ pub fn run(
         settings.compare.as_deref().map(|added| second(settings, given, added)).transpose()?;
     let mut trial = Trial::new()?;
     let mut run = |settings: &Settings, given: &Given, added: &str| {
-        let destination = flags::destination(settings, given)?;
+        let destination =
+            flags::destination(settings, given)?.map(Destination::for_trial).transpose()?;
         let (mut input, target, footprint) = keeper.open(settings, given, destination.as_ref())?;
         input.limit(settings.limit.map_or(u64::MAX, |limit| limit as u64));
         let output = match destination {
@@ -87,6 +88,16 @@ fn second(settings: &Settings, given: &Given, added: &str) -> Result<(Settings, 
     let choices = added
         .origins(Group::ALL)
         .filter_map(|(field, _)| Some((field, added.choice(field)?.clone())));
-    let given = given.with(choices).without(&["output"]);
+    // A column and a template are two ways to give one thing.
+    let has_prompt = ["column", "template"].iter().any(|field| added.choice(field).is_some());
+    let replaced: &[&str] = if has_prompt { &["column", "template"] } else { &[] };
+    let parameters = wire::layered(&settings.parameters, Settings::read(&added)?.parameters);
+    let parameters =
+        Choice { origin: "--parameters".into(), text: Value::from(parameters).to_string() };
+    let given = given
+        .without(replaced)
+        .with(choices)
+        .with([("parameters", parameters)])
+        .without(&["output", "choices"]);
     Ok((Settings::read(&given)?, given))
 }
