@@ -55,7 +55,10 @@ def matches(answer, recorded):
 
 def run(model, name, inputs, *flags, **variables):
     """What `plimsoll run` answers, in brief, for a model that should be the adapter `name`."""
-    flags = ["--dtype", "float32", "--parameters", json.dumps(parameters(name)), *flags]
+    flags = ["--raw", "--dtype", "float32", "--parameters", json.dumps(parameters(name)), *flags]
+    if settings(name)["task_type"] == "FEATURE_EXTRACTION":
+        # The tokens' vectors are what is recorded, and `run` would pool them.
+        flags += ["--task", "feature-extraction"]
     result = plimsoll("run", inputs, "--json", "--model", model, *flags, **variables)
     assert result.returncode == 0, result.stderr
     return brief(name, json.loads(result.stdout))

@@ -174,7 +174,7 @@ def test_records_and_hooks_take_the_choice_beside_the_inputs(tmp_path):
     flags += ["--parameters", json.dumps(parameters("llama") | {"do_sample": False})]
     for model in [TINY, hooked]:
         output = tmp_path / f"{model.name}.jsonl"
-        plimsoll("batch", "--model", model, *flags, "--input", source, "--output", output)
+        plimsoll("batch", "--raw", "--model", model, *flags, "--input", source, "--output", output)
         *lines, unknown = map(json.loads, output.read_text().splitlines())
         texts = [brief("llama", line["output"]) for line in lines]
         assert texts == [answers(name)[1]["answer"] for name in LLAMAS]
@@ -294,5 +294,7 @@ def test_slots_are_in_the_plan_and_packed_adapters_are_served(tmp_path):
     assert plimsoll("pack", "--model", TINY, *listed(*LLAMAS), "-o", archive).returncode == 0
     assert weights("--model", archive) == weights("--model", TINY, *listed(*LLAMAS))
     chosen = json.dumps(parameters("llama") | {"adapter_id": "llama-all"})
-    result = plimsoll("run", TEXT, "--model", archive, "--dtype", "float32", "--parameters", chosen)
+    result = plimsoll(
+        "run", TEXT, "--raw", "--model", archive, "--dtype", "float32", "--parameters", chosen
+    )
     assert result.stdout == answers("llama-all")[1]["answer"] + "\n"

@@ -52,6 +52,7 @@ def gpu_check(folder, *arguments, **variables):
     return result.returncode, rows, (folder / "check.log").read_text()
 
 
+@pytest.mark.full
 def test_the_checks_for_a_card_run_on_emulated_devices(tmp_path):
     # Two stages need PyTorch, so they fail here, and the others must go on.
     (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")

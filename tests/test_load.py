@@ -74,7 +74,9 @@ def test_every_command_takes_an_archive(model, home, serve):
         "batch", "--input", "-", "--output", "-", "--model", archive, stdin="abc", **home
     )
     server = serve(HF_MODEL_ID=archive, **home)
-    assert server.answer("/invocations", "abc") == json.loads(job.stdout)["output"]
+    assert (
+        server.answer("/invocations", "abc", whole_answers=True) == json.loads(job.stdout)["output"]
+    )
     assert "unpacked earlier" in server.log
     assert server.get("/info").json()["model_id"] == str(archive)
 

@@ -43,7 +43,7 @@ def test_a_batch_from_the_hub_gives_a_servers_answers(serve, tmp_path):
     server = serve("--model", QUANTIZED / "gptq")
     expected = [server.answer("/invocations", it, **parameters) for it in prompts]
     source = write_lines(tmp_path / "in.jsonl", [{"inputs": it} for it in prompts])
-    flags = ["--model", "owner/gptq", "--parameters", json.dumps(parameters)]
+    flags = ["--model", "owner/gptq", "--raw", "--parameters", json.dumps(parameters)]
     with hub(copy_model(tmp_path / "model", QUANTIZED / "gptq")) as variables:
         batch(source, tmp_path / "out.jsonl", *flags, **variables)
     found = parse_lines((tmp_path / "out.jsonl").read_text())

@@ -14,7 +14,7 @@ FLOAT32 = ("float32", "float", "float[pyarrow]")
 
 
 def items(data: Data, wording: str | None = None) -> list[Any]:
-    """Each row as Python's own values. `wording` is a column's name, or a template that has some."""
+    """Each row as Python's own values. `wording` is a column's name, or a template."""
     if isinstance(data, str | bytes | Mapping):
         raise TypeError(f"the data must be a list or a table, not one {type(data).__name__}")
     names = getattr(data, "column_names", getattr(data, "columns", None))

@@ -10,7 +10,7 @@ pub const USUAL_EDGE_BYTES: usize = 64 * MIB;
 pub const DECODING_BYTES: usize = 4 * MIB;
 /// The pages of the program and its libraries, which count once in each of our two processes.
 /// If the page cache has the program in large folios, they take up to a third more.
-pub const CODE_BYTES: usize = if cfg!(debug_assertions) { 78 * MIB } else { 40 * MIB };
+pub const CODE_BYTES: usize = if cfg!(debug_assertions) { 76 * MIB } else { 40 * MIB };
 /// Stacks, the program's description, metrics, and the gaps in both heaps.
 const SLACK_BYTES: usize = 10 * MIB;
 /// The bytes for each token of the vocabulary that a tokenizer keeps.

@@ -74,19 +74,28 @@ impl DraftFitter {
 /// Refuses a draft model whose program cannot work beside the model's.
 pub(crate) fn check(inputs: &PlanInputs) -> Result<(), Conflict> {
     let Some(draft) = inputs.spec.draft.map(|draft| draft.program) else { return Ok(()) };
-    let program = inputs.spec.program;
     let is_wide = draft.stores().any(|store| store.heads.size > cuda::LARGEST_HEAD);
+    if is_wide && inputs.on_gpu() {
+        return Err(Conflict::Draft("its heads are too wide for a GPU".into()));
+    }
+    let generates = !inputs.spec.is_encoder_task && inputs.spec.media_rows.is_none();
+    check_draft(inputs.spec.program, generates, draft)
+}
+
+/// The part of that which holds on any machine. `generates` is whether the model makes text of text.
+pub fn check_draft(
+    program: &ir::Program,
+    generates: bool,
+    draft: &ir::Program,
+) -> Result<(), Conflict> {
     let reason = match (program.encoder.is_some(), draft.encoder.is_some()) {
-        _ if inputs.spec.is_encoder_task || inputs.spec.media_rows.is_some() => {
-            "the model does not generate text from text"
-        }
+        _ if !generates => "the model does not generate text from text",
         _ if program.is_recurrent() => {
             "the model has recurrent layers, which cannot take back a draft"
         }
         _ if draft.is_recurrent() => "it has recurrent layers, which cannot take back a draft",
         (true, false) => "the model is an encoder-decoder and it is not",
         (false, true) => "it is an encoder-decoder and the model is not",
-        _ if is_wide && inputs.on_gpu() => "its heads are too wide for a GPU",
         _ => return Ok(()),
     };
     Err(Conflict::Draft(reason.into()))

@@ -34,7 +34,7 @@ use serde::Serialize;
 pub use self::allowance::CODE_BYTES;
 pub use bytes::Bytes;
 pub use conflict::Conflict;
-pub use draft::{DraftPlan, DraftSpec};
+pub use draft::{DraftPlan, DraftSpec, check_draft};
 pub use estimate::Speed;
 pub use fixes::{Fix, size_flag};
 pub use hardware::{Processor, Rates};

@@ -128,7 +128,8 @@ impl Settings {
             }
             (_, Some(model))
                 if is_tei
-                    || (model.is_decoder || is_preferred) && !model.purpose.has_classifier() =>
+                    || (model.is_decoder || is_preferred && !model.takes_prompts())
+                        && !model.purpose.has_classifier() =>
             {
                 saved_task(repository).or(is_tei.then_some("sentence-embeddings"))
             }

@@ -99,7 +99,11 @@ fn run(invocation: Invocation) -> Result<()> {
 pub fn package(source: &Source, packing: &Packing) -> Result<Package> {
     let package = Package::new(source, packing).map_err(classify)?;
     if let Some(draft) = &packing.draft {
-        Draft::new(draft.clone(), Facts::read(draft)?)?.check_vocabulary(package.repository())?;
+        let draft = Draft::new(draft.clone(), Facts::read(draft)?)?;
+        draft.check_vocabulary(package.repository())?;
+        let model = engine::describe(package.repository().config())?;
+        plan::check_draft(&model.program, model.takes_prompts(), &draft.model.program)
+            .map_err(engine::Error::from)?;
     }
     let files = Files(package.repository().clone());
     if files.commit().or(files.0.base().commit()).is_none() || packing.trusts_remote_code {
