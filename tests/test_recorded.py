@@ -15,16 +15,16 @@ def test_a_tiny_whisper_finds_the_reference_segments_in_a_long_recording(name, s
     check_forms(serve("--model", folder, "--fallback", "never"), recordings_of(folder))
 
 
-def real(model, tolerance, is_large=True):
-    return pytest.param(model, tolerance, marks=[pytest.mark.full] * is_large, id=model)
+def real(model, tolerance):
+    return pytest.param(model, tolerance, marks=pytest.mark.full, id=model)
 
 
 @pytest.mark.parametrize(
     ("model", "tolerance"),
     [
-        real("openai/whisper-tiny", 1e-4, is_large=False),
+        real("openai/whisper-tiny", 1e-4),
         # Lossy images are decoded by other code than Pillow's.
-        real("google/vit-base-patch16-224", 2e-3, is_large=False),
+        real("google/vit-base-patch16-224", 2e-3),
         real("google/siglip-base-patch16-224", 2e-3),
         real("facebook/dinov2-small", 2e-4),
         real("answerdotai/ModernBERT-base", 1e-4),
