@@ -80,6 +80,13 @@ impl Handler {
         self.pool.waiting.load(Relaxed)
     }
 
+    /// How many requests are in a worker.
+    pub fn running(&self) -> usize {
+        let mut state = self.pool.state();
+        let links = state.workers.iter_mut().filter_map(|worker| worker.link());
+        links.map(|link| link.requests.len()).sum()
+    }
+
     /// How many requests can be in progress at once. Callers pass on [`crate::MOST_STAND_INS`] more,
     /// since only a request that waits here gets a stand-in.
     pub fn width(&self) -> usize {

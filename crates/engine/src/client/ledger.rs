@@ -100,6 +100,11 @@ impl<T> Ledger<T> {
         self.entries.values().filter(|entry| entry.place == Place::Held).count()
     }
 
+    /// Jobs that the engine has started.
+    pub fn running(&self) -> usize {
+        self.entries.values().filter(|entry| entry.place == Place::Running).count()
+    }
+
     pub fn add(&mut self, job: Job, delivery: Delivery, owner: T) -> Key {
         let key = Key(self.next_key);
         self.next_key += 1;

@@ -116,9 +116,12 @@ impl Tracker {
         })
     }
 
+    /// The ledger counts the jobs. The engine reports only after a step, by which time those of an
+    /// encoder task have all ended.
     pub fn load(&self) -> Load {
         let state = self.lock();
-        Load { waiting: state.load.waiting + state.ledger.held(), ..state.load }
+        let running = state.ledger.running();
+        Load { running, waiting: state.ledger.len() - running, ..state.load }
     }
 
     pub fn deaths(&self) -> usize {

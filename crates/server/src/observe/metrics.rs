@@ -50,7 +50,7 @@ impl Metrics {
             seconds("tgi_request_duration", "Seconds from arrival to answer"),
             seconds("tgi_request_validation_duration", "Seconds spent checking and tokenizing"),
             seconds("tgi_request_queue_duration", "Seconds spent waiting"),
-            seconds("tgi_request_inference_duration", "Seconds spent generating"),
+            seconds("tgi_request_inference_duration", "Seconds spent in the model"),
             seconds("tgi_request_mean_time_per_token_duration", "Seconds per generated token"),
             tokens("tgi_request_input_length", "Input tokens", input),
             tokens("tgi_request_generated_tokens", "Generated tokens", total),
@@ -75,20 +75,24 @@ impl Metrics {
     pub(crate) fn succeeded(&self, usage: &Usage, total: Duration) {
         self.requests.inc();
         self.successes.inc();
-        if usage.generated_tokens == 0 {
+        let generates = usage.generated_tokens > 0;
+        // A request that only tokenizes has not run the model.
+        if !generates && usage.inference.is_zero() {
             return;
         }
         let values = [
-            total.as_secs_f64(),
-            usage.validation.as_secs_f64(),
-            usage.queue.as_secs_f64(),
-            usage.inference.as_secs_f64(),
-            usage.inference.as_secs_f64() / usage.generated_tokens as f64,
-            usage.input_tokens as f64,
-            usage.generated_tokens as f64,
-            usage.max_new_tokens as f64,
+            Some(total.as_secs_f64()),
+            Some(usage.validation.as_secs_f64()),
+            Some(usage.queue.as_secs_f64()),
+            Some(usage.inference.as_secs_f64()),
+            generates.then(|| usage.inference.as_secs_f64() / usage.generated_tokens as f64),
+            Some(usage.input_tokens as f64),
+            generates.then_some(usage.generated_tokens as f64),
+            generates.then_some(usage.max_new_tokens as f64),
         ];
-        self.histograms.iter().zip(values).for_each(|(histogram, value)| histogram.observe(value));
+        for (histogram, value) in self.histograms.iter().zip(values) {
+            value.into_iter().for_each(|value| histogram.observe(value));
+        }
     }
 
     pub(crate) fn failed(&self, reason: &str) {
@@ -113,10 +117,14 @@ impl Metrics {
         let handlers = || models.iter().filter_map(|model| model.served.handler());
         let for_python: usize = handlers().map(|it| it.waiting()).sum();
         let waiting = queued + for_python + sum(|load| load.waiting);
+        let python_alone = models.iter().filter(|model| model.served.service().is_none());
+        let in_python: usize =
+            python_alone.filter_map(|it| Some(it.served.handler()?.running())).sum();
+        let running = in_python + sum(|load| load.running);
         let now = Catalogue(Registry::new());
         for (name, help, value) in [
             ("tgi_queue_size", "Requests that wait", waiting),
-            ("tgi_batch_current_size", "Requests that the engine is running", sum(|it| it.running)),
+            ("tgi_batch_current_size", "Requests that the model is running", running),
             ("tgi_batch_current_max_tokens", "Tokens of cache in use", cached.sum()),
             ("tgi_batch_max_total_tokens", "Tokens of cache", cache),
             ("plimsoll_cache_pages", "Pages of cache", sum(|load| load.pages)),
