@@ -63,6 +63,11 @@ const NAMES: [(&str, Task); 20] = [
 ];
 
 impl Task {
+    /// Each task once, but for translation, whose name holds its languages.
+    pub fn all() -> impl Iterator<Item = Self> {
+        NAMES.into_iter().filter(|(name, task)| task.to_string() == *name).map(|known| known.1)
+    }
+
     pub fn named(name: &str, config: &Value) -> Result<Self, StartError> {
         let presets = config["task_specific_params"].as_object().into_iter().flatten();
         let mut pairs = presets.map(|(name, _)| name).filter(|n| n.starts_with("translation"));

@@ -11,6 +11,7 @@ use crate::head::Head;
 use crate::input::{Inputs, LongInput, Notices};
 use crate::labels::Labels;
 use crate::model::ModelInfo;
+use crate::parameters::pipelines;
 use crate::parameters::value::{self, FromJson, kind, nearest, object, shorten};
 use crate::task::EncoderTask;
 
@@ -125,6 +126,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn value(&mut self, name: &'static str) -> Option<Value> {
+        debug_assert!(
+            HARMLESS.contains(&name) || pipelines::of(self.task).any(|it| it.name == name),
+            "`{name}` is not declared in parameters/pipelines.rs"
+        );
         self.known.push(name);
         self.given.shift_remove(name).filter(|value| !value.is_null())
     }

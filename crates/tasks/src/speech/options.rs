@@ -7,16 +7,11 @@ use crate::error::Error;
 use crate::input::Notices;
 use crate::model::ModelInfo;
 use crate::parameters::Parameters;
+use crate::parameters::pipelines::{SPEECH, SPEECH_SEARCH};
 use crate::parameters::value::{self, FromJson, nearest, object, shorten};
 use crate::settings::Dialect;
 use crate::whisper::Speech;
 
-/// The parameters of generation that apply.
-const SEARCH: &str = "bad_words_ids begin_suppress_tokens early_stopping epsilon_cutoff eta_cutoff \
-    length_penalty max_length max_new_tokens min_new_tokens min_p no_repeat_ngram_size num_beams \
-    renormalize_logits repetition_penalty seed sequence_bias suppress_tokens top_k top_p typical_p";
-const OWN: &str = "language task prompt temperature return_timestamps return_language \
-    condition_on_prev_tokens compression_ratio_threshold logprob_threshold no_speech_threshold";
 const HARMLESS: [&str; 6] =
     ["batch_size", "num_workers", "ignore_warning", "use_cache", "cache_salt", "do_sample"];
 
@@ -122,14 +117,14 @@ fn search(
 ) -> Result<Parameters, Error> {
     let mut asked = Parameters::default();
     for (name, value) in given {
-        let is_among = |names: &str| names.split(' ').any(|known| known == name);
-        if is_among(SEARCH) {
+        let own = || SPEECH.iter().map(|it| it.name);
+        if SPEECH_SEARCH.split(' ').any(|known| known == name) {
             asked.set(name, value)?;
         } else if ["chunk_length_s", "stride_length_s"].contains(&name.as_str()) {
             notices.ignored(name, "each window begins where the one before it left off");
-        } else if !is_among(OWN) && !HARMLESS.contains(&name.as_str()) {
+        } else if own().all(|known| known != name) && !HARMLESS.contains(&name.as_str()) {
             let name = shorten(name);
-            let fix = match nearest(name, OWN.split(' ').chain(SEARCH.split(' '))) {
+            let fix = match nearest(name, own().chain(SPEECH_SEARCH.split(' '))) {
                 Some(near) => format!("Did you mean `{near}`?"),
                 None => "Remove it; docs/media.md lists the names.".into(),
             };
