@@ -29,7 +29,7 @@ pub(super) fn of_generation(schema: Value, meaning: &str, is_of_files: bool) -> 
     if is_of_files {
         let meaning = schema["description"].as_str().unwrap_or_default();
         schema["description"] =
-            format!("{meaning} In the toolkit's dialect, the model's files may set it.").into();
+            format!("{meaning} A model's files may change the toolkit's default.").into();
         schema.as_object_mut().map(|keys| keys.shift_remove("default"));
     }
     schema
