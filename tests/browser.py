@@ -10,6 +10,7 @@ import signal
 import subprocess
 import tempfile
 from contextlib import suppress
+from itertools import product
 
 from conftest import wait_for
 
@@ -18,10 +19,12 @@ FLAGS = """--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-
 --disable-background-networking --disable-component-update --disable-sync --no-proxy-server
 --disable-dev-shm-usage --hide-scrollbars""".split()  # noqa: SIM905
 LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+KEYS = {"Backspace": 8, "Tab": 9, "Enter": 13, "Escape": 27, "ArrowRight": 39}
 
 
 class Browser:
-    """One tab. `requests` lists what its page has asked for, and `errors` what it has thrown."""
+    """One tab. `requests` lists what its page has asked for, and `errors` what it has thrown
+    or its Content-Security-Policy has stopped."""
 
     def __init__(self):
         self._profile = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -44,6 +47,8 @@ class Browser:
         self._tab = self.call("Target.attachToTarget", flatten=True, **target)
         self.call("Network.enable")
         self.call("Runtime.enable")
+        self.call("Log.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
         return self
 
     def __exit__(self, *_):
@@ -72,30 +77,73 @@ class Browser:
                 self.requests.append(reply["params"]["request"]["url"])
             elif reply.get("method") == "Runtime.exceptionThrown":
                 self.errors.append(reply["params"])
+            elif reply.get("method") == "Log.entryAdded":
+                entry = reply["params"]["entry"]
+                self.errors += [entry] if "Content Security Policy" in entry["text"] else []
         assert "result" in reply, reply
         return reply["result"]
 
-    def open(self, url, width=1000):
-        size = {"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": False}
+    def open(self, url, width=1280, height=800):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
+        # Until the new page has loaded, the last one may answer for the same address.
+        self.run("window.isLeft = true")
         self.requests, self.errors = [], []
         self.call("Page.navigate", url=url)
-        wait_for(lambda: self.run("document.readyState == 'complete' && location.href") == url)
+        loaded = "!window.isLeft && document.readyState == 'complete' && location.href"
+        wait_for(lambda: self.run(loaded) == url)
 
     def run(self, script):
-        result = self.call("Runtime.evaluate", expression=script, returnByValue=True)
+        options = {"returnByValue": True, "awaitPromise": True}
+        result = self.call("Runtime.evaluate", expression=script, **options)
         assert "exceptionDetails" not in result, result
         return result["result"].get("value")
 
+    def each(self, selector, expression="it.textContent"):
+        """The value of `expression` for every element `it` that `selector` matches."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.run(f"{found}.map((it) => {expression})")
+
+    def of(self, selector, expression):
+        """The same for the first, once there is one."""
+        found = f"[document.querySelector({json.dumps(selector)})].filter(Boolean)"
+        return wait_for(lambda: self.run(f"{found}.map((it) => {expression})"))[0]
+
     def text(self, selector):
-        return self.run(f"document.querySelector('{selector}').innerText")
+        return self.of(selector, "it.innerText")
+
+    def shows(self, selector):
+        return any(self.each(selector, "it.checkVisibility()"))
 
     def fill(self, selector, text):
-        self.run(f"document.querySelector('{selector}').select()")
-        self.call("Input.insertText", text=text)
+        self.of(selector, "(it.focus(), it.select())")
+        self.call("Input.insertText", text=text) if text else self.press("Backspace")
 
-    def click(self, selector):
-        self.run(f"document.querySelector('{selector}').click()")
+    def choose(self, selector, value):
+        events = "['input', 'change'].map((name) => new Event(name, {bubbles: true}))"
+        change = f"(it.value = {json.dumps(value)}, {events}.map((e) => it.dispatchEvent(e)))"
+        self.of(selector, change)
+
+    def attach(self, selector, path):
+        found = self.call("Runtime.evaluate", expression=f"document.querySelector('{selector}')")
+        self.call("DOM.setFileInputFiles", files=[str(path)], objectId=found["result"]["objectId"])
+
+    def click(self, selector, times=1):
+        """With the mouse, so the element must be one that a user can reach."""
+        place = "(it.scrollIntoView({block: 'nearest'}), it.getBoundingClientRect().toJSON())"
+        box = self.of(selector, place)
+        assert box["width"], f"{selector} is hidden"
+        where = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        for count, kind in product(range(1, times + 1), ["mousePressed", "mouseReleased"]):
+            self.call(
+                "Input.dispatchMouseEvent", type=kind, button="left", clickCount=count, **where
+            )
+
+    def press(self, key, modifiers=0):
+        """`modifiers` is 2 for Ctrl, and 8 for Shift."""
+        event = {"key": key, "windowsVirtualKeyCode": KEYS[key], "modifiers": modifiers}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **event)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
     def screenshot(self, path):
         shot = self.call("Page.captureScreenshot", captureBeyondViewport=True)

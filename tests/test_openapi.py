@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import jsonschema
 import pytest
 from conftest import TINY, TINY_T5, wait_for
 
@@ -48,3 +49,18 @@ def test_no_generated_request_fails_the_server_or_moves_a_canary(serve, tmp_path
     # boto3's routes would hide a 5xx inside a 424, but the log does not.
     assert not re.search(r"status=5\d\d", server.log)
     assert 'route="/invocations" status=200' in server.log
+
+
+def test_every_key_of_every_body_is_explained_and_every_example_fits_its_schema(tiny_bart):
+    document = tiny_bart.get("/api-doc/openapi.json").json()
+    schemas = document["components"]["schemas"]
+    bodies = {name: it for name, it in schemas.items() if re.search("Request|Form", name)}
+    for name, body in bodies.items():
+        for key, schema in body.get("properties", {}).items():
+            assert "description" in schema or "$ref" in schema, (name, key)
+        if name not in ("AnyRequest", "AudioForm"):
+            [example] = body["examples"]
+            jsonschema.validate(example, body | {"components": document["components"]})
+    assert "Default: 1." in bodies["ChatRequest"]["properties"]["top_p"]["description"]
+    assert document["paths"]["/generate"]["post"]["security"] == [{"key": []}, {}]
+    assert "security" not in document["paths"]["/ping"]["post"]

@@ -159,7 +159,7 @@ def test_health_has_no_body(smol):
 def test_unknown_routes_and_methods_get_json(t5):
     assert "/docs" in refusal(t5.post("/v2/generate", data=b"x" * 5_000_000), 404)
     assert "GET" in refusal(t5.get("/generate"), 405)
-    assert "/generate_stream" in t5.get("/docs").text
+    assert "/generate_stream" in t5.get("/api-doc/openapi.json").json()["paths"]
 
 
 def test_the_api_key_guards_every_route_that_reads_a_body(serve):

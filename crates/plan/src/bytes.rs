@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+pub const MB: usize = 1_000_000;
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 

@@ -3,7 +3,7 @@
 use ir::{Float, Quantization};
 use serde::Serialize;
 
-use crate::bytes::MIB;
+use crate::bytes::{MB, MIB};
 use crate::limits::{RESERVED_OUTPUT_TOKENS, USUAL_REQUESTS, USUAL_SEQUENCES};
 use crate::{Bytes, Gpu, Plan, PlanInputs, Quantize, place};
 
@@ -153,7 +153,7 @@ fn more_gpus<'a>(same: &Trial<'a>) -> impl Iterator<Item = Trial<'a>> {
     let size = imagined.map(|gpu| gpu.memory.bytes).max();
     let counts = (gpus.len() + 1..=MOST_GPUS).filter(|count| count.is_power_of_two());
     counts.filter_map(move |count| {
-        let size = size?;
+        let size = readable_size(size?);
         let sizes = vec![size_flag(size); count].join(",");
         let flags: [(_, &dyn ToString); 2] = [("--gpu-memory", &sizes), ("--num-shard", &count)];
         Some(same.with(&format!("use {count} GPUs of {}", Bytes(size)), &flags, |inputs| {
@@ -195,6 +195,13 @@ pub fn size_flag(bytes: usize) -> String {
     match bytes {
         _ if bytes.is_multiple_of(MIB << 10) => format!("{}GiB", bytes >> 30),
         _ if bytes.is_multiple_of(MIB) => format!("{}MiB", bytes / MIB),
+        _ if bytes.is_multiple_of(1000 * MB) => format!("{}GB", bytes / (1000 * MB)),
+        _ if bytes.is_multiple_of(MB) => format!("{}MB", bytes / MB),
         _ => bytes.to_string(),
     }
+}
+
+/// Rounds down, by less than a MiB, to a size that [`size_flag`] writes with a unit.
+pub fn readable_size(bytes: usize) -> usize {
+    if bytes < MIB || bytes.is_multiple_of(MB) { bytes } else { bytes / MIB * MIB }
 }

@@ -36,7 +36,7 @@ pub use bytes::Bytes;
 pub use conflict::Conflict;
 pub use draft::{DraftPlan, DraftSpec};
 pub use estimate::Speed;
-pub use fixes::{Fix, size_flag};
+pub use fixes::{Fix, readable_size, size_flag};
 pub use hardware::{Processor, Rates};
 pub use instances::{Basis, Instance, PRICES, Price};
 pub use joint::{JointInputs, JointPlan, Member, MemberConflict, Share, Total};

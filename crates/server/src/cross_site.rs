@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, HeaderValue, Method};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 use wire::{ApiError, Kind};
 
-/// `/ui` sends this. A page of another origin would need a preflight for it, which is refused.
+/// `/ui` and `/docs` send this. A page of another origin would need a preflight for it, which is refused.
 const OWN_PAGE: &str = "x-plimsoll-page";
 /// Public DNS answers for no name below these, so no web page can be served from one.
 const PRIVATE_DOMAINS: [&str; 4] = [".localhost", ".internal", ".svc", ".cluster.local"];

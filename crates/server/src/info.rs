@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use futures::future::join_all;
-use handler::Runner;
 use serde_json::{Value, json};
 
 use crate::admission::Traffic;
@@ -99,10 +98,6 @@ async fn describe(model: &Model) -> Value {
     let info = model.served.service().map(|service| &service.model);
     let limits = info.map(|info| &info.limits);
     let settings = info.map(|info| &info.settings);
-    let task = match &model.serving.runner {
-        Runner::Fallback { task, .. } => Some(task.clone()),
-        Runner::Engine | Runner::Script => info.map(|info| info.task.to_string()),
-    };
     let mut fields = json!({
         "model_fingerprint": fingerprint.ok(),
         "model_id": model.id,
@@ -113,7 +108,7 @@ async fn describe(model: &Model) -> Value {
         "max_input_tokens": limits.map(|limits| limits.max_input_tokens),
         "max_total_tokens": limits.map(|limits| limits.max_total_tokens),
         "validation_workers": settings.map(|settings| settings.validation_workers),
-        "task": task,
+        "task": model.task_name(),
         "dialect": model.dialect().to_string(),
         "serving": model.serving.json(),
         "plan": model.plan,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use engine::Plan;
-use handler::{Handler, Served, Serving};
+use handler::{Handler, Runner, Served, Serving};
 use serde_json::{Map, Value};
-use tasks::{Dialect, Service};
+use tasks::{Dialect, Service, Task};
 
 use wire::{ApiError, Kind};
 
@@ -49,6 +49,24 @@ impl Model {
             ApiError::new(Kind::NoRoute, "this route is the engine's, and Python serves the model")
                 .fix("Call /invocations; /info says why.")
         })
+    }
+
+    /// As in `HF_TASK`. A script that loads its own model has none.
+    pub(crate) fn task_name(&self) -> Option<String> {
+        match &self.serving.runner {
+            Runner::Fallback { task, .. } => Some(task.clone()),
+            Runner::Engine | Runner::Script => Some(self.served.service()?.model.task.to_string()),
+        }
+    }
+
+    /// The fallback also has tasks that are none of ours.
+    pub(crate) fn task(&self) -> Option<Task> {
+        Task::named(&self.task_name()?, &Value::Null).ok()
+    }
+
+    pub(crate) fn mask_token(&self) -> Option<String> {
+        let tokenizer = &self.served.service()?.model.tokenizer;
+        tokenizer.id_to_token(tokenizer.named("mask_token")?)
     }
 
     pub(crate) fn compute_type(&self) -> &'static str {

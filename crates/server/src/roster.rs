@@ -116,12 +116,6 @@ impl Roster {
         self.settle(&self.named_outside(None, headers)?, "adapters", has_slots)
     }
 
-    /// The model for `/ui`: the one that is named, or else the first that generates, if any does.
-    pub fn to_show(&self, name: Option<&str>) -> Result<&Member, ApiError> {
-        let first = self.members.iter().find(|it| Serves::TEXT.suits(&it.model));
-        name.map_or(Ok(first.unwrap_or(&self.members[0])), |name| self.get(name))
-    }
-
     fn named_outside(
         &self,
         in_path: Option<&str>,

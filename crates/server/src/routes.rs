@@ -1,4 +1,4 @@
-//! The one list of routes, from which come the router, the OpenAPI document and `/docs`.
+//! The one list of routes, from which come the router and the OpenAPI document.
 
 use std::sync::Arc;
 
@@ -6,16 +6,17 @@ use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::{HeaderValue, Method, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
 use axum::{Extension, Json, Router};
 use tasks::Dialect;
 use wire::openai::{self, Api, embeddings, responses};
-use wire::openapi::{self, Operation};
+use wire::openapi::{self, Offered, Operation};
 use wire::{ApiError, Kind, Read, tei, tgi};
 
-use crate::app::App;
+use crate::app::{App, Models};
 use crate::error::Refusal;
+use crate::model::Model;
 use crate::observe::Record;
 use crate::respond::{Endpoint, handle};
 use crate::roster::Serves;
@@ -37,8 +38,7 @@ fn routes() -> Vec<Route> {
     let invoke = |State(app), request| handle(app, request, Endpoint::Invocations);
     let vertex = |State(app), request| handle(app, request, Endpoint::Vertex);
     let same = "The same as /invocations";
-    vec![
-        // SageMaker's container contract, and its runtime API.
+    let sagemaker = vec![
         post("/invocations", invoke, "Answer JSON, JSON Lines, CSV or plain text").invokes(),
         get("/ping", sagemaker::ping, "200 if a request would be answered, else 503"),
         post("/ping", sagemaker::ping, "The same as GET /ping"),
@@ -61,7 +61,8 @@ fn routes() -> Vec<Route> {
             runtime::invoke_async,
             "Refuse SageMaker's InvokeEndpointAsync",
         ),
-        // The toolkit, on SageMaker and on Inference Endpoints; and multi-model endpoints.
+    ];
+    let toolkit = vec![
         post("/predict", invoke, same).invokes(),
         post("/predictions/{name}", models::invoke, same).invokes(),
         post("/{name}/predict", models::invoke, same).invokes(),
@@ -70,31 +71,38 @@ fn routes() -> Vec<Route> {
             .takes("LoadRequest")
             .gives("Object"),
         get("/models/{name}", models::describe, "A model's name and source").gives("Object"),
-        route(Method::DELETE, "/models/{name}", models::unload, "Unload a model").gives("Object"),
+        route(Method::DELETE, "/models/{name}", models::unload, "Unload a model")
+            .gives("Object")
+            .guarded(),
         post(
             "/models/{name}/invoke",
             models::invoke,
             "The same as /invocations, for one model of several",
         )
         .invokes(),
-        // Adapters, as SageMaker and vLLM load them.
+    ];
+    let adapters = vec![
         post("/adapters", adapters::register, "Load an adapter")
             .takes("AdapterRequest")
             .gives("Object"),
-        get("/adapters", adapters::list, "The adapters that are loaded").gives("Object"),
-        get("/adapters/{name}", adapters::describe, "One adapter of that list").gives("AnyAnswer"),
+        get("/adapters", adapters::list, "The adapters that are loaded").gives("Object").guarded(),
+        get("/adapters/{name}", adapters::describe, "One adapter of that list")
+            .gives("AnyAnswer")
+            .guarded(),
         post("/adapters/{name}/update", adapters::update, "Pin, preload or replace an adapter")
             .takes("AdapterRequest")
             .gives("Object"),
         route(Method::DELETE, "/adapters/{name}", adapters::unregister, "Unload an adapter")
-            .gives("Object"),
+            .gives("Object")
+            .guarded(),
         post("/v1/load_lora_adapter", adapters::load_for_vllm, "Load an adapter")
             .takes("LoraRequest")
             .or(&["text/plain"]),
         post("/v1/unload_lora_adapter", adapters::unload_for_vllm, "Unload an adapter")
             .takes("LoraRequest")
             .or(&["text/plain"]),
-        // TGI.
+    ];
+    let tgi = vec![
         post("/", invoke, same).invokes(),
         get("/", info::health, "The same as /ping"),
         json("/generate", tgi::generate, "Generate, in TGI's dialect")
@@ -115,18 +123,8 @@ fn routes() -> Vec<Route> {
             .takes("VertexRequest")
             .gives("Object")
             .serves(Serves::TEXT),
-        get("/health", info::health, "The same as /ping"),
-        get("/info", info::info, "The model, the limits and the memory plan").gives("Object"),
-        get("/metrics", info::metrics, "Prometheus metrics").or(&["text/plain"]),
-        get("/docs", || async { Html(openapi::page(&operations())) }, "This list of routes")
-            .or(HTML),
-        get(
-            "/api-doc/openapi.json",
-            || async { Json(openapi::document(&operations())) },
-            "The OpenAPI document",
-        )
-        .gives("Object"),
-        // TEI, and vLLM's ranking.
+    ];
+    let tei = vec![
         json("/embed", tei::embed, "Embed texts").of_tei("EmbedRequest").serves(Serves::EMBEDDINGS),
         json("/embed_all", tei::embed_all, "Embed each token of some texts")
             .of_tei("EmbedRequest")
@@ -152,7 +150,8 @@ fn routes() -> Vec<Route> {
             .takes("RerankRequest")
             .gives("AnyAnswer")
             .serves(Serves::RANKS),
-        // OpenAI.
+    ];
+    let openai = vec![
         audio("/v1/audio/transcriptions", false, "OpenAI's transcriptions"),
         audio("/v1/audio/translations", true, "OpenAI's translations into English"),
         json(
@@ -181,8 +180,28 @@ fn routes() -> Vec<Route> {
         get("/v1/models", models::list_for_openai, "OpenAI's list of models").gives("Object"),
         get("/v1/models/{*name}", models::describe_for_openai, "One model of that list")
             .gives("Object"),
-        get("/ui", ui::page, "The memory plan and the load, as a page").or(HTML),
-    ]
+    ];
+    let server = vec![
+        get("/health", info::health, "The same as /ping"),
+        get("/info", info::info, "The model, the limits and the memory plan").gives("Object"),
+        get("/metrics", info::metrics, "Prometheus metrics").or(&["text/plain"]),
+        get("/ui", ui::page, "A page to try the model, with its load and memory plan").or(HTML),
+        get("/docs", ui::docs, "This document, as a page").or(HTML),
+        get("/api-doc/openapi.json", document, "The OpenAPI document").gives("Object"),
+    ];
+    let groups = [
+        ("SageMaker", sagemaker),
+        ("OpenAI", openai),
+        ("TGI", tgi),
+        ("TEI and ranking", tei),
+        ("The toolkit and several models", toolkit),
+        ("Adapters", adapters),
+        ("The server", server),
+    ];
+    let tagged = |(tag, routes): (_, Vec<Route>)| {
+        routes.into_iter().map(move |route| Route(Operation { tag, ..route.0 }, route.1))
+    };
+    groups.into_iter().flat_map(tagged).collect()
 }
 
 pub fn router(app: &Arc<App>) -> Router {
@@ -196,15 +215,32 @@ pub fn router(app: &Arc<App>) -> Router {
         false => router.route(path, handler),
     };
     (routes().into_iter().fold(Router::new(), add))
+        .route("/ui/state", on(MethodFilter::GET, ui::state))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(app.config.origins.cors())
         .layer(from_fn_with_state(Arc::clone(app), guard))
+        // A browser asks for a module with its `Origin`, and with no header that the page can set.
+        // Behind a proxy that renames the server, the guard would take that for another site.
+        .merge(ui::files())
         .with_state(Arc::clone(app))
 }
 
-fn operations() -> Vec<Operation> {
-    routes().into_iter().map(|route| route.0).collect()
+async fn document(State(app): State<Arc<App>>) -> Json<serde_json::Value> {
+    let offered = |models: &Models| {
+        let describe = |model: Arc<Model>| {
+            Some(Offered {
+                task: model.task()?,
+                model: matches!(models, Models::Listed(_)).then(|| model.id.clone()),
+                mask_token: model.mask_token(),
+            })
+        };
+        // Any task may be loaded into a multi-model server.
+        models.fixed().into_iter().flatten().filter_map(describe).collect()
+    };
+    let offered = app.loaded().map(|ready| offered(&ready.models)).unwrap_or_default();
+    let operations = Vec::from_iter(routes().into_iter().map(|route| route.0));
+    Json(openapi::document(&operations, offered))
 }
 
 struct Route(Operation, MethodRouter<Arc<App>>);
@@ -266,6 +302,10 @@ impl Route {
         Self(Operation { answer: Some(schema), ..self.0 }, self.1)
     }
 
+    fn guarded(self) -> Self {
+        Self(Operation { is_guarded: true, ..self.0 }, self.1)
+    }
+
     fn or(self, other_answers: &'static [&'static str]) -> Self {
         Self(Operation { other_answers, ..self.0 }, self.1)
     }
@@ -277,7 +317,7 @@ impl Route {
     }
 
     fn invokes(self) -> Self {
-        self.takes("AnyRequest").gives("AnyAnswer").or(ANY_FORMAT)
+        self.takes(openapi::ANY_REQUEST).gives("AnyAnswer").or(ANY_FORMAT)
     }
 }
 

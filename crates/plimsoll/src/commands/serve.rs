@@ -157,6 +157,8 @@ async fn serve(models: Models, config: Config, settings: &Settings) -> Result<()
         Ok(()) => {
             let fixed = server.served();
             tracing::info!("ready on http://{}", server.address());
+            let site = for_a_browser(server.address());
+            tracing::info!("try it at {site}/ui, and read its API at {site}/docs");
             tokio::select! {
                 () = stop.asked() => (Ok(()), grace),
                 causes = join_all(fixed.iter().map(Served::stopped)), if !settings.multi_model => {
@@ -175,6 +177,14 @@ async fn serve(models: Models, config: Config, settings: &Settings) -> Result<()
     }
     join_all(served.iter().map(Served::stop)).await;
     result
+}
+
+/// Browsers refuse the address that stands for every interface.
+fn for_a_browser(address: SocketAddr) -> String {
+    match address.ip().is_unspecified() {
+        true => format!("http://localhost:{}", address.port()),
+        false => format!("http://{address}"),
+    }
 }
 
 /// SIGTERM and Ctrl-C.

@@ -16,6 +16,8 @@ pub struct CostPoint {
     pub hardware: String,
     pub has_gpus: bool,
     pub usd_per_hour: f64,
+    /// As `plimsoll plan --json` has it.
+    pub price_basis: Value,
     pub capacity: f64,
     pub is_chosen: bool,
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use engine::{Float, Quantization, Quantize};
-use plan::{Basis, Bytes, Fix, Instance, Machine, Plan, PlanInputs, size_flag};
+use plan::{Basis, Bytes, Fix, Instance, Machine, Plan, PlanInputs, readable_size, size_flag};
 use serde_json::{Value, json};
 
 use super::{Planner, UNPROVEN};
@@ -45,7 +45,7 @@ pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
     let mut whole = model_settings.gpus.clone();
     whole.sizes = None;
     let fix = |instance: &Instance| {
-        let gpus = whole.among(&instance.machine.gpus, instance.name).ok()?;
+        let mut gpus = whole.among(&instance.machine.gpus, instance.name).ok()?;
         let kind = gpu_kind(instance);
         if kinds.contains(&kind) || (with_gpus && gpus.is_empty()) {
             return None;
@@ -56,7 +56,9 @@ pub fn cheapest(planner: &Planner, with_gpus: bool) -> Vec<Fix> {
             flags.extend(["--memory".into(), size_flag(instance.machine.memory.bytes)]);
         }
         if let (Some(gpu), Some(_)) = (gpus.first(), &model_settings.gpus.sizes) {
-            flags.extend(["--gpu-memory".into(), size_flag(gpu.memory.bytes)]);
+            let size = readable_size(gpu.memory.bytes);
+            flags.extend(["--gpu-memory".into(), size_flag(size)]);
+            gpus.iter_mut().for_each(|gpu| gpu.memory = gpu.memory.set(size));
         }
         let threads = model_settings.options.threads.unwrap_or(instance.machine.threads);
         let machine = Machine { gpus, threads, ..instance.machine };
@@ -123,6 +125,7 @@ impl Report {
                 hardware: hardware(instance),
                 has_gpus: !instance.machine.gpus.is_empty(),
                 usd_per_hour: instance.usd_per_hour(1)?,
+                price_basis: json!(instance.price?.basis),
                 capacity,
                 is_chosen,
             })
