@@ -8,11 +8,9 @@ mod schema;
 use serde_json::{Map, Value, json};
 
 pub use self::pipelines::{Offered, parameters_name};
+pub use self::schema::ANY_REQUEST;
 use self::schema::named;
 use crate::format::JSON;
-
-/// The name of the body of `/invocations`, whose shape depends on what is served.
-pub const ANY_REQUEST: &str = "AnyRequest";
 
 const ABOUT_ANY_REQUEST: &str = "The schema gives each parameter's meaning and default. As \
     `application/jsonlines`, each line is one such request. A handler may read other bodies.";

@@ -5,8 +5,7 @@ use tasks::parameters::value::{list_of as list, one_or_list_of as one_or_list, t
 use tasks::parameters::{described, pipelines};
 use tasks::{EncoderTask, Task};
 
-use super::ANY_REQUEST;
-use super::schema::{about, named, object, with_example};
+use super::schema::{ANY_REQUEST, about, named, object, with_example};
 use crate::format::JSON;
 
 /// A task that a server has, with what an example for it must say.

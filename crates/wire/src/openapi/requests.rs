@@ -6,8 +6,7 @@ use tasks::parameters::value::{list_of as list, one_or_list_of as one_or_list, t
 use tasks::parameters::{described, pipelines};
 use tasks::{EncoderTask, Parameters, Task};
 
-use super::ANY_REQUEST;
-use super::schema::{about, named, object, with_example};
+use super::schema::{ANY_REQUEST, about, named, object, with_example};
 use crate::openai::{RENAMED, SAME_NAME};
 
 pub(super) fn schemas() -> Value {

@@ -2,6 +2,9 @@
 
 use serde_json::{Value, json};
 
+/// The name of the body of `/invocations`, whose shape depends on what is served.
+pub const ANY_REQUEST: &str = "AnyRequest";
+
 pub fn named(name: &str) -> Value {
     json!({"$ref": format!("#/components/schemas/{name}")})
 }
