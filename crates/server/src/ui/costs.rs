@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::template::{fill, grouped};
+
 /// The plot's left and right, and its bottom and top, in the units of the template's `viewBox`.
 const ACROSS: [f64; 2] = [70.0, 880.0];
 const UP: [f64; 2] = [400.0, 20.0];
@@ -46,7 +48,7 @@ impl Scale {
             let label = if power < 0 {
                 format!("{value:.*}", -power as usize)
             } else {
-                super::grouped(value as usize)
+                grouped(value as usize)
             };
             json!({"at": self.place(value), "label": label})
         };
@@ -82,5 +84,5 @@ pub fn cost_picture(mut text: Value, points: &[CostPoint]) -> String {
     text["named"] = named.into_iter().map(drawn).collect();
     text["across"] = across.ticks();
     text["up"] = up.ticks();
-    super::fill(include_str!("costs.html"), text)
+    fill(include_str!("costs.html"), text)
 }

@@ -2,6 +2,7 @@
 
 mod costs;
 mod state;
+mod template;
 mod viewer;
 
 use std::sync::Arc;
@@ -11,12 +12,10 @@ use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use axum::routing::get;
 use axum::{Json, Router};
-use engine::Bytes;
-use minijinja::Environment;
-use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use self::state::{Choice, Shown};
+use self::template::fill;
 use crate::app::App;
 pub use costs::{CostPoint, cost_picture};
 
@@ -82,24 +81,4 @@ pub async fn docs() -> impl IntoResponse {
 
 fn html(page: String) -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, POLICY), NO_CACHE], Html(page))
-}
-
-fn fill(template: &str, mut context: Value) -> String {
-    let mut environment = Environment::new();
-    environment.add_filter("bytes", |bytes: usize| Bytes(bytes).to_string());
-    environment.add_filter("count", grouped);
-    context["style"] = include_str!("style.css").into();
-    // The names' ending turns escaping on.
-    let macros = environment.add_template("plan.html", include_str!("plan.html"));
-    let page =
-        macros.and_then(|()| environment.render_named_str("page.html", template, Serde(context)));
-    page.expect("the template suits every plan")
-}
-
-/// With commas between the thousands.
-fn grouped(number: usize) -> String {
-    match number / 1000 {
-        0 => number.to_string(),
-        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
-    }
 }
