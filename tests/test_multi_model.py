@@ -130,7 +130,7 @@ def test_the_memory_that_a_507_asks_for_is_enough(several):
 
 
 def test_507_until_another_is_unloaded_and_its_memory_returned(several):
-    model, limit = folder_of(T5), 1400 * MIB
+    model, limit = folder_of(T5), 1500 * MIB
     server = several("--memory", limit, "--dtype", "float32")
     empty, before = resident(server.process.pid), memory(server)
     with ThreadPoolExecutor(3) as pool:

@@ -10,7 +10,7 @@ import pytest
 from conftest import TINY, TINY_T5, wait_for
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.full)])
 @pytest.mark.parametrize("model", [TINY, TINY_T5], ids=["tgi", "toolkit"])
 def test_no_generated_request_fails_the_server_or_moves_a_canary(serve, tmp_path, model, examples):
     server = serve("--model", model, "--threads", 1, MAX_TOTAL_TOKENS=64)

@@ -34,6 +34,10 @@ pub(super) fn schemas() -> Value {
             ),
             "reasoning": text,
             "tool_calls": list(named("ToolCall")),
+            "choices": about(
+                list(object(&["label", "score"], json!({"label": text, "score": of("number")}))),
+                "The request's `choices`, likeliest first. The scores sum to one.",
+            ),
             "details": named("Details"),
             "confidence_score": about(of("number"), "The product of the tokens' probabilities."),
         })),
