@@ -17,7 +17,7 @@ import large
 import pages
 import run
 from common import HERE, ROOT, cpu_info, isa_without_vnni, machine, markdown, workloads
-from engines import Settings, label
+from engines import Settings, label, peers_python
 from watched import RELEASE, Failure
 
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
@@ -95,11 +95,12 @@ def quality(_: int, __: Settings) -> str:
     return markdown([["Mean KL; same top token", "Positions", *precisions], *rows])
 
 
-def script(name: str, *flags: str) -> Section:
-    """The tables that it prints."""
+def script(name: str, *flags: str, needs_packages: bool = False) -> Section:
+    """The tables that it prints. The peers' Python has NumPy and the like."""
 
     def tables(rounds: int, settings: Settings) -> str:
-        command = [sys.executable, str(HERE / name), f"--binary={settings.binary}"]
+        python = str(peers_python()) if needs_packages else sys.executable
+        command = [python, str(HERE / name), f"--binary={settings.binary}"]
         command += [f"--threads={settings.threads}", *(it.format(rounds=rounds) for it in flags)]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         found = re.findall(r"(?:^\|.*\n)+", result.stdout, re.M)
@@ -123,7 +124,7 @@ SECTIONS: dict[str, Section] = {
     "speculation": script("speculation.py"),
     "media": script("media.py", ROUNDS),
     "adapters": script("adapters.py", "--precisions=int8", ROUNDS),
-    "labels": script("labels.py", ROUNDS),
+    "labels": script("labels.py", ROUNDS, needs_packages=True),
     "kernels": kernels,
     "formats": script("formats.py", ROUNDS),
     "start": start,

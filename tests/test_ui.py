@@ -275,6 +275,16 @@ def test_a_chat_by_keyboard_has_its_system_prompt_its_turns_and_an_adapter(brows
     assert browser.run("document.images.length") == 0
     assert browser.run("document.documentElement.scrollWidth <= innerWidth")
 
+    # A look at the JSON loses nothing, and a seed keeps all its digits.
+    page.set(seed=2**53 + 1)
+    tabs = "document.querySelectorAll('#forms input')"
+    browser.run(f"[...{tabs}].at(-1).click()")
+    body = json.loads(browser.of("#body", "it.value"))
+    assert (body["inputs"], body["parameters"]["seed"]) == (messages[:-1], 2**53 + 1)
+    browser.run(f"{tabs}[0].click()")
+    assert browser.each("#turns .text") == [it["content"] for it in messages[1:]]
+    assert str(2**53 + 1) in page.snippet("boto3")
+
     # A message that is refused is no turn, and comes back to be sent again.
     page.send(prompt="long " * 200)
     assert "tokens" in page.notices() and browser.of("#prompt", "it.value") == "long " * 200

@@ -82,6 +82,7 @@ fn describe(app: &App, name: &str, model: &Model) -> Value {
     json!({
         "name": name,
         "task": model.task_name(),
+        "dialect": model.dialect().to_string(),
         "parameters_schema": model.task().as_ref().map(parameters_name),
         "presets": Map::from_iter(model.parameters.iter().map(preset)),
         "has_engine": info.is_some(),

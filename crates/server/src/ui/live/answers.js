@@ -175,7 +175,7 @@ export function texts(answer, { prompt }) {
       text.trim() ? withTokens(text, tokens, prompt) : !calls && faint("The answer is empty."),
       calls && make("pre", {}, JSON.stringify(calls, null, 2)),
       result.choices && labels(result.choices),
-      Array.isArray(result.chunks) && make("pre", {}, result.chunks.map(chunk).join("\n")),
+      Array.isArray(result.chunks) && result.chunks.every((it) => it?.text != null) && make("pre", {}, result.chunks.map(chunk).join("\n")),
       tokens.length > 0 && make("p", { className: "faint legend" }, "Green tokens were likely, and red ones were not."),
     ];
   };

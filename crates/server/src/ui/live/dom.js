@@ -33,3 +33,7 @@ export function setTabs(group, titles) {
 }
 
 export const chosenTab = (group) => group.querySelector(":checked").value;
+
+// JSON whose large whole numbers, such as seeds, keep their digits when they are written again.
+export const exactly = (json) =>
+  JSON.parse(json, (_, value, { source } = {}) => (/^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value));

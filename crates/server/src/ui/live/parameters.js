@@ -1,6 +1,6 @@
 // The controls for a task's main parameters. Types, meanings and defaults are the OpenAPI document's.
 
-import { byId, field, make, setOptions } from "./dom.js";
+import { byId, exactly, field, make, setOptions } from "./dom.js";
 
 const HINT = "A parameter that is left empty keeps the endpoint's default.";
 // These are lists. One that is typed on a line has commas between its items.
@@ -10,6 +10,8 @@ const WITH_COMMAS = ["candidate_labels", "choices", "targets"];
 let readers = new Map();
 
 const items = (text, separator) => text.split(separator).filter((it) => it.trim());
+
+const number = (text) => (/^[1-9]\d*$/.test(text) ? exactly(text) : Number(text));
 
 function menu(options) {
   const select = make("select");
@@ -30,7 +32,7 @@ function control(name, schema) {
   const placeholder = String(schema.default ?? "default");
   if (kind.type === "string") return [make("input", { placeholder }), String];
   const step = kind.type === "integer" ? 1 : "any";
-  return [make("input", { type: "number", step, min: kind.minimum ?? "", placeholder }), Number];
+  return [make("input", { type: "number", step, min: kind.minimum ?? "", placeholder }), number];
 }
 
 function add(name, label, [element, read], meaning, isWide) {
@@ -73,12 +75,18 @@ export function offerAdapters({ adapters }) {
 
 function object(text) {
   try {
-    const value = JSON.parse(text);
+    const value = exactly(text);
     if (Object.getPrototypeOf(value) === Object.prototype) return value;
   } catch {
     // The message below says more than the parser's.
   }
   throw new Error('The other parameters must be a JSON object, such as {"top_k": 3}.');
+}
+
+// Gives a function that types the controls' texts again, once they have been built anew.
+export function remember() {
+  const texts = [...readers.keys()].map((name) => [name, byId(`parameter-${name}`).value]);
+  return () => texts.forEach(([name, text]) => (byId(`parameter-${name}`).value = text));
 }
 
 export function read() {

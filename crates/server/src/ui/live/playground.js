@@ -20,10 +20,12 @@ const drafts = {};
 let turns = [];
 let lastRequest = null;
 let running = null;
+// For each form of this model that has been left, what puts it back as it was.
+const left = new Map();
 
 function control({ id, label, kind, example = "", rows = 3, accept, required = false }) {
   if (kind === "file") return field(label, make("input", { id, type: "file", accept, required }));
-  return field(label, make("textarea", { id, rows, required, value: drafts[id] ?? example, spellcheck: id !== "body" }));
+  return field(label, make("textarea", { id, rows, required, value: drafts[id] || example, spellcheck: id !== "body" }));
 }
 
 function values() {
@@ -48,12 +50,17 @@ function compose() {
   return { server, body, file: takesFile ? (given.file ?? new File([], "FILE")) : undefined };
 }
 
+// A chat's message leaves its field when it is sent, and until there is another it is still the request's.
+function current() {
+  const request = compose();
+  const isSent = form.isChat && lastRequest && !byId("prompt").value;
+  return isSent ? { ...request, body: { ...request.body, inputs: lastRequest.body.inputs } } : request;
+}
+
 function showSnippet() {
   if (!form) return;
-  // A chat's message leaves its field when it is sent.
-  const isSent = form.isChat && lastRequest && !byId("prompt").value;
   try {
-    byId("snippet").textContent = CLIENTS[chosenTab(byId("clients"))](isSent ? { ...lastRequest, server } : compose());
+    byId("snippet").textContent = CLIENTS[chosenTab(byId("clients"))](current());
   } catch (error) {
     byId("snippet").textContent = error.message;
   }
@@ -77,7 +84,21 @@ function showForm() {
   byId("settings").hidden = Boolean(form.isTyped);
   byId("colouring").hidden = !(form.generates && server.model.has_engine);
   parameters.build(form, server.model, schemas);
+  left.get(form.title)?.();
   showSnippet();
+}
+
+function leaveForm() {
+  const retype = parameters.remember();
+  const kept = [turns, lastRequest];
+  // A turn that is still running is abandoned.
+  const shown = [...byId("turns").children].slice(0, 2 * turns.length);
+  left.set(form.title, () => {
+    retype();
+    [turns, lastRequest] = kept;
+    byId("turns").replaceChildren(...shown);
+    byId("turns").hidden = byId("clear").hidden = !turns.length;
+  });
 }
 
 // Is told each second what the server has. The form is made anew only for another model.
@@ -91,6 +112,7 @@ export function offer(state, declared) {
     if (before.needs_key !== state.needs_key) showSnippet();
     return;
   }
+  left.clear();
   forms = formsFor(state.model);
   setTabs(byId("forms"), forms.map((it) => it.title));
   showForm();
@@ -143,8 +165,13 @@ function reachedLimit({ answer, generatedTokens }, { body }) {
 }
 
 function showOutcome(outcome, request, given, place) {
-  // A chat's reply never repeats the message.
-  const drawn = form.draw(outcome.answer, form.isChat ? {} : given);
+  let drawn = null;
+  try {
+    // A chat's reply never repeats the message.
+    drawn = form.draw(outcome.answer, form.isChat ? {} : given);
+  } catch {
+    // A hook may use a known key for something else. Its answer is then shown as JSON.
+  }
   place.replaceWith(drawn ?? make("pre", { tabIndex: 0 }, asText(outcome.answer)));
   byId("raw").hidden = !drawn;
   byId("raw").firstElementChild.textContent = outcome.wasStreamed ? "The stream's last event" : "The answer as it came";
@@ -258,10 +285,11 @@ byId("try").addEventListener("input", ({ target }) => {
   if (target.name === "forms") {
     // The JSON begins as the body that the last form would have sent.
     try {
-      if (!form.isTyped) drafts.body = JSON.stringify(compose().body, null, 2).replace("\\u0000file\\u0000", "BASE64");
+      if (!form.isTyped) drafts.body = JSON.stringify(current().body, null, 2).replace("\\u0000file\\u0000", "BASE64");
     } catch {
       drafts.body ??= "{}";
     }
+    leaveForm();
     return showForm();
   }
   if (target.matches("#fields textarea, #opening textarea")) drafts[target.id] = target.value;

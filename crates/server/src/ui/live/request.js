@@ -3,6 +3,7 @@
 // A request is `{server, body, file}`, or `{server, text}` for a body as it was typed. `server` is
 // the state that the server last reported.
 
+import { exactly } from "./dom.js";
 import { FILE } from "./forms.js";
 
 // The server refuses to stream with these, or has more to say in a whole answer.
@@ -47,20 +48,20 @@ async function* events(response) {
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(5)));
+    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => exactly(line.slice(5)));
   }
 }
 
 function parsed(text) {
   try {
-    return JSON.parse(text);
+    return exactly(text);
   } catch {
     return text;
   }
 }
 
 // Gives a stream the shape of a whole answer.
-async function gather(response, onToken) {
+async function gather(response, onToken, isTyped) {
   const all = [];
   for await (const event of events(response)) {
     if (event.error) throw new Error(event.message);
@@ -68,8 +69,8 @@ async function gather(response, onToken) {
     if (event.token) onToken(event.token);
   }
   const last = all.at(-1);
-  // A typed body may ask for another protocol's events.
-  if (last && !last.token) return { answer: all, raw: all };
+  // A typed body gets its events as they came, in whatever protocol.
+  if (last && isTyped) return { answer: all, raw: all };
   if (typeof last?.generated_text !== "string") throw new Error("The answer was cut off.");
   return { answer: { ...last, details: { ...last.details, tokens: all.map((it) => it.token) } }, raw: last, wasStreamed: true };
 }
@@ -84,7 +85,7 @@ async function exchange(request, headers, signal, { onNotices, onToken }) {
     throw new Error(refusal?.message ?? `Status ${response.status}. ${said}`);
   }
   onNotices(response.headers.get("X-Amzn-SageMaker-Custom-Attributes"));
-  if (response.headers.get("Content-Type") === "text/event-stream") return gather(response, onToken);
+  if (response.headers.get("Content-Type") === "text/event-stream") return gather(response, onToken, request.text !== undefined);
   const answer = parsed(await response.text());
   return { answer, raw: answer, generatedTokens: Number(response.headers.get("X-Generated-Tokens")) };
 }

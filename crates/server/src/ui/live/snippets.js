@@ -17,7 +17,7 @@ function python(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (value === FILE) return "base64.b64encode(data).decode()";
   if (Array.isArray(value)) return `[${value.map(python).join(", ")}]`;
-  if (typeof value !== "object") return JSON.stringify(value);
+  if (typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
   return `{${Object.entries(value).map(([key, it]) => `${python(key)}: ${python(it)}`).join(", ")}}`;
 }
 
@@ -73,7 +73,7 @@ function boto3(request) {
 // and lack some parameters, so not every request has one.
 function openaiMethod({ server, body }) {
   if (!body || !isNative(server) || server.layout === "loadable") return null;
-  const { adapter_id: adapter, do_sample: samples, ...parameters } = body.parameters ?? {};
+  const { adapter_id: adapter, do_sample: _, ...parameters } = body.parameters ?? {};
   const names = Object.keys(parameters);
   const model = python(adapter ?? server.model.name);
   if (server.model.task === "sentence-embeddings" && names.every((it) => it === "dimensions")) {
@@ -83,13 +83,15 @@ function openaiMethod({ server, body }) {
     return [call("answer = client.embeddings.create", keywords), "[it.embedding for it in answer.data]"];
   }
   const isKnown = (name) => Object.hasOwn(OPENAI_NAMES, name) || OPENAI_EXTRAS.includes(name);
-  if (server.model.task !== "text-generation" || !names.every(isKnown)) return null;
+  // Those routes have TGI's defaults, but sample wherever the endpoint would only with `do_sample`.
+  if (server.model.task !== "text-generation" || server.model.dialect !== "tgi" || !names.every(isKnown)) return null;
+  const given = { ...server.model.presets, ...body.parameters };
+  if (!given.do_sample && ["temperature", "top_p", "top_k", "min_p", "typical_p"].some((it) => it in given)) return null;
   const isChat = Array.isArray(body.inputs);
   const keywords = { model, [isChat ? "messages" : "prompt"]: python(body.inputs) };
   for (const name in OPENAI_NAMES) keywords[OPENAI_NAMES[name]] = name in parameters && python(parameters[name]);
   // OpenAI's routes sample unless they are told not to.
-  const given = { ...server.model.presets, ...parameters };
-  if (!(samples ?? given.do_sample ?? ["temperature", "top_p", "top_k"].some((it) => it in given))) keywords.temperature = "0";
+  if (!given.do_sample) keywords.temperature = "0";
   const extras = Object.entries(parameters).filter(([name]) => OPENAI_EXTRAS.includes(name));
   keywords.extra_body = extras.length > 0 && python(Object.fromEntries(extras));
   if (isChat) return [call("answer = client.chat.completions.create", keywords), "answer.choices[0].message.content"];
