@@ -23,6 +23,8 @@ from conftest import (
 )
 from enlarged import deepened
 from recorded import RECORDED, check_model, recordings_of
+from test_choices import CASES as CHOICES
+from test_choices import check as check_choices
 
 FIXTURES = ROOT / "tests/fixtures/tiny"
 PROMPTS = ["the sea", "a ship is loaded to the line", "tea", "one two three"]
@@ -288,6 +290,16 @@ def test_a_draft_model_changes_no_answer(serve, tmp_path, draft, gpus, shards):
     assert answers[0] == answers[1]
     drafting.wait_until_idle()
     assert drafting.metric("plimsoll_accepted_tokens") >= 4
+
+
+@pytest.mark.parametrize(("model", "gpus"), [("t5", 1), ("gemma-3", 2)])
+def test_choices_have_the_references_scores(model, gpus):
+    case = next(it for it in CHOICES if it["model"].endswith(f"tiny/{model}"))
+    flags = ["--model", FIXTURES / model, "--dtype", "float32", "--max-total-tokens", 64]
+    flags += ["--device", f"emulated:{gpus}", "--num-shard", gpus, "--raw", "--json"]
+    result = plimsoll("run", *flags, "--choices", ",".join(case["choices"]), case["inputs"])
+    assert result.returncode == 0, result.stderr
+    check_choices(json.loads(result.stdout)[0]["choices"], case)
 
 
 def test_replicas_of_layers_serve_a_queue_of_mixed_requests_as_if_each_were_alone(serve):

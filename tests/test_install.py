@@ -95,4 +95,4 @@ def test_the_notebook_runs_from_the_built_wheel(tmp_path):
     )
     assert "<iframe" in plan and "A trial of 4 of the 8 records" in trial
     assert "answers changed" in comparison and "image/png" in labels and "8/8" in labels
-    assert "delivery" in joined
+    assert "positive" in joined and "negative" in joined
