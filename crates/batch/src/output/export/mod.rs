@@ -2,18 +2,18 @@
 
 mod npy;
 mod parquet;
+mod rows;
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 
 use aws::Bucket;
 use flate2::CrcWriter;
-use serde_json::Value;
 
 use super::format::OutputFormat;
 use super::progress::{Progress, SUFFIX};
 use crate::error::{Error, Result};
-use crate::input::{InputFile, find_file};
+use crate::input::find_file;
 use crate::location::Location;
 
 /// The output appears whole or not at all, and only once `save` has kept its checksum.
@@ -53,17 +53,4 @@ pub fn is_intact(progress: &Progress, output: &Location) -> Result<bool> {
     let mut sink = CrcWriter::new(io::sink());
     io::copy(&mut find_file(output)?.read()?, &mut sink)?;
     Ok(progress.exported_crc32 == Some(sink.crc().sum()))
-}
-
-/// What each line has under `key`, and the line's length.
-fn each(
-    lines: &InputFile,
-    key: &'static str,
-) -> io::Result<impl Iterator<Item = io::Result<(Value, usize)>>> {
-    Ok(BufReader::new(lines.read()?).lines().map(move |line| {
-        let line = line?;
-        let mut parsed: Value =
-            tasks::python_json::from_slice(line.as_bytes()).map_err(io::Error::other)?;
-        Ok((parsed[key].take(), line.len()))
-    }))
 }

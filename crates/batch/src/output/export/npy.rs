@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::each;
+use super::rows::each;
 use crate::gist;
 use crate::input::InputFile;
 

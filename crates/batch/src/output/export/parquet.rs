@@ -13,7 +13,7 @@ use serde_json::Value;
 use tasks::python_json;
 use wire::table::{cell, distinct_names};
 
-use super::each;
+use super::rows::each;
 use crate::input::InputFile;
 use crate::output::lines::Style;
 
