@@ -22,6 +22,7 @@ VIT, WHISPER = RECORDED / "vit-4", RECORDED / "whisper-4"
 BOAT = recordings_of(VIT)["cases"][0]["response"]
 TEA = recordings_of(WHISPER)["cases"][0]["response"]
 HEARD = recordings_of(REAL / "openai--whisper-tiny.json")
+OPUS = ["tea.opus", "tea.webm", "tea.mp4"]
 SHIP = HEARD["cases"][0]["response"]["text"].strip()
 
 
@@ -103,7 +104,6 @@ def test_a_recording_past_the_limit_is_refused_whether_or_not_its_header_says(wh
 def test_what_is_no_image_or_recording_is_named(vit, whisper):
     assert "JPEG, PNG, WebP" in refusal(vit.send(read("tea.wav"), "image/png"), 400)
     assert "WAV, FLAC, MP3" in refusal(whisper.send(read("boat.png"), "audio/wav"), 400)
-    assert "Opus" in refusal(whisper.send(read("tea.opus"), "audio/ogg"), 400)
     assert "no samples" in refusal(whisper.send(silence(0), "audio/wav"), 400)
     for name in ["boat.jpg", "progressive.jpg", "boat.png", "boat.webp"]:
         half = read(name)[: len(read(name)) // 2]
@@ -122,6 +122,7 @@ def test_a_damaged_file_fails_alone(vit, whisper):
     for server, sound, names in [
         (vit, "boat.png", ["boat.jpg", "progressive.jpg", "cmyk.jpg", "alpha.png", "boat.webp"]),
         (whisper, "tea.wav", ["tea.wav", "ship.flac", "ship.mp3", "ship.ogg", "ship.m4a"]),
+        (whisper, "tea.wav", OPUS),
     ]:
         usual = server.send(read(sound), "audio/x-audio").content
         files = [file for name in names * 4 for file in [damaged(name), read(sound)]]

@@ -80,7 +80,15 @@ def recordings() -> None:
     # A pipe can give ffmpeg, and so the reference, only a file whose index comes first.
     say(SHORT, "en-us", "ship.m4a", "-ar", "48000", "-b:a", "48k", "-movflags", "faststart")
     say("Tea.", "en-us", "tea.wav", "-ar", "16000")
-    say("Tea.", "en-us", "tea.opus")
+    # Opus's three modes in its three containers. A browser's WebM is live, with no length.
+    for name, *options in [
+        ("tea.opus", "-b:a", "8k", "-application", "voip"),
+        ("tea.webm", "-ac", "2", "-live", "1"),
+        ("tea.mp4", "-b:a", "20k", "-application", "voip", "-movflags", "faststart"),
+    ]:
+        say("Tea.", "en-us", name, "-c:a", "libopus", "-ar", "48000", *options)
+        decode = ["ffmpeg", "-v", "error", "-y", "-c:a", "libopus", "-i", str(OUT / name)]
+        subprocess.run([*decode, "-bitexact", "-ac", "1", str(OUT / f"{name}.flac")], check=True)
     say("Das Schiff liegt im Hafen und das Wetter ist gut.", "de", "hafen.ogg", "-ar", "16000")
     say(LONG, "en-us", "harbour.ogg", "-ar", "16000", "-q:a", "0")
 

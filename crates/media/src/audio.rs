@@ -6,29 +6,27 @@ use std::ops::RangeInclusive;
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _};
-use symphonia::core::codecs::audio::well_known::{
-    CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3, CODEC_ID_OPUS,
-};
-use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
+use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::errors::Error;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatOptions, FormatReader, Track, TrackType};
 pub use symphonia::core::io::MediaSource;
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::meta::MetadataOptions;
-use symphonia::default::{get_codecs, get_probe};
+use symphonia::default::get_probe;
 
+use crate::codec::Codec;
 use crate::mel::Frames;
 use crate::{Refusal, Spectrogram, undecodable};
 
-pub const FORMATS: &str = "WAV, FLAC, MP3, Ogg Vorbis or M4A";
+pub const FORMATS: &str = "WAV, FLAC, MP3, Ogg, WebM or M4A";
 const RATES: RangeInclusive<usize> = 1000..=384_000;
 /// The fewest samples that are resampled at once. More make the filter sharper.
 const CHUNK: usize = 2048;
 
 pub struct Recording {
     format: Box<dyn FormatReader>,
-    decoder: Box<dyn AudioDecoder>,
+    codec: Codec,
     track: u32,
     most_seconds: usize,
     /// Made for the first packet, since a header's rate may not be the codec's.
@@ -73,7 +71,7 @@ impl Recording {
             return Err(Refusal::TooLong(seconds));
         }
         Ok(Self {
-            decoder: decoder(codec)?,
+            codec: Codec::new(codec)?,
             track: track.id,
             format,
             most_seconds,
@@ -92,14 +90,14 @@ impl Recording {
     pub fn read(&mut self, frames: &mut Vec<f32>, enough: usize) -> Result<Option<f64>, Refusal> {
         let mut samples: Vec<f32> = Vec::new();
         while frames.len() < enough {
-            let mut packet = match self.format.next_packet() {
+            let packet = match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != self.track => continue,
                 Ok(Some(packet)) => packet,
                 Ok(None) => return self.finish(frames).map(Some),
                 // One Ogg stream has followed another.
                 Err(Error::ResetRequired) => {
                     let (track, codec) = sound(&*self.format)?;
-                    (self.track, self.decoder) = (track.id, decoder(codec)?);
+                    (self.track, self.codec) = (track.id, Codec::new(codec)?);
                     continue;
                 }
                 Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => {
@@ -107,24 +105,14 @@ impl Recording {
                 }
                 Err(error) => return Err(undecodable(error)),
             };
-            // All past an MP3's stated length would be trimmed. That length may be a guess, or that of the
-            // first of several files that were joined.
-            if [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3]
-                .contains(&self.decoder.codec_params().codec)
-            {
-                packet.trim_end = Default::default();
-            }
-            let decoded = match self.decoder.decode(&packet) {
-                Ok(decoded) => decoded,
+            let rate = match self.codec.decode(packet, &mut samples) {
+                Ok(rate) => rate,
                 Err(error @ (Error::DecodeError(_) | Error::IoError(_))) => {
                     self.damage = (error.to_string(), self.damage.1 + 1);
                     continue;
                 }
                 Err(error) => return Err(undecodable(error)),
             };
-            let rate = decoded.spec().rate() as usize;
-            let channels = decoded.spec().channels().count().max(1);
-            decoded.copy_to_vec_interleaved(&mut samples);
             if !samples.iter().all(|sample| sample.is_finite()) {
                 return Err(undecodable("a sample is not a number"));
             }
@@ -133,8 +121,7 @@ impl Recording {
                 Some(_) => return Err(undecodable("its sampling rate changes")),
                 none => none.insert(Resampler::new(rate)?),
             };
-            let mono = samples.chunks(channels).map(|it| it.iter().sum::<f32>() / channels as f32);
-            self.frames.push(&resampler.push(mono, usize::MAX), frames);
+            self.frames.push(&resampler.push(samples.iter().copied(), usize::MAX), frames);
             if resampler.taken > self.most_seconds.saturating_mul(rate) {
                 return Err(Refusal::TooLong(None));
             }
@@ -165,13 +152,6 @@ fn sound(format: &dyn FormatReader) -> Result<(&Track, &AudioCodecParameters), R
     let track = format.default_track(TrackType::Audio);
     let sound = track.and_then(|track| Some((track, track.codec_params.as_ref()?.audio()?)));
     sound.ok_or_else(|| undecodable("it has no sound"))
-}
-
-fn decoder(codec: &AudioCodecParameters) -> Result<Box<dyn AudioDecoder>, Refusal> {
-    if codec.codec == CODEC_ID_OPUS {
-        return Err(undecodable("its codec is Opus, which is not supported"));
-    }
-    get_codecs().make_audio_decoder(codec, &AudioDecoderOptions::default()).map_err(undecodable)
 }
 
 /// Brings one channel to the spectrogram's rate.

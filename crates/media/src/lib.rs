@@ -3,6 +3,7 @@
 //! A decoder's memory and time depend on the file, so callers run this in a capped process.
 
 pub mod audio;
+mod codec;
 pub mod image;
 mod mel;
 mod resize;
