@@ -72,6 +72,23 @@ def test_parquet_has_typed_columns_and_is_the_same_resumed_or_merged(tmp_path):
     )
 
 
+def test_parquet_rounds_no_number_and_loses_none(tmp_path):
+    long = 2**53 + 1
+    numbers = {"ids": [1, long], "ratio": [math.inf, 0.5], "small": [-math.inf, 2.0]}
+    table = pandas.DataFrame({"text": prompts(2), **numbers}).astype({"small": "float32"})
+    table.to_parquet(tmp_path / "in.parquet")
+    batch(tmp_path / "in.parquet", tmp_path / "same.parquet", *TINY_JOB)
+    assert (
+        pyarrow.parquet.read_table(tmp_path / "same.parquet", columns=[*numbers]).to_pydict()
+        == numbers
+    )
+
+    records = [{"text": "a", "mixed": number} for number in [long, 0.5]]
+    batch(write_lines(tmp_path / "in.jsonl", records), tmp_path / "mixed.parquet", *TINY_JOB)
+    mixed = pyarrow.parquet.read_table(tmp_path / "mixed.parquet")["mixed"]
+    assert mixed.to_pylist() == [str(long), "0.5"]
+
+
 def test_vectors_are_an_array_or_a_column_and_an_error_is_nan_until_it_is_retried(tmp_path):
     source = write_lines(tmp_path / "in.jsonl", ["a " * 200, "a b", "c"])
     vectors = [

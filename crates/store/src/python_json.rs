@@ -62,6 +62,16 @@ pub fn word(value: &Value) -> Option<&'static str> {
     word_for(value.as_f64()?)
 }
 
+/// The number that a value holds or stands in for.
+pub fn number(value: &Value) -> Option<f64> {
+    word(value).map_or(value.as_f64(), |word| word.parse().ok())
+}
+
+/// The stand-in for an infinity.
+pub fn infinity(is_positive: bool) -> Value {
+    STAND_INS[if is_positive { 1 } else { 2 }].1.into()
+}
+
 /// Whether there is no stand-in at any depth.
 pub fn is_finite(value: &Value) -> bool {
     match value {

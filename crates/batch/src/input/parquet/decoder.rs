@@ -89,7 +89,8 @@ impl ParquetWork {
         let mut bytes = 0;
         while *next < rows.end && bytes < REPLY_BYTES {
             let short = || ParquetError::EOF("it has fewer rows than its footer says".into());
-            let text = object(rest.next().ok_or_else(short)??, spelling).to_string();
+            let text =
+                tasks::python_json::to_string(&object(rest.next().ok_or_else(short)??, spelling));
             *next += 1;
             bytes += text.len();
             decoded.rows.push(Some(text).filter(|text| text.len() <= MAX_RECORD_BYTES));

@@ -4,6 +4,7 @@ use parquet::basic::{LogicalType, TimeUnit, Type as Physical};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 use serde_json::Value;
+use tasks::python_json::infinity;
 
 pub fn object(row: parquet::record::Row, schema: Option<&Type>) -> Value {
     let value = |field: Field| match &field {
@@ -15,10 +16,23 @@ pub fn object(row: parquet::record::Row, schema: Option<&Type>) -> Value {
         .map(|schema| &schema.get_fields()[index])
         .filter(|kind| is_respelt(kind))
     {
+        // The library would make it null.
+        _ if let Some(number) = float(&field).filter(|it| it.is_infinite()) => {
+            (name, infinity(number > 0.0))
+        }
         Some(kind) => (name, respell(&field, kind)),
         None => (name, value(field)),
     };
     row.into_columns().into_iter().enumerate().map(column).collect()
+}
+
+fn float(field: &Field) -> Option<f64> {
+    match *field {
+        Field::Float16(number) => Some(number.into()),
+        Field::Float(number) => Some(number.into()),
+        Field::Double(number) => Some(number),
+        _ => None,
+    }
 }
 
 /// Whether it is or holds a type that the library does not write as people do.

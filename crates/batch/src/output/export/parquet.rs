@@ -24,6 +24,8 @@ const GROUP_BYTES: usize = 1 << 20;
 enum Kind {
     Bool,
     Whole,
+    /// A whole number that a double would round.
+    Long,
     Number,
     /// A model's vector, in the float32 that it was computed in.
     Vector,
@@ -86,9 +88,15 @@ impl Kind {
     fn of(value: &Value, is_output: bool) -> Self {
         match value {
             Value::Bool(_) => Self::Bool,
-            _ if value.is_i64() => Self::Whole,
+            _ if let Some(whole) = value.as_i64() => {
+                if whole.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS {
+                    Self::Whole
+                } else {
+                    Self::Long
+                }
+            }
             // Ids of over 63 bits stay exact, as text.
-            _ if value.is_f64() && python_json::is_finite(value) => Self::Number,
+            _ if value.is_f64() => Self::Number,
             Value::Array(items)
                 if is_output && !items.is_empty() && items.iter().all(Value::is_f64) =>
             {
@@ -103,6 +111,7 @@ impl Kind {
         match (self, other) {
             _ if self == other => self,
             (Self::Whole | Self::Number, Self::Whole | Self::Number) => Self::Number,
+            (Self::Whole | Self::Long, Self::Whole | Self::Long) => Self::Long,
             _ => Self::Text,
         }
     }
@@ -118,7 +127,7 @@ impl Kind {
         };
         let field = match self {
             Self::Bool => plain(name, Physical::BOOLEAN).build(),
-            Self::Whole => plain(name, Physical::INT64).build(),
+            Self::Whole | Self::Long => plain(name, Physical::INT64).build(),
             Self::Number => plain(name, Physical::DOUBLE).build(),
             Self::Text => {
                 plain(name, Physical::BYTE_ARRAY).with_converted_type(ConvertedType::UTF8).build()
@@ -138,8 +147,8 @@ impl Kind {
     fn write(self, cells: &[&Value], writer: &mut SerializedColumnWriter) -> Result<usize> {
         match self {
             Self::Bool => write_plain::<BoolType>(cells, writer, Value::as_bool),
-            Self::Whole => write_plain::<Int64Type>(cells, writer, Value::as_i64),
-            Self::Number => write_plain::<DoubleType>(cells, writer, Value::as_f64),
+            Self::Whole | Self::Long => write_plain::<Int64Type>(cells, writer, Value::as_i64),
+            Self::Number => write_plain::<DoubleType>(cells, writer, python_json::number),
             Self::Text => {
                 write_plain::<ByteArrayType>(cells, writer, |it| Some(cell(it).into_bytes().into()))
             }
