@@ -84,3 +84,9 @@ def test_what_cannot_apply_is_refused_or_named(t5):
     tuned = post(choices=NEWS["choices"], temperature=0.1, num_beams=4, max_new_tokens=1)
     check(tuned.json()[0]["choices"], NEWS)
     assert "`temperature` was ignored" in tuned.headers[NOTICES]
+
+
+def test_a_model_that_splits_its_answers_another_way_is_refused(serve):
+    marian = serve("--model", ROOT / "tests/fixtures/tasks/marian")
+    response = marian.post("/invocations", {"inputs": "a", "parameters": {"choices": ["a", "b"]}})
+    assert "a tokenizer of their own" in refusal(response, 400)

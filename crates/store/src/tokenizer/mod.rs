@@ -250,6 +250,11 @@ impl Tokenizer {
         self.token_to_id(&self.0.settings.language()?)
     }
 
+    /// Whether an answer is split into tokens as an input is. Marian has a model for each language.
+    pub fn encodes_answers(&self) -> bool {
+        self.0.settings.class != Class::Marian
+    }
+
     /// Whether a piece that continues a word is spelled with a mark, as `##ing` is.
     pub fn marks_subwords(&self) -> bool {
         self.0.backend.get_model().marks_subwords()

@@ -29,6 +29,11 @@ pub async fn prepare(
 ) -> Result<Option<engine::Choices>, Error> {
     let Some(texts) = request.parameters.choices.clone() else { return Ok(None) };
     service.model.check_generates()?;
+    if !service.model.tokenizer.encodes_answers() {
+        let problem =
+            "`choices` are not supported for a model whose answers have a tokenizer of their own";
+        return Err(Error::invalid(problem).fix("Leave them out, or use another model."));
+    }
     let p = &mut request.parameters;
     p.check_ranges()?;
     refuse_others(p, request.prompt_only)?;
