@@ -7,7 +7,7 @@ use half::f16;
 use ir::GROUP;
 
 use super::bytes;
-use super::product::{Factors, Product, SQUARE_TILE_ROWS};
+use super::product::{Factors, Product};
 use crate::simd::{Element, Floats, LANES, Lanes, Simd};
 use crate::sizes::GRAIN;
 
@@ -155,7 +155,6 @@ where
     const DEPTH: usize = 1;
     const BLOCK: usize = GROUP / LANES;
     const SPAN: usize = Self::BLOCK;
-    const ROWS: usize = SQUARE_TILE_ROWS;
 
     #[inline(always)]
     fn simd(self) -> S {

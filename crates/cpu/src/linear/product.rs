@@ -13,7 +13,7 @@ use half::bf16;
 use super::bytes;
 use crate::simd::{DotBf16, Element, Floats, LANES, Lanes, Simd};
 
-pub const SQUARE_TILE_ROWS: usize = 6;
+const SQUARE_TILE_ROWS: usize = 6;
 
 pub trait Product: Copy + Sync {
     type Simd: Simd;

@@ -203,18 +203,22 @@ impl<P: Product> Tile<'_, P> {
                     step!(2 * pair + 1);
                 }
             }
-            let mut factors = [product.factors(&panels[0][start / P::SPAN]); VECTORS];
-            for panel in 1..VECTORS {
-                factors[panel] = product.factors(&panels[panel][start / P::SPAN]);
+            // Loops with less in them are unrolled early enough for the sums to stay in registers.
+            let mut finished = [[simd.splat(0.0); ROWS]; VECTORS];
+            for panel in 0..VECTORS {
+                let factors = product.factors(&panels[panel][start / P::SPAN]);
+                for row in 0..ROWS {
+                    finished[panel][row] =
+                        product.finish(sums[row][panel], scalings[row].start, factors);
+                }
             }
             macro_rules! join {
                 (|$total:ident| $so_far:expr) => {
                     for row in 0..ROWS {
-                        let Scaling { scale, start: bits } = scalings[row];
+                        let scale = simd.splat(scalings[row].scale);
                         for panel in 0..VECTORS {
                             let $total = &mut totals[row][first + panel];
-                            let sums = product.finish(sums[row][panel], bits, factors[panel]);
-                            *$total = sums.mul_add(simd.splat(scale), $so_far).lanes();
+                            *$total = finished[panel][row].mul_add(scale, $so_far).lanes();
                         }
                     }
                 };
