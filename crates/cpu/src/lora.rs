@@ -234,20 +234,36 @@ impl<E: Element> Panels<'_, E> {
         inputs: &[&[f32]],
         outputs: &mut [&mut [f32]],
     ) {
+        // Where there are registers for it, even and odd inputs have a sum each, so that fewer wait.
+        let odd = usize::from(S::REGISTERS > 2 * TILE_ROWS);
+        let count = self.inputs / 2;
         let mut rows = [&[][..]; ROWS];
-        for (at, row) in rows.iter_mut().enumerate() {
-            *row = &inputs[at.min(outputs.len() - 1)][..self.inputs];
+        let mut pairs = [&[][..]; ROWS];
+        for at in 0..ROWS {
+            rows[at] = &inputs[at.min(outputs.len() - 1)][..self.inputs];
+            pairs[at] = &rows[at].as_chunks::<2>().0[..count];
         }
         for (index, panel) in self.steps.chunks_exact(self.inputs).enumerate() {
-            let mut sums = [simd.load(self.bias.get(index).unwrap_or(&[0.0; LANES])); ROWS];
-            for (input, step) in panel[..self.inputs].iter().enumerate() {
-                prefetch(step.as_ptr().addr() + AHEAD_BYTES);
-                let weights = E::load(simd, step);
-                for (sum, row) in sums.iter_mut().zip(&rows) {
-                    *sum = weights.mul_add(simd.splat(row[input]), *sum);
+            let bias = simd.load(self.bias.get(index).unwrap_or(&[0.0; LANES]));
+            let mut sums = [[bias, simd.splat(0.0)]; ROWS];
+            let (steps, last) = panel.as_chunks::<2>();
+            for (at, steps) in steps[..count].iter().enumerate() {
+                for line in 0..size_of_val(steps) / CACHE_LINE {
+                    prefetch(steps.as_ptr().addr() + AHEAD_BYTES + line * CACHE_LINE);
+                }
+                let weights = [E::load(simd, &steps[0]), E::load(simd, &steps[1])];
+                for (sums, pairs) in sums.iter_mut().zip(&pairs) {
+                    sums[0] = weights[0].mul_add(simd.splat(pairs[at][0]), sums[0]);
+                    sums[odd] = weights[1].mul_add(simd.splat(pairs[at][1]), sums[odd]);
                 }
             }
-            for (output, sum) in outputs.iter_mut().zip(sums) {
+            if let [step] = last {
+                for (sums, row) in sums.iter_mut().zip(&rows) {
+                    sums[0] = E::load(simd, step).mul_add(simd.splat(row[2 * count]), sums[0]);
+                }
+            }
+            for (output, [even, odd]) in outputs.iter_mut().zip(sums) {
+                let sum = even + odd;
                 let rest = &mut output[index * LANES..];
                 match rest.first_chunk_mut() {
                     Some(lanes) => *lanes = sum.lanes(),

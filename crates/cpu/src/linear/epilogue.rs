@@ -10,7 +10,7 @@ use super::tile::{MAX_STRIPS, Totals};
 use crate::disjoint::Disjoint;
 use crate::rows::Rows;
 use crate::simd::math::activate;
-use crate::simd::{Floats, LANES, Lanes, Simd};
+use crate::simd::{Floats, LANES, Lanes, Simd, prefetch};
 use crate::sizes::GRAIN;
 
 const VECTORS: usize = MAX_STRIPS * PANELS;
@@ -74,6 +74,15 @@ impl Pass<'_> {
     #[inline(always)]
     pub fn panels(&self) -> &[&[u8]] {
         &self.steps[..self.strips * PANELS]
+    }
+
+    /// What adapters add lies a whole row apart, too far for the processor to foresee.
+    #[inline(always)]
+    pub fn prefetch_addend(&self, linear: &Linear, rows: Range<usize>) {
+        let Some(addend) = &linear.addend else { return };
+        for start in rows.map(|row| addend.row(row).as_ptr().addr()) {
+            self.first_channels.iter().for_each(|at| prefetch(start + at * size_of::<f32>()));
+        }
     }
 
     /// Turns `totals` into results. Each row's go `stride` after the last one's.

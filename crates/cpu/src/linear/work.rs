@@ -213,6 +213,7 @@ impl<P: Product> Work<'_, P> {
             (&self.output, start, stride)
         };
         for pass in channels.passes() {
+            pass.prefetch_addend(self.linear, rows.clone());
             self.encoded.multiply(tile, pass.panels(), prefetcher, totals);
             let start = start + (pass.columns.start - channels.columns.start) / LANES;
             // SAFETY: the caller's promise.
