@@ -178,7 +178,8 @@ parameters! {
     /// Token ids that do not begin the answer.
     begin_suppress_tokens: Vec<u32> [file],
     /// A JSON schema or a regex for the answer: TGI's `{type, value}`, or OpenAI's
-    /// `response_format`.
+    /// `response_format`. vLLM's `guided_json`, `guided_regex`, `guided_choice` and
+    /// `structured_outputs` set it too.
     grammar: Grammar,
     /// Whole texts, of which the likeliest is the answer. Each gets a score, and the scores sum to one.
     choices: Vec<String> => |name, texts| choices(name, texts),

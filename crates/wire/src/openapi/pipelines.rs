@@ -88,7 +88,8 @@ fn inputs(task: &Task) -> Value {
                 &["text"],
                 json!({"text": text(), "past_user_inputs": texts(), "generated_responses": texts()}),
             ),
-            "The user's turn, and the earlier turns of each side.",
+            "The user's turn, and the earlier turns of each side. The oldest tokens are dropped to \
+             leave room for the parameter `minimum_tokens`, which is 10 by default.",
         ),
         Task::Encoder(task) => match task {
             EncoderTask::Classify => about(
