@@ -28,7 +28,8 @@ def real(model, tolerance):
         real("google/siglip-base-patch16-224", 2e-3),
         real("facebook/dinov2-small", 2e-4),
         real("answerdotai/ModernBERT-base", 1e-4),
-        real("albert/albert-base-v2", 1e-4),
+        # It is small, and holds two biases for its output matrix that differ.
+        pytest.param("albert/albert-base-v2", 1e-4, id="albert/albert-base-v2"),
     ],
 )
 def test_a_real_model_answers_as_the_reference_does(model, tolerance):

@@ -281,9 +281,9 @@ fn describe(config: &Config, purpose: Purpose, variant: &Variant) -> Described {
         labels: top.at(labels),
         transform: (transform, variant.head_activation.unwrap_or(activation)),
         norm,
-        // RoBERTa takes the output matrix's own in version 4 too.
+        // RoBERTa and ALBERT take the output matrix's own in version 4 too.
         output_bias: match variant.base {
-            "roberta" => output.clone().or(&head),
+            "roberta" | "albert" => output.clone().or(&head),
             _ => output_bias(config, &output, head),
         },
         output,
