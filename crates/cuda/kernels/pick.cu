@@ -148,8 +148,13 @@ struct Histogram {
         __syncthreads();
         u64 own = 0, above = 0;
         if (digit < DIGITS) {
-            for (u32 i = lane(); i < lane() + 32; ++i)
-                own += u64(high[digit][i % 32]) << 32 | low[digit][i % 32];
+            // Eight bins at a time, since a compiler that loads all of them at once must spill.
+            ROLLED for (u32 first = lane(); first < lane() + 32; first += 8) {
+                UNROLL for (u32 i = 0; i < 8; ++i) {
+                    const u32 bin = (first + i) % 32;
+                    own += u64(high[digit][bin]) << 32 | low[digit][bin];
+                }
+            }
             totals[digit] = own;
         }
         if (digit == 0) chosen = NONE, remainder = 0;
