@@ -110,6 +110,27 @@ def test_what_is_no_image_or_recording_is_named(vit, whisper):
         assert "cannot be decoded" in refusal(vit.send(half, "image/jpeg"), 400), name
 
 
+def test_speech_that_is_lost_to_damage_or_a_cut_has_a_notice(serve):
+    whisper = serve("--model", WHISPER)
+
+    def notices(file):
+        response = whisper.send(bytes(file), "audio/x-audio")
+        assert response.status_code == 200, response.text
+        return response.headers.get(NOTICES, "")
+
+    for name in ["ship.wav", "ship.flac", "ship.mp3", "ship.m4a", "harbour.ogg", *OPUS]:
+        assert notices(read(name)) == "", name
+    assert notices(read("ship.ogg") * 2) == ""
+
+    # One wrong byte fails the checksum of a whole page.
+    flipped = bytearray(read("harbour.ogg"))
+    flipped[len(flipped) // 2] ^= 0xFF
+    assert "seconds were heard: it is damaged" in notices(flipped)
+    whole = silence(4)
+    assert "only 2.0 of the recording's 4.0 seconds" in notices(whole[: len(whole) // 2])
+    assert "cut short" in refusal(whisper.send(read("tea.mp4")[:1200], "audio/mp4"), 400)
+
+
 def test_a_damaged_file_fails_alone(vit, whisper):
     dice = random.Random(0)
 

@@ -16,6 +16,7 @@ use symphonia::core::meta::MetadataOptions;
 use symphonia::default::get_probe;
 
 use crate::codec::Codec;
+use crate::length::{Length, stated_seconds};
 use crate::mel::Frames;
 use crate::{Refusal, Spectrogram, undecodable};
 
@@ -32,6 +33,7 @@ pub struct Recording {
     /// Made for the first packet, since a header's rate may not be the codec's.
     resampler: Option<Resampler>,
     frames: Frames,
+    length: Length,
     /// Why the latest packet that could not be decoded was passed over, and how many were.
     damage: (String, usize),
 }
@@ -52,27 +54,17 @@ impl Recording {
         );
         let format = probed.map_err(|error| match error {
             Error::Unsupported(why) if why.contains("probe") => Refusal::Unknown,
-            error => undecodable(error),
+            error => broken(error),
         })?;
         let (track, codec) = sound(&*format)?;
-        let seconds = track
-            .num_frames
-            .zip(codec.sample_rate)
-            .map(|(count, rate)| count as f64 / f64::from(rate));
-        // A WAV file that was written to a pipe claims the greatest length that it can.
-        let bytes = track.num_frames.zip(codec.bits_per_sample).map(|(count, bits)| {
-            count as f64
-                * f64::from(bits / 8)
-                * codec.channels.as_ref().map_or(1, |it| it.count()) as f64
-        });
-        let is_open_ended = bytes
-            .is_some_and(|it| [31, 32].iter().any(|bits| (it - 2f64.powi(*bits)).abs() < 8192.0));
-        if seconds > Some(most_seconds as f64) && !is_open_ended {
+        let seconds = stated_seconds(track, codec);
+        if seconds > Some(most_seconds as f64) {
             return Err(Refusal::TooLong(seconds));
         }
         Ok(Self {
             codec: Codec::new(codec)?,
             track: track.id,
+            length: Length::new(track, codec),
             format,
             most_seconds,
             resampler: None,
@@ -84,6 +76,13 @@ impl Recording {
     /// How many packets could not be decoded, and were passed over as ffmpeg does.
     pub fn damaged_packets(&self) -> usize {
         self.damage.1
+    }
+
+    /// The seconds that the file has by its own account, if fewer were decoded. A reader passes over
+    /// a damaged stretch, or stops at a cut, and says nothing.
+    pub fn whole_seconds(&self) -> Option<f64> {
+        let resampler = self.resampler.as_ref()?;
+        self.length.if_over(resampler.taken as f64 / resampler.rate as f64)
     }
 
     /// Decodes until `frames` has `enough` numbers. At the end it gives the recording's seconds.
@@ -98,13 +97,15 @@ impl Recording {
                 Err(Error::ResetRequired) => {
                     let (track, codec) = sound(&*self.format)?;
                     (self.track, self.codec) = (track.id, Codec::new(codec)?);
+                    self.length.follow_with(track, codec);
                     continue;
                 }
                 Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => {
                     return self.finish(frames).map(Some);
                 }
-                Err(error) => return Err(undecodable(error)),
+                Err(error) => return Err(broken(error)),
             };
+            self.length.see(&packet);
             let rate = match self.codec.decode(packet, &mut samples) {
                 Ok(rate) => rate,
                 Err(error @ (Error::DecodeError(_) | Error::IoError(_))) => {
@@ -146,6 +147,11 @@ impl Recording {
         self.frames.finish(frames);
         Ok(seconds)
     }
+}
+
+/// A container's reader names only the part at which it gave up.
+fn broken(error: Error) -> Refusal {
+    undecodable(format!("it is damaged, cut short or of an unusual kind ({error})"))
 }
 
 fn sound(format: &dyn FormatReader) -> Result<(&Track, &AudioCodecParameters), Refusal> {

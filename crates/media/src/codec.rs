@@ -4,13 +4,16 @@ use ropus::{Channels, DecodeMode};
 use symphonia::core::codecs::audio::well_known::{
     CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3, CODEC_ID_OPUS,
 };
-use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
+use symphonia::core::codecs::audio::{
+    AudioCodecId, AudioCodecParameters, AudioDecoder, AudioDecoderOptions,
+};
 use symphonia::core::errors::Error;
 use symphonia::core::packet::Packet;
 use symphonia::default::get_codecs;
 
 use crate::{Refusal, undecodable};
 
+pub const MPEG: [AudioCodecId; 3] = [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3];
 /// Opus counts samples at this rate, whatever that of its source was.
 const OPUS_RATE: u32 = 48_000;
 
@@ -38,9 +41,11 @@ impl Codec {
         let Some(&[version, channels, .., family]) = head.get(8..19) else {
             return Err(undecodable("its Opus header is cut short"));
         };
-        if family != 0 {
-            let problem = format!("its Opus has {channels} mapped channels, not mono or stereo");
-            return Err(undecodable(problem));
+        // Other families than 0 go on to say how many streams hold the channels.
+        if family != 0 && (channels > 2 || head.get(19) != Some(&1)) {
+            return Err(undecodable(format!(
+                "its Opus has {channels} channels in separate streams, so mix them down to mono"
+            )));
         }
         let read = if version == 0 { u16::from_be_bytes } else { u16::from_le_bytes };
         let [delay, gain] = [10, 16].map(|at| read([head[at], head[at + 1]]));
@@ -56,9 +61,7 @@ impl Codec {
             Self::Symphonia(decoder) => {
                 // All past an MP3's stated length would be trimmed. That length may be a guess, or
                 // that of the first of several files that were joined.
-                if [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3]
-                    .contains(&decoder.codec_params().codec)
-                {
+                if MPEG.contains(&decoder.codec_params().codec) {
                     packet.trim_end = Default::default();
                 }
                 let decoded = decoder.decode(&packet)?;

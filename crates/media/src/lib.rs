@@ -5,6 +5,7 @@
 pub mod audio;
 mod codec;
 pub mod image;
+mod length;
 mod mel;
 mod resize;
 

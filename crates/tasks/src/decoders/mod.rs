@@ -58,8 +58,7 @@ pub struct Decoders {
 /// A recording as the frames of its spectrogram.
 pub struct Recording {
     pub frames: Vec<f32>,
-    pub seconds: f64,
-    pub damaged_packets: usize,
+    pub end: End,
     /// Whether it has a [place](Decoders::place) of its own, as one that fits in a window has.
     pub has_place: bool,
     _held: OwnedSemaphorePermit,
@@ -155,13 +154,7 @@ impl Decoders {
         };
         let refusal = |fault| self.refusal(fault, "recording", audio::FORMATS);
         let (most, window) = (self.settings.max_seconds, spectrogram.window * spectrogram.bins);
-        let made = |(frames, _, End { seconds, damaged_packets }), has_place, _held| Recording {
-            frames,
-            seconds,
-            damaged_packets,
-            has_place,
-            _held,
-        };
+        let made = |(frames, _, end), has_place, _held| Recording { frames, end, has_place, _held };
         if is_small(file) {
             let place = self.place().await;
             let seconds = most.min(spectrogram.window / FRAMES_A_SECOND);
@@ -196,7 +189,7 @@ impl Decoders {
             Fault::Refused(Refusal::TooLong(seconds)) => (
                 format!(
                     "a recording must last at most {max_seconds} seconds. Given: {}",
-                    seconds.map_or("more".into(), |seconds| format!("{seconds:.1}"))
+                    seconds.map_or("more".into(), |it| format!("{:.1}", (it * 10.0).ceil() / 10.0))
                 ),
                 "Send it in parts, or raise --max-audio-seconds.".into(),
             ),

@@ -53,6 +53,24 @@ pub enum Reply {
 pub struct End {
     pub seconds: f64,
     pub damaged_packets: usize,
+    /// What the file says that it lasts, if that is more than `seconds`.
+    pub whole_seconds: Option<f64>,
+}
+
+impl End {
+    /// What was not heard.
+    pub fn notices(self) -> impl Iterator<Item = String> {
+        let Self { seconds, damaged_packets: count, whole_seconds } = self;
+        let damaged = (count > 0)
+            .then(|| format!("{count} damaged packets of the recording were passed over"));
+        let short = whole_seconds.map(|whole| {
+            format!(
+                "only {seconds:.1} of the recording's {whole:.1} seconds were heard: \
+                 it is damaged, is cut short or has gaps"
+            )
+        });
+        damaged.into_iter().chain(short)
+    }
 }
 
 #[derive(Default)]
@@ -93,10 +111,13 @@ impl Work for MediaWork {
                 let mut recording = self.recording.take().ok_or(Refusal::Unknown)?;
                 let mut frames = Vec::new();
                 let seconds = recording.read(&mut frames, count)?;
-                let damaged_packets = recording.damaged_packets();
+                let end = seconds.map(|seconds| End {
+                    seconds,
+                    damaged_packets: recording.damaged_packets(),
+                    whole_seconds: recording.whole_seconds(),
+                });
                 self.recording = seconds.is_none().then_some(recording);
-                let (count, end) =
-                    (frames.len(), seconds.map(|seconds| End { seconds, damaged_packets }));
+                let count = frames.len();
                 Ok(Reply::Frames {
                     frames: if is_wanted { frames } else { Vec::new() },
                     count,

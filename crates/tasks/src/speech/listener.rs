@@ -118,17 +118,13 @@ impl<'a> Listener<'a> {
         if !self.chunk.1.is_empty() {
             self.end_chunk()?;
         }
-        if let count @ 1.. = recording.damaged_packets {
-            self.summary
-                .notices
-                .push(format!("{count} damaged packets of the recording were passed over"));
-        }
+        recording.end.notices().for_each(|notice| self.summary.notices.push(notice));
         let language = self.prompt.first().copied().flatten();
         let language = tokens.lang_to_id.iter().flatten().find(|it| Some(*it.1) == language);
         let text = self.transcript.chunks.iter().map(|chunk| chunk.text.as_str()).collect();
         let language = language.map(|it| languages::name(it.0).into());
         Ok((
-            Transcript { text, language, seconds: recording.seconds, ..self.transcript },
+            Transcript { text, language, seconds: recording.end.seconds, ..self.transcript },
             self.summary,
             self.lease,
         ))
