@@ -89,6 +89,45 @@ def test_parquet_rounds_no_number_and_loses_none(tmp_path):
     assert mixed.to_pylist() == [str(long), "0.5"]
 
 
+def test_nested_infinities_and_bytes_are_read_from_parquet_as_they_are(tmp_path):
+    columns = {
+        "text": prompts(2),
+        "key": [math.inf, -math.inf],
+        "doubles": [[math.inf, 1.5], [-math.inf]],
+        "floats": pyarrow.array([[math.inf, 0.1], []], pyarrow.list_(pyarrow.float32())),
+        "point": [{"x": math.inf}, {"x": 1.5}],
+        "map": pyarrow.array([[("x", -math.inf)], []], pyarrow.map_("string", "double")),
+        "hash": pyarrow.array([b"abcd", b"\0\xff\x10\x01"], pyarrow.binary(4)),
+    }
+    source = tmp_path / "in.parquet"
+    pyarrow.parquet.write_table(pyarrow.table(columns), source)
+    batch(source, tmp_path / "out.parquet", *TINY_JOB)
+    found = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()
+    assert found["hash"] == [it.hex() for it in columns["hash"].to_pylist()]
+    nested = columns | {"floats": [[math.inf, 0.1], []], "map": [{"x": -math.inf}, {}]}
+    for name in ["doubles", "floats", "point", "map"]:
+        assert [json.loads(cell) for cell in found[name]] == nested[name]
+
+    batch(source, tmp_path / "out.jsonl", *TINY_JOB, "--id-column", "key")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["id"] for line in lines] == ["Infinity", "-Infinity"]
+
+
+def test_whole_numbers_of_over_64_bits_keep_their_digits(tmp_path):
+    keys = [10**30, 10**30 + 1, -(2**63) - 1]
+    source = write_lines(tmp_path / "in.jsonl", [{"text": "a", "key": key} for key in keys])
+    batch(source, tmp_path / "out.jsonl", *TINY_JOB, "--id-column", "key")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["id"] for line in lines] == keys
+    batch(source, tmp_path / "out.parquet", *TINY_JOB)
+    batch(source, tmp_path / "out.csv", *TINY_JOB)
+    for table in [
+        pandas.read_parquet(tmp_path / "out.parquet"),
+        pandas.read_csv(tmp_path / "out.csv", dtype=str),
+    ]:
+        assert [*table["key"]] == [str(key) for key in keys]
+
+
 def test_vectors_are_an_array_or_a_column_and_an_error_is_nan_until_it_is_retried(tmp_path):
     source = write_lines(tmp_path / "in.jsonl", ["a " * 200, "a b", "c"])
     vectors = [

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, Read};
 
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 use tasks::python_json;
+use wire::table::ID;
 use wire::text::{Line, MAX_RECORD_BYTES, Unreadable, utf8};
 
 use super::record::{Row, explain};
@@ -61,17 +62,26 @@ fn parse(line: usize, text: &str) -> Result<Row, String> {
     match python_json::from_slice(text.as_bytes()).map_err(not_json)? {
         Value::String(text) => Ok(Row::text(line, text)),
         Value::Object(fields) => {
-            // As a float, an id of over 64 bits would come out as another number.
-            let is_float = |id: &&Value| id.is_f64() && python_json::is_finite(id);
-            let exact_id = fields.get("id").filter(is_float).and_then(|_| {
-                let raw: HashMap<String, Box<RawValue>> =
-                    python_json::from_slice(text.as_bytes()).ok()?;
-                Some(raw.get("id")?.get().to_owned())
-            });
-            Ok(Row { exact_id, ..Row::new(line, fields, weight) })
+            Ok(Row { exact: exact(&fields, text), ..Row::new(line, fields, weight) })
         }
         _ => Err(r#"a record must be a string, or an object such as {"inputs": "TEXT"}"#.into()),
     }
+}
+
+/// The digits of a fractional id, and of each whole number of over 64 bits. As floats, those could
+/// come out as other numbers.
+fn exact(fields: &Map<String, Value>, text: &str) -> Map<String, Value> {
+    let is_at_risk = |name: &str| {
+        let float = fields.get(name).filter(|it| it.is_f64() && python_json::is_finite(it));
+        float.and_then(Value::as_f64).is_some_and(|it| name == ID || it.abs() >= i64::MAX as f64)
+    };
+    if !fields.keys().any(|name| is_at_risk(name)) {
+        return Map::new();
+    }
+    let raw: HashMap<String, Box<RawValue>> =
+        python_json::from_slice(text.as_bytes()).unwrap_or_default();
+    let at_risk = raw.into_iter().filter(|(name, _)| is_at_risk(name));
+    at_risk.map(|(name, digits)| (name, digits.get().into())).collect()
 }
 
 /// Cuts an array into its items, or a run of values into those, without parsing them. So the file

@@ -3,6 +3,7 @@
 use std::io;
 
 use serde_json::{Map, Value, json};
+use tasks::python_json;
 use wire::openai::batch::{self as openai, Route};
 use wire::table::{
     self, CELL_BYTES, Edition, Header, ID, INPUTS, PARAMETERS, Prompt, Revised, TEXT,
@@ -23,8 +24,8 @@ pub struct Row {
     /// Roughly the bytes of memory that the row takes.
     pub weight: usize,
     pub notice: Option<String>,
-    /// The id as it was written, if `fields` could not keep it.
-    pub exact_id: Option<String>,
+    /// The numbers that `fields` may have rounded, each as the text that it was written in.
+    pub exact: Map<String, Value>,
     /// Whether it is a bare text, whose one field has a name of our making.
     pub is_text: bool,
 }
@@ -36,7 +37,7 @@ impl Row {
             fields: Ok(fields),
             weight: ROW_BYTES + weight,
             notice: None,
-            exact_id: None,
+            exact: Map::new(),
             is_text: false,
         }
     }
@@ -185,7 +186,7 @@ impl Record {
         (prompt, edition): (&Prompt, Edition),
         defaults: &Defaults,
     ) -> Entry {
-        let Row { fields, weight, notice, exact_id, is_text, .. } = row;
+        let Row { fields, weight, notice, exact, is_text, .. } = row;
         let mut record =
             Self { notices: Vec::from_iter(notice), ..Self::new(index, place, weight) };
         let is_current = edition != Edition::First;
@@ -213,10 +214,12 @@ impl Record {
         record.fields = fields.unwrap_or_default();
         let name =
             defaults.id_column.as_deref().unwrap_or(if is_openai { openai::CUSTOM_ID } else { ID });
-        let id = table::field(&record.fields, name).filter(|id| !id.is_null() && *id != "");
-        // pandas writes an empty cell as `NaN`, which the output's JSON cannot hold.
-        let id = id.filter(|id| tasks::python_json::is_finite(id));
-        record.id = exact_id.filter(|_| name == ID).or_else(|| id.map(Value::to_string));
+        let digits = table::field(&exact, name).and_then(Value::as_str).map(String::from);
+        record.id = digits.or_else(|| id_text(table::field(&record.fields, name)?));
+        // No type of a table's columns holds these, so they are repeated as text.
+        let is_whole_number = |digits: &str| !digits.contains(['.', 'e', 'E']);
+        let long = exact.into_iter().filter(|(_, it)| it.as_str().is_some_and(is_whole_number));
+        record.fields.extend(long);
         if let Ok(Request { body, parameters, route, .. }) = &request {
             record.prompt_bytes = body.values().map(text_bytes).sum();
             let asked = parameters.as_ref().and_then(|it| it.get(wire::WHOLE_ANSWERS));
@@ -276,6 +279,16 @@ impl Request {
         }
         Ok(Self { body, parameters: Some(defaults.parameters.clone()), seed, route: Some(route) })
     }
+}
+
+/// An id as strict JSON, which has no `NaN` or `Infinity`. `None` is an empty cell, which pandas
+/// writes as `NaN`.
+fn id_text(id: &Value) -> Option<String> {
+    if id.is_null() || *id == "" || python_json::word(id) == Some("NaN") {
+        return None;
+    }
+    let text = python_json::to_string(id);
+    Some(if python_json::is_finite(id) { text } else { Value::from(text).to_string() })
 }
 
 fn text_bytes(value: &Value) -> usize {

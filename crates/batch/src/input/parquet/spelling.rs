@@ -4,26 +4,39 @@ use parquet::basic::{LogicalType, TimeUnit, Type as Physical};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 use serde_json::Value;
-use tasks::python_json::infinity;
+use tasks::python_json;
 
 pub fn object(row: parquet::record::Row, schema: Option<&Type>) -> Value {
-    let value = |field: Field| match &field {
-        // Older writers do not mark their strings as such.
-        Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| field.to_json_value(), Value::from),
-        _ => field.to_json_value(),
-    };
-    let column = |(index, (name, field)): (usize, (String, Field))| match schema
-        .map(|schema| &schema.get_fields()[index])
-        .filter(|kind| is_respelt(kind))
-    {
-        // The library would make it null.
-        _ if let Some(number) = float(&field).filter(|it| it.is_infinite()) => {
-            (name, infinity(number > 0.0))
-        }
-        Some(kind) => (name, respell(&field, kind)),
-        None => (name, value(field)),
+    let column = |(index, (name, field)): (usize, (String, Field))| {
+        let kind = schema.map(|schema| &schema.get_fields()[index]).filter(|it| is_respelt(it));
+        let value = match (kind, &field) {
+            (Some(kind), _) => respell(&field, kind),
+            // Older writers do not mark their strings as such.
+            (None, Field::Bytes(bytes)) if let Ok(text) = bytes.as_utf8() => text.into(),
+            (None, _) => plain(&field),
+        };
+        (name, value)
     };
     row.into_columns().into_iter().enumerate().map(column).collect()
+}
+
+/// As the library writes it, except that the library would make an infinity null.
+fn plain(field: &Field) -> Value {
+    match field {
+        Field::ListInternal(list) => list.elements().iter().map(plain).collect(),
+        Field::Group(row) => row.get_column_iter().map(|(name, it)| (name, plain(it))).collect(),
+        Field::MapInternal(map) => {
+            let name = |key| match plain(key) {
+                Value::String(name) => name,
+                other => python_json::to_string(&other),
+            };
+            map.entries().iter().map(|(key, value)| (name(key), plain(value))).collect()
+        }
+        _ if let Some(number) = float(field).filter(|it| it.is_infinite()) => {
+            python_json::infinity(number > 0.0)
+        }
+        _ => field.to_json_value(),
+    }
 }
 
 fn float(field: &Field) -> Option<f64> {
@@ -42,9 +55,16 @@ pub fn is_respelt(kind: &Type) -> bool {
         Some(LogicalType::Timestamp(time)) => time.unit == TimeUnit::NANOS,
         Some(LogicalType::Time(time)) => time.unit == TimeUnit::NANOS,
         Some(LogicalType::Uuid) => true,
-        _ if kind.get_physical_type() == Physical::FLOAT => true,
+        _ if kind.get_physical_type() == Physical::FLOAT || is_bare_bytes(kind) => true,
         _ => kind.get_precision() > 0 && kind.get_scale() <= 0,
     }
+}
+
+/// Whether it is so many bytes with no stated meaning, as a hash is, or Polars' `Int128`.
+fn is_bare_bytes(kind: &Type) -> bool {
+    kind.get_physical_type() == Physical::FIXED_LEN_BYTE_ARRAY
+        && kind.get_basic_info().logical_type_ref().is_none()
+        && kind.get_precision() <= 0
 }
 
 /// The types of the fields that `kind` holds, below the groups in which a list or a map wraps them.
@@ -65,7 +85,7 @@ fn respell(field: &Field, kind: &Type) -> Value {
         Value::from(text)
     };
     match (field, kind.get_basic_info().logical_type_ref()) {
-        _ if !is_respelt(kind) => field.to_json_value(),
+        _ if !is_respelt(kind) => plain(field),
         (Field::ListInternal(list), _) => {
             list.elements().iter().map(|item| respell(item, kind)).collect()
         }
@@ -75,7 +95,7 @@ fn respell(field: &Field, kind: &Type) -> Value {
             members.map(|((name, field), kind)| (name, respell(field, kind))).collect()
         }
         (Field::MapInternal(map), _) => {
-            let [keys, values] = members(kind, "") else { return field.to_json_value() };
+            let [keys, values] = members(kind, "") else { return plain(field) };
             let entry = |(key, value): &(_, _)| {
                 (wire::table::cell(&respell(key, keys)), respell(value, values))
             };
@@ -85,17 +105,21 @@ fn respell(field: &Field, kind: &Type) -> Value {
             kind.get_fields().first().map_or(Value::Null, |it| respell(field, it))
         }
         // The shortest digits that give this float32 back, not those of the double that it widens to.
-        (Field::Float(number), _) => number.to_string().parse::<f64>().ok().into(),
+        (Field::Float(number), _) if number.is_finite() => {
+            number.to_string().parse::<f64>().ok().into()
+        }
         (Field::Decimal(_), _) => field.to_string().trim_end_matches('.').into(),
         (&Field::Long(nanos), Some(LogicalType::Time(_))) => {
             precise(Field::TimeMicros(nanos / 1000), nanos)
         }
         (&Field::Long(nanos), _) => precise(Field::TimestampMicros(nanos.div_euclid(1000)), nanos),
-        (Field::Bytes(uuid), _) => {
-            let dash = |index| if [4, 6, 8, 10].contains(&index) { "-" } else { "" };
+        (Field::Bytes(bytes), logical) => {
+            let dashes: &[_] =
+                if let Some(LogicalType::Uuid) = logical { &[4, 6, 8, 10] } else { &[] };
+            let dash = |index| if dashes.contains(&index) { "-" } else { "" };
             let digits = |(index, byte)| format!("{}{byte:02x}", dash(index));
-            uuid.data().iter().enumerate().map(digits).collect::<String>().into()
+            bytes.data().iter().enumerate().map(digits).collect::<String>().into()
         }
-        _ => field.to_json_value(),
+        _ => plain(field),
     }
 }
