@@ -61,6 +61,14 @@ struct Holder {
     bytes: AtomicUsize,
 }
 
+/// How many 32nds of the budget a holder must leave free. A large one always leaves more
+/// than a small one ever does, so it is the one to fail.
+#[derive(Clone, Copy)]
+struct Spared {
+    by_small: usize,
+    by_large: usize,
+}
+
 /// Nobody waits for bytes: two half-read bodies could wait for each other.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Shortage {
@@ -122,23 +130,22 @@ impl Lease {
         self.holder.bytes.load(Relaxed) > self.holder.budget.total.load(Relaxed) / 2
     }
 
-    /// Takes bytes for what a request brings. They must leave a sixteenth free for work that is under way.
+    /// Takes bytes for what a request brings. They must leave room for work that is under way.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
-        self.take(bytes, 1)
+        self.take(bytes, Spared { by_small: 1, by_large: 4 })
     }
 
     /// Takes bytes for the results of work that is under way.
     pub fn extend(&mut self, bytes: usize) -> Result<(), Shortage> {
-        self.take(bytes, 0)
+        self.take(bytes, Spared { by_small: 0, by_large: 2 })
     }
 
-    /// A large holder must leave one more sixteenth free, so it is the one to fail.
-    fn take(&mut self, bytes: usize, spared_sixteenths: usize) -> Result<(), Shortage> {
+    fn take(&mut self, bytes: usize, spared: Spared) -> Result<(), Shortage> {
         let Budget { total, used, peak, freed } = &*self.holder.budget;
         let (total, needed) = (total.load(Relaxed), self.holder.bytes.load(Relaxed));
         let needed = needed.saturating_add(bytes);
-        let spared = spared_sixteenths + usize::from(needed > SMALL_HOLDING);
-        let available = total - total / 16 * spared;
+        let spared = if needed > SMALL_HOLDING { spared.by_large } else { spared.by_small };
+        let available = total - total / 32 * spared;
         if needed > available {
             return Err(Shortage::Always { needed, available });
         }
@@ -229,10 +236,19 @@ mod tests {
     }
 
     #[test]
+    fn large_answers_leave_room_for_small_newcomers() {
+        let budget = Budget::new(16 * MIB);
+        let mut large = budget.lease();
+        while large.extend(1 << 10).is_ok() {}
+        assert_eq!(large.bytes(), 15 * MIB);
+        assert_eq!(budget.lease().grow(SMALL_HOLDING), Ok(()));
+    }
+
+    #[test]
     fn newcomers_leave_room_for_work_under_way() {
         let budget = Budget::new(16 * MIB);
         let (mut running, mut newcomers) = (budget.lease(), budget.lease());
-        newcomers.settle(15 * MIB);
+        newcomers.settle(15 * MIB + MIB / 2);
         assert_eq!(budget.lease().grow(1), Err(Shortage::Now));
         assert_eq!(running.extend(SMALL_HOLDING), Ok(()));
         assert_eq!(running.sibling().extend(1), Err(Shortage::Now), "siblings count together");
