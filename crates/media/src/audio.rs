@@ -78,11 +78,10 @@ impl Recording {
         self.damage.1
     }
 
-    /// The seconds that the file has by its own account, if fewer were decoded. A reader passes over
-    /// a damaged stretch, or stops at a cut, and says nothing.
-    pub fn whole_seconds(&self) -> Option<f64> {
-        let resampler = self.resampler.as_ref()?;
-        self.length.if_over(resampler.taken as f64 / resampler.rate as f64)
+    /// The seconds that the file has by its own account, if fewer were `decoded`. A reader passes
+    /// over a damaged stretch, or stops at a cut, and says nothing.
+    pub fn whole_seconds(&self, decoded: f64) -> Option<f64> {
+        self.length.if_over(decoded)
     }
 
     /// Decodes until `frames` has `enough` numbers. At the end it gives the recording's seconds.

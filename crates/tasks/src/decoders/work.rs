@@ -114,7 +114,7 @@ impl Work for MediaWork {
                 let end = seconds.map(|seconds| End {
                     seconds,
                     damaged_packets: recording.damaged_packets(),
-                    whole_seconds: recording.whole_seconds(),
+                    whole_seconds: recording.whole_seconds(seconds),
                 });
                 self.recording = seconds.is_none().then_some(recording);
                 let count = frames.len();
