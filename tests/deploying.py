@@ -17,7 +17,7 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from botocore.validate import validate_parameters
-from conftest import BINARY, DUMMY_AWS, TINY_T5, environment, plimsoll
+from conftest import BINARY, DUMMY_AWS, TINY, TINY_T5, environment, plimsoll
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.sagemaker.models import FakeEndpointConfig, sagemaker_backends
 from moto.server import create_backend_app
@@ -28,6 +28,8 @@ IMAGE = "registry.example/plimsoll:cpu"
 ROLE = "arn:aws:iam::123456789012:role/serving"
 CPU = "ml.m5.xlarge"
 GPU = "ml.g4dn.xlarge"
+UPDATE = ["--name", "t5", "--update", "--model", TINY]
+ASYNCHRONOUS = ["--async-output", "s3://answers/a"]
 
 NAMES = ["sagemaker", "sagemaker-runtime", "logs", "application-autoscaling", "cloudwatch"]
 MODELS = {name: botocore.session.get_session().get_service_model(name) for name in NAMES}
@@ -311,6 +313,15 @@ class Aws:
 
 def variant(requests):
     return requests["CreateEndpointConfig"]["ProductionVariants"][0]
+
+
+def last(aws):
+    """The latest request of each operation."""
+    return dict(aws.calls)
+
+
+def status(aws, *name):
+    return json.loads(aws.run("status", "--json", *name).stdout)["deployments"]
 
 
 def last_line(result):
